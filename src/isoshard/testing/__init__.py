@@ -1,0 +1,1 @@
+"""Multi-rank tests on any machine."""
