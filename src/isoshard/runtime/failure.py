@@ -1,0 +1,137 @@
+"""What went wrong on which rank, and who is to blame."""
+
+import re
+import signal
+import time
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from isoshard.runtime.errors import PeerError, name_ranks
+
+# Backends have no exception type for a peer that is gone or late.
+_BACKEND = re.compile(r"gloo|[NXH]CCL", re.IGNORECASE)
+_PEER_GONE = re.compile(
+    r"(closed|reset) by peer|Broken pipe|Connection refused|Socket (unexpectedly )?closed"
+    r"|Timed out waiting|pair closure|remote process exited|RemoteError"
+)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """One rank's exception or death."""
+
+    rank: int
+    summary: str  # Follows the rank's name: "raised ValueError: ...", "was killed by SIGSEGV".
+    traceback: str = ""
+    lost_peer: bool = False
+    exitcode: int | None = None  # Set if the process died. Negative for a signal.
+    when: float = field(default_factory=time.monotonic)
+
+    @classmethod
+    def from_exception(cls, rank: int, error: BaseException) -> "Failure":
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        text = "".join(traceback.format_exception(error))
+        return cls(rank, f"raised {summary}", text, _lost_peer(error))
+
+    @classmethod
+    def from_death(cls, rank: int, exitcode: int) -> "Failure":
+        summary = f"exited with status {exitcode} before it had finished"
+        if exitcode < 0:
+            names = {each.value: each.name for each in signal.Signals}
+            summary = f"was killed by {names.get(-exitcode, f'signal {-exitcode}')}"
+        if exitcode == -signal.SIGKILL:
+            summary += ", which often means that memory ran out"
+        return cls(rank, summary, exitcode=exitcode)
+
+
+class RankError(RuntimeError):
+    """A rank raised, died or did not finish in time.
+
+    Attributes:
+        rank: The rank to blame. None after a timeout, or if ranks only lost their peers.
+        traceback: The traceback of the exception that this error leads with, or "".
+        signal: The number of the signal that killed `rank`, or None.
+        timeout: The limit in seconds, if it was exceeded, or None.
+        stacks: By rank, where each one was that had not returned.
+        failures: Every rank's exception or death, the ones to blame first.
+    """
+
+    def __init__(
+        self,
+        ranks: int,
+        failures: Sequence[Failure],
+        stacks: dict[int, str],
+        timeout: float | None = None,
+    ) -> None:
+        super().__init__(ranks, failures, stacks, timeout)
+        self.failures = in_order_of_blame(failures)
+        self.timeout = timeout
+        self.stacks = {each.rank: each.traceback for each in reversed(self.failures)} | stacks
+        self._returned = set(range(ranks)) - set(self.stacks)
+        first = self.failures[0] if self.failures else None
+        self.rank = first.rank if first and not first.lost_peer else None
+        self.traceback = first.traceback if first else ""
+        self.signal = -first.exitcode if first and first.exitcode and first.exitcode < 0 else None
+
+    def __str__(self) -> str:
+        return "\n\n".join(self.paragraphs())
+
+    def paragraphs(self) -> list[str]:
+        """The report: the cause, then what became of the other ranks."""
+        failed = {each.rank for each in self.failures}
+        running = sorted(set(self.stacks) - failed)
+        blamed = [each for each in self.failures if not each.lost_peer]
+        lost = [each for each in self.failures if each.lost_peer]
+        paragraphs = []
+        if self.timeout is not None:
+            paragraphs.append(f"Timed out after {self.timeout:g} s, on {name_ranks(running)}.")
+        for group in alike(blamed or lost):
+            who = name_ranks(each.rank for each in group).capitalize()
+            paragraphs.append(f"{who} {group[0].summary}\n{self.stacks[group[0].rank]}".rstrip())
+        return paragraphs + self.bystanders(lost if blamed else [])
+
+    def bystanders(self, lost: Sequence[Failure]) -> list[str]:
+        """Where the ranks were that are not to blame."""
+        failed = {each.rank for each in self.failures}
+        places: dict[tuple[str, str], list[int]] = {}
+        for rank in sorted(set(self.stacks) - failed):
+            stack = self.stacks[rank] or "  (no Python stack: the process did not answer)"
+            places.setdefault(("had not finished, at:", stack), []).append(rank)
+        for each in lost:
+            frames = "".join(re.findall(r"^  .*\n", each.traceback, re.MULTILINE))
+            places.setdefault(("only lost a peer, at:", frames), []).append(each.rank)
+        if self._returned:
+            places["had finished.", ""] = sorted(self._returned)
+        return [
+            f"{name_ranks(ranks).capitalize()} {state}\n{stack}".rstrip()
+            for (state, stack), ranks in places.items()
+        ]
+
+
+def in_order_of_blame(failures: Sequence[Failure]) -> list[Failure]:
+    """Earliest first, but ranks that lost a peer last, and like failures together by rank."""
+    ordered = sorted(failures, key=lambda each: (each.lost_peer, each.when))
+    return [each for group in alike(ordered) for each in group]
+
+
+def alike(failures: Sequence[Failure]) -> list[list[Failure]]:
+    """Group failures that read the same, so that each is shown once."""
+    groups: dict[tuple[str, str], list[Failure]] = {}
+    for each in failures:
+        groups.setdefault((each.summary, each.traceback), []).append(each)
+    return [sorted(group, key=lambda each: each.rank) for group in groups.values()]
+
+
+def _lost_peer(error: BaseException | None) -> bool:
+    """Whether `error` is the loss of a peer, or was raised from one."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if isinstance(error, PeerError):
+            return True
+        text = str(error) if isinstance(error, RuntimeError) else ""
+        if _BACKEND.search(text) and _PEER_GONE.search(text):
+            return True
+        error = error.__cause__
+    return False

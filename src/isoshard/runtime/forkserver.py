@@ -1,0 +1,137 @@
+"""The process that imports torch once and forks a rank on request.
+
+It runs no tensor work and no threads, so forking it is safe. It is also the ranks' undertaker: it
+reports how each one ended, and ends them all when its own parent is gone.
+"""
+
+import atexit
+import ctypes
+import faulthandler
+import gc
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+from importlib import import_module
+from multiprocessing.connection import Connection, wait
+from typing import NamedTuple
+
+STACK_SIGNAL = signal.SIGUSR2
+_PR_SET_PDEATHSIG = 1
+
+
+class Descriptors(NamedTuple):
+    """What the parent hands over for each rank."""
+
+    status: int  # The server sends the rank's pid here, and later its exit code.
+    channel: int  # The parent and the rank talk over this.
+    stacks: int
+    stdout: int
+    stderr: int
+
+
+class Link:
+    """A rank's side of its connection with the parent."""
+
+    def __init__(self, descriptors: Descriptors) -> None:
+        self.channel = Connection(descriptors.channel)
+        self._stacks = descriptors.stacks
+        self.report_stacks()
+
+    def report_stacks(self) -> None:
+        """Write the Python stacks on a crash and on request, even while the GIL is held."""
+        faulthandler.enable(self._stacks)
+        faulthandler.register(STACK_SIGNAL, self._stacks)
+
+
+def main(control: int, parent: int, preload: list[str]) -> None:
+    """Serve until the parent is gone. In a forked rank, run what the parent sends and return."""
+    # Registered first, so run last: unloading torch would take longer than most ranks live.
+    atexit.register(_exit_now)
+    _on_parent_death(signal.SIGKILL)
+    for name in preload:
+        import_module(name)
+    _on_parent_death(0)
+    gc.freeze()  # Collecting would copy the pages that ranks share.
+    descriptors = _fork_on_request(socket.socket(fileno=control), parent)
+    if descriptors is None:
+        return
+    _on_parent_death(signal.SIGKILL)
+    os.close(descriptors.status)
+    for source, target in ((descriptors.stdout, 1), (descriptors.stderr, 2)):
+        os.dup2(source, target)
+        os.close(source)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    link = Link(descriptors)
+    link.channel.recv()(link)
+
+
+def kill_group(pid: int) -> None:
+    """End a rank together with whatever it started."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _fork_on_request(control: socket.socket, parent: int) -> Descriptors | None:
+    """Return a rank's descriptors in each child, and None in the server when it is done."""
+    ranks: dict[int, Connection] = {}
+    woken, waker = socket.socketpair()
+    waker.setblocking(False)
+    signal.set_wakeup_fd(waker.fileno())
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.signal(STACK_SIGNAL, signal.SIG_IGN)
+    # The parent's own forks may hold the socket open, so its closing is not the only sign.
+    while os.getppid() == parent:
+        ready = wait([control, woken], timeout=0.5)
+        if woken in ready:
+            woken.recv(4096)
+            _reap(ranks)
+        if control not in ready:
+            continue
+        _, received, _, _ = socket.recv_fds(control, 1, len(Descriptors._fields))
+        if not received:
+            break
+        descriptors = Descriptors(*received)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        if (pid := os.fork()) == 0:
+            os.setpgid(0, 0)
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for inherited in (control, woken, waker, *ranks.values()):
+                inherited.close()
+            return descriptors
+        ranks[pid] = Connection(descriptors.status)
+        for descriptor in descriptors[1:]:
+            os.close(descriptor)
+        with suppress(OSError):
+            os.setpgid(pid, pid)  # Also here, so that the group exists before its id is known.
+        with suppress(OSError):
+            ranks[pid].send(pid)
+    for pid in ranks:
+        kill_group(pid)
+    for pid in ranks:
+        os.waitpid(pid, 0)
+    return None
+
+
+def _reap(ranks: dict[int, Connection]) -> None:
+    for pid in list(ranks):
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if ended:
+            kill_group(pid)
+            with ranks.pop(pid) as connection, suppress(OSError):
+                connection.send(os.waitstatus_to_exitcode(status))
+
+
+def _on_parent_death(signum: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signum))
+
+
+def _exit_now() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    os._exit(1 if hasattr(sys, "last_value") else 0)

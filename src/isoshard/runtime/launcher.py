@@ -1,0 +1,265 @@
+"""The parent's handles on the fork server and on the ranks that it forks."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, ClassVar
+
+from isoshard.runtime import measuring, stacks
+from isoshard.runtime.forkserver import STACK_SIGNAL, Descriptors, Link, kill_group
+
+# Importing and connecting do not count towards a time limit, but may not take longer than this.
+STARTUP_SECONDS = 180.0
+_PRELOAD = (
+    "numpy.random",
+    "torch.distributed.tensor",
+    "torch._dynamo",  # Every optimizer imports it.
+    "isoshard.runtime.rendezvous",
+    "isoshard.runtime.spawn",
+)
+_SERVER = """\
+import sys
+control, parent, preload, *sys.path[:] = sys.argv[1:]
+from isoshard.runtime.forkserver import main
+main(int(control), int(parent), preload.split())
+"""
+
+
+class Rank:
+    """One process. It runs the function it was started with, which holds the other end."""
+
+    def __init__(self, number: int, pid: int, status: Connection, channel: Connection, dump: Any):
+        self.number, self.pid = number, pid
+        self.exitcode: int | None = None
+        self.coverage = measuring.Measurement.of_this_process()
+        self._status, self._channel, self._dump = status, channel, dump
+
+    @property
+    def connections(self) -> list[Connection]:
+        """What to wait on for this rank's next message or its end."""
+        return [each for each in (self._channel, self._status) if not each.closed]
+
+    @property
+    def available(self) -> bool:
+        """Whether the rank is alive and has not been dismissed."""
+        return not self._channel.closed and not self.wait(0)
+
+    def send(self, message: object) -> None:
+        with suppress(OSError):  # `receive` reports the death.
+            self._channel.send(message)
+
+    def receive(self) -> list[Any]:
+        """The messages that have arrived. If `exitcode` is set afterwards, they are the last."""
+        self.wait(0)
+        messages = []
+        try:
+            while self._channel.poll():
+                messages.append(self._channel.recv())
+        except (EOFError, OSError):
+            self._channel.close()
+        return messages
+
+    def wait(self, seconds: float) -> bool:
+        """Wait for the process to end, and say whether it has."""
+        if self.exitcode is None and self._status.poll(max(seconds, 0)):
+            try:
+                self.exitcode = self._status.recv()
+            except (EOFError, OSError):  # The server was killed.
+                kill_group(self.pid)
+                self.exitcode = -signal.SIGKILL
+        return self.exitcode is not None
+
+    def signal(self, signum: int) -> None:
+        if self.exitcode is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signum)
+
+    def stack(self) -> str:
+        """Where the rank is, or where it was when it crashed. Empty if it cannot say."""
+        self.signal(STACK_SIGNAL)
+        text, deadline = "", time.monotonic() + 3
+        while True:
+            ended, before = self.wait(0.05), text
+            text = os.pread(self._dump.fileno(), 1 << 20, 0).decode(errors="replace")
+            if ended or (text and text == before) or time.monotonic() > deadline:
+                return stacks.from_faulthandler(text)
+
+    def dismiss(self) -> None:
+        """Tell the rank to leave, by hanging up."""
+        if not self._channel.closed:
+            # Closing alone is not seen while a fork of this process holds a copy.
+            with suppress(OSError), socket.socket(fileno=os.dup(self._channel.fileno())) as copy:
+                copy.shutdown(socket.SHUT_RDWR)
+            self._channel.close()
+
+    def kill(self) -> None:
+        if self.exitcode is None:
+            kill_group(self.pid)
+
+    def close(self) -> None:
+        if self._status.closed:
+            return
+        self.kill()
+        if not self.wait(10):  # Stuck in a driver, say. It has its SIGKILL.
+            self.exitcode = -signal.SIGKILL
+        for resource in (self._channel, self._status, self._dump):
+            resource.close()
+        if self.coverage:
+            self.coverage.merge()
+
+
+def end(ranks: Sequence[Rank], patience: float = 0) -> None:
+    """Give ranks `patience` seconds to leave by themselves, then kill them."""
+    try:
+        deadline = time.monotonic() + patience
+        for rank in ranks:
+            rank.dismiss()
+        for rank in ranks:
+            rank.wait(deadline - time.monotonic())
+    finally:
+        for rank in ranks:
+            rank.kill()
+        for rank in ranks:
+            rank.close()
+
+
+class Launcher:
+    """Starts ranks from a fork server, which it starts on first need.
+
+    `spawn` uses the innermost launcher that is open, or else one of its own. So
+    `with Launcher():` around several calls makes them share one import of torch.
+    """
+
+    _open: ClassVar[list["Launcher"]] = []
+
+    def __init__(self, preload: Iterable[str] = ()) -> None:
+        self.by_value: set[str] = set()  # Modules that ranks receive in pickles, not by import.
+        self._preload = (*_PRELOAD, *preload)
+        self._environment = {"OMP_NUM_THREADS": "1", **os.environ}
+        self._server: subprocess.Popen[bytes] | None = None
+        self._owner = os.getpid()
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> "Launcher":
+        self._open.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._open.remove(self)
+        self.close()
+
+    @classmethod
+    @contextmanager
+    def current(cls) -> Iterator["Launcher"]:
+        """The innermost open launcher, or one that lasts for this block."""
+        if cls._open and cls._open[-1]._owner == os.getpid():
+            yield cls._open[-1]
+            return
+        launcher = cls()
+        try:
+            yield launcher
+        finally:
+            launcher.close()
+
+    def choose_device(self, ranks: int) -> str:
+        """The device type for ranks whose caller named none."""
+        from isoshard.runtime.rendezvous import accelerators
+
+        kind, count = accelerators()
+        if 0 < count < ranks:
+            warnings.warn(
+                f"{ranks} ranks need {ranks} {kind} devices and this host has {count}, so they "
+                "run on CPU. Pass device='cpu' to say that this is meant.",
+                stacklevel=2,
+            )
+        return kind if count >= ranks else "cpu"
+
+    def warm_up(self) -> None:
+        """Start the server if it is not running, without waiting for its imports."""
+        with self._lock:
+            if self._server and self._server.poll() is None:
+                return
+            self.close()
+            self._control, theirs = socket.socketpair()
+            self._log = tempfile.TemporaryFile()  # noqa: SIM115
+            arguments = [str(theirs.fileno()), str(os.getpid()), " ".join(self._preload)]
+            with theirs:
+                self._server = subprocess.Popen(
+                    [sys.executable, "-c", _SERVER, *arguments, *map(str, sys.path)],
+                    env=self._environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=self._log,
+                    stderr=self._log,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,  # Ctrl-C is for the parent, which ends the ranks.
+                )
+
+    def start(
+        self, number: int, main: Callable[[Link], None], output: tuple[int, int] = (1, 2)
+    ) -> Rank:
+        """Fork a rank that runs `main` in this process's environment, folder and import path."""
+        self.warm_up()
+        (status, their_status), (channel, their_channel) = Pipe(), Pipe()
+        dump = tempfile.TemporaryFile()  # noqa: SIM115
+        try:
+            with their_status, their_channel:
+                descriptors = Descriptors(
+                    their_status.fileno(), their_channel.fileno(), dump.fileno(), *output
+                )
+                socket.send_fds(self._control, [b"\0"], descriptors)
+            if not status.poll(STARTUP_SECONDS):
+                raise TimeoutError
+            rank = Rank(number, status.recv(), status, channel, dump)
+        except (EOFError, OSError) as error:
+            dump.close()
+            log = os.pread(self._log.fileno(), 1 << 16, 0).decode(errors="replace")
+            self.close()
+            raise RuntimeError(f"The server that starts ranks failed:\n{log or repr(error)}") from None
+        context = (dict(os.environ), os.getcwd(), sys.path, sys.argv)
+        rank.send(partial(_enter, main, *context, rank.coverage))
+        return rank
+
+    def close(self) -> None:
+        if self._server is None:
+            return
+        server, self._server = self._server, None
+        with suppress(OSError):
+            self._control.shutdown(socket.SHUT_RDWR)
+        with suppress(subprocess.TimeoutExpired):
+            server.wait(0.5)  # It may still be importing.
+        server.kill()
+        server.wait()
+        self._control.close()
+        self._log.close()
+
+
+def _enter(
+    main: Callable[[Link], None],
+    environment: dict[str, str],
+    folder: str,
+    path: list[str],
+    argv: list[str],
+    coverage: measuring.Measurement | None,
+    link: Link,
+) -> None:
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(folder)
+    sys.path[:], sys.argv[:] = path, argv
+    tempfile.tempdir = None  # Cached from the server's environment.
+    if coverage:
+        coverage.start()
+    try:
+        main(link)
+    finally:
+        measuring.save()

@@ -1,0 +1,51 @@
+"""Pickle work for a rank, including code that the rank could not import."""
+
+import io
+import sys
+import threading
+from collections.abc import Collection
+from types import FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+_registry_lock = threading.Lock()  # cloudpickle keeps one list of by-value modules per process.
+
+
+def dumps(value: object, by_value: Collection[str] = ()) -> bytes:
+    """Pickle `value`, with the code from modules that are in `by_value` or are not on the path."""
+    file = io.BytesIO()
+    pickler = _Pickler(file, by_value)
+    with _registry_lock:
+        try:
+            pickler.dump(value)
+        finally:
+            for module in pickler.registered:
+                cloudpickle.unregister_pickle_by_value(module)
+    return file.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, by_value: Collection[str]) -> None:
+        super().__init__(file)
+        self.registered: list[ModuleType] = []
+        self._by_value = by_value
+        self._seen = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, FunctionType | type) and value.__module__ not in self._seen:
+            name = value.__module__
+            self._seen.add(name)
+            module = sys.modules.get(name)
+            if module and module.__name__ == name and (name in self._by_value or _hidden(name)):
+                cloudpickle.register_pickle_by_value(module)
+                self.registered.append(module)
+        return super().reducer_override(value)
+
+
+def _hidden(name: str) -> bool:
+    """Whether a module was loaded from a file that `import` would not find."""
+    package = name.partition(".")[0]
+    return hasattr(sys.modules[name], "__file__") and not any(
+        finder.find_spec(package, None) for finder in sys.meta_path if hasattr(finder, "find_spec")
+    )

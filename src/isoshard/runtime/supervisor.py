@@ -1,0 +1,105 @@
+"""Watch ranks until all are done, one has failed or time is up."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from typing import Any
+
+from isoshard.runtime.failure import Failure, RankError
+from isoshard.runtime.launcher import STARTUP_SECONDS, Rank
+
+# After a failure, the time that the other ranks get to fail or finish by themselves.
+_GRACE_SECONDS = 2.0
+# A rank that lost its peer is not the cause, so the cause gets longer to show itself.
+_LOST_PEER_SECONDS = 5.0
+_TICK_SECONDS = 0.1
+
+
+class Started:
+    """A rank has imported and connected. The time limit runs from the last of these."""
+
+
+@dataclass(frozen=True)
+class Done:
+    """A rank's last message.
+
+    The rank stays until it is dismissed, because leaving would break a peer that is still
+    connecting to it. If the others are not done after `linger` seconds it is dismissed early,
+    so that any who wait for it find out.
+    """
+
+    value: Any = None
+    linger: float = math.inf
+
+
+class Supervisor:
+    """Collects what ranks send: `Started`, any `Failure`s and notes of their own, and `Done`."""
+
+    def __init__(self, ranks: Sequence[Rank], timeout: float | None) -> None:
+        self.results: dict[int, Any] = {}
+        self.notes: list[Any] = []
+        self._ranks, self._timeout = ranks, timeout
+        self._running = list(ranks)
+        self._starting = len(ranks)
+        self._failures: list[Failure] = []
+        self._leaving: dict[Rank, float] = {}
+        self._limit = time.monotonic() + STARTUP_SECONDS + (timeout or math.inf)
+        self._grace = math.inf
+        self._stopping: float | None = None
+
+    def run(self) -> RankError | None:
+        """Wait, kill the ranks that do not finish, and return what went wrong."""
+        while self._running and time.monotonic() < self._deadline():
+            wait([each for rank in self._running for each in rank.connections], _TICK_SECONDS)
+            for rank in list(self._running):
+                self._read(rank)
+            for rank, when in self._leaving.items():
+                if self._running and time.monotonic() >= when:
+                    rank.dismiss()
+        if not self._running and not self._failures:
+            return None
+        dead = [self._ranks[each.rank] for each in self._failures if each.exitcode is not None]
+        stacks = {rank.number: rank.stack() for rank in (*dead, *self._running)}
+        for rank in self._running:
+            rank.kill()
+            rank.dismiss()
+        timed_out = not self._failures and self._stopping is None
+        return RankError(
+            len(self._ranks), self._failures, stacks, self._timeout if timed_out else None
+        )
+
+    def stop(self, signum: int, seconds: float) -> None:
+        """Pass a signal on, and give every rank `seconds` to act on it, whatever its peers do."""
+        if self._stopping is None:
+            self._stopping = time.monotonic() + seconds
+        for rank in self._running:
+            rank.signal(signum)
+
+    def _deadline(self) -> float:
+        return self._stopping or (self._grace if self._failures else self._limit)
+
+    def _read(self, rank: Rank) -> None:
+        for message in rank.receive():
+            if isinstance(message, Started):
+                self._starting -= 1
+                if self._starting == 0:
+                    self._limit = time.monotonic() + (self._timeout or math.inf)
+            elif isinstance(message, Failure):
+                self._fail(message)
+            elif isinstance(message, Done):
+                self.results[rank.number] = message.value
+                self._leaving[rank] = time.monotonic() + message.linger
+                self._running.remove(rank)
+                return
+            else:
+                self.notes.append(message)
+        if rank.exitcode is not None:
+            self._fail(Failure.from_death(rank.number, rank.exitcode))
+            self._running.remove(rank)
+
+    def _fail(self, failure: Failure) -> None:
+        self._failures.append(failure)
+        seconds = _LOST_PEER_SECONDS if failure.lost_peer else _GRACE_SECONDS
+        self._grace = min(self._grace, time.monotonic() + seconds)
