@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from isoshard.runtime.errors import PeerError, name_ranks
+from isoshard.runtime.stacks import without_harness
 
 # Backends have no exception type for a peer that is gone or late.
 _BACKEND = re.compile(r"gloo|[NXH]CCL", re.IGNORECASE)
@@ -30,8 +31,10 @@ class Failure:
 
     @classmethod
     def from_exception(cls, rank: int, error: BaseException) -> "Failure":
-        summary = "".join(traceback.format_exception_only(error)).strip()
-        text = "".join(traceback.format_exception(error))
+        account = traceback.TracebackException.from_exception(error)
+        account.stack[:] = without_harness(account.stack)
+        summary = "".join(account.format_exception_only()).strip()
+        text = "".join(account.format())
         return cls(rank, f"raised {summary}", text, _lost_peer(error))
 
     @classmethod
@@ -77,21 +80,21 @@ class RankError(RuntimeError):
     def __str__(self) -> str:
         return "\n\n".join(self.paragraphs())
 
-    def paragraphs(self) -> list[str]:
+    def paragraphs(self, omit: Sequence[Failure] = ()) -> list[str]:
         """The report: the cause, then what became of the other ranks."""
-        failed = {each.rank for each in self.failures}
-        running = sorted(set(self.stacks) - failed)
         blamed = [each for each in self.failures if not each.lost_peer]
         lost = [each for each in self.failures if each.lost_peer]
         paragraphs = []
         if self.timeout is not None:
-            paragraphs.append(f"Timed out after {self.timeout:g} s, on {name_ranks(running)}.")
-        for group in alike(blamed or lost):
-            who = name_ranks(each.rank for each in group).capitalize()
-            paragraphs.append(f"{who} {group[0].summary}\n{self.stacks[group[0].rank]}".rstrip())
-        return paragraphs + self.bystanders(lost if blamed else [])
+            late = name_ranks(self.stacks)
+            paragraphs.append(f"Timed out: {late} did not finish in {self.timeout:g} s.")
+        for group in alike([each for each in blamed or lost if each not in omit]):
+            who = name_ranks({each.rank for each in group}).capitalize()
+            where = group[0].traceback or self.stacks[group[0].rank]
+            paragraphs.append(f"{who} {group[0].summary}\n{where}".rstrip())
+        return paragraphs + self._bystanders(lost if blamed else [])
 
-    def bystanders(self, lost: Sequence[Failure]) -> list[str]:
+    def _bystanders(self, lost: Sequence[Failure]) -> list[str]:
         """Where the ranks were that are not to blame."""
         failed = {each.rank for each in self.failures}
         places: dict[tuple[str, str], list[int]] = {}

@@ -17,7 +17,8 @@ from importlib import import_module
 from multiprocessing.connection import Connection, wait
 from typing import NamedTuple
 
-STACK_SIGNAL = signal.SIGUSR2
+# pytest imports this module on Windows too, where no rank is ever started.
+STACK_SIGNAL = getattr(signal, "SIGUSR2", 0)
 _PR_SET_PDEATHSIG = 1
 
 
@@ -99,8 +100,10 @@ def _fork_on_request(control: socket.socket, parent: int) -> Descriptors | None:
             os.setpgid(0, 0)
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            for inherited in (control, woken, waker, *ranks.values()):
+            for inherited in (control, woken, waker):
                 inherited.close()
+            for status in ranks.values():
+                status.close()
             return descriptors
         ranks[pid] = Connection(descriptors.status)
         for descriptor in descriptors[1:]:

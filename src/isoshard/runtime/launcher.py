@@ -145,7 +145,7 @@ class Launcher:
     def __init__(self, preload: Iterable[str] = ()) -> None:
         self.by_value: set[str] = set()  # Modules that ranks receive in pickles, not by import.
         self._preload = (*_PRELOAD, *preload)
-        self._environment = {"OMP_NUM_THREADS": "1", **os.environ}
+        self.environment = dict(os.environ)  # For the server, and so for what imports read.
         self._server: subprocess.Popen[bytes] | None = None
         self._owner = os.getpid()
         self._lock = threading.Lock()
@@ -186,6 +186,8 @@ class Launcher:
 
     def warm_up(self) -> None:
         """Start the server if it is not running, without waiting for its imports."""
+        if os.name != "posix":
+            raise NotImplementedError("Starting local ranks needs fork. On Windows, use WSL.")
         with self._lock:
             if self._server and self._server.poll() is None:
                 return
@@ -196,7 +198,7 @@ class Launcher:
             with theirs:
                 self._server = subprocess.Popen(
                     [sys.executable, "-c", _SERVER, *arguments, *map(str, sys.path)],
-                    env=self._environment,
+                    env={"OMP_NUM_THREADS": "1", **self.environment},
                     stdin=subprocess.DEVNULL,
                     stdout=self._log,
                     stderr=self._log,
@@ -224,7 +226,9 @@ class Launcher:
             dump.close()
             log = os.pread(self._log.fileno(), 1 << 16, 0).decode(errors="replace")
             self.close()
-            raise RuntimeError(f"The server that starts ranks failed:\n{log or repr(error)}") from None
+            raise RuntimeError(
+                f"The server that starts ranks failed:\n{log or repr(error)}"
+            ) from None
         context = (dict(os.environ), os.getcwd(), sys.path, sys.argv)
         rank.send(partial(_enter, main, *context, rank.coverage))
         return rank

@@ -1,10 +1,11 @@
 """Pickle work for a rank, including code that the rank could not import."""
 
 import io
+import marshal
 import sys
 import threading
 from collections.abc import Collection
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -33,6 +34,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._seen = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
 
     def reducer_override(self, value: object) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle drops the file name, which tracebacks need.
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, FunctionType | type) and value.__module__ not in self._seen:
             name = value.__module__
             self._seen.add(name)

@@ -42,6 +42,14 @@ def check(device: str | torch.device, ranks: int) -> str:
     return asked
 
 
+def device_of(backend: str) -> str | None:
+    """The device type whose ranks use `backend`, if the name alone says so."""
+    known = {"hccl": "npu"} | {
+        name: kind for kind, name in dist.Backend.default_device_backend_map.items()
+    }
+    return "cpu" if backend == dist.Backend.GLOO else known.get(backend)
+
+
 def default_threads() -> int:
     """One, as under torchrun: results depend on the thread count, so it must not follow ranks."""
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
@@ -85,10 +93,16 @@ class World:
         devices.prefer_loopback()
         torch.set_num_threads(self.threads)
 
-    def join(self) -> None:
-        """Create the default process group, after `enter`."""
+    def join(self) -> torch.device:
+        """Create the default process group, after `enter`, and return this rank's device."""
         device = devices.select_device(self.device)
         # The supervisor's limit must come first: it can show every rank's stack.
         timeout = max(devices.DEFAULT_TIMEOUT, timedelta(seconds=2 * (self.timeout or 0)))
         backend = self.backend or dist.get_default_backend_for_device(device)
-        dist.init_process_group(backend, timeout=timeout)
+        # Under a prefix, so that a group made later from the variables meets no stale keys.
+        store = dist.PrefixStore("isoshard", dist.TCPStore(_LOOPBACK, self.port, timeout=timeout))
+        rank = int(os.environ["RANK"])
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=self.size, timeout=timeout
+        )
+        return device

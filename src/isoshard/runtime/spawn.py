@@ -155,10 +155,7 @@ def _run(world: "World", rank: int, process_group: bool, link: Link) -> None:
         link.channel.send(Started())
         done = Done(_pack(_call(fn, args)), _LINGER_SECONDS)
     except BaseException as error:
-        frames = error.__traceback__
-        while frames and frames.tb_next and frames.tb_frame.f_globals is globals():
-            frames = frames.tb_next
-        link.channel.send(Failure.from_exception(rank, error.with_traceback(frames)))
+        link.channel.send(Failure.from_exception(rank, error))
         done = Done(None, linger=0)
         with suppress(Exception):
             done = Done(cloudpickle.dumps(error), linger=0)

@@ -1,7 +1,8 @@
-"""Make faulthandler's dumps read like tracebacks."""
+"""Readable stacks: with source lines, and without the frames that only run the user's code."""
 
 import re
 import traceback
+from collections.abc import Sequence
 
 _THREAD = re.compile(r"^(Current thread|Thread) 0x.*$", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
@@ -18,7 +19,10 @@ def from_faulthandler(dump: str) -> str:
             traceback.FrameSummary(file, int(line), name)
             for file, line, name in reversed(_FRAME.findall(section))
         ]
-        own = [frame for frame in frames if not _HARNESS.search(frame.filename)]
         if frames:
-            threads.append("".join(traceback.format_list(own or frames[-1:])))
+            threads.append("".join(traceback.format_list(without_harness(frames))))
     return "  Another thread:\n".join(threads)
+
+
+def without_harness(frames: Sequence[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    return [frame for frame in frames if not _HARNESS.search(frame.filename)] or list(frames[-1:])

@@ -1,0 +1,63 @@
+"""Which device a test's ranks get, under --ranks-device and --ranks-strict."""
+
+import os
+
+import pytest
+
+from isoshard.runtime.launcher import Launcher
+from isoshard.runtime.spawn import check_count
+
+
+class SessionLauncher(Launcher):
+    """The launcher that a session's marked tests and its calls of `spawn` share."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        super().__init__(["isoshard.testing.worker", *config.getini("ranks_preload")])
+        self.fallback: str | None = None  # Why the current test's ranks are on CPU.
+        self._forced: str | None = config.getoption("ranks_device")
+        self._strict: bool = config.getoption("ranks_strict")
+
+    def __enter__(self) -> Launcher:
+        self.environment = dict(os.environ)  # With what conftest files and test modules have set.
+        return super().__enter__()
+
+    def choose_device(self, ranks: int, asked: str | None = None) -> str:
+        """The device type for `ranks` ranks. `asked` is the test's own wish."""
+        from isoshard.runtime import rendezvous
+
+        if asked == "cpu":
+            return asked
+        if self._forced:
+            try:
+                return rendezvous.check(self._forced, ranks)
+            except (ValueError, RuntimeError) as error:
+                problem = f"--ranks-device={self._forced}: {error}"
+            pytest.fail(problem, pytrace=False)
+        kind, count = rendezvous.accelerators()
+        if count >= ranks and asked in (None, kind):
+            return kind
+        shortage = _describe(kind, count)
+        if self._strict:
+            pytest.fail(f"--ranks-strict: this test would run on CPU: {shortage}.", pytrace=False)
+        self.fallback = shortage
+        return "cpu"
+
+    def require_accelerators(self, mark: pytest.Mark) -> None:
+        """Skip or fail a test that is marked as needing more accelerators than it can have."""
+        from isoshard.runtime import rendezvous
+
+        needed = mark.args[0] if mark.args else mark.kwargs.get("count", 1)
+        check_count("The argument of the accelerators mark", needed)
+        kind, count = rendezvous.accelerators()
+        if count >= needed and self._forced != "cpu":
+            return
+        shortage = "--ranks-device is cpu" if self._forced == "cpu" else _describe(kind, count)
+        reason = f"needs {needed} accelerator{'s' * (needed > 1)}, and {shortage}"
+        if self._strict:
+            pytest.fail(f"--ranks-strict: this test {reason}.", pytrace=False)
+        raise pytest.skip.Exception(reason, _use_item_location=True)
+
+
+def _describe(kind: str, count: int) -> str:
+    found = f"{count} {kind} device{'s' * (count > 1)}" if count else "no accelerator"
+    return f"this host has {found}"

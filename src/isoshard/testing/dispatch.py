@@ -1,0 +1,78 @@
+"""The main pytest process's part: hand multi-rank items to ranks, and report what they found.
+
+Such an item goes through pytest's usual steps here, with no fixtures and no body. Its setup runs
+the whole test on the ranks, and its reports then take on their verdict.
+"""
+
+from collections.abc import Generator
+from functools import partial
+
+import pytest
+
+from isoshard.runtime.spawn import check_seconds
+from isoshard.testing import settings
+from isoshard.testing.devices import SessionLauncher
+from isoshard.testing.pool import Pool
+from isoshard.testing.verdict import Verdict
+
+
+class Dispatcher:
+    def __init__(self, config: pytest.Config, launcher: SessionLauncher) -> None:
+        self._launcher = launcher
+        self._pool = Pool(config, launcher)
+        self._verdict: Verdict | None = None
+        text = config.getini("ranks_timeout")
+        try:
+            self._timeout = check_seconds("ranks_timeout", float(text))
+        except ValueError:
+            raise pytest.UsageError(
+                f"ranks_timeout must be a positive number of seconds, not {text!r}."
+            ) from None
+
+    # Innermost, so that the ranks' coverage is merged before pytest-cov reports it.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        self._pool.files = sorted(
+            {str(item.path) for item in session.items if settings.is_multi_rank(item)}
+        )
+        if self._pool.files and not session.config.getoption("collectonly"):
+            self._launcher.warm_up()
+        try:
+            return (yield)
+        finally:
+            self._pool.close()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None, object, object]:
+        self._verdict = self._launcher.fallback = None
+        if settings.is_multi_rank(item):
+            vars(item).update(
+                setup=partial(self._run, item, nextitem), runtest=partial(self._replay, "call")
+            )
+        return (yield)
+
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if mark := item.get_closest_marker("accelerators"):
+            self._launcher.require_accelerators(mark)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if self._verdict:
+            self._verdict.apply(report)
+        if report.when == "call" and self._launcher.fallback:
+            report.ranks_on_cpu = self._launcher.fallback  # type: ignore[attr-defined]
+        return report
+
+    def _run(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+        self._verdict = None
+        asked = settings.of_item(item)
+        self._verdict = self._pool.run(item, nextitem, asked, asked.timeout or self._timeout)
+        self._replay("setup")
+
+    def _replay(self, phase: str) -> None:
+        # Raising lets other plugins see the failure. `Verdict.apply` then puts in the details.
+        if self._verdict and (problem := self._verdict.problem(phase)):
+            pytest.fail(problem, pytrace=False)

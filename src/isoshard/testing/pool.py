@@ -1,0 +1,130 @@
+"""The warm ranks. A test on N ranks uses the first N, and the others wait."""
+
+import os
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+from isoshard.runtime.launcher import Rank, end
+from isoshard.runtime.supervisor import Supervisor
+from isoshard.testing.devices import SessionLauncher
+from isoshard.testing.settings import Settings
+from isoshard.testing.verdict import Verdict
+
+if TYPE_CHECKING:
+    from isoshard.runtime.rendezvous import World
+
+# For destroying the process group, which waits for transfers that a test left unfinished.
+_RELEASE_SECONDS = 10.0
+# For tearing down the fixtures that outlive a test.
+_EXIT_SECONDS = 30.0
+
+
+class _Member:
+    """A rank that runs a pytest session, and the files that catch its output."""
+
+    def __init__(self, rank: Rank, output: dict[str, int]) -> None:
+        self.rank, self._output = rank, output
+
+    def take_output(self) -> dict[str, str]:
+        taken = {}
+        for name, file in self._output.items():
+            taken[name] = os.pread(file, os.fstat(file).st_size, 0).decode(errors="replace")
+            os.ftruncate(file, 0)
+            os.lseek(file, 0, os.SEEK_SET)  # The rank's copy shares this position.
+        return taken
+
+    def close(self) -> None:
+        while self._output:
+            os.close(self._output.popitem()[1])
+
+
+class Pool:
+    def __init__(self, config: pytest.Config, launcher: SessionLauncher) -> None:
+        self.files: list[str] = []  # Those that have multi-rank tests.
+        self._config, self._launcher = config, launcher
+        self._warm: dict[int, _Member] = {}
+
+    def run(
+        self, item: pytest.Item, nextitem: pytest.Item | None, asked: Settings, timeout: float
+    ) -> Verdict:
+        from isoshard.runtime import rendezvous
+        from isoshard.testing import worker
+
+        store = rendezvous.host_store()
+        world = self._world(asked, store.port, timeout)
+        folder = item._request.getfixturevalue("tmp_path")  # type: ignore[attr-defined]
+        job = worker.Job.of(item, None if asked.fresh else nextitem, world, folder)
+        members = {} if asked.fresh else self._warm
+        try:
+            _retire(members, [number for number in members if not members[number].rank.available])
+            for number in range(world.size):
+                if number not in members:
+                    members[number] = self._start(number)
+            ranks = [members[number].rank for number in range(world.size)]
+            for rank in ranks:
+                rank.send(job)
+            supervisor = Supervisor(ranks, timeout)
+            error = supervisor.run()
+            # An error on an accelerator can poison the process for good.
+            if asked.fresh or (error and world.device != "cpu"):
+                end(ranks, _RELEASE_SECONDS)
+            else:
+                _release([rank for rank in ranks if rank.available])
+            output = [members[number].take_output() for number in range(world.size)]
+        except BaseException:
+            _retire(members, list(members))
+            raise
+        if asked.fresh:
+            _retire(members, list(members))
+        return Verdict(item, supervisor.notes, error, output)
+
+    def close(self) -> None:
+        _retire(self._warm, list(self._warm), _EXIT_SECONDS)
+
+    def _world(self, asked: Settings, port: int, timeout: float) -> "World":
+        from isoshard.runtime import rendezvous
+
+        (size,), backend = asked.counts, asked.backend
+        wish = asked.device or (backend and rendezvous.device_of(backend))
+        device = self._launcher.choose_device(size, wish)
+        if backend and rendezvous.device_of(backend) not in (None, device):
+            backend = None  # NCCL, say, on ranks that fell back to CPU.
+        threads = asked.threads or rendezvous.default_threads()
+        return rendezvous.World(size, port, device, threads, backend, timeout)
+
+    def _start(self, number: int) -> _Member:
+        from isoshard.testing import worker
+
+        factory: pytest.TempPathFactory = self._config._tmp_path_factory  # type: ignore[attr-defined]
+        main = partial(
+            worker.main,
+            number,
+            [str(argument) for argument in self._config.invocation_params.args],
+            self._config.invocation_params.dir,
+            self._launcher.environment,
+            self.files,
+            Path(factory.mktemp(f"rank{number}-")),
+        )
+        if self._config.getoption("capture", "no") == "no":
+            return _Member(self._launcher.start(number, main), {})
+        with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+            rank = self._launcher.start(number, main, (out.fileno(), err.fileno()))
+            return _Member(rank, {"stdout": os.dup(out.fileno()), "stderr": os.dup(err.fileno())})
+
+
+def _release(ranks: list[Rank]) -> None:
+    """Have ranks leave their group. One that cannot is ended, so the next test does not pay."""
+    for rank in ranks:
+        rank.send(None)
+    Supervisor(ranks, _RELEASE_SECONDS).run()
+
+
+def _retire(members: dict[int, _Member], numbers: list[int], patience: float = 0) -> None:
+    leaving = [members.pop(number) for number in numbers]
+    end([member.rank for member in leaving], patience)
+    for member in leaving:
+        member.close()
