@@ -12,6 +12,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection, wait
@@ -53,6 +54,10 @@ def main(control: int, parent: int, preload: list[str]) -> None:
     _on_parent_death(signal.SIGKILL)
     for name in preload:
         import_module(name)
+        if threading.active_count() > 1:
+            print(f"Importing {name} starts a thread, so it cannot be preloaded for forking.")
+            sys.stdout.flush()
+            os._exit(1)
     _on_parent_death(0)
     gc.freeze()  # Collecting would copy the pages that ranks share.
     descriptors = _fork_on_request(socket.socket(fileno=control), parent)

@@ -1,6 +1,8 @@
 """Which device a test's ranks get, under --ranks-device and --ranks-strict."""
 
 import os
+import threading
+from types import ModuleType
 
 import pytest
 
@@ -12,7 +14,8 @@ class SessionLauncher(Launcher):
     """The launcher that a session's marked tests and its calls of `spawn` share."""
 
     def __init__(self, config: pytest.Config) -> None:
-        super().__init__(["isoshard.testing.worker", *config.getini("ranks_preload")])
+        preload = ["isoshard.testing.worker", *_plugins(config), *config.getini("ranks_preload")]
+        super().__init__(preload)
         self.fallback: str | None = None  # Why the current test's ranks are on CPU.
         self._forced: str | None = config.getoption("ranks_device")
         self._strict: bool = config.getoption("ranks_strict")
@@ -56,6 +59,19 @@ class SessionLauncher(Launcher):
         if self._strict:
             pytest.fail(f"--ranks-strict: this test {reason}.", pytrace=False)
         raise pytest.skip.Exception(reason, _use_item_location=True)
+
+
+def _plugins(config: pytest.Config) -> list[str]:
+    """pytest's own plugins and the installed ones: importing them is most of a rank's start."""
+    if threading.active_count() > 1:  # One of them may start a thread, which a fork would lose.
+        return []
+    installed = [plugin for plugin, _ in config.pluginmanager.list_plugin_distinfo()]
+    return [
+        plugin.__name__
+        for _, plugin in config.pluginmanager.list_name_plugin()
+        if isinstance(plugin, ModuleType)
+        and (plugin in installed or plugin.__name__.startswith("_pytest."))
+    ]
 
 
 def _describe(kind: str, count: int) -> str:
