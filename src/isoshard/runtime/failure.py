@@ -33,9 +33,8 @@ class Failure:
     def from_exception(cls, rank: int, error: BaseException) -> "Failure":
         account = traceback.TracebackException.from_exception(error)
         account.stack[:] = without_harness(account.stack)
-        summary = "".join(account.format_exception_only()).strip()
-        text = "".join(account.format())
-        return cls(rank, f"raised {summary}", text, _lost_peer(error))
+        summary = f"raised {type(error).__name__}: {account}".splitlines()[0].removesuffix(": ")
+        return cls(rank, summary, "".join(account.format()), _lost_peer(error))
 
     @classmethod
     def from_death(cls, rank: int, exitcode: int) -> "Failure":
@@ -102,7 +101,7 @@ class RankError(RuntimeError):
             stack = self.stacks[rank] or "  (no Python stack: the process did not answer)"
             places.setdefault(("had not finished, at:", stack), []).append(rank)
         for each in lost:
-            frames = "".join(re.findall(r"^  .*\n", each.traceback, re.MULTILINE))
+            frames = "".join(re.findall(r"^  +[^ ^~].*\n", each.traceback, re.MULTILINE))
             places.setdefault(("only lost a peer, at:", frames), []).append(each.rank)
         if self._returned:
             places["had finished.", ""] = sorted(self._returned)

@@ -52,14 +52,15 @@ def main(control: int, parent: int, preload: list[str]) -> None:
     # Registered first, so run last: unloading torch would take longer than most ranks live.
     atexit.register(_exit_now)
     _on_parent_death(signal.SIGKILL)
+    gc.disable()  # Imports make little garbage, and looking for it is a third of their time.
     for name in preload:
         import_module(name)
         if threading.active_count() > 1:
             print(f"Importing {name} starts a thread, so it cannot be preloaded for forking.")
-            sys.stdout.flush()
-            os._exit(1)
+            _exit_now()
     _on_parent_death(0)
     gc.freeze()  # Collecting would copy the pages that ranks share.
+    gc.enable()
     descriptors = _fork_on_request(socket.socket(fileno=control), parent)
     if descriptors is None:
         return
@@ -71,6 +72,12 @@ def main(control: int, parent: int, preload: list[str]) -> None:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     link = Link(descriptors)
     link.channel.recv()(link)
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):  # Missing, broken or closed.
+            stream.flush()
 
 
 def kill_group(pid: int) -> None:
@@ -139,7 +146,5 @@ def _on_parent_death(signum: int) -> None:
 
 
 def _exit_now() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            stream.flush()
+    flush_output()
     os._exit(1 if hasattr(sys, "last_value") else 0)

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any, ClassVar
 
 from isoshard.runtime import measuring, stacks
-from isoshard.runtime.forkserver import STACK_SIGNAL, Descriptors, Link, kill_group
+from isoshard.runtime.forkserver import STACK_SIGNAL, Descriptors, Link, flush_output, kill_group
 
 # Importing and connecting do not count towards a time limit, but may not take longer than this.
 STARTUP_SECONDS = 180.0
@@ -211,6 +211,7 @@ class Launcher:
     ) -> Rank:
         """Fork a rank that runs `main` in this process's environment, folder and import path."""
         self.warm_up()
+        flush_output()  # What this process has printed comes before what the rank prints.
         (status, their_status), (channel, their_channel) = Pipe(), Pipe()
         dump = tempfile.TemporaryFile()  # noqa: SIM115
         try:
@@ -247,6 +248,18 @@ class Launcher:
         self._log.close()
 
 
+def set_environment(variables: dict[str, str]) -> None:
+    for name in set(os.environ) - set(variables):
+        del os.environ[name]
+    os.environ.update(variables)
+
+
+def save_work() -> None:
+    """In a rank: write out its output and coverage, since it may be killed from here on."""
+    flush_output()
+    measuring.save()
+
+
 def _enter(
     main: Callable[[Link], None],
     environment: dict[str, str],
@@ -256,8 +269,7 @@ def _enter(
     coverage: measuring.Measurement | None,
     link: Link,
 ) -> None:
-    os.environ.clear()
-    os.environ.update(environment)
+    set_environment(environment)
     os.chdir(folder)
     sys.path[:], sys.argv[:] = path, argv
     tempfile.tempdir = None  # Cached from the server's environment.

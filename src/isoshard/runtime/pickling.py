@@ -16,8 +16,8 @@ _registry_lock = threading.Lock()  # cloudpickle keeps one list of by-value modu
 def dumps(value: object, by_value: Collection[str] = ()) -> bytes:
     """Pickle `value`, with the code from modules that are in `by_value` or are not on the path."""
     file = io.BytesIO()
-    pickler = _Pickler(file, by_value)
     with _registry_lock:
+        pickler = _Pickler(file, by_value)
         try:
             pickler.dump(value)
         finally:

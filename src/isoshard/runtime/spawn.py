@@ -4,7 +4,6 @@ import math
 import pickle
 import secrets
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,10 +13,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import cloudpickle
 
-from isoshard.runtime import measuring, pickling
+from isoshard.runtime import pickling
 from isoshard.runtime.failure import Failure, RankError
 from isoshard.runtime.forkserver import Link
-from isoshard.runtime.launcher import Launcher, Rank, end
+from isoshard.runtime.launcher import Launcher, Rank, end, save_work
 from isoshard.runtime.supervisor import Done, Started, Supervisor
 
 if TYPE_CHECKING:
@@ -116,7 +115,8 @@ def check_seconds(name: str, value: object) -> float:
 def _sigterm_deferred(forward: Callable[[], None]) -> Iterator[None]:
     """Call `forward` on SIGTERM, and deliver the signal as usual after the block."""
     previous = signal.getsignal(signal.SIGTERM)
-    if threading.current_thread() is not threading.main_thread() or previous is None:
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not in_main_thread or previous is None or previous == signal.SIG_IGN:
         yield
         return
     received = []
@@ -159,10 +159,7 @@ def _run(world: "World", rank: int, process_group: bool, link: Link) -> None:
         done = Done(None, linger=0)
         with suppress(Exception):
             done = Done(cloudpickle.dumps(error), linger=0)
-    measuring.save()
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            stream.flush()
+    save_work()
     with suppress(EOFError, OSError):
         link.channel.send(done)
         link.channel.recv()

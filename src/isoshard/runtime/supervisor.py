@@ -11,7 +11,7 @@ from isoshard.runtime.failure import Failure, RankError
 from isoshard.runtime.launcher import STARTUP_SECONDS, Rank
 
 # After a failure, the time that the other ranks get to fail or finish by themselves.
-_GRACE_SECONDS = 2.0
+_GRACE_SECONDS = 3.0
 # A rank that lost its peer is not the cause, so the cause gets longer to show itself.
 _LOST_PEER_SECONDS = 5.0
 _TICK_SECONDS = 0.1

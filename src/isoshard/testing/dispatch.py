@@ -49,7 +49,9 @@ class Dispatcher:
         self._verdict = self._launcher.fallback = None
         if settings.is_multi_rank(item):
             vars(item).update(
-                setup=partial(self._run, item, nextitem), runtest=partial(self._replay, "call")
+                setup=partial(self._run, item, nextitem),
+                runtest=partial(self._replay, "call"),
+                teardown=partial(self._replay, "teardown"),
             )
         return (yield)
 

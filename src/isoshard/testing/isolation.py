@@ -11,12 +11,7 @@ import torch
 import torch.distributed as dist
 
 from isoshard.runtime import internals
-
-
-def _set_environment(variables: dict[str, str]) -> None:
-    for name in set(os.environ) - set(variables):
-        del os.environ[name]
-    os.environ.update(variables)
+from isoshard.runtime.launcher import set_environment
 
 
 def _set_default_device(device: torch.device) -> None:
@@ -26,7 +21,7 @@ def _set_default_device(device: torch.device) -> None:
 
 # How to read each setting, and how to write it.
 _SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], object]], ...] = (
-    (lambda: dict(os.environ), _set_environment),
+    (lambda: dict(os.environ), set_environment),
     (os.getcwd, os.chdir),
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_default_device, _set_default_device),
@@ -49,5 +44,7 @@ def leave_group() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
     sys.excepthook = sys.__excepthook__  # Each new group wraps it once more.
+    for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+        vars(sys).pop(name, None)  # pytest keeps a failed test's frames there.
     internals.forget_meshes()
     gc.collect()  # A group's sockets and threads last as long as any cycle that holds it.

@@ -60,7 +60,8 @@ class Pool:
         job = worker.Job.of(item, None if asked.fresh else nextitem, world, folder)
         members = {} if asked.fresh else self._warm
         try:
-            _retire(members, [number for number in members if not members[number].rank.available])
+            gone = [number for number, member in members.items() if not member.rank.available]
+            _retire(members, gone, _RELEASE_SECONDS)
             for number in range(world.size):
                 if number not in members:
                     members[number] = self._start(number)

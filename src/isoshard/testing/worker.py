@@ -5,7 +5,6 @@ So fixtures, marks and assertions are pytest's own. Each file is collected when 
 
 import gc
 import os
-import sys
 import warnings
 from collections.abc import Generator, Iterator
 from contextlib import suppress
@@ -16,9 +15,10 @@ from typing import Any
 import pytest
 import torch
 
-from isoshard.runtime import internals, measuring
+from isoshard.runtime import internals
 from isoshard.runtime.failure import Failure
 from isoshard.runtime.forkserver import Link
+from isoshard.runtime.launcher import save_work, set_environment
 from isoshard.runtime.rendezvous import World, seed_all
 from isoshard.runtime.supervisor import Done, Started
 from isoshard.testing import DistributedTest, isolation
@@ -41,6 +41,11 @@ _OPTIONS = {
     "log_file": os.devnull,
     "timeout": 0,  # pytest-timeout's.
 }
+# Other plugins may add fields that cannot be pickled.
+_REPORT_FIELDS = (
+    *("nodeid", "location", "keywords", "when", "outcome", "longrepr", "wasxfail"),
+    *("sections", "start", "duration"),
+)
 
 
 @dataclass(frozen=True)
@@ -68,8 +73,7 @@ def main(
     basetemp: Path,
     link: Link,
 ) -> None:
-    os.environ.clear()
-    os.environ.update(environment)
+    set_environment(environment)
     os.chdir(folder)
     # The server has imported isoshard, which pytest would like to rewrite as a plugin.
     extra = ["--capture=no", "-Wignore::pytest.PytestAssertRewriteWarning"]
@@ -116,7 +120,7 @@ class Worker:
     @pytest.hookimpl(trylast=True)
     def pytest_configure(self, config: pytest.Config) -> None:
         # Assertion rewriting needs a terminal reporter, so this one is muted, not removed.
-        plugins = config.pluginmanager
+        self._config, plugins = config, config.pluginmanager
         if plugins.has_plugin("terminalreporter"):
             plugins.unregister(name="terminalreporter")
             sink = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115
@@ -168,9 +172,7 @@ class Worker:
             raise EOFError from None
         finally:
             self._job = None
-            measuring.save()
-            sys.stdout.flush()
-            sys.stderr.flush()
+            save_work()
             self._link.channel.send(Done(linger=_LINGER_SECONDS) if self._cut_short else Done())
 
     def _find(self, session: pytest.Session, address: tuple[str, ...]) -> pytest.Item:
@@ -225,7 +227,8 @@ class Worker:
             failure = Failure.from_exception(self._rank, raised)
             self._link.channel.send(failure)
         self._cut_short |= raised is not None
-        data = pytest.TestReport._to_json(report)
+        whole = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
+        data = {name: whole[name] for name in _REPORT_FIELDS if name in whole}
         data["$report_type"] = "TestReport"
         data["user_properties"] = [(name, _plain(value)) for name, value in report.user_properties]
         self._link.channel.send(Phase(self._rank, data, failure))
