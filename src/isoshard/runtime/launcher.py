@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, ClassVar
 
 from isoshard.runtime import measuring, stacks
@@ -147,6 +147,7 @@ class Launcher:
         self._preload = (*_PRELOAD, *preload)
         self.environment = dict(os.environ)  # For the server, and so for what imports read.
         self._server: subprocess.Popen[bytes] | None = None
+        self._control: socket.socket
         self._owner = os.getpid()
         self._lock = threading.Lock()
 
@@ -189,7 +190,8 @@ class Launcher:
         if os.name != "posix":
             raise NotImplementedError("Starting local ranks needs fork. On Windows, use WSL.")
         with self._lock:
-            if self._server and self._server.poll() is None:
+            # The server never writes, so the socket is readable only once it has ended.
+            if self._server and not wait([self._control], 0):
                 return
             self.close()
             self._control, theirs = socket.socketpair()

@@ -65,9 +65,18 @@ def accelerators() -> tuple[str, int]:
     return kind, 0 if kind == "cpu" else torch.accelerator.device_count()
 
 
+def type_of(device: str | torch.device) -> str:
+    if device == "npu":  # torch knows this name only where torch_npu is installed.
+        return "npu"
+    try:
+        return torch.device(device).type
+    except RuntimeError:
+        raise ValueError(f"{device!r} is not a device type, such as 'cpu' or 'cuda'.") from None
+
+
 def check(device: str | torch.device, ranks: int) -> str:
     """The type of `device`, if this host has one for each rank."""
-    asked, (kind, count) = torch.device(device).type, accelerators()
+    asked, (kind, count) = type_of(device), accelerators()
     if asked != "cpu" and (asked != kind or count < ranks):
         raise ValueError(
             f"Each rank needs a {asked} device of its own: {ranks} in all, and this host has "
@@ -78,6 +87,7 @@ def check(device: str | torch.device, ranks: int) -> str:
 
 def device_of(backend: str) -> str | None:
     """The device type whose ranks use `backend`, if the name alone says so."""
+    backend = backend.lower()
     known = {"hccl": "npu"} | {
         name: kind for kind, name in dist.Backend.default_device_backend_map.items()
     }

@@ -33,7 +33,7 @@ class SessionLauncher(Launcher):
         if self._forced:
             try:
                 return rendezvous.check(self._forced, ranks)
-            except (ValueError, RuntimeError) as error:
+            except ValueError as error:
                 problem = f"--ranks-device={self._forced}: {error}"
             pytest.fail(problem, pytrace=False)
         kind, count = rendezvous.accelerators()

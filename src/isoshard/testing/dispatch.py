@@ -4,7 +4,8 @@ Such an item goes through pytest's usual steps here, with no fixtures and no bod
 the whole test on the ranks, and its reports then take on their verdict.
 """
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
@@ -21,6 +22,7 @@ class Dispatcher:
         self._launcher = launcher
         self._pool = Pool(config, launcher)
         self._verdict: Verdict | None = None
+        self._refusal: BaseException | None = None
         text = config.getini("ranks_timeout")
         try:
             self._timeout = check_seconds("ranks_timeout", float(text))
@@ -48,16 +50,16 @@ class Dispatcher:
     ) -> Generator[None, object, object]:
         self._verdict = self._launcher.fallback = None
         if settings.is_multi_rank(item):
-            vars(item).update(
-                setup=partial(self._run, item, nextitem),
-                runtest=partial(self._replay, "call"),
-                teardown=partial(self._replay, "teardown"),
-            )
+            self._take_over(item, nextitem)
         return (yield)
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        self._verdict = self._refusal = None
         if mark := item.get_closest_marker("accelerators"):
-            self._launcher.require_accelerators(mark)
+            with self._refusal_postponed():
+                self._launcher.require_accelerators(mark)
+            if self._refusal:
+                self._take_over(item, None)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
@@ -68,13 +70,32 @@ class Dispatcher:
             report.ranks_on_cpu = self._launcher.fallback  # type: ignore[attr-defined]
         return report
 
+    def _take_over(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+        vars(item).update(
+            setup=partial(self._run, item, nextitem),
+            runtest=partial(self._replay, "call"),
+            teardown=partial(self._replay, "teardown"),
+        )
+
     def _run(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
-        self._verdict = None
+        if self._refusal:
+            return
         asked = settings.of_item(item)
-        self._verdict = self._pool.run(item, nextitem, asked, asked.timeout or self._timeout)
+        with self._refusal_postponed():
+            self._verdict = self._pool.run(item, nextitem, asked, asked.timeout or self._timeout)
         self._replay("setup")
 
+    @contextmanager
+    def _refusal_postponed(self) -> Iterator[None]:
+        """A missing device fails the test. Raised during setup, it would count as an error."""
+        try:
+            yield
+        except pytest.fail.Exception as refusal:
+            self._refusal = refusal
+
     def _replay(self, phase: str) -> None:
+        if self._refusal and phase == "call":
+            raise self._refusal
         # Raising lets other plugins see the failure. `Verdict.apply` then puts in the details.
         if self._verdict and (problem := self._verdict.problem(phase)):
             pytest.fail(problem, pytrace=False)

@@ -1,6 +1,7 @@
 """The warm ranks. A test on N ranks uses the first N, and the others wait."""
 
 import os
+import re
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -56,7 +57,7 @@ class Pool:
 
         store = rendezvous.host_store()
         world = self._world(asked, store.port, timeout)
-        folder = item._request.getfixturevalue("tmp_path")  # type: ignore[attr-defined]
+        folder = self._new_folder(re.sub(r"\W", "_", item.name)[:30])
         job = worker.Job.of(item, None if asked.fresh else nextitem, world, folder)
         members = {} if asked.fresh else self._warm
         try:
@@ -90,17 +91,21 @@ class Pool:
         from isoshard.runtime import rendezvous
 
         (size,), backend = asked.counts, asked.backend
-        wish = asked.device or (backend and rendezvous.device_of(backend))
+        served = rendezvous.device_of(backend) if backend else None
+        wish = rendezvous.type_of(asked.device) if asked.device else served
         device = self._launcher.choose_device(size, wish)
-        if backend and rendezvous.device_of(backend) not in (None, device):
+        if served not in (None, device):
             backend = None  # NCCL, say, on ranks that fell back to CPU.
         threads = asked.threads or rendezvous.default_threads()
         return rendezvous.World(size, port, device, threads, backend, timeout)
 
+    def _new_folder(self, name: str) -> Path:
+        # pytest offers its factory only as a fixture, and no fixture runs in this process.
+        return self._config._tmp_path_factory.mktemp(name)  # type: ignore[attr-defined]
+
     def _start(self, number: int) -> _Member:
         from isoshard.testing import worker
 
-        factory: pytest.TempPathFactory = self._config._tmp_path_factory  # type: ignore[attr-defined]
         main = partial(
             worker.main,
             number,
@@ -108,7 +113,7 @@ class Pool:
             self._config.invocation_params.dir,
             self._launcher.environment,
             self.files,
-            Path(factory.mktemp(f"rank{number}-")),
+            self._new_folder(f"rank{number}-"),
         )
         if self._config.getoption("capture", "no") == "no":
             return _Member(self._launcher.start(number, main), {})
