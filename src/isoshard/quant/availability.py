@@ -66,7 +66,7 @@ def _round_trip(device: torch.device) -> torch.Tensor:
 def _zeros(device: torch.device) -> torch.Tensor:
     if device.type == "cpu":
         raise NotImplementedError("FP8 matrix products need an accelerator's matrix units.")
-    return torch.zeros(_SIZE, _SIZE, dtype=torch.uint8, device=device).view(torch.float8_e4m3fn)
+    return torch.zeros(_SIZE, _SIZE, dtype=torch.uint8, device=device).view(E4M3)
 
 
 def _fp8_product(device: torch.device) -> torch.Tensor:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from isoshard.quant.formats import FORMATS
+from isoshard.quant.formats import E4M3, E5M2, FORMATS
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_FORMAT_NAMES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+_FORMAT_NAMES = {"e4m3": E4M3, "e5m2": E5M2}
 
 
 def as_fp8_dtype(value: torch.dtype | str) -> torch.dtype:

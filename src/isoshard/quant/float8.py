@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from isoshard.quant.checks import as_fp8_dtype, as_input, check_float_dtype, check_tensor
-from isoshard.quant.formats import FORMATS, scale_for
+from isoshard.quant.formats import scale_for
 from isoshard.quant.kernels import kernels_for
+from isoshard.quant.memory import empty_output
 
 
 @dataclass(frozen=True, init=False)
@@ -58,10 +59,9 @@ class Float8CurrentScalingQuantizer:
         elif not isinstance(amax, Tensor) or amax.numel() != 1:
             raise ValueError("amax must be a tensor of one element, like the result of amax().")
         amax = amax.detach().to(row.device, torch.float32).view(1).clamp(min=self.amax_epsilon)
-        fmt = FORMATS[self.fp8_dtype]
-        scale = scale_for(amax, fmt, power_of_two=self.force_pow_2_scales)
+        scale = scale_for(amax, self.fp8_dtype, power_of_two=self.force_pow_2_scales)
         data = torch.empty_like(row, dtype=torch.uint8)
-        kernels_for(row, scale, data).quantize_rows(row, scale, data, fmt)
+        kernels_for(row, scale, data).quantize_rows(row, scale, data, self.fp8_dtype)
         return Float8Tensor(data.view(tensor.shape), scale.reciprocal(), self, tensor.dtype)
 
     def amax(self, tensor: Tensor) -> Tensor:
@@ -118,8 +118,8 @@ class Float8Tensor:
         dtype = dtype or self.dtype
         check_float_dtype("dtype", dtype)
         row = self.data.contiguous().view(1, self.data.numel())
-        out = torch.empty(self.shape, dtype=dtype, device=self.device)
+        out = empty_output(self.data, dtype)
         kernels_for(row, self.scale_inv, out).dequantize_rows(
-            row, self.scale_inv.detach(), out.view_as(row), FORMATS[self.fp8_dtype], None
+            row, self.scale_inv.detach(), out.view_as(row), self.fp8_dtype, None
         )
         return out

@@ -20,23 +20,26 @@ ROUND_UP = 0x1FFFFF
 class Format(NamedTuple):
     mantissa_bits: int
     bias: int
-    max: float
+    max: int
     max_exponent: int
     has_inf: bool
 
 
-E4M3 = Format(mantissa_bits=3, bias=7, max=448.0, max_exponent=8, has_inf=False)
-E5M2 = Format(mantissa_bits=2, bias=15, max=57344.0, max_exponent=15, has_inf=True)
-FORMATS = {torch.float8_e4m3fn: E4M3, torch.float8_e5m2: E5M2}
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+FORMATS = {
+    E4M3: Format(mantissa_bits=3, bias=7, max=448, max_exponent=8, has_inf=False),
+    E5M2: Format(mantissa_bits=2, bias=15, max=57344, max_exponent=15, has_inf=True),
+}
 
 
-def scale_for(amax: Tensor, fmt: Format, *, power_of_two: bool = False) -> Tensor:
+def scale_for(amax: Tensor, fp8: torch.dtype, *, power_of_two: bool = False) -> Tensor:
     """The fp32 factors that take each largest magnitude to the format's maximum.
 
     This is never compiled, because generated GPU code may divide approximately.
     """
     # `number / tensor` multiplies by a reciprocal, which rounds twice.
-    scale = torch.full_like(amax, fmt.max).div_(amax).clamp_(max=torch.finfo(torch.float32).max)
+    scale = torch.full_like(amax, FORMATS[fp8].max).div_(amax)
+    scale.clamp_(max=torch.finfo(torch.float32).max)
     scale = torch.where((amax > 0) & (amax < torch.inf), scale, 1.0)
     if power_of_two:
         scale = (scale.view(torch.int32) & EXPONENT).view(torch.float32)

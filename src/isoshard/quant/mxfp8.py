@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from isoshard.quant.checks import as_fp8_dtype, as_input, check_float_dtype, check_tensor
-from isoshard.quant.formats import BLOCK, FORMATS
+from isoshard.quant.formats import BLOCK
 from isoshard.quant.kernels import kernels_for
+from isoshard.quant.memory import empty_output
 
 
 @dataclass(frozen=True, init=False)
@@ -72,7 +73,7 @@ class MXFP8Quantizer:
         matrix = tensor.flatten(0, -2)
         data = torch.empty_like(matrix, dtype=torch.uint8)
         scales = kernels_for(matrix, data).quantize_blocks(
-            matrix, data, FORMATS[self.fp8_dtype], dim, self.scale_rounding == "ceil"
+            matrix, data, self.fp8_dtype, dim, self.scale_rounding == "ceil"
         )
         return data.view(tensor.shape), scales
 
@@ -136,9 +137,9 @@ class MXFP8Tensor:
         check_float_dtype("dtype", dtype)
         data, scales, dim = self._primary
         matrix = data.contiguous().flatten(0, -2)
-        out = torch.empty(self.shape, dtype=dtype, device=self.device)
+        out = empty_output(data, dtype)
         kernels_for(matrix, scales, out).dequantize_blocks(
-            matrix, scales, out.view_as(matrix), FORMATS[self.fp8_dtype], dim, None
+            matrix, scales, out.view_as(matrix), self.fp8_dtype, dim, None
         )
         return out
 

@@ -13,13 +13,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from isoshard.quant.formats import Format
 from isoshard.quant.kernels import compiled, reference
 
 
 class Kernels(Protocol):
     """Float matrices are contiguous. Byte matrices have contiguous rows, perhaps with gaps.
 
+    `fp8` is a key of `FORMATS`: numbers passed as arguments would not compile to constants.
     `dim` is the dimension along which blocks run; along 1, the last block may be short. With `add`,
     a dequantizer adds that multiple of the values onto `out` rather than overwriting it.
     """
@@ -27,18 +27,26 @@ class Kernels(Protocol):
     def row_amax(self, x: Tensor) -> Tensor:
         """Each row's largest magnitude in fp32, with NaN counted as Inf."""
 
-    def quantize_rows(self, x: Tensor, scale: Tensor, out: Tensor, fmt: Format) -> None:
+    def quantize_rows(self, x: Tensor, scale: Tensor, out: Tensor, fp8: torch.dtype) -> None:
         """Multiply each row by its scale and round it into `out`."""
 
-    def quantize_blocks(self, x: Tensor, out: Tensor, fmt: Format, dim: int, ceil: bool) -> Tensor:
+    def quantize_blocks(
+        self, x: Tensor, out: Tensor, fp8: torch.dtype, dim: int, ceil: bool
+    ) -> Tensor:
         """Scale each block and round it into `out`. Returns the scale bytes."""
 
     def dequantize_rows(
-        self, data: Tensor, scale_inv: Tensor, out: Tensor, fmt: Format, add: float | None
+        self, data: Tensor, scale_inv: Tensor, out: Tensor, fp8: torch.dtype, add: float | None
     ) -> None: ...
 
     def dequantize_blocks(
-        self, data: Tensor, scales: Tensor, out: Tensor, fmt: Format, dim: int, add: float | None
+        self,
+        data: Tensor,
+        scales: Tensor,
+        out: Tensor,
+        fp8: torch.dtype,
+        dim: int,
+        add: float | None,
     ) -> None: ...
 
 

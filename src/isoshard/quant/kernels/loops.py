@@ -14,13 +14,13 @@ from typing import Any, TypeAlias
 
 import numba
 import numpy as np
-from numba.extending import overload
+from numba.extending import intrinsic, overload
 
 from isoshard.quant.formats import BLOCK, EXPONENT, MAGNITUDE, NAN_CODE, NAN_SCALE, ROUND_UP
 
 Array: TypeAlias = Any
 Scalar: TypeAlias = Any
-Codec = tuple[int, int, float, int, bool]  # the fields of a Format
+Codec = tuple[int, int, int, int, bool]  # the fields of a Format
 
 i32: Any = np.int32
 u64: Any = np.uint64
@@ -70,15 +70,17 @@ def quantize_row_blocks(
 ) -> None:
     blocks = (width + BLOCK - 1) // BLOCK
     for row in range(n):
+        following = _scale_byte(_amax(x, row * width, min(BLOCK, width)), codec, ceil)
         for block in range(blocks):
             source, target = row * width + block * BLOCK, row * stride + block * BLOCK
-            size = min(BLOCK, width - block * BLOCK)
-            scale = _scale_byte(_amax(x, source, size), codec, ceil)
-            scales[u64(row * blocks + block)] = scale
-            factor = _factor(scale, ceil)
-            for j in range(size):
-                code = _round(_load(x, u64(source + j)), factor, codec)
-                data[u64(target + j)] = i32(NAN_CODE) if scale == NAN_SCALE else code
+            left = width - block * BLOCK
+            scale = scales[u64(row * blocks + block)] = following
+            # Work one block ahead, or the rounding would stall until its scale is known.
+            following = _scale_byte(_amax(x, source + BLOCK, min(BLOCK, left - BLOCK)), codec, ceil)
+            if left >= BLOCK:  # a constant size unrolls
+                _round_block(x, source, data, target, BLOCK, _factor(scale, ceil), codec)
+            else:
+                _round_block(x, source, data, target, left, _factor(scale, ceil), codec)
 
 
 def quantize_column_blocks(
@@ -86,18 +88,18 @@ def quantize_column_blocks(
 ) -> None:
     for block in range(n // BLOCK):
         rows = range(block * BLOCK, (block + 1) * BLOCK)
-        amax = np.zeros(width, np.int32)
+        amax, factors = np.zeros(width, np.int32), np.empty(width, np.float32)
         for row in rows:
             for j in range(width):
                 magnitude = i32(_load(x, u64(row * width + j)) & MAGNITUDE)
                 amax[u64(j)] = max(amax[u64(j)], magnitude)
         for j in range(width):
-            scales[u64(block * width + j)] = _scale_byte(amax[u64(j)], codec, ceil)
+            scale = scales[u64(block * width + j)] = _scale_byte(amax[u64(j)], codec, ceil)
+            factors[u64(j)] = _factor(scale, ceil)
         for row in rows:
             for j in range(width):
-                scale = i32(scales[u64(block * width + j)])
-                code = _round(_load(x, u64(row * width + j)), _factor(scale, ceil), codec)
-                data[u64(row * stride + j)] = i32(NAN_CODE) if scale == NAN_SCALE else code
+                bits = _load(x, u64(row * width + j))
+                data[u64(row * stride + j)] = _round_in_block(bits, factors[u64(j)], codec)
 
 
 def dequantize_rows(
@@ -174,7 +176,22 @@ def _scale_byte(amax: Scalar, codec: Codec, ceil: bool) -> Scalar:
 
 @_helper
 def _factor(scale: Scalar, ceil: bool) -> Scalar:
+    """What to multiply a block by; negative for a block that holds Inf or NaN."""
     return f32(1) if ceil & (scale == 0) else _float((254 - scale) << 23)
+
+
+@_helper
+def _round_block(
+    x: Array, source: int, data: Array, target: int, size: int, factor: Scalar, codec: Codec
+) -> None:
+    for j in range(size):
+        data[u64(target + j)] = _round_in_block(_load(x, u64(source + j)), factor, codec)
+
+
+@_helper
+def _round_in_block(bits: Scalar, factor: Scalar, codec: Codec) -> Scalar:
+    code = _round(bits, factor, codec)
+    return code if factor > 0 else i32(NAN_CODE)
 
 
 @_helper
@@ -184,13 +201,13 @@ def _scale_value(scale: Scalar) -> Scalar:
 
 @_helper
 def _round(bits: Scalar, factor: Scalar, codec: Codec) -> Scalar:
-    """See `reference._round`."""
+    """An element's code, in the low byte. `reference._round` explains the method."""
     dropped, lowest = (23 - codec[0]) & 31, i32((128 - codec[1]) << 23)
     magnitude, limit = _float(bits & MAGNITUDE) * factor, f32(codec[2])
     magnitude = magnitude if magnitude < limit else limit
     exponent = max(i32(_bits(magnitude) & EXPONENT), lowest)
-    steps = _bits(magnitude + _float(exponent + (dropped << 23)))
-    return i32((steps + _shift_right(i32(exponent - lowest), dropped)) | ((bits >> 24) & 0x80))
+    steps = _bits(magnitude + _float(exponent + ((dropped << 23) + (-lowest >> dropped & 0xFF))))
+    return i32((steps + _shift_right(exponent, dropped)) | ((bits >> 24) & 0x80))
 
 
 @_helper
@@ -223,12 +240,13 @@ def _bits(value: Scalar) -> Scalar:
     return f32(value).view(np.int32)
 
 
-@numba.extending.intrinsic
+# Shifts by a variable count, which LLVM cannot narrow back to 32 bits by itself.
+@intrinsic
 def _shift_right(context: Any, value: Any, count: Any) -> Any:
     return numba.int32(numba.int32, numba.int32), lambda _, ir, __, args: ir.lshr(*args)
 
 
-@numba.extending.intrinsic
+@intrinsic
 def _shift_left(context: Any, value: Any, count: Any) -> Any:
     return numba.int32(numba.int32, numba.int32), lambda _, ir, __, args: ir.shl(*args)
 
