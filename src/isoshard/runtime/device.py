@@ -8,6 +8,9 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from isoshard.runtime import internals
+from isoshard.runtime.job import Job, job_of
+
 DEFAULT_TIMEOUT = timedelta(minutes=10)
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -28,11 +31,27 @@ def init(
         timeout = timedelta(seconds=timeout)
     if timeout is not None and timeout <= timedelta(0):
         raise ValueError(f"timeout must be positive, not {timeout.total_seconds():g} seconds.")
-    if dist.is_initialized():
-        return current_device()
-    chosen = select_device(torch.device(device).type if device else _preferred_type())
-    backend = dist.get_default_backend_for_device(chosen)
-    timeout = timeout or DEFAULT_TIMEOUT
+    if not dist.is_initialized():
+        kind = torch.device(device).type if device else _preferred_type()
+        _join(select_device(kind), timeout or DEFAULT_TIMEOUT)
+    if timeout is not None:
+        current_job().timeout = timeout
+    return current_device()
+
+
+def current_job() -> Job:
+    """The state shared by all of this process's models. Calls `init` if nobody has."""
+    if not dist.is_initialized():
+        init()
+    world = dist.group.WORLD
+    assert world is not None
+    return job_of(
+        world, lambda: internals.group_timeout(world, current_device()) or DEFAULT_TIMEOUT
+    )
+
+
+def _join(device: torch.device, timeout: timedelta) -> None:
+    backend = dist.get_default_backend_for_device(device)
     if _launched():
         if os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
             prefer_loopback()
@@ -43,7 +62,6 @@ def init(
             backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout
         )
     atexit.register(_leave)
-    return chosen
 
 
 def current_device() -> torch.device:

@@ -1,9 +1,54 @@
-"""Every private torch name that isoshard uses, each with its reason."""
+"""Every private or version-dependent torch name that isoshard uses, each with its reason."""
 
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, cast
 
+import torch
 import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import distributed_c10d as c10d
+from torch.distributed.tensor import DTensor
+from torch.utils import _python_dispatch
+
+# Process groups
+
+# torch 2.13 renamed these two and deprecated the old names.
+all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def default_store() -> dist.Store:
+    return c10d._get_default_store()
+
+
+def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta | None:
+    """The timeout that the group was made with, where its backend tells."""
+    options = getattr(group._get_backend(device), "options", None)
+    return getattr(options, "_timeout", None)
+
+
+def new_group(
+    name: str, ranks: Sequence[int], backend: str, timeout: timedelta
+) -> dist.ProcessGroup:
+    """Make a group that only its members call for.
+
+    `dist.new_group` either needs every rank of the job, or names the group after the number of
+    groups that this rank is in, and then hangs if the user's own subgroups make that differ.
+    """
+    group, _ = c10d._new_process_group_helper(
+        len(ranks),
+        ranks.index(dist.get_rank()),
+        list(ranks),
+        dist.Backend(backend),
+        default_store(),
+        cast(Any, name),
+        timeout=timeout,
+    )
+    c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    return group
 
 
 def forget_meshes() -> None:
@@ -33,3 +78,89 @@ def on_default_group_use(notify: Callable[[], object]) -> Iterator[None]:
         yield
     finally:
         dist.distributed_c10d._get_default_group = look_up
+
+
+# Tensors
+
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
+view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+tensor_users: Callable[[Tensor], int] = Tensor._use_count
+# Runs torch calls as if no tensor subclass overrode them.
+without_overrides = torch._C.DisableTorchFunctionSubclass
+
+
+def faking() -> bool:
+    """Whether FakeTensorMode is on, in which new tensors have no memory."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+# Suspends dispatch modes, for host-side bookkeeping that must have real values.
+real_tensors = _python_dispatch._disable_current_modes
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors use this memory, plus one for `storage` itself."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def tensor_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def accumulation_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._post_accumulate_grad_hooks or {}).values())
+
+
+# DTensor. `to_local` and `from_local` go through autograd and cost ten times as much.
+
+local_tensor: Callable[[DTensor], Tensor] = operator.attrgetter("_local_tensor")
+dtensor_spec: Callable[[DTensor], Any] = operator.attrgetter("_spec")
+
+
+def wrap_local(local: Tensor, spec: Any, cls: Any = DTensor) -> Any:
+    return cls.__new__(cls, local, spec, requires_grad=False)
+
+
+def allow_foreach(cls: type[Tensor]) -> None:
+    """Stock optimizers choose their multi-tensor kernels by the exact type of a parameter."""
+    from torch.optim.optimizer import _foreach_supported_types
+
+    if cls not in _foreach_supported_types:
+        _foreach_supported_types.append(cls)
+
+
+# Autograd
+
+graph_task: Callable[[], int] = torch._C._current_graph_task_id
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` when the running backward pass ends. It is dropped if the pass fails."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def will_run(node: Any) -> bool:
+    """Whether the running backward pass executes this gradient accumulator."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # autograd.grad captures the gradient and accumulates nothing
+        return False
+
+
+def outer_saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    """The pack and unpack hooks in force. Hooks don't nest unless the inner ones call these."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def saved_tensor_hooks_allowed() -> bool:
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()
+
+
+# Modules. The public setters cost microseconds a parameter, and drop duplicates when listing.
+
+parameter_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
+buffer_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
+child_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
+# The method behind `.to`, `.double` and `.to_empty`, and the attribute that `.compile` sets.
+CONVERT_METHOD = "_apply"
+COMPILED_CALL = "_compiled_call_impl"

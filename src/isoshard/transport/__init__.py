@@ -1,0 +1,43 @@
+"""How bytes move between ranks: one interface, three implementations, and the agreement channel."""
+
+from collections.abc import Sequence
+
+import torch
+
+from isoshard.transport import shared
+from isoshard.transport.base import Alone, Handle, Transport
+from isoshard.transport.channel import Channel
+from isoshard.transport.collective import Collective
+from isoshard.transport.p2p import PointToPoint
+from isoshard.transport.pool import Pool
+
+__all__ = ["NAMES", "Channel", "Handle", "Pool", "Transport", "open_transport"]
+
+_CLASSES: dict[str, type[Transport]] = {
+    "shared": shared.Shared,
+    "p2p": PointToPoint,
+    "collective": Collective,
+}
+NAMES = ("auto", *_CLASSES)
+
+
+def open_transport(
+    name: str, ranks: Sequence[int], device: torch.device, purpose: str
+) -> Transport:
+    """The transport called `name` between these global ranks. Opening it is collective.
+
+    Transfers of different `purpose` never pair up, so ranks may interleave them differently.
+    """
+    channel = Channel.of(ranks)
+    if len(ranks) == 1:
+        return Alone(channel, purpose)
+    can_share = device.type == "cpu" and shared.available(channel)
+    if name == "auto":
+        name = "collective" if device.type != "cpu" else "shared" if can_share else "p2p"
+    if name == "shared" and not can_share:
+        raise ValueError(
+            "transport='shared' needs at most 64 CPU ranks on one Linux host. Pass "
+            "transport='auto', which uses it wherever it can."
+        )
+    purpose = f"{purpose}-{name}"
+    return channel.job.once((purpose, *ranks), lambda: _CLASSES[name](channel, purpose))

@@ -1,0 +1,105 @@
+"""The interface of a transport."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from isoshard.transport.channel import Channel
+from isoshard.transport.pool import Pool
+
+# For each tensor given to `scatter`, the addends of this rank's part.
+Consumer = Callable[[list[list[Tensor]]], None]
+
+
+class Handle:
+    """A transfer in flight. Until `wait` returns, leave its inputs and outputs alone."""
+
+    def __init__(self, finish: Callable[[], None] | None = None) -> None:
+        self._finish = finish
+
+    def wait(self) -> None:
+        finish, self._finish = self._finish, None
+        if finish is not None:
+            finish()
+
+
+class Transport(ABC):
+    """Moves flat, contiguous tensors between the ranks of a channel.
+
+    A *whole* is `size` equal *parts*, one for each rank. All ranks start the same transfers in the
+    same order, and wait for each of them, in any order.
+    """
+
+    def __init__(self, channel: Channel, purpose: str) -> None:
+        self.channel = channel
+        self.size = len(channel.ranks)
+        self.index = channel.index
+        self._purpose = purpose
+
+    @abstractmethod
+    def gather(self, wholes: Sequence[Tensor], parts: Sequence[Tensor]) -> Handle:
+        """Fill each whole with all ranks' parts. A part may be its own place in the whole."""
+
+    @abstractmethod
+    def scatter(
+        self, wholes: Sequence[Tensor], consume: Consumer, *, ordered: bool, pool: Pool
+    ) -> Handle:
+        """Bring all ranks' values for this rank's part of each whole to `consume`.
+
+        With `ordered` there is one addend a rank, in rank order; otherwise they may come summed.
+        They are valid only during the call, which is made by `wait` or by a later transfer.
+        """
+
+    def all_reduce(self, tensor: Tensor) -> Handle:
+        """Replace `tensor` by its sum over the ranks, with the same bits on all."""
+        return self._handle([self.channel.watch(dist.all_reduce, tensor, **self._asynchronous)])
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> None:
+        """Overwrite `tensor` with that of the rank with index `source`."""
+        raw = tensor.view(torch.uint8)  # backends know only the common dtypes
+        self.channel.watch(dist.broadcast, raw, group=self._group, group_src=source)
+
+    def common_memory(self, nbytes: int) -> torch.UntypedStorage | None:
+        """Zeroed memory that all the ranks see, if this transport has any. Collective."""
+        return None
+
+    @property
+    def _group(self) -> dist.ProcessGroup:
+        return self.channel.job.group(self.channel.ranks, self._purpose)
+
+    @property
+    def _asynchronous(self) -> dict[str, Any]:
+        return {"group": self._group, "async_op": True}
+
+    def _handle(self, works: Sequence[Any], then: Callable[[], None] | None = None) -> Handle:
+        def finish() -> None:
+            for work in works:
+                self.channel.watch(work.wait)
+            if then is not None:
+                then()
+
+        return Handle(finish)
+
+
+class Alone(Transport):
+    """One rank, which has nobody to talk to."""
+
+    def gather(self, wholes: Sequence[Tensor], parts: Sequence[Tensor]) -> Handle:
+        for whole, part in zip(wholes, parts, strict=True):
+            whole.copy_(part)
+        return Handle()
+
+    def scatter(
+        self, wholes: Sequence[Tensor], consume: Consumer, *, ordered: bool, pool: Pool
+    ) -> Handle:
+        return Handle(lambda: consume([[whole] for whole in wholes]))
+
+    def all_reduce(self, tensor: Tensor) -> Handle:
+        return Handle()
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> None:
+        pass

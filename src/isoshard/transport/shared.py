@@ -1,0 +1,151 @@
+"""Shared memory, for CPU ranks of one host.
+
+The memory is anonymous (`memfd`), so it goes when its last user does, however that ends, and the
+size of /dev/shm doesn't matter.
+"""
+
+import itertools
+import os
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from isoshard.runtime.errors import MismatchError
+from isoshard.transport import links
+from isoshard.transport.base import Consumer, Handle, Transport
+from isoshard.transport.channel import Channel
+from isoshard.transport.pool import Pool
+
+ALIGNMENT = 64
+
+
+def available(channel: Channel) -> bool:
+    return channel.on_one_host and hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
+
+
+class Shared(Transport):
+    """Each rank copies what it sends into a staging buffer, where the others read it.
+
+    Note [Two buffers]: a rank finishes transfer k-1 before it starts k, and announces k once it is
+    staged. So when it has heard all ranks announce k-1, all have finished reading k-2, whose
+    buffer it can overwrite.
+    """
+
+    def __init__(self, channel: Channel, purpose: str) -> None:
+        super().__init__(channel, purpose)
+        connected = links.connect(channel.job, self.index, channel.gather)
+        if connected is None:
+            raise OSError("Can't open Unix sockets between the ranks. Pass transport='p2p'.")
+        self._links = connected
+        self._buffers = [[_Staging(file) for file in self._share()] for _ in range(2)]
+        self._previous = Handle()
+
+    def gather(self, wholes: Sequence[Tensor], parts: Sequence[Tensor]) -> Handle:
+        def read(staged: list[list[Tensor]]) -> None:
+            for whole, pieces in zip(wholes, staged, strict=True):
+                for place, piece in zip(whole.view(self.size, -1), pieces, strict=True):
+                    place.copy_(piece)
+
+        return self._transfer([[part] for part in parts], parts, lambda peer: 0, read)
+
+    def scatter(
+        self, wholes: Sequence[Tensor], consume: Consumer, *, ordered: bool, pool: Pool
+    ) -> Handle:
+        outgoing = [list(whole.view(self.size, -1).unbind()) for whole in wholes]
+        own = [parts.pop(self.index) for parts in outgoing]
+        return self._transfer(outgoing, own, lambda peer: self.index - (peer < self.index), consume)
+
+    def all_reduce(self, tensor: Tensor) -> Handle:
+        def read(staged: list[list[Tensor]]) -> None:
+            # From rank 2 on, `tensor` is overwritten before its turn to be added.
+            first, second, *rest = (
+                piece.clone() if piece is tensor and self.index > 1 else piece
+                for piece in staged[0]
+            )
+            torch.add(first, second, out=tensor)
+            for piece in rest:
+                tensor.add_(piece)
+
+        return self._transfer([[tensor]], [tensor], lambda peer: 0, read)
+
+    def common_memory(self, nbytes: int) -> torch.UntypedStorage:
+        files = self._share()
+        try:
+            os.ftruncate(files[0], max(nbytes, 1))  # the same size from every rank: no race
+            return _map(files[0], max(nbytes, 1))
+        finally:
+            for file in files:
+                os.close(file)
+
+    def close(self) -> None:
+        self._links.close()
+        for staging in itertools.chain(*self._buffers):
+            os.close(staging.file)
+
+    def _share(self) -> list[int]:
+        return self.channel.watch(self._links.share, os.memfd_create("isoshard"))
+
+    def _transfer(
+        self,
+        outgoing: list[list[Tensor]],
+        own: Sequence[Tensor],
+        position: Callable[[int], int],
+        read: Consumer,
+    ) -> Handle:
+        """Stage `outgoing[i]`, then give `read` the piece at `position(peer)` of each peer's."""
+        self._previous.wait()  # see Note [Two buffers]
+        self._buffers.reverse()
+        buffers = self._buffers[0]
+        strides = [-(-part.nbytes // ALIGNMENT) * ALIGNMENT for part in own]
+        lengths = (stride * len(pieces) for stride, pieces in zip(strides, outgoing, strict=True))
+        *starts, nbytes = itertools.accumulate(lengths, initial=0)
+        buffers[self.index].reserve(nbytes, grow=True)
+        for pieces, start, stride in zip(outgoing, starts, strides, strict=True):
+            for place, piece in enumerate(pieces):
+                buffers[self.index].at(start + place * stride, piece).copy_(piece)
+        announcement = sum(part.nbytes for part in own).to_bytes(8)
+        announced = self.channel.watch(self._links.exchange, announcement)
+
+        def finish() -> None:
+            if len(set(sizes := self.channel.watch(announced))) > 1:
+                by_rank = dict(zip(self.channel.ranks, map(int.from_bytes, sizes), strict=True))
+                raise MismatchError(f"Ranks must send equal sizes; bytes by rank: {by_rank}.")
+            for buffer in buffers:
+                buffer.reserve(nbytes)
+            read(
+                [
+                    [
+                        part
+                        if peer == self.index
+                        else buffer.at(start + position(peer) * stride, part)
+                        for peer, buffer in enumerate(buffers)
+                    ]
+                    for part, start, stride in zip(own, starts, strides, strict=True)
+                ]
+            )
+
+        self._previous = Handle(finish)
+        return self._previous
+
+
+class _Staging:
+    """A buffer that its owner grows and writes, and its peers read."""
+
+    def __init__(self, file: int) -> None:
+        self.file = file
+        self._memory = torch.UntypedStorage(0)
+
+    def reserve(self, nbytes: int, *, grow: bool = False) -> None:
+        if nbytes > self._memory.nbytes():
+            if grow:
+                os.ftruncate(self.file, nbytes)
+            self._memory = _map(self.file, nbytes)
+
+    def at(self, offset: int, like: Tensor) -> Tensor:
+        return like.new_empty(0).set_(self._memory, offset // like.itemsize, like.shape)
+
+
+def _map(file: int, nbytes: int) -> torch.UntypedStorage:
+    # Unlike Python's mmap, this keeps no descriptor open, so their number stays fixed.
+    return torch.UntypedStorage.from_file(f"/proc/self/fd/{file}", shared=True, nbytes=nbytes)
