@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.utils import _python_dispatch
 
 # Process groups
@@ -117,6 +118,12 @@ local_tensor: Callable[[DTensor], Tensor] = operator.attrgetter("_local_tensor")
 dtensor_spec: Callable[[DTensor], Any] = operator.attrgetter("_spec")
 
 
+def new_spec(
+    mesh: Any, placements: Any, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype
+) -> Any:
+    return DTensorSpec(mesh, placements, TensorMeta(shape, strides, dtype))
+
+
 def wrap_local(local: Tensor, spec: Any, cls: Any = DTensor) -> Any:
     return cls.__new__(cls, local, spec, requires_grad=False)
 
@@ -161,6 +168,8 @@ def saved_tensor_hooks_allowed() -> bool:
 parameter_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
 buffer_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
 child_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
-# The method behind `.to`, `.double` and `.to_empty`, and the attribute that `.compile` sets.
+# The method behind `.to`, `.double` and `.to_empty`.
 CONVERT_METHOD = "_apply"
+# What `module(...)` calls: the hooks and `forward`, and the same after `module.compile()`.
+CALL_METHOD = "_call_impl"
 COMPILED_CALL = "_compiled_call_impl"

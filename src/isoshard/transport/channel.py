@@ -1,5 +1,6 @@
 """The host-side channel on which ranks agree, and which names the culprit when one is lost."""
 
+import hashlib
 import secrets
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -33,17 +34,13 @@ class Channel:
         self.index = ranks.index(dist.get_rank())
         # A fake group stands for peers that always agree.
         self.simulated = dist.get_backend() == "fake"
-        self._waiting = 0
-        self._failure: str | None = None
         self._links: links.Links | None = None
         self._roll: RollCall | None = None
         if len(ranks) == 1:
             return
         self._group = job.group(ranks, "channel", dist.Backend.GLOO)
         if not self.simulated:
-            # A store outlives a restart by torchrun, and with it the last roll call.
-            name = self.gather(secrets.token_hex(8))[0]
-            self._roll = RollCall(job, ranks, name, lambda: self._waiting > 0)
+            self._roll = self._widest_roll_call()
             self._links = links.connect(job, self.index, self.gather)
 
     @staticmethod
@@ -83,6 +80,12 @@ class Channel:
 
         return wait
 
+    def all_equal(self, value: object) -> bool:
+        """Whether `repr(value)` is the same on all ranks, at a cost that doesn't grow with them."""
+        digest = int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7])
+        highest, lowest = self.maximum(np.array([digest, -digest], np.int64))
+        return bool(highest == -lowest)
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order. Its cost grows with the ranks: not for every step."""
         values = [value] * len(self.ranks)
@@ -92,27 +95,38 @@ class Channel:
 
     def watch(self, call: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Make a call that depends on these ranks. If it fails, raise who is to blame."""
-        if self._failure is not None:
-            raise PeerError(self._failure)
-        self._waiting += 1
+        if (roll := self._roll) is None:
+            return call(*args, **kwargs)
+        if roll.failure is not None:
+            raise PeerError(roll.failure)
+        roll.waiting += 1
         try:
             return call(*args, **kwargs)
         except (RuntimeError, links.LinkError) as error:
-            if self._roll is None or not _is_network_failure(error):
+            if not _is_network_failure(error):
                 raise
             lost, silent = None, [rank for rank in self.ranks if rank != self.ranks[self.index]]
             if isinstance(error, links.LinkError):
                 silent = [self.ranks[error.peer]]
                 lost = silent[0] if error.closed else None
-            self._failure = self._roll.verdict(lost, silent, str(error).splitlines()[0])
-            raise PeerError(self._failure) from error
+            roll.failure = roll.verdict(lost, silent, str(error).splitlines()[0])
+            raise PeerError(roll.failure) from error
         finally:
-            self._waiting -= 1
+            roll.waiting -= 1
 
     def close(self) -> None:
         for part in (self._roll, self._links):
             if part is not None:
                 part.close()
+
+    def _widest_roll_call(self) -> RollCall:
+        """A subgroup joins the roll call of the group around it, where the culprit may be."""
+        made: list[RollCall] = self.job.once("roll calls", list)
+        if around := [roll for roll in made if set(self.ranks) <= set(roll.ranks)]:
+            return max(around, key=lambda roll: (len(roll.ranks), roll.ranks))
+        # A store outlives a restart by torchrun, and with it the last roll call.
+        made.append(RollCall(self.job, self.ranks, self.gather(secrets.token_hex(8))[0]))
+        return made[-1]
 
 
 def _is_network_failure(error: Exception) -> bool:

@@ -12,7 +12,7 @@ import threading
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -27,14 +27,13 @@ _WAITING = "waiting"
 
 
 class RollCall:
-    def __init__(
-        self, job: Job, ranks: Sequence[int], name: str, is_waiting: Callable[[], bool]
-    ) -> None:
+    def __init__(self, job: Job, ranks: tuple[int, ...], name: str) -> None:
+        self.waiting = 0  # how many calls of this rank are waiting for peers
+        self.failure: str | None = None
         self._job = job
-        self._ranks = ranks
+        self.ranks = ranks
         self._rank = dist.get_rank()
         self._store = dist.PrefixStore(f"isoshard/{name}", internals.default_store())
-        self._is_waiting = is_waiting
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._listen, name="isoshard-rollcall", daemon=True)
         self._thread.start()
@@ -75,7 +74,7 @@ class RollCall:
         self._store.set(f"answer/{self._rank}", _WAITING)
         self._store.set("call", "")
         deadline = time.monotonic() + ANSWER_SECONDS
-        keys = {rank: f"answer/{rank}" for rank in self._ranks}
+        keys = {rank: f"answer/{rank}" for rank in self.ranks}
         while not self._store.check(list(keys.values())) and time.monotonic() < deadline:
             if self._store.check(["verdict"]):
                 break
@@ -88,7 +87,7 @@ class RollCall:
                 places[place].append(rank)
         if not places:
             return (
-                f"Communication between {name_ranks(self._ranks)} failed although all are alive "
+                f"Communication between {name_ranks(self.ranks)} failed although all are alive "
                 f"and waiting ({cause}). Check the network, and that all make the same calls."
             )
         stuck = "; ".join(f"{name_ranks(ranks)} is at {place}" for place, ranks in places.items())
@@ -102,7 +101,7 @@ class RollCall:
         with contextlib.suppress(RuntimeError):  # the store has gone
             while not self._closed.wait(POLL_SECONDS) and dist.group.WORLD is self._job.world:
                 if self._store.check(["call"]):
-                    answer = _WAITING if self._is_waiting() else _whereabouts()
+                    answer = _WAITING if self.waiting else _whereabouts()
                     self._store.compare_set(f"answer/{self._rank}", "", answer)
                     return
 

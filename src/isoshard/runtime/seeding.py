@@ -1,0 +1,31 @@
+"""Seeding the random generators for a while."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed torch's, Python's and NumPy's global generators, and restore them afterwards."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    module = None if accelerator is None else torch.get_device_module(accelerator)
+    states = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    device_state = None if module is None else module.get_rng_state()
+    # Not torch.manual_seed, which also seeds the devices of other ranks and takes far longer.
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    if module is not None:
+        module.manual_seed(seed)
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        random.setstate(states[1])
+        np.random.set_state(states[2])
+        if module is not None:
+            module.set_rng_state(device_state)

@@ -1,0 +1,202 @@
+"""`shard`, and the checks that it makes before it changes anything."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from isoshard.runtime import internals, placement
+from isoshard.runtime.errors import MismatchError
+from isoshard.sharding import units as unit_rules
+from isoshard.sharding import whole, wrappers
+from isoshard.sharding.engine import CLAIM, Engine, engines_of
+from isoshard.sharding.settings import DEFAULT_BUCKET_BYTES, Settings
+from isoshard.sharding.slot import Slot, slot_of
+from isoshard.sharding.topology import Topology
+from isoshard.sharding.units import Precisions, Units
+from isoshard.transport import Channel
+
+Model = TypeVar("Model", bound=nn.Module)
+Ignored = Iterable[nn.Parameter | nn.Module]
+
+
+def shard(
+    model: Model,
+    *,
+    units: Units = None,
+    mesh: DeviceMesh | None = None,
+    stage: int = 3,
+    reduce: Literal["mean", "sum"] = "mean",
+    exact: bool = False,
+    transport: Literal["auto", "shared", "p2p", "collective"] = "auto",
+    precision: Precisions = None,
+    offload: bool = False,
+    ignore: Ignored = (),
+    bucket_bytes: int = DEFAULT_BUCKET_BYTES,
+) -> Model:
+    """Spread `model` over the ranks, in place, starting from the first rank's weights and buffers.
+
+    Args:
+        units: The modules whose parameters are gathered together: modules, classes or a
+            predicate. By default, the repeated blocks. The model itself holds the rest.
+        mesh: From `isoshard.mesh`. By default all ranks shard.
+        stage: 0 replicates; 1 shards the optimizer's state; 2 also gradients; 3 also parameters.
+        reduce: Whether ranks' gradients are averaged or summed, outside `microbatches`.
+        exact: Add gradients in the order that one process would, to get its bits.
+        transport: How bytes move. "auto" picks the fastest that can be used.
+        precision: A `Precision`, or a dict from modules or classes to one.
+        offload: Keep shards, their gradients and so the optimizer's state on the host.
+        ignore: Parameters or modules to leave whole and unsynchronised.
+        bucket_bytes: Neighbouring units travel together while they total no more than this.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"shard takes an nn.Module; got a {type(model).__name__}.")
+    settings = Settings(
+        stage=stage,
+        reduce=reduce,
+        exact=exact,
+        transport=transport,
+        offload=offload,
+        bucket_bytes=bucket_bytes,
+    )
+    ignore = [ignore] if isinstance(ignore, nn.Module | Tensor) else list(ignore)
+    start(plan([model], unit_rules.choose(model, units), precision, ignore, mesh, settings), ignore)
+    return model
+
+
+def plan(
+    roots: Sequence[nn.Module],
+    units: Sequence[nn.Module],
+    precision: Precisions,
+    ignore: Ignored,
+    mesh: DeviceMesh | None,
+    settings: Settings,
+) -> Engine:
+    """An engine that all ranks have checked and agree on. The model is unchanged."""
+    for root in roots:
+        if CLAIM in vars(root):
+            raise ValueError(
+                f"This {type(root).__name__} is already sharded. Shard each module once, and "
+                "children before their parents."
+            )
+    precisions = {k: v for root in roots for k, v in unit_rules.precisions(root, precision).items()}
+    ignored = _ignored_parameters(roots, ignore)
+    topology = Topology.of(mesh if mesh is not None else placement.remembered_mesh(roots[0]))
+    Channel.of(topology.all_ranks)  # first, so that any culprit in the mesh can be named
+    engine = Engine(roots, units, precisions, ignored, topology, settings)
+    engine.session.meet("shard")
+    _compare(engine, ignore)
+    for slot, original in engine.originals.items():
+        _check_parameter(slot, original, topology)
+    topology.route(settings.transport, sharded=engine.stage.shards)
+    return engine
+
+
+def start(engine: Engine, ignore: Ignored) -> None:
+    device = engine.topology.device
+
+    def first_ranks(slot: Slot, original: Tensor) -> Tensor | None:
+        return None if slot.is_meta else slot.own_rows(whole.broadcast(slot, original, device))
+
+    engine.take_over(first_ranks)
+    everyone = engine.topology.route(engine.settings.transport, sharded=False).everyone
+    for buffer, sites in _buffers(engine, ignore).items():
+        if not buffer.is_meta:
+            values = buffer.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+            if values.numel() and not values.is_sparse:
+                everyone.broadcast(values.view(-1))
+            moved = buffer.detach().copy_(values) if buffer.device == device else values
+            for table, key, _ in sites:
+                table[key] = buffer if buffer.device == device else moved
+    for root in engine.roots():
+        for inner in engines_of(root):
+            inner.is_outermost = False
+        for name, param in root.named_parameters():
+            if slot := slot_of(param):
+                slot.name = name if len(engine.roots()) == 1 else slot.name
+        placement.remember_mesh(root, engine.topology.mesh)
+    wrappers.attach(engine)
+    _warn_if_inexact(engine)
+
+
+def _ignored_parameters(roots: Sequence[nn.Module], ignore: Ignored) -> set[Tensor]:
+    inside = {id(each) for root in roots for each in (*root.modules(), *root.parameters())}
+    for each in ignore:
+        if id(each) not in inside:
+            raise ValueError(
+                f"ignore names a {type(each).__name__} that is not one of the model's parameters "
+                "or modules. Choose from `model.parameters()` and `model.modules()`."
+            )
+    groups = (each.parameters() if isinstance(each, nn.Module) else [each] for each in ignore)
+    return set(itertools.chain.from_iterable(groups))
+
+
+def _buffers(engine: Engine, ignore: Ignored) -> dict[Tensor, list[tuple[dict, str, str]]]:
+    ignored = {m for each in ignore if isinstance(each, nn.Module) for m in each.modules()}
+    names = {module: name for root in engine.roots() for name, module in root.named_modules()}
+    found: dict[Tensor, list[tuple[dict, str, str]]] = {}
+    for module, _, _ in engine.members():
+        table = internals.buffer_table(module)
+        for key, buffer in table.items():
+            if buffer is not None and module not in ignored:
+                found.setdefault(buffer, []).append((table, key, unit_rules.join(names[module], key)))
+    return found
+
+
+def _compare(engine: Engine, ignore: Ignored) -> None:
+    """Raise on all ranks if they differ in anything that decides what is sent."""
+
+    def tensor(name: str, values: Tensor) -> str:
+        place = " on meta" * values.is_meta
+        return f"`{name}` of shape {list(values.shape)} and dtype {values.dtype}{place}"
+
+    facts = [tensor(slot.name, original) for slot, original in engine.originals.items()]
+    facts += [f"the buffer {tensor(at[0][2], b)}" for b, at in _buffers(engine, ignore).items()]
+    facts += [f"`{slot.name}` with strides {slot.strides}" for slot in engine.slots]
+    facts += [f"{name}={value!r}" for name, value in vars(engine.settings).items()]
+    facts += [f"the unit `{u.name}` of {len(u.slots)} parameters, {u.precision}" for u in engine.units]
+    facts.append(f"the mesh {engine.topology.sizes}")
+    channel = engine.session.channel
+    if channel.all_equal(facts):
+        return
+    first, *others = channel.gather(facts)
+    for rank, theirs in zip(channel.ranks[1:], others, strict=True):
+        for expected, found in itertools.zip_longest(first, theirs):
+            if expected != found:
+                raise MismatchError(
+                    f"Ranks differ in what they shard: where rank {channel.ranks[0]} has "
+                    f"{expected}, rank {rank} has {found}. Build the same model, and pass the "
+                    "same arguments, on all ranks; or `ignore` the parameters that differ."
+                )
+
+
+def _check_parameter(slot: Slot, original: Tensor, topology: Topology) -> None:
+    split, ordinary = placement.split_of(original), type(original) is nn.Parameter
+    if nn.parameter.is_lazy(original):
+        problem = "belongs to a lazy module. Run one forward pass first"
+    elif isinstance(original, DTensor):
+        problem = "is already a DTensor. Use isoshard.tensor_parallel, or pass it to `ignore`"
+    elif not (ordinary or internals.faking()) or original.layout is not torch.strided:
+        problem = f"is a {type(original).__name__} with layout {original.layout}. Pass it to `ignore`"
+    elif split and len(set(split.ranks) & set(topology.ranks)) > 1:
+        problem = (
+            "is a tensor-parallel slice, and differs between the ranks that would shard it. Pass "
+            "the mesh whose tensor axis it is split over"
+        )
+    else:
+        return
+    raise ValueError(f"Can't shard `{slot.name}`: it {problem}.")
+
+
+def _warn_if_inexact(engine: Engine) -> None:
+    if not engine.settings.exact:
+        return
+    warn = engine.session.crew.warn_inexact
+    if any(unit.precision.reduce_format for unit in engine.units):
+        warn("format", "reduce_format compresses each rank's gradients its own way.")
+    if not engine.session.channel.all_equal((torch.__version__, torch.get_num_threads())):
+        warn("ranks", "ranks differ in their torch build or thread count.")

@@ -1,0 +1,217 @@
+"""Parameters that travel together, and the gathering of their whole weights."""
+
+import weakref
+from collections import deque
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from isoshard.quant import wire
+from isoshard.runtime import internals
+from isoshard.sharding import layout
+from isoshard.sharding.gradients import Gradients
+from isoshard.sharding.settings import STAGES, Controls, Settings
+from isoshard.sharding.slot import Slot, written_whole
+from isoshard.transport import Handle, Pool
+
+
+@dataclass(frozen=True)
+class Context:
+    """What all buckets of one `shard` call have in common."""
+
+    number: int
+    settings: Settings
+    controls: Controls
+    device: torch.device
+    pool: Pool
+    context_size: int
+
+
+class Bucket:
+    """Slots of one dtype, route and precision: those of one unit, or of small neighbours.
+
+    A bucket is *bound* while its leaves have their whole values.
+    """
+
+    def __init__(self, number: int, name: str, slots: list[Slot], context: Context) -> None:
+        self.number = number
+        self.name = name
+        self.slots = slots
+        self.context = context
+        self.stage = STAGES[context.settings.stage]
+        self.route = slots[0].route
+        self.gradients = Gradients(slots, context)
+        # Local weights need nothing from other ranks. Resident ones need no copy either.
+        self.is_local = slots[0].home is not None
+        self.is_resident = self.is_local and all(map(self._usable_as_is, slots))
+        self.bound = False
+        self.stamp = -1  # the forward pass for which the bound values were gathered
+        self.trusted = False  # the bound values stay good until a write is noticed
+        self.holds = 0  # running units and open `gathered` blocks
+        self.pins = 0  # the latter alone
+        self.kept = False  # stays bound from forward until backward has used it
+        self.shown = False  # its leaves stay in their modules between passes, as in torch
+        self.outermost = False  # holds the first and the last weights that a pass uses
+        self.prefetches: dict[int, list[weakref.ref[Bucket]]] = {}
+        self._arrivals: deque[tuple[Handle, list[Tensor], list[Tensor]]] = deque()
+        self._segments = [
+            _Segment([slots[index] for index in indices], context)
+            for indices in layout.segments(
+                [slot.cut.part * slot.compute_dtype.itemsize for slot in slots],
+                [_format(slot) is not None for slot in slots],
+            )
+        ]
+        self._shards = [slot.plain for slot in slots]
+        self._leaves = [slot.leaf for slot in slots]
+        self._shard_versions = list(map(internals.version, self._shards))
+        self._leaf_versions = list(map(internals.version, self._leaves))
+        for slot in slots:
+            slot.bucket = weakref.ref(self)
+            slot.settle()
+        if self.is_resident:
+            self.bind()
+
+    def start_gather(self) -> None:
+        with torch.profiler.record_function(f"isoshard::gather {self.name}"):
+            parts = [segment.pack() for segment in self._segments]
+            size, pool = self.route.shards.size, self.context.pool
+            wholes = [pool.like(part, len(part) * size) for part in parts]
+            handle = self.route.shards.gather(wholes, parts)
+        self._arrivals.append((handle, wholes, parts))
+
+    def discard(self) -> None:
+        self._arrivals.popleft()[0].wait()
+
+    def bind(self) -> None:
+        """Give the leaves their values: from the oldest gather, unless they are local."""
+        with torch.profiler.record_function(f"isoshard::unshard {self.name}"):
+            if self.is_local:
+                for slot in self.slots:
+                    slot.bind(self._convert(slot))
+            else:
+                handle, wholes, _ = self._arrivals.popleft()
+                handle.wait()
+                for segment, whole in zip(self._segments, wholes, strict=True):
+                    segment.bind(whole)
+        self.bound = True
+
+    def unbind(self) -> None:
+        for slot in self.slots:
+            slot.unbind()
+        self.bound = self.trusted = False
+
+    def show(self, *, trusted: bool) -> None:
+        """Leave the leaves in their modules. If `trusted`, the next pass need not gather."""
+        self.trusted = trusted
+        if not self.shown:
+            self.shown = True
+            self.holds += 1
+            for slot in self.slots:
+                slot.hold()
+
+    def hide(self) -> None:
+        self.kept = self.trusted = False
+        if self.shown:
+            self.shown = False
+            self.holds -= 1
+            for slot in self.slots:
+                slot.release()
+
+    def notice_updates(self) -> None:
+        """Pass writes to the shards on to the leaves, so that autograd refuses a stale graph."""
+        versions = list(map(internals.version, self._shards))
+        if versions != self._shard_versions:
+            self.refuse_writes()
+            changes = zip(self._leaves, versions, self._shard_versions, strict=True)
+            increment_version([leaf for leaf, new, old in changes if new != old])
+            self._shard_versions = versions
+            self._leaf_versions = list(map(internals.version, self._leaves))
+            self.trusted = False
+
+    def refuse_writes(self) -> None:
+        """Raise if a whole weight has been edited."""
+        before, self._leaf_versions = self._leaf_versions, list(map(internals.version, self._leaves))
+        if before != self._leaf_versions:
+            changes = zip(self.slots, before, self._leaf_versions, strict=True)
+            raise written_whole(next(slot for slot, old, new in changes if old != new))
+
+    def _usable_as_is(self, slot: Slot) -> bool:
+        assert slot.home is not None
+        same = slot.home.device == self.context.device and slot.dtype == slot.compute_dtype
+        return same and slot.strides == slot.cut.strides and _format(slot) is None
+
+    def _convert(self, slot: Slot) -> Tensor:
+        assert slot.home is not None
+        if self._usable_as_is(slot):
+            return slot.home
+        cut, device = slot.cut, self.context.device
+        source = slot.home.as_strided((cut.rows, cut.width), (cut.width, 1))
+        flat = self.context.pool.take(cut.numel, slot.compute_dtype, device)
+        if compression := _format(slot):  # the values that a gather would have brought
+            encoded = wire.encode(source.to(device), compression)
+            wire.decode(encoded, compression, out=flat.view(source.shape))
+        else:
+            flat.view(source.shape).copy_(source)
+        return _shaped(slot, flat, 0)
+
+
+class _Segment:
+    """One transfer: a large or compressed tensor, which needs no unpacking, or many small ones."""
+
+    def __init__(self, slots: list[Slot], context: Context) -> None:
+        self._slots = slots
+        self._context = context
+        self._dtype = slots[0].compute_dtype
+        self._format = _format(slots[0])
+        self._size = slots[0].cut.parts
+        self._parts = [slot.cut.part for slot in slots]
+        self._starts, self._length = layout.offsets(
+            [part * self._size for part in self._parts], layout.ALIGNMENT // self._dtype.itemsize
+        )
+
+    def pack(self) -> Tensor:
+        pool, device = self._context.pool, self._context.device
+        first = self._slots[0]
+        part = first.flat
+        if len(self._slots) > 1:
+            part = pool.like(part, sum(self._parts))
+            torch.cat([slot.flat for slot in self._slots], out=part)
+        if self._format:
+            rows = part.to(device, non_blocking=True).view(-1, first.cut.width)
+            width = wire.encoded_width(first.cut.width, self._format)
+            part = pool.take(len(rows) * width, torch.uint8, device)
+            wire.encode(rows, self._format, out=part.view(-1, width))
+        elif part.dtype != self._dtype or part.device != device:
+            part = pool.take(len(part), self._dtype, device).copy_(part, non_blocking=True)
+        return part
+
+    def bind(self, received: Tensor) -> None:
+        flat, cut = received, self._slots[0].cut
+        if self._format or len(self._slots) > 1:
+            flat = self._context.pool.take(self._length, self._dtype, received.device)
+        if self._format:
+            rows = cut.part_rows * self._size
+            out = flat[: rows * cut.width].view(rows, -1)
+            wire.decode(received.view(rows, -1), self._format, out=out)
+        elif len(self._slots) > 1:
+            places = [
+                flat.as_strided((self._size, part), (part, 1), start)
+                for part, start in zip(self._parts, self._starts, strict=True)
+            ]
+            torch.split_with_sizes_copy(received.view(self._size, -1), self._parts, 1, out=places)
+        for slot, start in zip(self._slots, self._starts, strict=True):
+            slot.bind(_shaped(slot, flat, start))
+
+
+def _format(slot: Slot) -> str | None:
+    return slot.precision.gather_format if slot.compressible else None
+
+
+def _shaped(slot: Slot, flat: Tensor, start: int) -> Tensor:
+    whole = flat.as_strided(slot.shape, slot.cut.strides, start)
+    if slot.strides == slot.cut.strides:
+        return whole
+    # A transposed weight: kernels round differently unless they get the user's own strides.
+    return whole.new_empty_strided(slot.shape, slot.strides).copy_(whole)

@@ -1,0 +1,286 @@
+"""The order of transfers, when ranks may each want different things. No torch, no processes.
+
+Ranks move through *passes* together. In a pass they take *turns*: all ranks join each gather or
+reduction, in one order, whether they need it or not.
+
+Note [The schedule is a prediction]: a pass replays the turns that the last pass of its kind used,
+without a word between ranks. A rank that wants a later turn takes those before it, empty-handed.
+A rank that wants a turn that isn't coming takes all the rest, and then asks. Since every rank
+finishes the schedule before it asks or closes, all ranks reach each agreement with the same
+transfers behind them. Nothing depends on timing.
+"""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from isoshard.runtime.errors import MismatchError, name_ranks
+
+# A turn that no rank used in this many passes leaves the schedule.
+PATIENCE = 4
+MAX_SCHEDULES = 256
+_KEY_BITS = 32
+_LAST_BUCKET = 1 << 40
+
+
+class Direction(IntEnum):
+    """Forward passes go first, so that ranks' backward passes fall together."""
+
+    BACKWARD = 1
+    FORWARD = 2
+
+
+class Turn(NamedTuple):
+    bucket: int
+    gather: bool
+
+
+class Outcome(NamedTuple):
+    failed: bool  # some rank got here through an exception
+    holding: bool  # some rank holds gradients that it has not sent
+
+
+class Peers(Protocol):
+    ranks: tuple[int, ...]
+
+    def maximum(self, record: NDArray[Any]) -> NDArray[Any]: ...
+    def gather(self, value: str) -> list[str]: ...
+
+
+class Crew(Protocol):
+    """Does the work that a `Team` orders."""
+
+    def start(self, turn: Turn) -> bool:
+        """Start a transfer. True if this rank sent gradients in it."""
+
+    def discard(self, turn: Turn) -> None:
+        """Drop the result of a gather that this rank does not need."""
+
+    def drain(self) -> None:
+        """Finish all reductions."""
+
+    def prefetches(self, turn: Turn, direction: Direction) -> Collection[int]:
+        """Buckets that the user asked to gather along with this one."""
+
+    def leftover(self) -> int | None:
+        """A bucket whose gradients should go before the pass closes."""
+
+    def is_holding(self) -> bool:
+        """Whether this rank has gradients that it has not sent."""
+
+    def used(self) -> list[bool]:
+        """For each parameter reduced in this pass, whether this rank contributed."""
+
+    def publish(self, used: Sequence[bool]) -> None:
+        """Take the same flags, combined over all ranks."""
+
+    def has_changed(self) -> bool:
+        """Whether `flags` may differ from last time."""
+
+    def flags(self) -> NDArray[np.uint8]:
+        """Which parameters this rank trains, and which models it has deleted."""
+
+    def adopt(self, flags: NDArray[np.uint8]) -> None:
+        """Take the same flags, combined over all ranks."""
+
+
+@dataclass
+class _Entry:
+    turn: Turn
+    idle: int = 0
+    started: bool = False
+    used: bool = False
+
+
+@dataclass
+class _Pass:
+    direction: Direction
+    key: tuple[int, int]
+    entries: list[_Entry] = field(default_factory=list)
+    cursor: int = 0
+    mispredicted: bool = False
+
+
+class Team:
+    """One rank's side of the agreement between data-parallel ranks."""
+
+    def __init__(self, peers: Peers, crew: Crew) -> None:
+        self.lenient = False  # whether ranks may run different numbers of passes
+        self._peers = peers
+        self._crew = crew
+        self._pass: _Pass | None = None
+        self._schedules: dict[tuple[int, int], list[tuple[Turn, int]]] = {}
+        self._census = 0
+
+    @property
+    def in_pass(self) -> bool:
+        return self._pass is not None
+
+    def open(self, call: str, direction: Direction, key: object) -> None:
+        """Begin a pass. `key` says which earlier passes it is likely to resemble."""
+        self._arrive(call, direction << _KEY_BITS | _digest(key), failed=False)
+
+    def meet(self, call: str, *, failed: bool = False) -> Outcome:
+        """Return once all ranks are in `call`, serving their passes until then if lenient."""
+        return self._arrive(call, 0, failed)
+
+    def need(self, turn: Turn) -> None:
+        """Return once `turn` has started."""
+        current = self._current()
+        for index in range(current.cursor, len(current.entries)):
+            if current.entries[index].turn == turn:
+                current.entries[index].used = True
+                self._serve(index + 1)
+                return
+        self._serve(len(current.entries))
+        while self._ask(turn, failed=False)[0] != turn:
+            pass
+
+    def close(self, *, failed: bool = False) -> Outcome:
+        """Serve the others until all have finished the pass."""
+        current = self._current()
+        self._serve(len(current.entries))
+        turn, irregular, outcome = self._ask(None, failed)
+        while turn is not None:
+            turn, irregular, outcome = self._ask(None, failed)
+        self._pass = None
+        used = self._used(current)
+        if irregular:
+            used = self._peers.maximum(np.array(used, np.uint8)).astype(bool).tolist()
+        self._remember(current, used)
+        self._crew.publish(used[len(current.entries) :])
+        return outcome
+
+    def _arrive(self, call: str, wish: int, failed: bool) -> Outcome:
+        code = _digest(call)
+        while True:
+            changed = self._crew.has_changed()
+            record = wish, code, -code, changed, failed, self._crew.is_holding()
+            chosen, highest, lowest, changed, any_failed, holding = self._agree(record)
+            if highest != -lowest and not (self.lenient and chosen):
+                raise MismatchError(_describe(self._peers.ranks, self._peers.gather(call)))
+            if changed:
+                flags = self._peers.maximum(self._crew.flags())
+                self._crew.adopt(flags)
+                self._census = zlib.crc32(flags.tobytes())
+            if not chosen:
+                return Outcome(bool(any_failed), bool(holding))
+            self._begin(chosen)
+            if wish >> _KEY_BITS == chosen >> _KEY_BITS:
+                return Outcome(False, bool(holding))
+            self.close()
+
+    def _begin(self, chosen: int) -> None:
+        key = chosen, self._census
+        entries = [_Entry(turn, idle) for turn, idle in self._schedules.get(key, ())]
+        self._pass = _Pass(Direction(chosen >> _KEY_BITS), key, entries)
+        self._prefetch(0, ())
+
+    def _serve(self, stop: int) -> None:
+        current = self._current()
+        while current.cursor < stop:
+            entry = current.entries[current.cursor]
+            current.cursor += 1
+            self._start(entry)
+            if entry.turn.gather:
+                self._prefetch(current.cursor, self._crew.prefetches(entry.turn, current.direction))
+                if not entry.used:
+                    self._crew.discard(entry.turn)
+
+    def _prefetch(self, first: int, asked: Collection[int]) -> None:
+        """Start the next gather from `first` on, or the next one of each bucket in `asked`."""
+        entries, remaining = self._current().entries, set(asked)
+        for index in range(first, len(entries)):
+            bucket, gather = entries[index].turn
+            if gather and (not asked or bucket in remaining):
+                self._start(entries[index])
+                remaining.discard(bucket)
+                if not remaining:
+                    return
+
+    def _start(self, entry: _Entry) -> None:
+        if not entry.started:
+            entry.started = True
+            entry.used |= self._crew.start(entry.turn)
+
+    def _ask(self, wanted: Turn | None, failed: bool) -> tuple[Turn | None, bool, Outcome]:
+        """Agree on one more turn and take it. Ranks that are still computing go first."""
+        current, crew = self._current(), self._crew
+        crew.drain()
+        closing = wanted is None
+        leftover = crew.leftover() if closing else None
+        record = (
+            self._priority(wanted),
+            0 if leftover is None else self._priority(Turn(leftover, gather=False)),
+            closing and not all(self._used(current)),
+            failed,
+            closing and crew.is_holding(),
+        )
+        needed, left, irregular, any_failed, holding = self._agree(record)
+        turn = self._turn(needed or left) if needed or left else None
+        if turn is not None:
+            current.mispredicted = True
+            current.entries.append(_Entry(turn, used=turn == wanted))
+            self._serve(len(current.entries))
+        return turn, bool(irregular), Outcome(bool(any_failed), bool(holding))
+
+    def _priority(self, turn: Turn | None) -> int:
+        """The rank that is furthest behind goes first, so that ranks fall back into step."""
+        if turn is None:
+            return 0
+        return self._place(turn.bucket) * 2 + turn.gather + 1
+
+    def _turn(self, priority: int) -> Turn:
+        place, gather = divmod(priority - 1, 2)
+        return Turn(self._place(place), bool(gather))
+
+    def _place(self, bucket: int) -> int:
+        forward = self._current().direction is Direction.FORWARD
+        return _LAST_BUCKET - bucket if forward else bucket
+
+    def _used(self, current: _Pass) -> list[bool]:
+        return [entry.used for entry in current.entries] + self._crew.used()
+
+    def _remember(self, current: _Pass, used: Sequence[bool]) -> None:
+        # After a misprediction, the turns that were used are exactly the order that was wanted.
+        patience = 1 if current.mispredicted else PATIENCE
+        aged = (
+            (entry.turn, 0 if was_used else entry.idle + 1)
+            for entry, was_used in zip(current.entries, used, strict=False)
+        )
+        self._schedules.pop(current.key, None)
+        self._schedules[current.key] = [(turn, idle) for turn, idle in aged if idle < patience]
+        if len(self._schedules) > MAX_SCHEDULES:
+            del self._schedules[next(iter(self._schedules))]
+
+    def _agree(self, record: Sequence[int]) -> list[Any]:
+        return self._peers.maximum(np.array(record, np.int64)).tolist()
+
+    def _current(self) -> _Pass:
+        assert self._pass is not None
+        return self._pass
+
+
+def _digest(value: object) -> int:
+    return zlib.crc32(repr(value).encode())
+
+
+def _describe(ranks: Sequence[int], calls: Sequence[str]) -> str:
+    callers = defaultdict(list)
+    for rank, call in zip(ranks, calls, strict=True):
+        callers[call].append(rank)
+    where = "; ".join(
+        f"{name_ranks(group)} {'is' if len(group) == 1 else 'are'} in {call}"
+        for call, group in callers.items()
+    )
+    return (
+        f"Ranks disagree: {where}. Every rank must make the same isoshard calls in the same order. "
+        "If they run different numbers of forward or backward passes on purpose, do so inside "
+        "`with isoshard.uneven(model):`."
+    )

@@ -1,0 +1,92 @@
+"""What the user chose, validated."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from isoshard import transport
+
+Format = Literal["fp8", "mxfp8"]
+DEFAULT_BUCKET_BYTES = 4 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Precision:
+    """The dtypes of compute and communication. Shards and their gradients keep the model's own.
+
+    Args:
+        compute: The dtype of floating-point weights during forward and backward.
+        reduce: The dtype in which gradients travel. Defaults to `compute`.
+        output: The dtype to which a unit's floating-point outputs are cast.
+        cast_inputs: Whether a unit's floating-point inputs are cast to `compute`.
+        gather_format: "fp8" or "mxfp8", to compress weight matrices when they are gathered.
+        reduce_format: The same for their gradients, which are summed after decompression.
+    """
+
+    compute: torch.dtype | None = None
+    reduce: torch.dtype | None = None
+    output: torch.dtype | None = None
+    cast_inputs: bool = True
+    gather_format: Format | None = None
+    reduce_format: Format | None = None
+
+    def __post_init__(self) -> None:
+        dtypes = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+        for name in ("compute", "reduce", "output"):
+            _require(f"Precision's {name}", getattr(self, name), dtypes)
+        for name in ("gather_format", "reduce_format"):
+            _require(f"Precision's {name}", getattr(self, name), (None, "fp8", "mxfp8"))
+
+
+@dataclass(frozen=True)
+class Stage:
+    shards: bool  # parameters at rest, and so the optimizer's state
+    frees_gradients: bool  # whole gradients are reduced after every micro-batch
+    frees_weights: bool  # whole weights exist only while their unit runs
+
+
+STAGES = {
+    0: Stage(shards=False, frees_gradients=False, frees_weights=False),
+    1: Stage(shards=True, frees_gradients=False, frees_weights=False),
+    2: Stage(shards=True, frees_gradients=True, frees_weights=False),
+    3: Stage(shards=True, frees_gradients=True, frees_weights=True),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The arguments of `shard` that apply to all its units."""
+
+    stage: int = 3
+    reduce: str = "mean"
+    exact: bool = False
+    transport: str = "auto"
+    offload: bool = False
+    bucket_bytes: int = DEFAULT_BUCKET_BYTES
+
+    def __post_init__(self) -> None:
+        _require("stage", self.stage, tuple(STAGES))
+        _require("reduce", self.reduce, ("mean", "sum"))
+        _require("transport", self.transport, transport.NAMES)
+        _require("exact", self.exact, (False, True))
+        _require("offload", self.offload, (False, True))
+        if not isinstance(self.bucket_bytes, int) or self.bucket_bytes < 0:
+            raise ValueError(f"bucket_bytes must be an integer >= 0, not {self.bucket_bytes!r}.")
+
+
+@dataclass
+class Controls:
+    """What torch's setters change between steps."""
+
+    sync: bool = True
+    all_reduce: bool = True
+    reshard_after_forward: bool | None = None  # None: all but the outermost unit
+    reshard_after_backward: bool = True
+    unshard_in_backward: bool = True
+    divide_factor: float | None = None
+
+
+def _require(name: str, value: object, allowed: tuple[object, ...]) -> None:
+    if not any(value == each and type(value) is type(each) for each in allowed):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}; got {value!r}.")

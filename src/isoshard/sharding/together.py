@@ -1,0 +1,41 @@
+"""The first step of any call that all ranks make together: an optimizer's, or a checkpoint's."""
+
+from collections.abc import Iterable
+
+import torch.distributed as dist
+from torch import Tensor
+
+from isoshard.runtime import placement
+from isoshard.sharding.session import Session
+from isoshard.sharding.slot import slot_of
+from isoshard.transport import Channel
+
+
+def together(call: str, params: Iterable[Tensor], *, plain_spans_world: bool = False) -> Channel | None:
+    """Wait until all ranks that hold these parameters are in `call`, and return their channel.
+
+    If some are in another isoshard call, all raise MismatchError. Afterwards gradients are
+    complete and modules hold shards. Parameters that nothing has spread belong to this rank
+    alone, which gives None, unless `plain_spans_world`.
+    """
+    sessions: dict[Session, None] = {}
+    ranks: set[int] = set()
+    for param in params:
+        if (slot := slot_of(param)) is not None and (engine := slot.engine()) is not None:
+            if (bucket := slot.bucket()) is not None and bucket.shown:
+                bucket.hide()
+            if engine.session not in sessions:
+                sessions[engine.session] = None
+                ranks.update(engine.topology.all_ranks)
+        if (split := placement.split_of(param)) is not None:
+            ranks.update(split.ranks)
+    if not ranks and plain_spans_world and dist.is_initialized():
+        ranks.update(range(dist.get_world_size()))
+    if not ranks:
+        return None
+    widest = Session.of(tuple(sorted(ranks)))
+    for session in dict.fromkeys([*sessions, widest]):
+        session.meet(call)
+        if session.block is None:
+            session.flush()
+    return widest.channel
