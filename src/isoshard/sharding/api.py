@@ -143,7 +143,9 @@ def _buffers(engine: Engine, ignore: Ignored) -> dict[Tensor, list[tuple[dict, s
         table = internals.buffer_table(module)
         for key, buffer in table.items():
             if buffer is not None and module not in ignored:
-                found.setdefault(buffer, []).append((table, key, unit_rules.join(names[module], key)))
+                found.setdefault(buffer, []).append(
+                    (table, key, unit_rules.join(names[module], key))
+                )
     return found
 
 
@@ -158,7 +160,9 @@ def _compare(engine: Engine, ignore: Ignored) -> None:
     facts += [f"the buffer {tensor(at[0][2], b)}" for b, at in _buffers(engine, ignore).items()]
     facts += [f"`{slot.name}` with strides {slot.strides}" for slot in engine.slots]
     facts += [f"{name}={value!r}" for name, value in vars(engine.settings).items()]
-    facts += [f"the unit `{u.name}` of {len(u.slots)} parameters, {u.precision}" for u in engine.units]
+    facts += [
+        f"the unit `{u.name}` of {len(u.slots)} parameters, {u.precision}" for u in engine.units
+    ]
     facts.append(f"the mesh {engine.topology.sizes}")
     channel = engine.session.channel
     if channel.all_equal(facts):
@@ -181,7 +185,9 @@ def _check_parameter(slot: Slot, original: Tensor, topology: Topology) -> None:
     elif isinstance(original, DTensor):
         problem = "is already a DTensor. Use isoshard.tensor_parallel, or pass it to `ignore`"
     elif not (ordinary or internals.faking()) or original.layout is not torch.strided:
-        problem = f"is a {type(original).__name__} with layout {original.layout}. Pass it to `ignore`"
+        problem = (
+            f"is a {type(original).__name__} with layout {original.layout}. Pass it to `ignore`"
+        )
     elif split and len(set(split.ranks) & set(topology.ranks)) > 1:
         problem = (
             "is a tensor-parallel slice, and differs between the ranks that would shard it. Pass "

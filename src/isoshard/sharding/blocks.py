@@ -56,7 +56,9 @@ def microbatches(
                 block.next_round()
             yield index
 
-    watched = [b for b in model.named_buffers() if engines[0].settings.exact and not b[1].is_inference()]
+    watched = [
+        b for b in model.named_buffers() if engines[0].settings.exact and not b[1].is_inference()
+    ]
     versions = [internals.version(buffer) for _, buffer in watched]
     with block.running(), contextlib.closing(_seed_each(items, my_items(), seed)) as share:
         yield share
@@ -156,7 +158,9 @@ class _Block:
             )
 
     def _begin_round(self) -> None:
-        self._session.crew.round = Round(in_block=self._name == "microbatches", last=self._left == 1)
+        self._session.crew.round = Round(
+            in_block=self._name == "microbatches", last=self._left == 1
+        )
 
     def _abandon(self) -> None:
         self._session.crew.round.over = True
@@ -185,7 +189,9 @@ def _engines(model: nn.Module) -> list[Engine]:
     return engines
 
 
-def _seed_each(items: Sequence[T], indices: Iterable[int], seed: int | None) -> Generator[T, None, None]:
+def _seed_each(
+    items: Sequence[T], indices: Iterable[int], seed: int | None
+) -> Generator[T, None, None]:
     for index in indices:
         with contextlib.nullcontext() if seed is None else seeded(int(seed) * SEED_STRIDE + index):
             yield items[index]

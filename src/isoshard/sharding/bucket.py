@@ -132,7 +132,10 @@ class Bucket:
 
     def refuse_writes(self) -> None:
         """Raise if a whole weight has been edited."""
-        before, self._leaf_versions = self._leaf_versions, list(map(internals.version, self._leaves))
+        before, self._leaf_versions = (
+            self._leaf_versions,
+            list(map(internals.version, self._leaves)),
+        )
         if before != self._leaf_versions:
             changes = zip(self.slots, before, self._leaf_versions, strict=True)
             raise written_whole(next(slot for slot, old, new in changes if old != new))

@@ -205,7 +205,8 @@ class Engine:
                 groups[unit, kind].append(slot)
         keys = list(groups)
         sizes = [
-            (key[1], sum(slot.cut.numel * slot.dtype.itemsize for slot in groups[key])) for key in keys
+            (key[1], sum(slot.cut.numel * slot.dtype.itemsize for slot in groups[key]))
+            for key in keys
         ]
         buckets = []
         for run in layout.merge(sizes, self.settings.bucket_bytes):
@@ -230,7 +231,9 @@ class Engine:
             strangers = [child for child in module.children() if child not in known]
             added = [m for child in strangers for m in child.modules() if CLAIM not in vars(m)]
             for each in (module, *added):
-                where = f"{type(each).__name__} in `{unit.name}`" if unit.name else type(each).__name__
+                where = (
+                    f"{type(each).__name__} in `{unit.name}`" if unit.name else type(each).__name__
+                )
                 for key, buffer in internals.buffer_table(each).items():
                     if buffer is not None and buffer.is_meta:
                         raise _still_on_meta(f"{key}` of a `{type(each).__name__}")
@@ -245,7 +248,9 @@ class Engine:
 
     def _is_ignored(self, module: nn.Module, key: str) -> bool:
         claim = vars(module).get(CLAIM)
-        return self.ignores(module, key) or (claim is not None and claim.engine.ignores(module, key))
+        return self.ignores(module, key) or (
+            claim is not None and claim.engine.ignores(module, key)
+        )
 
 
 def engines_of(model: nn.Module) -> list[Engine]:

@@ -119,7 +119,9 @@ class Gradients:
                 wholes = [partial.to(self._wire_dtype) for partial in self._partial]
                 carrier, self._partial = route.replicas, []
         self._open()
-        pieces = [total.view(route.replicas.size, -1)[route.replicas.index] for total in self._totals]
+        pieces = [
+            total.view(route.replicas.size, -1)[route.replicas.index] for total in self._totals
+        ]
 
         def add(addends: list[list[Tensor]]) -> None:
             count = accepted()
@@ -205,7 +207,9 @@ class Gradients:
         """Give each replica the pieces that the others own, through the device if offloaded."""
         device, totals = self._context.device, self._totals
         offloaded = totals[0].device != device
-        wholes = [torch.empty_like(total, device=device) for total in totals] if offloaded else totals
+        wholes = (
+            [torch.empty_like(total, device=device) for total in totals] if offloaded else totals
+        )
         pieces = [piece.to(device) for piece in pieces]
         handle = self._route.replicas.gather(wholes, pieces)
         yield

@@ -156,7 +156,11 @@ def _complete_gradient(param: Tensor) -> None:
         return
     session.recover()
     if session.block is not None:
-        if slot in session.crew.round.seen or slot in session.crew.reached or slot.pending is not None:
+        if (
+            slot in session.crew.round.seen
+            or slot in session.crew.reached
+            or slot.pending is not None
+        ):
             raise RuntimeError(
                 f"The gradient of `{slot.name}` is incomplete until the `{session.block}` block "
                 "ends. Read, clip or clear gradients, and step the optimizer, after it."
@@ -172,8 +176,10 @@ def _resolve(use: Use, func: Callable[..., Any], args: Any, kwargs: dict[str, An
     params = [t for t in trees.tensors((args, kwargs)) if isinstance(t, ShardedParameter)]
     slot = slot_of(params[0]) if params else None
     if slot is None or (session := _session(slot)) is None:  # its model is gone
-        return (lambda: _call(func, args, kwargs, _plain)) if use is Use.DIFFERENTIATE else (
-            _call(func, args, kwargs, _plain)
+        return (
+            (lambda: _call(func, args, kwargs, _plain))
+            if use is Use.DIFFERENTIATE
+            else (_call(func, args, kwargs, _plain))
         )
     if use is Use.FREEZE:
         func(*args, **kwargs)
@@ -185,7 +191,9 @@ def _resolve(use: Use, func: Callable[..., Any], args: Any, kwargs: dict[str, An
         return _register(slot, func, *args[1:], **kwargs)
     if use is Use.DIFFERENTIATE:
         return _differentiate(slot, func, args, kwargs)
-    target = kwargs.get("out", (args[0] if args else kwargs.get("tensor")) if use in _WRITES else ())
+    target = kwargs.get(
+        "out", (args[0] if args else kwargs.get("tensor")) if use in _WRITES else ()
+    )
     written = [t for t in trees.tensors(target) if isinstance(t, ShardedParameter)]
     if _means_whole(use, slot, session, bool(written), (args, kwargs)):
         if written and not session.editor:

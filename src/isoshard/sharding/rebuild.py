@@ -35,7 +35,9 @@ def rebuild(changed: Mapping[Slot, Tensor | None], call: str) -> None:
     for engine in sorted(engines, key=lambda engine: engine.number):
         engine.session.meet(call)
         if engine.session.block or any(bucket.pins for bucket in engine.buckets):
-            raise RuntimeError(f"{call} can't be called inside `{engine.session.block or 'gathered'}`.")
+            raise RuntimeError(
+                f"{call} can't be called inside `{engine.session.block or 'gathered'}`."
+            )
         engine.session.flush()
         gradients = {slot: slot.param.grad for slot in engine.slots}
         engine.build(lambda slot: slot.local if changed.get(slot) is None else changed[slot])
@@ -45,7 +47,9 @@ def rebuild(changed: Mapping[Slot, Tensor | None], call: str) -> None:
                 slot.param.grad = internals.wrap_local(local, internals.dtensor_spec(slot.plain))
 
 
-def convert(module: nn.Module, original: Callable[..., Any], *args: Any, **kwargs: Any) -> nn.Module:
+def convert(
+    module: nn.Module, original: Callable[..., Any], *args: Any, **kwargs: Any
+) -> nn.Module:
     """`module.to(...)` and its kin. They convert small stand-ins, which show what was asked."""
     session = vars(module)[CLAIM].engine.session
     if session.converting:
@@ -72,7 +76,8 @@ def convert(module: nn.Module, original: Callable[..., Any], *args: Any, **kwarg
     changed = [
         slot
         for slot, result in after.items()
-        if (result.dtype, result.is_meta, result.stride()) != (slot.dtype, slot.is_meta, strides[slot])
+        if (result.dtype, result.is_meta, result.stride())
+        != (slot.dtype, slot.is_meta, strides[slot])
     ]
     for slot in changed:
         result = after[slot]
@@ -107,7 +112,9 @@ def load_state_dict(
 ) -> Any:
     """With `assign=True` torch replaces parameters. Take their values, and put ours back."""
     hide_weights(module)
-    sites = [(slot, table, key, table[key]) for slot in slots_of(module) for table, key in slot.sites]
+    sites = [
+        (slot, table, key, table[key]) for slot in slots_of(module) for table, key in slot.sites
+    ]
     assigned: dict[Slot, Tensor] = {}
     try:
         return original(*args, **kwargs)
@@ -180,7 +187,11 @@ def _stand_in(slot: Slot) -> nn.Parameter:
 
 def _check_device(slot: Slot, device: torch.device) -> None:
     engine = slot.engine()
-    if engine and device not in (engine.topology.device, engine.storage_device, torch.device("meta")):
+    if engine and device not in (
+        engine.topology.device,
+        engine.storage_device,
+        torch.device("meta"),
+    ):
         raise RuntimeError(
             f"`{slot.name}` is sharded on {engine.topology.device}, and can't move to {device}. "
             "Use isoshard.full_state_dict for a copy, or shard with offload=True."

@@ -11,7 +11,9 @@ from isoshard.sharding.slot import slot_of
 from isoshard.transport import Channel
 
 
-def together(call: str, params: Iterable[Tensor], *, plain_spans_world: bool = False) -> Channel | None:
+def together(
+    call: str, params: Iterable[Tensor], *, plain_spans_world: bool = False
+) -> Channel | None:
     """Wait until all ranks that hold these parameters are in `call`, and return their channel.
 
     If some are in another isoshard call, all raise MismatchError. Afterwards gradients are

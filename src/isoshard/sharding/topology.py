@@ -34,7 +34,9 @@ class Topology:
             grid = _on_four_axes(mesh)
             mine = (grid == dist.get_rank()).nonzero().tolist()
             if not mine:
-                raise ValueError(f"Rank {dist.get_rank()} is not in the mesh. Pass one that has it.")
+                raise ValueError(
+                    f"Rank {dist.get_rank()} is not in the mesh. Pass one that has it."
+                )
             replica, shard, context, tensor = mine[0]
             self.all_ranks: tuple[int, ...] = tuple(grid.flatten().tolist())
             # Context ranks shard parameters too.
