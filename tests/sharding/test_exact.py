@@ -2,11 +2,6 @@
 
 import pytest
 import torch
-from torch import nn
-
-import isoshard
-from isoshard.runtime.errors import ExactnessWarning
-from isoshard.sharding import layout
 from support.models import Stack, Tied, build, data
 from support.parity import (
     ADAMW,
@@ -17,6 +12,11 @@ from support.parity import (
     backward,
     sharded,
 )
+from torch import nn
+
+import isoshard
+from isoshard.runtime.errors import ExactnessWarning
+from isoshard.sharding import layout
 
 
 @pytest.mark.ranks(1, 2, 3, 4)

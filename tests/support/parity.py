@@ -5,10 +5,10 @@ from functools import partial
 
 import pytest
 import torch
+from support.models import build, data
 from torch.distributed.tensor import DTensor
 
 import isoshard
-from support.models import build, data
 
 SGD = partial(torch.optim.SGD, lr=0.02, momentum=0.9, weight_decay=0.01)
 ADAMW = partial(torch.optim.AdamW, lr=0.01)

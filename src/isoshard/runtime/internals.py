@@ -85,7 +85,7 @@ def on_default_group_use(notify: Callable[[], object]) -> Iterator[None]:
 
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
 view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
-tensor_users: Callable[[Tensor], int] = Tensor._use_count
+tensor_users: Callable[[Tensor], int] = operator.methodcaller("_use_count")
 # Runs torch calls as if no tensor subclass overrode them.
 without_overrides = torch._C.DisableTorchFunctionSubclass
 
@@ -160,7 +160,7 @@ def outer_saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any],
 
 
 def saved_tensor_hooks_allowed() -> bool:
-    return torch._C._autograd._saved_tensors_hooks_is_enabled()
+    return torch._C._autograd._saved_tensors_hooks_get_disabled_error_message() is None
 
 
 # Modules. The public setters cost microseconds a parameter, and drop duplicates when listing.

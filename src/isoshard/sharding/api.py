@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ from isoshard.sharding.units import Precisions, Units
 from isoshard.transport import Channel
 
 Model = TypeVar("Model", bound=nn.Module)
-Ignored = Iterable[nn.Parameter | nn.Module]
+Ignored = Iterable[Tensor | nn.Module]
 
 
 def shard(
@@ -135,10 +135,12 @@ def _ignored_parameters(roots: Sequence[nn.Module], ignore: Ignored) -> set[Tens
     return set(itertools.chain.from_iterable(groups))
 
 
-def _buffers(engine: Engine, ignore: Ignored) -> dict[Tensor, list[tuple[dict, str, str]]]:
+def _buffers(
+    engine: Engine, ignore: Ignored
+) -> dict[Tensor, list[tuple[dict[str, Any], str, str]]]:
     ignored = {m for each in ignore if isinstance(each, nn.Module) for m in each.modules()}
     names = {module: name for root in engine.roots() for name, module in root.named_modules()}
-    found: dict[Tensor, list[tuple[dict, str, str]]] = {}
+    found: dict[Tensor, list[tuple[dict[str, Any], str, str]]] = {}
     for module, _, _ in engine.members():
         table = internals.buffer_table(module)
         for key, buffer in table.items():

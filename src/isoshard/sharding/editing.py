@@ -5,7 +5,7 @@ import functools
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -257,7 +257,7 @@ def _children_first(module: nn.Module, *, repeat: bool) -> list[nn.Module]:
 def _initializers(model: nn.Module) -> dict[nn.Module, Callable[[nn.Module], None]]:
     """For each module inside a Hugging Face model, that model's initializer."""
     return {
-        inner: outer._init_weights
+        inner: cast(Any, outer)._init_weights
         for outer in model.modules()
         if hasattr(type(outer), "_init_weights") and hasattr(type(outer), "from_pretrained")
         for inner in outer.modules()

@@ -196,18 +196,20 @@ class Engine:
     def _make_buckets(self) -> list[Bucket]:
         session, topology = self.session, self.topology
         context = Context(
-            self.number, self.settings, self.controls, topology.device, session.pool(), topology.context
-        )  # fmt: skip
+            self.number,
+            self.settings,
+            self.controls,
+            topology.device,
+            session.pool(),
+            topology.context,
+        )
         groups: dict[tuple[Unit, Hashable], list[Slot]] = defaultdict(list)
         for unit in self.units:
             for slot in unit.owned:
                 kind = unit is self.root, slot.dtype, slot.route.placements, slot.precision
                 groups[unit, kind].append(slot)
         keys = list(groups)
-        sizes = [
-            (key[1], sum(slot.cut.numel * slot.dtype.itemsize for slot in groups[key]))
-            for key in keys
-        ]
+        sizes = [(key[1], sum(slot.nbytes for slot in groups[key])) for key in keys]
         buckets = []
         for run in layout.merge(sizes, self.settings.bucket_bytes):
             first, last = keys[run[0]][0], keys[run[-1]][0]

@@ -77,7 +77,7 @@ class ShardedParameter(DTensor):
         return param
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         use = _use_of(func)
@@ -102,7 +102,7 @@ class Retired(nn.Parameter):
     """What a parameter from before `shard` turns into. Stale references in a model keep working."""
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         def successor(tensor: Tensor) -> Tensor:
@@ -261,7 +261,7 @@ def _before_write(written: list[Any]) -> None:
 
 def _assign(slot: Slot, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """`p.data = x`, `p.copy_(x)` and `p[:] = x`, with `x` sharded alike or whole."""
-    param, source = args[0], args[1] if len(args) > 1 else kwargs.get("src", kwargs.get("other"))
+    param, source = args[0], args[1] if len(args) > 1 else next(iter(kwargs.values()))
     if func is Tensor.__setitem__:
         if not (source is ... or (isinstance(source, slice) and source == slice(None))):
             raise _cannot_edit(slot, "edited by index")

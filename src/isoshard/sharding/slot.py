@@ -33,7 +33,7 @@ Site = tuple[dict[str, Any], str]
 class Leaf(nn.Parameter):
     """A whole weight. It is an ordinary parameter, except that `.data` can't hide a write."""
 
-    @property  # type: ignore[misc]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
@@ -84,6 +84,10 @@ class Slot:
     @property
     def compute_dtype(self) -> torch.dtype:
         return (self.precision.compute if self.dtype.is_floating_point else None) or self.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.cut.numel * self.dtype.itemsize
 
     @property
     def compressible(self) -> bool:

@@ -29,7 +29,7 @@ def house(slots: Sequence[Slot], source: Source, mesh: DeviceMesh, device: torch
         strides = layout.row_major(slot.shape, slot.strides)
         slot.cut = layout.Cut(slot.shape, strides, slot.route.shards.size)
     cut_up = [slot for slot in slots if slot.cut.parts > 1]
-    starts, nbytes = layout.offsets([_nbytes(slot) for slot in cut_up], layout.ALIGNMENT)
+    starts, nbytes = layout.offsets([slot.nbytes for slot in cut_up], layout.ALIGNMENT)
     common = None
     if cut_up and not any(slot.is_meta for slot in slots):
         common = cut_up[0].route.shards.common_memory(nbytes)
@@ -37,7 +37,7 @@ def house(slots: Sequence[Slot], source: Source, mesh: DeviceMesh, device: torch
     for slot in slots:
         values = source(slot)
         if common is not None and slot in places:
-            _in_common(slot, common[places[slot] : places[slot] + _nbytes(slot)])
+            _in_common(slot, common[places[slot] : places[slot] + slot.nbytes])
         else:
             _in_private(slot, torch.device("meta") if slot.is_meta else device)
         if values is not None and not values.is_meta:
@@ -55,10 +55,6 @@ def restore_addresses(slots: Sequence[Slot]) -> None:
             for tensor in slot.local, internals.local_tensor(slot.param):
                 tensor.set_(storage, 0, values.shape, slot.cut.strides)
             slot.local.copy_(values)
-
-
-def _nbytes(slot: Slot) -> int:
-    return slot.cut.numel * slot.dtype.itemsize
 
 
 def _in_common(slot: Slot, storage: torch.UntypedStorage) -> None:

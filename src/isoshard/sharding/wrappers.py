@@ -35,7 +35,8 @@ def attach(engine: Engine) -> None:
             if vars(module).get(internals.COMPILED_CALL) is not None:
                 run_as_unit(module, internals.COMPILED_CALL)
             _override(module, "compile", _compile)
-        for name in _own_methods(type(module)):
+        cls: type = type(module)
+        for name in _own_methods(cls):
             if name not in vars(module):
                 _run_as_method(module, name)
         _override(module, "apply", editing.apply)

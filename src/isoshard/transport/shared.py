@@ -7,6 +7,7 @@ size of /dev/shm doesn't matter.
 import itertools
 import os
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -143,9 +144,10 @@ class _Staging:
             self._memory = _map(self.file, nbytes)
 
     def at(self, offset: int, like: Tensor) -> Tensor:
-        return like.new_empty(0).set_(self._memory, offset // like.itemsize, like.shape)
+        return like.new_empty(0).set_(self._memory, offset // like.itemsize, like.shape, (1,))
 
 
 def _map(file: int, nbytes: int) -> torch.UntypedStorage:
     # Unlike Python's mmap, this keeps no descriptor open, so their number stays fixed.
-    return torch.UntypedStorage.from_file(f"/proc/self/fd/{file}", shared=True, nbytes=nbytes)
+    storage = torch.UntypedStorage.from_file(f"/proc/self/fd/{file}", shared=True, nbytes=nbytes)
+    return cast(torch.UntypedStorage, storage)
