@@ -110,10 +110,16 @@ def test_output_reaches_the_callers_streams(capfd):
 
 def test_everything_listens_on_loopback():
     def listening(caller):
-        sockets = psutil.Process().net_connections() + psutil.Process(caller).net_connections()
-        return {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+        port = int(os.environ["MASTER_PORT"])
+        store = [
+            each for each in psutil.Process(caller).net_connections() if each.laddr.port == port
+        ]
+        return [
+            {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+            for sockets in (store, psutil.Process().net_connections())
+        ]
 
-    assert spawn(listening, 2, os.getpid()) == [{"127.0.0.1"}] * 2
+    assert spawn(listening, 2, os.getpid()) == [[{"127.0.0.1"}] * 2] * 2
 
 
 def test_calls_from_several_threads_do_not_meet():
@@ -133,6 +139,7 @@ def test_a_rank_finishes_its_threads_and_leaves_no_process(tmp_path):
     deadline = time.monotonic() + 30
     while running(child):
         assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def running(pid):

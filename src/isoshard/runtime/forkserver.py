@@ -1,6 +1,6 @@
 """The process that imports torch once and forks a rank on request.
 
-It runs no tensor work and no threads, so forking it is safe. It is also the ranks' undertaker: it
+It runs no tensor work and no threads, so forking it is safe. As the ranks' parent, it also
 reports how each one ended, and ends them all when its own parent is gone.
 """
 

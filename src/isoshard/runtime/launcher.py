@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection, Pipe, wait
-from typing import Any, ClassVar
+from typing import IO, Any, ClassVar
 
 from isoshard.runtime import measuring, stacks
 from isoshard.runtime.forkserver import STACK_SIGNAL, Descriptors, Link, flush_output, kill_group
@@ -38,7 +38,9 @@ main(int(control), int(parent), preload.split())
 class Rank:
     """One process. It runs the function it was started with, which holds the other end."""
 
-    def __init__(self, number: int, pid: int, status: Connection, channel: Connection, dump: Any):
+    def __init__(
+        self, number: int, pid: int, status: Connection, channel: Connection, dump: IO[bytes]
+    ) -> None:
         self.number, self.pid = number, pid
         self.exitcode: int | None = None
         self.coverage = measuring.Measurement.of_this_process()

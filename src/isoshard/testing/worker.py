@@ -144,15 +144,15 @@ class Worker:
         self._link.report_stacks()  # pytest has pointed faulthandler at stderr.
         channel = self._link.channel
         with suppress(EOFError, ConnectionError):
-            while True:
-                self._run(session, channel.recv())
+            while self._run(session, channel.recv()):
                 channel.recv()  # Every rank is done with the group.
                 channel.send(Started())
                 isolation.leave_group()
                 channel.send(Done())
         return True
 
-    def _run(self, session: pytest.Session, job: Job) -> None:
+    def _run(self, session: pytest.Session, job: Job) -> bool:
+        """Run one item, and say whether this session is fit to run another."""
         self._job, self._cut_short = job, False
         try:
             job.world.enter(self._rank)
@@ -169,11 +169,12 @@ class Worker:
             item.ihook.pytest_runtest_protocol(item=item, nextitem=nextitem)
         except BaseException as error:
             self._link.channel.send(Failure.from_exception(self._rank, error))
-            raise EOFError from None
+            return False
         finally:
             self._job = None
             save_work()
             self._link.channel.send(Done(linger=_LINGER_SECONDS) if self._cut_short else Done())
+        return True
 
     def _find(self, session: pytest.Session, address: tuple[str, ...]) -> pytest.Item:
         for file in self._deferred.pop(address[0], ()):
