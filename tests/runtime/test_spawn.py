@@ -102,8 +102,14 @@ def test_runs_code_from_a_module_that_is_not_on_the_path(tmp_path, monkeypatch):
     assert spawn(module.scaled, 1, 6) == [42]
 
 
-def test_output_reaches_the_callers_streams(capfd):
-    spawn(lambda: (print("out", dist.get_rank()), print("err", end="", file=sys.stderr)), 2)
+def test_output_reaches_the_callers_streams_in_whole_lines(capfd):
+    def talk():
+        print("out", end=" ")
+        dist.barrier()
+        print(dist.get_rank())
+        print("err", end="", file=sys.stderr)
+
+    spawn(talk, 2)
     output = capfd.readouterr()
     assert (sorted(output.out.splitlines()), output.err) == (["out 0", "out 1"], "errerr")
 

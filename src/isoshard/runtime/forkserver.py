@@ -69,7 +69,8 @@ def main(control: int, parent: int, preload: list[str]) -> None:
     for source, target in ((descriptors.stdout, 1), (descriptors.stderr, 2)):
         os.dup2(source, target)
         os.close(source)
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    for stream in (sys.stdout, sys.stderr):  # Whole lines, so that ranks' output does not mingle.
+        stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     link = Link(descriptors)
     link.channel.recv()(link)
 
