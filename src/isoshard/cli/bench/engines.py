@@ -1,0 +1,135 @@
+"""One training step on each engine, with the same model, batch and fused AdamW."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import isoshard
+from isoshard.cli import models
+from isoshard.cli.bench.spec import TRANSPORTS, Case, Engine, Optimizer
+from isoshard.cli.shapes import SHAPES
+from isoshard.sharding.settings import DEFAULT_BUCKET_BYTES
+from isoshard.sharding.units import repeated_blocks
+
+Loss = Callable[[nn.Module], Tensor]
+Step = Callable[[], Tensor]
+
+_ADAMW: dict[str, Any] = {"lr": 1e-4, "fused": True}
+
+
+def start(engine: Engine, case: Case) -> Step:
+    """Set the engine up on this rank. Each call of the result trains a step and gives its loss."""
+    device = isoshard.init()
+    torch.manual_seed(0)
+    with device:
+        model = models.build(case.model).train()
+    generator = torch.Generator().manual_seed(dist.get_rank())
+    tokens = torch.randint(models.vocabulary(case.model), (1, case.tokens + 1), generator=generator)
+    loss = functools.partial(models.loss, tokens=tokens.to(device), built_in=case.model in SHAPES)
+    return _STARTERS[engine.kind](engine, model, loss)
+
+
+def _plain_step(model: nn.Module, optimizer: torch.optim.Optimizer, loss: Loss) -> Step:
+    def step() -> Tensor:
+        value = loss(model)
+        value.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return value.detach()
+
+    return step
+
+
+def _adamw(params: Iterable[Tensor]) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(params, **_ADAMW)
+
+
+def _floor(engine: Engine, model: nn.Module, loss: Loss) -> Step:
+    """No communication: a plain model, and an optimizer over this rank's share of it."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    params = list(model.parameters())
+    spans = [slice(p.numel() * rank // ranks, p.numel() * (rank + 1) // ranks) for p in params]
+    shares = [param.detach().view(-1)[span] for param, span in zip(params, spans, strict=True)]
+    optimizer = _adamw(shares)
+
+    def step() -> Tensor:
+        value = loss(model)
+        value.backward()
+        for param, span, share in zip(params, spans, shares, strict=True):
+            if param.grad is not None:
+                share.grad, param.grad = param.grad.view(-1)[span], None
+        optimizer.step()
+        optimizer.zero_grad()
+        return value.detach()
+
+    return step
+
+
+def _ddp(engine: Engine, model: nn.Module, loss: Loss) -> Step:
+    wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    return _plain_step(wrapped, _adamw(model.parameters()), loss)
+
+
+def _fsdp2(engine: Engine, model: nn.Module, loss: Loss) -> Step:
+    """A unit per block, or with `grouped` per run of blocks as large as isoshard's buckets."""
+    mesh = init_device_mesh(isoshard.init().type, (dist.get_world_size(),))
+    blocks, count = repeated_blocks(model), 1
+    if engine.grouped and blocks:
+        count = max(DEFAULT_BUCKET_BYTES // sum(p.nbytes for p in blocks[0].parameters()), 1)
+    for first in range(0, len(blocks), count):
+        group = blocks[first : first + count]
+        # The last unit is the first that backward needs.
+        reshard = engine.stage == 3 and first + count < len(blocks)
+        fully_shard(group, mesh=mesh, reshard_after_forward=reshard)
+    fully_shard(model, mesh=mesh, reshard_after_forward=False)
+    return _plain_step(model, _adamw(model.parameters()), loss)
+
+
+def _deepspeed(engine: Engine, model: nn.Module, loss: Loss) -> Step:
+    import deepspeed
+
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": 0.0,
+        "zero_optimization": {"stage": engine.stage},
+    }
+    wrapped, *_ = deepspeed.initialize(
+        model=model, optimizer=_adamw(model.parameters()), config=config
+    )
+
+    def step() -> Tensor:
+        value = loss(wrapped)
+        wrapped.backward(value)
+        wrapped.step()
+        return value.detach()
+
+    return step
+
+
+def _isoshard(engine: Engine, model: nn.Module, loss: Loss) -> Step:
+    precision = None
+    if engine.format:
+        precision = isoshard.Precision(gather_format=engine.format, reduce_format=engine.format)
+    isoshard.shard(
+        model, stage=engine.stage, transport=engine.kind, exact=engine.exact, precision=precision
+    )
+    if engine.optimizer is Optimizer.sharded:
+        optimizer = isoshard.ShardedOptimizer(model.parameters(), torch.optim.AdamW, **_ADAMW)
+    else:
+        optimizer = _adamw(model.parameters())
+    return _plain_step(model, optimizer, loss)
+
+
+_STARTERS: dict[str, Callable[[Engine, nn.Module, Loss], Step]] = {
+    "floor": _floor,
+    "ddp": _ddp,
+    "fsdp2": _fsdp2,
+    "deepspeed": _deepspeed,
+    **dict.fromkeys(TRANSPORTS, _isoshard),
+}

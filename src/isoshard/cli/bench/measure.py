@@ -1,0 +1,146 @@
+"""Take the figures."""
+
+import os
+import platform
+import re
+import statistics
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+
+import isoshard
+from isoshard.cli import launch, models
+from isoshard.cli.bench import engines
+from isoshard.cli.bench.report import Figures, Result
+from isoshard.cli.bench.spec import Case, Engine, Turns
+from isoshard.cli.errors import InputError
+from isoshard.runtime.launcher import Launcher
+
+# With a fixed threshold glibc returns large blocks at once, which takes fragmentation out.
+_MMAP_THRESHOLD = "MALLOC_MMAP_THRESHOLD_"
+_ALLOCATORS = {"default": None, "mmap": "131072"}
+_MEMORY_STEPS = 5
+_SAMPLE_SECONDS = 0.005
+
+
+def describe(case: Case, chosen: Sequence[Engine]) -> Result:
+    with torch.device("meta"):
+        parameters = sum(param.numel() for param in models.build(case.model).parameters())
+    return Result(case, parameters, {engine.name: Figures(engine) for engine in chosen})
+
+
+def add_speed(result: Result, case: Case, chosen: Sequence[Engine], turns: Turns) -> None:
+    timed = launch.run(_take_turns, case, chosen, turns, ranks=case.ranks, threads=case.threads)
+    result.engines.update(timed)
+
+
+def add_memory(result: Result, case: Case, chosen: Sequence[Engine]) -> None:
+    if not psutil.LINUX:
+        raise InputError("--memory reads proportional set sizes, which only Linux reports.")
+    for allocator, threshold in _ALLOCATORS.items():
+        with Launcher() as launcher:
+            launcher.environment.pop(_MMAP_THRESHOLD, None)
+            if threshold:
+                launcher.environment[_MMAP_THRESHOLD] = threshold
+            for engine in chosen:
+                peak, *_ = isoshard.spawn(_peak, case.ranks, case, engine, threads=case.threads)
+                result.engines[engine.name].peak_bytes[allocator] = peak
+
+
+def setup() -> dict[str, Any]:
+    """The versions and the hardware."""
+    versions = {"python": platform.python_version()}
+    for name in ("isoshard", "torch", "transformers", "deepspeed", "numba"):
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    processor = platform.processor()
+    with suppress(OSError, IndexError):
+        processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    hardware = {
+        "system": platform.platform(),
+        "processor": processor,
+        "cores": os.cpu_count(),
+        "memory_bytes": psutil.virtual_memory().total,
+        "accelerator": accelerator and accelerator.type,
+    }
+    return {"versions": versions, "hardware": hardware}
+
+
+def _take_turns(case: Case, chosen: Sequence[Engine], turns: Turns) -> dict[str, Figures]:
+    """Alternate between the engines, so that a machine's slow spells fall on all alike."""
+    steps = {engine.name: engines.start(engine, case) for engine in chosen}
+    figures = {engine.name: Figures(engine) for engine in chosen}
+    sent: dict[str, list[int]] = {name: [] for name in steps}
+    for step in steps.values():
+        for _ in range(turns.warmup):
+            step()
+    for _ in range(turns.rounds):
+        for name, step in steps.items():
+            for _ in range(turns.steps):
+                before = _bytes_sent()
+                seconds, figures[name].loss = _time(step)
+                figures[name].seconds.append(seconds)
+                sent[name].append(_bytes_sent() - before)
+    if launch.spans_hosts():
+        for name, counts in sent.items():
+            figures[name].sent_bytes = statistics.median_low(counts)
+    return figures
+
+
+def _time(step: engines.Step) -> tuple[float, float]:
+    """The slowest rank's seconds for one step, and this rank's loss."""
+    device = isoshard.init()
+    dist.barrier()
+    start = time.perf_counter()
+    loss = step()
+    torch.get_device_module(device).synchronize()
+    seconds = torch.tensor(time.perf_counter() - start, device=device)
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return seconds.item(), loss.item()
+
+
+def _bytes_sent() -> int:
+    """What has left this host, headers and other programs' traffic included."""
+    counters = psutil.net_io_counters(pernic=True)
+    chosen = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")
+    names = set(chosen) & set(counters) or set(counters) - {"lo", "lo0"}
+    return sum(counters[name].bytes_sent for name in names)
+
+
+def _peak(case: Case, engine: Engine) -> int:
+    """How far the ranks' summed proportional set size rises, from before the model is built."""
+    models.vocabulary(case.model)  # Libraries that the model needs don't count.
+    pids = [0] * case.ranks
+    dist.all_gather_object(pids, os.getpid())
+    # The ranks share pages with the process that forked them.
+    processes = [psutil.Process(pid) for pid in (*pids, os.getppid())]
+    totals, done = [], threading.Event()
+
+    def sample() -> None:
+        totals.append(sum(process.memory_full_info().pss for process in processes))
+
+    def keep_sampling() -> None:
+        while dist.get_rank() == 0 and not done.wait(_SAMPLE_SECONDS):
+            sample()
+
+    sample()
+    dist.barrier()
+    sampler = threading.Thread(target=keep_sampling, daemon=True)
+    sampler.start()
+    step = engines.start(engine, case)
+    for _ in range(_MEMORY_STEPS):
+        step()
+    done.set()
+    sampler.join()
+    sample()
+    dist.barrier()
+    return max(totals) - totals[0]
