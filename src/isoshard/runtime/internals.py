@@ -88,6 +88,8 @@ view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 tensor_users: Callable[[Tensor], int] = operator.methodcaller("_use_count")
 # Runs torch calls as if no tensor subclass overrode them.
 without_overrides = torch._C.DisableTorchFunctionSubclass
+# One call for a list of tensors. torch documents it under this name, and has no other.
+multiply_each_ = torch._foreach_mul_
 
 
 def faking() -> bool:

@@ -225,7 +225,7 @@ def _on_shards(
         return ShardedParameter.around(args[0].plain.data, {SLOT: slot.attributes[SLOT]})
     if use is Use.INDEX and slot.route.placements[-1].is_shard():
         raise _used_outside(slot.name, "was indexed")
-    _before_write(written)
+    before_write(written)
     if written and use is Use.RANDOM:
         raise _cannot_edit(slot, "filled with random values")
     if written and use is Use.ASSIGN:
@@ -242,7 +242,8 @@ def _on_shards(
     return written[0] if written and result is written[0].plain else result
 
 
-def _before_write(written: list[Any]) -> None:
+def before_write(written: list[Any]) -> None:
+    """Raise if these shards may not be written to now."""
     for param in written:
         if (slot := slot_of(param)) is None or (session := _session(slot)) is None:
             continue
@@ -291,7 +292,7 @@ def _is_aligned(args: Any) -> bool:
 
 
 def _fused_step(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
-    _before_write(args[0])
+    before_write(args[0])
     if (slot := slot_of(args[0][0])) and (engine := slot.engine()) and engine.settings.exact:
         advice = "Use isoshard.ShardedOptimizer, or fused=False."
         engine.session.crew.warn_inexact("fused", f"a stock fused optimizer cuts corners. {advice}")
