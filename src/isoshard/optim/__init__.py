@@ -1,0 +1,1 @@
+"""Optimizers and clipping that give the one-process update."""

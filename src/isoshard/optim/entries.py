@@ -1,0 +1,76 @@
+"""The entries of a parameter's optimizer state, on their way out of an optimizer and back in."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from isoshard.runtime import trees
+
+# The entries of torch's optimizers that are one number, whatever the parameter's shape.
+COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
+_ON_HOST = frozenset({"step", "mu_product"})
+
+
+@dataclass
+class Held:
+    """What this rank has of a state tensor whose shape in one process is `shape`.
+
+    With `cut_like_param`, `values` is a view of this rank's piece, cut as the parameter is.
+    Otherwise it is the whole tensor.
+    """
+
+    values: Tensor
+    shape: tuple[int, ...]
+    cut_like_param: bool
+
+
+@runtime_checkable
+class Stored(Protocol):
+    """A state tensor that can be read in part. `shape` is the one it has in one process."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def read_like_param(self) -> Tensor:
+        """This rank's piece. Only if `shape` is the parameter's."""
+
+    def read_whole(self) -> Tensor: ...
+
+
+def follows_param(key: str, shape: tuple[int, ...], param_shape: tuple[int, ...]) -> bool:
+    """Whether an entry has a value for each element of its parameter."""
+    return tuple(shape) == tuple(param_shape) and (bool(shape) or key not in COUNTERS)
+
+
+def held_whole(value: object) -> object:
+    if not isinstance(value, Tensor):
+        return value
+    return Held(value.detach(), tuple(value.shape), cut_like_param=False)
+
+
+def dtype_for(optimizer: object, stored: Stored, like: Tensor) -> torch.dtype:
+    """torch's own optimizers keep state in the parameter's dtype. Others may keep master copies."""
+    stock = type(optimizer).__module__.startswith("torch.optim")
+    return like.dtype if stock and like.is_floating_point() else stored.dtype
+
+
+def read_whole(
+    optimizer: object, group: Mapping[str, Any], key: str, entry: object, like: Tensor
+) -> Any:
+    """A copy of an entry that is not cut, in the form that `optimizer` keeps for `like`."""
+    if not isinstance(entry, Stored):
+        return trees.map_tensors(lambda tensor: tensor.to(like.device), copy.deepcopy(entry))
+    values = entry.read_whole()
+    if values.ndim or key not in COUNTERS:
+        return values.to(like.device, dtype_for(optimizer, entry, like), copy=True)
+    if key == "step" and group.get("fused"):
+        return values.to(like.device, torch.float32, copy=True)
+    on_host = key in _ON_HOST and not group.get("capturable")
+    return values.to("cpu" if on_host else like.device, copy=True)

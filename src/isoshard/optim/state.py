@@ -1,0 +1,74 @@
+"""Any optimizer's state, by parameter and in terms that don't depend on the layout."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from isoshard.optim import entries
+from isoshard.optim.entries import Held, Stored
+from isoshard.runtime import internals, placement
+
+__all__ = ["Held", "Stored", "held_state", "restore_state"]
+
+
+def held_state(optimizer: Optimizer) -> dict[Tensor, dict[str, Any]]:
+    """This rank's state, with a `Held` for each tensor. Nothing is sent, copied or stepped."""
+    return {
+        param: {key: _held(param, key, value) for key, value in state.items()}
+        for group in optimizer.param_groups
+        for param in group["params"]
+        if (state := optimizer.state.get(param))
+    }
+
+
+@torch.no_grad()
+def restore_state(optimizer: Optimizer, saved: Mapping[Tensor, Mapping[str, Any]]) -> None:
+    """Replace the state of all parameters by `saved`, which has a `Stored` for each tensor.
+
+    All ranks pass every entry, and each reads what it needs. If a read fails, nothing changes.
+    """
+    restored = {
+        param: {key: _read(optimizer, group, param, key, entry) for key, entry in state.items()}
+        for group in optimizer.param_groups
+        for param in group["params"]
+        if (state := saved.get(param))
+    }
+    for param in [key for key in optimizer.state if isinstance(key, Tensor)]:
+        del optimizer.state[param]
+    optimizer.state.update(restored)
+
+
+def _held(param: Tensor, key: str, value: object) -> object:
+    if isinstance(value, Tensor) and entries.follows_param(key, value.shape, param.shape):
+        alike = getattr(value, "placements", None) == getattr(param, "placements", None)
+        if alike:
+            shape = tuple(placement.global_shape(param))
+            return Held(placement.local(value).detach(), shape, cut_like_param=True)
+    if isinstance(value, DTensor):
+        if not all(each.is_replicate() for each in value.placements):
+            raise ValueError(
+                f"The optimizer's `{key}` is not cut as its parameter is, so it has no form that "
+                "another layout could load. Run this optimizer through isoshard.ShardedOptimizer."
+            )
+        value = placement.local(value)
+    return entries.held_whole(value)
+
+
+def _read(
+    optimizer: Optimizer, group: Mapping[str, Any], param: Tensor, key: str, entry: object
+) -> Any:
+    like, shape = placement.local(param), placement.global_shape(param)
+    if not (isinstance(entry, Stored) and entries.follows_param(key, entry.shape, shape)):
+        return entries.read_whole(optimizer, group, key, entry, like)
+    dtype = entries.dtype_for(optimizer, entry, like)
+    values = torch.empty_like(like, dtype=dtype).copy_(entry.read_like_param())
+    if not isinstance(param, DTensor):
+        return values
+    spec = internals.new_spec(
+        param.device_mesh, param.placements, param.shape, param.stride(), dtype
+    )
+    return internals.wrap_local(values, spec)
