@@ -33,6 +33,7 @@ class Round:
     over: bool = False  # this rank has nothing more to add
     models: set[int] = field(default_factory=set)  # those that its running backward pass reaches
     running: bool = False  # it is in a backward pass
+    nested: bool = False  # it got gradients inside a forward pass, whose end sends them
     ran: set[int] = field(default_factory=set)  # buckets that a forward pass may have used
     sent: set[int] = field(default_factory=set)
     skipped: set[int] = field(default_factory=set)
@@ -105,7 +106,9 @@ class Crew:
         asked = self._buckets[turn.bucket].prefetches.get(direction, ())
         return [bucket.number for reference in asked if (bucket := reference())]
 
-    def leftover(self) -> int | None:
+    def leftover(self, direction: Direction) -> int | None:
+        if direction is Direction.FORWARD and not self.round.nested:
+            return None  # what was kept back goes with the gradients that are about to come
         for bucket in reversed(self.alive):
             waits = bucket.number in self.round.returned and self.round.in_block
             if (self._ready(bucket) and not waits) or self._owes_replicas(bucket):

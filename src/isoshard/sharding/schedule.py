@@ -68,7 +68,7 @@ class Crew(Protocol):
     def prefetches(self, turn: Turn, direction: Direction) -> Collection[int]:
         """Buckets that the user asked to gather along with this one."""
 
-    def leftover(self) -> int | None:
+    def leftover(self, direction: Direction) -> int | None:
         """A bucket whose gradients should go before the pass closes."""
 
     def is_holding(self) -> bool:
@@ -214,7 +214,7 @@ class Team:
         current, crew = self._current(), self._crew
         crew.drain()
         closing = wanted is None
-        leftover = crew.leftover() if closing else None
+        leftover = crew.leftover(current.direction) if closing else None
         record = (
             self._priority(wanted),
             0 if leftover is None else self._priority(Turn(leftover, gather=False)),

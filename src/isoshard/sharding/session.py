@@ -128,9 +128,12 @@ class Session:
                 self.backward_begins()  # a checkpoint's recomputation
             else:
                 self.recover()
-                self._last_forward, self.differentiating = key, torch.is_grad_enabled()
                 if self.block is None:  # weights can't change inside a block
                     self.renew()
+                # Below stage 3 only a block's first pass gathers, so it has its own schedule.
+                lasting = () if engine.stage.frees_weights else engine.buckets
+                self._last_forward = key, any(bucket.stamp == self._stamp for bucket in lasting)
+                self.differentiating = torch.is_grad_enabled()
         if engine.number not in self._entered:
             engine.check()
             self._entered[engine.number] = engine
@@ -243,7 +246,8 @@ class Session:
         now.seen.add(slot)
         gradients.keep(slot, gradient)
         if self._closer is None:
-            return  # inside a forward pass, whose end sends it
+            now.nested = True
+            return
         if expected:
             gradients.awaited.remove(slot)
         else:  # from a reentrant checkpoint, whose graph we could not see: more may follow
