@@ -175,3 +175,8 @@ CONVERT_METHOD = "_apply"
 # What `module(...)` calls: the hooks and `forward`, and the same after `module.compile()`.
 CALL_METHOD = "_call_impl"
 COMPILED_CALL = "_compiled_call_impl"
+
+
+def copy_state_versions(source: Any, state: Any) -> None:
+    """Without its modules' versions, `load_state_dict` takes a state dict for an ancient one."""
+    state._metadata = getattr(source, "_metadata", None)
