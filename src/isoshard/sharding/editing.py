@@ -4,7 +4,7 @@ import contextlib
 import functools
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, cast
 
 import torch
@@ -91,28 +91,53 @@ def materialize(
     tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
     empty = {name for name, tensor in tensors.items() if tensor.is_meta}
     rebuild.allocate(model)
-    params = {param: name for name, param in model.named_parameters() if name in empty}
-    buffers = {name: buffer for name, buffer in model.named_buffers() if name in empty}
-    kept = [(buffer, buffer.clone()) for name, buffer in model.named_buffers() if name not in empty]
-    for buffer in buffers.values():
-        _poison(buffer)
-    names = {module: name for name, module in model.named_modules()}
-    init = init or functools.partial(_initialize, _initializers(model))
-    editor = _Editor(model, "materialize", across_tensor=True, blank=set(params))
-    with editor.running(), torch.no_grad():
-        for module in _children_first(model, repeat=False):
-            with seeded(zlib.crc32(f"{seed}:{names[module]}".encode())):
-                editor.visit(module, init)
-        for buffer, values in kept:
-            buffer.copy_(values)
-    missed = [name for param, name in params.items() if param in editor.unfilled]
-    missed += [name for name in buffers if _has_poison(model.get_buffer(name))]
-    if missed:
+    if missed := fill(model, empty, init or default_initializer(model), seed=seed):
         raise ValueError(
             f"materialize left `{missed[0]}`{f' and {len(missed) - 1} more' * (len(missed) > 1)} "
             "without values. Give its module a `reset_parameters` method that fills it, or pass "
             "`init=`, a function that is called on each module."
         )
+
+
+def fill(
+    model: nn.Module,
+    empty: Collection[str],
+    init: Callable[[nn.Module], None],
+    *,
+    seed: int = 0,
+    only: Collection[nn.Module] | None = None,
+) -> list[str]:
+    """Call `init` on all or `only` some modules, and keep what it gives the tensors named `empty`.
+
+    Returns the names of those that it gave nothing.
+    """
+    params = {param: name for name, param in model.named_parameters() if name in empty}
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in empty}
+    kept = [(buffer, buffer.clone()) for name, buffer in model.named_buffers() if name not in empty]
+    versions = {name: internals.version(_poison(buffer)) for name, buffer in buffers.items()}
+    names = {module: name for name, module in model.named_modules()}
+    editor = _Editor(model, "materialize", across_tensor=True, blank=set(params))
+    with editor.running(), torch.no_grad():
+        for module in _children_first(model, repeat=False):
+            if only is None or module in only:
+                with seeded(zlib.crc32(f"{seed}:{names[module]}".encode())):
+                    editor.visit(module, init)
+        for buffer, values in kept:
+            buffer.copy_(values)
+
+    def is_unfilled(name: str) -> bool:
+        if (buffer := model.get_buffer(name)).is_floating_point() or internals.faking():
+            return _has_poison(buffer)
+        # Integers have no NaN. An edit through `.data` leaves the version as it was.
+        untouched = buffer is buffers[name] and internals.version(buffer) == versions[name]
+        return untouched and bool(buffer.numel()) and not buffer.any()
+
+    missed = [name for param, name in params.items() if param in editor.unfilled]
+    return missed + list(filter(is_unfilled, buffers))
+
+
+def default_initializer(model: nn.Module) -> Callable[[nn.Module], None]:
+    return functools.partial(_initialize, _initializers(model))
 
 
 class _Editor:

@@ -21,7 +21,7 @@ def whole(param: Tensor, values: Tensor | None = None) -> Tensor:
     elif placement.split_of(param) is None:
         return values.clone()
     split = placement.split_of(param)
-    return values if split is None else _join(values, split)
+    return values if split is None else join(values, split)
 
 
 def gather_rows(slot: Slot, rows: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ def broadcast(slot: Slot, values: Tensor, device: torch.device) -> Tensor:
     return values
 
 
-def _join(mine: Tensor, split: placement.Split) -> Tensor:
+def join(mine: Tensor, split: placement.Split) -> Tensor:
     device = init()
     lengths = [sum(stop - start for start, stop in spans) for spans in split.spans]
     mine = mine.movedim(split.dim, 0)
