@@ -1,9 +1,18 @@
 """Whole state dicts."""
 
-from typing import Any
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from isoshard.checkpoint.agreement import Ranks
+from isoshard.checkpoint.filling import Filling, fill
+from isoshard.checkpoint.names import Contents, Renamer
+from isoshard.checkpoint.pieces import is_spread
+from isoshard.checkpoint.stored import Computed
+from isoshard.checkpoint.transfer import from_first
 from isoshard.sharding.engine import engines_of
 from isoshard.sharding.together import together
 from isoshard.sharding.whole import whole
@@ -29,3 +38,81 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
         others = channel.gather(others if channel.index == 0 else {})[0]
     state.update(others)
     return state
+
+
+def load_full_state_dict(
+    model: nn.Module, state: Mapping[str, Any] | nn.Module | None, *, strict: bool = True
+) -> None:
+    """Load the first rank's whole `state` into `model`, a tensor at a time. All ranks call this.
+
+    The model may be on the meta device. Non-persistent buffers come from `state` if it has them,
+    or else from the first rank's model, or else from their modules' initializers.
+
+    Args:
+        state: On the first rank, a state dict or a plain model. Other ranks may pass None.
+        strict: Whether tensors that only the model or only `state` has are an error.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module; got a {type(model).__name__}.")
+    ranks = Ranks.meeting("load_full_state_dict", [model])
+    with ranks.agreed():
+        contents = Contents.of(model)
+        given = _by_name(model, contents, state) if ranks.index == 0 else {}
+    found = ranks.first(_describe(given, contents))
+    sources: dict[_Whole, Computed] = {}
+    for name, value in found.items():
+        if isinstance(value, _Whole):
+            fetch = functools.partial(_fetch, ranks, given.get(value.name), value)
+            found[name] = sources.setdefault(value, Computed(value.shape, value.dtype, fetch))
+    with torch.inference_mode(False), torch.no_grad():
+        with ranks.agreed():
+            filling = Filling(model, contents, found, "the state dict", strict=strict)
+        ranks.require_equal(
+            ([*filling.sources], len(filling.twins)),
+            "Ranks passed different models to load_full_state_dict. Build the same on all.",
+        )
+        fill(ranks, [filling])
+
+
+class _Whole(NamedTuple):
+    """A tensor that the first rank has under `name`."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def _by_name(model: nn.Module, contents: Contents, state: Any) -> dict[str, Any]:
+    if isinstance(state, nn.Module):
+        theirs = Contents.of(state)
+        kept = {name: b for name, b in theirs.transient.items() if name in contents.transient}
+        state = {**theirs.state, **kept}
+    if not isinstance(state, Mapping):
+        raise TypeError(f"The first rank must pass a state dict; got {type(state).__name__}.")
+    rename = Renamer(model)
+    given = {key if key in contents.state else rename(key): value for key, value in state.items()}
+    for name, value in given.items():
+        if isinstance(value, Tensor) and (value.is_meta or is_spread(value)):
+            raise ValueError(
+                f"`{name}` is {'on the meta device' if value.is_meta else 'sharded'} in the state "
+                "dict. Pass whole tensors, as isoshard.full_state_dict returns them."
+            )
+    own = {name: buffer for name, buffer in contents.transient.items() if not buffer.is_meta}
+    return {**own, **given}
+
+
+def _describe(given: dict[str, Any], contents: Contents) -> dict[str, Any]:
+    """What other ranks need to know: modules' extra state, and the outline of each tensor."""
+    described, first = {}, dict[object, str]()
+    for name, value in given.items():
+        owned = name in contents.transient or id(contents.state.get(name)) in contents.owned
+        if owned and isinstance(value, Tensor) and not value.is_sparse:
+            # Equal for the tensors that a state dict has for tied weights.
+            memory = value.device, value.data_ptr(), value.shape, value.stride(), value.dtype
+            value = _Whole(first.setdefault(memory, name), tuple(value.shape), value.dtype)
+        described[name] = value if owned or name in contents.state else None
+    return described
+
+
+def _fetch(ranks: Ranks, tensor: Any, whole: _Whole) -> Tensor:
+    return from_first(ranks, tensor, whole.shape, whole.dtype) if ranks.channel else tensor

@@ -1,0 +1,46 @@
+"""The models and optimizers that `save` and `load` are given."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from isoshard.checkpoint.names import Renamer, at_rest
+
+StrPath = str | os.PathLike[str]
+Models = nn.Module | Mapping[str, nn.Module]
+Optimizers = Optimizer | Mapping[str, Optimizer] | None
+
+
+def folder_at(path: StrPath) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"The first argument is a folder's path; got a {type(path).__name__}.")
+    if "://" in os.fspath(path) or not os.fspath(path):
+        raise ValueError(f"{path!r} is not a folder's path. Pass a local or a mounted folder.")
+    return Path(path).expanduser().absolute()
+
+
+def by_name(given: Any, kind: type, default: str) -> dict[str, Any]:
+    named = dict(given) if isinstance(given, Mapping) else {} if given is None else {default: given}
+    for name, each in named.items():
+        if not isinstance(each, kind):
+            raise TypeError(
+                f"`{default}` takes a torch {kind.__name__}, or a dict of them; got a "
+                f"{type(each).__name__}. Other state, such as a scheduler's, goes in `extra`."
+            )
+        if not isinstance(name, str) or "/" in name:
+            raise ValueError(f"Name each {default} by a string without '/'; got {name!r}.")
+    return named
+
+
+def parameter_names(models: Mapping[str, nn.Module]) -> dict[Tensor, list[str]]:
+    """Each parameter's names, as "model/name". A tied one has several."""
+    names: dict[Tensor, list[str]] = {}
+    for label, model in models.items():
+        rename = Renamer(model)
+        for name, param in model.named_parameters(remove_duplicate=False):
+            names.setdefault(at_rest(param), []).append(f"{label}/{rename(name)}")
+    return names

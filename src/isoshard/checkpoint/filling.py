@@ -1,0 +1,187 @@
+"""Putting values into a model: every check comes first, and then the changes."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import increment_version
+
+from isoshard.checkpoint import adapters
+from isoshard.checkpoint.agreement import CheckpointError, Ranks
+from isoshard.checkpoint.names import Contents, Renamer
+from isoshard.checkpoint.pieces import is_spread, local_values, pieces_of
+from isoshard.checkpoint.stored import Source
+from isoshard.runtime import internals, placement
+from isoshard.sharding import editing, rebuild
+
+
+class Filling:
+    """The plan for one model. Making it changes nothing, and is not collective."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        contents: Contents,
+        found: Mapping[str, Any],
+        origin: str,
+        *,
+        strict: bool,
+        optional: Callable[[str, Any], bool] = lambda name, value: False,
+    ) -> None:
+        """`found` has a Source for each tensor, and other state as it is. Unless `strict` is off,
+        it has no more than the model, and lacks only new adapters and what is `optional`.
+        """
+        _refuse_inside_block(model)
+        self._model, self._origin = model, origin
+        self._keys, self._transient = contents.keys, set(contents.transient)
+        self.sources: dict[str, Source] = {}
+        self._others: dict[str, Any] = {}
+        self.twins: list[tuple[str, str, Tensor, Source]] = []
+        targets = {**contents.state, **contents.transient}
+        found = {**adapters.copies_of_originals(model, found), **found}
+        first: dict[int, str] = {}
+        for name, target in targets.items():
+            if name not in found:
+                continue
+            value = found[name]
+            if id(target) not in contents.owned or not isinstance(value, Source):
+                self._others[name] = self._other(name, target, value, contents)
+            elif (earlier := first.setdefault(id(target), name)) == name:
+                self._check_fit(name, target, value)
+                self.sources[name] = value
+            elif value is not self.sources[earlier]:
+                self._check_fit(name, target, value)
+                self.twins.append((earlier, name, target, value))
+        lacking = {n: t for n, t in targets.items() if n not in found and id(t) not in first}
+        self.blank = [name for name, t in lacking.items() if isinstance(t, Tensor) and t.is_meta]
+        new = adapters.adapter_names(model)
+        missing = [
+            name
+            for name, target in lacking.items()
+            if name in contents.state and name not in new and not optional(name, target)
+        ]
+        if strict:
+            self._check_names(missing, [name for name in found if name not in targets])
+
+    def check_ties(self) -> None:
+        """One tensor can take two sets of values only if they are equal."""
+        differing = [  # all are read before any raises, since a read may be a collective
+            (earlier, name)
+            for earlier, name, target, source in self.twins
+            if not torch.equal(self.sources[earlier].read_like(target), source.read_like(target))
+        ]
+        if differing:
+            raise CheckpointError(
+                f"{listing(differing[0])} are tied in this model, and differ in {self._origin}. "
+                "Build the model without the tie."
+            )
+
+    def allocate(self, ranks: Ranks) -> None:
+        """Leave `meta`, and initialize what there are no values for. Collective."""
+        model, rename = self._model, Renamer(self._model)
+        blank = set().union(*ranks.gather(set(self.blank)))
+        tensors = [*model.named_parameters(), *model.named_buffers()]
+        empty = {key for key, _ in tensors if rename(key) in blank}
+        if any(tensor.is_meta for _, tensor in tensors):
+            rebuild.allocate(model)
+        missed = []
+        if empty:
+            # Ancestors too, since one may initialize its children's weights.
+            paths = {key.rsplit(".", up)[0] for key in empty for up in range(key.count(".") + 1)}
+            modules = {m for path, m in model.named_modules() if not path or path in paths}
+            missed = editing.fill(model, empty, adapters.initializer(model, modules), only=modules)
+        for key, buffer in list(model.named_buffers()) if missed else ():
+            if key in missed:  # so that the model still refuses to run
+                owner, _, leaf = key.rpartition(".")
+                internals.buffer_table(model.get_submodule(owner))[leaf] = buffer.to("meta")
+        with ranks.agreed():
+            if missed:
+                raise CheckpointError(
+                    f"In {self._origin} there is no {listing(map(rename, missed))}, which the "
+                    "model has on the meta device and does not initialize. Give the module a "
+                    "`reset_parameters` method that fills it, or build it on a real device."
+                )
+
+    def write(self) -> None:
+        contents = Contents.of(self._model)  # leaving `meta` has replaced the buffers
+        targets = {**contents.state, **contents.transient}
+        for name, source in self.sources.items():
+            target = targets[name]
+            if tuple(placement.global_shape(target)) != source.shape:  # a cache that has grown
+                target.resize_(source.shape)
+            source.read(pieces_of(target))
+            increment_version(target)
+        if self._others:
+            state: Any = OrderedDict((self._keys[name], v) for name, v in self._others.items())
+            internals.copy_state_versions(self._model.state_dict(), state)
+            self._model.load_state_dict(state, strict=False)
+
+    def _other(self, name: str, target: Any, value: Any, contents: Contents) -> Any:
+        """Modules' extra state, and whatever else they load by themselves."""
+        if id(target) in contents.owned and (is_spread(target) or not isinstance(value, Tensor)):
+            raise CheckpointError(f"`{name}` is not an ordinary tensor in {self._origin}.")
+        if id(target) in contents.owned:
+            self._check_fit(name, target, value)
+        return value.read_whole() if isinstance(value, Source) else value
+
+    def _check_fit(self, name: str, target: Tensor, source: Source | Tensor) -> None:
+        if nn.parameter.is_lazy(target):
+            raise ValueError(f"`{name}` belongs to a lazy module. Run one forward pass first.")
+        shape = list(placement.global_shape(target))
+        if shape != list(source.shape) and (name not in self._transient or is_spread(target)):
+            raise CheckpointError(
+                f"`{name}` has shape {shape} in this model, and {list(source.shape)} in "
+                f"{self._origin}. Build the model with the sizes that were saved."
+            )
+        is_weight = isinstance(target, nn.Parameter)
+        if is_weight and source.dtype != target.dtype and not _converts(source.dtype, target.dtype):
+            raise CheckpointError(
+                f"`{name}` is {target.dtype} in this model, and {source.dtype} in {self._origin}. "
+                "Quantized weights can't be converted by a cast: load unquantized ones."
+            )
+        if isinstance(source, Source) and local_values(target).layout is not torch.strided:
+            raise CheckpointError(f"`{name}` is sparse in this model, but not in {self._origin}.")
+
+    def _check_names(self, missing: Collection[str], unexpected: Collection[str]) -> None:
+        problems = [f"lacks {listing(missing)}"] if missing else []
+        problems += [f"has {listing(unexpected)}, which the model lacks"] if unexpected else []
+        if problems:
+            raise CheckpointError(
+                f"Can't load {self._origin}: it {'; and '.join(problems)}. Build the model that "
+                "was saved, or pass strict=False to load what matches."
+            )
+
+
+def fill(ranks: Ranks, fillings: Collection[Filling]) -> None:
+    with ranks.agreed():
+        for filling in fillings:
+            filling.check_ties()
+    for filling in fillings:
+        filling.allocate(ranks)
+    with ranks.agreed():
+        for filling in fillings:
+            filling.write()
+
+
+def listing(names: Iterable[str]) -> str:
+    names = list(names)
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(f"`{name}`" for name in names[:3]) + more
+
+
+def _converts(*dtypes: torch.dtype) -> bool:
+    return all((d.is_floating_point or d.is_complex) and d.itemsize > 1 for d in dtypes) and (
+        dtypes[0].is_complex == dtypes[1].is_complex
+    )
+
+
+def _refuse_inside_block(model: nn.Module) -> None:
+    for slot in rebuild.slots_of(model):
+        engine, bucket = slot.engine(), slot.bucket()
+        if engine and (engine.session.block or engine.session.editor or (bucket and bucket.pins)):
+            raise RuntimeError(
+                f"Weights can't be loaded inside `{engine.session.block or 'gathered'}`, where "
+                "other ranks may be reading them. Load them before or after the block."
+            )

@@ -1,0 +1,164 @@
+"""`load`: open, check everything, and only then change the models."""
+
+import errno
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from isoshard.checkpoint import background, huggingface, manifest, optimizers, values
+from isoshard.checkpoint.agreement import CheckpointError, Ranks
+from isoshard.checkpoint.arguments import (
+    Models,
+    Optimizers,
+    StrPath,
+    by_name,
+    folder_at,
+    parameter_names,
+)
+from isoshard.checkpoint.filling import Filling, fill, listing
+from isoshard.checkpoint.names import Contents
+from isoshard.checkpoint.reader import ABSENT, Reader
+
+
+def load(path: StrPath, model: Models, optimizer: Optimizers = None, *, strict: bool = True) -> Any:
+    """Restore what `save` wrote on any layout, and return its `extra`. All ranks call this.
+
+    Each rank reads its own part. Models may be on the meta device. If a file is damaged or does
+    not fit, all ranks raise and nothing has changed.
+
+    Args:
+        path: A checkpoint, or a Hugging Face folder of safetensors files, or one such file.
+        model: A model, sharded or not, or a dict with some of the names that were saved.
+        optimizer: An optimizer, or a dict of them. None loads only weights.
+        strict: Whether tensors that only the model or only the checkpoint has are an error.
+    """
+    source, models = folder_at(path), by_name(model, nn.Module, "model")
+    named = by_name(optimizer, Optimizer, "optimizer")
+    background.wait()
+    ranks = Ranks.meeting("load", models.values())
+    with ranks.agreed():
+        is_checkpoint = _is_checkpoint(source)
+    ranks.require_equal(
+        (is_checkpoint, [*models], [*named]),
+        "Ranks passed different folders, models or optimizers to load. Pass the same on all.",
+    )
+    with torch.inference_mode(False), torch.no_grad():
+        if not is_checkpoint:
+            return _load_pretrained(ranks, source, models, named, strict)
+        with ranks.agreed():
+            reader = Reader(source, ranks)
+        ranks.require_equal(
+            reader.content["sha256"],
+            f"Ranks see different checkpoints at {source}. Pass one folder that they all see.",
+        )
+        with ranks.agreed():
+            models = _as_saved(models, reader, "models", single=not isinstance(model, Mapping))
+            named = _as_saved(named, reader, "optimizers", single=isinstance(optimizer, Optimizer))
+            fillings = [_plan(reader, label, each, strict) for label, each in models.items()]
+            names, saved = parameter_names(models), reader.content["optimizers"]
+            restores = [optimizers.prepare(k, o, saved[k], names, reader) for k, o in named.items()]
+            extra = reader.extra()
+        reader.verify()
+        fill(ranks, fillings)
+        with ranks.agreed():
+            for restore in restores:
+                restore()
+    return extra
+
+
+def _is_checkpoint(path: Path) -> bool:
+    if (path / manifest.NAME).exists():
+        return not (huggingface.holds_weights(path) and manifest.is_foreign(path))
+    if huggingface.holds_weights(path):
+        return False
+    if (path / ".metadata").exists():
+        raise CheckpointError(
+            f"{path} was written by torch.distributed.checkpoint, whose files are pickles. If you "
+            "trust it, read it with `torch.distributed.checkpoint.load`, which takes our models."
+        )
+    if (path / "adapter_model.safetensors").exists():
+        raise CheckpointError(
+            f"{path} holds only a peft adapter. Add it with `PeftModel.from_pretrained` before "
+            "calling shard, and load the base model's folder."
+        )
+    if path.is_file() or (path.is_dir() and any(path.glob("pytorch_model*.bin"))):
+        raise CheckpointError(
+            f"{path} is neither a checkpoint's folder nor safetensors. Read a pickle that you "
+            "trust with `torch.load`, and pass the result to isoshard.load_full_state_dict."
+        )
+    raise FileNotFoundError(
+        errno.ENOENT, f"No checkpoint ({manifest.NAME}) or {huggingface.SINGLE} in", str(path)
+    )
+
+
+def _as_saved(given: dict[str, Any], reader: Reader, kind: str, *, single: bool) -> dict[str, Any]:
+    """`given` under the checkpoint's names. A lone model needs no name."""
+    saved = list(reader.content[kind])
+    if single and len(saved) == 1:
+        return dict(zip(saved, given.values(), strict=False))
+    if absent := [name for name in given if name not in saved]:
+        advice = f"Pass a dict of {kind} with keys from {saved}" if saved else f"Pass no {kind}"
+        raise CheckpointError(f"{reader.folder} has no {listing(absent)}. {advice}.")
+    return given
+
+
+def _plan(reader: Reader, label: str, model: nn.Module, strict: bool) -> Filling:
+    saved, contents, found = reader.content["models"][label], Contents.of(model), {}
+    apart = []
+    for name, node in saved["state"].items():
+        is_weight = isinstance(contents.state.get(name), nn.Parameter)
+        if is_weight and values.by_rank(node) and not reader.same_ranks:
+            apart.append(name)
+        if (node := reader.mine(node)) is not ABSENT:
+            tensor = values.tensor_id(node)
+            found[name] = reader.decode(node) if tensor is None else reader.source(tensor)
+    if apart:
+        warnings.warn(
+            f"{listing(apart)} differed between the {reader.content['ranks']} ranks that saved "
+            "them. All ranks now get the first one's values.",
+            stacklevel=3,
+        )
+
+    def left_out(name: str, value: Any) -> bool:
+        frozen = isinstance(value, nn.Parameter) and not value.requires_grad
+        return saved["trainable_only"] and frozen
+
+    filling = Filling(model, contents, found, str(reader.folder), strict=strict, optional=left_out)
+    if base := [name for name in filling.blank if left_out(name, contents.state.get(name))]:
+        raise CheckpointError(
+            f"{reader.folder} holds only trainable parameters, and {listing(base)} are still on "
+            "the meta device. Load the base model's weights first."
+        )
+    return filling
+
+
+def _load_pretrained(
+    ranks: Ranks, path: Path, models: dict[str, nn.Module], named: dict[str, Any], strict: bool
+) -> None:
+    with ranks.agreed():
+        if named or len(models) != 1:
+            raise CheckpointError(f"{path} holds only weights. Pass one model and no optimizer.")
+        (model,) = models.values()
+        contents = Contents.of(model)
+        found = huggingface.translate(model, huggingface.sources(path), contents.state)
+        spare = [name for name in found if name not in contents.state]
+        found = {name: source for name, source in found.items() if name in contents.state}
+        if not found:
+            raise CheckpointError(
+                f"{path} has none of this model's tensors, such as {listing(contents.state)}; it "
+                f"has {listing(spare) or 'none'}. Build the model that was saved."
+            )
+
+        def optional(name: str, value: Tensor) -> bool:
+            return huggingface.is_harmless(model, name, missing=True)
+
+        filling = Filling(model, contents, found, str(path), strict=strict, optional=optional)
+        spare = [name for name in spare if not huggingface.is_harmless(model, name, missing=False)]
+        if strict and spare and ranks.index == 0:  # such as the head of another task
+            warnings.warn(f"The model has no use for {listing(spare)} in {path}.", stacklevel=3)
+    fill(ranks, [filling])

@@ -1,0 +1,92 @@
+"""A model's state, under the names that it has without DDP, torch.compile or peft around it."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from isoshard.sharding.slot import slot_of
+
+# Attributes under which torch.compile and checkpoint_wrapper keep the module that they wrap.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+@dataclass
+class Contents:
+    state: dict[str, Any]  # the state dict, of the model's own parameters and buffers
+    keys: dict[str, str]  # for each name in `state`, the key that `load_state_dict` knows
+    transient: dict[str, Tensor]  # buffers that are not in the state dict
+    owned: set[int]  # ids of parameters and buffers, as opposed to what modules make up
+
+    @staticmethod
+    def of(model: nn.Module) -> "Contents":
+        raw, rename = model.state_dict(keep_vars=True), Renamer(model)
+        keys = {rename(key): key for key in raw}
+        if len(keys) < len(raw):  # without its wrappers the model would be ambiguous
+            keys = {key: key for key in raw}
+        state = {name: at_rest(raw[key]) for name, key in keys.items()}
+        buffers = dict(model.named_buffers(remove_duplicate=False))
+        listed = set(map(id, state.values()))
+        transient = {rename(key): b for key, b in buffers.items() if id(b) not in listed}
+        owned = {*map(id, map(at_rest, model.parameters())), *map(id, buffers.values())}
+        return Contents(state, keys, transient, owned)
+
+
+def at_rest(value: Any) -> Any:
+    """The parameter itself, where a module holds its whole form for now."""
+    slot = slot_of(value) if isinstance(value, Tensor) else None
+    return value if slot is None else slot.param
+
+
+class Renamer:
+    """Drops wrappers' levels from a dotted name."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._dropped = {
+            ".".join(part for part in (*path.split("."), child) if part and part not in _WRAPPED)
+            for path, module in model.named_modules(remove_duplicate=False)
+            for child in _wrapped_children(module)
+        }
+
+    def __call__(self, name: str) -> str:
+        kept, path = [], ""
+        for part in name.split("."):
+            if part not in _WRAPPED:  # a state dict may have lost these already
+                path = f"{path}.{part}" if path else part
+                kept += [part] * (path not in self._dropped)
+        return ".".join(kept)
+
+
+def is_peft(module: nn.Module, home: str, name: str) -> bool:
+    """`isinstance` for a class of peft's, without importing it."""
+    cls = getattr(sys.modules.get(f"peft.{home}"), name, None)
+    return cls is not None and isinstance(module, cls)
+
+
+def is_adapted(module: nn.Module) -> bool:
+    return is_peft(module, "tuners.tuners_utils", "BaseTunerLayer")
+
+
+def is_replaced(module: nn.Module) -> bool:
+    """Whether this is one of peft's `modules_to_save`: an original, and trained copies of it."""
+    return is_peft(module, "utils.other", "ModulesToSaveWrapper")
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    children = dict(model.named_children())
+    inner = [name for name in (*_WRAPPED, *_wrapped_children(model)) if name in children]
+    return unwrapped(children[inner[0]]) if inner else model
+
+
+def _wrapped_children(module: nn.Module) -> tuple[str, ...]:
+    if isinstance(module, DistributedDataParallel | nn.DataParallel):
+        return ("module",)
+    if is_peft(module, "peft_model", "PeftModel"):
+        return ("base_model",)
+    if is_peft(module, "tuners.tuners_utils", "BaseTuner"):
+        return ("model",)
+    if is_adapted(module):
+        return ("base_layer",)
+    return ("original_module",) if is_replaced(module) else ()

@@ -1,0 +1,205 @@
+"""`save`: capture, plan, write, commit."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from isoshard.checkpoint import background, folder, manifest, optimizers, tensorfile, values
+from isoshard.checkpoint.agreement import BackgroundRanks, Ranks
+from isoshard.checkpoint.arguments import (
+    Models,
+    Optimizers,
+    StrPath,
+    by_name,
+    folder_at,
+    parameter_names,
+)
+from isoshard.checkpoint.names import Contents
+from isoshard.checkpoint.snapshot import Snapshot, assign
+from isoshard.checkpoint.values import Json
+
+Files = dict[str, dict[str, Tensor]]
+
+
+@overload
+def save(
+    path: StrPath,
+    model: Models,
+    optimizer: Optimizers = None,
+    *,
+    extra: Any = None,
+    blocking: Literal[True] = True,
+    trainable_only: bool = False,
+) -> None: ...
+@overload
+def save(
+    path: StrPath,
+    model: Models,
+    optimizer: Optimizers = None,
+    *,
+    extra: Any = None,
+    blocking: Literal[False],
+    trainable_only: bool = False,
+) -> Future[None]: ...
+@overload
+def save(
+    path: StrPath,
+    model: Models,
+    optimizer: Optimizers = None,
+    *,
+    extra: Any = None,
+    blocking: bool,
+    trainable_only: bool = False,
+) -> Future[None] | None: ...
+def save(
+    path: StrPath,
+    model: Models,
+    optimizer: Optimizers = None,
+    *,
+    extra: Any = None,
+    blocking: bool = True,
+    trainable_only: bool = False,
+) -> Future[None] | None:
+    """Write a checkpoint that loads on any layout. All ranks call this.
+
+    Whatever happens meanwhile, the folder holds its earlier checkpoint or the complete new one.
+
+    Args:
+        path: A folder that all ranks see.
+        model: A model, sharded or not, or a dict of them.
+        optimizer: An optimizer, or a dict of them.
+        extra: Anything else: nested JSON types, tuples, bytes and tensors. The entries of a dict
+            may differ between ranks.
+        blocking: If False, copy this rank's share to the host and return a Future of the rest.
+        trainable_only: Leave out frozen parameters that have no optimizer state.
+    """
+    target, models = folder_at(path), by_name(model, nn.Module, "model")
+    named = by_name(optimizer, Optimizer, "optimizer")
+    background.wait()
+    ranks = Ranks.meeting("save", models.values())
+    ranks.require_equal(
+        ([*models], [(k, len(o.param_groups)) for k, o in named.items()], blocking, trainable_only),
+        "Ranks passed different models, optimizers or options to save. Pass the same on all.",
+    )
+    with contextlib.ExitStack() as claim:
+        snapshot, names = Snapshot(alone=ranks.size == 1), parameter_names(models)
+        with ranks.agreed(), torch.no_grad():
+            states = {k: optimizers.capture(k, each, names, snapshot) for k, each in named.items()}
+        frozen = _frozen(ranks, names, states) if trainable_only else set()
+        with ranks.agreed(), torch.no_grad():
+            report = {
+                "models": {k: _capture(k, each, frozen, snapshot) for k, each in models.items()},
+                "trainable_only": bool(trainable_only),
+                "optimizers": states,
+                "extra": snapshot.value(extra, "extra"),
+            }
+            if ranks.index == 0:
+                claim.enter_context(folder.claimed(target))
+                folder.refuse_foreign_manifest(target)
+        reports, offers, (prefix, *_) = zip(
+            *ranks.gather((report, snapshot.offers, folder.new_prefix())), strict=True
+        )
+        tensors, files = _plan(offers, snapshot, prefix, ranks.index)
+        content = {**_merge(reports), "tensors": tensors} if ranks.index == 0 else {}
+        if blocking:
+            _write(ranks, target, prefix, files, content, claim)
+            return None
+        with ranks.agreed():
+            for pieces in files.values():
+                pieces.update({key: tensorfile.host_copy(view) for key, view in pieces.items()})
+        behind = BackgroundRanks(ranks.channel) if ranks.channel else ranks
+        held = claim.pop_all()
+    return background.start(
+        lambda: _write(behind, target, prefix, files, content, held), f"The save to {target}"
+    )
+
+
+def _frozen(ranks: Ranks, names: optimizers.Names, states: Json) -> set[int]:
+    """Ids of the parameters that are not trained, and show no sign of having been."""
+    stepped = set().union(*ranks.gather({n for each in states.values() for n in each["state"]}))
+    return {id(p) for p, known in names.items() if not (p.requires_grad or known[0] in stepped)}
+
+
+def _capture(label: str, model: nn.Module, skipped: set[int], snapshot: Snapshot) -> Json:
+    return {
+        name: snapshot.state(value, f"{label}/{name}")
+        for name, value in Contents.of(model).state.items()
+        if id(value) not in skipped
+    }
+
+
+def _plan(offers: Sequence[Any], snapshot: Snapshot, prefix: str, me: int) -> tuple[Json, Files]:
+    """The manifest's table of tensors, and what goes into this rank's files."""
+    tensors, writers = assign(offers)
+    table: Json = {
+        name: {"dtype": values.dtype_name(offer.dtype), "shape": list(offer.shape), "pieces": []}
+        for name, offer in tensors.items()
+    }
+    files: Files = defaultdict(dict)
+    for (name, box), rank in writers.items():
+        file = f"{prefix}-{tensors[name].part}-{rank:05}.safetensors"
+        piece = {"file": file, "start": list(box.start), "shape": list(box.shape)}
+        table[name]["pieces"].append(piece)
+        if rank == me:
+            files[file][manifest.key_of(name, box)] = snapshot.views[name, box]
+    return table, files
+
+
+def _merge(reports: Sequence[Json]) -> Json:
+    first, extras = reports[0], [report["extra"] for report in reports]
+    keyed = all(
+        isinstance(node, dict) and "dict" in node and all(type(k) is str for k, _ in node["dict"])
+        for node in extras
+    )
+    tables = [dict(node["dict"]) if keyed else {"": node} for node in extras]
+    return {
+        "ranks": len(reports),
+        "models": {
+            label: {
+                "trainable_only": first["trainable_only"],
+                "state": values.merge([report["models"][label] for report in reports]),
+            }
+            for label in first["models"]
+        },
+        "optimizers": {
+            label: optimizers.merge([report["optimizers"][label] for report in reports])
+            for label in first["optimizers"]
+        },
+        "extra": {"keyed": keyed, "values": values.merge(tables)},
+    }
+
+
+def _write(
+    ranks: Ranks,
+    target: Path,
+    prefix: str,
+    files: Files,
+    content: Json,
+    claim: contextlib.ExitStack,
+) -> None:
+    with claim:
+        with ranks.agreed():
+            if not target.is_dir():
+                raise folder.not_shared(target)
+            mine = {name: _write_file(target / name, files.pop(name)) for name in list(files)}
+        written = {name: file for each in ranks.gather(mine) for name, file in each.items()}
+        with ranks.agreed(), claim:
+            if ranks.index == 0:
+                text = manifest.render({**content, "files": written})
+                sizes = {name: file["bytes"] for name, file in written.items()}
+                folder.commit(target, prefix, sizes, text)
+
+
+def _write_file(path: Path, pieces: dict[str, Tensor]) -> Json:
+    layout = {key: (piece.dtype, tuple(piece.shape)) for key, piece in pieces.items()}
+    with tensorfile.Writer(path, layout) as writer:
+        for key in writer.order:
+            writer.write(key, pieces.pop(key))
+    return {"bytes": writer.size, "block_bytes": tensorfile.BLOCK_BYTES, "crc32": writer.checksums}

@@ -1,0 +1,112 @@
+"""What one rank has to save, and the plan by which each piece is written once."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from isoshard.checkpoint import tensorfile, values
+from isoshard.checkpoint.boxes import Box, Shape, is_grid
+from isoshard.checkpoint.pieces import is_spread, local_values, pieces_of
+from isoshard.checkpoint.values import Json
+from isoshard.runtime import placement
+from isoshard.runtime.errors import MismatchError
+
+
+@dataclass
+class Offer:
+    """The boxes of one tensor that a rank could write."""
+
+    part: str  # "weights" or "optimizer": separate files, so that one can be read alone
+    dtype: torch.dtype
+    shape: Shape
+    boxes: list[Box] = field(default_factory=list)
+
+
+class Snapshot:
+    """Views of this rank's tensors, by id. Equal ids on different ranks mean one tensor."""
+
+    def __init__(self, *, alone: bool) -> None:
+        self.offers: dict[str, Offer] = {}
+        self.views: dict[tuple[str, Box], Tensor] = {}
+        self._alone = alone
+        self._seen: dict[int, tuple[Tensor, str]] = {}
+
+    def value(self, value: object, name: str, part: str = "weights") -> Json:
+        return values.encode(value, name, lambda tensor, name: self._keep(tensor, name, part))
+
+    def state(self, value: object, name: str) -> Json:
+        """An entry of a model's state dict."""
+        if isinstance(value, Tensor) and is_spread(value):
+            return {"tensor": self._keep(value, name, "weights")}
+        return self.value(value, name)
+
+    def like(self, param: Tensor, local: Tensor, name: str, part: str) -> Json:
+        """A tensor that is cut as `param` is, given this rank's piece."""
+        if not is_spread(param):
+            return self.value(local, name, part)
+        return {"tensor": self._add(name, part, param, placement.local(local).detach())}
+
+    def _keep(self, tensor: Tensor, name: str, part: str) -> str:
+        if id(tensor) not in self._seen:
+            self._seen[id(tensor)] = tensor, self._add(name, part, tensor, local_values(tensor))
+        return self._seen[id(tensor)][1]
+
+    def _add(self, name: str, part: str, like: Tensor, local: Tensor) -> str:
+        require_values(local, name)
+        if not (self._alone or is_spread(like)):
+            # Nothing says that ranks hold the same values. Those that do come to the same id.
+            name = f"{name}#{tensorfile.fingerprint(local)}"
+        while name in self.offers:
+            name += "'"
+        offer = self.offers[name] = Offer(part, local.dtype, tuple(placement.global_shape(like)))
+        for box, view in pieces_of(like, local):
+            offer.boxes.append(box)
+            self.views[name, box] = view
+        return name
+
+
+def require_values(local: Tensor, name: str) -> None:
+    if local.is_meta:
+        raise ValueError(f"`{name}` is on the meta device. Materialize or load the model first.")
+    plain = type(local) is Tensor
+    if not plain or local.layout is not torch.strided or local.is_quantized or local.is_nested:
+        raise TypeError(
+            f"Can't save `{name}`, a {type(local).__name__} of dtype {local.dtype} and layout "
+            f"{local.layout}. Convert it to an ordinary tensor."
+        )
+
+
+def assign(
+    offers: Sequence[dict[str, Offer]],
+) -> tuple[dict[str, Offer], dict[tuple[str, Box], int]]:
+    """All ranks' tensors, and the rank that writes each box. Replicas share the work evenly."""
+    tensors: dict[str, Offer] = {}
+    holders: dict[tuple[str, Box], list[int]] = defaultdict(list)
+    for rank, offered in enumerate(offers):
+        for name, offer in offered.items():
+            first = tensors.setdefault(name, offer)
+            if (first.dtype, first.shape) != (offer.dtype, offer.shape):
+                raise MismatchError(
+                    f"`{name}` is {first.dtype} {list(first.shape)} on one rank and {offer.dtype} "
+                    f"{list(offer.shape)} on another. Pass the same models on all ranks."
+                )
+            for box in offer.boxes:
+                holders[name, box].append(rank)
+    cells: dict[str, list[Box]] = {name: [] for name in tensors}
+    for name, box in holders:
+        cells[name].append(box)
+    for name, tensor in tensors.items():
+        if not is_grid(cells[name], tensor.shape):
+            raise MismatchError(
+                f"The ranks' parts of `{name}` don't make up one tensor. Pass the same models "
+                "and optimizers on all ranks, with the same parameters frozen."
+            )
+    sizes = {(name, box): box.numel * tensors[name].dtype.itemsize for name, box in holders}
+    loads, writers = [0] * len(offers), dict.fromkeys(holders, 0)
+    for piece in sorted(holders, key=lambda piece: (len(holders[piece]), -sizes[piece])):
+        writers[piece] = rank = min(holders[piece], key=loads.__getitem__)
+        loads[rank] += sizes[piece]
+    return tensors, writers

@@ -1,0 +1,62 @@
+"""A tensor that is somewhere else, and can be read in parts."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from isoshard.checkpoint import tensorfile
+from isoshard.checkpoint.boxes import Box, Shape
+from isoshard.checkpoint.pieces import local_values, pieces_of
+
+
+class Source(ABC):
+    shape: Shape
+    dtype: torch.dtype
+
+    @abstractmethod
+    def read(self, pieces: Sequence[tuple[Box, Tensor]]) -> None:
+        """Fill each tensor with its box."""
+
+    def read_whole(self) -> Tensor:
+        out = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        self.read(pieces_of(out))
+        return out
+
+    def read_like(self, param: Tensor) -> Tensor:
+        """This rank's part, as it holds `param`, on the host."""
+        out = torch.empty(local_values(param).shape, dtype=self.dtype, device="cpu")
+        self.read(pieces_of(param, out))
+        return out
+
+
+@dataclass(eq=False)
+class InFiles(Source):
+    shape: Shape
+    dtype: torch.dtype
+    # Each stored box with its file, and a function that finds its offset there.
+    places: Sequence[tuple[Box, Path, Callable[[], int]]]
+
+    def read(self, pieces: Sequence[tuple[Box, Tensor]]) -> None:
+        for box, out in pieces:
+            for held, path, offset in self.places:
+                if (part := box.overlap(held)) is not None:
+                    target = out if part == box else out[part.within(box)]
+                    tensorfile.read_box(path, offset(), self.dtype, held, part, target)
+
+
+@dataclass(eq=False)
+class Computed(Source):
+    """A tensor that is whole for a moment."""
+
+    shape: Shape
+    dtype: torch.dtype
+    compute: Callable[[], Tensor]
+
+    def read(self, pieces: Sequence[tuple[Box, Tensor]]) -> None:
+        whole = self.compute()  # even for no pieces: it may be a collective
+        for box, out in pieces:
+            out.copy_(whole[box.within(Box.around(self.shape))])
