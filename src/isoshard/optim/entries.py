@@ -8,6 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from isoshard.optim.holding import Holding
 from isoshard.runtime import trees
 
 # The entries of torch's optimizers that are one number, whatever the parameter's shape.
@@ -47,6 +48,19 @@ class Stored(Protocol):
 def follows_param(key: str, shape: tuple[int, ...], param_shape: tuple[int, ...]) -> bool:
     """Whether an entry has a value for each element of its parameter."""
     return tuple(shape) == tuple(param_shape) and (bool(shape) or key not in COUNTERS)
+
+
+def require_elementwise(state: Mapping[str, object], holding: Holding) -> None:
+    for key, entry in state.items():
+        if (
+            isinstance(entry, Stored)
+            and key not in COUNTERS
+            and tuple(entry.shape) != holding.shape
+        ):
+            raise ValueError(
+                f"The saved `{key}` has shape {tuple(entry.shape)}, but is for {holding.label}. "
+                "Load the state of the same optimizer class and parameters, in the same order."
+            )
 
 
 def held_whole(value: object) -> object:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from isoshard.optim import entries
 from isoshard.optim.entries import Held, Stored
+from isoshard.optim.optimizer import ShardedOptimizer
 from isoshard.runtime import internals, placement
 
 __all__ = ["Held", "Stored", "held_state", "restore_state"]
@@ -17,6 +18,8 @@ __all__ = ["Held", "Stored", "held_state", "restore_state"]
 
 def held_state(optimizer: Optimizer) -> dict[Tensor, dict[str, Any]]:
     """This rank's state, with a `Held` for each tensor. Nothing is sent, copied or stepped."""
+    if isinstance(optimizer, ShardedOptimizer):
+        return optimizer._held()
     return {
         param: {key: _held(param, key, value) for key, value in state.items()}
         for group in optimizer.param_groups
@@ -31,6 +34,9 @@ def restore_state(optimizer: Optimizer, saved: Mapping[Tensor, Mapping[str, Any]
 
     All ranks pass every entry, and each reads what it needs. If a read fails, nothing changes.
     """
+    if isinstance(optimizer, ShardedOptimizer):
+        optimizer._restore(saved)
+        return
     restored = {
         param: {key: _read(optimizer, group, param, key, entry) for key, entry in state.items()}
         for group in optimizer.param_groups

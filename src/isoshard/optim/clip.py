@@ -1,0 +1,157 @@
+"""Gradient clipping by a norm that does not depend on the layout.
+
+Note [Exact sum]: a row of a gradient is never divided between data-parallel ranks, so its norm has
+the same bits wherever it is computed. The rows' powers are then added as integers, in one bin for
+each binary exponent. That sum is exact, so its order doesn't matter, and it takes one all-reduce.
+"""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from isoshard.optim.holding import Holding, at_rest, complete_gradients, this_rank
+from isoshard.runtime import internals, placement
+from isoshard.runtime.device import current_device
+from isoshard.sharding.slot import slot_of
+from isoshard.sharding.together import together
+from isoshard.transport import Transport, open_transport
+
+_CALL = "clip_grad_norm_"
+# CPU kernels run on one thread up to this many elements, and round alike in blocks of this many.
+_SERIAL, _BLOCK = 32768, 64
+# A float64 goes into two bins, as integers of this many bits, which leaves room for 2**36 terms.
+_LIMB = 27
+_LOWEST, _HIGHEST = -1073 - 2 * _LIMB, 1024 - _LIMB
+_BINS = _HIGHEST - _LOWEST + 1
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    params: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float | str = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Scale the gradients down to a total norm of at most `max_norm`, and return the norm.
+
+    The result is a plain tensor, in float32 or wider, with the same bits on every rank and every
+    data-parallel layout. All ranks that hold the parameters call this together.
+
+    Args:
+        norm_type: The order of the norm: a positive number, or `inf`.
+        error_if_nonfinite: Raise, and leave the gradients alone, if the norm is NaN or infinite.
+        foreach: Accepted for torch's signature; it has no effect.
+    """
+    order = float(norm_type)
+    if not order > 0:
+        raise ValueError(f"norm_type must be positive or inf; got {norm_type!r}.")
+    if not max_norm >= 0:
+        raise ValueError(f"max_norm must be at least 0; got {max_norm!r}.")
+    given = [params] if isinstance(params, Tensor) else params
+    kinds = _by_kind(dict.fromkeys(map(at_rest, given)))
+    samples = [members[0] for members in kinds]
+    holdings = [Holding(sample, (this_rank(),)) for sample in samples]
+    complete_gradients(filter(None, map(slot_of, samples)), _CALL)
+    channel = together(_CALL, samples)
+    ranks = (this_rank(),) if channel is None else channel.ranks
+
+    local: list[Tensor] = []
+    counted: list[Tensor] = []
+    for members, holding in zip(kinds, holdings, strict=True):
+        with internals.without_overrides():
+            gradients = [grad for param in members if (grad := param.grad) is not None]
+        mine = list(map(placement.local, gradients))
+        local += mine
+        if isinstance(members[0], DTensor) and slot_of(members[0]) is None:  # not ours
+            mine = [grad.full_tensor() for grad in gradients]  # type: ignore[attr-defined]
+        # Of each set of replicas, the one that the first rank has a part in.
+        if ranks[0] in holding.ranks and this_rank() in holding.sources(ranks[0]):
+            counted += mine
+
+    device = next((placement.local(sample).device for sample in samples), torch.device("cpu"))
+    transport = None
+    if len(ranks) > 1:
+        transport = open_transport("auto", ranks, current_device(), "norm")
+    norms = [_row_norms(gradient, order).to(device) for gradient in counted]
+    norms.append(torch.zeros(1, dtype=torch.float64, device=device))
+    total = _largest(norms, transport) if order == math.inf else _norm(norms, order, transport)
+    wide = any(sample.dtype in (torch.float64, torch.complex128) for sample in samples)
+    total = total.to(device, torch.float64 if wide else torch.float32)
+    if error_if_nonfinite and not total.isfinite():
+        raise RuntimeError(
+            f"The gradients' norm of order {order:g} is non-finite ({total.item()}), so they were "
+            "not clipped. Skip this step, or pass error_if_nonfinite=False."
+        )
+    _scale(local, (max_norm / (total + 1e-6)).clamp(max=1.0))
+    return total
+
+
+def _by_kind(params: Iterable[Tensor]) -> list[list[Tensor]]:
+    """Group parameters that have one dtype and are spread over the ranks in one way."""
+    kinds: dict[object, list[Tensor]] = {}
+    with internals.without_overrides():
+        for param in params:
+            slot, split = slot_of(param), placement.split_of(param)
+            where = isinstance(param, DTensor) if slot is None else (slot.engine, slot.cut.parts)
+            kinds.setdefault((where, split and split.ranks, param.dtype), []).append(param)
+    return list(kinds.values())
+
+
+def _row_norms(gradient: Tensor, order: float) -> Tensor:
+    if gradient.is_sparse and gradient.sparse_dim() == 1:
+        gradient = gradient.coalesce().values()
+    elif gradient.layout is not torch.strided:
+        gradient = gradient.to_dense()
+    count = len(gradient) if gradient.ndim else 1
+    if gradient.numel() <= count and not gradient.is_complex():
+        return gradient.reshape(-1).abs()
+    if not gradient.numel():
+        return gradient.new_empty(0).real
+    rows = gradient.contiguous().view(count, -1)
+    if count == 1 and rows.numel() >= _SERIAL:  # threads would share a lone row between them
+        return _row_norms(rows.repeat(2, 1), order)[:1]
+    if rows.dtype in (torch.bfloat16, torch.float16):
+        return torch.linalg.vector_norm(rows, order, 1, dtype=torch.float32)
+    return torch.linalg.vector_norm(rows, order, 1)
+
+
+def _largest(norms: list[Tensor], transport: Transport | None) -> Tensor:
+    largest = torch.cat(norms).max()
+    if transport is None:
+        return largest
+    everyone = largest.new_empty(transport.size, device=current_device())
+    transport.gather([everyone], [largest.to(everyone.device).view(1)]).wait()
+    return everyone.max()
+
+
+def _norm(norms: list[Tensor], order: float, transport: Transport | None) -> Tensor:
+    """See Note [Exact sum]."""
+    padding = norms[-1].new_zeros(-sum(map(Tensor.numel, norms)) % _BLOCK)
+    bins = padding.new_zeros(_BINS + 2, dtype=torch.int64)  # then counts of inf and NaN
+    for chunk in torch.cat([*norms, padding]).split(_SERIAL):
+        terms = chunk.pow(order)
+        bins[-2:] += torch.stack([terms.isinf(), terms.isnan()]).sum(1)
+        fractions, exponents = terms.nan_to_num_(0.0, 0.0).frexp()
+        high = fractions.mul_(2.0**_LIMB).floor()
+        low = fractions.sub_(high).mul_(2.0**_LIMB)
+        places = exponents.long().sub_(_LOWEST + 2 * _LIMB)
+        bins.scatter_add_(0, places, low.long())
+        bins[_LIMB:].scatter_add_(0, places, high.long())
+    if transport is not None:
+        bins = bins.to(current_device())
+        transport.all_reduce(bins).wait()
+    powers = torch.arange(_LOWEST, _HIGHEST + 1, dtype=torch.float64, device=bins.device).exp2()
+    total = (bins[:_BINS] * powers).sum().pow(1 / order)
+    return total.masked_fill(bins[-2] > 0, math.inf).masked_fill(bins[-1] > 0, math.nan)
+
+
+def _scale(gradients: list[Tensor], factor: Tensor) -> None:
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for gradient in gradients:
+        groups.setdefault((gradient.device, gradient.dtype), []).append(gradient)
+    for (device, _), group in groups.items():
+        internals.multiply_each_(group, factor.to(device))
