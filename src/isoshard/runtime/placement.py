@@ -53,6 +53,8 @@ def split_of(param: Tensor) -> Split | None:
 
 def set_split(param: Tensor, split: Split) -> None:
     vars(param)[_SPLIT] = split
+    # Parameter.__deepcopy__ drops attributes. Without it, copies go the way of pickling.
+    vars(param)["__deepcopy__"] = None
 
 
 def global_shape(param: Tensor) -> torch.Size:
