@@ -1,0 +1,17 @@
+"""Building blocks for models that are written to be tensor-parallel."""
+
+from isoshard.parallel.linear import BasicLinear
+from isoshard.parallel.loss import cross_entropy
+from isoshard.parallel.marks import mark_sharded
+from isoshard.parallel.modules import AllGather, AllReduce, Copy, ReduceScatter, Split
+
+__all__ = [
+    "AllGather",
+    "AllReduce",
+    "BasicLinear",
+    "Copy",
+    "ReduceScatter",
+    "Split",
+    "cross_entropy",
+    "mark_sharded",
+]

@@ -1,0 +1,211 @@
+"""`context_parallel`: ranks hold different tokens, and inside attention different heads.
+
+The all-to-alls sit right after the query, key and value layers, and right before the output layer.
+All that lies between (rotary positions, masks, the cache, any kernel) sees the whole sequence, and
+so needs no change.
+"""
+
+import re
+import warnings
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from isoshard.parallel import anatomy, moves, plans, root, sequence
+from isoshard.parallel.peers import Peers
+from isoshard.parallel.plans import Entry, Plan
+from isoshard.parallel.regions import LAYER, TOKENS, Border, Region, hidden_states, replace
+from isoshard.parallel.wrapping import Call, wrap
+from isoshard.runtime import placement
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_OUTPUT_LAYER = re.compile(r"(w_?|to_)?(o|out|output)(_proj)?|(c_)?proj|dense")
+
+
+def context_parallel(
+    model: Model, *, mesh: DeviceMesh | None = None, plan: Plan | None = None
+) -> Model:
+    """Split the tokens in the model's blocks between the ranks of the context axis, in place.
+
+    All those ranks pass the same whole inputs and get the same whole outputs. Call this after
+    `tensor_parallel` and before `shard`, if they are used.
+
+    Args:
+        mesh: From `isoshard.mesh`. By default the model's, or all ranks on the context axis.
+        plan: As for `tensor_parallel`, but no weight is cut. It is needed only to describe an
+            attention's fused projection, or an output layer with an unusual name.
+    """
+    mesh, peers = root.peers_on(model, mesh, "context")
+    root.compare(model, peers, plan)
+    if peers.size > 1:
+        _convert(model, _planned(model, plan), peers)
+    placement.remember_mesh(model, mesh)
+    return model
+
+
+def _planned(model: nn.Module, plan: Plan | None) -> dict[str, Entry]:
+    if plan is None:  # only the attention's styles matter, so others need not be known
+        plan = {key: style for key, style in plans.carried(model).items() if style in plans.STYLES}
+    return plans.resolve(model, plan)
+
+
+def _convert(model: nn.Module, entries: dict[str, Entry], peers: Peers) -> None:
+    names = {module: name for name, module in model.named_modules()}
+    stacks = list(anatomy.stacks(model, set(filter(anatomy.is_attention, names))))
+    sequence.check_stacks(stacks, "context_parallel, which looks for attention,")
+    mixers = [m for _, blocks in stacks for block in blocks for m in anatomy.mixers(block)]
+    layers = {mixer: _projections(mixer, plans.within(mixer, entries)) for mixer in mixers}
+    for mixer, found in layers.items():
+        if found:
+            widths = [size for entry in found for size in entry.sections]
+            anatomy.check_heads(names[mixer], mixer, widths, peers.size, "context")
+    if whole := [names[mixer] for mixer, found in layers.items() if not found]:
+        warnings.warn(
+            f"context_parallel can't divide `{whole[0]}`"
+            f"{f' and {len(whole) - 1} more' * (len(whole) > 1)} by heads, so every rank will run "
+            "it on all tokens. The result is right, but saves nothing there. An attention should "
+            "be a module of its own, with `plan=` describing any fused projection.",
+            stacklevel=3,
+        )
+
+    root.broadcast(model, peers)
+    for mixer, found in layers.items():
+        if not found:
+            Region(names[mixer], peers, gathers=True).attach(mixer, innermost=True)
+            continue
+        attention = _Attention(names[mixer], peers)
+        wrap(mixer, attention, innermost=True)
+        for entry in found:
+            swap = _Swap(attention, peers, entry.sections)
+            wrap(entry.target, swap.to_heads if entry.style == "colwise" else swap.to_tokens)
+        anatomy.divide_heads(mixer, peers.size)
+    sequence.split_tokens(stacks, names, Border(peers, mean=True))
+    root.guard(model, peers, "context")
+
+
+def _projections(module: nn.Module, planned: dict[str, Entry]) -> list[Entry]:
+    """An attention's input and output layers, or nothing if it can't be divided by heads."""
+    children = dict(module.named_children())
+    linear = {n: c for n, c in children.items() if anatomy.is_linear(getattr(c, "base_layer", c))}
+    others = [child for name, child in children.items() if name not in linear]
+    size = anatomy.head_size(module)
+    if not anatomy.has_heads(module, own=True) or any(True for _ in module.parameters(False)):
+        return []
+    # Norms over one head are fine. Any other needs all features, or comes before the projections.
+    if any(param.shape != (size,) for child in others for param in child.parameters()):
+        return []
+    by_layer = {entry.target: entry for entry in planned.values()}
+    entries = {name: _describe(name, child, by_layer) for name, child in linear.items()}
+    columns = [entry for entry in entries.values() if entry.style.endswith("colwise")]
+    rows = [entry for entry in entries.values() if entry.style == "rowwise"]
+    if len(rows) != 1 or not columns or len(columns) + 1 < len(entries):
+        return []
+    if len({anatomy.features(entry.target)[0] for entry in columns}) > 1:
+        return []
+    inner = anatomy.features(rows[0].target)[0]
+    if any(e.style == "colwise" and not e.sections and plans.width(e) > inner for e in columns):
+        return []  # fused, in an order that nobody has told us
+    settled = plans.with_sections(module, entries)
+    return [Entry(linear[name], entry.style, entry.sections) for name, entry in settled.items()]
+
+
+def _describe(name: str, child: nn.Module, planned: dict[nn.Module, Entry]) -> Entry:
+    """Ask tensor parallelism, then the plan, then the name."""
+    layer = getattr(child, "base_layer", child)
+    if cut := vars(layer).get(LAYER):
+        return Entry(layer, cut.style, tuple(lengths[cut.peers.index] for lengths in cut.sections))
+    return planned.get(layer) or Entry(
+        layer, "rowwise" if _OUTPUT_LAYER.fullmatch(name) else "colwise"
+    )
+
+
+@dataclass(frozen=True)
+class _Tokens:
+    blank: Tensor
+    part: Tensor
+    lengths: list[int]
+
+
+class _Attention:
+    """Gives the module a blank of the whole sequence's shape, from which it reads its sizes.
+
+    Its input layers swap that for this rank's tokens.
+    """
+
+    def __init__(self, name: str, peers: Peers) -> None:
+        self._name, self._peers = name, peers
+        self._tokens: _Tokens | None = None
+
+    def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        part = hidden_states(self._name, (args, kwargs))
+        lengths = moves.lengths_of(part, self._peers, TOKENS)
+        blank = part.new_full((), torch.nan).expand(*part.shape[:-2], sum(lengths), part.shape[-1])
+        args, kwargs = replace((args, kwargs), lambda tensor: blank if tensor is part else tensor)
+        self._tokens = _Tokens(blank, part, lengths)
+        try:
+            output = call(*args, **kwargs)
+        finally:
+            self._tokens = None
+        result = hidden_states(self._name, output)
+        if result.shape[TOKENS] > part.shape[TOKENS]:  # sequence parallelism may leave fewer
+            raise self.misuse()
+        return replace(output, lambda t: moves.pin(t, lengths) if t is result else t)
+
+    @property
+    def tokens(self) -> _Tokens:
+        if self._tokens is None:
+            raise self.misuse()
+        return self._tokens
+
+    def misuse(self) -> RuntimeError:
+        return RuntimeError(
+            f"context_parallel needs `{self._name}` to hand its input straight to its projections, "
+            "and to use it for nothing else. Move norms and residual sums to the block, and "
+            "checkpoint the attention as a whole or between its projections."
+        )
+
+
+@dataclass(frozen=True)
+class _Swap:
+    """All-to-all between (own tokens, all heads) and (all tokens, own heads); the reverse."""
+
+    attention: _Attention
+    peers: Peers
+    sections: tuple[int, ...]
+
+    def to_heads(self, module: nn.Module, call: Call, /, input: Tensor, **kwargs: Any) -> Tensor:
+        tokens = self.attention.tokens
+        if input is not tokens.blank:
+            raise self.attention.misuse()
+        return moves.move(call(tokens.part, **kwargs), *self._steps(tokens.lengths))
+
+    def to_tokens(self, module: nn.Module, call: Call, /, input: Tensor, **kwargs: Any) -> Tensor:
+        steps = self._steps(self.attention.tokens.lengths)
+        return call(moves.move(input, steps[1], steps[0]), **kwargs)
+
+    def _steps(self, lengths: list[int]) -> tuple[moves.Step, moves.Step]:
+        peers, sections = self.peers, list(self.sections)
+
+        def to_heads(tensor: Tensor) -> Tensor:
+            pieces = _regrouped(tensor, sections, peers.size)
+            return peers.all_to_all(pieces, TOKENS, lengths)
+
+        def to_tokens(tensor: Tensor) -> Tensor:
+            joined = peers.all_to_all(tensor.split(lengths, TOKENS), -1, lengths)
+            if len(sections) == 1:
+                return joined
+            by_rank = joined.unflatten(-1, (peers.size, sum(sections) // peers.size))
+            parts = by_rank.split([size // peers.size for size in sections], -1)
+            return torch.cat([part.flatten(-2) for part in parts], -1)
+
+        return to_heads, to_tokens
+
+
+def _regrouped(tensor: Tensor, sections: list[int], ranks: int) -> list[Tensor]:
+    """For each rank, its share of every section of the features."""
+    shares = zip(*(part.chunk(ranks, -1) for part in tensor.split(sections, -1)), strict=True)
+    return [parts[0] if len(parts) == 1 else torch.cat(parts, -1) for parts in shares]

@@ -1,0 +1,110 @@
+"""Cross-entropy over a vocabulary that is split between ranks."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
+
+from isoshard.parallel import moves
+from isoshard.parallel.peers import Group, Peers
+
+Reduction = Literal["mean", "sum", "none"]
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    group: Group = None,
+    *,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """torch's cross-entropy of the ranks' logits joined along their *last* dimension.
+
+    Only three numbers a token are exchanged. The loss is the same on all ranks, in fp32 at least.
+
+    Args:
+        logits: Of shape (..., this rank's classes).
+        target: Class numbers in the whole vocabulary, of shape (...), the same on all ranks.
+    """
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction is 'mean', 'sum' or 'none'; got {reduction!r}.")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1; got {label_smoothing!r}.")
+    if logits.ndim == 0 or target.shape != logits.shape[:-1] or target.dtype != torch.int64:
+        raise ValueError(
+            f"Logits of shape {list(logits.shape)}, classes last, need an int64 target of shape "
+            f"{list(logits.shape[:-1])}; got {target.dtype} of shape {list(target.shape)}."
+        )
+    return _loss(logits, target, Peers.of(group), ignore_index, label_smoothing, reduction)
+
+
+class CausalLoss:
+    """A Hugging Face language model's `loss_function`, for logits that stay split."""
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+
+    def __call__(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        vocab_size: int | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        ignore_index: int = -100,
+        shift_labels: Tensor | None = None,
+        **unused: Any,
+    ) -> Tensor:
+        if shift_labels is None:
+            shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+        target = shift_labels.to(logits.device).reshape(logits.shape[:-1])
+        if num_items_in_batch is None:
+            return _loss(logits, target, self._peers, ignore_index, 0.0, "mean")
+        return _loss(logits, target, self._peers, ignore_index, 0.0, "sum") / num_items_in_batch
+
+
+@torch.compiler.disable
+def _loss(
+    logits: Tensor, target: Tensor, peers: Peers, ignored: int, smoothing: float, how: Reduction
+) -> Tensor:
+    lengths = moves.lengths_of(logits, peers, -1)
+    if min(lengths) == 0:
+        raise ValueError(f"Every rank needs at least one class; they have {lengths}.")
+    counted = target != ignored
+    # Indexing refuses a class outside the vocabulary as torch does: on all ranks, with no sync.
+    classes = torch.arange(sum(lengths), device=target.device)
+    target = classes.index_select(0, target.where(counted, 0).flatten()).view_as(target)
+    losses = _CrossEntropy.apply(logits, target, peers, lengths, smoothing).where(counted, 0)
+    if how == "none":
+        return losses
+    return losses.sum() / counted.sum() if how == "mean" else losses.sum()
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, target: Tensor, peers: Peers, lengths: list[int], smoothing: float
+    ) -> Tensor:
+        local = target.unsqueeze(-1) - sum(lengths[: peers.index])
+        here = (local >= 0) & (local < logits.shape[-1])
+        local = local.where(here, 0)
+        values = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        chosen = values.gather(-1, local).where(here, 0).squeeze(-1)
+        table = peers.stack(torch.stack([values.logsumexp(-1), chosen, values.sum(-1)]))
+        normalizer, expected = table[:, 0].logsumexp(0), table[:, 1].sum(0)
+        if smoothing:  # otherwise a masked logit of -inf would give NaN
+            expected = (1 - smoothing) * expected + smoothing / sum(lengths) * table[:, 2].sum(0)
+        ctx.save_for_backward(logits, normalizer, local, here)
+        ctx.smoothing, ctx.classes = smoothing, sum(lengths)
+        return normalizer - expected
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        logits, normalizer, local, here = ctx.saved_tensors
+        result = (logits - normalizer.unsqueeze(-1)).exp_().sub_(ctx.smoothing / ctx.classes)
+        result.scatter_add_(-1, local, here.to(result.dtype) * (ctx.smoothing - 1))
+        return result.mul_(gradient.unsqueeze(-1)).to(logits.dtype), None, None, None, None

@@ -1,0 +1,57 @@
+"""Marking parameters as slices, and keeping the marks when torch replaces parameters."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from isoshard.parallel.moves import lengths_of
+from isoshard.parallel.peers import Group, Peers
+from isoshard.parallel.wrapping import Call, wrap
+from isoshard.runtime import internals, placement
+
+
+def mark_sharded(param: Tensor, dim: int, group: Group = None) -> None:
+    """Declare `param` to be this rank's slice along `dim`, the ranks of `group` being in order.
+
+    `shard`, clipping, checkpoints and `check` then treat the slices as one parameter. They may
+    differ in length. All ranks of the group make the call, before `shard`.
+    """
+    if not isinstance(param, nn.Parameter) or isinstance(param, DTensor):
+        raise TypeError(
+            f"mark_sharded takes a plain nn.Parameter, before `shard`; got {type(param).__name__}."
+        )
+    peers, dim = Peers.of(group), checked_dim(param, dim)
+    if peers.size > 1:
+        placement.set_split(param, peers.split(dim, [lengths_of(param, peers, dim)]))
+
+
+def checked_dim(tensor: Tensor, dim: int) -> int:
+    if not isinstance(tensor, Tensor) or isinstance(tensor, DTensor):
+        raise TypeError(f"Expected a plain tensor; got {type(tensor).__name__}.")
+    if not -tensor.ndim <= dim < tensor.ndim:
+        raise IndexError(f"A tensor of shape {list(tensor.shape)} has no dimension {dim}.")
+    return dim % tensor.ndim
+
+
+def keep_marks(module: nn.Module) -> None:
+    """Carry the module's marks through `to_empty` and `load_state_dict(assign=True)`."""
+    found = {name: placement.split_of(p) for name, p in module.named_parameters(recurse=False)}
+    marks = _Marks({name: split for name, split in found.items() if split is not None})
+    wrap(module, marks.convert, method=internals.CONVERT_METHOD)
+    module.register_load_state_dict_post_hook(marks.restore)
+
+
+class _Marks:
+    def __init__(self, splits: dict[str, placement.Split]) -> None:
+        self._splits = splits
+
+    def convert(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        result = call(*args, **kwargs)
+        self.restore(module)
+        return result
+
+    def restore(self, module: nn.Module, incompatible: object = None) -> None:
+        for name, param in module.named_parameters(recurse=False):
+            if name in self._splits:
+                placement.set_split(param, self._splits[name])

@@ -1,0 +1,145 @@
+"""What `tensor_parallel` and `context_parallel` both do to the model as a whole."""
+
+import itertools
+import warnings
+import zlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from isoshard.parallel import randomness
+from isoshard.parallel.peers import Peers
+from isoshard.parallel.wrapping import Call, handlers, wrap
+from isoshard.runtime import internals, placement, trees
+from isoshard.runtime.device import current_job, init
+from isoshard.runtime.errors import MismatchError
+from isoshard.runtime.mesh import mesh as new_mesh
+
+_SAMPLE = 1024
+
+
+def peers_on(model: nn.Module, mesh: DeviceMesh | None, axis: str) -> tuple[DeviceMesh, Peers]:
+    """Check that the model can be spread over this axis, and return its ranks."""
+    call = f"{axis}_parallel"
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{call} takes an nn.Module; got a {type(model).__name__}.")
+    if any("_isoshard" in vars(module) for module in model.modules()):
+        raise ValueError(f"This model is already sharded. Call {call} first, and shard after it.")
+    done = {h.axis for m in model.modules() for h in handlers(m) if isinstance(h, _Root)}
+    if done & {axis, "context"}:
+        raise ValueError(
+            f"This model is already {'- and '.join(sorted(done))}-parallel. Call tensor_parallel, "
+            "context_parallel and shard in that order, each at most once."
+        )
+    if mesh is None and (mesh := placement.remembered_mesh(model)) is None:
+        mesh = current_job().once(("mesh", axis), lambda: new_mesh(shard=1, **{axis: -1}))
+    if not isinstance(mesh, DeviceMesh) or axis not in (mesh.mesh_dim_names or ()):
+        raise ValueError(f"{call} needs a mesh from isoshard.mesh({axis}=...); got {mesh!r}.")
+    if mesh.get_coordinate() is None:
+        raise ValueError(f"Rank {dist.get_rank()} is not in the mesh. Pass one that has it.")
+    with internals.real_tensors():
+        dim = (mesh.mesh_dim_names or ()).index(axis)
+        rows = mesh.mesh.movedim(dim, -1).reshape(-1, mesh.size(dim)).tolist()
+    return mesh, Peers(tuple(next(row for row in rows if dist.get_rank() in row)))
+
+
+def compare(model: nn.Module, peers: Peers, options: object) -> None:
+    """Raise on all ranks if they differ in their model or their arguments."""
+    facts = [f"the arguments {options}"]
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        facts.append(f"`{name}` of shape {list(tensor.shape)}, {tensor.dtype}")
+        facts[-1] += " on meta" * tensor.is_meta
+    if not peers.channel.all_equal(facts):
+        found = next(
+            f for f in itertools.zip_longest(*peers.channel.gather(facts)) if len({*f}) > 1
+        )
+        raise MismatchError(
+            f"Ranks differ in what they convert: {dict(zip(peers.ranks, found, strict=True))}. "
+            "Build the same model, and pass the same arguments, on all ranks."
+        )
+
+
+def broadcast(model: nn.Module, peers: Peers) -> None:
+    """Start from the first rank's weights and buffers. Slices that differ by design stay."""
+    device = init()
+    transport = peers.transport(device)
+    for tensor in (*model.parameters(), *model.buffers()):
+        split = placement.split_of(tensor)
+        if tensor.is_meta or not tensor.numel() or (split and split.ranks == peers.ranks):
+            continue
+        values = tensor.detach().to(device).contiguous()
+        transport.broadcast(values.view(-1))
+        tensor.detach().copy_(values)
+
+
+def guard(model: nn.Module, peers: Peers, axis: str) -> None:
+    """From now on, check at each call that the ranks compute one thing."""
+    whole = [(p.numel(), n) for n, p in model.named_parameters() if not placement.split_of(p)]
+    trained = [each for each in whole if model.get_parameter(each[1]).requires_grad]
+    wrap(model, _Root(peers, axis, min(trained)[1] if trained and axis == "tensor" else None))
+
+
+def refuse_outputs(module: nn.Module, kwargs: dict[str, Any], *options: str) -> None:
+    """Hugging Face models collect these from inside, where each rank has only its own part."""
+    for option in options:
+        if kwargs.get(option) or (
+            kwargs.get(option) is None and getattr(vars(module).get("config"), option, False)
+        ):
+            raise ValueError(
+                f"{option} would give only this rank's heads or tokens. Turn it off, or run a "
+                "model that has the weights of isoshard.full_state_dict(model)."
+            )
+
+
+class _Root:
+    def __init__(self, peers: Peers, axis: str, witness: str | None) -> None:
+        self.axis = axis
+        self._peers = peers
+        self._witness = witness  # a replicated parameter
+        self._called = False
+
+    def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        refuse_outputs(module, kwargs, "output_attentions")
+        self._check(module, list(trees.tensors((args, kwargs))))
+        return call(*args, **kwargs)
+
+    @torch.compiler.disable
+    def _check(self, module: nn.Module, inputs: list[Tensor]) -> None:
+        peers = self._peers
+        batches, replicas = peers.tell(self._digest(inputs), self._digest(self._replica(module)))
+        if len(set(batches)) > 1:
+            raise MismatchError(
+                f"The {self.axis}-parallel ranks {list(peers.ranks)} were given different inputs. "
+                "They share one computation: choose the batch by the data-parallel rank alone, "
+                "as isoshard.microbatches does."
+            )
+        if len(set(replicas)) > 1:
+            warnings.warn(
+                f"`{self._witness}` should be the same on all tensor-parallel ranks, and is not. "
+                "If gradients are clipped, use isoshard.clip_grad_norm_: torch's sees only this "
+                "rank's slices, and so scales each rank differently.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        self._called = True
+        randomness.agree(peers)
+
+    def _replica(self, module: nn.Module) -> list[Tensor]:
+        try:
+            *path, key = (self._witness or "").split(".")
+            return [placement.local(getattr(module.get_submodule(".".join(path)), key))]
+        except AttributeError:  # there is none, or the model has been edited since
+            return []
+
+    def _digest(self, tensors: list[Tensor]) -> int:
+        """Reading a device's values stalls it, so after the first call only its shapes count."""
+        samples = [
+            t.detach().flatten()[:: t.numel() // _SAMPLE + 1].cpu().clone().view(torch.uint8)
+            for t in tensors
+            if t.layout is torch.strided and t.numel() and not (t.is_meta or internals.faking())
+            if t.is_cpu or not self._called
+        ]
+        return zlib.crc32(repr([t.shape for t in tensors]).encode(), randomness.digest(samples))

@@ -1,0 +1,99 @@
+"""Splitting the tokens between ranks from the first of a model's blocks to the last."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from isoshard.parallel import moves, randomness
+from isoshard.parallel.peers import divide
+from isoshard.parallel.regions import TOKENS, Border, hidden_states, recomputing, replace
+from isoshard.parallel.root import refuse_outputs
+from isoshard.parallel.wrapping import Call, wrap
+
+Stacks = list[tuple[nn.Module, list[nn.Module]]]
+
+
+def check_stacks(stacks: Stacks, option: str) -> None:
+    if not stacks:
+        raise ValueError(
+            f"{option} splits the tokens over a model's blocks, and found none. Keep the blocks in "
+            "an nn.ModuleList or an nn.Sequential."
+        )
+    blocks = [block for _, stack in stacks for block in stack]
+    if len(set(blocks)) < len(blocks):
+        raise ValueError(f"{option} needs distinct blocks. Tie their parameters instead.")
+
+
+def split_tokens(stacks: Stacks, names: dict[nn.Module, str], border: Border) -> None:
+    for owner, blocks in stacks:
+        stack = _Stack(border, names[blocks[0]], names[blocks[-1]])
+        for block in blocks:
+            border.surround(block)
+            wrap(block, _Block(stack, names[block]))
+        wrap(owner, stack.watch)
+
+
+@dataclass(eq=False)
+class _Stack:
+    border: Border
+    first: str
+    last: str
+    # Set while the tokens are split, and used only for checks: a recomputation can't rely on it.
+    lengths: list[int] | None = None
+
+    def watch(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        refuse_outputs(module, kwargs, "output_hidden_states", "output_router_logits")
+        self.lengths = None
+        output = call(*args, **kwargs)
+        if self.lengths is not None:
+            raise self.misuse(f"`{self.last}` never ran")
+        return output
+
+    def misuse(self, problem: str) -> RuntimeError:
+        self.lengths = None
+        return RuntimeError(
+            f"Tokens are split from `{self.first}` to `{self.last}`, but {problem}. Those two must "
+            "run first and last, and each block must take the output of the one before."
+        )
+
+
+@dataclass(eq=False)
+class _Block:
+    stack: _Stack
+    name: str
+
+    def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        border = self.stack.border
+        given = hidden_states(self.name, (args, kwargs))
+        part = self._enter(given)
+        args, kwargs = replace((args, kwargs), lambda t: part if t is given else border.enter(t))
+        with randomness.Detour(border.peers, common=False):
+            output = call(*args, **kwargs)
+        result = hidden_states(self.name, output)
+        passed = self._leave(result)
+        return replace(output, lambda t: passed if t is result else border.leave(t))
+
+    def _enter(self, hidden: Tensor) -> Tensor:
+        stack, peers, first = self.stack, self.stack.border.peers, self.name == self.stack.first
+        lengths = divide(hidden.shape[TOKENS], peers.size)
+        if not recomputing():
+            if first != (stack.lengths is None):
+                raise stack.misuse(f"`{self.name}` ran out of turn")
+            if stack.lengths and hidden.shape[TOKENS] != stack.lengths[peers.index]:
+                raise stack.misuse(f"`{self.name}` was given the shape {list(hidden.shape)}")
+            stack.lengths = stack.lengths or lengths
+        if not first:
+            return hidden
+        hidden = moves.scale_gradient(hidden, 1 / stack.border.weight)
+        return moves.split(hidden, peers, TOKENS, lengths)
+
+    def _leave(self, part: Tensor) -> Tensor:
+        stack, peers = self.stack, self.stack.border.peers
+        if self.name != stack.last:
+            return part
+        stack.lengths = None
+        randomness.agree(peers)  # a rank without tokens has drawn nothing
+        lengths = moves.lengths_of(part, peers, TOKENS)
+        part = moves.scale_gradient(part, stack.border.weight)
+        return moves.all_gather(part, peers, TOKENS, lengths, partial=False)

@@ -1,0 +1,237 @@
+"""`tensor_parallel`: everything is checked and worked out first, and then the model is changed."""
+
+import dataclasses
+import math
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from isoshard.parallel import anatomy, marks, plans, root, sequence
+from isoshard.parallel.layers import Layer
+from isoshard.parallel.loss import CausalLoss
+from isoshard.parallel.peers import Peers, divide
+from isoshard.parallel.plans import Entry, Plan
+from isoshard.parallel.regions import LAYER, Border, Region
+from isoshard.parallel.wrapping import wrap
+from isoshard.runtime import placement
+
+Model = TypeVar("Model", bound=nn.Module)
+Shares = list[list[int]]  # for each section of a layer, each rank's length
+
+_ALONE = {
+    "colwise": "colwise_gather_output",
+    "packed_colwise": "colwise_gather_output",
+    "rowwise": "rowwise_split_input",
+}
+
+
+def tensor_parallel(
+    model: Model,
+    *,
+    mesh: DeviceMesh | None = None,
+    plan: Plan | None = None,
+    sequence_parallel: bool = False,
+) -> Model:
+    """Cut the model's layers between the ranks of the mesh's tensor axis, in place.
+
+    Parameters keep their names, and start from the first rank's values. The model's inputs and
+    outputs stay whole, and every parameter gets its one-process gradient. Call `shard` afterwards.
+
+    Args:
+        mesh: From `isoshard.mesh`. By default all ranks are on the tensor axis.
+        plan: From patterns of names to styles, such as {"blocks.*.up": "colwise",
+            "blocks.*.down": "rowwise"}. By default, the plan of a Hugging Face model.
+        sequence_parallel: Also split the tokens in the blocks' norms and residual sums.
+    """
+    mesh, peers = root.peers_on(model, mesh, "tensor")
+    root.compare(model, peers, (plan, sequence_parallel))
+    entries = plans.resolve(model, plan)
+    if not entries:
+        raise ValueError(
+            f"This {type(model).__name__} carries no plan that cuts anything. Pass one, such as "
+            "plan={'blocks.*.up': 'colwise', 'blocks.*.down': 'rowwise'}."
+        )
+    if peers.size > 1:
+        _convert(model, _with_ties(model, entries), peers, sequence_parallel)
+    placement.remember_mesh(model, mesh)
+    return model
+
+
+def _convert(model: nn.Module, entries: dict[str, Entry], peers: Peers, split_tokens: bool) -> None:
+    names = {module: name for name, module in model.named_modules()}
+    paired = plans.regions(model, entries)
+    entries, shares = _divide(model, entries, paired, peers.size)
+    cuts = _cuts(model, entries, shares, peers)
+    stacks = list(anatomy.stacks(model, paired or _targets(entries))) if split_tokens else []
+    if split_tokens:
+        sequence.check_stacks(stacks, "sequence_parallel")
+    blocks = [block for _, stack in stacks for block in stack]
+    gathering = [
+        m for block in blocks for m in anatomy.mixers(block, {*paired, *_targets(entries)})
+    ]
+    in_blocks = {module for block in blocks for module in block.modules()}
+    regions = {
+        module: Region(names[module], peers, gathers=module in in_blocks)
+        for module in (*gathering, *(module for module in paired if module not in in_blocks))
+    }
+    inside = {part: region for module, region in regions.items() for part in module.modules()}
+    _check_borders(entries, [*blocks, *regions], names)
+
+    root.broadcast(model, peers)
+    for param, split in cuts.items():
+        param.grad = None
+        param.data = split.cut(param.detach())
+        placement.set_split(param, split)
+    for module in names:
+        if any(param in cuts for param in module.parameters(recurse=False)):
+            marks.keep_marks(module)
+    for name, entry in entries.items():
+        if isinstance(entry.target, nn.Module):
+            layer = Layer(name, entry.style, peers, shares[name], inside.get(entry.target))
+            _attach(entry.target, layer)
+        if entry.style == "colwise_split_output":
+            _use_split_loss(model, entry.target, peers)
+    for module in paired:
+        for attention in _attentions(module, entries):
+            anatomy.divide_heads(attention, peers.size)
+    for module, region in regions.items():
+        region.attach(module)
+    sequence.split_tokens(stacks, names, Border(peers))
+    root.guard(model, peers, "tensor")
+
+
+def _with_ties(model: nn.Module, entries: dict[str, Entry]) -> dict[str, Entry]:
+    """An embedding and an output layer that share a weight are cut together."""
+    by_vocabulary = ("embedding_rowwise", *plans.COLUMN_STYLES)
+    layers = _targets(entries)
+    cut = {
+        e.target.weight for e in entries.values() if e.target in layers and e.style in by_vocabulary
+    }
+    entries = dict(entries)
+    for name, module in model.named_modules():
+        if module not in layers and getattr(module, "weight", None) in cut:
+            if isinstance(module, nn.Embedding):
+                entries |= plans.resolve(model, {name: "embedding_rowwise"})
+            elif anatomy.is_linear(module):
+                entries[name] = Entry(module, "colwise_gather_output")
+    return entries
+
+
+def _divide(
+    model: nn.Module, entries: dict[str, Entry], paired: list[nn.Module], ranks: int
+) -> tuple[dict[str, Entry], dict[str, Shares]]:
+    """Settle each entry's style and lengths. A layer with no partner takes and gives whole."""
+    settled = {
+        n: dataclasses.replace(e, style=_ALONE.get(e.style, e.style)) for n, e in entries.items()
+    }
+    shares = {name: [divide(plans.width(entry), ranks)] for name, entry in entries.items()}
+    names = {module: name for name, module in model.named_modules()}
+    for region in paired:
+        own = plans.with_sections(region, plans.within(region, entries))
+        settled |= own
+        for attention in _attentions(region, own):
+            widths = _head_widths(plans.within(attention, own))
+            anatomy.check_heads(names[attention], attention, widths, ranks, "tensor")
+        # Sections that feed one row layer are cut in the same proportions.
+        rows = {entry.sections for entry in own.values() if entry.style == "rowwise"}
+        common = math.gcd(*(size for entry in own.values() for size in entry.sections))
+        for name, entry in own.items():
+            units = [common if len(rows) == 1 else size for size in entry.sections]
+            shares[name] = [
+                [length * size // count for length in divide(count, ranks)]
+                for size, count in zip(entry.sections, units, strict=True)
+            ]
+    for name, entry in settled.items():
+        if not all(map(all, shares[name])):
+            raise ValueError(
+                f"`{name}` is too small to give each of {ranks} ranks a part. Use fewer "
+                "tensor-parallel ranks, or leave it out of the plan."
+            )
+        if isinstance(entry.target, nn.Parameter) and entry.style != "colwise":
+            raise ValueError(
+                f"The parameter `{name}` can be cut only in a module that has colwise and rowwise "
+                "layers. Name its layer instead, or leave it out of the plan."
+            )
+    return settled, shares
+
+
+def _attentions(region: nn.Module, entries: dict[str, Entry]) -> list[nn.Module]:
+    """The outermost modules in a region that have heads, and colwise layers to cut them."""
+    if not any(entry.style == "colwise" for entry in plans.within(region, entries).values()):
+        return []
+    if anatomy.has_heads(region, own=True):
+        return [region]
+    return [found for child in region.children() for found in _attentions(child, entries)]
+
+
+def _head_widths(entries: dict[str, Entry]) -> list[int]:
+    """The sections that hold heads. Beside a feed-forward layer, those no wider than the model."""
+    sizes = [size for entry in entries.values() for size in entry.sections]
+    rows = [entry for entry in entries.values() if entry.style == "rowwise"]
+    if len({entry.sections for entry in rows}) <= 1:
+        return sizes
+    return [size for size in sizes if size <= anatomy.features(rows[0].target)[1]]
+
+
+def _cuts(
+    model: nn.Module, entries: dict[str, Entry], shares: dict[str, Shares], peers: Peers
+) -> dict[Tensor, placement.Split]:
+    wanted: dict[str, placement.Split] = {}
+    for name, entry in entries.items():
+        if isinstance(entry.target, nn.Parameter):
+            wanted[name] = peers.split(0, shares[name])
+            continue
+        prefix = f"{name}." if name else ""
+        by_output = entry.style in plans.COLUMN_STYLES
+        first = (by_output or entry.style == "embedding_rowwise") != anatomy.is_transposed(
+            entry.target
+        )
+        wanted[f"{prefix}weight"] = peers.split(0 if first else 1, shares[name])
+        if by_output and entry.target.bias is not None:
+            wanted[f"{prefix}bias"] = peers.split(0, shares[name])
+    seen: dict[Tensor, str] = {}
+    for module_name, module in model.named_modules():
+        for name, param in module.named_parameters(module_name, recurse=False):
+            if wanted.get(name) != wanted.get(other := seen.setdefault(param, name)):
+                raise ValueError(
+                    f"`{other}` and `{name}` are one parameter, which the plan cuts in two ways. "
+                    "Give both layers the same style, or leave both out."
+                )
+    return {param: wanted[name] for param, name in seen.items() if name in wanted}
+
+
+def _check_borders(
+    entries: dict[str, Entry], bordered: list[nn.Module], names: dict[nn.Module, str]
+) -> None:
+    """Code that does its own reductions expects complete gradients, which a border changes."""
+    for module in bordered:
+        found = [n for n, p in module.named_parameters(names[module]) if placement.split_of(p)]
+        found += [
+            n for n, e in plans.within(module, entries).items() if e.style == "colwise_split_output"
+        ]
+        if found:
+            raise ValueError(
+                f"`{found[0]}` is split by hand, inside `{names[module] or 'the model'}`, which "
+                "the plan converts. Move the plan's layers into a module of their own."
+            )
+
+
+def _attach(module: nn.Module, layer: Layer) -> None:
+    vars(module)[LAYER] = layer
+    if layer.style in plans.EMBEDDING_STYLES:
+        by_rows = layer.style == "embedding_rowwise"
+        wrap(module, layer.embedding_rows if by_rows else layer.embedding_columns)
+    else:
+        wrap(module, layer.row if layer.style in plans.ROW_STYLES else layer.column)
+
+
+def _use_split_loss(model: nn.Module, head: nn.Module, peers: Peers) -> None:
+    for module in model.modules():
+        if hasattr(type(module), "loss_function") and head in module.children():
+            owner: Any = module
+            owner.loss_function = CausalLoss(peers)
+
+
+def _targets(entries: dict[str, Entry]) -> set[nn.Module]:
+    return {entry.target for entry in entries.values() if isinstance(entry.target, nn.Module)}

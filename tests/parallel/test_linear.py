@@ -1,0 +1,196 @@
+import copy
+import itertools
+from functools import partial
+
+import pytest
+import torch
+from support.models import build, data
+from torch import nn
+from torch.nn import functional as F
+
+import isoshard
+from isoshard import quant
+from isoshard.nn import BasicLinear
+from isoshard.parallel import linear, products
+from isoshard.parallel.peers import Peers
+from isoshard.quant import Float8CurrentScalingQuantizer, MXFP8Quantizer
+from isoshard.runtime import placement
+from isoshard.transport import Handle
+
+MODES = list(itertools.product(["column", "row"], [False, True]))
+RECIPES = [
+    {
+        "input_quantizer": kind("e4m3"),
+        "weight_quantizer": kind("e4m3"),
+        "grad_output_quantizer": kind("e5m2"),
+    }
+    for kind in (Float8CurrentScalingQuantizer, MXFP8Quantizer)
+]
+
+
+def run(layer, x, gradient):
+    x = x.clone().requires_grad_()
+    output = layer(x)
+    output.backward(gradient)
+    return [output, x.grad, *(param.grad for param in layer.parameters())]
+
+
+def beside(dense, x, gradient, mode, sequence, **options):
+    """What the parallel layer gives, and this rank's part of what the dense one does."""
+    peers, column = Peers.of(None), mode == "column"
+    options |= {"tensor_parallel_mode": mode, "sequence_parallel": sequence}
+    layer = BasicLinear(dense.in_features, dense.out_features, bias=True, **options)
+
+    def part(tensor, dim):
+        return tensor if dim is None else tensor.tensor_split(peers.size, dim)[peers.index]
+
+    tokens = 0 if sequence else None
+    dims = (-1, tokens, 0, 0) if column else (tokens, -1, 1, None)
+    layer.load_state_dict(
+        {"weight": part(dense.weight, dims[2]), "bias": part(dense.bias, dims[3])}
+    )
+    dense.zero_grad()
+    expected = map(part, run(dense, x, gradient), dims)
+    return zip(run(layer, part(x, dims[1]), part(gradient, dims[0])), expected, strict=True)
+
+
+@pytest.mark.ranks(1, 2, 3, 4)
+def test_every_mode_equals_dense_math_exactly():
+    dense = nn.Linear(11, 14)
+    for index, param in enumerate(dense.parameters()):
+        param.data = (data(index, param.shape) * 4).round()
+    for (mode, sequence), tokens in itertools.product(MODES, [(12,), (7, 2), (1,)]):
+        x, gradient = ((data(n, (*tokens, n)) * 4).round() for n in (11, 14))
+        for actual, expected in beside(dense, x, gradient, mode, sequence):
+            assert torch.equal(actual, expected), (mode, sequence, tokens)
+
+
+@pytest.mark.ranks(1, 3)
+def test_one_seed_gives_slices_of_one_dense_layer():
+    dense = build(partial(nn.Linear, 11, 14))
+    for mode in None, "column", "row":
+        make = partial(BasicLinear, 11, 14, bias=True, tensor_parallel_mode=mode)
+        state = isoshard.full_state_dict(copy.deepcopy(build(make)))
+        torch.testing.assert_close(state, dense.state_dict(), rtol=0, atol=0)
+        filled, reference = make(device="meta"), nn.Linear(11, 14, device="meta")
+        isoshard.materialize(filled)
+        isoshard.materialize(reference)
+        state = isoshard.full_state_dict(filled)
+        torch.testing.assert_close(state, reference.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.ranks(2)
+def test_marks_survive_when_torch_replaces_parameters():
+    layer = BasicLinear(4, 6, tensor_parallel_mode="column", device="meta").to_empty(device="cpu")
+    assert placement.global_shape(layer.weight) == (6, 4)
+    layer.load_state_dict({"weight": torch.ones(3, 4)}, assign=True)
+    assert placement.global_shape(layer.weight) == (6, 4)
+
+
+@pytest.mark.ranks(2)
+def test_backward_keeps_local_tokens_and_overlaps_its_products(monkeypatch):
+    layer = BasicLinear(6, 8, tensor_parallel_mode="column", sequence_parallel=True)
+    output = layer(torch.ones(5, 6, requires_grad=True))
+    assert [tensor.shape for tensor in output.grad_fn.saved_tensors] == [(5, 6), (4, 6)]
+    events = []
+
+    def logged(name, start):
+        def call(*args):
+            events.append(name)
+            tensor, handle = start(*args)
+            return tensor, Handle(lambda: (events.append("wait"), handle.wait()))
+
+        return call
+
+    for name in "gather", "reduce_scatter":
+        monkeypatch.setattr(Peers, name, logged(name, getattr(Peers, name)))
+    monkeypatch.setattr(linear, "product", lambda *a: events.append("@") or products.product(*a))
+    output.sum().backward()
+    assert events == ["gather", "@", "reduce_scatter", "wait", "@", "wait"]
+
+
+@pytest.mark.ranks(2)
+def test_autocast_frozen_weights_and_edits_in_place():
+    up = BasicLinear(6, 8, tensor_parallel_mode="column").requires_grad_(False)
+    down = BasicLinear(8, 6, bias=True, tensor_parallel_mode="row")
+    with torch.autocast("cpu", torch.bfloat16):
+        output = down(up(data(0, (2, 3, 6))).relu_()).relu_()
+    output.sum().backward()
+    assert output.dtype == torch.bfloat16 and down.weight.grad.dtype == torch.float32
+    assert up.weight.grad is None
+    with pytest.raises(ValueError, match="takes 4 features; got the shape"):
+        down(torch.ones(3, 8))
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match="'column', 'row' or None"):
+        BasicLinear(2, 2, tensor_parallel_mode="colwise")
+    with pytest.raises(ValueError, match="sequence_parallel needs"):
+        BasicLinear(2, 2, sequence_parallel=True)
+    with pytest.raises(TypeError, match="weight_quantizer must be"):
+        BasicLinear(2, 2, weight_quantizer="fp8")
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=["fp8", "mxfp8"])
+def test_quantized_products_multiply_the_rounded_operands(recipe):
+    layer, x, gradient = BasicLinear(32, 64, **recipe), data(0, (96, 32)), data(1, (96, 64))
+    rows, columns = [], []
+    for quantizer, tensor in zip(recipe.values(), (x, layer.weight, gradient), strict=True):
+        rows.append(quantizer(tensor).dequantize())
+        columns.append(quantizer(tensor.t()).dequantize().t())
+    expected = [rows[0] @ rows[1].t(), rows[2] @ columns[1], columns[2].t() @ columns[0]]
+    torch.testing.assert_close(run(layer, x, gradient), expected)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("recipe", RECIPES, ids=["fp8", "mxfp8"])
+def test_quantized_layers_round_as_one_rank_does_and_gather_fp8(recipe, monkeypatch):
+    sent, gather = [], Peers.gather
+    monkeypatch.setattr(Peers, "gather", lambda s, x, *a: sent.append(x) or gather(s, x, *a))
+    dense = build(partial(BasicLinear, 64, 128, bias=True, **recipe))
+    x, gradient = data(0, (64, 64)), data(1, (64, 128))
+    for mode, sequence in MODES:
+        for actual, expected in beside(dense, x, gradient, mode, sequence, **recipe):
+            torch.testing.assert_close(actual, expected)
+    assert {tensor.dtype for tensor in sent if tensor.numel() > 1} == {torch.uint8}
+
+
+@pytest.mark.parametrize("layout", ["tensorwise", "swizzled", "plain"])
+def test_a_devices_scaled_product_is_used(layout, monkeypatch):
+    """CPUs have torch's kernel for one scale a tensor. For blocks, a stand-in reads the scales."""
+    from torchao.prototype.mx_formats.utils import from_blocked
+
+    recipe, calls, scaled_mm = RECIPES[layout != "tensorwise"], [], F.scaled_mm
+
+    def unpack(codes, scales, swizzle):
+        if (swizzle == F.SwizzleType.SWIZZLE_32_4_4) != (layout == "swizzled"):
+            raise ValueError("This vendor lays out its scales the other way.")
+        scales = scales.view(torch.uint8)
+        if layout == "swizzled":
+            scales = from_blocked(scales, len(codes), codes.shape[1] // 32)
+        return codes.float() * (scales.float() - 127).exp2().repeat_interleave(32, 1)
+
+    def kernel(a, b, scale_a, kind_a, scale_b, kind_b, *swizzles, output_dtype):
+        assert a.is_contiguous() and b.t().is_contiguous()
+        if swizzles:
+            calls.append(unpack(a, scale_a, swizzles[0]) @ unpack(b.t(), scale_b, swizzles[1]).t())
+        else:
+            calls.append(
+                scaled_mm(a, b, scale_a, kind_a, scale_b, kind_b, output_dtype=output_dtype)
+            )
+        return calls[-1]
+
+    layer, x, gradient = BasicLinear(160, 64, **recipe), data(0, (3, 32, 160)), data(1, (3, 32, 64))
+    expected = run(copy.deepcopy(layer), x, gradient)
+    monkeypatch.setattr(F, "scaled_mm", kernel)
+    monkeypatch.setattr(quant, "is_fp8_matmul_available", lambda device: True)
+    monkeypatch.setattr(quant, "is_mxfp8_matmul_available", lambda device: True)
+    torch.testing.assert_close(run(layer, x, gradient), expected, rtol=1e-4, atol=1e-4)
+    assert len(calls) == 3
+
+
+def test_swizzled_scales_match_torchaos():
+    from torchao.prototype.mx_formats.utils import to_blocked
+
+    scales = torch.randint(255, (160, 5), dtype=torch.uint8)
+    assert torch.equal(products.swizzled(scales), to_blocked(scales))
