@@ -71,6 +71,19 @@ def test_fused_kernels_on_odd_shapes():
             assert all(optimizer.state[param] for param in model.parameters())  # no owners
 
 
+@pytest.mark.ranks(2)
+def test_fused_adam_on_aligned_shards_skips_the_wrapped_step():
+    for kind in FUSED[:2]:
+        model, optimizer, plain, stock = both(kind, partial(Bag, [(4, 16), (32,), (2, 16)]))
+        calls = []
+        optimizer.optim.register_step_pre_hook(lambda *_, calls=calls: calls.append(1))
+        for step, skip in enumerate([{1}, {0, 1}, set(), {2}, set()]):
+            train(model, optimizer, [step], skip=skip)
+            train(plain, stock, [step], skip=skip)
+        assert_same_bits(model, plain)
+        assert len(calls) == 2  # those that made state
+
+
 @pytest.mark.ranks(3)
 def test_fused_kernels_on_every_short_length():
     check(FUSED_SGD, partial(Bag, [(length,) for length in range(1, 70)]))
@@ -317,6 +330,7 @@ def test_a_graph_from_before_the_step_is_refused(kind):
     optimizer = ShardedOptimizer(model.parameters(), kind)
     x = torch.ones(4, requires_grad=True)
     model(x).sum().backward()
+    optimizer.step()
     stale = model(x).sum()
     optimizer.step()
     with pytest.raises(RuntimeError, match="modified"):

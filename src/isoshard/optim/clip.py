@@ -106,12 +106,12 @@ def _row_norms(gradient: Tensor, order: float) -> Tensor:
         gradient = gradient.coalesce().values()
     elif gradient.layout is not torch.strided:
         gradient = gradient.to_dense()
-    count = len(gradient) if gradient.ndim else 1
+    count, *_ = gradient.shape or (1,)
     if gradient.numel() <= count and not gradient.is_complex():
         return gradient.reshape(-1).abs()
     if not gradient.numel():
         return gradient.new_empty(0).real
-    rows = gradient.contiguous().view(count, -1)
+    rows = gradient.contiguous() if gradient.ndim == 2 else gradient.contiguous().view(count, -1)
     if count == 1 and rows.numel() >= _SERIAL:  # threads would share a lone row between them
         return _row_norms(rows.repeat(2, 1), order)[:1]
     if rows.dtype in (torch.bfloat16, torch.float16):

@@ -103,7 +103,7 @@ def this_rank() -> int:
 
 def at_rest(param: Tensor) -> Tensor:
     """The parameter that has the gradient, given any form in which a module may show it."""
-    if isinstance(param, Retired):
+    if type(param) is Retired:
         param.detach()  # raises, with the remedy
     slot = slot_of(param)
     return param if slot is None else slot.param

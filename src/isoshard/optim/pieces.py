@@ -37,10 +37,6 @@ class Piece:
         self.proxy = self.local = holding.local
 
     @property
-    def is_direct(self) -> bool:
-        return self.proxy is self.local
-
-    @property
     def state(self) -> dict[str, Any]:
         return {} if self.optimizer is None else self.optimizer.state.get(self.proxy, {})
 

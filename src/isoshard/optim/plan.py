@@ -17,6 +17,7 @@ from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 
 from isoshard.optim import kinds, owners, pieces
+from isoshard.optim.fused import FusedAdam
 from isoshard.optim.holding import Holding, this_rank
 from isoshard.optim.kinds import options_of
 from isoshard.optim.owners import Status
@@ -48,8 +49,6 @@ class Plan:
         self._given: list[Group] = []  # each group's options as the user wrote them
         self._teams: dict[tuple[int, ...], Team] = {}
         self._sole_owner: int | None = None
-        self._direct: list[Piece] = []
-        self._windows: list[Window] = []
         self._choose_sole_owner(groups, given)
         self.extend(groups, given)
 
@@ -108,6 +107,7 @@ class Plan:
         for piece in self.pieces.values():
             if piece.optimizer is not None:
                 piece.optimizer.param_groups[piece.group]["params"].append(piece.proxy)
+        self.share_options(groups)
         self._index()
 
     def meet(self, call: str, teams: Iterable[Team]) -> None:
@@ -164,6 +164,8 @@ class Plan:
 
     def _step_first(self, kwargs: Mapping[str, Any]) -> None:
         """Step the first round's optimizer, which also has all that needs no owner."""
+        if self._short_cut is not None and not kwargs and self._short_cut.step():
+            return
         stepped, windows = [], []
         with internals.without_overrides():
             for piece in self._direct:
@@ -305,6 +307,8 @@ class Plan:
         self._rounds = max((piece.round for piece in everything), default=0) + 1
         self._direct = [p for p in everything if type(p) is Piece and p.proxy is not p.param]
         self._windows = [piece for piece in everything if isinstance(piece, Window)]
+        first = self.optimizers[0], self._direct
+        self._short_cut = FusedAdam(*first) if FusedAdam.serves(*first) else None
 
 
 def _by_team(
