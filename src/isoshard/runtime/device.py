@@ -32,7 +32,7 @@ def init(
     if timeout is not None and timeout <= timedelta(0):
         raise ValueError(f"timeout must be positive, not {timeout.total_seconds():g} seconds.")
     if not dist.is_initialized():
-        kind = torch.device(device).type if device else _preferred_type()
+        kind = torch.device(device).type if device else preferred_type()
         _join(select_device(kind), timeout or DEFAULT_TIMEOUT)
     if timeout is not None:
         current_job().timeout = timeout
@@ -66,7 +66,7 @@ def _join(device: torch.device, timeout: timedelta) -> None:
 
 def current_device() -> torch.device:
     """The device that the default process group serves on this rank."""
-    kind = _preferred_type()
+    kind = preferred_type()
     served = {entry.split(":")[0] for entry in dist.get_backend_config().split(",")}
     # Gloo accepts accelerator tensors too, but a group that has only Gloo means CPU ranks.
     if kind == "cpu" or kind not in served or dist.get_backend() == dist.Backend.GLOO:
@@ -79,10 +79,10 @@ def select_device(kind: str) -> torch.device:
     if kind == "cpu":
         return torch.device("cpu")
     index, count = int(os.environ.get("LOCAL_RANK", "0")), torch.accelerator.device_count()
-    if kind != _preferred_type() or index >= count:
+    if kind != preferred_type() or index >= count:
         raise RuntimeError(
             f"Local rank {index} needs a {kind} device of its own, and this host has "
-            f"{count if kind == _preferred_type() else 0}. Start fewer ranks, or pass device='cpu'."
+            f"{count if kind == preferred_type() else 0}. Start fewer ranks, or pass device='cpu'."
         )
     torch.accelerator.set_device_index(index)
     return torch.device(kind, index)
@@ -95,7 +95,7 @@ def prefer_loopback() -> None:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
 
 
-def _preferred_type() -> str:
+def preferred_type() -> str:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None:
         return "cpu"

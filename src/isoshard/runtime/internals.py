@@ -97,6 +97,12 @@ def faking() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def in_selective_checkpoint() -> bool:
+    return (
+        type(_python_dispatch._get_current_dispatch_mode()).__module__ == "torch.utils.checkpoint"
+    )
+
+
 # Suspends dispatch modes, for host-side bookkeeping that must have real values.
 real_tensors = _python_dispatch._disable_current_modes
 

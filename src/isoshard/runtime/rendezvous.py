@@ -61,7 +61,7 @@ def _stop_name_lookups() -> None:
 
 def accelerators() -> tuple[str, int]:
     """The type of this host's accelerators and their number: ("cpu", 0) if there are none."""
-    kind = devices._preferred_type()
+    kind = devices.preferred_type()
     return kind, 0 if kind == "cpu" else torch.accelerator.device_count()
 
 

@@ -83,6 +83,9 @@ def plan(
                 f"This {type(root).__name__} is already sharded. Shard each module once, and "
                 "children before their parents."
             )
+        for name, param in root.named_parameters():
+            if nn.parameter.is_lazy(param):
+                raise ValueError(f"`{name}` belongs to a lazy module. Run one forward pass first.")
     precisions = {k: v for root in roots for k, v in unit_rules.precisions(root, precision).items()}
     ignored = _ignored_parameters(roots, ignore)
     topology = Topology.of(mesh if mesh is not None else placement.remembered_mesh(roots[0]))
@@ -182,9 +185,7 @@ def _compare(engine: Engine, ignore: Ignored) -> None:
 
 def _check_parameter(slot: Slot, original: Tensor, topology: Topology) -> None:
     split, ordinary = placement.split_of(original), type(original) is nn.Parameter
-    if nn.parameter.is_lazy(original):
-        problem = "belongs to a lazy module. Run one forward pass first"
-    elif isinstance(original, DTensor):
+    if isinstance(original, DTensor):
         problem = "is already a DTensor. Use isoshard.tensor_parallel, or pass it to `ignore`"
     elif not (ordinary or internals.faking()) or original.layout is not torch.strided:
         problem = (

@@ -3,6 +3,7 @@
 import weakref
 from collections import deque
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +28,12 @@ class Context:
     device: torch.device
     pool: Pool
     context_size: int
+
+
+class Arrival(NamedTuple):
+    handle: Handle
+    wholes: list[Tensor]
+    parts: list[Tensor]  # kept from reuse while they are being sent
 
 
 class Bucket:
@@ -54,8 +61,8 @@ class Bucket:
         self.kept = False  # stays bound from forward until backward has used it
         self.shown = False  # its leaves stay in their modules between passes, as in torch
         self.outermost = False  # holds the first and the last weights that a pass uses
-        self.prefetches: dict[int, list[weakref.ref[Bucket]]] = {}
-        self._arrivals: deque[tuple[Handle, list[Tensor], list[Tensor]]] = deque()
+        self.arrivals: deque[Arrival] = deque()  # gathers in flight, oldest first
+        self.ordered: Arrival | None = None  # one that `unshard` took out of that queue
         self._segments = [
             _Segment([slots[index] for index in indices], context)
             for indices in layout.segments(
@@ -79,21 +86,17 @@ class Bucket:
             size, pool = self.route.shards.size, self.context.pool
             wholes = [pool.like(part, len(part) * size) for part in parts]
             handle = self.route.shards.gather(wholes, parts)
-        self._arrivals.append((handle, wholes, parts))
+        self.arrivals.append(Arrival(handle, wholes, parts))
 
-    def discard(self) -> None:
-        self._arrivals.popleft()[0].wait()
-
-    def bind(self) -> None:
-        """Give the leaves their values: from the oldest gather, unless they are local."""
+    def bind(self, arrival: Arrival | None = None) -> None:
+        """Give the leaves their values: those of a gather, unless they are local."""
         with torch.profiler.record_function(f"isoshard::unshard {self.name}"):
-            if self.is_local:
+            if arrival is None:
                 for slot in self.slots:
                     slot.bind(self._convert(slot))
             else:
-                handle, wholes, _ = self._arrivals.popleft()
-                handle.wait()
-                for segment, whole in zip(self._segments, wholes, strict=True):
+                arrival.handle.wait()
+                for segment, whole in zip(self._segments, arrival.wholes, strict=True):
                     segment.bind(whole)
         self.bound = True
 

@@ -96,15 +96,15 @@ class Crew:
             return self._reduce(bucket)
 
     def discard(self, turn: Turn) -> None:
-        self._buckets[turn.bucket].discard()
+        self._buckets[turn.bucket].arrivals.popleft().handle.wait()
 
     def drain(self) -> None:
         while self._reductions:
             self._advance()
 
     def prefetches(self, turn: Turn, direction: Direction) -> Collection[int]:
-        asked = self._buckets[turn.bucket].prefetches.get(direction, ())
-        return [bucket.number for reference in asked if (bucket := reference())]
+        asked = self._buckets[turn.bucket].context.controls.prefetch.get(direction, ())
+        return [b.number for reference in asked if (engine := reference()) for b in engine.buckets]
 
     def leftover(self, direction: Direction) -> int | None:
         if direction is Direction.FORWARD and not self.round.nested:

@@ -16,7 +16,7 @@ from isoshard.runtime.device import init as current_device
 from isoshard.runtime.seeding import seeded
 from isoshard.sharding import rebuild, whole
 from isoshard.sharding.engine import Engine, bucket_of
-from isoshard.sharding.session import Session, outside_inference
+from isoshard.sharding.session import Session, unobserved
 from isoshard.sharding.slot import Site, Slot, slot_of
 
 
@@ -206,7 +206,7 @@ class _Editor:
             return param
         if param in self._open or any(param is lent for lent in self._open.values()):
             return self._open.get(param, param)
-        with outside_inference():
+        with unobserved():
             copy = nn.Parameter(self._read(param, slot, split), param.requires_grad)
         copy.__dict__ = vars(param)
         if copy.requires_grad:

@@ -112,6 +112,8 @@ class Frame:
         outermost = engine.is_outermost and self._unit is engine.root
         reshards = engine.controls.reshard_after_forward
         if engine.stage.frees_weights and (not outermost if reshards is None else reshards):
+            for bucket in self._buckets if engine.shows_weights else ():
+                bucket.hide()
             return
         for bucket in self._buckets:
             bucket.outermost = outermost

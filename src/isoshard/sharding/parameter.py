@@ -257,7 +257,7 @@ def before_write(written: list[Any]) -> None:
                 "ranks may be reading it. Step the optimizer, or edit weights, after the block."
             )
         if bucket:
-            bucket.trusted = False
+            bucket.hide()
 
 
 def _assign(slot: Slot, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

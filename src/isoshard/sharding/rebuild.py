@@ -1,6 +1,7 @@
 """Changes that give parameters new memory: `.to(dtype)`, leaving `meta`, and `deepcopy`."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -170,7 +171,7 @@ def _copy_engine(
         if id(param) not in sources and slot_of(param) is None
     }
     twin = Engine(roots, list(precisions), precisions, ignored, engine.topology, engine.settings)
-    twin.controls = copy.copy(engine.controls)
+    twin.controls = dataclasses.replace(engine.controls, prefetch={})
     twin.shows_weights, twin.is_outermost = engine.shows_weights, engine.is_outermost
     origins = {slot: sources[id(blank)] for slot, blank in twin.originals.items()}
     for slot, origin in origins.items():

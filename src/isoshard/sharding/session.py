@@ -16,7 +16,7 @@ from torch import Tensor
 from isoshard.runtime import internals, trees
 from isoshard.runtime.device import current_job
 from isoshard.runtime.errors import PeerError
-from isoshard.sharding.bucket import Bucket
+from isoshard.sharding.bucket import Arrival, Bucket
 from isoshard.sharding.crew import Crew, Round
 from isoshard.sharding.schedule import Direction, Outcome, Team, Turn
 from isoshard.sharding.slot import Slot
@@ -78,7 +78,7 @@ class Session:
         if self.computing:
             raise RuntimeError(f"{call} can't be called during a forward or backward pass.")
         self.recover()
-        with outside_inference():
+        with unobserved():
             outcome = self.team.meet(call, failed=failed)
         self._after_pass(outcome)
         return outcome
@@ -89,7 +89,7 @@ class Session:
             self.crew.round.returned.clear()
             self.crew.flushing = everything
             try:
-                with outside_inference():
+                with unobserved():
                     self.team.open("a flush", Direction.BACKWARD, ("flush", everything))
                     outcome = self.team.close()
             finally:
@@ -155,7 +155,7 @@ class Session:
         if self.team.in_pass:
             self._close(failed=False)
         else:
-            self._evict()
+            self.evict()
         for engine in entered.values():
             engine.refuse_writes()
 
@@ -174,20 +174,48 @@ class Session:
         backward = self._closer is not None
         if backward:
             bucket.kept = bucket.kept and bucket.outermost
-        current = backward or bucket.stamp == self._stamp or bucket.pins or bucket.trusted
-        if bucket.is_resident or (bucket.bound and current):
+        if bucket.is_resident:
+            return
+        self.receive(bucket)
+        if self._is_current(bucket):
             return
         if backward and not self.depth and not bucket.context.controls.unshard_in_backward:
             raise RuntimeError(
                 f"The backward pass needs the weights of `{bucket.name}`, which "
                 "set_unshard_in_backward(False) said it would not. Remove that call."
             )
-        self._evict()
-        with outside_inference():
-            if not bucket.is_local:
-                self.team.need(Turn(bucket.number, gather=True))
-            bucket.bind()
+        self.evict()
+        self._bind(bucket, self._gather(bucket))
         bucket.stamp = self._stamp
+
+    def order(self, bucket: Bucket) -> None:
+        """Start a gather that outlasts the pass, for `receive` to finish."""
+        self.receive(bucket)
+        if not bucket.is_resident and not self._is_current(bucket):
+            bucket.ordered = self._gather(bucket)
+            if bucket.ordered is None:
+                self._bind(bucket, None)
+        bucket.kept = bucket.trusted = True
+
+    def receive(self, bucket: Bucket) -> None:
+        if bucket.ordered is not None:
+            arrival, bucket.ordered = bucket.ordered, None
+            self._bind(bucket, arrival)
+
+    def _is_current(self, bucket: Bucket) -> bool:
+        settled = self.in_backward or bucket.pins > 0 or bucket.trusted
+        return bucket.bound and (settled or bucket.stamp == self._stamp)
+
+    def _gather(self, bucket: Bucket) -> Arrival | None:
+        if bucket.is_local:
+            return None
+        with unobserved():
+            self.team.need(Turn(bucket.number, gather=True))
+        return bucket.arrivals.popleft()
+
+    def _bind(self, bucket: Bucket, arrival: Arrival | None) -> None:
+        with unobserved():
+            bucket.bind(arrival)
         if bucket.stage.frees_weights:
             self._bound.add(bucket)
 
@@ -219,9 +247,9 @@ class Session:
             }
         reached = [bucket for bucket in buckets if bucket.gradients.awaited]
         now.models = {bucket.context.number for bucket in reached}
-        likeness = sorted({(b.context.number, self.crew.defers(b)) for b in reached})
+        sending = sorted({(b.context.number, self.crew.defers(b)) for b in reached})
         try:
-            self.team.open("a backward pass", Direction.BACKWARD, (self._last_forward, likeness))
+            self.team.open("a backward pass", Direction.BACKWARD, (self._situation(), sending))
         except BaseException:
             self._forget_backward()
             raise
@@ -280,15 +308,20 @@ class Session:
         for bucket in self.crew.buckets():
             bucket.gradients.awaited = set()
 
+    def _situation(self) -> object:
+        """What decides the gathers of a pass: where it starts, and what is whole already."""
+        loose = (bucket for bucket in self.crew.buckets() if not bucket.is_resident)
+        return self._last_forward, [bucket.number for bucket in loose if self._is_current(bucket)]
+
     def _open_forward(self, call: str) -> None:
-        with outside_inference():
-            self.team.open(call, Direction.FORWARD, self._last_forward)
+        with unobserved():
+            self.team.open(call, Direction.FORWARD, self._situation())
 
     def _close(self, *, failed: bool) -> None:
         backward = self._closer is not None
         if backward:
             self._forget_backward()
-        with outside_inference():
+        with unobserved():
             outcome = self.team.close(failed=failed)
         if backward:
             entered, self._entered = self._entered, {}
@@ -298,7 +331,7 @@ class Session:
                 self.crew.round = Round()
             for engine in entered.values():
                 engine.refuse_writes()
-        self._evict()
+        self.evict()
         self._after_pass(outcome)
         if outcome.failed and not failed and self.block is None:
             raise PeerError(
@@ -319,7 +352,7 @@ class Session:
             elif bucket.bound:
                 bucket.show(trusted=True)
 
-    def _evict(self) -> None:
+    def evict(self) -> None:
         """Free whole weights that nothing is about to need. Lazy, so that neighbours can share."""
         if not self._bound:
             return
@@ -331,11 +364,16 @@ class Session:
                 self._bound.remove(bucket)
 
 
+def unobserved() -> contextlib.AbstractContextManager[Any]:
+    """Keep our own tensor operations out of the modes that the model runs under."""
+    if torch.is_inference_mode_enabled():  # such tensors could not be bound to leaves
+        return _outside_inference()
+    if internals.in_selective_checkpoint():  # it expects the same operations when it recomputes
+        return internals.real_tensors()
+    return contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def outside_inference() -> Iterator[None]:
-    """Tensors made in inference mode could not be bound to leaves, nor reused in training."""
-    if torch.is_inference_mode_enabled():
-        with torch.inference_mode(False), torch.no_grad():
-            yield
-    else:
+def _outside_inference() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad():
         yield

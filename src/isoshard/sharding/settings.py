@@ -1,7 +1,7 @@
 """What the user chose, validated."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import torch
 
@@ -85,6 +85,8 @@ class Controls:
     reshard_after_backward: bool = True
     unshard_in_backward: bool = True
     divide_factor: float | None = None
+    # For each direction, weak references to the engines to gather along with this one.
+    prefetch: dict[int, list[Any]] = field(default_factory=dict)
 
 
 def _require(name: str, value: object, allowed: tuple[object, ...]) -> None:

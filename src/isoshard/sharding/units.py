@@ -78,20 +78,18 @@ def enclosing(
 ) -> dict[nn.Module, tuple[str, tuple[Unit, ...]]]:
     """Each module's name, and the units that are running whichever parent calls it."""
     found: dict[nn.Module, tuple[str, tuple[Unit, ...]]] = {}
-
-    def visit(name: str, module: nn.Module, around: tuple[Unit, ...]) -> None:
+    top: tuple[Unit, ...] = (outer,)
+    stack = [(name, root, top) for name, root in roots][::-1]
+    while stack:
+        name, module, around = stack.pop()
         if module in starts and starts[module] is not outer:
             around = (*around, starts[module])
         if module in found:
             name, before = found[module]
             if (around := common(before, around)) == before:
-                return
+                continue
         found[module] = name, around
-        for key, child in module.named_children():
-            visit(join(name, key), child, around)
-
-    for name, root in roots:
-        visit(name, root, (outer,))
+        stack += [(join(name, key), child, around) for key, child in module.named_children()][::-1]
     return found
 
 

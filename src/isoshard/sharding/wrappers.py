@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from isoshard.runtime import internals
-from isoshard.sharding import editing, rebuild
+from isoshard.sharding import batchnorm, editing, rebuild
 from isoshard.sharding.engine import CLAIM, Claim, Engine
 from isoshard.sharding.entry import Frame, run_method, run_unit
 
@@ -27,6 +27,8 @@ def attach(engine: Engine) -> None:
         vars(module)[CLAIM] = Claim(engine, unit, starts_unit, (engine.number, index), {})
         _override(module, "__deepcopy__", _deepcopy)
         _override(module, "__reduce_ex__", _refuse_pickle)
+        if type(module).forward is nn.SyncBatchNorm.forward:
+            _override(module, "forward", batchnorm.forward)
         if not starts_unit and next(module.parameters(), None) is None:
             continue
         run_as_unit(module, "forward")
