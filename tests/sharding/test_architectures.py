@@ -89,7 +89,7 @@ def lora():
 
 def checkpointed():
     model = llama()
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     return model
 
 

@@ -183,6 +183,9 @@ def test_frozen_and_unsynced_gradients_are_not_sent():
     with turns() as taken, isoshard.no_sync(model):
         backward(model, 0)
     assert count(taken, "reduce") == 0
+    with turns() as taken:
+        backward(model, 0)
+    assert count(taken, "reduce") == 3
 
 
 @pytest.mark.ranks(2)

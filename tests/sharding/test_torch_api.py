@@ -68,7 +68,9 @@ def replicated(api, rank):
 
 def mixed_precision(api, rank):
     policy = fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32, torch.float32)
-    model = wrap(api.fully_shard, mp_policy=policy)
+    model = build(Stack)
+    api.fully_shard(model.head, mp_policy=policy)
+    wrap(api.fully_shard, model, mp_policy=policy)
     loss = model(data(rank))
     loss.backward()
     return loss, gradients(model)

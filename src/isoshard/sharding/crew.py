@@ -33,7 +33,6 @@ class Round:
     over: bool = False  # this rank has nothing more to add
     models: set[int] = field(default_factory=set)  # those that its running backward pass reaches
     running: bool = False  # it is in a backward pass
-    nested: bool = False  # it got gradients inside a forward pass, whose end sends them
     ran: set[int] = field(default_factory=set)  # buckets that a forward pass may have used
     sent: set[int] = field(default_factory=set)
     skipped: set[int] = field(default_factory=set)
@@ -45,6 +44,7 @@ class Crew:
     def __init__(self, channel: Channel) -> None:
         self.round = Round()
         self.flushing = False  # send even what `no_sync` holds back
+        self.forward_made_gradients = False
         self.changed = False
         self.reached: list[Slot] = []  # slots whose `.grad` changed, for the user's hooks
         self.alive: list[Bucket] = []  # kept from the collector while peers may ask for them
@@ -107,8 +107,8 @@ class Crew:
         return [b.number for reference in asked if (engine := reference()) for b in engine.buckets]
 
     def leftover(self, direction: Direction) -> int | None:
-        if direction is Direction.FORWARD and not self.round.nested:
-            return None  # what was kept back goes with the gradients that are about to come
+        if direction is Direction.FORWARD and not self.forward_made_gradients:
+            return None  # what `no_sync` kept goes with the next backward pass
         for bucket in reversed(self.alive):
             waits = bucket.number in self.round.returned and self.round.in_block
             if (self._ready(bucket) and not waits) or self._owes_replicas(bucket):
@@ -122,7 +122,7 @@ class Crew:
         return [flag for b in self.alive if b.gradients.is_open for flag in b.gradients.used()]
 
     def publish(self, used: Sequence[bool]) -> None:
-        flags = iter(used)
+        flags, self.forward_made_gradients = iter(used), False
         with internals.without_overrides():
             for bucket in self.alive:
                 if bucket.gradients.is_open:

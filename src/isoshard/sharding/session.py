@@ -274,7 +274,7 @@ class Session:
         now.seen.add(slot)
         gradients.keep(slot, gradient)
         if self._closer is None:
-            now.nested = True
+            self.crew.forward_made_gradients = True
             return
         if expected:
             gradients.awaited.remove(slot)

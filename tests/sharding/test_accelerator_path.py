@@ -1,0 +1,126 @@
+"""What CPU ranks can show about accelerators: late transfers, host syncs, devices and scale."""
+
+import contextlib
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import isoshard
+from isoshard.runtime import internals
+from isoshard.sharding import layout
+from isoshard.transport import Channel
+from support.models import Routed, Stack, Tied, build
+from support.parity import assert_trains_alike
+
+
+class Late:
+    """A transfer that reads its input and writes its output only in `wait`, and poisons it first.
+
+    A backend runs a group's transfers in order, so waiting for one runs those before it.
+    """
+
+    def __init__(self, queue, run, output, source, *, group, async_op):
+        assert async_op
+        self.queue, self.source = queue.setdefault(group, []), source
+        self.run = partial(run, output, source, group=group)
+        self.before = source.view(torch.uint8).clone()
+        start = source.data_ptr() - output.data_ptr()
+        output.view(torch.uint8).fill_(255)
+        if 0 <= start < output.nbytes:  # in place
+            source.view(torch.uint8).copy_(self.before)
+        self.queue.append(self)
+
+    def wait(self):
+        while self in self.queue:
+            first = self.queue.pop(0)
+            assert first.source.view(torch.uint8).equal(first.before), "an input was reused early"
+            first.run()
+
+
+@pytest.fixture
+def late_transfers(monkeypatch):
+    queue = {}
+    for module, name in (
+        (internals, "all_gather"),
+        (internals, "reduce_scatter"),
+        (dist, "all_to_all_single"),
+    ):
+        monkeypatch.setattr(module, name, partial(Late, queue, getattr(module, name)))
+    monkeypatch.setattr("isoshard.transport.pool.SMALLEST_BYTES", 0)
+    monkeypatch.setattr(layout, "ALONE_BYTES", 64)
+    yield
+    assert queue and not any(queue.values())
+
+
+def skipping(model, item):
+    model(torch.ones(2, 7) * item, [index for index in range(3) if item >> index & 1]).backward()
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize(("stage", "replicate"), [(3, 1), (3, 2), (1, 2), (0, 1)])
+def test_every_transfer_is_waited_for_and_its_buffers_left_alone(
+    stage, replicate, exact, late_transfers
+):
+    mesh = isoshard.mesh(replicate=replicate)
+    options = {"stage": stage, "mesh": mesh, "bits": exact, "transport": "collective"}
+    assert_trains_alike(Tied, train={"items": 6}, **options)
+    assert_trains_alike(Routed, skipping, train={"items": 5}, **options)
+
+
+@contextlib.contextmanager
+def one_rank_of(world):
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world)
+    try:
+        with FakeTensorMode():
+            yield
+    finally:
+        dist.destroy_process_group()
+        internals.forget_meshes()
+
+
+def step(model, optimizer):
+    with isoshard.microbatches(model, range(2 * dist.get_world_size()), seed=0) as share:
+        for _ in share:
+            model(torch.ones(4, 7)).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.devices = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        operands = [
+            t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor) and t.ndim
+        ]
+        self.devices.append((func, {tensor.device.type for tensor in operands}))
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_step_reads_no_tensor_and_its_calls_do_not_grow_with_the_ranks():
+    """A fake tensor has no values, so a host sync raises."""
+    counts = []
+    for world in 16, 512, 4096:
+        with one_rank_of(world):
+            precision = isoshard.Precision(compute=torch.bfloat16, reduce=torch.float32)
+            options = {"transport": "collective", "bucket_bytes": 0, "precision": precision}
+            model = isoshard.shard(build(Stack), **options)
+            optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+            step(model, optimizer)
+            start = Channel.start_maximum
+            spy = mock.patch.object(Channel, "start_maximum", autospec=True, side_effect=start)
+            with Operations() as operations, spy as agree:
+                step(model, optimizer)
+            records = [call.args[1].nbytes for call in agree.call_args_list]
+            counts.append((len(operations.devices), records))
+    assert counts[0] == counts[1] == counts[2]

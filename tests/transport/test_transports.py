@@ -1,0 +1,96 @@
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from isoshard.transport import Channel, Pool, links, open_transport
+from isoshard.transport.p2p import PointToPoint
+from isoshard.transport.shared import Shared
+from support.models import Tied
+from support.parity import all_transports, assert_trains_alike
+
+CPU = torch.device("cpu")
+
+
+def values(rank, numel, dtype=torch.float32):
+    return (torch.arange(numel) % 7 + 10 * rank).to(dtype)
+
+
+@pytest.mark.ranks(1, 3)
+@all_transports
+def test_transfers_of_growing_size_may_be_awaited_in_any_order(transport, rank, world_size):
+    carrier, checks = open_transport(transport, range(world_size), CPU, "test"), []
+    for numel in 1, 5, 70_000, 3:
+        parts = [values(rank, numel), values(rank, 3, torch.bfloat16)]
+        wholes = [part.new_empty(len(part) * world_size) for part in parts]
+        expected = [
+            torch.cat([values(r, len(part), part.dtype) for r in range(world_size)])
+            for part in parts
+        ]
+        checks.append((carrier.gather(wholes, parts), wholes, expected))
+        total = values(rank, numel)
+        expected = sum(values(r, numel) for r in range(world_size))
+        checks.append((carrier.all_reduce(total), total, expected))
+        addends = []
+        handle = carrier.scatter(
+            [values(rank, numel * world_size)],
+            lambda found, addends=addends: addends.extend(term.clone() for term in found[0]),
+            ordered=True,
+            pool=Pool(),
+        )
+        expected = [
+            values(r, numel * world_size).chunk(world_size)[rank] for r in range(world_size)
+        ]
+        checks.append((handle, addends, expected))
+    for handle, found, expected in reversed(checks):
+        handle.wait()
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.ranks(2)
+def test_one_host_shares_memory_and_leaves_no_file_behind(rank, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    carrier = open_transport("auto", [0, 1], CPU, "test")
+    assert type(carrier) is Shared
+    descriptors = len(os.listdir("/proc/self/fd"))
+    memory = torch.empty(0, dtype=torch.uint8).set_(carrier.common_memory(2))
+    memory[rank] = 5 + rank
+    carrier.channel.maximum(np.zeros(1))
+    assert memory.tolist() == [5, 6]
+    assert len(os.listdir("/proc/self/fd")) == descriptors
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("reason", ["hosts", "path"])
+def test_ranks_that_cannot_link_agree_and_train_over_gloo(reason, rank, tmp_path, monkeypatch):
+    if reason == "hosts":
+        monkeypatch.setattr(links, "host_identity", lambda: ("host", rank))
+    elif rank == 1:
+        (folder := tmp_path / ("long" * 40)).mkdir()
+        monkeypatch.setattr("tempfile.tempdir", str(folder))
+    assert type(open_transport("auto", range(3), CPU, "test")) is PointToPoint
+    with pytest.raises(ValueError, match="transport='auto'"):
+        open_transport("shared", range(3), CPU, "test")
+    assert_trains_alike(Tied)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("size", [3, 5000])
+def test_the_channel_combines_records_started_ahead(size, rank):
+    channel = Channel.of(range(3))
+    first = channel.start_maximum(np.full(size, rank))
+    assert channel.maximum(np.array([-rank, rank * 2])).tolist() == [0, 4]
+    assert first().tolist() == [2] * size
+    assert channel.all_equal("same") and not channel.all_equal(rank // 2)
+
+
+def test_the_pool_reuses_only_what_nothing_refers_to():
+    pool = Pool()
+    view = pool.take(1 << 16, torch.float32, CPU)[5:]
+    address = view.untyped_storage().data_ptr()
+    other = pool.take(1 << 16, torch.float32, CPU)
+    assert other.data_ptr() != address
+    del view
+    assert pool.take(1 << 16, torch.float32, CPU).data_ptr() == address
