@@ -124,3 +124,31 @@ def test_a_step_reads_no_tensor_and_its_calls_do_not_grow_with_the_ranks():
             records = [call.args[1].nbytes for call in agree.call_args_list]
             counts.append((len(operations.devices), records))
     assert counts[0] == counts[1] == counts[2]
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("replicate", [1, 2])
+def test_tensors_stay_on_their_device(offload, replicate, monkeypatch):
+    device = torch.device("cuda", 0)
+    monkeypatch.setattr("isoshard.sharding.topology.init", lambda: device)
+    with one_rank_of(4):
+        with internals.real_tensors():
+            mesh = isoshard.mesh(replicate=replicate)["replicate", "shard"]
+        mesh._device_type = "cuda"
+        model = isoshard.shard(build(Stack), mesh=mesh, offload=offload, bucket_bytes=0)
+        optimizer, inside = torch.optim.AdamW(model.parameters()), []
+        model.head.register_forward_hook(lambda m, x, y: inside.append((m.weight.device, y.device)))
+        with Operations() as operations:
+            step(model, optimizer)
+        model(torch.ones(4, 7)).backward()
+        at_rest = [
+            tensor.to_local().device
+            for param in model.parameters()
+            for tensor in (param.detach(), param.grad, optimizer.state[param]["exp_avg"])
+        ]
+    assert set(inside) == {(device, device)}
+    assert set(at_rest) == {torch.device("cpu") if offload else device}
+    mixed = {func for func, devices in operations.devices if len(devices) > 1}
+    assert mixed <= ({torch.ops.aten.copy_.default} if offload else set())
+    sent = [devices for func, devices in operations.devices if func.namespace == "c10d"]
+    assert sent and all(devices == {"cuda"} for devices in sent)

@@ -130,10 +130,7 @@ class Session:
                 self.recover()
                 if self.block is None:  # weights can't change inside a block
                     self.renew()
-                # Below stage 3 only a block's first pass gathers, so it has its own schedule.
-                lasting = () if engine.stage.frees_weights else engine.buckets
-                self._last_forward = key, any(bucket.stamp == self._stamp for bucket in lasting)
-                self.differentiating = torch.is_grad_enabled()
+                self._last_forward, self.differentiating = key, torch.is_grad_enabled()
         if engine.number not in self._entered:
             engine.check()
             self._entered[engine.number] = engine
