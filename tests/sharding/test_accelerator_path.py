@@ -7,6 +7,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from support.models import Routed, Stack, Tied, build
+from support.parity import assert_trains_alike
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -16,8 +18,6 @@ import isoshard
 from isoshard.runtime import internals
 from isoshard.sharding import layout
 from isoshard.transport import Channel
-from support.models import Routed, Stack, Tied, build
-from support.parity import assert_trains_alike
 
 
 class Late:
@@ -126,29 +126,44 @@ def test_a_step_reads_no_tensor_and_its_calls_do_not_grow_with_the_ranks():
     assert counts[0] == counts[1] == counts[2]
 
 
-@pytest.mark.parametrize("offload", [False, True])
-@pytest.mark.parametrize("replicate", [1, 2])
-def test_tensors_stay_on_their_device(offload, replicate, monkeypatch):
-    device = torch.device("cuda", 0)
-    monkeypatch.setattr("isoshard.sharding.topology.init", lambda: device)
-    with one_rank_of(4):
+def placements(offload, replicate):
+    """Train on a made-up accelerator. It can't be unregistered, so this needs its own process."""
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend("chip")
+    torch.chip.get_rng_state = torch.chip.set_rng_state = torch.chip.manual_seed = lambda *_: None
+    torch.chip.device_count, torch.chip.set_device = lambda: 1, lambda _: None
+    dist.Backend.default_device_backend_map["chip"] = "fake"
+    dist.Backend.backend_capability["fake"].append("chip")
+    with one_rank_of(4), torch.autograd.set_multithreading_enabled(False):
         with internals.real_tensors():
-            mesh = isoshard.mesh(replicate=replicate)["replicate", "shard"]
-        mesh._device_type = "cuda"
+            mesh = isoshard.mesh(replicate=replicate)
         model = isoshard.shard(build(Stack), mesh=mesh, offload=offload, bucket_bytes=0)
-        optimizer, inside = torch.optim.AdamW(model.parameters()), []
-        model.head.register_forward_hook(lambda m, x, y: inside.append((m.weight.device, y.device)))
+        optimizer, inside = torch.optim.AdamW(model.parameters()), set()
+        model.head.register_forward_hook(lambda m, x, y: inside.update({m.weight.device, y.device}))
         with Operations() as operations:
             step(model, optimizer)
         model(torch.ones(4, 7)).backward()
-        at_rest = [
-            tensor.to_local().device
+        at_rest = {
+            tensor.to_local().device.type
             for param in model.parameters()
             for tensor in (param.detach(), param.grad, optimizer.state[param]["exp_avg"])
-        ]
-    assert set(inside) == {(device, device)}
-    assert set(at_rest) == {torch.device("cpu") if offload else device}
-    mixed = {func for func, devices in operations.devices if len(devices) > 1}
-    assert mixed <= ({torch.ops.aten.copy_.default} if offload else set())
-    sent = [devices for func, devices in operations.devices if func.namespace == "c10d"]
-    assert sent and all(devices == {"cuda"} for devices in sent)
+        }
+    return {
+        "computing": {device.type for device in inside},
+        "at rest": at_rest,
+        "sent": {
+            kind for op, kinds in operations.devices if op.namespace == "c10d" for kind in kinds
+        },
+        "mixing": {str(op) for op, kinds in operations.devices if len(kinds) > 1},
+    }
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("replicate", [1, 2])
+def test_tensors_stay_on_their_device(offload, replicate):
+    (found,) = isoshard.spawn(placements, 1, offload, replicate, process_group=False)
+    assert found == {
+        "computing": {"chip"},
+        "at rest": {"cpu" if offload else "chip"},
+        "sent": {"chip"},
+        "mixing": {"aten.copy_.default"} if offload else set(),
+    }

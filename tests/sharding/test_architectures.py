@@ -6,10 +6,10 @@ import peft
 import pytest
 import torch
 import transformers as hf
-
-import isoshard
 from support.models import build, data
 from support.parity import assert_same_weights, both_transports, sharded, train_both
+
+import isoshard
 
 SIZES = {
     "hidden_size": 16,

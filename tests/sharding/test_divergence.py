@@ -5,11 +5,6 @@ from functools import partial
 
 import pytest
 import torch
-from torch import nn
-from torch.utils.checkpoint import checkpoint
-
-import isoshard
-from isoshard.runtime.errors import MismatchError, PeerError
 from support.models import Block, Routed, Stack, build, data
 from support.parity import (
     assert_same_gradients,
@@ -19,6 +14,11 @@ from support.parity import (
     sharded,
     train_both,
 )
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import isoshard
+from isoshard.runtime.errors import MismatchError, PeerError
 
 pytestmark = both_transports
 

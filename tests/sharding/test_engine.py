@@ -7,15 +7,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard
-
-import isoshard
-from isoshard.runtime.errors import MismatchError
-from isoshard.sharding import layout
-from isoshard.sharding.slot import slot_of
-from isoshard.transport import Channel
 from support.models import Block, Stack, Tied, build, data
 from support.parity import (
     ADAMW,
@@ -30,6 +21,15 @@ from support.parity import (
     whole,
 )
 from support.traffic import count, turns
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard
+
+import isoshard
+from isoshard.runtime.errors import MismatchError
+from isoshard.sharding import layout
+from isoshard.sharding.slot import slot_of
+from isoshard.transport import Channel
 
 
 def mean_backward(plain, items, ranks):

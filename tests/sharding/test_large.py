@@ -5,11 +5,6 @@ from functools import partial
 
 import pytest
 import torch
-from torch import nn
-
-import isoshard
-from isoshard import Precision
-from isoshard.transport.collective import Collective
 from support.models import Block, Stack, Tied, build, data
 from support.parity import (
     ADAMW,
@@ -21,6 +16,11 @@ from support.parity import (
     train_both,
     whole,
 )
+from torch import nn
+
+import isoshard
+from isoshard import Precision
+from isoshard.transport.collective import Collective
 
 
 class Initialised(Tied):

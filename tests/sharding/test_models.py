@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from support.models import Block, Stack, build, data
+from support.parity import assert_trains_alike, backward, both_transports, sharded
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import isoshard
-from support.models import Block, Stack, build, data
-from support.parity import assert_trains_alike, backward, both_transports, sharded
 
 pytestmark = [pytest.mark.ranks(2), both_transports]
 

@@ -8,10 +8,6 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
-from torch.distributed.tensor import DTensor
-
-import isoshard
 from support.models import Block, Stack, Tied, build, data
 from support.parity import (
     assert_same_gradients,
@@ -23,6 +19,10 @@ from support.parity import (
     train_both,
     whole,
 )
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+import isoshard
 
 pytestmark = [pytest.mark.ranks(2), both_transports]
 

@@ -9,6 +9,9 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed.fsdp as fsdp
+from support.models import Stack, Tied, build, data
+from support.parity import ADAMW, SGD, assert_same_gradients, backward, both_transports, whole
+from support.traffic import count, turns
 from torch import nn
 from torch.distributed._composable.replicate_with_fsdp import replicate
 from torch.distributed.device_mesh import init_device_mesh
@@ -16,9 +19,6 @@ from torch.distributed.tensor import DTensor, Shard
 
 import isoshard
 from isoshard.transport.p2p import PointToPoint
-from support.models import Stack, Tied, build, data
-from support.parity import ADAMW, SGD, assert_same_gradients, backward, both_transports, whole
-from support.traffic import count, turns
 
 THEIRS = SimpleNamespace(
     fully_shard=fsdp.fully_shard, replicate=replicate, register=fsdp.register_fsdp_forward_method

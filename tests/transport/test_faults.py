@@ -6,12 +6,12 @@ import time
 
 import pytest
 import torch.distributed as dist
+from support.models import Stack
+from support.parity import backward, sharded
 
 import isoshard
 from isoshard.runtime.errors import PeerError
 from isoshard.transport import links
-from support.models import Stack
-from support.parity import backward, sharded
 
 
 def die(*_):

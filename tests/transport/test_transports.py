@@ -3,12 +3,12 @@ import os
 import numpy as np
 import pytest
 import torch
+from support.models import Tied
+from support.parity import all_transports, assert_trains_alike
 
 from isoshard.transport import Channel, Pool, links, open_transport
 from isoshard.transport.p2p import PointToPoint
 from isoshard.transport.shared import Shared
-from support.models import Tied
-from support.parity import all_transports, assert_trains_alike
 
 CPU = torch.device("cpu")
 

@@ -74,7 +74,9 @@ class Slot:
         self.hooks = internals.tensor_hooks(original)
         self.after_hooks = OrderedDict(enumerate(internals.accumulation_hooks(original), 1 << 40))
         # One dict for both forms, so that what users set on either stays.
-        self.attributes = {**vars(original), SLOT: weakref.ref(self), "_is_param": True}
+        own = vars(original.detach())  # a FakeTensor's, which describe the tensor itself
+        self.attributes = {key: value for key, value in vars(original).items() if key not in own}
+        self.attributes |= {SLOT: weakref.ref(self), "_is_param": True}
         self.pending: Tensor | None = None  # a whole gradient that has not been sent
         self.holds = 0
         self.param = None
