@@ -289,7 +289,7 @@ def test_an_optimizer_built_too_early_raises():
     model = build(Stack)
     optimizer = ADAMW(model.parameters())
     backward(isoshard.shard(model), 0)
-    with pytest.raises(RuntimeError, match="Build the optimizer.*after calling shard"):
+    with pytest.raises(RuntimeError, match=r"Build the optimizer.*after calling shard"):
         optimizer.step()
 
 

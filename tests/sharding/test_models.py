@@ -426,7 +426,7 @@ def test_torch_func_is_refused_with_a_way_out(transport):
             loss = model(data(item))
         loss.backward()
 
-    with pytest.raises(RuntimeError, match="isoshard.gathered"):
+    with pytest.raises(RuntimeError, match=r"isoshard\.gathered"):
         sharded(stack_of(Slope), transport=transport)(data(0))
     assert_trains_alike(stack_of(Slope), work, transport=transport)
     assert_trains_alike(stack_of(Slope), transport=transport, stage=2)

@@ -107,7 +107,7 @@ class ShardedModule(fsdp.FSDPModule):
             for bucket in engine.buckets:
                 engine.session.order(bucket)
         handle = UnshardHandle(engine)
-        return handle if async_op else handle.wait()  # type: ignore[func-returns-value]
+        return handle if async_op else handle.wait()
 
     def reshard(self) -> None:
         engine = _engine(self)
