@@ -56,7 +56,7 @@ def export(
             files = _divide(_layout(items, dtype), max_file_bytes)
             if ranks.index == 0:
                 claim.enter_context(folder.claimed(target))
-        weights = streaming.stream(ranks, "export", model, items, dtype)
+        weights = streaming.stream(ranks, "export", model, items, dtype, streaming.BUCKET_BYTES)
         failure, staging = None, target / f"{folder.new_prefix()}-export.tmp"
         if ranks.index == 0:
             try:

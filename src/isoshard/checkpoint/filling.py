@@ -127,8 +127,6 @@ class Filling:
         return value.read_whole() if isinstance(value, Source) else value
 
     def _check_fit(self, name: str, target: Tensor, source: Source | Tensor) -> None:
-        if nn.parameter.is_lazy(target):
-            raise ValueError(f"`{name}` belongs to a lazy module. Run one forward pass first.")
         shape = list(placement.global_shape(target))
         if shape != list(source.shape) and (name not in self._transient or is_spread(target)):
             raise CheckpointError(

@@ -155,7 +155,8 @@ def _load_pretrained(
             )
 
         def optional(name: str, value: Tensor) -> bool:
-            return huggingface.is_harmless(model, name, missing=True)
+            is_extra_state = id(value) not in contents.owned
+            return is_extra_state or huggingface.is_harmless(model, name, missing=True)
 
         filling = Filling(model, contents, found, str(path), strict=strict, optional=optional)
         spare = [name for name in spare if not huggingface.is_harmless(model, name, missing=False)]

@@ -23,6 +23,8 @@ class Contents:
     @staticmethod
     def of(model: nn.Module) -> "Contents":
         raw, rename = model.state_dict(keep_vars=True), Renamer(model)
+        if lazy := next((key for key, value in raw.items() if nn.parameter.is_lazy(value)), None):
+            raise ValueError(f"`{lazy}` belongs to a lazy module. Run one forward pass first.")
         keys = {rename(key): key for key in raw}
         if len(keys) < len(raw):  # without its wrappers the model would be ambiguous
             keys = {key: key for key in raw}

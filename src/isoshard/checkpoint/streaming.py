@@ -127,7 +127,7 @@ def stream(
     model: nn.Module,
     items: Sequence[Item],
     dtype: torch.dtype | None,
-    bucket_bytes: int = BUCKET_BYTES,
+    bucket_bytes: int,
 ) -> Iterator[tuple[str, Tensor]]:
     # One parameter for each group of ranks stands for all, when ranks meet between buckets.
     witnesses = list({_holders(param): param for param in model.parameters()}.values())

@@ -1,0 +1,217 @@
+"""Hugging Face folders in and out, against `from_pretrained`."""
+
+import json
+import warnings
+
+import pytest
+import safetensors.torch
+import torch
+from support.checkpoints import assert_equal, on_first, on_meta
+from support.models import Stack, build
+
+import isoshard
+from isoshard.checkpoint import CheckpointError, tensorfile
+
+TOKENS = torch.arange(24).view(2, 12) * 7 % 31
+SIZES = {
+    "vocab_size": 31,
+    "hidden_size": 16,
+    "intermediate_size": 22,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "initializer_range": 0.3,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+}
+OPTIONS = {
+    "llama": {"num_key_value_heads": 1, "tie_word_embeddings": True},
+    "mixtral": {"num_key_value_heads": 1, "num_local_experts": 11},
+    "gpt_neox": {},
+    "gpt2": {},
+}
+
+
+def make(kind="llama", seed=0, **changes):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(kind, **{**SIZES, **OPTIONS[kind], **changes})
+    return build(lambda: AutoModelForCausalLM.from_config(config), seed).eval()
+
+
+def from_pretrained(path):
+    from transformers import AutoModelForCausalLM
+
+    model, report = AutoModelForCausalLM.from_pretrained(path, output_loading_info=True)
+    assert not any(report.values())
+    return model
+
+
+def with_lora(model, seed=0, **options):
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(**{"r": 3, "target_modules": ["q_proj", "down_proj"], **options})
+    return build(lambda: get_peft_model(model, config), seed).eval()
+
+
+@torch.no_grad()
+def logits(model):
+    return model(TOKENS).logits
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", OPTIONS)
+def test_meta_then_shard_then_load_then_export(kind, tmp_path):
+    # GPT-2's published files come from the model without its head. Mixtral's have each expert
+    # apart, and GPT-NeoX's another name for the head.
+    saved = make(kind).base_model if kind == "gpt2" else make(kind)
+    on_first(lambda: saved.save_pretrained(tmp_path / "in", max_shard_size=9000))
+    assert (tmp_path / "in" / "model.safetensors.index.json").exists()
+    model = isoshard.shard(on_meta(lambda: make(kind)))
+    with warnings.catch_warnings(action="error"):
+        assert isoshard.load(tmp_path / "in", model) is None
+    expected = logits(from_pretrained(tmp_path / "in"))
+    torch.testing.assert_close(logits(model), expected)
+    assert_equal(logits(model), logits(make(kind)))
+    isoshard.export(tmp_path / "out", model, max_file_bytes=5000)
+    assert_equal(logits(from_pretrained(tmp_path / "out")), expected)
+
+
+@pytest.mark.ranks(2)
+def test_each_rank_reads_only_its_rows(tmp_path, monkeypatch):
+    on_first(lambda: make().save_pretrained(tmp_path))
+    model, read, read_into = isoshard.shard(on_meta(make)), [], tensorfile.read_into
+    monkeypatch.setattr(
+        tensorfile, "read_into", lambda f, b: (read.append(len(b)), read_into(f, b))
+    )
+    isoshard.load(tmp_path, model)
+    assert sum(read) == sum(param.to_local().nbytes for param in model.parameters())
+
+
+@pytest.mark.ranks(2)
+def test_the_rotary_table_of_a_meta_model_is_right_from_every_source(tmp_path, rank):
+    isoshard.save(tmp_path, make())
+    for fill in (
+        lambda model: isoshard.load(tmp_path, model),
+        lambda model: isoshard.load_full_state_dict(model, None if rank else make().state_dict()),
+    ):
+        for model in isoshard.shard(on_meta(make)), on_meta(make):
+            fill(model)
+            assert_equal(logits(model), logits(make()))
+
+
+@pytest.mark.ranks(2)
+def test_export_casts_replaces_earlier_weights_and_keeps_other_files(tmp_path):
+    model = isoshard.shard(make())
+    on_first((tmp_path / "tokenizer.json").touch)
+    isoshard.export(tmp_path, model)
+    isoshard.export(tmp_path, model, max_file_bytes=3000)
+    files = [safetensors.torch.load_file(path) for path in tmp_path.glob("*.safetensors")]
+    assert all(sum(tensor.nbytes for tensor in file.values()) <= 3000 for file in files)
+    assert sum(map(len, files)) == len(list(model.parameters()))
+    on_first(lambda: None)
+    isoshard.export(tmp_path, model, dtype=torch.bfloat16)
+    names = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == names
+    assert_equal(from_pretrained(tmp_path).state_dict(), make().bfloat16().state_dict())
+    assert model.config.dtype == torch.float32
+
+
+@pytest.mark.ranks(2)
+def test_lora_from_meta_to_an_adapter_checkpoint(tmp_path):
+    def start():
+        model = isoshard.shard(with_lora(on_meta(make), modules_to_save=["norm"]))
+        isoshard.load(tmp_path / "base", model)
+        return model
+
+    on_first(lambda: make().save_pretrained(tmp_path / "base"))
+    model = start()
+    assert_equal(logits(model), logits(make()))
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.5)
+    model(TOKENS, labels=TOKENS).loss.backward()
+    optimizer.step()
+    trained = isoshard.full_state_dict(model)
+    assert all(tensor.any() for name, tensor in trained.items() if "lora_B" in name)
+    isoshard.save(tmp_path / "adapter", model, optimizer, trainable_only=True)
+    saved = json.loads((tmp_path / "adapter" / "manifest.json").read_text())["models"]["model"]
+    assert all("lora_" in name or "modules_to_save" in name for name in saved["state"])
+    resumed = start()
+    isoshard.load(tmp_path / "adapter", resumed)
+    assert_equal(logits(resumed), logits(model))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("llama", {}),
+        ("llama", {"use_dora": True, "use_rslora": True}),
+        ("llama", {"target_modules": ["embed_tokens"]}),  # which parts it from the head
+        ("llama", {"modules_to_save": ["lm_head"]}),
+        ("gpt2", {"target_modules": ["c_attn"], "fan_in_fan_out": True}),
+    ],
+    ids=["plain", "dora", "embedding", "copied-head", "transposed"],
+)
+@pytest.mark.filterwarnings("ignore:.*tie")
+def test_merged_adapters_give_the_adapted_logits(kind, options, tmp_path):
+    model = with_lora(make(kind), **options)
+    for param in model.parameters():
+        param.data += 0.1 * torch.randn_like(param) * param.requires_grad
+    expected = logits(model)
+    assert not torch.allclose(expected, logits(make(kind)), atol=1e-2)
+    model = torch.compile(isoshard.shard(model), backend="eager")
+    before = isoshard.full_state_dict(model)
+    rollout = make(kind, 1, tie_word_embeddings=False)
+    rollout.load_state_dict(dict(isoshard.stream_weights(model, merge_lora=True)))
+    torch.testing.assert_close(logits(rollout), expected, atol=1e-4, rtol=1e-4)
+    isoshard.export(tmp_path, model)
+    assert_equal(logits(from_pretrained(tmp_path)), logits(rollout))
+    assert_equal(isoshard.full_state_dict(model), before)
+    unmerged = [name for name, _ in isoshard.stream_weights(model)]
+    assert {name for name in unmerged if "lora_" not in name} == set(rollout.state_dict())
+
+
+@pytest.mark.ranks(2)
+def test_a_folder_for_another_model(tmp_path, rank):
+    on_first(lambda: make().save_pretrained(tmp_path))
+    with pytest.raises(
+        CheckpointError, match=r"has shape \[32, 16\] in this model, and \[31, 16\]"
+    ):
+        isoshard.load(tmp_path, make(vocab_size=32))
+    with pytest.raises(CheckpointError, match="has none of this model's tensors"):
+        isoshard.load(tmp_path, Stack(), strict=False)
+    deeper = isoshard.shard(on_meta(lambda: make(num_hidden_layers=3)))
+    with pytest.raises(CheckpointError, match=r"lacks `model\.layers\.2\..*strict=False"):
+        isoshard.load(tmp_path, deeper)
+    assert all(param.is_meta for param in deeper.parameters())
+    isoshard.load(tmp_path, deeper, strict=False)
+    state = isoshard.full_state_dict(deeper)
+    assert_equal({name: state[name] for name in make().state_dict()}, make().state_dict())
+    assert 0.2 < state["model.layers.2.mlp.up_proj.weight"].std() < 0.4
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        isoshard.load(tmp_path, make(num_hidden_layers=1))
+    assert any("no use for `model.layers.1." in str(each.message) for each in caught) == (rank == 0)
+
+
+@pytest.mark.parametrize(
+    ("index", "message"),
+    [
+        ({"weight_map": {"weight": "../outside.safetensors"}}, "outside its folder"),
+        ({"weight_map": {"weight": "/outside.safetensors"}}, "outside its folder"),
+        ({"weight_map": {"weight": "gone.safetensors"}}, r"gone\.safetensors is missing"),
+        ({"weight_map": {"bias": "a.safetensors"}}, r"a\.safetensors is damaged: it lacks 'bias'"),
+        ({"weight_map": {"weight": "cut.safetensors"}}, r"cut\.safetensors is damaged"),
+        ({"weight_map": {"weight": "int.safetensors"}}, "Quantized weights"),
+        ({"weight_map": ["a.safetensors"]}, "no .weight_map"),
+        ([], "no .weight_map"),
+    ],
+)
+def test_a_bad_index_is_named(index, message, tmp_path):
+    folder, weights = tmp_path / "model", safetensors.torch.save({"weight": torch.ones(2, 2)})
+    folder.mkdir()
+    (tmp_path / "outside.safetensors").write_bytes(weights)
+    (folder / "a.safetensors").write_bytes(weights)
+    (folder / "cut.safetensors").write_bytes(weights[:-1])
+    safetensors.torch.save_file({"weight": torch.ones(2, 2).char()}, folder / "int.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(CheckpointError, match=message):
+        isoshard.load(folder, torch.nn.Linear(2, 2, bias=False))
