@@ -158,8 +158,8 @@ def test_a_full_disk_is_reported_on_every_rank(full, limit, file, blocking, tmp_
 
 @pytest.mark.ranks(2)
 def test_a_failed_export_leaves_the_earlier_one(tmp_path):
-    isoshard.export(tmp_path, isoshard.shard(build(Stack)))
-    model = isoshard.shard(build(Stack, 1))
+    isoshard.export(tmp_path, build(Stack))
+    model = isoshard.shard(build(Stack, 1), transport="p2p")  # shared memory is a file too
     with file_size_limit(2500), pytest.raises(OSError, match="File too large"):
         isoshard.export(tmp_path, model)
     isoshard.load(tmp_path, model)
@@ -198,8 +198,8 @@ DAMAGE = {
         "outside its folder",
     ),
     "renamed": (
-        lambda file, path: rewrite(path, lambda text: text.replace("model/stem.bias", "other")),
-        "is damaged: it lacks 'other'",
+        lambda file, path: rewrite(path, lambda text: text.replace("/exp_avg_sq", "/other")),
+        "is damaged: it lacks '.*other",
     ),
 }
 
@@ -255,7 +255,7 @@ def test_a_model_or_optimizer_that_does_not_fit_is_named_first(tmp_path):
         with pytest.raises(CheckpointError, match=message):
             isoshard.load(tmp_path, *arguments)
         assert_equal(arguments[0].state_dict(), before)
-    with pytest.warns(match="`model/stem.weight` and 1 more were not in the saved"):
+    with pytest.warns(match="did not have `model/stem.weight`, `model/stem.bias`, which"):
         isoshard.load(tmp_path, other, ADAMW([*other.head.parameters(), *other.stem.parameters()]))
 
 

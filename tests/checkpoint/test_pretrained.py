@@ -16,7 +16,7 @@ TOKENS = torch.arange(24).view(2, 12) * 7 % 31
 SIZES = {
     "vocab_size": 31,
     "hidden_size": 16,
-    "intermediate_size": 22,
+    "intermediate_size": 24,
     "num_hidden_layers": 2,
     "num_attention_heads": 2,
     "initializer_range": 0.3,
@@ -113,7 +113,7 @@ def test_export_casts_replaces_earlier_weights_and_keeps_other_files(tmp_path):
     names = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json"]
     assert sorted(path.name for path in tmp_path.iterdir()) == names
     assert_equal(from_pretrained(tmp_path).state_dict(), make().bfloat16().state_dict())
-    assert model.config.dtype == torch.float32
+    assert model.config.dtype == make().config.dtype
 
 
 @pytest.mark.ranks(2)
@@ -147,9 +147,10 @@ def test_lora_from_meta_to_an_adapter_checkpoint(tmp_path):
         ("llama", {"use_dora": True, "use_rslora": True}),
         ("llama", {"target_modules": ["embed_tokens"]}),  # which parts it from the head
         ("llama", {"modules_to_save": ["lm_head"]}),
+        ("mixtral", {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}),
         ("gpt2", {"target_modules": ["c_attn"], "fan_in_fan_out": True}),
     ],
-    ids=["plain", "dora", "embedding", "copied-head", "transposed"],
+    ids=["plain", "dora", "embedding", "copied-head", "experts", "transposed"],
 )
 @pytest.mark.filterwarnings("ignore:.*tie")
 def test_merged_adapters_give_the_adapted_logits(kind, options, tmp_path):

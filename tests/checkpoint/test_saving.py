@@ -230,9 +230,13 @@ def test_ignored_parameters_keep_each_ranks_values(tmp_path, rank):
         return isoshard.shard(model, ignore=[model.head], **options)
 
     model, other = make(rank), make(7)
-    isoshard.save(tmp_path, model)
-    isoshard.load(tmp_path, other)
+    optimizer, its_optimizer = SGD(model.parameters()), SGD(other.parameters())
+    if rank:  # as an expert that only this rank has used
+        optimizer.state[model.head.bias]["momentum_buffer"] = torch.ones(2)
+    isoshard.save(tmp_path, model, optimizer)
+    isoshard.load(tmp_path, other, its_optimizer)
     assert_equal(other.head.state_dict(), build(Stack, rank).head.state_dict())
+    assert_equal(its_optimizer.state_dict(), optimizer.state_dict())
     with pytest.warns(match="`head.weight`, `head.bias` differed between the 2 ranks"):
         isoshard.load(tmp_path, make(7, mesh=isoshard.mesh(replicate=2)["shard"]))
 

@@ -158,8 +158,10 @@ def test_a_consumer_that_stops_early_causes_no_hang(rank):
         isoshard.full_state_dict(model)
 
 
+@pytest.mark.ranks(1)
 def test_a_plain_model_needs_no_process_group(tmp_path):
-    model, other = build(Rich), on_meta(Rich)
+    torch.distributed.destroy_process_group()
+    model, other = build(Rich), build(Rich, 1)
     isoshard.export(tmp_path, model, max_file_bytes=300)
     isoshard.load(tmp_path, other)
     assert_equal(dict(isoshard.stream_weights(other)), tensors_of(model))

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from isoshard.runtime.errors import MismatchError, PeerError, name_ranks
+from isoshard.sharding.slot import slot_of
 from isoshard.sharding.together import together
 from isoshard.transport import Channel
 
@@ -20,6 +21,12 @@ T = TypeVar("T")
 
 class CheckpointError(RuntimeError):
     """Saved weights or state are damaged, or do not fit the model."""
+
+
+def listing(names: Iterable[str]) -> str:
+    names = list(names)
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(f"`{name}`" for name in names[:3]) + more
 
 
 class Ranks:
@@ -32,9 +39,10 @@ class Ranks:
 
     @staticmethod
     def meeting(call: str, models: Iterable[nn.Module]) -> "Ranks":
-        """Plain models are taken to be replicas on all ranks, as under DDP."""
-        params = (param for model in models for param in model.parameters())
-        return Ranks(together(call, params, plain_spans_world=True))
+        """Models that are not sharded are taken to have replicas on all ranks, as under DDP."""
+        params = [param for model in models for param in model.parameters()]
+        sharded = any(slot_of(param) for param in params)
+        return Ranks(together(call, params if sharded else (), plain_spans_world=True))
 
     def gather(self, value: T) -> list[T]:
         return self.channel.gather(value) if self.channel else [value]

@@ -6,12 +6,12 @@ import itertools
 import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from isoshard.checkpoint import background, folder, huggingface, streaming, tensorfile
 from isoshard.checkpoint.agreement import Ranks
@@ -19,7 +19,6 @@ from isoshard.checkpoint.arguments import StrPath, folder_at
 from isoshard.checkpoint.boxes import Shape
 from isoshard.checkpoint.huggingface import INDEX, SINGLE
 from isoshard.runtime import placement
-from isoshard.runtime.errors import MismatchError, PeerError
 
 Layout = dict[str, tuple[torch.dtype, Shape]]
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
@@ -56,21 +55,20 @@ def export(
             files = _divide(_layout(items, dtype), max_file_bytes)
             if ranks.index == 0:
                 claim.enter_context(folder.claimed(target))
-        weights = streaming.stream(ranks, "export", model, items, dtype, streaming.BUCKET_BYTES)
         failure, staging = None, target / f"{folder.new_prefix()}-export.tmp"
-        if ranks.index == 0:
-            try:
-                _write(staging, files, weights)
-            except (PeerError, MismatchError):
-                raise
-            except Exception as error:  # the others hear of it when they have sent the rest
-                failure = error
-        for _ in weights:
-            pass
+        writers = claim.enter_context(contextlib.closing(_writers(staging, files)))
+        weights = streaming.stream(ranks, "export", model, items, dtype, streaming.BUCKET_BYTES)
+        for name, tensor in weights:
+            if ranks.index == 0 and failure is None:
+                try:
+                    next(writers).write(name, tensor)
+                except Exception as error:  # the others hear of it when they have sent the rest
+                    failure = error
         with ranks.agreed(), claim:
             if failure is not None:
                 raise failure
             if ranks.index == 0:
+                next(writers, None)
                 _write_config(staging, model, dtype, still_tied)
                 _publish(staging, target)
 
@@ -117,12 +115,12 @@ def _divide(layout: Layout, limit: int) -> dict[str, Layout]:
     return {f"model-{i:05}-of-{len(files):05}.safetensors": f for i, f in enumerate(files, 1)}
 
 
-def _write(staging: Path, files: dict[str, Layout], weights: Iterator[tuple[str, Tensor]]) -> None:
+def _writers(staging: Path, files: dict[str, Layout]) -> Generator[tensorfile.Writer, None, None]:
+    """The writer of each tensor in turn. Running out finishes the files."""
     staging.mkdir()
     for file, layout in files.items():
         with tensorfile.Writer(staging / file, layout) as writer:
-            for name, tensor in itertools.islice(weights, len(layout)):
-                writer.write(name, tensor)
+            yield from itertools.repeat(writer, len(layout))
     if SINGLE not in files:
         total = sum(_nbytes(*entry) for layout in files.values() for entry in layout.values())
         homes = {name: file for file, layout in files.items() for name in layout}

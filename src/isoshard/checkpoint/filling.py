@@ -1,7 +1,7 @@
 """Putting values into a model: every check comes first, and then the changes."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
 from isoshard.checkpoint import adapters
-from isoshard.checkpoint.agreement import CheckpointError, Ranks
-from isoshard.checkpoint.names import Contents, Renamer
+from isoshard.checkpoint.agreement import CheckpointError, Ranks, listing
+from isoshard.checkpoint.names import Contents
 from isoshard.checkpoint.pieces import is_spread, local_values, pieces_of
 from isoshard.checkpoint.stored import Source
 from isoshard.runtime import internals, placement
@@ -55,7 +55,9 @@ class Filling:
                 self._check_fit(name, target, value)
                 self.twins.append((earlier, name, target, value))
         lacking = {n: t for n, t in targets.items() if n not in found and id(t) not in first}
-        self.blank = [name for name, t in lacking.items() if isinstance(t, Tensor) and t.is_meta]
+        filled = {id(targets[name]) for name in (*self.sources, *self._others)}
+        tensors = [*model.named_parameters(), *model.named_buffers()]
+        self.blank = {key: t for key, t in tensors if t.is_meta and id(t) not in filled}
         new = adapters.adapter_names(model)
         missing = [
             name
@@ -80,11 +82,9 @@ class Filling:
 
     def allocate(self, ranks: Ranks) -> None:
         """Leave `meta`, and initialize what there are no values for. Collective."""
-        model, rename = self._model, Renamer(self._model)
-        blank = set().union(*ranks.gather(set(self.blank)))
-        tensors = [*model.named_parameters(), *model.named_buffers()]
-        empty = {key for key, _ in tensors if rename(key) in blank}
-        if any(tensor.is_meta for _, tensor in tensors):
+        model = self._model
+        empty = set().union(*ranks.gather(set(self.blank)))
+        if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
             rebuild.allocate(model)
         missed = []
         if empty:
@@ -99,7 +99,7 @@ class Filling:
         with ranks.agreed():
             if missed:
                 raise CheckpointError(
-                    f"In {self._origin} there is no {listing(map(rename, missed))}, which the "
+                    f"In {self._origin} there is no {listing(missed)}, which the "
                     "model has on the meta device and does not initialize. Give the module a "
                     "`reset_parameters` method that fills it, or build it on a real device."
                 )
@@ -161,12 +161,6 @@ def fill(ranks: Ranks, fillings: Collection[Filling]) -> None:
     with ranks.agreed():
         for filling in fillings:
             filling.write()
-
-
-def listing(names: Iterable[str]) -> str:
-    names = list(names)
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return ", ".join(f"`{name}`" for name in names[:3]) + more
 
 
 def _converts(*dtypes: torch.dtype) -> bool:

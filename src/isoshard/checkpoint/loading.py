@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from isoshard.checkpoint import background, huggingface, manifest, optimizers, values
-from isoshard.checkpoint.agreement import CheckpointError, Ranks
+from isoshard.checkpoint.agreement import CheckpointError, Ranks, listing
 from isoshard.checkpoint.arguments import (
     Models,
     Optimizers,
@@ -20,7 +20,7 @@ from isoshard.checkpoint.arguments import (
     folder_at,
     parameter_names,
 )
-from isoshard.checkpoint.filling import Filling, fill, listing
+from isoshard.checkpoint.filling import Filling, fill
 from isoshard.checkpoint.names import Contents
 from isoshard.checkpoint.reader import ABSENT, Reader
 
@@ -129,7 +129,7 @@ def _plan(reader: Reader, label: str, model: nn.Module, strict: bool) -> Filling
         return saved["trainable_only"] and frozen
 
     filling = Filling(model, contents, found, str(reader.folder), strict=strict, optional=left_out)
-    if base := [name for name in filling.blank if left_out(name, contents.state.get(name))]:
+    if base := [name for name, value in filling.blank.items() if left_out(name, value)]:
         raise CheckpointError(
             f"{reader.folder} holds only trainable parameters, and {listing(base)} are still on "
             "the meta device. Load the base model's weights first."

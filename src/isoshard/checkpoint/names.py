@@ -1,5 +1,6 @@
 """A model's state, under the names that it has without DDP, torch.compile or peft around it."""
 
+import itertools
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -26,8 +27,11 @@ class Contents:
         if lazy := next((key for key, value in raw.items() if nn.parameter.is_lazy(value)), None):
             raise ValueError(f"`{lazy}` belongs to a lazy module. Run one forward pass first.")
         keys = {rename(key): key for key in raw}
-        if len(keys) < len(raw):  # without its wrappers the model would be ambiguous
-            keys = {key: key for key in raw}
+        if clash := next((key for key in raw if keys[rename(key)] != key), None):
+            raise ValueError(
+                f"`{clash}` and `{keys[rename(clash)]}` have one name without the model's "
+                "wrappers. Rename one of their modules."
+            )
         state = {name: at_rest(raw[key]) for name, key in keys.items()}
         buffers = dict(model.named_buffers(remove_duplicate=False))
         listed = set(map(id, state.values()))
@@ -46,19 +50,32 @@ class Renamer:
     """Drops wrappers' levels from a dotted name."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._dropped = {
-            ".".join(part for part in (*path.split("."), child) if part and part not in _WRAPPED)
+        modules = {
+            ".".join(part for part in path.split(".") if part not in _WRAPPED): module
             for path, module in model.named_modules(remove_duplicate=False)
+        }
+        self._dropped = {
+            f"{path}.{child}".lstrip(".")
+            for path, module in modules.items()
             for child in _wrapped_children(module)
         }
+        # Where adapted layers nest, these levels are all that tells their adapters apart.
+        self._inner_adapters = tuple(
+            f"{path}.{child}."
+            for path, module in modules.items()
+            if path.endswith("base_layer") and is_adapted(module)
+            for child, _ in module.named_children()
+            if child != "base_layer"
+        )
 
     def __call__(self, name: str) -> str:
-        kept, path = [], ""
-        for part in name.split("."):
-            if part not in _WRAPPED:  # a state dict may have lost these already
-                path = f"{path}.{part}" if path else part
-                kept += [part] * (path not in self._dropped)
-        return ".".join(kept)
+        parts = [part for part in name.split(".") if part not in _WRAPPED]
+        needed = "base_layer" if ".".join(parts).startswith(self._inner_adapters) else None
+        paths = itertools.accumulate(parts, "{}.{}".format)
+        levels = zip(parts, paths, strict=True)
+        return ".".join(
+            part for part, path in levels if path not in self._dropped or part == needed
+        )
 
 
 def is_peft(module: nn.Module, home: str, name: str) -> bool:

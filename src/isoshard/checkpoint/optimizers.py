@@ -1,31 +1,29 @@
 """An optimizer's state and hyperparameters, keyed by the names of its parameters."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from isoshard.checkpoint import values
-from isoshard.checkpoint.agreement import CheckpointError
+from isoshard.checkpoint.agreement import CheckpointError, listing
+from isoshard.checkpoint.reader import ABSENT, Reader
+from isoshard.checkpoint.snapshot import Snapshot
 from isoshard.checkpoint.stored import Source
 from isoshard.checkpoint.values import Json
 from isoshard.optim.state import Held, held_state, restore_state
 from isoshard.runtime import placement
-
-if TYPE_CHECKING:
-    from isoshard.checkpoint.reader import Reader
-    from isoshard.checkpoint.snapshot import Snapshot
 
 Names = Mapping[Tensor, list[str]]
 # What belongs to the run and not to its state: the parameters, and the choice of kernels.
 _NOT_SAVED = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
 
 
-def capture(label: str, optimizer: Optimizer, names: Names, snapshot: "Snapshot") -> Json:
+def capture(label: str, optimizer: Optimizer, names: Names, snapshot: Snapshot) -> Json:
     """This rank's report."""
     groups = []
     for index, group in enumerate(optimizer.param_groups):
@@ -52,7 +50,8 @@ def capture(label: str, optimizer: Optimizer, names: Names, snapshot: "Snapshot"
     return {"class": _class_name(optimizer), "groups": groups, "state": state}
 
 
-def merge(reports: Sequence[Json]) -> Json:
+def merge(reports: Sequence[Json], apart: Collection[str]) -> Json:
+    """All ranks' reports as one. The parameters named `apart` differ between ranks."""
     groups = [
         {
             "params": list(dict.fromkeys(name for group in same for name in group["params"])),
@@ -65,13 +64,13 @@ def merge(reports: Sequence[Json]) -> Json:
         state[name] = entries = values.merge([r["state"].get(name, {}) for r in reports])
         for key, node in entries.items():
             nodes = list((values.by_rank(node) or {}).values())
-            if len(set(map(repr, nodes))) == 1:  # from its owners alone
+            if len(set(map(repr, nodes))) == 1 and name not in apart:  # from its owners alone
                 entries[key] = nodes[0]
     return {"class": reports[0]["class"], "groups": groups, "state": state}
 
 
 def prepare(
-    label: str, optimizer: Optimizer, saved: Json, names: Names, reader: "Reader"
+    label: str, optimizer: Optimizer, saved: Json, names: Names, reader: Reader
 ) -> Callable[[], None]:
     """Check that `saved` fits, and return the function that restores it."""
     if saved["class"] != _class_name(optimizer):
@@ -86,8 +85,11 @@ def prepare(
                 new.append(aliases[0])
                 continue
             found[homes[name]] = name
-            if entries := saved["state"].get(name):
-                state[param] = {k: _entry(n, param, name, reader) for k, n in entries.items()}
+            state[param] = {
+                key: _entry(node, param, name, reader)
+                for key, node in saved["state"].get(name, {}).items()
+                if reader.mine(node) is not ABSENT
+            }
         if not group["params"] and index < len(saved["groups"]):
             found[index] = ""
         options.append(_options(label, saved["groups"], found, reader))
@@ -98,8 +100,7 @@ def prepare(
         )
     if new:
         warnings.warn(
-            f"`{new[0]}` and {len(new) - 1} more were not in the saved `{label}`, and start "
-            "without state.",
+            f"The saved `{label}` did not have {listing(new)}, which start without state.",
             stacklevel=4,
         )
 
@@ -109,6 +110,7 @@ def prepare(
                 if isinstance(old := group.get(key), Tensor) and isinstance(value, Tensor):
                     value = value.to(old.device)
                 group[key] = value
+        restore_state(optimizer, {})  # frees the old state before the new is read
         restore_state(optimizer, state)
 
     return restore
@@ -134,18 +136,18 @@ class _Stored:
         return self.source.read_whole()
 
 
-def _entry(node: Json, param: Tensor, name: str, reader: "Reader") -> Any:
+def _entry(node: Json, param: Tensor, name: str, reader: Reader) -> Any:
     if values.by_rank(node) and not reader.same_ranks and placement.split_of(param):
         raise CheckpointError(
             f"The optimizer's state for `{name}` differed between ranks, and can't be cut anew. "
             "Load it on the layout that saved it, or train with isoshard.ShardedOptimizer."
         )
-    node = reader.mine(node, or_first=True)
+    node = reader.mine(node)
     tensor = values.tensor_id(node)
     return reader.decode(node) if tensor is None else _Stored(reader.source(tensor), param)
 
 
-def _options(label: str, groups: Json, found: dict[int, str], reader: "Reader") -> dict[str, Any]:
+def _options(label: str, groups: Json, found: dict[int, str], reader: Reader) -> dict[str, Any]:
     first, *others = [groups[index]["options"] for index in found] or [{}]
     if any(other != first for other in others):
         listed = " and ".join(f"`{name}`" for name in found.values())
@@ -153,8 +155,8 @@ def _options(label: str, groups: Json, found: dict[int, str], reader: "Reader") 
             f"{listed} are in one group of `{label}`, but were saved with different "
             "hyperparameters. Build the groups as the saved run did."
         )
-    kept = {key: node for key, node in first.items() if key not in _NOT_SAVED}
-    return {key: reader.decode(reader.mine(node, or_first=True)) for key, node in kept.items()}
+    mine = {key: reader.mine(node) for key, node in first.items() if key not in _NOT_SAVED}
+    return {key: reader.decode(node) for key, node in mine.items() if node is not ABSENT}
 
 
 def _check_kind(label: str, optimizer: Optimizer, saved: Json) -> None:

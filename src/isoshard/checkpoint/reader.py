@@ -34,14 +34,13 @@ class Reader:
         for name, file in self.content["files"].items():
             self._check_size(self._paths[name], file["bytes"])
 
-    def mine(self, node: Json, *, or_first: bool = False) -> Json:
+    def mine(self, node: Json) -> Json:
         """This rank's node or ABSENT; or the first rank's, on another number of ranks."""
         if (nodes := values.by_rank(node)) is None:
             return node
-        first = next(iter(nodes.values()))
         if not self.same_ranks:
-            return first
-        return nodes.get(str(self._ranks.index), first if or_first else ABSENT)
+            return nodes[min(nodes, key=lambda rank: (len(rank), rank))]
+        return nodes.get(str(self._ranks.index), ABSENT)
 
     def source(self, name: str) -> Source:
         if name not in self._sources:

@@ -1,8 +1,9 @@
 """`save`: capture, plan, write, commit."""
 
 import contextlib
+import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -107,7 +108,7 @@ def save(
             *ranks.gather((report, snapshot.offers, folder.new_prefix())), strict=True
         )
         tensors, files = _plan(offers, snapshot, prefix, ranks.index)
-        content = {**_merge(reports), "tensors": tensors} if ranks.index == 0 else {}
+        content = functools.partial(_merge, reports, tensors)
         if blocking:
             _write(ranks, target, prefix, files, content, claim)
             return None
@@ -152,24 +153,24 @@ def _plan(offers: Sequence[Any], snapshot: Snapshot, prefix: str, me: int) -> tu
     return table, files
 
 
-def _merge(reports: Sequence[Json]) -> Json:
+def _merge(reports: Sequence[Json], tensors: Json) -> Json:
     first, extras = reports[0], [report["extra"] for report in reports]
     keyed = all(
         isinstance(node, dict) and "dict" in node and all(type(k) is str for k, _ in node["dict"])
         for node in extras
     )
     tables = [dict(node["dict"]) if keyed else {"": node} for node in extras]
+    states = {k: values.merge([report["models"][k] for report in reports]) for k in first["models"]}
+    apart = {f"{k}/{name}" for k in states for name in states[k] if values.by_rank(states[k][name])}
     return {
         "ranks": len(reports),
+        "tensors": tensors,
         "models": {
-            label: {
-                "trainable_only": first["trainable_only"],
-                "state": values.merge([report["models"][label] for report in reports]),
-            }
-            for label in first["models"]
+            label: {"trainable_only": first["trainable_only"], "state": state}
+            for label, state in states.items()
         },
         "optimizers": {
-            label: optimizers.merge([report["optimizers"][label] for report in reports])
+            label: optimizers.merge([report["optimizers"][label] for report in reports], apart)
             for label in first["optimizers"]
         },
         "extra": {"keyed": keyed, "values": values.merge(tables)},
@@ -181,7 +182,7 @@ def _write(
     target: Path,
     prefix: str,
     files: Files,
-    content: Json,
+    content: Callable[[], Json],
     claim: contextlib.ExitStack,
 ) -> None:
     with claim:
@@ -192,7 +193,7 @@ def _write(
         written = {name: file for each in ranks.gather(mine) for name, file in each.items()}
         with ranks.agreed(), claim:
             if ranks.index == 0:
-                text = manifest.render({**content, "files": written})
+                text = manifest.render({**content(), "files": written})
                 sizes = {name: file["bytes"] for name, file in written.items()}
                 folder.commit(target, prefix, sizes, text)
 
