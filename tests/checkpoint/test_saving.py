@@ -3,6 +3,7 @@
 import json
 import random
 import threading
+import weakref
 from collections import Counter
 from functools import partial
 
@@ -20,14 +21,15 @@ from support.checkpoints import (
     split_by_hand,
     train,
 )
-from support.models import Stack, build, data
+from support.models import Stack, Tied, build, data
 from support.parity import ADAMW, SGD
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import isoshard
-from isoshard.checkpoint import CheckpointError, PerRank, tensorfile
+from isoshard.checkpoint import CheckpointError, PerRank, streaming, tensorfile
 from isoshard.runtime import placement
 
 
@@ -96,6 +98,81 @@ def test_any_mesh_and_stage_to_any_other(saved, loaded, tmp_path, monkeypatch):
     assert_equal(second.state_dict(), first.state_dict())
     assert_equal(its_optimizer.state_dict(), optimizer.state_dict())
     assert second.head.weight is second.embed.weight
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adafactor])
+def test_a_sharded_optimizer_resumes_on_another_mesh_and_as_a_plain_one(kind, tmp_path):
+    def make(seed, **options):
+        model = isoshard.shard(build(Tied, seed), exact=True, **options)
+        return model, isoshard.ShardedOptimizer(model.parameters(), kind, lr=0.01)
+
+    first, second = make(0), make(1, mesh=isoshard.mesh(replicate=2), stage=1)
+    train(*first, range(2))
+    isoshard.save(tmp_path, *first)
+    plain = build(Tied, 2)
+    runs = [second, (plain, kind(plain.parameters()))]
+    for run in runs:
+        isoshard.load(tmp_path, *run)
+    for run in first, *runs:
+        train(*run, range(2, 4))
+        assert_equal(run[0].state_dict(), first[0].state_dict())
+
+
+@pytest.mark.ranks(2)
+def test_zero_under_ddp_is_saved_without_consolidating(tmp_path, rank):
+    def make(seed):
+        model = DistributedDataParallel(build(Stack, seed))
+        return model, isoshard.ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+
+    def step(model, optimizer):
+        model(data(rank)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    first, second, plain = make(0), make(1), build(Stack, 2)
+    step(*first)
+    isoshard.save(tmp_path, *first)
+    isoshard.load(tmp_path, *second)
+    isoshard.load(tmp_path, plain, stock := torch.optim.Adam(plain.parameters()))
+    first[1].consolidate_state_dict(to=0)
+    if rank == 0:
+        assert_equal(stock.state_dict()["state"], first[1].state_dict()["state"])
+    step(*first)
+    step(*second)
+    assert_equal(second[0].state_dict(), first[0].state_dict())
+
+
+@pytest.mark.ranks(2)
+def test_memory_beyond_a_ranks_share(tmp_path, monkeypatch):
+    class Watch(TorchDispatchMode):
+        """The most bytes that tensors made inside the block hold at once."""
+
+        def __init__(self):
+            super().__init__()
+            self.made, self.peak = weakref.WeakSet(), 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if type(result) is torch.Tensor and func._schema.returns[0].alias_info is None:
+                self.made.add(result.untyped_storage())
+                self.peak = max(self.peak, sum(storage.nbytes() for storage in self.made))
+            return result
+
+    def peak(call, *args):
+        with Watch() as watch:
+            call(tmp_path, *args)
+        return watch.peak
+
+    monkeypatch.setattr(streaming, "BUCKET_BYTES", 0)
+    model = isoshard.shard(nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(12))))
+    optimizer, unit = SGD(model.parameters()), 256 * 256 * 4
+    model(torch.ones(256)).sum().backward()
+    optimizer.step()
+    assert peak(isoshard.save, model, optimizer) < unit / 2
+    assert peak(isoshard.load, model) < unit / 2
+    assert 6 * unit <= peak(isoshard.load, model, optimizer) <= 7 * unit
+    assert unit <= peak(isoshard.export, model) < 4 * unit
 
 
 def fused(seed):

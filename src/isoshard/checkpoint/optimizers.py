@@ -171,8 +171,8 @@ def _check_kind(label: str, optimizer: Optimizer, saved: Json) -> None:
 
 
 def _class_name(optimizer: Optimizer) -> str:
-    inner = getattr(optimizer, "optimizer_class", None)
-    return getattr(inner, "__name__", type(optimizer).__name__)
+    """A sharding wrapper goes by the optimizer that it runs."""
+    return type(getattr(optimizer, "optim", optimizer)).__name__
 
 
 def _names_of(param: Tensor, names: Names, label: str) -> list[str]:
