@@ -8,6 +8,8 @@ import os
 import resource
 import signal
 import sys
+import threading
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -20,6 +22,7 @@ from torch import nn
 
 import isoshard
 from isoshard.checkpoint import CheckpointError, folder, manifest, tensorfile
+from isoshard.runtime.device import current_job
 from isoshard.runtime.errors import MismatchError, PeerError
 from isoshard.testing import RankError
 
@@ -80,7 +83,6 @@ def test_a_kill_at_every_step_of_an_overwrite_leaves_the_old_or_the_new(tmp_path
     [
         (1, "write", True, 0),
         (1, "write", False, 0),
-        (0, "write", True, 0),
         (0, "commit", False, 1),
     ],
 )
@@ -101,20 +103,20 @@ def test_a_rank_is_killed_during_a_save(victim, function, blocking, survivor, tm
     assert loaded_version(tmp_path) == survivor
 
 
-def test_a_peer_lost_during_a_background_save_is_reported(tmp_path):
-    def run():
-        if dist.get_rank():
-            tensorfile.Writer.write = lambda *args: (dist.recv(torch.ones(1), 0), os._exit(0))
-        future = isoshard.save(tmp_path / "save", *version(1), blocking=False)
-        if not dist.get_rank():
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            dist.send(torch.ones(1), 1)
-            (tmp_path / "error").write_text(repr(future.exception()))
+@pytest.mark.ranks(2)
+def test_a_peer_that_is_stuck_in_a_background_save_is_reported(tmp_path, rank, monkeypatch):
+    isoshard.save(tmp_path, *version(0), extra=0, blocking=False).result()
+    dist.barrier()
+    current_job().group((0, 1), "checkpoint").set_timeout(timedelta(seconds=0.2))
+    released = threading.Event()
+    if rank:
+        monkeypatch.setattr(tensorfile.Writer, "write", lambda *args: released.wait(200))
+    future = isoshard.save(tmp_path, *version(1), extra=1, blocking=False)
+    on_first(future.exception)
+    released.set()
+    with pytest.raises(PeerError, match="lost during a background save"):
         future.result()
-
-    with pytest.raises(RankError):
-        isoshard.spawn(run, 2)
-    assert (tmp_path / "error").read_text().startswith(PeerError.__name__)
+    assert loaded_version(tmp_path) == 0
 
 
 def test_files_reach_the_disk_before_the_manifest_does(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 from support.checkpoints import assert_equal, on_first, on_meta
 from support.models import Stack, build
+from support.parity import SGD
 
 import isoshard
 from isoshard.checkpoint import CheckpointError, tensorfile
@@ -74,6 +75,33 @@ def test_meta_then_shard_then_load_then_export(kind, tmp_path):
     assert_equal(logits(model), logits(make(kind)))
     isoshard.export(tmp_path / "out", model, max_file_bytes=5000)
     assert_equal(logits(from_pretrained(tmp_path / "out")), expected)
+
+
+@pytest.mark.ranks(4)
+def test_tensor_parallel_models_load_resume_and_export(tmp_path):
+    def blank():
+        return on_meta(lambda: make(num_attention_heads=4, num_key_value_heads=4))
+
+    def step(model, optimizer):
+        model(TOKENS, labels=TOKENS).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    plain = make(num_attention_heads=4, num_key_value_heads=4)
+    on_first(lambda: plain.save_pretrained(tmp_path / "base"))
+    first = isoshard.shard(isoshard.tensor_parallel(blank(), mesh=isoshard.mesh(tensor=2)))
+    second = isoshard.tensor_parallel(blank())
+    runs = [(model, SGD(model.parameters())) for model in (first, second, plain)]
+    isoshard.load(tmp_path / "base", first)
+    step(*runs[0])
+    isoshard.save(tmp_path / "run", *runs[0])
+    isoshard.load(tmp_path / "run", *runs[1])
+    for run in runs[1], runs[2], runs[2]:
+        step(*run)
+    isoshard.export(tmp_path / "out", second)
+    exported = from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(exported.state_dict(), plain.state_dict())
+    assert exported.config.num_attention_heads == 4
 
 
 @pytest.mark.ranks(2)
