@@ -13,7 +13,6 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
-import torch
 import torch.distributed as dist
 from support.checkpoints import assert_equal, copy_of_state, on_first, on_meta, train
 from support.models import Stack, build
