@@ -1,0 +1,116 @@
+"""`isoshard check`: whether a script trains on several ranks as it does in one process."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from isoshard.cli import display, launch
+
+_STATUS = {"equal": 0, "different": 1, "inconclusive": 2}
+_HEADLINES = {"EQUAL": "bold green", "DIFFERENT": "bold red", "COULD NOT TELL": "bold yellow"}
+
+
+def check(
+    script: Annotated[
+        Path, typer.Argument(exists=True, dir_okay=False, help="A script written for torchrun.")
+    ],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(help="The script's own arguments, after `--`.")
+    ] = None,
+    ranks: Annotated[str, typer.Option(help="Rank counts, such as 2,4.")] = "2",
+    steps: Annotated[int, typer.Option(help="Optimizer steps to compare.")] = 3,
+    reference: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True,
+            dir_okay=False,
+            help="A plain one-process script. It gets the same arguments.",
+            show_default="the script on one rank",
+        ),
+    ] = None,
+    rtol: Annotated[
+        float, typer.Option(help="The relative error to allow whatever the rounding noise.")
+    ] = 0.0,
+    timeout: Annotated[float, typer.Option(help="Seconds after which a run counts as hung.")] = 300,
+    device: Annotated[
+        str | None,
+        typer.Option(help="A device type.", show_default="accelerators if there are enough"),
+    ] = None,
+    json_file: Annotated[
+        Path | None, typer.Option("--json", dir_okay=False, help="Write every figure here.")
+    ] = None,
+    html_file: Annotated[
+        Path | None, typer.Option("--html", dir_okay=False, help="Write the report as a page here.")
+    ] = None,
+) -> None:
+    """Tell whether a training script computes the same on several ranks as in one process.
+
+    The exit status is 0 if it does, 1 if it does not, and 2 if the check could not tell.
+    """
+    # Mistakes are usage errors, since those exit with 2, and 1 would mean "different".
+    if launch.launched_ranks():
+        raise typer.BadParameter("check starts its own ranks. Run it without torchrun.")
+    counts = _counts(ranks)
+    for option, path in (("--json", json_file), ("--html", html_file)):
+        _check_output(option, path, [script, reference])
+
+    from isoshard import parity
+    from isoshard.parity.runs import Script
+
+    passed = tuple(arguments or ())
+    errors = Console(stderr=True)
+    try:
+        with errors.status("Starting") as status:
+            report = parity.check(
+                Script(str(script), passed),
+                ranks=counts,
+                steps=steps,
+                reference=reference and Script(str(reference), passed),
+                rtol=rtol,
+                timeout=timeout,
+                device=device,
+                progress=lambda what: status.update(f"Running {what}"),
+            )
+        _show(str(report))
+        for path, render in ((json_file, report.to_json), (html_file, report.to_html)):
+            if path:
+                path.write_text(render(), encoding="utf-8")
+    except (ValueError, OSError) as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(_STATUS["inconclusive"]) from None
+    except Exception:
+        errors.print_exception()
+        raise typer.Exit(_STATUS["inconclusive"]) from None
+    raise typer.Exit(_STATUS[report.verdict])
+
+
+def _counts(ranks: str) -> list[int]:
+    try:
+        return [int(count) for count in ranks.split(",")]
+    except ValueError:
+        message = f"{ranks!r} is not a list of rank counts, such as 2,4."
+        raise typer.BadParameter(message, param_hint="--ranks") from None
+
+
+def _check_output(option: str, path: Path | None, scripts: list[Path | None]) -> None:
+    """Refuse before the runs, not after them."""
+    if path is None:
+        return
+    if path.exists() and any(script and path.samefile(script) for script in scripts):
+        raise typer.BadParameter(f"That would overwrite the script {path}.", param_hint=option)
+    try:
+        path.touch()
+    except OSError as error:
+        message = f"Can't write {path}: {error.strerror}."
+        raise typer.BadParameter(message, param_hint=option) from None
+
+
+def _show(report: str) -> None:
+    text = Text(report)
+    for word, style in _HEADLINES.items():
+        text.highlight_regex(rf"(?m)^{word} on \d+ rank.*", style)
+    text.highlight_regex(r"(?m)  different$", "red")
+    display.console().print(text, soft_wrap=True)

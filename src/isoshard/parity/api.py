@@ -1,0 +1,86 @@
+"""`check`, and the checks on its arguments."""
+
+import contextlib
+import inspect
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
+from pathlib import Path
+
+from isoshard.parity.judge import Judge
+from isoshard.parity.report import Report
+from isoshard.parity.runs import Runner, Train
+from isoshard.runtime import rendezvous
+from isoshard.runtime.launcher import Launcher
+from isoshard.runtime.spawn import MAX_RANKS, check_count, check_seconds
+
+MAX_STEPS = 1000
+
+
+def check(
+    train: Train,
+    *,
+    ranks: int | Iterable[int] = (2,),
+    steps: int = 3,
+    reference: Train | None = None,
+    rtol: float = 0.0,
+    timeout: timedelta | float = 300,
+    device: str | None = None,
+    progress: Callable[[str], object] | None = None,
+) -> Report:
+    """Tell whether `train()` computes the same on several ranks as in one process.
+
+    It runs in new processes that have a process group, and is stopped after `steps` optimizer
+    steps. It must seed itself, and train on the same global batch at every rank count.
+
+    Args:
+        ranks: The rank counts to check.
+        reference: A plain one-process version to compare with. By default, `train` on one rank.
+        rtol: The relative error to allow whatever the rounding noise, as for compressed gradients.
+        timeout: The seconds after which a run counts as hung.
+        device: A device type. Defaults to the accelerator, if each rank can have one.
+        progress: Called with a description of each run, as it starts.
+    """
+    _check_function("train", train)
+    if reference is not None:
+        _check_function("reference", reference)
+    counts = list(dict.fromkeys(ranks)) if isinstance(ranks, Iterable) else [ranks]
+    for count in counts:
+        check_count("Each of ranks", count, MAX_RANKS)
+    if not counts or (reference is None and 1 in counts):
+        raise ValueError(
+            f"ranks is {counts}, but needs counts of 2 or more: one rank is what they are compared "
+            "with, unless there is a reference."
+        )
+    check_count("steps", steps, MAX_STEPS)
+    if not 0 <= rtol < 0.5:
+        raise ValueError(f"rtol must be at least 0 and below 0.5, not {rtol}.")
+    seconds = check_seconds("timeout", timeout)
+    with _launcher() as launcher, tempfile.TemporaryDirectory(prefix="isoshard-check-") as folder:
+        most = max(counts)  # All runs use one kind of device, or their rounding would differ.
+        kind = launcher.choose_device(most) if device is None else rendezvous.check(device, most)
+        runner = Runner(Path(folder), steps, seconds, kind, progress or (lambda _: None))
+        alone = train if reference is None else reference
+        return Report(tuple(Judge(runner, train, alone, n, rtol).compare() for n in counts))
+
+
+def _check_function(name: str, function: Train) -> None:
+    if not callable(function):
+        raise TypeError(
+            f"{name} must be a function, not {function!r}. For a script, run `isoshard check`."
+        )
+    with contextlib.suppress(ValueError):  # It has no signature.
+        try:
+            inspect.signature(function).bind()
+        except TypeError as error:
+            raise TypeError(
+                f"{name} is called without arguments, and is {error}. Use functools.partial."
+            ) from None
+
+
+@contextlib.contextmanager
+def _launcher() -> Iterator[Launcher]:
+    """One launcher for all runs, so that torch is imported once: the caller's, if one is open."""
+    with Launcher.current() as launcher, Launcher.current() as again:
+        with contextlib.nullcontext(launcher) if launcher is again else launcher:
+            yield launcher

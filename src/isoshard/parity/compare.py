@@ -1,0 +1,204 @@
+"""How far the ranks' tensors are from one process's, and how far they may be."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isoshard.parity import noise
+from isoshard.parity.pieces import distance, norm, widen
+from isoshard.parity.record import Key, Record
+from isoshard.parity.report import KINDS, Cell, Status
+
+# A tolerance is this many times the largest effect that a perturbation had.
+MARGIN = 5.0
+# A tolerance above this share of a gradient or an update would hide a real mistake.
+TOO_NOISY = 0.5
+
+
+@dataclass
+class Fit:
+    """How well the ranks' values are explained as a multiple of one process's."""
+
+    ours: float = 0.0  # squared norms
+    theirs: float = 0.0
+    product: float = 0.0
+
+    @classmethod
+    def of(cls, ours: Tensor, theirs: Tensor) -> "Fit":
+        a, b = (widen(each).flatten().nan_to_num(0, 0, 0) for each in (ours, theirs))
+        return cls(*(float(torch.vdot(x, y).real) for x, y in ((a, a), (b, b), (a, b))))
+
+    def __add__(self, other: "Fit") -> "Fit":
+        return Fit(self.ours + other.ours, self.theirs + other.theirs, self.product + other.product)
+
+    @property
+    def factor(self) -> float:
+        return self.product / self.ours if self.ours else math.nan
+
+    def holds(self, tolerance: float) -> bool:
+        """Whether nothing but rounding is left once the factor is taken out."""
+        if not self.factor > 0:
+            return False
+        residue = math.sqrt(max(self.theirs - self.product * self.factor, 0))
+        # Subtracting squares leaves only half of fp64's digits.
+        return residue <= max(tolerance * max(self.factor, 1), 1e-7 * math.sqrt(self.theirs))
+
+
+@dataclass
+class Gap:
+    """One tensor at one step. Distances are Euclidean, and absolute."""
+
+    key: Key
+    error: float
+    size: float = 0.0  # of one process's gradient, update or initial weights
+    scale: float = 0.0  # what the report divides distances by
+    spread: float = 0.0  # between replicas
+    error_of_sum: float = math.inf  # if the replicas were added
+    fit: Fit | None = None
+    finite: bool = True  # in one process
+    floor: float = 0.0  # the tolerance, at least
+    noise: float = 0.0
+    tolerance: float = 0.0
+
+    @property
+    def excess(self) -> float:
+        worst = max(self.error, self.spread)
+        return worst / self.tolerance if self.tolerance else math.inf if worst else 0.0
+
+    @property
+    def noisy(self) -> bool:
+        return not self.finite or self.tolerance > TOO_NOISY * self.size
+
+    @property
+    def status(self) -> Status:
+        if self.excess > 1:
+            return "different"
+        if self.finite and not self.excess:
+            return "identical"
+        return "noisy" if self.noisy else "equal"
+
+    def cell(self) -> Cell:
+        relative = (each / (self.scale or 1) for each in (self.error, self.spread, self.tolerance))
+        return Cell(self.key.name, self.key.step, self.key.kind, self.status, *relative)
+
+
+class Gaps:
+    """Every comparison between the ranks' record and one process's, earliest first."""
+
+    def __init__(self, ranks: Record, alone: Record, rtol: float) -> None:
+        self.ranks, self.alone, self._rtol = ranks, alone, rtol
+        self.steps = min(ranks.completed, alone.completed)
+        order = {name: index for index, name in enumerate(alone.shapes | ranks.shapes)}
+        keys = [key for key in alone.entries | ranks.entries if key.step <= self.steps]
+        keys.sort(key=lambda key: (key.step, KINDS.index(key.kind), order.get(key.name, 0)))
+        self.all = [gap for key in keys if (gap := self._measure(key))]
+        self._allow_for_cancellation()
+        self._set_tolerances()
+        self.reduced_in_step = self._allow_for_late_reduction()
+
+    @property
+    def identical(self) -> bool:
+        return not any(gap.error or gap.spread for gap in self.all)
+
+    def different(self) -> list[Gap]:
+        return [gap for gap in self.all if gap.status == "different"]
+
+    def beside(self, gap: Gap) -> list[Gap]:
+        """All gaps of the same step and kind."""
+        return [each for each in self.all if each.key[:2] == gap.key[:2]]
+
+    def changed_settings(self, key: Key) -> dict[str, tuple[Any, Any]]:
+        """The optimizer's settings that differ: the ranks' value, then one process's."""
+        theirs, ours = (r.steps[key.step].settings[key.name] for r in (self.ranks, self.alone))
+        shared = (name for name in ours if name in theirs)
+        return {n: (theirs[n], ours[n]) for n in shared if not _close(theirs[n], ours[n])}
+
+    def moves(self, other: Record) -> list[tuple[Gap, float]]:
+        """How far another one-process run is from the first."""
+        moved = []
+        for gap in self.all:
+            if gap.key in self.alone.entries:
+                ours = self.alone.whole(gap.key).values
+                same = other.fits(gap.key, tuple(ours.shape))
+                moved.append((gap, distance(ours, other.whole(gap.key).values) if same else math.inf))
+        return moved
+
+    def add_noise(self, moves: list[tuple[Gap, float]], roughness: float = 0.0) -> None:
+        """Widen the tolerances. `roughness` is that of the dtype that layers computed in."""
+        for gap, moved in moves:
+            if gap.key.kind != "initial" and math.isfinite(moved):
+                gap.noise = max(gap.noise, moved)
+            if gap.key.kind == "gradient":
+                gap.floor = max(gap.floor, 2 * roughness * gap.size)
+        self._set_tolerances()
+
+    def _measure(self, key: Key) -> Gap | None:
+        if key not in self.alone.entries or key not in self.ranks.entries:
+            trained = self.alone.has_values(key) or self.ranks.has_values(key)
+            return Gap(key, math.inf) if key.kind == "gradient" and trained else None
+        ours, whole = self.alone.whole(key).values, self.ranks.whole(key)
+        theirs = whole.values
+        gap = Gap(key, distance(ours, theirs), spread=whole.spread)
+        gap.size = gap.scale = norm(ours)
+        roughness = max(noise.roughness(ours.dtype), noise.roughness(theirs.dtype))
+        if key.kind == "gradient":
+            gap.floor, gap.finite = 2 * roughness * gap.size, bool(ours.isfinite().all())
+            gap.error_of_sum = distance(ours, whole.summed()) if whole.spread else math.inf
+        elif key.kind == "initial" or not self.changed_settings(key):
+            # In a small tensor, one value that rounds the other way is much of the norm.
+            largest = norm(ours.abs().max()) if ours.numel() and roughness else 0.0
+            gap.floor = roughness * (gap.size + 2 * largest)
+        if key.kind == "weight":
+            before = widen(self.ranks.whole(self.ranks.weights_before(key)).values)
+            ours, theirs = ours - before, theirs - before
+            gap.size = norm(ours)
+            gap.scale = gap.size or gap.scale
+        gap.fit = Fit.of(ours, theirs)
+        return gap
+
+    def _allow_for_cancellation(self) -> None:
+        """A gradient that cancels to nothing keeps the error of terms as large as the others."""
+        steps: dict[int, list[Gap]] = defaultdict(list)
+        for gap in self.all:
+            if gap.key.kind == "gradient" and gap.fit:
+                steps[gap.key.step].append(gap)
+        for gaps in steps.values():
+            entries = [self.alone.entries[gap.key][0] for gap in gaps]
+            counts = [math.prod(entry.place.shape) for entry in entries]
+            typical = math.hypot(*(gap.size for gap in gaps)) / math.sqrt(sum(counts) or 1)
+            for gap, entry, count in zip(gaps, entries, counts, strict=True):
+                gap.floor += noise.sum_roughness(entry.dtype) * typical * math.sqrt(count)
+
+    def _allow_for_late_reduction(self) -> bool:
+        """Replicas' gradients may differ if the optimizer reduces them, and so keeps them alike."""
+        weights = [gap for gap in self.all if gap.key.kind == "weight"]
+        in_step = {gap.key.name for gap in weights if gap.fit and gap.fit.theirs}
+        in_step -= {gap.key.name for gap in weights if gap.spread}
+        late = [
+            gap
+            for gap in self.all
+            if gap.key.kind == "gradient" and gap.key.name in in_step and gap.spread > gap.floor
+        ]
+        for gap in late:
+            gap.error, gap.spread = min(gap.error, gap.error_of_sum), 0.0
+        return bool(late)
+
+    def _set_tolerances(self) -> None:
+        # A small tensor's noise is one draw, and may be low by luck: its other steps vouch for it.
+        draws: dict[tuple[str, str], list[float]] = defaultdict(list)
+        for gap in self.all:
+            draws[gap.key.kind, gap.key.name].append(gap.noise)
+        for gap in self.all:
+            ranked = sorted(draws[gap.key.kind, gap.key.name])
+            usual = ranked[len(ranked) // 2] if gap.size else 0.0
+            gap.tolerance = max(MARGIN * max(gap.noise, usual), gap.floor, self._rtol * gap.size)
+
+
+def _close(a: Any, b: Any) -> bool:
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(_close, a, b))
+    return isinstance(a, list) or isinstance(b, list) or math.isclose(a, b, rel_tol=1e-6)

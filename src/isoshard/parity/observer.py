@@ -1,0 +1,196 @@
+"""The hooks that record a run from inside each rank. They never communicate."""
+
+import contextlib
+import functools
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from isoshard.parity import pieces
+from isoshard.parity.inputs import Inputs, Passes
+from isoshard.parity.names import Names
+from isoshard.parity.noise import Shaker
+from isoshard.parity.pieces import Place
+from isoshard.parity.record import Key, Record, Writer
+from isoshard.runtime import placement
+
+_SETTINGS = ("lr", "weight_decay", "momentum", "betas", "eps")
+
+
+class Enough(BaseException):
+    """Ends the script. It is no Exception, so that the script's own handlers let it through."""
+
+
+class RecordingError(BaseException):
+    """The check failed, not the script."""
+
+
+class Observer:
+    """A step lasts until some parameter is stepped again, so it may span several optimizers.
+
+    With a `leader`, this run follows that record: see Note [One step at a time].
+    """
+
+    def __init__(
+        self, writer: Writer, steps: int, leader: Record | None, shaker: Shaker | None
+    ) -> None:
+        self._writer, self._last, self._leader, self._shaker = writer, steps, leader, shaker
+        self._names = Names({} if leader is None else leader.shapes)
+        self._inputs = Inputs()
+        self._step = 1
+        self._stepped: set[str] = set()  # in this step
+        self._ever_stepped: set[str] = set()  # in earlier ones
+        self._depth = 0  # An optimizer may drive others. Only the outermost one counts.
+        self._passes: Passes | None = None  # None until this optimizer's gradients are recorded
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with (
+            register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step)),
+            register_optimizer_step_post_hook(torch.compiler.disable(self._after_step)),
+            register_module_forward_pre_hook(self._before_forward),
+            register_module_forward_hook(self._after_forward, with_kwargs=True),
+            contextlib.suppress(Enough),
+        ):
+            yield
+
+    def _before_forward(self, module: nn.Module, args: Any) -> None:
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+            self._inputs.before(module)
+
+    def _after_forward(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return None
+        if torch.is_grad_enabled():
+            # Under torch.func, say, tensors have no values to read. They only explain a verdict.
+            with contextlib.suppress(RuntimeError):
+                self._inputs.after(module, (args, kwargs), output)
+        return None if self._shaker is None else self._shaker.outputs(module, output)
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        self._depth += 1
+        if self._depth > 1:
+            return None
+        self._passes = None
+        with _recording():
+            self._begin(optimizer)
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            self._gradients(optimizer)
+            return None
+        closure = functools.partial(self._run_closure, optimizer, closure)
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": closure}
+        return (args[0], closure, *args[2:]), kwargs
+
+    def _run_closure(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
+        loss = closure()
+        if self._passes is None:
+            self._gradients(optimizer)
+        return loss
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._depth -= 1
+        if self._depth:
+            return
+        settings = {}
+        with _recording():
+            for param, group in _trained(optimizer):
+                key = Key(self._step, "weight", self._names[param])
+                self._writer.tensor(key, param, param)
+                self._follow(key, param, param)
+                self._stepped.add(key.name)
+                settings[key.name] = _settings(group)
+            self._writer.stepped(self._step, self._passes or Passes(), settings)
+        if self._step == self._last and self._ever_stepped and self._ever_stepped <= self._stepped:
+            raise Enough
+
+    def _begin(self, optimizer: Optimizer) -> None:
+        params = [param for param, _ in _trained(optimizer)]
+        for new in self._names.learn(params):
+            param = new.param
+            if param.requires_grad or _is_readable(param):
+                self._writer.parameter(new.name, new.aliases, param.requires_grad)
+                self._writer.tensor(Key(0, "initial", new.name), param, param)
+        if any(self._names[param] in self._stepped for param in params):
+            self._ever_stepped |= self._stepped
+            self._step, self._stepped = self._step + 1, set()
+        if self._step > self._last:
+            self._depth = 0
+            raise Enough
+
+    def _gradients(self, optimizer: Optimizer) -> None:
+        self._passes = self._inputs.take()
+        # Reading `.grad` may raise the script's own mistake, so that comes first.
+        gradients = [(param, param.grad) for param, _ in _trained(optimizer)]
+        with _recording():
+            for param, gradient in gradients:
+                key = Key(self._step, "gradient", self._names[param])
+                self._writer.tensor(key, gradient, param)
+                if gradient is not None and not gradient.is_sparse:
+                    self._follow(key, gradient, param)
+
+    def _follow(self, key: Key, tensor: Tensor, param: Tensor) -> None:
+        """Replace the values of `tensor` by the leader's."""
+        if (leader := self._leader) is None or key.step > leader.completed:
+            return
+        place, own = Place.of(tensor, param), placement.local(tensor).detach()
+        if not (leader.has_values(key) and leader.fits(key, place.shape)):
+            return
+        whole = leader.whole(key)
+        values = place.cut(whole.values)
+        if key.kind == "gradient" and whole.spread:  # The optimizer may be about to add them.
+            distance = functools.partial(pieces.distance, own.cpu())
+            values = min(values, place.cut(whole.summed()), key=distance)
+        if key.kind == "gradient" and self._shaker:
+            values = self._shaker.values(values)
+        if values.isfinite().all():  # A NaN would only set off the script's own checks.
+            own.data.copy_(values)
+
+
+@contextlib.contextmanager
+def _recording() -> Iterator[None]:
+    try:
+        with torch.no_grad():
+            yield
+    except Exception as error:
+        reason = traceback.format_exception_only(error)[-1].strip()
+        raise RecordingError(reason) from error
+
+
+def _trained(optimizer: Optimizer) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+    seen = set()
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            # Master copies are given gradients without asking for them.
+            if id(param) not in seen and (param.requires_grad or param.grad is not None):
+                seen.add(id(param))
+                yield param, group
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        return list(map(plain, value)) if isinstance(value, tuple | list) else float(value)
+
+    settings = {}
+    for name in _SETTINGS:
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            settings[name] = plain(group[name])
+    return settings
+
+
+def _is_readable(param: Tensor) -> bool:
+    """Whether a frozen parameter has ordinary values, as a quantized one does not."""
+    values = placement.local(param)
+    if nn.parameter.is_lazy(param) or values.is_meta or values.itemsize == 1:
+        return False
+    return type(values.detach()) is Tensor
