@@ -1,4 +1,4 @@
-"""Small trainings for `isoshard.check`: correct ones on every engine, and ones with a planted bug."""
+"""Small trainings for `isoshard.check`: correct on every engine, or with a planted bug."""
 
 import dataclasses
 import os
@@ -262,12 +262,12 @@ class Training:
 
 
 def correct(number):
-    """A correct training. Any 54 in a row have every engine, precision and optimizer together."""
+    """A correct training. Engines, precisions and optimizers take turns."""
     engine = ENGINES[number % len(ENGINES)]
     turn = number // len(ENGINES)
     return Training(
         engine,
-        optimizer=("adam", "sgd")[(number + turn // 3 + turn) % 2],
+        optimizer=("adam", "sgd")[(number % len(ENGINES) + turn // 3) % 2],
         precision=PRECISIONS[(number + turn) % len(PRECISIONS)],
         seed=number,
         clip=0.5 if engine in DATA_PARALLEL and number % 5 < 2 else None,
@@ -286,6 +286,10 @@ class Bug:
     parameter: str
     words: str
     reference: Training | None = None  # for a bug that one rank has too
+
+    def is_named_by(self, finding):
+        where = (self.cause, self.step, self.parameter)
+        return (finding.cause, finding.step, finding.parameter) == where
 
 
 FIRST = "embed.weight"
@@ -310,6 +314,17 @@ BUGS = {
     "left out of synchronisation": Bug(
         Training("hand", "left-out"), "unsynchronised", 1, "head.bias",
         "`head.bias` differs between ranks: never synchronised",
+    ),
+    "left out, behind a clip": Bug(
+        Training("hand", "left-out", clip=0.05), "unsynchronised", 1, "head.bias",
+        "`head.bias` differs between ranks: never synchronised",
+    ),
+    "one gradient summed, behind a clip": Bug(
+        Training("hand", "one-summed", clip=0.05), "summed", 1, "blocks.1.up.bias",
+        "too large: summed over ranks",
+    ),
+    "sharded optimizer without a reduction": Bug(
+        Training("zero", "no-sync"), "unsynchronised", 1, FIRST, "never synchronised"
     ),
     "no_sync on the last micro-batch": Bug(
         Training("ddp", "no-sync", micro=2), "unsynchronised", 1, FIRST, "never synchronised"

@@ -5,6 +5,7 @@ import sys
 import typer
 
 from isoshard.cli.bench import bench
+from isoshard.cli.check import check
 from isoshard.cli.errors import InputError
 
 app = typer.Typer(
@@ -13,6 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(check)
 app.command()(bench)
 
 

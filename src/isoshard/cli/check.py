@@ -68,7 +68,7 @@ def check(
                 Script(str(script), passed),
                 ranks=counts,
                 steps=steps,
-                reference=reference and Script(str(reference), passed),
+                reference=Script(str(reference), passed) if reference else None,
                 rtol=rtol,
                 timeout=timeout,
                 device=device,

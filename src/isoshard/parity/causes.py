@@ -1,6 +1,7 @@
 """The likely cause of a difference, in plain words."""
 
 import math
+import statistics
 from collections.abc import Callable, Collection, Sequence
 
 from isoshard.parity.compare import Fit, Gap, Gaps
@@ -46,10 +47,12 @@ def mismatch(ranks: Record, alone: Record) -> Finding | None:
 
 
 def explain(gaps: Gaps, first: Gap) -> Finding:
+    if first.key.kind == "gradient" and (finding := _behind_clip(gaps, first)):
+        return finding
     suspects: dict[str, Sequence[Callable[[Gaps, Gap], Explanation]]] = {
         "initial": [_seeds],
         "gradient": [_untrained, _not_finite, _unsynchronised, _scale, _inputs, _some, _weighting],
-        "weight": [_settings, _replicas_drift, _idle, _update],
+        "weight": [_settings, _replicas_drift, _idle, _not_reduced, _update],
     }
     cause, message = next(filter(None, (each(gaps, first) for each in suspects[first.key.kind])))
     return Finding(cause, message, first.key.step, first.key.name)
@@ -68,6 +71,26 @@ def listed(names: Collection[str]) -> str:
     if len(others) > 2:
         return f"{first} and {len(others)} more"
     return f"{', '.join([first, *others[:-1]])} and {others[-1]}" if others else first
+
+
+def _behind_clip(gaps: Gaps, first: Gap) -> Finding | None:
+    """A clip by the global norm passes one wrong gradient on to the rest, as a common factor."""
+    live = [gap for gap in gaps.beside(first) if gap.fit and gap.size and not gap.noisy]
+    factor = statistics.median([gap.fit.factor for gap in live if gap.fit] or [1])
+    strays = [gap for gap in live if not gap.is_multiple(factor)]
+    if not (factor > 0 and first.is_multiple(factor) and 0 < 2 * len(strays) < len(live)):
+        return None
+    gap = strays[0]
+    name, own = gap.key.name, _common_factor([gap])
+    if gap.spread > gap.tolerance:
+        cause, start = "unsynchronised", f"`{name}` differs between ranks: never synchronised"
+    elif own is None:
+        cause, start = "some", f"The gradient of `{name}` is off by {_share(gap)}"
+    else:
+        cause, why = _why_scaled(own / factor, gaps.ranks.ranks)
+        start = f"Beside the others, the gradient of `{name}` is {_times(own / factor)}: {why}"
+    rest = f"Most other gradients are only {_times(factor)}, as a clip by the norm would make them"
+    return Finding(cause, f"{start}. {rest}.", gap.key.step, name)
 
 
 def _seeds(gaps: Gaps, gap: Gap) -> Explanation:
@@ -114,23 +137,21 @@ def _not_finite(gaps: Gaps, gap: Gap) -> Explanation:
 def _unsynchronised(gaps: Gaps, gap: Gap) -> Explanation:
     if gap.spread <= gap.tolerance:
         return None
-    apart = [each for each in gaps.beside(gap) if each.spread > each.tolerance]
-    start = f"`{gap.key.name}` differs between ranks"
-    also = f" So do {listed([each.key.name for each in apart[1:]])}." if apart[1:] else ""
-    also = also.replace("So do", "So does") if len(apart) == 2 else also
-    if gap.error_of_sum <= gap.tolerance:
-        return "partial", (
-            f"{start}: never synchronised. Each rank has a part of its gradient, and their sum is "
-            f"right, as with a norm's weights under sequence parallelism. Add them up.{also}"
-        )
+    apart = [each.key.name for each in gaps.beside(gap) if each.spread > each.tolerance]
+    start = f"{listed(apart)} differ{'s' * (len(apart) == 1)} between ranks"
     if gap.error <= gap.tolerance:
         return "unsynchronised", (
-            f"{start}: never synchronised. The mean of the ranks' gradients is right.{also}"
+            f"{start}: never synchronised. The mean of the ranks' gradients would be right."
+        )
+    if gap.error_of_sum <= gap.tolerance:
+        return "partial", (
+            f"{start}: never synchronised. Each rank has a part of the gradient, as a norm does "
+            "under sequence parallelism, and the sum of the parts would be right."
         )
     return _scaled_by_rank(gaps, gap) or (
         "unsynchronised",
         f"{start}: not synchronised, or changed by each rank afterwards. Look for a reduction "
-        f"that is missing or comes before the last backward pass.{also}",
+        "that is missing or comes before the last backward pass.",
     )
 
 
@@ -145,17 +166,9 @@ def _scale(gaps: Gaps, gap: Gap) -> Explanation:
         subject = f"The gradient{'s' * plural} of {names} {'are' if plural else 'is'}"
     else:
         return _scaled_by_rank(gaps, gap)
-    start = f"{subject} {_times(factor)}"
-    if (group := _group_size(factor, gaps.ranks.ranks)) is None:
-        return _inputs(gaps, gap) or (
-            "scaled",
-            f"{start}: the loss is divided by another count, or gradients are clipped by another "
-            "norm, than in one process.",
-        )
-    among = "ranks" if group == gaps.ranks.ranks else f"{group} of the ranks"
-    if factor > 1:
-        return "summed", f"{start}: summed over {among} instead of averaged."
-    return "divided", f"{start}: divided by {group} once too often, or averaged instead of summed."
+    cause, why = _why_scaled(factor, gaps.ranks.ranks)
+    other_inputs = _inputs(gaps, gap) if cause == "scaled" else None
+    return other_inputs or (cause, f"{subject} {_times(factor)}: {why}.")
 
 
 def _scaled_by_rank(gaps: Gaps, gap: Gap) -> Explanation:
@@ -168,7 +181,9 @@ def _scaled_by_rank(gaps: Gaps, gap: Gap) -> Explanation:
             fits[entry.rank] = fits.get(entry.rank, Fit()) + fit
     tolerance = math.hypot(*(each.tolerance for each in beside))
     factors = {rank: fit.factor for rank, fit in fits.items() if fit.ours}
-    if not factors or not all(fits[rank].holds(tolerance) for rank in factors):
+    if not factors or not all(
+        fits[r].residue(f) <= tolerance * max(f, 1) for r, f in factors.items()
+    ):
         return None
     size = math.hypot(*(each.size for each in beside))
     if (max(factors.values()) - min(factors.values())) * size <= tolerance:
@@ -279,10 +294,22 @@ def _idle(gaps: Gaps, gap: Gap) -> Explanation:
     )
 
 
+def _not_reduced(gaps: Gaps, gap: Gap) -> Explanation:
+    if gap.key.name not in gaps.reduced_in_step:
+        return None
+    return "unsynchronised", (
+        f"The gradient of `{gap.key.name}` differs between ranks, and its update is off by "
+        f"{_share(gap)}: never synchronised, or reduced wrongly inside the optimizer."
+    )
+
+
 def _update(gaps: Gaps, gap: Gap) -> Explanation:
     name = gap.key.name
     if gap.fit and not gap.fit.theirs:
-        return "update", f"`{name}` has the right gradient, but the ranks' step leaves it unchanged."
+        return (
+            "update",
+            f"`{name}` has the right gradient, but the ranks' step leaves it unchanged.",
+        )
     factor = _common_factor([gap])
     how = f"off by {_share(gap)}" if factor is None else _times(factor)
     return "update", (
@@ -293,23 +320,21 @@ def _update(gaps: Gaps, gap: Gap) -> Explanation:
 
 
 def _common_factor(gaps: Sequence[Gap]) -> float | None:
-    total = sum((gap.fit for gap in gaps if gap.fit), Fit())
-    if not total.holds(math.hypot(*(gap.tolerance for gap in gaps))):
-        return None
-    factor = total.factor
-    # A tensor that is small beside the others must bear the factor out too.
-    strays = (
-        gap.fit and abs(gap.fit.factor - factor) * gap.size > 2 * gap.tolerance * max(factor, 1)
-        for gap in gaps
-    )
-    return None if any(strays) else factor
+    factor = sum((gap.fit for gap in gaps if gap.fit), Fit()).factor
+    # Noisy gradients are as much a multiple of one factor as of another.
+    fits = factor > 0 and all(gap.is_multiple(factor) or gap.noisy for gap in gaps)
+    return factor if fits else None
 
 
-def _group_size(factor: float, ranks: int) -> int | None:
-    """The number of ranks, out of `ranks`, that the factor multiplies or divides by."""
+def _why_scaled(factor: float, ranks: int) -> tuple[str, str]:
     size = max(factor, 1 / factor)
-    whole = round(size)
-    return whole if whole > 1 and ranks % whole == 0 and abs(size / whole - 1) < 0.02 else None
+    group = round(size)
+    if group == 1 or ranks % group or abs(size / group - 1) > 0.05:
+        return "scaled", "divided by another count, or clipped by another norm, than in one process"
+    if factor > 1:
+        among = "ranks" if group == ranks else f"{group} of the ranks"
+        return "summed", f"summed over {among} instead of averaged"
+    return "divided", f"divided by {group} once too often, or averaged instead of summed"
 
 
 def _times(factor: float) -> str:

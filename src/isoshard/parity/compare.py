@@ -39,13 +39,10 @@ class Fit:
     def factor(self) -> float:
         return self.product / self.ours if self.ours else math.nan
 
-    def holds(self, tolerance: float) -> bool:
-        """Whether nothing but rounding is left once the factor is taken out."""
-        if not self.factor > 0:
-            return False
-        residue = math.sqrt(max(self.theirs - self.product * self.factor, 0))
-        # Subtracting squares leaves only half of fp64's digits.
-        return residue <= max(tolerance * max(self.factor, 1), 1e-7 * math.sqrt(self.theirs))
+    def residue(self, factor: float) -> float:
+        """The distance that is left once `factor` is taken out."""
+        square = self.theirs - 2 * factor * self.product + factor**2 * self.ours
+        return math.sqrt(max(square - 1e-14 * self.theirs, 0))  # less its own rounding
 
 
 @dataclass
@@ -56,6 +53,7 @@ class Gap:
     error: float
     size: float = 0.0  # of one process's gradient, update or initial weights
     scale: float = 0.0  # what the report divides distances by
+    grain: float = 0.0  # the distance, per unit of roughness, that one rounding can make
     spread: float = 0.0  # between replicas
     error_of_sum: float = math.inf  # if the replicas were added
     fit: Fit | None = None
@@ -81,6 +79,12 @@ class Gap:
             return "identical"
         return "noisy" if self.noisy else "equal"
 
+    def is_multiple(self, factor: float) -> bool:
+        """Whether the ranks' values are `factor` times one process's, up to rounding."""
+        if self.fit is None:
+            return False
+        return self.fit.residue(factor) <= self.tolerance * max(factor, 1)
+
     def cell(self) -> Cell:
         relative = (each / (self.scale or 1) for each in (self.error, self.spread, self.tolerance))
         return Cell(self.key.name, self.key.step, self.key.kind, self.status, *relative)
@@ -92,6 +96,7 @@ class Gaps:
     def __init__(self, ranks: Record, alone: Record, rtol: float) -> None:
         self.ranks, self.alone, self._rtol = ranks, alone, rtol
         self.steps = min(ranks.completed, alone.completed)
+        self._roundings = max(2, math.sqrt(ranks.ranks))  # on a gradient's way through the ranks
         order = {name: index for index, name in enumerate(alone.shapes | ranks.shapes)}
         keys = [key for key in alone.entries | ranks.entries if key.step <= self.steps]
         keys.sort(key=lambda key: (key.step, KINDS.index(key.kind), order.get(key.name, 0)))
@@ -124,7 +129,9 @@ class Gaps:
             if gap.key in self.alone.entries:
                 ours = self.alone.whole(gap.key).values
                 same = other.fits(gap.key, tuple(ours.shape))
-                moved.append((gap, distance(ours, other.whole(gap.key).values) if same else math.inf))
+                moved.append(
+                    (gap, distance(ours, other.whole(gap.key).values) if same else math.inf)
+                )
         return moved
 
     def add_noise(self, moves: list[tuple[Gap, float]], roughness: float = 0.0) -> None:
@@ -133,7 +140,7 @@ class Gaps:
             if gap.key.kind != "initial" and math.isfinite(moved):
                 gap.noise = max(gap.noise, moved)
             if gap.key.kind == "gradient":
-                gap.floor = max(gap.floor, 2 * roughness * gap.size)
+                gap.floor = max(gap.floor, self._roundings * roughness * gap.grain)
         self._set_tolerances()
 
     def _measure(self, key: Key) -> Gap | None:
@@ -145,13 +152,14 @@ class Gaps:
         gap = Gap(key, distance(ours, theirs), spread=whole.spread)
         gap.size = gap.scale = norm(ours)
         roughness = max(noise.roughness(ours.dtype), noise.roughness(theirs.dtype))
+        # In a small tensor, one value that rounds the other way is much of the norm.
+        gap.grain = gap.size + 2 * (norm(ours.abs().max()) if gap.size and roughness else 0.0)
         if key.kind == "gradient":
-            gap.floor, gap.finite = 2 * roughness * gap.size, bool(ours.isfinite().all())
+            gap.floor = self._roundings * roughness * gap.grain
+            gap.finite = bool(ours.isfinite().all())
             gap.error_of_sum = distance(ours, whole.summed()) if whole.spread else math.inf
         elif key.kind == "initial" or not self.changed_settings(key):
-            # In a small tensor, one value that rounds the other way is much of the norm.
-            largest = norm(ours.abs().max()) if ours.numel() and roughness else 0.0
-            gap.floor = roughness * (gap.size + 2 * largest)
+            gap.floor = roughness * gap.grain
         if key.kind == "weight":
             before = widen(self.ranks.whole(self.ranks.weights_before(key)).values)
             ours, theirs = ours - before, theirs - before
@@ -173,19 +181,21 @@ class Gaps:
             for gap, entry, count in zip(gaps, entries, counts, strict=True):
                 gap.floor += noise.sum_roughness(entry.dtype) * typical * math.sqrt(count)
 
-    def _allow_for_late_reduction(self) -> bool:
+    def _allow_for_late_reduction(self) -> set[str]:
         """Replicas' gradients may differ if the optimizer reduces them, and so keeps them alike."""
         weights = [gap for gap in self.all if gap.key.kind == "weight"]
-        in_step = {gap.key.name for gap in weights if gap.fit and gap.fit.theirs}
-        in_step -= {gap.key.name for gap in weights if gap.spread}
+        apart = {gap.key.name for gap in weights if gap.spread}
         late = [
             gap
             for gap in self.all
-            if gap.key.kind == "gradient" and gap.key.name in in_step and gap.spread > gap.floor
+            if gap.key.kind == "gradient" and gap.key.name not in apart and gap.spread > gap.floor
         ]
+        names = {gap.key.name for gap in late}
+        if not any(gap.fit and gap.fit.theirs for gap in weights if gap.key.name in names):
+            return set()  # Weights that never move stay alike anyway.
         for gap in late:
             gap.error, gap.spread = min(gap.error, gap.error_of_sum), 0.0
-        return bool(late)
+        return names
 
     def _set_tolerances(self) -> None:
         # A small tensor's noise is one draw, and may be low by luck: its other steps vouch for it.

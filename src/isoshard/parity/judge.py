@@ -157,7 +157,7 @@ class Judge:
         notes = self._notes
         if gaps.steps < self.runner.steps and gaps.alone.completed == gaps.steps:
             notes.append(f"The training ended after {gaps.steps} of {self.runner.steps} steps.")
-        if gaps.reduced_in_step:
+        if gaps.reduced_in_step and not gaps.different():
             notes.append("Gradients are reduced inside the optimizer's step.")
         stepped = {gap.key.name for gap in gaps.all if gap.key.step}
         if idle := [n for n in gaps.alone.shapes if n in gaps.alone.trainable - stepped]:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -47,6 +47,7 @@ class Observer:
         self._names = Names({} if leader is None else leader.shapes)
         self._inputs = Inputs()
         self._step = 1
+        self._finished = False
         self._stepped: set[str] = set()  # in this step
         self._ever_stepped: set[str] = set()  # in earlier ones
         self._depth = 0  # An optimizer may drive others. Only the outermost one counts.
@@ -59,9 +60,12 @@ class Observer:
             register_optimizer_step_post_hook(torch.compiler.disable(self._after_step)),
             register_module_forward_pre_hook(self._before_forward),
             register_module_forward_hook(self._after_forward, with_kwargs=True),
-            contextlib.suppress(Enough),
         ):
-            yield
+            try:
+                yield
+            except BaseException:
+                if not self._finished:  # Otherwise it is `Enough`, or the script's answer to that.
+                    raise
 
     def _before_forward(self, module: nn.Module, args: Any) -> None:
         if not torch.compiler.is_compiling() and torch.is_grad_enabled():
@@ -112,7 +116,7 @@ class Observer:
                 settings[key.name] = _settings(group)
             self._writer.stepped(self._step, self._passes or Passes(), settings)
         if self._step == self._last and self._ever_stepped and self._ever_stepped <= self._stepped:
-            raise Enough
+            self._finish()
 
     def _begin(self, optimizer: Optimizer) -> None:
         params = [param for param, _ in _trained(optimizer)]
@@ -125,8 +129,11 @@ class Observer:
             self._ever_stepped |= self._stepped
             self._step, self._stepped = self._step + 1, set()
         if self._step > self._last:
-            self._depth = 0
-            raise Enough
+            self._finish()
+
+    def _finish(self) -> NoReturn:
+        self._finished, self._depth = True, 0
+        raise Enough
 
     def _gradients(self, optimizer: Optimizer) -> None:
         self._passes = self._inputs.take()

@@ -1,0 +1,201 @@
+"""When the check can't tell it says why, and a run that fails comes with its stacks."""
+
+import os
+import tempfile
+import time
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import toys
+from torch import nn
+
+import isoshard
+
+
+def finding(train, verdict, cause, **options):
+    report = isoshard.check(train, **{"steps": 2, **options})
+    assert (report.verdict, report.finding and report.finding.cause) == (verdict, cause), str(
+        report
+    )
+    assert not report
+    return report.finding
+
+
+def test_no_optimizer_step_is_never_a_pass():
+    found = finding(lambda: print("nothing to do"), "inconclusive", "no-step")
+    assert "nothing to do" in found.details
+
+
+def test_unseeded_weights_are_not_repeatable():
+    def make():
+        return nn.parallel.DistributedDataParallel(nn.Linear(5, 3))
+
+    found = finding(partial(toys.train, make), "inconclusive", "unrepeatable")
+    assert (found.step, found.parameter) == (0, "weight")
+
+
+def test_unseeded_replicas_are_wrong_even_so():
+    finding(partial(toys.train, lambda: nn.Linear(5, 3)), "different", "seeds")
+
+
+@pytest.mark.parametrize(("jitter", "cause"), [(1e-2, "unrepeatable"), (1e-6, None)])
+def test_unseeded_data_is_tolerated_only_at_the_level_of_rounding(jitter, cause):
+    def data(step):
+        generator = torch.Generator().manual_seed(os.getpid())
+        return (x := toys.share(step)) + jitter * torch.randn(x.shape, generator=generator)
+
+    report = isoshard.check(partial(toys.train, data=data), steps=2)
+    assert (report.finding and report.finding.cause) == cause
+    assert "not repeatable" in str(report)
+
+
+def test_a_batch_that_grows_with_the_ranks():
+    train = partial(toys.train, data=lambda step: toys.whole_batch(step + 100 * dist.get_rank()))
+    found = finding(train, "inconclusive", "data")
+    assert "80 values over all ranks, against 40" in found.message
+
+
+def test_ranks_that_all_take_the_first_share():
+    def data(step):
+        return toys.whole_batch(step).chunk(dist.get_world_size())[0]
+
+    finding(partial(toys.train, data=data), "inconclusive", "data")
+
+
+@pytest.mark.parametrize(
+    ("layer", "verdict", "cause"),
+    [(nn.Dropout(), "inconclusive", "random"), (nn.BatchNorm1d(8), "different", "batch-norm")],
+)
+def test_layers_that_depend_on_how_the_batch_is_cut(layer, verdict, cause):
+    finding(partial(toys.train, partial(toys.network, layer)), verdict, cause)
+
+
+def test_noise_that_would_hide_a_mistake():
+    class Chaos(nn.Module):
+        def forward(self, x):
+            return (x * 1e7).sin()
+
+    finding(partial(toys.train, partial(toys.network, Chaos())), "inconclusive", "noisy")
+
+
+@pytest.mark.parametrize("factor", [0, torch.nan])
+def test_gradients_that_say_nothing(factor):
+    def spoil(model):
+        for param in model.parameters():
+            param.grad *= factor
+
+    finding(partial(toys.train, reduce=spoil), "inconclusive", "no-signal")
+
+
+def test_nans_on_the_ranks_alone_at_a_later_step():
+    def data(step):
+        return toys.share(step) * (torch.nan if (step, dist.get_rank()) == (1, 1) else 1)
+
+    assert finding(partial(toys.train, data=data), "different", "not-finite").step == 2
+
+
+def test_a_lossy_reduction_differs_unless_it_is_allowed_for():
+    def compress(model):
+        toys.average(model)
+        for param in model.parameters():
+            param.grad.copy_(param.grad.bfloat16() if dist.get_world_size() > 1 else param.grad)
+
+    train = partial(toys.train, reduce=compress)
+    finding(train, "different", "precision")
+    assert isoshard.check(train, rtol=0.01, steps=2).ok
+
+
+def test_a_collective_missing_from_backward_is_located():
+    def make():
+        model = toys.network(nn.Linear(8, 8))
+        mask = torch.arange(8) % dist.get_world_size() == 0
+        model[1].register_full_backward_hook(lambda _, inputs, __: (inputs[0] * mask,))
+        return model
+
+    found = finding(partial(toys.train, make), "different", "backward")
+    assert "wrong up to `0.bias` and right from `1.weight`" in found.message
+
+
+def test_replicas_that_step_differently():
+    def optimizer(params):
+        return torch.optim.SGD(params, lr=0.1 * (1 + dist.get_rank()))
+
+    finding(partial(toys.train, optimizer=optimizer), "different", "drift")
+
+
+def test_slices_made_by_hand_cannot_be_compared():
+    train = partial(toys.train, lambda: nn.Linear(5, 4 // dist.get_world_size()))
+    assert "[2, 5] on rank 0 and [4, 5]" in finding(train, "inconclusive", "incomparable").message
+
+
+def test_fewer_steps_on_the_ranks():
+    found = finding(lambda: toys.train(steps=2 // dist.get_world_size()), "different", "step-count")
+    assert found.step == 2
+
+
+def test_a_crash_comes_with_every_ranks_stack():
+    def explode(model, step):
+        if dist.get_rank() == 1:
+            raise KeyError("planted")
+
+    found = finding(partial(toys.train, after=explode), "different", "crash")
+    assert found.step == 2
+    assert "rank 1 raised KeyError: 'planted'" in found.message
+    assert "in explode" in found.details
+    assert "Rank 0" in found.details
+    assert "dist.all_reduce(param.grad)" in found.details
+
+
+def test_a_hang_comes_with_every_ranks_stack():
+    def stall(model, step):
+        if dist.get_rank() == 1:
+            time.sleep(1000)
+
+    found = finding(partial(toys.train, after=stall), "different", "hang", timeout=8)
+    assert "time.sleep(1000)" in found.details
+    assert "dist.all_reduce(param.grad)" in found.details
+
+
+def test_a_training_that_fails_in_one_process_proves_nothing():
+    def train():
+        assert dist.get_world_size() == 2
+        toys.train()
+
+    assert "supply a plain reference" in finding(train, "inconclusive", "reference-failed").message
+
+
+def test_a_full_disk_is_not_blamed_on_the_training(tmp_path, monkeypatch):
+    def train():
+        import resource
+        import signal
+
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+        toys.train()
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert "File too large" in finding(train, "inconclusive", "recording").details
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "words"),
+    [
+        ({"train": "train.py"}, TypeError, "For a script, run `isoshard check`"),
+        ({"train": lambda rank: None}, TypeError, "without arguments"),
+        ({"reference": 3}, TypeError, "reference must be a function"),
+        ({"ranks": ()}, ValueError, "2 or more"),
+        ({"ranks": (1, 2)}, ValueError, "2 or more"),
+        ({"ranks": "2,4"}, TypeError, "must be an integer"),
+        ({"ranks": 1000}, ValueError, "between 1 and 256"),
+        ({"steps": 0}, ValueError, "steps must be"),
+        ({"rtol": float("nan")}, ValueError, "rtol must be"),
+        ({"timeout": 0}, ValueError, "timeout must be positive"),
+        ({"device": "abacus"}, ValueError, "not a device type"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, error, words):
+    with pytest.raises(error, match=words):
+        isoshard.check(**{"train": toys.train, **arguments})
