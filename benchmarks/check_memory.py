@@ -23,7 +23,11 @@ def train(name, engine):
 
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
     vocabulary = model.config.vocab_size
-    model = torch.nn.parallel.DistributedDataParallel(model) if engine == "ddp" else isoshard.shard(model)
+    model = (
+        torch.nn.parallel.DistributedDataParallel(model)
+        if engine == "ddp"
+        else isoshard.shard(model)
+    )
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     torch.manual_seed(0)
     while True:

@@ -22,7 +22,7 @@ def soak(numbers):
     """Check correct trainings, and return those that were not found equal."""
     alarms, tolerances = [], defaultdict(list)
     for number in numbers:
-        training, ranks = trainings.correct(number), 4 if number % 10 == 9 else 2
+        training, ranks = trainings.correct(number), 4 if number % 12 == 11 else 2
         report = isoshard.check(training, ranks=ranks)
         print(number, training.engine, training.precision, training.optimizer, end=": ")
         print(str(report).splitlines()[0] if report.ok else report, flush=True)

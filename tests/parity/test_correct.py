@@ -89,6 +89,32 @@ def test_fsdp2_over_tensor_parallelism_has_strided_shards():
     assert stepped(passing(train, ranks=4)) == NAMES
 
 
+def test_sharded_slices_of_isoshards_tensor_parallelism():
+    def train():
+        mesh = isoshard.mesh(tensor=min(dist.get_world_size(), 2))
+        plan = {"0": "colwise", "2": "rowwise"}
+        model = isoshard.shard(isoshard.tensor_parallel(toys.network(), mesh=mesh, plan=plan))
+        shares, mine = mesh["shard"].size(), mesh.get_local_rank("shard")
+        toys.train(
+            lambda: model, data=lambda s: toys.whole_batch(s).chunk(shares)[mine], reduce=nothing
+        )
+
+    assert stepped(passing(train, ranks=4)) == NAMES
+
+
+def test_mixed_precision_and_an_optimizer_that_needs_whole_matrices():
+    def make():
+        model = toys.network()
+        model[0].bias = model[2].bias = None
+        return isoshard.shard(model, precision=isoshard.Precision(compute=torch.bfloat16))
+
+    def muon(params):
+        return isoshard.ShardedOptimizer(params, torch.optim.Muon, lr=0.01)
+
+    comparison = passing(partial(toys.train, make, reduce=nothing, optimizer=muon))
+    assert stepped(comparison) == {"0.weight", "2.weight"}
+
+
 def test_wrappers_leave_names_alone():
     def make():
         model = toys.network()

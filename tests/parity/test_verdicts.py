@@ -1,6 +1,8 @@
 """When the check can't tell it says why, and a run that fails comes with its stacks."""
 
 import os
+import resource
+import signal
 import tempfile
 import time
 from functools import partial
@@ -109,6 +111,7 @@ def test_a_lossy_reduction_differs_unless_it_is_allowed_for():
 
 def test_a_collective_missing_from_backward_is_located():
     def make():
+        torch.manual_seed(1)
         model = toys.network(nn.Linear(8, 8))
         mask = torch.arange(8) % dist.get_world_size() == 0
         model[1].register_full_backward_hook(lambda _, inputs, __: (inputs[0] * mask,))
@@ -168,12 +171,13 @@ def test_a_training_that_fails_in_one_process_proves_nothing():
 
 def test_a_full_disk_is_not_blamed_on_the_training(tmp_path, monkeypatch):
     def train():
-        import resource
-        import signal
-
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
-        toys.train()
+        soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, hard))
+        try:
+            toys.train()
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     assert "File too large" in finding(train, "inconclusive", "recording").details

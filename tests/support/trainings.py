@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor import parallel as tp
 from torch.nn.parallel import DistributedDataParallel
@@ -106,8 +105,8 @@ OPTIMIZERS = {
     "adam": (torch.optim.AdamW, {"lr": 1e-2}),
     "sgd": (torch.optim.SGD, {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01}),
 }
-DATA_PARALLEL = ("hand", "ddp", "zero", "fsdp2", "isoshard", "exact")
-ENGINES = (*DATA_PARALLEL, "tp", "sp", "hand-sp")
+DATA_PARALLEL = ("hand", "ddp", "zero", "fsdp2", "isoshard", "exact", "owners")
+ENGINES = (*DATA_PARALLEL, "tp", "sp", "hand-sp", "isoshard-tp")
 PRECISIONS = ("fp32", "bf16", "autocast")
 
 
@@ -155,10 +154,13 @@ class Training:
     def spread(self, model):
         if self.engine in ("ddp", "zero"):
             return DistributedDataParallel(model, find_unused_parameters=self.spare)
-        if self.engine in ("isoshard", "exact"):
+        if self.engine in ("isoshard", "exact", "owners"):
             reduce = "sum" if self.bug == "sum" else "mean"
             exact, stage = self.engine == "exact", 3 - self.seed % 4
             return isoshard.shard(model, reduce=reduce, exact=exact, stage=stage)
+        if self.engine == "isoshard-tp":
+            plan = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
+            return isoshard.tensor_parallel(model, plan=plan, sequence_parallel=self.seed % 2 == 1)
         mesh = init_device_mesh("cpu", (self.ranks,))
         if self.engine == "fsdp2":
             for module in (*model.blocks, model):
@@ -195,7 +197,11 @@ class Training:
         if self.bug == "dropped" and self.ranks > 1:
             params.pop()
         if self.engine == "zero":
+            from torch.distributed.optim import ZeroRedundancyOptimizer  # slower than a whole run
+
             return ZeroRedundancyOptimizer(params, kind, **options)
+        if self.engine == "owners":
+            return isoshard.ShardedOptimizer(params, kind, **options)
         return kind(params, **options)
 
     def batch(self, step):
@@ -263,16 +269,16 @@ class Training:
 
 def correct(number):
     """A correct training. Engines, precisions and optimizers take turns."""
-    engine = ENGINES[number % len(ENGINES)]
-    turn = number // len(ENGINES)
+    turn, index = divmod(number, len(ENGINES))
+    engine = ENGINES[index]
     return Training(
         engine,
-        optimizer=("adam", "sgd")[(number % len(ENGINES) + turn // 3) % 2],
-        precision=PRECISIONS[(number + turn) % len(PRECISIONS)],
+        optimizer=("adam", "sgd")[(index + turn // 3) % 2],
+        precision=PRECISIONS[(index + turn) % len(PRECISIONS)],
         seed=number,
-        clip=0.5 if engine in DATA_PARALLEL and number % 5 < 2 else None,
+        clip=0.5 if engine in DATA_PARALLEL and number % 7 > 3 else None,
         micro=1 + (number % 7 < 2),
-        tied=number % 11 < 4,
+        tied=number % 13 < 5,
     )
 
 

@@ -5,11 +5,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from isoshard.parity import noise
-from isoshard.parity.pieces import distance, norm, widen
+from isoshard.parity.pieces import chunks, distance, dot, norm
 from isoshard.parity.record import Key, Record
 from isoshard.parity.report import KINDS, Cell, Status
 
@@ -28,9 +27,12 @@ class Fit:
     product: float = 0.0
 
     @classmethod
-    def of(cls, ours: Tensor, theirs: Tensor) -> "Fit":
-        a, b = (widen(each).flatten().nan_to_num(0, 0, 0) for each in (ours, theirs))
-        return cls(*(float(torch.vdot(x, y).real) for x, y in ((a, a), (b, b), (a, b))))
+    def of(cls, ours: Tensor, theirs: Tensor, origin: Tensor | None = None) -> "Fit":
+        fit = cls()
+        for a, b, *rest in chunks(ours, theirs, *([] if origin is None else [origin])):
+            a, b = ((each - rest[0] if rest else each).nan_to_num(0, 0, 0) for each in (a, b))
+            fit += cls(dot(a, a), dot(b, b), dot(a, b))
+        return fit
 
     def __add__(self, other: "Fit") -> "Fit":
         return Fit(self.ours + other.ours, self.theirs + other.theirs, self.product + other.product)
@@ -160,12 +162,12 @@ class Gaps:
             gap.error_of_sum = distance(ours, whole.summed()) if whole.spread else math.inf
         elif key.kind == "initial" or not self.changed_settings(key):
             gap.floor = roughness * gap.grain
-        if key.kind == "weight":
-            before = widen(self.ranks.whole(self.ranks.weights_before(key)).values)
-            ours, theirs = ours - before, theirs - before
-            gap.size = norm(ours)
+        if key.kind == "weight":  # What matters is the update, which may be tiny beside the weight.
+            gap.fit = Fit.of(ours, theirs, self.ranks.whole(self.ranks.weights_before(key)).values)
+            gap.size = math.sqrt(gap.fit.ours)
             gap.scale = gap.size or gap.scale
-        gap.fit = Fit.of(ours, theirs)
+        else:
+            gap.fit = Fit.of(ours, theirs)
         return gap
 
     def _allow_for_cancellation(self) -> None:

@@ -1,5 +1,6 @@
 """Which runs a verdict on one rank count takes, and what they add up to."""
 
+import itertools
 import math
 from dataclasses import dataclass, field
 
@@ -116,19 +117,21 @@ class Judge:
                 message = f"The one-process run is not repeatable: it {_how_it_failed(again)}."
                 return Finding("unrepeatable", message, details=again.account())
             moves = gaps.moves(again.record)
-        moved = [(gap, distance) for gap, distance in moves if distance]
-        roughness = max(step.passes.roughness for step in gaps.alone.steps.values())
-        gaps.add_noise([(gap, 0.0) for gap, _ in moves], roughness)
-        for gap, distance in moved:
-            if gap.key.kind != "weight" and distance > _REPEATABLE * gap.tolerance:
-                what = "initial values" if gap.key.kind == "initial" else "gradients"
+        gaps.add_noise([(gap, 0.0) for gap, _ in moves], gaps.alone.roughness)
+        for (step, kind), group in itertools.groupby(moves, lambda move: move[0].key[:2]):
+            # All together, since a gradient that is nothing but rounding never repeats.
+            beside, distances = zip(*group, strict=True)
+            allowed = _REPEATABLE * math.hypot(*(gap.floor for gap in beside))
+            if kind != "weight" and math.hypot(*distances) > allowed:
+                name = next(g.key.name for g, d in zip(beside, distances, strict=True) if d > g.floor)
                 message = (
-                    f"The training is not repeatable: two one-process runs had different {what} "
-                    f"for `{gap.key.name}`. Seed every generator, the data loader's too, and "
-                    "don't resume from files that an earlier run wrote."
+                    "The training is not repeatable: two one-process runs had different "
+                    f"{'gradients' if step else 'initial values'} for `{name}`. Seed every "
+                    "generator, the data loader's too, and don't resume from files that an earlier "
+                    "run wrote."
                 )
-                return Finding("unrepeatable", message, gap.key.step, gap.key.name)
-        if moved:
+                return Finding("unrepeatable", message, step, name)
+        if any(distance for _, distance in moves):
             self._notes.append(
                 "The training is not repeatable bit for bit. The tolerances allow for that."
             )
@@ -145,9 +148,7 @@ class Judge:
                         f"{_how_it_failed(run)}, so its rounding noise is unknown."
                     )
                     return Finding("reference-failed", message, details=run.account())
-                steps = run.record.steps.values()
-                roughness = max((step.passes.roughness for step in steps), default=0.0)
-                gaps.add_noise(gaps.moves(run.record), roughness)
+                gaps.add_noise(gaps.moves(run.record), run.record.roughness)
             different = gaps.different()
             if not different or different[0].excess > beyond_doubt or not different[0].key.step:
                 break

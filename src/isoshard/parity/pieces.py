@@ -16,6 +16,8 @@ from isoshard.runtime import placement
 Spans = tuple[tuple[int, int], ...]
 Slices = tuple[slice, ...]
 
+_CHUNK = 1 << 15
+
 
 @dataclass(frozen=True)
 class Place:
@@ -82,14 +84,30 @@ def distance(a: Tensor, b: Tensor) -> float:
     """The Euclidean distance. Infinities and NaNs that both have do not count."""
     if torch.equal(a, b):
         return 0.0
-    same = (a == b) | (a.isnan() & b.isnan())
-    result = float(torch.linalg.vector_norm((widen(a) - widen(b)).masked_fill_(same, 0)))
-    return math.inf if math.isnan(result) else result
+    total = 0.0
+    for x, y in chunks(a, b):
+        difference = x - y
+        if not math.isfinite(square := dot(difference, difference)):
+            difference.masked_fill_((x == y) | (x.isnan() & y.isnan()), 0)
+            square = dot(difference, difference)
+        total += square
+    return math.inf if math.isnan(total) else math.sqrt(total)
 
 
 def norm(values: Tensor) -> float:
     """The Euclidean norm of the finite values."""
-    return float(torch.linalg.vector_norm(widen(values).nan_to_num(0, 0, 0)))
+    finite = (chunk.nan_to_num(0, 0, 0) for (chunk,) in chunks(values))
+    return math.sqrt(sum(dot(chunk, chunk) for chunk in finite))
+
+
+def chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Like parts of the tensors, in double precision, each small enough to stay in the cache."""
+    for parts in zip(*(tensor.flatten().split(_CHUNK) for tensor in tensors), strict=True):
+        yield tuple(map(widen, parts))
+
+
+def dot(a: Tensor, b: Tensor) -> float:
+    return float(torch.vdot(a, b).real)
 
 
 def widen(values: Tensor) -> Tensor:

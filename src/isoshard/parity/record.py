@@ -1,5 +1,6 @@
 """What a run leaves on disk: for each rank, its tensors' raw bytes and an index of JSON lines."""
 
+import contextlib
 import functools
 import json
 from dataclasses import dataclass, field
@@ -68,8 +69,9 @@ class Writer:
         self._facts = []
 
     def close(self) -> None:
-        self._values.close()
-        self._index.close()
+        for file in self._values, self._index:
+            with contextlib.suppress(OSError):  # Whatever counts was flushed, or has raised before.
+                file.close()
 
     def _add(self, what: str, **details: Any) -> None:
         self._facts.append({"what": what, **details})
@@ -98,6 +100,11 @@ class Record:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every parameter, in the model's order."""
         return {k.name: at[0].place.shape for k, at in self.entries.items() if k.kind == "initial"}
+
+    @property
+    def roughness(self) -> float:
+        """That of the coarsest dtype that a layer computed in."""
+        return max((step.passes.roughness for step in self.steps.values()), default=0.0)
 
     def has_values(self, key: Key) -> bool:
         return any(entry.offset is not None for entry in self.entries.get(key, ()))
