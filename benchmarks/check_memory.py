@@ -39,7 +39,7 @@ def train(name, engine):
 
 def sample(folder, peaks, done):
     """Summed PSS of this process and its descendants, and the size of the records."""
-    while not done.wait(0.25):
+    while not done.wait(0.5):
         with contextlib.suppress(psutil.Error, OSError):
             family = [psutil.Process(), *psutil.Process().children(recursive=True)]
             memory = sum(each.memory_full_info().pss for each in family)
@@ -51,20 +51,26 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--engine", choices=["isoshard", "ddp"], default="ddp")
+    parser.add_argument("--steps", type=int, default=3)
     options = parser.parse_args(arguments)
     peaks, done, start = [0, 0], threading.Event(), time.monotonic()
+
+    def so_far():
+        seconds = time.monotonic() - start
+        return f"peak memory {peaks[0] / 1e9:.1f} GB, disk {peaks[1] / 1e9:.1f} GB, {seconds:.0f} s"
+
     with tempfile.TemporaryDirectory() as tempfile.tempdir:
         threading.Thread(target=sample, args=(Path(tempfile.tempdir), peaks, done)).start()
         try:
             report = isoshard.check(
                 partial(train, options.model, options.engine),
-                progress=lambda run: print(f"{time.monotonic() - start:4.0f} s: {run}", flush=True),
+                steps=options.steps,
+                progress=lambda run: print(f"{so_far()}; next: {run}", flush=True),
             )
         finally:
             done.set()
     print(report)
-    seconds = time.monotonic() - start
-    print(f"peak memory {peaks[0] / 1e9:.1f} GB, disk {peaks[1] / 1e9:.1f} GB, {seconds:.0f} s")
+    print(so_far())
 
 
 if __name__ == "__main__":

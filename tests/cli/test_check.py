@@ -1,6 +1,9 @@
 import json
+import os
+import signal
 import subprocess
 import sys
+import tempfile
 
 import pytest
 from typer.testing import CliRunner
@@ -82,6 +85,16 @@ def test_a_correct_script_exits_with_0():
     assert result.exit_code == 0, result.output
     assert "EQUAL on 2 ranks" in result.output
     assert "EQUAL on 3 ranks" in result.output
+
+
+def test_sigterm_leaves_no_records_behind(folder, monkeypatch):
+    (folder / "tmp").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder / "tmp"))
+    (folder / "stop.py").write_text(
+        f"import os, signal\nos.kill({os.getpid()}, {signal.SIGTERM:d})\nsignal.pause()"
+    )
+    assert check("stop.py", "--ranks", "1", "--reference", "stop.py").exit_code == 130
+    assert not list((folder / "tmp").iterdir())
 
 
 def test_a_reference_script():

@@ -1,5 +1,6 @@
 """`isoshard check`: whether a script trains on several ranks as it does in one process."""
 
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -62,6 +63,8 @@ def check(
 
     passed = tuple(arguments or ())
     errors = Console(stderr=True)
+    # Unwind on SIGTERM as on Ctrl-C, so that gigabytes of records are not left behind.
+    on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with errors.status("Starting") as status:
             report = parity.check(
@@ -84,6 +87,8 @@ def check(
     except Exception:
         errors.print_exception()
         raise typer.Exit(_STATUS["inconclusive"]) from None
+    finally:
+        signal.signal(signal.SIGTERM, on_sigterm)
     raise typer.Exit(_STATUS[report.verdict])
 
 

@@ -123,7 +123,9 @@ class Judge:
             beside, distances = zip(*group, strict=True)
             allowed = _REPEATABLE * math.hypot(*(gap.floor for gap in beside))
             if kind != "weight" and math.hypot(*distances) > allowed:
-                name = next(g.key.name for g, d in zip(beside, distances, strict=True) if d > g.floor)
+                name = next(
+                    g.key.name for g, d in zip(beside, distances, strict=True) if d > g.floor
+                )
                 message = (
                     "The training is not repeatable: two one-process runs had different "
                     f"{'gradients' if step else 'initial values'} for `{name}`. Seed every "

@@ -24,7 +24,7 @@ section { margin-bottom: 3rem }
 code, pre, tbody th { font-family: ui-monospace, monospace; font-size: .88em }
 pre { background: var(--panel); padding: 1rem; overflow-x: auto }
 .note, .key { color: var(--faint); font-size: .875rem }
-.key span { display: inline-block; padding: .1rem .55rem; margin: 0 .2rem .2rem 0 }
+.key span { display: inline-block; padding: .1rem .55rem; margin: .4rem .2rem 0 0 }
 .map { overflow: auto; max-height: 85vh }
 table { border-spacing: 2px; font-size: .85rem; font-variant-numeric: tabular-nums }
 thead { position: sticky; top: 0; background: var(--paper) }
