@@ -10,6 +10,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -45,6 +46,12 @@ def test_returns_each_ranks_result_in_order(ranks):
     offset = 10
     results = spawn(lambda scale: (dist.get_rank() + offset, total(scale)), ranks, 2)
     assert results == [(rank + offset, 2 * ranks) for rank in range(ranks)]
+
+
+def test_a_function_may_use_dist_beside_an_attribute_named_config():
+    importlib.import_module("torch.distributed.config")
+    model = SimpleNamespace(config=5)
+    assert spawn(lambda: model.config + dist.get_rank(), 1) == [5]
 
 
 def test_tensors_travel_by_value_and_may_be_large():

@@ -5,6 +5,7 @@ import marshal
 import sys
 import threading
 from collections.abc import Collection
+from importlib import import_module
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -36,6 +37,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, CodeType):  # cloudpickle drops the file name, which tracebacks need.
             return marshal.loads, (marshal.dumps(value),)
+        # cloudpickle sends `dist.config` along with any function that has both words in it, and
+        # fails on such a subclass of module.
+        is_odd_module = isinstance(value, ModuleType) and type(value) is not ModuleType
+        if is_odd_module and sys.modules.get(name := vars(value).get("__name__", "")) is value:
+            return import_module, (name,)
         if isinstance(value, FunctionType | type) and value.__module__ not in self._seen:
             name = value.__module__
             self._seen.add(name)
