@@ -150,10 +150,10 @@ class _Attention:
             output = call(*args, **kwargs)
         finally:
             self._tokens = None
-        result = hidden_states(self._name, output)
-        if result.shape[TOKENS] > part.shape[TOKENS]:  # sequence parallelism may leave fewer
+        # Sequence parallelism may have left fewer tokens still.
+        if hidden_states(self._name, output).shape[TOKENS] > part.shape[TOKENS]:
             raise self.misuse()
-        return replace(output, lambda t: moves.pin(t, lengths) if t is result else t)
+        return output
 
     @property
     def tokens(self) -> _Tokens:
@@ -184,8 +184,9 @@ class _Swap:
         return moves.move(call(tokens.part, **kwargs), *self._steps(tokens.lengths))
 
     def to_tokens(self, module: nn.Module, call: Call, /, input: Tensor, **kwargs: Any) -> Tensor:
-        steps = self._steps(self.attention.tokens.lengths)
-        return call(moves.move(input, steps[1], steps[0]), **kwargs)
+        lengths = self.attention.tokens.lengths
+        to_heads, to_tokens = self._steps(lengths)
+        return call(moves.pin(moves.move(input, to_tokens, to_heads), lengths), **kwargs)
 
     def _steps(self, lengths: list[int]) -> tuple[moves.Step, moves.Step]:
         peers, sections = self.peers, list(self.sections)

@@ -26,12 +26,12 @@ class Layer:
     sections: list[list[int]]
     region: Region | None
 
-    def column(self, module: nn.Module, call: Call, /, input: Tensor) -> Tensor:
+    def column(self, module: Any, call: Call, /, input: Tensor) -> Tensor:
         if self.region is None:
             input = moves.copy(input, self.peers)
         elif self.style == "colwise":
             self.region.fan_out(self.name)
-        output = call(input)
+        output = _linear(module, input, module.bias)
         return self._gathered(output) if self.style == "colwise_gather_output" else output
 
     def row(self, module: Any, call: Call, /, input: Tensor) -> Tensor:
@@ -39,10 +39,10 @@ class Layer:
         if input.shape[-1] == sum(lengths):
             take = moves.split if self.region is None else _own
             input = take(input, peers, -1, lengths)
-        weight, bias = module.weight, module.bias
+        bias = module.bias
         if bias is not None and peers.index:
             bias = bias - bias.detach()  # added once, yet with its whole gradient on every rank
-        addend = F.linear(input, weight.t() if is_transposed(module) else weight, bias)
+        addend = _linear(module, input, bias)
         if self.region is None:
             return moves.all_reduce(addend, peers)
         return self.region.fan_in(self.name, addend)
@@ -67,6 +67,10 @@ class Layer:
     def _gathered(self, output: Tensor) -> Tensor:
         partial = self.region is not None
         return moves.all_gather(output, self.peers, -1, self.sections[0], partial=partial)
+
+
+def _linear(module: Any, input: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(input, module.weight.t() if is_transposed(module) else module.weight, bias)
 
 
 def _own(whole: Tensor, peers: Peers, dim: int, lengths: list[int]) -> Tensor:

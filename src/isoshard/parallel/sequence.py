@@ -9,7 +9,7 @@ from isoshard.parallel import moves, randomness
 from isoshard.parallel.peers import divide
 from isoshard.parallel.regions import TOKENS, Border, hidden_states, recomputing, replace
 from isoshard.parallel.root import refuse_outputs
-from isoshard.parallel.wrapping import Call, wrap
+from isoshard.parallel.wrapping import Call, handlers, wrap
 
 Stacks = list[tuple[nn.Module, list[nn.Module]]]
 
@@ -23,6 +23,13 @@ def check_stacks(stacks: Stacks, option: str) -> None:
     blocks = [block for _, stack in stacks for block in stack]
     if len(set(blocks)) < len(blocks):
         raise ValueError(f"{option} needs distinct blocks. Tie their parameters instead.")
+    for _, stack in stacks:
+        starts_late = any(block.name != block.stack.first for block in _earlier(stack[0]))
+        if starts_late or any(block.name != block.stack.last for block in _earlier(stack[-1])):
+            raise ValueError(
+                "To combine with sequence_parallel, context_parallel needs attention in the first "
+                "and the last block. Leave sequence_parallel off."
+            )
 
 
 def split_tokens(stacks: Stacks, names: dict[nn.Module, str], border: Border) -> None:
@@ -30,8 +37,20 @@ def split_tokens(stacks: Stacks, names: dict[nn.Module, str], border: Border) ->
         stack = _Stack(border, names[blocks[0]], names[blocks[-1]])
         for block in blocks:
             border.surround(block)
-            wrap(block, _Block(stack, names[block]))
+            wrap(block, _Block(stack, names[block], innermost=not _earlier(block)))
+            for module in block.modules():
+                if isinstance(module, nn.Dropout):
+                    wrap(module, _drop)
         wrap(owner, stack.watch)
+
+
+def _earlier(block: nn.Module) -> list["_Block"]:
+    return [handler for handler in handlers(block) if isinstance(handler, _Block)]
+
+
+def _drop(module: nn.Dropout, call: Call, /, input: Tensor) -> Tensor:
+    """Save something without tokens too, for nested checkpoints, which no other pin reaches."""
+    return moves.pin(call(input), [input.numel()]) if module.training and module.p else call(input)
 
 
 @dataclass(eq=False)
@@ -62,6 +81,7 @@ class _Stack:
 class _Block:
     stack: _Stack
     name: str
+    innermost: bool  # otherwise another axis has split the tokens further
 
     def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         border = self.stack.border
@@ -80,7 +100,8 @@ class _Block:
         if not recomputing():
             if first != (stack.lengths is None):
                 raise stack.misuse(f"`{self.name}` ran out of turn")
-            if stack.lengths and hidden.shape[TOKENS] != stack.lengths[peers.index]:
+            expected = stack.lengths if self.innermost else None
+            if expected and hidden.shape[TOKENS] != expected[peers.index]:
                 raise stack.misuse(f"`{self.name}` was given the shape {list(hidden.shape)}")
             stack.lengths = stack.lengths or lengths
         if not first:
@@ -90,10 +111,11 @@ class _Block:
 
     def _leave(self, part: Tensor) -> Tensor:
         stack, peers = self.stack, self.stack.border.peers
+        lengths = moves.lengths_of(part, peers, TOKENS)
+        part = moves.pin(part, lengths)
         if self.name != stack.last:
             return part
         stack.lengths = None
         randomness.agree(peers)  # a rank without tokens has drawn nothing
-        lengths = moves.lengths_of(part, peers, TOKENS)
         part = moves.scale_gradient(part, stack.border.weight)
         return moves.all_gather(part, peers, TOKENS, lengths, partial=False)

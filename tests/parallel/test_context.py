@@ -1,0 +1,168 @@
+"""`context_parallel` gives the one-process loss and gradients, with or without `shard`."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from support.models import build, data
+from support.parallel import (
+    PLAN,
+    Attention,
+    FusedAttention,
+    Transformer,
+    assert_alike,
+    assert_close,
+    assert_gradients,
+    assert_weights,
+    backward,
+    tokens,
+    train,
+    twins,
+)
+from support.parity import SGD
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import isoshard
+from isoshard.parallel.peers import Peers
+from isoshard.runtime import placement
+
+pytestmark = pytest.mark.filterwarnings("error:context_parallel")
+FUSED = partial(Transformer, attention=FusedAttention)
+
+
+@pytest.mark.ranks(1, 2, 3)
+def test_without_shard(rank):
+    model = isoshard.context_parallel(build(Transformer, seed=rank))
+    assert_alike(copy.deepcopy(model), build(Transformer))
+
+
+@pytest.mark.ranks(3)
+def test_a_fused_projection_on_every_transport(transport):
+    model, plain = twins(FUSED)
+    assert_alike(isoshard.context_parallel(model, plan={"qkv": "packed_colwise"}), plain)
+
+
+@pytest.mark.ranks(2)
+def test_each_rank_has_some_tokens_or_some_heads(rank):
+    model, shapes = isoshard.context_parallel(build(Transformer)), {}
+    for name in "mlp.down", "attention.q_norm":
+        module = model.blocks[1].get_submodule(name)
+        module.register_forward_hook(lambda m, x, y, name=name: shapes.update({name: y.shape}))
+    model(tokens(0))
+    assert shapes == {"mlp.down": (2, 4 - rank, 10), "attention.q_norm": (2, 12, 7, 2)}
+
+
+class Convolved(nn.Module):
+    def __init__(self, *sizes):
+        super().__init__()
+        self.conv, self.inner = nn.Conv1d(10, 10, 3, padding=1), Attention(*sizes)
+
+    def forward(self, x, rate):
+        return self.inner(self.conv(x.transpose(1, 2)).transpose(1, 2), rate)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("attention", [FusedAttention, Convolved])
+def test_what_cannot_be_divided_runs_on_all_tokens(attention):
+    model, plain = twins(partial(Transformer, attention=attention))
+    with pytest.warns(UserWarning, match=r"`blocks\.0\.attention` and 1 more by heads"):
+        isoshard.context_parallel(model)
+    assert_alike(model, plain)
+
+
+@pytest.mark.ranks(2)
+def test_torchs_own_encoder_and_the_gradient_of_its_input():
+    layer = partial(nn.TransformerEncoderLayer, 8, 2, 5, 0.0, batch_first=True, dtype=torch.float64)
+    model, plain = twins(lambda: nn.Sequential(layer(), layer()))
+    with pytest.warns(UserWarning, match="by heads"):
+        isoshard.context_parallel(model)
+    inputs = [data(0, (2, 7, 8)).double().requires_grad_() for _ in range(2)]
+    for each, x in zip((model, plain), inputs, strict=True):
+        each(x).pow(3).sum().backward()
+    assert_close(inputs[0].grad, inputs[1].grad)
+    assert_gradients(model, plain)
+
+
+@pytest.mark.ranks(2)
+def test_an_attention_that_edits_its_input_is_refused():
+    class Scaled(Attention):
+        def project(self, x):
+            return super().project(x * 2)
+
+    model = isoshard.context_parallel(Transformer(attention=Scaled))
+    with pytest.raises(RuntimeError, match="hand its input straight to its projections"):
+        model(tokens(0))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("reentrant", [False, True], ids=["saved", "reentrant"])
+def test_checkpointed_blocks_and_ignored_parameters(reentrant):
+    class Recomputing(Transformer):
+        def forward(self, tokens):
+            x = self.embed(tokens)
+            for block in self.blocks:
+                x = checkpoint(block, x, self.rate * 1, use_reentrant=reentrant)
+            return self.head(x)
+
+    model, plain = twins(Recomputing)
+    isoshard.shard(isoshard.context_parallel(model), ignore=[model.blocks[0].first_norm])
+    assert_alike(model, plain)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("sequence", [False, True], ids=["whole", "sequence"])
+def test_with_tensor_parallelism(sequence):
+    model, plain = twins(FUSED)
+    mesh = isoshard.mesh(context=2, tensor=2)
+    plan = {"qkv": "packed_colwise", "out": "rowwise"} | dict(list(PLAN.items())[4:])
+    isoshard.tensor_parallel(model, mesh=mesh, plan=plan, sequence_parallel=sequence)
+    assert_alike(isoshard.context_parallel(model), plain)
+    assert_alike(isoshard.shard(model), plain)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize(
+    ("replicate", "context"),
+    [(1, 1), (1, 2), (2, 1), (2, 2)],
+    ids=["flat", "flat-context", "hybrid", "replicas-context"],
+)
+def test_four_layouts_from_loading_to_resuming(replicate, context, rank, tmp_path):
+    mesh, plain = isoshard.mesh(replicate=replicate, context=context), build(Transformer)
+
+    def spread():
+        with torch.device("meta"):
+            model = Transformer()
+        return isoshard.shard(isoshard.context_parallel(model, mesh=mesh))
+
+    model, shards = spread(), 4 // replicate
+    isoshard.load_full_state_dict(model, plain.state_dict() if rank == 0 else None)
+    weight, expected = model.blocks[0].attention.q.weight, plain.blocks[0].attention.q.weight
+    assert torch.equal(placement.local(weight), expected.chunk(shards)[rank % shards])
+    with isoshard.gathered(model):
+        assert torch.equal(model.blocks[0].attention.q.weight, expected)
+
+    # A loop of the user's own, where data-parallel ranks average.
+    backward(model, rank // context)
+    for item in range(4 // context):
+        backward(plain, item)
+    for param in plain.parameters():
+        param.grad /= 4 // context
+    assert_gradients(model, plain)
+
+    optimizers = {each: SGD(each.parameters()) for each in (model, plain)}
+    for each, optimizer in optimizers.items():
+        optimizer.zero_grad()
+        train(each, optimizer, [0, 1])
+    assert_weights(model, plain)
+    held = Peers.of(None).channel.gather([placement.local(p).tolist() for p in model.parameters()])
+    assert held == held[:shards] * replicate
+
+    isoshard.save(tmp_path / "run", model, optimizers[model])
+    resumed = spread()
+    optimizers[resumed] = SGD(resumed.parameters())
+    isoshard.load(tmp_path / "run", resumed, optimizers[resumed])
+    for each in resumed, plain:
+        train(each, optimizers[each], [2])
+    assert_weights(resumed, plain)
