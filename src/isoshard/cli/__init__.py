@@ -1,5 +1,6 @@
 """The command line. Commands import torch only once they run, so that `--help` is quick."""
 
+import io
 import sys
 
 import typer
@@ -7,6 +8,8 @@ import typer
 from isoshard.cli.bench import bench
 from isoshard.cli.check import check
 from isoshard.cli.errors import InputError
+from isoshard.cli.plan import plan
+from isoshard.cli.train import train
 
 app = typer.Typer(
     add_completion=False,
@@ -14,7 +17,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(train)
 app.command()(check)
+app.command()(plan)
 app.command()(bench)
 
 
@@ -26,6 +31,8 @@ def _describe() -> None:
 def main() -> None:
     from isoshard.runtime.failure import RankError
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # An ASCII terminal must not cost a run's results.
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="isoshard")
     except (InputError, RankError) as error:

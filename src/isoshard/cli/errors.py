@@ -14,5 +14,6 @@ def blaming_input(what: str, *kinds: type[Exception]) -> Iterator[None]:
     try:
         yield
     except kinds as error:
-        reason = getattr(error, "strerror", None) or error
+        named = isinstance(error, OSError) and error.strerror and str(error.filename) in what
+        reason = getattr(error, "strerror", None) if named else error
         raise InputError(f"Can't {what}: {reason}") from error

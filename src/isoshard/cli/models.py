@@ -1,6 +1,8 @@
 """Built-in and Hugging Face language models, behind the same few functions."""
 
+from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -37,7 +39,48 @@ def build(name: str) -> nn.Module:
     """The model in fp32 with random weights, on the default device."""
     if name in SHAPES:
         return Llama(SHAPES[name])
-    return transformers(name).AutoModelForCausalLM.from_config(config_of(name), dtype=torch.float32)
+    library = transformers(name)
+    model = library.AutoModelForCausalLM.from_config(config_of(name), dtype=torch.float32)
+    with suppress(OSError):  # The file is optional. An export passes it on.
+        model.generation_config = library.GenerationConfig.from_pretrained(name)
+    return model
+
+
+def with_lora(model: nn.Module, rank: int) -> nn.Module:
+    """Freeze a Hugging Face model, and adapt all its linear layers but the head."""
+    peft = optional("peft", "--lora")
+    transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())  # GPT-2's
+    config = peft.LoraConfig(
+        r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=transposed
+    )
+    return peft.get_peft_model(model, config)
+
+
+def weights_folder(name: str) -> Path:
+    """Where a Hugging Face model's safetensors files are, after downloading them if need be."""
+    if Path(name).is_dir():
+        return Path(name)
+    with blaming_input(f"download {name!r}", OSError, ValueError):
+        patterns = ["model*.safetensors", "model.safetensors.index.json"]
+        return Path(
+            import_module("huggingface_hub").snapshot_download(name, allow_patterns=patterns)
+        )
+
+
+def tokenizer_of(name: str) -> Any:
+    """A Hugging Face model's tokenizer, or None for a built-in model, which reads bytes."""
+    if name in SHAPES:
+        return None
+    most = vocabulary(name)
+    with blaming_input(f"open the tokenizer of {name!r}", OSError, ValueError):
+        tokenizer = transformers(name).AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # Where its files are missing, transformers makes a tokenizer that has only special tokens.
+    if not len(tokenizer.all_special_ids) < len(tokenizer) <= most:
+        raise InputError(
+            f"The tokenizer of {name!r} has {len(tokenizer)} tokens, and its model {most}. Save "
+            "the model's own tokenizer beside it."
+        )
+    return tokenizer
 
 
 def vocabulary(name: str) -> int:

@@ -1,6 +1,7 @@
 """One training step on each engine, with the same model, batch and fused AdamW."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,6 +15,7 @@ import isoshard
 from isoshard.cli import models
 from isoshard.cli.bench.spec import TRANSPORTS, Case, Engine, Optimizer
 from isoshard.cli.shapes import SHAPES
+from isoshard.runtime.errors import ExactnessWarning
 from isoshard.sharding.settings import DEFAULT_BUCKET_BYTES
 from isoshard.sharding.units import repeated_blocks
 
@@ -72,7 +74,9 @@ def _floor(engine: Engine, model: nn.Module, loss: Loss) -> Step:
 
 
 def _ddp(engine: Engine, model: nn.Module, loss: Loss) -> Step:
-    wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    wrapped = nn.parallel.DistributedDataParallel(
+        model, gradient_as_bucket_view=True, static_graph=True
+    )
     return _plain_step(wrapped, _adamw(model.parameters()), loss)
 
 
@@ -94,10 +98,14 @@ def _fsdp2(engine: Engine, model: nn.Module, loss: Loss) -> Step:
 def _deepspeed(engine: Engine, model: nn.Module, loss: Loss) -> Step:
     import deepspeed
 
+    warnings.filterwarnings("ignore", ".*torch.distributed.*is deprecated", FutureWarning)
+    zero = {"stage": engine.stage}
+    if isoshard.init().type == "cpu":  # a fifth faster there than the defaults
+        zero |= {"reduce_bucket_size": 5_000_000, "overlap_comm": False}
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": 0.0,
-        "zero_optimization": {"stage": engine.stage},
+        "zero_optimization": zero,
     }
     wrapped, *_ = deepspeed.initialize(
         model=model, optimizer=_adamw(model.parameters()), config=config
@@ -116,6 +124,8 @@ def _isoshard(engine: Engine, model: nn.Module, loss: Loss) -> Step:
     precision = None
     if engine.format:
         precision = isoshard.Precision(gather_format=engine.format, reduce_format=engine.format)
+    # A stock fused optimizer is worth timing under `exact`, though its last bits may vary.
+    warnings.simplefilter("ignore", ExactnessWarning)
     isoshard.shard(
         model, stage=engine.stage, transport=engine.kind, exact=engine.exact, precision=precision
     )

@@ -81,11 +81,13 @@ def _take_turns(case: Case, chosen: Sequence[Engine], turns: Turns) -> dict[str,
     figures = {engine.name: Figures(engine) for engine in chosen}
     sent: dict[str, list[int]] = {name: [] for name in steps}
     for step in steps.values():
+        torch.manual_seed(0)
         for _ in range(turns.warmup):
             step()
     for _ in range(turns.rounds):
         for name, step in steps.items():
             for _ in range(turns.steps):
+                torch.manual_seed(len(sent[name]))  # Equal dropout makes the losses comparable.
                 before = _bytes_sent()
                 seconds, figures[name].loss = _time(step)
                 figures[name].seconds.append(seconds)

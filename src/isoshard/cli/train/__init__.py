@@ -1,0 +1,117 @@
+"""`isoshard train`: its options, and the checks that need no ranks. loop.py has the training."""
+
+import signal
+import tempfile
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from isoshard.cli import launch
+from isoshard.cli.errors import InputError, blaming_input
+from isoshard.cli.shapes import MODEL_HELP, SHAPES
+from isoshard.cli.train import text
+from isoshard.cli.train.recipe import Dtype, Format, Recipe, Schedule, Transport
+
+# After a SIGTERM, ranks finish their step and save. Whoever sent it may lose patience sooner.
+_GRACE_SECONDS = 3600
+
+_batches = partial(typer.Option, rich_help_panel="Batches")
+_optimizer = partial(typer.Option, rich_help_panel="Optimizer (AdamW)")
+_saving = partial(typer.Option, rich_help_panel="Checkpoints")
+_layout = partial(typer.Option, rich_help_panel="Layout")
+_precision = partial(typer.Option, rich_help_panel="Precision")
+
+
+def train(
+    *,
+    data: Annotated[Path, typer.Option(help='Plain text, or JSON Lines with a "text" field.')],
+    out: Annotated[Path, typer.Option(help="The folder for the model, the log and checkpoints.")],
+    model: Annotated[str, typer.Option(help=MODEL_HELP)] = "small",
+    steps: Annotated[int, typer.Option(min=1, max=2**22, help="Optimizer steps in all.")] = 100,
+    lora: Annotated[
+        int | None, typer.Option(min=1, help="Train only LoRA adapters, of this rank.")
+    ] = None,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**20, help="For new weights, data order and dropout.")
+    ] = 0,
+    log_every: Annotated[int, typer.Option(min=1, help="Steps between progress lines.")] = 10,
+    encoding: Annotated[
+        str | None, _batches(help="The data's, if it is not UTF-8, UTF-16 or UTF-32.")
+    ] = None,
+    length: Annotated[int, _batches(min=1, help="Tokens in a sequence.")] = 128,
+    batch_size: Annotated[
+        int, _batches(min=1, max=2**19, help="Sequences in a step, over all ranks.")
+    ] = 8,
+    micro_batch_size: Annotated[int, _batches(min=1, help="Sequences in a forward pass.")] = 1,
+    lr: Annotated[
+        float | None,
+        _optimizer(min=0, help="Peak rate.", show_default="3e-3; pretrained 5e-5; LoRA 5e-4"),
+    ] = None,
+    schedule: Annotated[
+        Schedule, _optimizer(help="How the rate falls to a tenth of its peak.")
+    ] = Schedule.cosine,
+    warmup: Annotated[
+        int | None, _optimizer(min=0, help="Steps of rising rate.", show_default="5% of --steps")
+    ] = None,
+    weight_decay: Annotated[float, _optimizer(min=0, help="For every trained weight.")] = 0.01,
+    clip: Annotated[float, _optimizer(min=0, help="The largest gradient norm; 0 for any.")] = 1.0,
+    save_every: Annotated[
+        int | None, _saving(min=1, help="Steps between saves. SIGTERM always saves.")
+    ] = None,
+    resume: Annotated[
+        bool, _saving("--resume", help="Go on from the checkpoint in --out, if there is one.")
+    ] = False,
+    ranks: Annotated[
+        int | None, _layout(min=1, max=256, help="Local ranks.", show_default="1, or torchrun's")
+    ] = None,
+    threads: launch.Threads = 1,
+    replicate: Annotated[int, _layout(min=1, help="Replicas. The ranks left over shard.")] = 1,
+    context: Annotated[int, _layout(min=1, help="Ranks that split each sequence.")] = 1,
+    tensor: Annotated[int, _layout(min=1, help="Ranks that split each layer.")] = 1,
+    stage: Annotated[
+        int, _layout(min=0, max=3, help="Shard nothing, then moments, gradients and weights.")
+    ] = 3,
+    transport: Annotated[Transport, _layout(help="How bytes move.")] = Transport.auto,
+    exact: Annotated[bool, _layout(help="Add gradients in one process's order.")] = True,
+    dtype: Annotated[Dtype, _precision(help="Of compute. Weights stay fp32.")] = Dtype.float32,
+    gather_format: Annotated[Format | None, _precision(help="Compress gathered weights.")] = None,
+    reduce_format: Annotated[Format | None, _precision(help="Compress gradients.")] = None,
+) -> None:
+    """Train a causal language model, to the same weights on any number of ranks."""
+    lr = (3e-3 if model in SHAPES else 5e-4 if lora else 5e-5) if lr is None else lr
+    warmup = steps // 20 if warmup is None else warmup
+    options = {name: value for name, value in locals().items() if name not in ("ranks", "threads")}
+    recipe = Recipe(**options)
+    ranks = launch.count_ranks(ranks, default=1)
+    _check(recipe, ranks)
+    if not launch.run(_fit, recipe, ranks=ranks, threads=threads, grace=_GRACE_SECONDS):
+        raise typer.Exit(128 + signal.SIGTERM)
+
+
+def _fit(recipe: Recipe) -> bool:
+    from isoshard.cli.train.loop import fit
+
+    return fit(recipe)
+
+
+def _check(recipe: Recipe, ranks: int) -> None:
+    if ranks % (needed := recipe.replicate * recipe.context * recipe.tensor):
+        raise InputError(
+            f"--replicate × --context × --tensor is {needed}, so the number of ranks must be a "
+            f"multiple of that, not {ranks}."
+        )
+    next(text.pieces(recipe.data, recipe.encoding))
+    if not recipe.built_in and Path(recipe.model).resolve() == recipe.out.resolve():
+        raise InputError("--out would overwrite the model that --model names. Choose another.")
+    with blaming_input(f"write to the folder {recipe.out}", OSError):
+        recipe.out.mkdir(parents=True, exist_ok=True)
+        with closing(tempfile.TemporaryFile(dir=recipe.out, buffering=0)) as probe:
+            probe.write(b"\0")
+    if recipe.has_checkpoint() and not recipe.resume:
+        raise InputError(
+            f"{recipe.checkpoint} holds an earlier run. Pass --resume to go on with it, or choose "
+            "another --out."
+        )

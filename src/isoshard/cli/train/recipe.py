@@ -1,0 +1,106 @@
+"""What to train, and how."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+from isoshard.cli.errors import InputError
+from isoshard.cli.shapes import SHAPES
+
+
+class Schedule(StrEnum):
+    cosine = "cosine"
+    linear = "linear"
+    constant = "constant"
+
+
+class Dtype(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+
+
+class Format(StrEnum):
+    fp8 = "fp8"
+    mxfp8 = "mxfp8"
+
+
+class Transport(StrEnum):
+    auto = "auto"
+    shared = "shared"
+    p2p = "p2p"
+    collective = "collective"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The options of `isoshard train`, which has their meanings and defaults."""
+
+    data: Path
+    out: Path
+    model: str
+    steps: int
+    encoding: str | None
+    length: int
+    batch_size: int
+    micro_batch_size: int
+    seed: int
+    lr: float
+    schedule: Schedule
+    warmup: int
+    weight_decay: float
+    clip: float
+    lora: int | None
+    save_every: int | None
+    resume: bool
+    log_every: int
+    replicate: int
+    context: int
+    tensor: int
+    stage: int
+    transport: Transport
+    exact: bool
+    dtype: Dtype
+    gather_format: Format | None
+    reduce_format: Format | None
+
+    def __post_init__(self) -> None:
+        for name in ("lr", "weight_decay", "clip"):
+            if not math.isfinite(value := getattr(self, name)):
+                raise InputError(f"--{name.replace('_', '-')} must be finite, not {value}.")
+        if self.lora and self.built_in:
+            raise InputError("--lora adapts a pretrained model. Name one with --model.")
+
+    @property
+    def built_in(self) -> bool:
+        return self.model in SHAPES
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.out / "checkpoint"
+
+    def has_checkpoint(self) -> bool:
+        """A first save that was cut short leaves the folder, but no manifest."""
+        return (self.checkpoint / "manifest.json").exists()
+
+    def identity(self, checksum: int) -> dict[str, object]:
+        """What a resumed run must repeat, or it would skip some data and see some twice."""
+        return {
+            "--data of checksum": checksum,
+            "--length": self.length,
+            "--batch-size": self.batch_size,
+            "--seed": self.seed,
+            # A checkpoint of adapters does not hold the weights that they adapt.
+            "--lora on": self.model if self.lora else None,
+        }
+
+    def saves_after(self, done: int) -> bool:
+        return self.save_every is not None and (done % self.save_every == 0 or done == self.steps)
+
+    def learning_rate(self, step: int) -> float:
+        """The rate of a step, counted from 0: up to `lr`, and then down to a tenth of it."""
+        if step < self.warmup:
+            return self.lr * (step + 1) / self.warmup
+        done = (step - self.warmup) / max(self.steps - self.warmup - 1, 1)
+        left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
+        return self.lr * (0.1 + 0.9 * left[self.schedule])

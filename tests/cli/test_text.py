@@ -1,0 +1,111 @@
+import gzip
+import json
+import tracemalloc
+
+import pytest
+import torch
+
+from isoshard.cli.errors import InputError
+from isoshard.cli.train import text
+from isoshard.cli.train.corpus import Corpus
+
+DOCUMENTS = ["Grüße, 世界 🙂\nsecond line\u2028", " indented \n"]
+RECORDS = "".join(json.dumps({"id": 1, "text": d}, ensure_ascii=False) + "\n" for d in DOCUMENTS)
+
+
+def read(path, encoding=None):
+    return "".join("|" if piece is None else piece for piece in text.pieces(path, encoding))
+
+
+def written(path, content):
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_every_way_of_saving_gives_the_same_text(tmp_path, encoding, mark, newline):
+    def saved(name, content):
+        return written(tmp_path / name, (mark + content.replace("\n", newline)).encode(encoding))
+
+    assert read(saved("a.txt", DOCUMENTS[0])) == DOCUMENTS[0] + "|"
+    spaced = "\n" + RECORDS.replace("}\n", "}\n \t\n")
+    for name in "a.jsonl", "A.JSONL", "a.jsonl.txt", "a":
+        assert read(saved(name, spaced)) == "|".join(DOCUMENTS) + "|"
+
+
+def test_joined_files_utf32_and_named_encodings(tmp_path):
+    path = tmp_path / "a.jsonl"
+    assert read(written(path, '\ufeff{"text": "a"}\n\ufeff{"text": "b"}')) == "a|b|"
+    assert read(written(path, '{"text": "é"}'.encode("utf-32"))) == "é|"
+    assert read(written(path, '{"text": "é"}'.encode("cp1252")), "cp1252") == "é|"
+    with pytest.raises(InputError, match="unknown encoding: klingon"):
+        read(path, "klingon")
+
+
+def test_a_long_first_record_is_recognised_without_a_suffix(tmp_path):
+    long = "x" * (2 * text.PIECE + 1)
+    assert read(written(tmp_path / "a", json.dumps({"text": long}))) == long + "|"
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        (b'{"text": "cut', "is not JSON"),
+        (b'{"body": "a"}', 'has no "text" field'),
+        (b'["text"]', 'has no "text" field'),
+        (b'{"text": null}', 'has a "text" that is not a string'),
+        (b'{"text": "\\ud83d"}', "has half of a character"),
+        (b'{"text": "caf\xe9"}', "is not utf-8 text.*--encoding"),
+        (b"[" * 100_000, "has too deep a nesting"),
+        (b" " * 300_000, "has 200,000 characters or more"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_line_is_named(tmp_path, monkeypatch, line, complaint):
+    monkeypatch.setattr(text, "MAX_RECORD", 200_000)
+    path = written(tmp_path / "a.jsonl", b'{"text": "a"}\r\n\r\n' * 3000 + line + b"\n")
+    with pytest.raises(InputError, match=f"a.jsonl, line 6001, {complaint}"):
+        read(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "complaint"),
+    [
+        ("a.txt", "", "has no text"),
+        ("a.txt", "\ufeff \r\n", "has no text"),
+        ("a.jsonl", '{"text": ""}', "has no text"),
+        ("a.gz", gzip.compress(b"words", mtime=0), "line 1, is not utf-8 text.*Unpack"),
+    ],
+)
+def test_files_without_text_are_refused(tmp_path, name, content, complaint):
+    with pytest.raises(InputError, match=complaint):
+        read(written(tmp_path / name, content))
+
+
+@pytest.mark.parametrize("line", ["no line end ", "short line\n", '{"text": "%s"}\n' % ("a" * 999)])
+def test_memory_does_not_grow_with_the_file(tmp_path, line):
+    path = written(tmp_path / "a", line * (2_000_000 // len(line)))
+    tracemalloc.start()
+    with (tmp_path / "scratch").open("w+b") as scratch:
+        assert Corpus(text.pieces(path), None, 16, scratch).tokens > 1_900_000
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1_000_000
+
+
+@pytest.mark.parametrize("sequences", [1, 2, 12, 31])
+def test_each_epoch_has_every_sequence_once(tmp_path, sequences):
+    letters = "".join(map(chr, range(3 * sequences + 2)))
+    with (tmp_path / "scratch").open("w+b") as scratch:
+        corpus = Corpus([letters], None, 3, scratch)
+        epochs = [corpus.batch(step, sequences, seed=0) for step in range(3)]
+        singly = [corpus.batch(step, 1, seed=0) for step in range(3 * sequences)]
+        reseeded = corpus.batch(0, sequences, seed=1)
+    for epoch in epochs:
+        assert sorted(epoch.tolist()) == [list(range(3 * i, 3 * i + 4)) for i in range(sequences)]
+    assert torch.equal(torch.cat(singly), torch.cat(epochs))
+    if sequences > 2:
+        assert not torch.equal(epochs[0], epochs[1])
+        assert not torch.equal(epochs[0], reseeded)

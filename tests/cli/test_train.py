@@ -1,0 +1,169 @@
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from isoshard.cli.train.corpus import Corpus
+
+ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.filterwarnings("ignore:.*ranks need")
+
+
+@pytest.fixture
+def options(tmp_path):
+    (tmp_path / "data.txt").write_text(topics["assignment"], encoding="utf-8")
+    return ["train", "--data", tmp_path / "data.txt", "--length", 16, "--batch-size", 5]
+
+
+@pytest.fixture
+def train(isoshard_command, options, tmp_path):
+    return lambda out, *more: isoshard_command(
+        *options, "--steps", 4, "--out", tmp_path / out, *more
+    )
+
+
+def log_of(out):
+    return [json.loads(line) for line in (out / "log.jsonl").read_text().splitlines()]
+
+
+def assert_same_run(first, second):
+    assert log_of(first) == log_of(second)
+    assert (first / "model.safetensors").read_bytes() == (second / "model.safetensors").read_bytes()
+
+
+def test_data_parallel_layouts_give_the_same_bits(train, tmp_path, capfd):
+    uneven = "--micro-batch-size", 2
+    assert train("alone", *uneven) == 0
+    assert re.search(r"step 4/4  loss \d.* tokens/s  memory \d", capfd.readouterr().out)
+    layouts = [["--ranks", 2, "--stage", 1], ["--ranks", 4, "--replicate", 2, "--transport", "p2p"]]
+    for layout in layouts:
+        assert train("sharded", *uneven, *layout) == 0
+        assert_same_run(tmp_path / "alone", tmp_path / "sharded")
+    assert "Only 3 of 4 ranks get a micro-batch" in capfd.readouterr().out
+
+
+def test_tensor_and_context_parallelism_agree_up_to_rounding(train, tmp_path):
+    assert train("alone") == train("split", "--ranks", 4, "--tensor", 2, "--context", 2) == 0
+    for alone, split in zip(log_of(tmp_path / "alone"), log_of(tmp_path / "split"), strict=True):
+        assert split == pytest.approx(alone, rel=1e-4)
+    alone, split = (load_file(tmp_path / out / "model.safetensors") for out in ("alone", "split"))
+    torch.testing.assert_close(split, alone, atol=3e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "lossy", [["--dtype", "bfloat16"], ["--gather-format", "mxfp8"], ["--reduce-format", "fp8"]]
+)
+@pytest.mark.filterwarnings("ignore:exact=True")
+def test_lower_precision_changes_the_loss_a_little(train, tmp_path, lossy):
+    assert train("fp32", "--steps", 2) == train("lossy", "--steps", 2, *lossy) == 0
+    full, reduced = (log_of(tmp_path / out)[-1]["loss"] for out in ("fp32", "lossy"))
+    assert 0 < abs(reduced / full - 1) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [
+        ("cosine", [5, 10, 10, 7.75, 3.25, 1]),
+        ("linear", [5, 10, 10, 7, 4, 1]),
+        ("constant", [5] + [10] * 5),
+    ],
+)
+def test_schedules(train, tmp_path, schedule, rates):
+    brief = "--batch-size", 1, "--steps", 6
+    assert train("a", *brief, "--warmup", 2, "--lr", 1e-3, "--schedule", schedule) == 0
+    assert [entry["lr"] * 1e4 for entry in log_of(tmp_path / "a")] == pytest.approx(rates)
+
+
+def test_a_crashed_run_resumes_from_its_last_save(train, tmp_path, monkeypatch):
+    (tmp_path / "crashed" / "checkpoint").mkdir(parents=True)  # as a kill in a first save leaves it
+    batch = Corpus.batch
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Corpus, "batch", lambda c, step, *a: batch(c, step, *a) if step < 3 else 1 / 0
+        )
+        with pytest.raises(ZeroDivisionError):
+            train("crashed", "--save-every", 2, "--resume")
+    assert "Pass --resume" in train("crashed")
+    assert "with --seed 0, not 1" in train("crashed", "--resume", "--seed", 1)
+    assert "already at step 2" in train("crashed", "--resume", "--steps", 1)
+    assert train("crashed", "--resume", "--ranks", 3) == train("whole") == 0
+    assert_same_run(tmp_path / "crashed", tmp_path / "whole")
+    (tmp_path / "data.txt").write_text(topics["types"], encoding="utf-8")
+    assert "with --data" in train("crashed", "--resume")
+
+
+TORCHRUN = (
+    "torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+)
+
+
+@pytest.mark.parametrize("launcher", ["isoshard", f"{TORCHRUN} --local-addr 127.0.0.1 -m isoshard"])
+def test_sigterm_saves_and_other_ranks_resume(train, options, tmp_path, launcher):
+    steady = "--schedule", "constant", "--warmup", 2
+    arguments = [*options, *steady, "--ranks", 2, "--steps", 10**6, "--out", tmp_path / "stopped"]
+    command = [sys.executable, "-m", *launcher.split(), *map(str, arguments)]
+    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
+        try:
+            assert any(line.startswith("step") for line in process.stdout)
+        finally:
+            process.send_signal(signal.SIGTERM)
+        saved = re.search(r"Saved step (\d+).*\nStopped by SIGTERM", process.stdout.read())
+    assert process.returncode != 0
+    assert not (tmp_path / "stopped" / "model.safetensors").exists()
+    steps = "--steps", int(saved[1]) + 2
+    assert train("stopped", *steady, *steps, "--resume", "--ranks", 3) == 0
+    assert train("whole", *steady, *steps) == 0
+    assert_same_run(tmp_path / "stopped", tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    ("out", "more", "complaint"),
+    [
+        ("a", ["--data", "missing.txt"], "Can't read missing.txt: No such file"),
+        ("a", ["--data", "."], "not a regular file"),
+        ("a", ["--length", 10**6, "--ranks", 2], "one sequence needs 1000001"),
+        ("data.txt/a", [], "Can't write to the folder"),
+        ("a", ["--ranks", 3, "--tensor", 2], "multiple of that, not 3"),
+        ("a", ["--ranks", 3, "--tensor", 3], "Can't lay the model out"),
+        ("a", ["--lora", 4], "adapts a pretrained model"),
+        ("a", ["--lr", "inf"], "--lr must be finite"),
+        ("a", ["--lr", 1e30], "diverged"),
+    ],
+)
+def test_mistakes_get_one_message_and_no_model(train, tmp_path, out, more, complaint):
+    message = train(out, *more)
+    assert complaint in message
+    assert "Traceback" not in message
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_the_demo():
+    command = [sys.executable, ROOT / "examples" / "demo.py", "3"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Between 1 rank and 2, 0 of 869,504 weights differ" in done.stdout
+
+
+def test_the_manual_has_every_option(isoshard_command, capsys, monkeypatch):
+    manual = (ROOT / "docs" / "train.md").read_text(encoding="utf-8")
+    monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 200)
+    for command in "train", "plan":
+        assert isoshard_command(command, "--help") == 0
+        for option in set(re.findall(r"--[a-z-]+", capsys.readouterr().out)) - {
+            "--help",
+            "--exact",
+        }:
+            assert re.search(f"`{option}[ `]", manual), option
+    command, shown = re.search(r"\$ isoshard (plan .*?)\n(.*?)```", manual, re.DOTALL).groups()
+    assert isoshard_command(*shlex.split(command)) == 0
+    assert " ".join(capsys.readouterr().out.split()).startswith(" ".join(shown.split()))
