@@ -1,0 +1,78 @@
+"""The examples, and the code in the pages that no package's tests cover."""
+
+import contextlib
+import io
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import transformers
+
+import isoshard
+
+ROOT = Path(__file__).parents[1]
+
+
+def output(name, *arguments):
+    path = ROOT / "examples" / name
+    sys.argv = [str(path), *map(str, arguments)]
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        runpy.run_path(str(path), run_name="__main__")
+    return printed.getvalue()
+
+
+def assert_loss_fell(outputs):
+    for text in outputs:
+        first, last = map(float, re.search(r"loss (\S+) -> (\S+)", text).groups())
+        assert last < first
+
+
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("name", ["quickstart.py", "muon.py"])
+def test_the_checksum_does_not_depend_on_the_ranks(name):
+    (alone,) = isoshard.spawn(output, 1, name, process_group=False)
+    assert alone.startswith("checksum ")
+    assert isoshard.spawn(output, 3, name, process_group=False) == [alone] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"), [("from_fsdp2.py", 2), ("shard_and_tensor.py", 4), ("with_lightning.py", 2)]
+)
+def test_it_trains(name, ranks):
+    assert_loss_fell(isoshard.spawn(output, ranks, name, process_group=False))
+
+
+def test_lora(tmp_path):
+    config = transformers.GPT2Config(n_embd=16, n_layer=2, n_head=2, vocab_size=256)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "base")
+    assert_loss_fell(isoshard.spawn(output, 2, "lora.py", tmp_path / "base", tmp_path / "out"))
+    assert any((tmp_path / "out").iterdir())
+
+
+def test_rollout():
+    assert isoshard.spawn(output, 2, "rollout.py") == ["in step: True\n"] * 2
+
+
+def test_the_readme_shows_the_quickstart():
+    (loop,) = python_blocks("README.md")
+    assert loop in (ROOT / "examples/quickstart.py").read_text()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("page", ["docs/tour.md", "docs/promises.md"])
+def test_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks, namespace = python_blocks(page), {}
+    assert blocks
+    for block in blocks:
+        exec(block, namespace)
+
+
+def test_the_reference_has_every_public_name():
+    page = (ROOT / "docs/api.md").read_text()
+    assert [name for name in isoshard.__all__ if not re.search(rf"`(isoshard\.)?{name}\b", page)] == []
