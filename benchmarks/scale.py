@@ -75,7 +75,9 @@ def measure(shape, world, rounds):
         setup = {name: seconds(ENGINES[name], model, mesh) for name, model in models.items()}
         gc.collect()
         gc.disable()
-        times = [{name: seconds(step, model) for name, model in models.items()} for _ in range(rounds)]
+        times = [
+            {name: seconds(step, model) for name, model in models.items()} for _ in range(rounds)
+        ]
         gc.enable()
         start = Channel.start_maximum
         spy = mock.patch.object(Channel, "start_maximum", autospec=True, side_effect=start)
@@ -105,4 +107,8 @@ if __name__ == "__main__":
         for blocks in options.blocks:
             shape = dataclasses.replace(SHAPES[name], blocks=blocks or SHAPES[name].blocks)
             for world in options.ranks:
-                print(f"| {name} | {shape.blocks} |", measure(shape, world, options.rounds), flush=True)
+                print(
+                    f"| {name} | {shape.blocks} |",
+                    measure(shape, world, options.rounds),
+                    flush=True,
+                )

@@ -75,4 +75,6 @@ def test_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
 
 def test_the_reference_has_every_public_name():
     page = (ROOT / "docs/api.md").read_text()
-    assert [name for name in isoshard.__all__ if not re.search(rf"`(isoshard\.)?{name}\b", page)] == []
+    assert [
+        name for name in isoshard.__all__ if not re.search(rf"`(isoshard\.)?{name}\b", page)
+    ] == []

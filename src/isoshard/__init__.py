@@ -12,32 +12,32 @@ if TYPE_CHECKING:
     from isoshard import nn as nn
     from isoshard import quant as quant
     from isoshard import testing as testing
-    from isoshard.runtime.device import init as init
-    from isoshard.runtime.mesh import mesh as mesh
-    from isoshard.runtime.spawn import spawn as spawn
-    from isoshard.parity import check as check
+    from isoshard.checkpoint import export as export
+    from isoshard.checkpoint import full_state_dict as full_state_dict
+    from isoshard.checkpoint import load as load
+    from isoshard.checkpoint import load_full_state_dict as load_full_state_dict
+    from isoshard.checkpoint import save as save
+    from isoshard.checkpoint import stream_weights as stream_weights
     from isoshard.optim import ShardedOptimizer as ShardedOptimizer
     from isoshard.optim import ZeroRedundancyOptimizer as ZeroRedundancyOptimizer
     from isoshard.optim import clip_grad_norm_ as clip_grad_norm_
-    from isoshard.checkpoint import save as save
-    from isoshard.checkpoint import load as load
-    from isoshard.checkpoint import export as export
-    from isoshard.checkpoint import stream_weights as stream_weights
-    from isoshard.checkpoint import load_full_state_dict as load_full_state_dict
-    from isoshard.checkpoint import full_state_dict as full_state_dict
-    from isoshard.parallel import tensor_parallel as tensor_parallel
     from isoshard.parallel import context_parallel as context_parallel
+    from isoshard.parallel import tensor_parallel as tensor_parallel
+    from isoshard.parity import check as check
+    from isoshard.runtime.device import init as init
+    from isoshard.runtime.mesh import mesh as mesh
+    from isoshard.runtime.spawn import spawn as spawn
     from isoshard.sharding import Precision as Precision
-    from isoshard.sharding import shard as shard
-    from isoshard.sharding import materialize as materialize
-    from isoshard.sharding import microbatches as microbatches
-    from isoshard.sharding import uneven as uneven
-    from isoshard.sharding import no_sync as no_sync
-    from isoshard.sharding import gathered as gathered
     from isoshard.sharding import collect as collect
     from isoshard.sharding import fully_shard as fully_shard
-    from isoshard.sharding import replicate as replicate
+    from isoshard.sharding import gathered as gathered
+    from isoshard.sharding import materialize as materialize
+    from isoshard.sharding import microbatches as microbatches
+    from isoshard.sharding import no_sync as no_sync
     from isoshard.sharding import register_fsdp_forward_method as register_fsdp_forward_method
+    from isoshard.sharding import replicate as replicate
+    from isoshard.sharding import shard as shard
+    from isoshard.sharding import uneven as uneven
 
 _HOMES = {
     "init": "runtime.device",

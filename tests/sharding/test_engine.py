@@ -214,12 +214,14 @@ def test_all_start_from_the_first_ranks_weights_and_buffers(stage, rank):
     def make():
         model = Stack()
         model.register_buffer("noise", torch.randn(3))
+        model.register_buffer("rows", torch.randn(3).expand(2, 3))
         model.register_buffer("flag", torch.rand(()) < 2 - 2 * torch.initial_seed(), False)
         return model
 
     model, first = isoshard.shard(build(make, seed=rank), stage=stage), build(make, seed=0)
     assert_same_weights(model, first, exact=True)
     assert torch.equal(model.noise, first.noise)
+    assert torch.equal(model.rows, first.rows)
     assert model.flag
 
 
@@ -282,6 +284,14 @@ def test_bad_settings_leave_the_model_alone(rank):
     for again in model, model.blocks[0]:
         with pytest.raises(ValueError, match="already sharded"):
             isoshard.shard(again)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", [torch.optim.Muon, torch.optim.Adafactor])
+def test_optimizers_that_need_whole_tensors_are_pointed_elsewhere(kind):
+    optimizer = kind([sharded(Stack).stem.weight])
+    with pytest.warns(UserWarning, match=rf"ShardedOptimizer\(params, {kind.__name__}"):
+        optimizer.step()
 
 
 @pytest.mark.ranks(2)

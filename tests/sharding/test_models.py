@@ -1,5 +1,6 @@
 """Ordinary models train unchanged: unusual parameters and unusual data flow."""
 
+import copy
 import dataclasses
 from functools import partial
 from types import SimpleNamespace
@@ -8,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.models import Block, Stack, build, data
-from support.parity import assert_trains_alike, backward, both_transports, sharded
+from support.parity import assert_trains_alike, backward, both_transports, sharded, train_both
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -161,6 +162,21 @@ BLOCKS = {
 @pytest.mark.parametrize("name", BLOCKS)
 def test_block(name, transport):
     assert_trains_alike(stack_of(BLOCKS[name]), transport=transport)
+
+
+@pytest.mark.parametrize("block", [StaleList, Recurrent])
+def test_a_copy_of_a_model_that_lists_its_own_weights(block, transport):
+    model = sharded(stack_of(block), transport=transport, exact=True)
+    train_both(copy.deepcopy(model), build(stack_of(block)))
+
+
+def test_a_hook_in_backward_reads_current_weights_of_a_unit_that_did_not_run(transport):
+    def work(model, item):
+        hidden = model.trunk(data(item), [0, 1] if item < 4 else [0])
+        hidden.register_hook(lambda gradient: gradient * model.blocks[1].norm.weight)
+        hidden.square().mean().backward()
+
+    assert_trains_alike(Stack, work, transport=transport, stage=2)
 
 
 def test_reentrant_checkpoints_in_merged_units(transport):

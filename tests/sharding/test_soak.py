@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-
 from support.models import Stack
 from support.parity import all_transports, backward, sharded
 

@@ -10,9 +10,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from isoshard.runtime import internals, placement
+from isoshard.runtime.device import current_job
 from isoshard.runtime.errors import MismatchError
 from isoshard.sharding import units as unit_rules
 from isoshard.sharding import whole, wrappers
+from isoshard.sharding.advice import OptimizerAdvice
 from isoshard.sharding.engine import CLAIM, Engine, engines_of
 from isoshard.sharding.settings import DEFAULT_BUCKET_BYTES, Settings
 from isoshard.sharding.slot import Slot, slot_of
@@ -112,9 +114,11 @@ def start(engine: Engine, ignore: Ignored) -> None:
             values = buffer.detach().to(device, copy=True, memory_format=torch.contiguous_format)
             if values.numel() and not values.is_sparse:
                 everyone.broadcast(values.view(-1))
-            moved = buffer.detach().copy_(values) if buffer.device == device else values
-            for table, key, _ in sites:
-                table[key] = buffer if buffer.device == device else moved
+            if buffer.device == device and buffer.is_contiguous():
+                buffer.detach().copy_(values)
+            else:  # an expanded buffer can't be written
+                for table, key, _ in sites:
+                    table[key] = values
     for root in engine.roots():
         for inner in engines_of(root):
             inner.is_outermost = False
@@ -123,6 +127,7 @@ def start(engine: Engine, ignore: Ignored) -> None:
                 slot.name = name if len(engine.roots()) == 1 else slot.name
         placement.remember_mesh(root, engine.topology.mesh)
     wrappers.attach(engine)
+    current_job().once("optimizer advice", OptimizerAdvice)
     _warn_if_inexact(engine)
 
 

@@ -131,7 +131,7 @@ class Bucket:
             increment_version([leaf for leaf, new, old in changes if new != old])
             self._shard_versions = versions
             self._leaf_versions = list(map(internals.version, self._leaves))
-            self.trusted = False
+            self.stamp, self.trusted = -1, False
 
     def refuse_writes(self) -> None:
         """Raise if a whole weight has been edited."""

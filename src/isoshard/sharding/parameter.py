@@ -121,6 +121,10 @@ class Retired(nn.Parameter):
         args, kwargs = trees.map_tensors(successor, (args, kwargs or {}))
         return func(*args, **kwargs)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        slot = slot_of(self)
+        return self if slot is None else copy.deepcopy(slot.param, memo)
+
 
 def retire(original: Tensor, slot: Slot) -> None:
     """Free the original's memory, and make sure that no optimizer trains it in vain."""
@@ -176,11 +180,8 @@ def _resolve(use: Use, func: Callable[..., Any], args: Any, kwargs: dict[str, An
     params = [t for t in trees.tensors((args, kwargs)) if isinstance(t, ShardedParameter)]
     slot = slot_of(params[0]) if params else None
     if slot is None or (session := _session(slot)) is None:  # its model is gone
-        return (
-            (lambda: _call(func, args, kwargs, _plain))
-            if use is Use.DIFFERENTIATE
-            else (_call(func, args, kwargs, _plain))
-        )
+        call = functools.partial(_call, func, args, kwargs, _plain)
+        return call if use is Use.DIFFERENTIATE else call()
     if use is Use.FREEZE:
         func(*args, **kwargs)
         if args[0] is slot.param:

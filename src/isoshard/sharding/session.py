@@ -192,7 +192,7 @@ class Session:
             bucket.ordered = self._gather(bucket)
             if bucket.ordered is None:
                 self._bind(bucket, None)
-        bucket.kept = bucket.trusted = True
+        bucket.stamp, bucket.kept, bucket.trusted = self._stamp, True, True
 
     def receive(self, bucket: Bucket) -> None:
         if bucket.ordered is not None:
@@ -200,8 +200,8 @@ class Session:
             self._bind(bucket, arrival)
 
     def _is_current(self, bucket: Bucket) -> bool:
-        settled = self.in_backward or bucket.pins > 0 or bucket.trusted
-        return bucket.bound and (settled or bucket.stamp == self._stamp)
+        fresh = bucket.stamp >= 0 if self.in_backward else bucket.stamp == self._stamp
+        return bucket.bound and (fresh or bucket.pins > 0 or bucket.trusted)
 
     def _gather(self, bucket: Bucket) -> Arrival | None:
         if bucket.is_local:
