@@ -20,7 +20,7 @@ from isoshard.sharding.settings import DEFAULT_BUCKET_BYTES, Settings
 from isoshard.sharding.slot import Slot, slot_of
 from isoshard.sharding.topology import Topology
 from isoshard.sharding.units import Precisions, Units
-from isoshard.transport import Channel
+from isoshard.transport import Channel, Name
 
 Model = TypeVar("Model", bound=nn.Module)
 Ignored = Iterable[Tensor | nn.Module]
@@ -34,7 +34,7 @@ def shard(
     stage: int = 3,
     reduce: Literal["mean", "sum"] = "mean",
     exact: bool = False,
-    transport: Literal["auto", "shared", "p2p", "collective"] = "auto",
+    transport: Name = "auto",
     precision: Precisions = None,
     offload: bool = False,
     ignore: Ignored = (),

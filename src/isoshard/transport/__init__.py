@@ -1,6 +1,7 @@
 """How bytes move between ranks: one interface, three implementations, and the agreement channel."""
 
 from collections.abc import Sequence
+from typing import Literal, get_args
 
 import torch
 
@@ -11,14 +12,15 @@ from isoshard.transport.collective import Collective
 from isoshard.transport.p2p import PointToPoint
 from isoshard.transport.pool import Pool
 
-__all__ = ["NAMES", "Channel", "Handle", "Pool", "Transport", "open_transport"]
+__all__ = ["NAMES", "Channel", "Handle", "Name", "Pool", "Transport", "open_transport"]
 
 _CLASSES: dict[str, type[Transport]] = {
     "shared": shared.Shared,
     "p2p": PointToPoint,
     "collective": Collective,
 }
-NAMES = ("auto", *_CLASSES)
+Name = Literal["auto", "shared", "p2p", "collective"]
+NAMES = get_args(Name)
 
 
 def open_transport(

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import isoshard
+from isoshard import transport
 from isoshard.cli import models
 from isoshard.cli.bench.spec import TRANSPORTS, Case, Engine, Optimizer
 from isoshard.cli.shapes import SHAPES
@@ -126,13 +127,14 @@ def _isoshard(engine: Engine, model: nn.Module, loss: Loss) -> Step:
         precision = isoshard.Precision(gather_format=engine.format, reduce_format=engine.format)
     # A stock fused optimizer is worth timing under `exact`, though its last bits may vary.
     warnings.simplefilter("ignore", ExactnessWarning)
+    kind = cast(transport.Name, engine.kind)
     isoshard.shard(
-        model, stage=engine.stage, transport=engine.kind, exact=engine.exact, precision=precision
+        model, stage=engine.stage, transport=kind, exact=engine.exact, precision=precision
     )
-    if engine.optimizer is Optimizer.sharded:
-        optimizer = isoshard.ShardedOptimizer(model.parameters(), torch.optim.AdamW, **_ADAMW)
-    else:
+    if engine.optimizer is Optimizer.stock:
         optimizer = _adamw(model.parameters())
+    else:
+        optimizer = isoshard.ShardedOptimizer(model.parameters(), torch.optim.AdamW, **_ADAMW)
     return _plain_step(model, optimizer, loss)
 
 

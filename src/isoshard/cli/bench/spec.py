@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Literal
 
 from isoshard.cli.errors import InputError
 
@@ -37,7 +37,7 @@ class Engine:
     optimizer: Optimizer
     stage: int = 3
     exact: bool = False
-    format: str | None = None
+    format: Literal["fp8", "mxfp8"] | None = None
     grouped: bool = False
 
 

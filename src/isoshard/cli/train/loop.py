@@ -70,8 +70,8 @@ def _build(recipe: Recipe) -> nn.Module:
     mesh = isoshard.mesh(replicate=recipe.replicate, context=recipe.context, tensor=recipe.tensor)
     precision = isoshard.Precision(
         compute=getattr(torch, recipe.dtype),
-        gather_format=recipe.gather_format and recipe.gather_format.value,
-        reduce_format=recipe.reduce_format and recipe.reduce_format.value,
+        gather_format=recipe.gather_format.value if recipe.gather_format else None,
+        reduce_format=recipe.reduce_format.value if recipe.reduce_format else None,
     )
     with blaming_input("lay the model out", ValueError):
         if recipe.tensor > 1:
