@@ -99,7 +99,7 @@ def test_resuming_and_exporting_across_tensor_parallel_sizes(tmp_path):
         isoshard.save(tmp_path / "run", model, optimizer)
         isoshard.export(tmp_path / f"weights{step}", model)
         exported = load_file(tmp_path / f"weights{step}" / "model.safetensors")
-        assert exported.keys() == dict(plain.named_parameters()).keys()
+        assert exported.keys() == plain.state_dict().keys()
         for name, values in exported.items():
             assert_close(values, plain.get_parameter(name), name)
 

@@ -24,8 +24,20 @@ def whole(tensor):
 
 
 def assert_same(actual, expected, name, exact):
+    """Each rank compares the rows that it should hold, which is far quicker than gathering."""
+    assert actual.shape == expected.shape, name
+    actual = actual.detach()
+    if isinstance(actual, DTensor):
+        mesh = actual.device_mesh
+        for axis, placement in enumerate(actual.placements):
+            assert not placement.is_partial(), name
+            if placement.is_shard():
+                dim = placement.dim
+                parts = [*expected.chunk(mesh.size(axis), dim), expected.narrow(dim, 0, 0)]
+                expected = parts[min(mesh.get_local_rank(axis), len(parts) - 1)]
+        actual = actual.to_local()
     tolerance = {"rtol": 0, "atol": 0} if exact else {}
-    torch.testing.assert_close(whole(actual), expected, msg=lambda m: f"{name}: {m}", **tolerance)
+    torch.testing.assert_close(actual, expected, msg=lambda m: f"{name}: {m}", **tolerance)
 
 
 def pairs(model, plain):
