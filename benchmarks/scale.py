@@ -1,13 +1,15 @@
 """Host time of one rank of a large job, beside FSDP2: `python benchmarks/scale.py`.
 
 Tensors and the process group are fake, so this times the Python and dispatch work that limits a
-fast accelerator, and no arithmetic or transfer. Fake operations cost far more than real launches.
+fast accelerator, and no arithmetic or transfer. A fake view costs a hundred times a real one, so
+`--tiny` also times real tensors: the same blocks, too narrow for arithmetic to count.
 """
 
 import argparse
 import contextlib
 import dataclasses
 import gc
+import statistics
 import time
 from unittest import mock
 
@@ -23,7 +25,10 @@ import isoshard
 from isoshard.cli.llama import Llama
 from isoshard.cli.shapes import SHAPES
 from isoshard.runtime import internals
+from isoshard.sharding import layout
 from isoshard.transport import Channel
+
+TINY = {"width": 32, "hidden": 64, "heads": 4, "kv_heads": 2, "vocabulary": 64}
 
 
 class Count(TorchDispatchMode):
@@ -43,16 +48,20 @@ def with_fsdp2(model, mesh):
 
 ENGINES = {
     "plain": lambda model, mesh: model,
-    "isoshard": lambda model, mesh: isoshard.shard(model, mesh=mesh, transport="collective"),
+    "isoshard": lambda model, mesh: isoshard.shard(
+        model, mesh=mesh, transport="collective", bucket_bytes=0
+    ),
     "FSDP2": with_fsdp2,
 }
 
 
 @contextlib.contextmanager
-def one_rank_of(world):
+def one_rank_of(world, tiny):
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world)
     mesh = init_device_mesh("cpu", (world,))
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    # Tiny matrices must travel alone, as large ones do on few ranks.
+    alone = mock.patch.object(layout, "ALONE_BYTES", 64)
+    with alone if tiny else FakeTensorMode(allow_non_fake_inputs=True):
         yield mesh
     dist.destroy_process_group()
     internals.forget_meshes()
@@ -69,10 +78,12 @@ def step(model):
     model.zero_grad()
 
 
-def measure(shape, world, rounds):
-    with one_rank_of(world) as mesh:
+def measure(shape, world, rounds, tiny):
+    with one_rank_of(world, tiny) as mesh:
         models = {name: Llama(shape) for name in ENGINES}
         setup = {name: seconds(ENGINES[name], model, mesh) for name, model in models.items()}
+        for model in models.values():
+            step(model)
         gc.collect()
         gc.disable()
         times = [
@@ -83,11 +94,14 @@ def measure(shape, world, rounds):
         spy = mock.patch.object(Channel, "start_maximum", autospec=True, side_effect=start)
         with spy as agree, Count() as count:
             step(models["isoshard"])
-    best = {name: 1000 * min(each[name] for each in times) for name in ENGINES}
-    ours, theirs = best["isoshard"] - best["plain"], best["FSDP2"] - best["plain"]
+    plain = 1000 * statistics.median(each["plain"] for each in times)
+    ours, theirs = (
+        1000 * statistics.median(each[name] - each["plain"] for each in times)
+        for name in ("isoshard", "FSDP2")
+    )
     agreed = sum(call.args[1].nbytes for call in agree.call_args_list)
     return (
-        f"{world:,} | {best['plain']:.0f} | {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f} | "
+        f"{world:,} | {plain:.0f} | {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f} | "
         f"{setup['isoshard']:.2f} | {count.operations:,} | {count.collectives} | {agreed} |"
     )
 
@@ -97,7 +111,8 @@ if __name__ == "__main__":
     parser.add_argument("--models", nargs="+", default=["llama-8b", "llama-70b"])
     parser.add_argument("--ranks", nargs="+", type=int, default=[8, 512, 4096])
     parser.add_argument("--blocks", nargs="+", type=int, default=[0], help="0: the model's own")
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--tiny", action="store_true", help="real tensors, 32 wide")
     options = parser.parse_args()
     print(
         "| model | blocks | ranks | plain ms | isoshard adds | FSDP2 adds | ratio | set-up s | "
@@ -106,9 +121,11 @@ if __name__ == "__main__":
     for name in options.models:
         for blocks in options.blocks:
             shape = dataclasses.replace(SHAPES[name], blocks=blocks or SHAPES[name].blocks)
+            if options.tiny:
+                shape = dataclasses.replace(shape, **TINY)
             for world in options.ranks:
                 print(
                     f"| {name} | {shape.blocks} |",
-                    measure(shape, world, options.rounds),
+                    measure(shape, world, options.rounds, options.tiny),
                     flush=True,
                 )

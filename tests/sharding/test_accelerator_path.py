@@ -8,7 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.models import Routed, Stack, Tied, build
-from support.parity import assert_trains_alike
+from support.parity import assert_trains_alike, backward, sharded
+from support.traffic import turns
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -26,22 +27,22 @@ class Late:
     A backend runs a group's transfers in order, so waiting for one runs those before it.
     """
 
-    def __init__(self, queue, run, output, source, *, group, async_op):
-        assert async_op
-        self.queue, self.source = queue.setdefault(group, []), source
-        self.run = partial(run, output, source, group=group)
-        self.before = source.view(torch.uint8).clone()
-        start = source.data_ptr() - output.data_ptr()
-        output.view(torch.uint8).fill_(255)
-        if 0 <= start < output.nbytes:  # in place
-            source.view(torch.uint8).copy_(self.before)
+    def __init__(self, queue, start, outputs, sources, *, group, **options):
+        self.queue = queue.setdefault(group, [])
+        self.start = partial(start, outputs, sources, group=group, **options)
+        self.sources = [source.view(torch.uint8) for source in tree_leaves(sources)]
+        self.before = [source.clone() for source in self.sources]
+        for output in tree_leaves(outputs):
+            output.view(torch.uint8).fill_(255)
+        for source, before in zip(self.sources, self.before, strict=True):
+            source.copy_(before)  # it may lie in the output
         self.queue.append(self)
 
     def wait(self):
         while self in self.queue:
             first = self.queue.pop(0)
-            assert first.source.view(torch.uint8).equal(first.before), "an input was reused early"
-            first.run()
+            assert all(map(torch.equal, first.sources, first.before)), "an input was reused early"
+            first.start().wait()
 
 
 @pytest.fixture
@@ -167,3 +168,13 @@ def test_tensors_stay_on_their_device(offload, replicate):
         "sent": {"chip"},
         "mixing": {"aten.copy_.default"} if offload else set(),
     }
+
+
+@pytest.mark.ranks(2)
+def test_a_unit_takes_one_launch_however_many_tensors_travel_alone(monkeypatch):
+    monkeypatch.setattr(layout, "ALONE_BYTES", 8)
+    model = sharded(Stack, transport="collective")
+    backward(model, 0)
+    with turns() as taken, Operations() as operations:
+        backward(model, 1)
+    assert sum(op.namespace == "c10d" for op, _ in operations.devices) == len(taken)

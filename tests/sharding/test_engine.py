@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import weakref
 from unittest import mock
 
 import pytest
@@ -71,15 +72,31 @@ def test_any_mix_of_backward_no_sync_and_clearing(stage, transport, rank):
 
 
 @pytest.mark.ranks(2)
-def test_a_gradient_that_the_user_kept_is_not_overwritten(monkeypatch):
+@pytest.mark.parametrize(
+    "keep",
+    [lambda grad: grad, lambda grad: grad.detach(), lambda grad: grad.to_local()[:1]],
+    ids=["itself", "alias", "view"],
+)
+def test_a_gradient_that_the_user_kept_is_not_overwritten(keep, monkeypatch):
     monkeypatch.setattr("isoshard.transport.pool.SMALLEST_BYTES", 0)
     model = sharded(Stack)
     backward(model, 0)
-    kept = model.stem.weight.grad
-    before = kept.clone()
+    kept = keep(model.head.weight.grad)
+    expected = kept.clone()
+    for item in 1, 2:
+        model.zero_grad()
+        backward(model, item)
+    assert torch.equal(kept, expected)
+
+
+@pytest.mark.ranks(2)
+def test_gradients_that_nobody_kept_are_used_again():
+    model = sharded(Stack)
+    backward(model, 0)
+    first = weakref.ref(model.head.weight.grad)
     model.zero_grad()
     backward(model, 1)
-    assert torch.equal(kept.to_local(), before.to_local())
+    assert model.head.weight.grad is first()
 
 
 @pytest.mark.ranks(4)

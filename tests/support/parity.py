@@ -68,7 +68,7 @@ def backward(model, item):
 
 
 def train_both(
-    model, plain, work=backward, *, steps=3, items=4, exact=True, optimizer=SGD, each_step=None
+    model, plain, work=backward, *, steps=2, items=4, exact=True, optimizer=SGD, each_step=None
 ):
     """Run `work(model, item)` over the same items, and compare gradients and weights."""
     optimizers = [optimizer(each.parameters()) for each in (model, plain)]

@@ -8,6 +8,15 @@ import psutil
 import pytest
 
 MANUAL = Path(__file__).parents[2] / "docs" / "testing.md"
+WARNING = """
+import warnings
+import pytest
+
+@pytest.mark.ranks(2)
+def test_warns():
+    warnings.warn("usual")
+    warnings.warn("unusual", type("Odd", (Warning,), {}))
+"""
 FAILING = """
 import pytest
 
@@ -43,11 +52,13 @@ def test_plain():
 def test_the_manuals_examples_pass_in_two_sessions_at_once_and_under_xdist(start_pytest):
     examples = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
     files = {f"test_example_{index}.py": source for index, source in enumerate(examples)}
-    files["test_failing.py"] = FAILING
+    files |= {"test_failing.py": FAILING, "test_warning.py": WARNING}
     sessions = [start_pytest(files), start_pytest(files, "-n2")]
     for session in sessions:
         session.finish()
-        assert "1 failed, 9 passed" in session.output
+        assert "1 failed, 10 passed" in session.output
+        assert "UserWarning: usual" in session.output
+        assert "Odd: unusual" in session.output
         assert "Rank 1 of 2 failed:" in session.reports["test_fails"][0]["text"]
 
 

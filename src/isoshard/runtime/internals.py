@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, cast
 
@@ -16,9 +16,26 @@ from torch.utils import _python_dispatch
 
 # Process groups
 
-# torch 2.13 renamed these two and deprecated the old names.
-all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+def _launcher(name: str) -> Callable[..., dist.Work]:
+    """Starts a collective on each pair of tensors, all of one dtype, in one launch."""
+    if hasattr(dist, f"{name}_single"):  # torch 2.13 renamed these and deprecated the old names
+        single, many = f"{name}_single", f"{name}_single_coalesced"
+    elif name == "all_gather":
+        single, many = "all_gather_into_tensor", "allgather_into_tensor_coalesced"
+    else:
+        single, many = "reduce_scatter_tensor", "reduce_scatter_tensor_coalesced"
+
+    def launch(outputs: Sequence[Tensor], inputs: Sequence[Tensor], *, group: Any) -> dist.Work:
+        # The coalesced forms have no fake kernels, and fake tensors no values to move.
+        if len(inputs) == 1 or faking():
+            return getattr(dist, single)(outputs[0], inputs[0], group=group, async_op=True)
+        return getattr(group, many)(outputs, inputs)
+
+    return launch
+
+
+all_gather, reduce_scatter = _launcher("all_gather"), _launcher("reduce_scatter")
 
 
 def default_store() -> dist.Store:
@@ -90,11 +107,19 @@ tensor_users: Callable[[Tensor], int] = operator.methodcaller("_use_count")
 without_overrides = torch._C.DisableTorchFunctionSubclass
 # One call for a list of tensors. torch documents it under this name, and has no other.
 multiply_each_ = torch._foreach_mul_
+# Pads tensors, cuts each into chunks, and joins the nth chunks in row n: one kernel for all.
+join_chunks = torch._chunk_cat
 
 
 def faking() -> bool:
     """Whether FakeTensorMode is on, in which new tensors have no memory."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def profiled(name: str) -> AbstractContextManager[Any]:
+    """A range in a profiler's trace. One that nobody records would still cost two dispatches."""
+    recording = torch.autograd._profiler_enabled()
+    return torch.profiler.record_function(f"isoshard::{name}") if recording else nullcontext()
 
 
 def in_selective_checkpoint() -> bool:

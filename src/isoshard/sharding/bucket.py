@@ -81,16 +81,16 @@ class Bucket:
             self.bind()
 
     def start_gather(self) -> None:
-        with torch.profiler.record_function(f"isoshard::gather {self.name}"):
+        with internals.profiled(f"gather {self.name}"):
             parts = [segment.pack() for segment in self._segments]
             size, pool = self.route.shards.size, self.context.pool
-            wholes = [pool.like(part, len(part) * size) for part in parts]
+            wholes = [pool.like(part, part.numel() * size) for part in parts]
             handle = self.route.shards.gather(wholes, parts)
         self.arrivals.append(Arrival(handle, wholes, parts))
 
     def bind(self, arrival: Arrival | None = None) -> None:
         """Give the leaves their values: those of a gather, unless they are local."""
-        with torch.profiler.record_function(f"isoshard::unshard {self.name}"):
+        with internals.profiled(f"unshard {self.name}"):
             if arrival is None:
                 for slot in self.slots:
                     slot.bind(self._convert(slot))
@@ -190,7 +190,7 @@ class _Segment:
             part = pool.take(len(rows) * width, torch.uint8, device)
             wire.encode(rows, self._format, out=part.view(-1, width))
         elif part.dtype != self._dtype or part.device != device:
-            part = pool.take(len(part), self._dtype, device).copy_(part, non_blocking=True)
+            part = pool.take(part.numel(), self._dtype, device).copy_(part, non_blocking=True)
         return part
 
     def bind(self, received: Tensor) -> None:

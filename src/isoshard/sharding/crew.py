@@ -12,7 +12,6 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from isoshard.runtime import internals
@@ -89,7 +88,7 @@ class Crew:
         if turn.gather:
             bucket.start_gather()
             return False
-        with torch.profiler.record_function(f"isoshard::reduce {bucket.name}"):
+        with internals.profiled(f"reduce {bucket.name}"):
             if bucket.number in self._reductions:
                 self.drain()
             self._advance()

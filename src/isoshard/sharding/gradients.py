@@ -15,6 +15,7 @@ from torch import Tensor
 from isoshard.quant import wire
 from isoshard.runtime import internals
 from isoshard.sharding import layout
+from isoshard.sharding.segment import Segment, reduce_format
 from isoshard.sharding.slot import Slot
 from isoshard.transport import Transport
 
@@ -23,22 +24,6 @@ if TYPE_CHECKING:
 
 # A reduction. It yields whenever it has started a transfer that compute can overlap.
 Reduction = Generator[None, None, None]
-
-
-class _Segment:
-    """One transfer: a matrix with a row for each shard, which joins its slots' parts."""
-
-    def __init__(self, slots: list[Slot]) -> None:
-        first = slots[0]
-        self.slots = slots
-        self.format = _format(first)
-        self.starts, self.used = layout.offsets([slot.cut.part for slot in slots])
-        self.length = layout.round_up(max(self.used, 1), first.route.replicas.size)
-        self.shapes = [slot.cut.shape_of(first.route.shards.index) for slot in slots]
-
-    def views(self, total: Tensor) -> Iterator[tuple[Slot, Tensor]]:
-        for slot, shape, start in zip(self.slots, self.shapes, self.starts, strict=True):
-            yield slot, total.as_strided(shape, slot.cut.strides, start)
 
 
 class Gradients:
@@ -52,7 +37,7 @@ class Gradients:
         self.slots: list[Slot] = []  # those that some rank trains
         self.awaited: set[Slot] = set()  # those that this backward pass has yet to reach
         self.has_pending = False
-        self._segments: list[_Segment] = []
+        self._segments: list[Segment] = []
         self._used: set[Slot] = set()
         self._totals: list[Tensor] = []  # the sums that are being built, one for each segment
         self._blank = False  # nothing has been written to them
@@ -80,10 +65,13 @@ class Gradients:
         replicas, itemsize = self._route.replicas.size, self._wire_dtype.itemsize
         groups = layout.segments(
             [slot.cut.part * itemsize // replicas for slot in slots],
-            [_format(slot) is not None for slot in slots],
+            [reduce_format(slot) is not None for slot in slots],
         )
         self.slots = slots
-        self._segments = [_Segment([slots[index] for index in group]) for group in groups]
+        self._segments = [
+            Segment([slots[index] for index in group], self._wire_dtype, self._context)
+            for group in groups
+        ]
 
     def keep(self, slot: Slot, gradient: Tensor) -> None:
         """Take a whole gradient, to be sent with the next reduction."""
@@ -103,7 +91,7 @@ class Gradients:
         """
         route, exact = self._route, self._context.settings.exact
         sent = self._take() if send else {}
-        wholes = [self._pack(segment, sent) for segment in self._segments]
+        wholes = [segment.pack(sent) for segment in self._segments]
         if not exact:
             self._used.update(sent)
             sent.clear()
@@ -119,9 +107,9 @@ class Gradients:
                 wholes = [partial.to(self._wire_dtype) for partial in self._partial]
                 carrier, self._partial = route.replicas, []
         self._open()
-        pieces = [
-            total.view(route.replicas.size, -1)[route.replicas.index] for total in self._totals
-        ]
+        pieces = self._totals
+        if route.replicas.size > 1:
+            pieces = [total.view(route.replicas.size, -1)[route.replicas.index] for total in pieces]
 
         def add(addends: list[list[Tensor]]) -> None:
             count = accepted()
@@ -151,10 +139,9 @@ class Gradients:
         if not self._published:
             shown = set(reached)
             for segment, total in zip(self._segments, self._totals, strict=True):
-                for slot, view in segment.views(total):
+                for slot, gradient in zip(segment.slots, segment.gradients(total), strict=True):
                     if slot in shown or slot.param.grad is not None:
-                        spec = internals.dtensor_spec(slot.plain)
-                        slot.param.grad = internals.wrap_local(view, spec)
+                        slot.param.grad = gradient
         self._totals = []
         self._used.clear()
         return reached
@@ -166,18 +153,6 @@ class Gradients:
                 taken[slot], slot.pending = slot.pending, None
         self.has_pending = False
         return taken
-
-    def _pack(self, segment: _Segment, sent: dict[Slot, Tensor]) -> Tensor:
-        size, device = self._route.shards.size, self._context.device
-        dtype = self._wire_dtype
-        blocks = [_by_shard(slot, sent.get(slot), dtype, device) for slot in segment.slots]
-        if segment.length > segment.used:
-            blocks.append(blocks[0].new_zeros(size, segment.length - segment.used))
-        if len(blocks) == 1 and blocks[0].is_contiguous():
-            return blocks[0].view(-1)
-        whole = self._context.pool.take(size * segment.length, dtype, device)
-        torch.cat(blocks, 1, out=whole.view(size, -1))
-        return whole
 
     def _scatter(
         self, carrier: Transport, wholes: list[Tensor], add: Callable[[list[list[Tensor]]], None]
@@ -225,38 +200,18 @@ class Gradients:
         with internals.without_overrides():
             existing = {slot: slot.param.grad for slot in self.slots if slot.param.grad is not None}
         existing = {slot: internals.local_tensor(grad) for slot, grad in existing.items()}
-        found = [_common_base(segment, existing) for segment in self._segments]
+        found = [segment.total_behind(existing) for segment in self._segments]
         self._totals = [total for total in found if total is not None]
         self._published = len(self._totals) == len(found)
         self._blank = not existing
         if self._published:
             return
-        like, pool = self._all[0].local, self._context.pool
-        self._totals = [pool.like(like, segment.length) for segment in self._segments]
+        self._totals = [segment.new_total() for segment in self._segments]
         if existing:
             for segment, total in zip(self._segments, self._totals, strict=True):
-                for slot, view in segment.views(total.zero_()):
+                for slot, view in zip(segment.slots, segment.views(total.zero_()), strict=True):
                     if slot in existing:
                         view.copy_(existing[slot])
-
-
-def _format(slot: Slot) -> str | None:
-    return slot.precision.reduce_format if slot.compressible else None
-
-
-def _by_shard(
-    slot: Slot, gradient: Tensor | None, dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    """A whole gradient as a matrix with a row for each shard. Usually a view."""
-    cut = slot.cut
-    if gradient is None:
-        return torch.zeros((), dtype=dtype, device=device).expand(cut.parts, cut.part)
-    if cut.even and gradient.dtype == dtype and gradient.stride() == cut.strides:
-        return gradient.as_strided((cut.parts, cut.part), (cut.part, 1))
-    padded = torch.empty(cut.parts * cut.part, dtype=dtype, device=device)
-    padded.as_strided(cut.shape, cut.strides).copy_(gradient)
-    padded[cut.numel :].zero_()
-    return padded.view(cut.parts, cut.part)
 
 
 def _accumulate(
@@ -276,16 +231,3 @@ def _accumulate(
         else:
             total.copy_(term).mul_(scale)
         blank = False
-
-
-def _common_base(segment: _Segment, existing: dict[Slot, Tensor]) -> Tensor | None:
-    """The total that an earlier pass published, if `.grad` still shows all of it."""
-    first = existing.get(segment.slots[0])
-    base = None if first is None else internals.view_base(first)
-    if base is None or base.shape != (segment.length,):
-        return None
-    for slot, start in zip(segment.slots, segment.starts, strict=True):
-        view = existing.get(slot)
-        if view is None or internals.view_base(view) is not base or view.storage_offset() != start:
-            return None
-    return base

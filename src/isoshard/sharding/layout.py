@@ -75,6 +75,10 @@ def row_major(shape: Shape, strides: Shape) -> Shape:
     """`strides` if they keep each row together (channels_last does), else contiguous ones."""
     if is_dense(shape, strides) and (not shape or strides[0] == math.prod(shape[1:])):
         return strides
+    return contiguous(shape)
+
+
+def contiguous(shape: Shape) -> Shape:
     return tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
 
 

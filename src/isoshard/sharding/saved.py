@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
@@ -79,7 +78,7 @@ def _unpack(packed: Any) -> Tensor:
     if internals.version(slot.leaf) != version:
         raise _modified(f"`{slot.name}`")
     session.demand(bucket)
-    return torch.as_strided(slot.leaf.detach(), *geometry)
+    return slot.leaf.as_strided(*geometry)
 
 
 def _modified(what: str) -> RuntimeError:

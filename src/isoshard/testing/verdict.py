@@ -1,5 +1,6 @@
 """Turn the reports of all ranks into the one verdict that pytest shows."""
 
+import builtins
 import warnings
 from dataclasses import dataclass, replace
 from typing import Any
@@ -165,10 +166,11 @@ def _attach(item: pytest.Item, findings: list[_Finding], output: list[dict[str, 
 
 
 def _record(item: pytest.Item, warned: Warned) -> None:
-    category = type(warned.category, (Warning,), {})
-    message = warnings.WarningMessage(
-        category(warned.message), category, warned.filename, warned.lineno
-    )
+    # xdist imports the class in its main process, which may know only the built-in ones.
+    category, text = getattr(builtins, warned.category, None), warned.message
+    if category is None:
+        category, text = Warning, f"{warned.category}: {text}"
+    message = warnings.WarningMessage(category(text), category, warned.filename, warned.lineno)
     item.ihook.pytest_warning_recorded.call_historic(
         kwargs={
             "warning_message": message,

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -67,7 +68,7 @@ class Transport(ABC):
         """Zeroed memory that all the ranks see, if this transport has any. Collective."""
         return None
 
-    @property
+    @cached_property
     def _group(self) -> dist.ProcessGroup:
         return self.channel.job.group(self.channel.ranks, self._purpose)
 

@@ -10,30 +10,35 @@ from isoshard.runtime import internals
 from isoshard.transport.base import Consumer, Handle, Transport
 from isoshard.transport.pool import Pool
 
+# Backends know only the common dtypes, and one dtype in a launch. The rest travels as bytes.
+_KNOWN = (torch.float32, torch.bfloat16, torch.float16, torch.uint8)
+
 
 class Collective(Transport):
     def gather(self, wholes: Sequence[Tensor], parts: Sequence[Tensor]) -> Handle:
-        start, options = self.channel.watch, self._asynchronous
-        works = [
-            start(internals.all_gather, whole.view(torch.uint8), part.view(torch.uint8), **options)
-            for whole, part in zip(wholes, parts, strict=True)
-        ]
-        return self._handle(works)
+        if not parts:
+            return Handle()
+        if parts[0].dtype not in _KNOWN or any(part.dtype != parts[0].dtype for part in parts):
+            wholes, parts = _as_bytes(wholes), _as_bytes(parts)
+        work = self.channel.watch(internals.all_gather, wholes, parts, group=self._group)
+        return self._handle([work])
 
     def scatter(
         self, wholes: Sequence[Tensor], consume: Consumer, *, ordered: bool, pool: Pool
     ) -> Handle:
-        start, options = self.channel.watch, self._asynchronous
-        works, addends = [], []
-        for whole in wholes:
-            # A reduce-scatter adds in an order of the backend's choosing.
-            if ordered:
-                received = pool.like(whole, len(whole))
-                raw = received.view(torch.uint8), whole.view(torch.uint8)
-                works.append(start(dist.all_to_all_single, *raw, **options))
-                addends.append(list(received.view(self.size, -1)))
-            else:
-                received = pool.like(whole, len(whole) // self.size)
-                works.append(start(internals.reduce_scatter, received, whole, **options))
-                addends.append([received])
+        start = self.channel.watch
+        if wholes and not ordered:  # a reduce-scatter adds in an order of the backend's choosing
+            sums = [pool.like(whole, whole.numel() // self.size) for whole in wholes]
+            work = start(internals.reduce_scatter, sums, wholes, group=self._group)
+            return self._handle([work], lambda: consume([[each] for each in sums]))
+        received = [pool.like(whole, whole.numel()) for whole in wholes]
+        works = [
+            start(dist.all_to_all_single, output, source, **self._asynchronous)
+            for output, source in zip(_as_bytes(received), _as_bytes(wholes), strict=True)
+        ]
+        addends = [list(each.view(self.size, -1)) for each in received]
         return self._handle(works, lambda: consume(addends))
+
+
+def _as_bytes(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor.view(torch.uint8) for tensor in tensors]
