@@ -30,7 +30,9 @@ def test_a_hundred_steps_leave_no_weight_different(optimizer):
 @all_transports
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 def test_every_stage_and_transport(stage, transport):
-    assert_trains_alike(Tied, stage=stage, transport=transport, train={"items": 5})
+    assert_trains_alike(
+        Tied, stage=stage, transport=transport, train={"items": 5, "optimizer": SGD}
+    )
 
 
 @pytest.mark.ranks(8)

@@ -11,6 +11,8 @@ from torch.distributed.tensor import DTensor
 import isoshard
 
 SGD = partial(torch.optim.SGD, lr=0.02, momentum=0.9, weight_decay=0.01)
+# The default, since DTensor takes milliseconds to plan each new operation and shape.
+STATELESS = partial(SGD, momentum=0)
 ADAMW = partial(torch.optim.AdamW, lr=0.01)
 
 all_transports = pytest.mark.parametrize("transport", ["shared", "p2p", "collective"])
@@ -68,7 +70,15 @@ def backward(model, item):
 
 
 def train_both(
-    model, plain, work=backward, *, steps=2, items=4, exact=True, optimizer=SGD, each_step=None
+    model,
+    plain,
+    work=backward,
+    *,
+    steps=2,
+    items=4,
+    exact=True,
+    optimizer=STATELESS,
+    each_step=None,
 ):
     """Run `work(model, item)` over the same items, and compare gradients and weights."""
     optimizers = [optimizer(each.parameters()) for each in (model, plain)]
