@@ -167,3 +167,16 @@ class TestUnittest(unittest.TestCase):
 
     def test_runs_on_ranks(self):
         self.assertEqual(everyone(self.rank), [0, 1])
+
+
+GROUPS = []
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("rows", [2, 4, 6])
+def test_no_group_lives_on_in_torchs_caches_or_in_ours(rows):
+    assert not [group for reference in GROUPS if (group := reference())]
+    model = isoshard.shard(torch.nn.Linear(2, rows), transport="collective")
+    model(torch.ones(2)).sum().backward()
+    torch.optim.SGD(model.parameters()).step()
+    GROUPS.append(weakref.ref(dist.group.WORLD))

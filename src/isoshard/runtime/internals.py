@@ -1,5 +1,6 @@
 """Every private or version-dependent torch name that isoshard uses, each with its reason."""
 
+import gc
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import distributed_c10d as c10d
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.utils import _python_dispatch
@@ -80,6 +82,10 @@ def forget_meshes() -> None:
     _redistribute.clear_redistribute_planner_cache()
     _redistribute._gen_transform_infos.cache_clear()
     _random._rng_tracker = None
+    # Other caches keep old meshes for good. Through them a group would keep its threads, which
+    # wake a hundred times a second.
+    for mesh in (each for each in gc.get_objects() if type(each) is DeviceMesh):
+        getattr(mesh, "_pg_registry", {}).clear()
 
 
 @contextmanager

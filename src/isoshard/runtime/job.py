@@ -54,14 +54,14 @@ def job_of(world: dist.ProcessGroup, timeout: Callable[[], timedelta]) -> Job:
     """The job of the default group `world`. That of an earlier default group is closed."""
     global _job
     if _job is None or _job.world is not world:
-        _close()
+        close_job()
         _job = Job(world, timeout())
-        atexit.unregister(_close)
-        atexit.register(_close)
+        atexit.unregister(close_job)
+        atexit.register(close_job)
     return _job
 
 
-def _close() -> None:
+def close_job() -> None:
     global _job
     if _job is not None:
         _job.close()

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from isoshard.runtime import internals
+from isoshard.runtime.job import close_job
 from isoshard.runtime.launcher import set_environment
 
 
@@ -41,6 +42,7 @@ def settings_restored() -> Iterator[None]:
 
 def leave_group() -> None:
     """Destroy every process group, and whatever remembers one."""
+    close_job()
     if dist.is_initialized():
         dist.destroy_process_group()
     sys.excepthook = sys.__excepthook__  # Each new group wraps it once more.
