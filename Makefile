@@ -1,5 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Modules are compiled when first imported, and only once: the tests start hundreds of processes.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(BIN)/pip install --quiet --no-compile
 
 .PHONY: demo test lint
 
@@ -17,9 +20,9 @@ lint: .venv/installed-dev
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint requirements-dev.txt --editable .
+	$(INSTALL) --constraint requirements-dev.txt --editable .
 	touch $@
 
 .venv/installed-dev: .venv/installed requirements-dev.txt
-	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	$(INSTALL) --requirement requirements-dev.txt
 	touch $@

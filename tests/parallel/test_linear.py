@@ -174,10 +174,12 @@ def test_a_devices_scaled_product_is_used(layout, monkeypatch):
         assert a.is_contiguous() and b.t().is_contiguous()
         if swizzles:
             calls.append(unpack(a, scale_a, swizzles[0]) @ unpack(b.t(), scale_b, swizzles[1]).t())
-        else:
-            calls.append(
-                scaled_mm(a, b, scale_a, kind_a, scale_b, kind_b, output_dtype=output_dtype)
-            )
+            return calls[-1]
+        try:
+            found = scaled_mm(a, b, scale_a, kind_a, scale_b, kind_b, output_dtype=output_dtype)
+        except NotImplementedError:  # on CPUs in torch 2.11
+            found = (a.float() * scale_a) @ (b.float() * scale_b)
+        calls.append(found)
         return calls[-1]
 
     layer, x, gradient = BasicLinear(160, 64, **recipe), data(0, (3, 32, 160)), data(1, (3, 32, 64))

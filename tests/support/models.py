@@ -62,7 +62,7 @@ class Tied(nn.Module):
 
 
 def build(make, seed=0):
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
     return make()
 
 

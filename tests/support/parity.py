@@ -85,7 +85,7 @@ def train_both(
     for step in range(steps):
         batch = list(range(step * items, (step + 1) * items))
         for index, item in enumerate(batch):
-            torch.manual_seed(step * 1_000_003 + index)
+            torch.default_generator.manual_seed(step * 1_000_003 + index)
             work(plain, item)
         with warnings.catch_warnings():
             warnings.filterwarnings("error" if exact else "ignore", "exact=True")

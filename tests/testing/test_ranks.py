@@ -5,9 +5,9 @@ import os
 import random
 import unittest
 import warnings
-import weakref
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -169,14 +169,16 @@ class TestUnittest(unittest.TestCase):
         self.assertEqual(everyone(self.rank), [0, 1])
 
 
-GROUPS = []
+THREADS = []
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("rows", [2, 4, 6])
-def test_no_group_lives_on_in_torchs_caches_or_in_ours(rows):
-    assert not [group for reference in GROUPS if (group := reference())]
+@pytest.mark.parametrize("rows", [2, 4, 6, 8])
+def test_no_group_lives_on_in_torchs_caches(rows):
+    """A Gloo group has three threads."""
+    THREADS.append(psutil.Process().num_threads())
+    assert THREADS[-1] < THREADS[0] + 3
     model = isoshard.shard(torch.nn.Linear(2, rows), transport="collective")
     model(torch.ones(2)).sum().backward()
-    torch.optim.SGD(model.parameters()).step()
-    GROUPS.append(weakref.ref(dist.group.WORLD))
+    torch.optim.SGD(model.parameters(), weight_decay=0.1).step()
+    model.weight.detach().full_tensor()
