@@ -5,6 +5,7 @@ import os
 import random
 import unittest
 import warnings
+import weakref
 
 import numpy as np
 import psutil
