@@ -6,7 +6,7 @@ import torch
 from support.models import Tied
 from support.parity import all_transports, assert_trains_alike
 
-from isoshard.transport import Channel, Pool, links, open_transport
+from isoshard.transport import Buffer, Channel, Landing, Pool, links, open_transport
 from isoshard.transport.p2p import PointToPoint
 from isoshard.transport.shared import Shared
 
@@ -36,8 +36,7 @@ def test_transfers_of_growing_size_may_be_awaited_in_any_order(transport, rank, 
         handle = carrier.scatter(
             [values(rank, numel * world_size)],
             lambda found, addends=addends: addends.extend(term.clone() for term in found[0]),
-            ordered=True,
-            pool=Pool(),
+            Landing(Pool(), ordered=True),
         )
         expected = [
             values(r, numel * world_size).chunk(world_size)[rank] for r in range(world_size)
@@ -94,3 +93,36 @@ def test_the_pool_reuses_only_what_nothing_refers_to():
     assert other.data_ptr() != address
     del view
     assert pool.take(1 << 16, torch.float32, CPU).data_ptr() == address
+
+
+def test_the_pool_does_not_keep_a_buffer_for_every_size():
+    pool = Pool()
+    taken = (pool.take((1 << 16) + extra, torch.float32, CPU) for extra in range(1, 50))
+    assert len(set(map(torch.Tensor.data_ptr, taken))) == 1
+    assert pool.take(70_000, torch.uint8, CPU).untyped_storage().nbytes() == 70_000
+
+
+def test_a_buffer_keeps_its_views_and_frees_its_memory_unless_it_is_in_use():
+    buffer = Buffer(Pool(), 6, torch.float32, CPU, [((2, 2), (2, 1), 2)])
+    first = buffer.take()
+    buffer.give_back(first)
+    assert first.storage.nbytes() == 0
+    second = buffer.take()
+    assert second.views[0] is first.views[0]
+    second.flat.copy_(torch.arange(6))
+    kept = second.views[0].t()
+    buffer.give_back(second)
+    buffer.take().flat.zero_()
+    assert second.storage.nbytes() == 24 and kept.tolist() == [[2, 4], [3, 5]]
+
+
+@pytest.mark.ranks(3)
+@all_transports
+def test_addends_may_land_in_blanks(transport, rank):
+    carrier, blank, found = open_transport(transport, range(3), CPU, "test"), torch.ones(4), []
+    landing = Landing(Pool(), blanks=[blank])
+    carrier.scatter(
+        [values(rank, 12)], lambda all: found.extend([all[0][0] is blank, sum(all[0])]), landing
+    ).wait()
+    assert found[0] == (transport != "shared")
+    assert torch.equal(found[1], sum(values(r, 12) for r in range(3)).chunk(3)[rank])

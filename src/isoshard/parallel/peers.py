@@ -12,7 +12,7 @@ from torch import Tensor
 
 from isoshard.runtime.device import current_job
 from isoshard.runtime.placement import Span, Split
-from isoshard.transport import Channel, Handle, Pool, Transport, open_transport
+from isoshard.transport import Channel, Handle, Landing, Pool, Transport, open_transport
 
 Group = dist.ProcessGroup | None
 # A result that holds its values once the handle has been waited for.
@@ -117,7 +117,7 @@ class Peers:
                 total.add_(piece)
 
         transport = self.transport(whole.device)
-        return part, transport.scatter([sent.view(-1)], add, ordered=False, pool=Pool())
+        return part, transport.scatter([sent.view(-1)], add, Landing(Pool()))
 
     def all_to_all(self, pieces: Sequence[Tensor], dim: int, lengths: Sequence[int]) -> Tensor:
         """Send `pieces[r]` to rank r, and join along `dim` what the ranks send here.
@@ -133,7 +133,9 @@ class Peers:
             pairs = zip(received[0], kept, strict=True)
             joined.append(torch.cat([p.view_as(sent[0]).narrow(-2, 0, n) for p, n in pairs], dim))
 
-        self.transport(sent.device).scatter([sent.view(-1)], join, ordered=True, pool=Pool()).wait()
+        self.transport(sent.device).scatter(
+            [sent.view(-1)], join, Landing(Pool(), ordered=True)
+        ).wait()
         return joined[0]
 
     def stack(self, tensor: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from isoshard.sharding import layout
 from isoshard.sharding.gradients import Gradients
 from isoshard.sharding.settings import STAGES, Controls, Settings
 from isoshard.sharding.slot import Slot, written_whole
-from isoshard.transport import Handle, Pool
+from isoshard.transport import Buffer, Handle, Loan, Pool
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Context:
 
 class Arrival(NamedTuple):
     handle: Handle
-    wholes: list[Tensor]
+    wholes: list[Loan]
     parts: list[Tensor]  # kept from reuse while they are being sent
 
 
@@ -83,9 +83,8 @@ class Bucket:
     def start_gather(self) -> None:
         with internals.profiled(f"gather {self.name}"):
             parts = [segment.pack() for segment in self._segments]
-            size, pool = self.route.shards.size, self.context.pool
-            wholes = [pool.like(part, part.numel() * size) for part in parts]
-            handle = self.route.shards.gather(wholes, parts)
+            wholes = [segment.landing.take() for segment in self._segments]
+            handle = self.route.shards.gather([whole.flat for whole in wholes], parts)
         self.arrivals.append(Arrival(handle, wholes, parts))
 
     def bind(self, arrival: Arrival | None = None) -> None:
@@ -103,6 +102,8 @@ class Bucket:
     def unbind(self) -> None:
         for slot in self.slots:
             slot.unbind()
+        for segment in self._segments:
+            segment.release()
         self.bound = self.trusted = False
 
     def show(self, *, trusted: bool) -> None:
@@ -160,7 +161,7 @@ class Bucket:
             wire.decode(encoded, compression, out=flat.view(source.shape))
         else:
             flat.view(source.shape).copy_(source)
-        return _shaped(slot, flat, 0)
+        return flat.as_strided(cut.shape, cut.strides)
 
 
 class _Segment:
@@ -169,13 +170,28 @@ class _Segment:
     def __init__(self, slots: list[Slot], context: Context) -> None:
         self._slots = slots
         self._context = context
-        self._dtype = slots[0].compute_dtype
+        self._dtype = dtype = slots[0].compute_dtype
         self._format = _format(slots[0])
-        self._size = slots[0].cut.parts
         self._parts = [slot.cut.part for slot in slots]
-        self._starts, self._length = layout.offsets(
-            [part * self._size for part in self._parts], layout.ALIGNMENT // self._dtype.itemsize
+        self._bound: Loan | None = None
+        pool, device, cut = context.pool, context.device, slots[0].cut
+        size, row = cut.parts, sum(self._parts)
+        starts, length = layout.offsets(
+            [part * size for part in self._parts], layout.ALIGNMENT // dtype.itemsize
         )
+        # The weights' views come first, and then those into which they are unpacked.
+        views = [(s.shape, s.cut.strides, start) for s, start in zip(slots, starts, strict=True)]
+        if self._format:
+            rows, width = cut.part_rows * size, wire.encoded_width(cut.width, self._format)
+            views.append(_matrix(rows, cut.width))
+            self.landing = Buffer(pool, rows * width, torch.uint8, device, [_matrix(rows, width)])
+            self._weights = Buffer(pool, length, dtype, device, views)
+        elif len(slots) > 1:
+            views += [_matrix(size, *place) for place in zip(self._parts, starts, strict=True)]
+            self.landing = Buffer(pool, size * row, dtype, device, [_matrix(size, row)])
+            self._weights = Buffer(pool, length, dtype, device, views)
+        else:
+            self.landing = self._weights = Buffer(pool, size * row, dtype, device, views)
 
     def pack(self) -> Tensor:
         pool, device = self._context.pool, self._context.device
@@ -193,31 +209,29 @@ class _Segment:
             part = pool.take(part.numel(), self._dtype, device).copy_(part, non_blocking=True)
         return part
 
-    def bind(self, received: Tensor) -> None:
-        flat, cut = received, self._slots[0].cut
-        if self._format or len(self._slots) > 1:
-            flat = self._context.pool.take(self._length, self._dtype, received.device)
-        if self._format:
-            rows = cut.part_rows * self._size
-            out = flat[: rows * cut.width].view(rows, -1)
-            wire.decode(received.view(rows, -1), self._format, out=out)
-        elif len(self._slots) > 1:
-            places = [
-                flat.as_strided((self._size, part), (part, 1), start)
-                for part, start in zip(self._parts, self._starts, strict=True)
-            ]
-            torch.split_with_sizes_copy(received.view(self._size, -1), self._parts, 1, out=places)
-        for slot, start in zip(self._slots, self._starts, strict=True):
-            slot.bind(_shaped(slot, flat, start))
+    def bind(self, received: Loan) -> None:
+        weights = received
+        if self.landing is not self._weights:
+            weights = self._weights.take()
+            (rows,), places = received.views, weights.views[len(self._slots) :]
+            if self._format:
+                wire.decode(rows, self._format, out=places[0])
+            else:
+                torch.split_with_sizes_copy(rows, self._parts, 1, out=places)
+            self.landing.give_back(received)
+        for slot, whole in zip(self._slots, weights.views, strict=False):
+            slot.bind(whole)
+        self._bound = weights
+
+    def release(self) -> None:
+        if self._bound is not None:
+            self._weights.give_back(self._bound)
+            self._bound = None
 
 
 def _format(slot: Slot) -> str | None:
     return slot.precision.gather_format if slot.compressible else None
 
 
-def _shaped(slot: Slot, flat: Tensor, start: int) -> Tensor:
-    whole = flat.as_strided(slot.shape, slot.cut.strides, start)
-    if slot.strides == slot.cut.strides:
-        return whole
-    # A transposed weight: kernels round differently unless they get the user's own strides.
-    return whole.new_empty_strided(slot.shape, slot.strides).copy_(whole)
+def _matrix(rows: int, width: int, start: int = 0) -> tuple[layout.Shape, layout.Shape, int]:
+    return (rows, width), (width, 1), start

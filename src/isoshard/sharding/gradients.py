@@ -17,7 +17,7 @@ from isoshard.runtime import internals
 from isoshard.sharding import layout
 from isoshard.sharding.segment import Segment, reduce_format
 from isoshard.sharding.slot import Slot
-from isoshard.transport import Transport
+from isoshard.transport import Consumer, Landing, Transport
 
 if TYPE_CHECKING:
     from isoshard.sharding.bucket import Context
@@ -111,8 +111,15 @@ class Gradients:
         if route.replicas.size > 1:
             pieces = [total.view(route.replicas.size, -1)[route.replicas.index] for total in pieces]
 
+        same = pieces[0].dtype == self._wire_dtype and pieces[0].device == wholes[0].device
+        blanks = pieces if self._blank and same else []
+
         def add(addends: list[list[Tensor]]) -> None:
             count = accepted()
+            if addends[0][0] is pieces[0]:  # the first addends landed in the totals
+                addends, self._blank = [terms[1:] for terms in addends], False
+                if scale != 1:
+                    internals.multiply_each_(pieces, scale)
             for segment, piece, terms in zip(self._segments, pieces, addends, strict=True):
                 _accumulate(piece, terms[:count], scale, segment.format, self._blank)
             self._blank = False
@@ -122,7 +129,7 @@ class Gradients:
                 for slot, gradient in sent.items():
                     self.keep(slot, gradient)
 
-        yield from self._scatter(carrier, wholes, add)
+        yield from self._scatter(carrier, wholes, add, blanks)
         sent.clear()
         if route.replicas.size > 1:
             yield from self._share(pieces)
@@ -155,7 +162,7 @@ class Gradients:
         return taken
 
     def _scatter(
-        self, carrier: Transport, wholes: list[Tensor], add: Callable[[list[list[Tensor]]], None]
+        self, carrier: Transport, wholes: list[Tensor], add: Consumer, blanks: Sequence[Tensor] = ()
     ) -> Reduction:
         pool, ordered = self._context.pool, self._context.settings.exact
         for index, segment in enumerate(self._segments):
@@ -165,7 +172,7 @@ class Gradients:
                 wholes[index] = pool.take(carrier.size * width, torch.uint8, rows.device)
                 wire.encode(rows, segment.format, out=wholes[index].view(-1, width))
                 ordered = True  # the backend can't add compressed values
-        handle = carrier.scatter(wholes, add, ordered=ordered, pool=pool)
+        handle = carrier.scatter(wholes, add, Landing(pool, ordered, blanks))
         yield
         handle.wait()
         wholes.clear()

@@ -10,6 +10,7 @@ from torch import Tensor
 from isoshard.runtime import internals
 from isoshard.sharding import layout
 from isoshard.sharding.slot import Slot
+from isoshard.transport.pool import is_worth_keeping
 
 if TYPE_CHECKING:
     from isoshard.sharding.bucket import Context
@@ -57,7 +58,7 @@ class Segment:
         if self._last is not None and self._last.is_abandoned():
             return self._last.total
         self._last = None
-        return self._context.pool.like(self.slots[0].local, self.length)
+        return self.slots[0].local.new_empty(self.length)
 
     def total_behind(self, existing: Mapping[Slot, Tensor]) -> Tensor | None:
         """The total that an earlier pass published, if these gradients still show all of it."""
@@ -84,13 +85,13 @@ class Segment:
             return self._last.gradients
         specs = (internals.dtensor_spec(slot.plain) for slot in self.slots)
         gradients = list(map(internals.wrap_local, self.views(total), specs))
-        if len(self.slots) > 1:
+        if len(self.slots) > 1 or is_worth_keeping(total.nbytes, total.device):
             self._last = _Published(total, gradients)
         return gradients
 
 
 class _Published:
-    """Small tensors' gradients, kept for the next step: their DTensors cost more than their sums.
+    """Gradients kept for the next step. Small tensors' DTensors cost more than their sums.
 
     They are used again only if no tensor, and no variable of the user's, still refers to them.
     """

@@ -127,6 +127,9 @@ class Slot:
         self._own_references = self._references()
 
     def bind(self, whole: Tensor) -> None:
+        # A transposed weight: kernels round differently unless they get the user's own strides.
+        if self.strides != self.cut.strides:
+            whole = whole.new_empty_strided(self.shape, self.strides).copy_(whole)
         _set_data(self.leaf, whole)
 
     def unbind(self) -> None:

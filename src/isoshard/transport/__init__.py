@@ -6,13 +6,25 @@ from typing import Literal, get_args
 import torch
 
 from isoshard.transport import shared
-from isoshard.transport.base import Alone, Handle, Transport
+from isoshard.transport.base import Alone, Consumer, Handle, Landing, Transport
 from isoshard.transport.channel import Channel
 from isoshard.transport.collective import Collective
 from isoshard.transport.p2p import PointToPoint
-from isoshard.transport.pool import Pool
+from isoshard.transport.pool import Buffer, Loan, Pool
 
-__all__ = ["NAMES", "Channel", "Handle", "Name", "Pool", "Transport", "open_transport"]
+__all__ = [
+    "NAMES",
+    "Buffer",
+    "Channel",
+    "Consumer",
+    "Handle",
+    "Landing",
+    "Loan",
+    "Name",
+    "Pool",
+    "Transport",
+    "open_transport",
+]
 
 _CLASSES: dict[str, type[Transport]] = {
     "shared": shared.Shared,

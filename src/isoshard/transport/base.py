@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,16 @@ from isoshard.transport.pool import Pool
 
 # For each tensor given to `scatter`, the addends of this rank's part.
 Consumer = Callable[[list[list[Tensor]]], None]
+
+
+class Landing(NamedTuple):
+    """How the addends of a `scatter` may arrive."""
+
+    pool: Pool
+    # One addend a rank, in rank order. Otherwise they may come summed, or in another fixed order.
+    ordered: bool = False
+    # Tensors that may be overwritten, to serve as the first addends. Ignored if `ordered`.
+    blanks: Sequence[Tensor] = ()
 
 
 class Handle:
@@ -46,13 +56,10 @@ class Transport(ABC):
         """Fill each whole with all ranks' parts. A part may be its own place in the whole."""
 
     @abstractmethod
-    def scatter(
-        self, wholes: Sequence[Tensor], consume: Consumer, *, ordered: bool, pool: Pool
-    ) -> Handle:
+    def scatter(self, wholes: Sequence[Tensor], consume: Consumer, landing: Landing) -> Handle:
         """Bring all ranks' values for this rank's part of each whole to `consume`.
 
-        With `ordered` there is one addend a rank, in rank order; otherwise they may come summed.
-        They are valid only during the call, which is made by `wait` or by a later transfer.
+        The addends are valid only during the call, which is made by `wait` or by a later transfer.
         """
 
     def all_reduce(self, tensor: Tensor) -> Handle:
@@ -94,9 +101,7 @@ class Alone(Transport):
             whole.copy_(part)
         return Handle()
 
-    def scatter(
-        self, wholes: Sequence[Tensor], consume: Consumer, *, ordered: bool, pool: Pool
-    ) -> Handle:
+    def scatter(self, wholes: Sequence[Tensor], consume: Consumer, landing: Landing) -> Handle:
         return Handle(lambda: consume([[whole] for whole in wholes]))
 
     def all_reduce(self, tensor: Tensor) -> Handle:

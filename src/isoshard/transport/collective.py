@@ -7,8 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from isoshard.runtime import internals
-from isoshard.transport.base import Consumer, Handle, Transport
-from isoshard.transport.pool import Pool
+from isoshard.transport.base import Consumer, Handle, Landing, Transport
 
 # Backends know only the common dtypes, and one dtype in a launch. The rest travels as bytes.
 _KNOWN = (torch.float32, torch.bfloat16, torch.float16, torch.uint8)
@@ -23,12 +22,10 @@ class Collective(Transport):
         work = self.channel.watch(internals.all_gather, wholes, parts, group=self._group)
         return self._handle([work])
 
-    def scatter(
-        self, wholes: Sequence[Tensor], consume: Consumer, *, ordered: bool, pool: Pool
-    ) -> Handle:
-        start = self.channel.watch
+    def scatter(self, wholes: Sequence[Tensor], consume: Consumer, landing: Landing) -> Handle:
+        start, (pool, ordered, blanks) = self.channel.watch, landing
         if wholes and not ordered:  # a reduce-scatter adds in an order of the backend's choosing
-            sums = [pool.like(whole, whole.numel() // self.size) for whole in wholes]
+            sums = blanks or [pool.like(whole, whole.numel() // self.size) for whole in wholes]
             work = start(internals.reduce_scatter, sums, wholes, group=self._group)
             return self._handle([work], lambda: consume([[each] for each in sums]))
         received = [pool.like(whole, whole.numel()) for whole in wholes]

@@ -10,8 +10,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from isoshard.transport.base import Consumer, Handle, Transport
-from isoshard.transport.pool import Pool
+from isoshard.transport.base import Consumer, Handle, Landing, Transport
 
 # What to send to each rank, and where to put what it sends.
 Swap = tuple[Sequence[Tensor], Sequence[Tensor]]
@@ -30,19 +29,22 @@ class PointToPoint(Transport):
             places[self.index].copy_(sent[0])
         return self._handle(works)
 
-    def scatter(
-        self, wholes: Sequence[Tensor], consume: Consumer, *, ordered: bool, pool: Pool
-    ) -> Handle:
+    def scatter(self, wholes: Sequence[Tensor], consume: Consumer, landing: Landing) -> Handle:
         sent = [whole.view(self.size, -1).unbind() for whole in wholes]
-        addends = [
-            [
-                part if peer == self.index else pool.like(part, len(part))
-                for peer, part in enumerate(parts)
-            ]
-            for parts in sent
-        ]
-        works = self.channel.watch(self._start, list(zip(sent, addends, strict=True)))
-        return self._handle(works, lambda: consume(addends))
+        blanks = () if landing.ordered else landing.blanks
+        first = int(self.index == 0)  # the lowest rank that sends to this one
+
+        def place(peer: int, number: int) -> Tensor:
+            own = sent[number][self.index]
+            if peer == self.index:
+                return own
+            return blanks[number] if blanks and peer == first else landing.pool.like(own, len(own))
+
+        places = [[place(peer, n) for peer in range(self.size)] for n in range(len(sent))]
+        works = self.channel.watch(self._start, list(zip(sent, places, strict=True)))
+        if blanks and self.index == 0:
+            places = [[blank, own, *rest] for own, blank, *rest in places]
+        return self._handle(works, lambda: consume(places))
 
     def _start(self, swaps: Sequence[Swap]) -> list[Any]:
         # Starting at the next rank spreads the first sends over all receivers.

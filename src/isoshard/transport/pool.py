@@ -1,6 +1,8 @@
 """Reusable buffers."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,29 +12,81 @@ from isoshard.runtime import internals
 # Below this, malloc reuses memory as well as we could.
 SMALLEST_BYTES = 1 << 16
 
+# The arguments of `as_strided`.
+Geometry = tuple[Sequence[int], Sequence[int], int]
+
+
+def is_worth_keeping(nbytes: int, device: torch.device) -> bool:
+    """On the host, large buffers that come and go fault in fresh pages or fragment the heap.
+
+    Accelerators' allocators already cache.
+    """
+    return nbytes >= SMALLEST_BYTES and device.type == "cpu" and not internals.faking()
+
 
 class Pool:
-    """Hands out flat tensors, and hands one out again once nothing refers to its memory.
-
-    On the host, large buffers that come and go either fault in fresh pages each time or fragment
-    the heap. Accelerators' allocators already cache.
-    """
+    """Hands out flat tensors, and hands memory out again once nothing refers to it."""
 
     def __init__(self) -> None:
-        self._kept: dict[int, deque[torch.UntypedStorage]] = defaultdict(deque)
+        self._kept: dict[int, list[torch.UntypedStorage]] = defaultdict(list)
 
     def take(self, numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         nbytes = numel * dtype.itemsize
-        if device.type != "cpu" or nbytes < SMALLEST_BYTES or internals.faking():
+        if not is_worth_keeping(nbytes, device):
             return torch.empty(numel, dtype=dtype, device=device)
-        kept = self._kept[nbytes]
-        for _ in range(len(kept)):
-            kept.rotate(-1)
-            if internals.storage_users(kept[-1]) == 1:
-                break
-        else:
-            kept.append(torch.UntypedStorage(nbytes, device=device))
-        return torch.empty(0, dtype=dtype, device=device).set_(kept[-1])
+        # Similar sizes share, or a model whose layers all differ would end up here whole.
+        # Pages that are never touched cost nothing.
+        capacity = 1 << (nbytes - 1).bit_length()
+        kept = self._kept[capacity]
+        free = next((each for each in kept if internals.storage_users(each) == 1), None)
+        if free is None:
+            kept.append(free := torch.UntypedStorage(capacity, device=device))
+        return torch.empty(0, dtype=dtype, device=device).set_(free[:nbytes])
 
     def like(self, tensor: Tensor, numel: int) -> Tensor:
         return self.take(numel, tensor.dtype, tensor.device)
+
+
+class Loan(NamedTuple):
+    flat: Tensor
+    views: list[Tensor]
+    storage: torch.UntypedStorage
+    own_users: int
+
+
+class Buffer:
+    """Memory that comes and goes under views that stay, since making them costs the host more.
+
+    A loan that is not given back, or that another tensor still uses, is freed as any tensor is.
+    """
+
+    def __init__(
+        self,
+        pool: Pool,
+        numel: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        views: Sequence[Geometry],
+    ) -> None:
+        self._pool = pool
+        self._kind = numel, dtype, device
+        self._nbytes = numel * dtype.itemsize
+        self._views = views
+        self._emptied: Loan | None = None
+
+    def take(self) -> Loan:
+        loan, self._emptied = self._emptied, None
+        if loan is not None:
+            loan.storage.resize_(self._nbytes)
+            return loan
+        flat = self._pool.take(*self._kind)
+        views = [flat.as_strided(*geometry) for geometry in self._views]
+        storage = flat.untyped_storage()
+        return Loan(flat, views, storage, internals.storage_users(storage))
+
+    def give_back(self, loan: Loan) -> None:
+        """The caller must not touch the loan's tensors again."""
+        # The pool's memory can't be resized, and returns to it when the loan goes.
+        if loan.storage.resizable() and internals.storage_users(loan.storage) == loan.own_users:
+            loan.storage.resize_(0)
+            self._emptied = loan

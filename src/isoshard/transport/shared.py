@@ -14,9 +14,8 @@ from torch import Tensor
 
 from isoshard.runtime.errors import MismatchError
 from isoshard.transport import links
-from isoshard.transport.base import Consumer, Handle, Transport
+from isoshard.transport.base import Consumer, Handle, Landing, Transport
 from isoshard.transport.channel import Channel
-from isoshard.transport.pool import Pool
 
 ALIGNMENT = 64
 
@@ -50,9 +49,7 @@ class Shared(Transport):
 
         return self._transfer([[part] for part in parts], parts, lambda peer: 0, read)
 
-    def scatter(
-        self, wholes: Sequence[Tensor], consume: Consumer, *, ordered: bool, pool: Pool
-    ) -> Handle:
+    def scatter(self, wholes: Sequence[Tensor], consume: Consumer, landing: Landing) -> Handle:
         outgoing = [list(whole.view(self.size, -1).unbind()) for whole in wholes]
         own = [parts.pop(self.index) for parts in outgoing]
         return self._transfer(outgoing, own, lambda peer: self.index - (peer < self.index), consume)
