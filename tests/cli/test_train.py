@@ -101,6 +101,15 @@ def test_a_crashed_run_resumes_from_its_last_save(train, tmp_path, monkeypatch):
     assert "with --data" in train("crashed", "--resume")
 
 
+def test_a_resumed_run_takes_the_new_weight_decay(train, tmp_path):
+    weights = []
+    for out, decay in ("same", 0.01), ("more", 0.5):
+        assert train(out, "--steps", 1, "--save-every", 1) == 0
+        assert train(out, "--steps", 2, "--resume", "--weight-decay", decay) == 0
+        weights.append(load_file(tmp_path / out / "model.safetensors")["norm.weight"])
+    assert (weights[1] < weights[0]).all()
+
+
 TORCHRUN = (
     "torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
 )

@@ -31,11 +31,10 @@ def fit(recipe: Recipe) -> bool:
         )
         model = _build(recipe)
         trained = [param for param in model.parameters() if param.requires_grad]
-        optimizer = isoshard.ShardedOptimizer(
-            trained, torch.optim.AdamW, weight_decay=recipe.weight_decay, fused=True
-        )
+        optimizer = isoshard.ShardedOptimizer(trained, torch.optim.AdamW, fused=True)
         identity = recipe.identity(corpus.checksum)
         done = _restore(recipe, model, optimizer, identity)
+        optimizer.param_groups[0]["weight_decay"] = recipe.weight_decay  # not the checkpoint's
         report = progress.Progress(recipe, corpus, trained, done)
         with _noting_sigterm() as terminated:
             while done < recipe.steps:
