@@ -7,12 +7,17 @@ import subprocess
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import get_args
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from isoshard import transport
+from isoshard.cli.bench import spec
+from isoshard.cli.train import recipe
 from isoshard.cli.train.corpus import Corpus
+from isoshard.sharding.settings import Format
 
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.filterwarnings("ignore:.*ranks need")
@@ -154,6 +159,13 @@ def test_mistakes_get_one_message_and_no_model(train, tmp_path, out, more, compl
     assert complaint in message
     assert "Traceback" not in message
     assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_the_commands_offer_every_transport_and_format():
+    assert tuple(recipe.Transport) == ("auto", *spec.TRANSPORTS) == transport.NAMES
+    assert tuple(recipe.Format) == get_args(Format)
+    for name in get_args(Format):
+        assert spec.parse(f"p2p+{name}", spec.Optimizer.stock, one_host=True)[0].format == name
 
 
 def test_the_demo():

@@ -20,6 +20,7 @@ class Dtype(StrEnum):
     bfloat16 = "bfloat16"
 
 
+# These two repeat the library's choices, whose modules import torch. A test keeps them alike.
 class Format(StrEnum):
     fp8 = "fp8"
     mxfp8 = "mxfp8"
