@@ -70,6 +70,15 @@ def test_ranks_that_differ(rank):
             convert(Transformer())(tokens(rank))
 
 
+def test_a_lone_strided_token_is_compared_too(rank):
+    model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 4))
+    isoshard.tensor_parallel(model, plan={"1": "colwise"})
+    prompt = torch.tensor([[0, rank, 2]])
+    model(prompt[:, 2])
+    with pytest.raises(MismatchError, match="were given different inputs"):
+        model(prompt[:, 1])
+
+
 def test_an_output_that_would_stay_split():
     model = nn.Sequential(nn.Linear(7, 4), nn.Linear(4, 7), nn.Linear(7, 4))
     isoshard.tensor_parallel(model, plan={"0": "colwise", "1": "rowwise", "2": "colwise"})

@@ -137,9 +137,15 @@ class _Root:
     def _digest(self, tensors: list[Tensor]) -> int:
         """Reading a device's values stalls it, so after the first call only its shapes count."""
         samples = [
-            t.detach().flatten()[:: t.numel() // _SAMPLE + 1].cpu().clone().view(torch.uint8)
+            _sample(t)
             for t in tensors
             if t.layout is torch.strided and t.numel() and not (t.is_meta or internals.faking())
             if t.is_cpu or not self._called
         ]
         return zlib.crc32(repr([t.shape for t in tensors]).encode(), randomness.digest(samples))
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    values = tensor.detach().flatten()[:: tensor.numel() // _SAMPLE + 1].cpu()
+    # A lone value counts as contiguous whatever its stride, but can't then be viewed as bytes.
+    return values.clone(memory_format=torch.contiguous_format).view(torch.uint8)
