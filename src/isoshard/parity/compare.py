@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from isoshard.parity import noise
-from isoshard.parity.pieces import chunks, distance, dot, norm
+from isoshard.parity.pieces import chunks, distance, dot, finite, norm
 from isoshard.parity.record import Key, Record
 from isoshard.parity.report import KINDS, Cell, Status
 
@@ -30,8 +30,8 @@ class Fit:
     def of(cls, ours: Tensor, theirs: Tensor, origin: Tensor | None = None) -> "Fit":
         fit = cls()
         for a, b, *rest in chunks(ours, theirs, *([] if origin is None else [origin])):
-            a, b = ((each - rest[0] if rest else each).nan_to_num(0, 0, 0) for each in (a, b))
-            fit += cls(dot(a, a), dot(b, b), dot(a, b))
+            (a, aa), (b, bb) = (finite(each - rest[0] if rest else each) for each in (a, b))
+            fit += cls(aa, bb, dot(a, b))
         return fit
 
     def __add__(self, other: "Fit") -> "Fit":
@@ -152,22 +152,23 @@ class Gaps:
         ours, whole = self.alone.whole(key).values, self.ranks.whole(key)
         theirs = whole.values
         gap = Gap(key, distance(ours, theirs), spread=whole.spread)
-        gap.size = gap.scale = norm(ours)
+        before = None
+        if key.kind == "weight":  # What matters is the update, which may be tiny beside the weight.
+            before = self.ranks.whole(self.ranks.weights_before(key)).values
+        gap.fit = Fit.of(ours, theirs, before)
+        gap.size = math.sqrt(gap.fit.ours)
+        length = gap.size if before is None else norm(ours)
+        gap.scale = gap.size or length
         roughness = max(noise.roughness(ours.dtype), noise.roughness(theirs.dtype))
+        largest = float(ours.abs().max()) if ours.numel() and roughness else 0.0
         # In a small tensor, one value that rounds the other way is much of the norm.
-        gap.grain = gap.size + 2 * (norm(ours.abs().max()) if gap.size and roughness else 0.0)
+        gap.grain = length + (2 * largest if math.isfinite(largest) else 0.0)
         if key.kind == "gradient":
             gap.floor = self._roundings * roughness * gap.grain
-            gap.finite = bool(ours.isfinite().all())
+            gap.finite = math.isfinite(largest)
             gap.error_of_sum = distance(ours, whole.summed()) if whole.spread else math.inf
         elif key.kind == "initial" or not self.changed_settings(key):
             gap.floor = roughness * gap.grain
-        if key.kind == "weight":  # What matters is the update, which may be tiny beside the weight.
-            gap.fit = Fit.of(ours, theirs, self.ranks.whole(self.ranks.weights_before(key)).values)
-            gap.size = math.sqrt(gap.fit.ours)
-            gap.scale = gap.size or gap.scale
-        else:
-            gap.fit = Fit.of(ours, theirs)
         return gap
 
     def _allow_for_cancellation(self) -> None:

@@ -44,12 +44,18 @@ class Place:
     def local_shape(self) -> tuple[int, ...]:
         return tuple(sum(stop - start for start, stop in spans) for spans in self.spans)
 
+    @property
+    def is_whole(self) -> bool:
+        return self.spans == tuple(((0, size),) for size in self.shape)
+
     def blocks(self) -> Iterator[tuple[Slices, Slices]]:
         """Each block's slices of the whole tensor, and of the local one."""
         for block in itertools.product(*map(_slices, self.spans)):
             yield tuple(whole for whole, _ in block), tuple(local for _, local in block)
 
     def cut(self, whole: Tensor) -> Tensor:
+        if self.is_whole:
+            return whole
         piece = whole.new_empty(self.local_shape)
         for there, here in self.blocks():
             piece[here] = whole[there]
@@ -71,7 +77,11 @@ def assemble(pieces: Sequence[tuple[Place, Callable[[], Tensor]]], dtype: torch.
     replicas: dict[Place, list[Callable[[], Tensor]]] = {}
     for place, read in pieces:
         replicas.setdefault(place, []).append(read)
-    whole, spreads = torch.zeros(pieces[0][0].shape, dtype=dtype), []
+    first = pieces[0][0]
+    if len(replicas) == 1 and first.is_whole and first.weight == 1:
+        values, spread = _mean(replicas[first])
+        return Whole(values, len(pieces), spread)
+    whole, spreads = torch.zeros(first.shape, dtype=dtype, device="cpu"), []
     for place, readers in replicas.items():
         values, spread = _mean(readers)
         spreads.append(spread)
@@ -96,8 +106,15 @@ def distance(a: Tensor, b: Tensor) -> float:
 
 def norm(values: Tensor) -> float:
     """The Euclidean norm of the finite values."""
-    finite = (chunk.nan_to_num(0, 0, 0) for (chunk,) in chunks(values))
-    return math.sqrt(sum(dot(chunk, chunk) for chunk in finite))
+    return math.sqrt(sum(finite(chunk)[1] for (chunk,) in chunks(values)))
+
+
+def finite(chunk: Tensor) -> tuple[Tensor, float]:
+    """The chunk with zeros for any infinities and NaNs, and its squared norm."""
+    if not math.isfinite(square := dot(chunk, chunk)):
+        chunk = chunk.nan_to_num(0, 0, 0)
+        square = dot(chunk, chunk)
+    return chunk, square
 
 
 def chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:

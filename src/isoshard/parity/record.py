@@ -120,11 +120,12 @@ class Record:
         return pieces.assemble(readers, entries[0].dtype)
 
     def piece(self, entry: Entry) -> Tensor:
-        values = torch.zeros(entry.place.local_shape, dtype=entry.dtype, device="cpu")
-        if entry.offset is not None:
-            with (self.folder / f"{entry.rank}.bin").open("rb") as file:
-                file.seek(entry.offset)
-                file.readinto(_bytes_of(values))
+        values = torch.empty(entry.place.local_shape, dtype=entry.dtype, device="cpu")
+        if entry.offset is None:
+            return values.zero_()
+        with (self.folder / f"{entry.rank}.bin").open("rb") as file:
+            file.seek(entry.offset)
+            file.readinto(_bytes_of(values))
         return values
 
     def weights_before(self, key: Key) -> Key:
