@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from pathlib import Path
 
@@ -78,9 +78,7 @@ def _check_function(name: str, function: Train) -> None:
             ) from None
 
 
-@contextlib.contextmanager
-def _launcher() -> Iterator[Launcher]:
+def _launcher() -> contextlib.AbstractContextManager[Launcher]:
     """One launcher for all runs, so that torch is imported once: the caller's, if one is open."""
-    with Launcher.current() as launcher, Launcher.current() as again:
-        with contextlib.nullcontext(launcher) if launcher is again else launcher:
-            yield launcher
+    launcher = Launcher.innermost()
+    return contextlib.nullcontext(launcher) if launcher else Launcher()

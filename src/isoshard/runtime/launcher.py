@@ -162,11 +162,16 @@ class Launcher:
         self.close()
 
     @classmethod
+    def innermost(cls) -> "Launcher | None":
+        """The one that this process opened last, if it is still open."""
+        return cls._open[-1] if cls._open and cls._open[-1]._owner == os.getpid() else None
+
+    @classmethod
     @contextmanager
     def current(cls) -> Iterator["Launcher"]:
         """The innermost open launcher, or one that lasts for this block."""
-        if cls._open and cls._open[-1]._owner == os.getpid():
-            yield cls._open[-1]
+        if launcher := cls.innermost():
+            yield launcher
             return
         launcher = cls()
         try:
