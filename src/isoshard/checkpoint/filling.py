@@ -120,9 +120,9 @@ class Filling:
 
     def _other(self, name: str, target: Any, value: Any, contents: Contents) -> Any:
         """Modules' extra state, and whatever else they load by themselves."""
-        if id(target) in contents.owned and (is_spread(target) or not isinstance(value, Tensor)):
-            raise CheckpointError(f"`{name}` is not an ordinary tensor in {self._origin}.")
         if id(target) in contents.owned:
+            if is_spread(target) or not isinstance(value, Tensor):
+                raise CheckpointError(f"`{name}` is not an ordinary tensor in {self._origin}.")
             self._check_fit(name, target, value)
         return value.read_whole() if isinstance(value, Source) else value
 
@@ -163,10 +163,9 @@ def fill(ranks: Ranks, fillings: Collection[Filling]) -> None:
             filling.write()
 
 
-def _converts(*dtypes: torch.dtype) -> bool:
-    return all((d.is_floating_point or d.is_complex) and d.itemsize > 1 for d in dtypes) and (
-        dtypes[0].is_complex == dtypes[1].is_complex
-    )
+def _converts(a: torch.dtype, b: torch.dtype) -> bool:
+    alike = (a.is_floating_point and b.is_floating_point) or (a.is_complex and b.is_complex)
+    return alike and min(a.itemsize, b.itemsize) > 1
 
 
 def _refuse_inside_block(model: nn.Module) -> None:

@@ -13,6 +13,7 @@ from isoshard.checkpoint.names import Contents, Renamer, at_rest, is_adapted
 from isoshard.checkpoint.pieces import local_values
 from isoshard.checkpoint.snapshot import require_values
 from isoshard.checkpoint.transfer import wholes
+from isoshard.optim.holding import this_rank
 from isoshard.runtime import placement
 from isoshard.sharding.slot import slot_of
 from isoshard.sharding.together import together
@@ -71,7 +72,7 @@ def stream_weights(
             items = plan(model, merge=merge_lora)
         weights = stream(ranks, "stream_weights", model, items, dtype, bucket_bytes)
         try:
-            if dst in (None, dist.get_rank() if dist.is_initialized() else 0):
+            if dst in (None, this_rank()):
                 for pair in weights:  # noqa: UP028  # `yield from` would close it
                     yield pair
         except GeneratorExit:

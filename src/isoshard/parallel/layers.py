@@ -37,8 +37,10 @@ class Layer:
     def row(self, module: Any, call: Call, /, input: Tensor) -> Tensor:
         peers, lengths = self.peers, self.sections[0]
         if input.shape[-1] == sum(lengths):
-            take = moves.split if self.region is None else _own
-            input = take(input, peers, -1, lengths)
+            if self.region is None:
+                input = moves.split(input, peers, -1, lengths)
+            else:
+                input = peers.own(input, -1, lengths)
         bias = module.bias
         if bias is not None and peers.index:
             bias = bias - bias.detach()  # added once, yet with its whole gradient on every rank
@@ -71,7 +73,3 @@ class Layer:
 
 def _linear(module: Any, input: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(input, module.weight.t() if is_transposed(module) else module.weight, bias)
-
-
-def _own(whole: Tensor, peers: Peers, dim: int, lengths: list[int]) -> Tensor:
-    return peers.own(whole, dim, lengths)

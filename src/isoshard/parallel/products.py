@@ -1,7 +1,6 @@
 """Matrix products whose operands may be quantized."""
 
 import dataclasses
-import functools
 import math
 
 import torch
@@ -84,8 +83,9 @@ def _block_product(
 
     def multiply(layout: F.SwizzleType, scales: list[Tensor]) -> Tensor:
         a, b = (each.view(torch.float8_e8m0fnu) for each in scales)
-        call = functools.partial(F.scaled_mm, output_dtype=dtype)
-        return call(left, right.t(), a, recipe, b, recipe, layout, layout)
+        return F.scaled_mm(
+            left, right.t(), a, recipe, b, recipe, layout, layout, output_dtype=dtype
+        )
 
     try:
         return multiply(F.SwizzleType.SWIZZLE_32_4_4, [*map(swizzled, (left_scales, right_scales))])

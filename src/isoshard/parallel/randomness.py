@@ -60,9 +60,7 @@ def agree(peers: Peers) -> None:
 
 def digest(tensors: list[Tensor]) -> int:
     """A checksum of contiguous byte tensors on the host."""
-    return functools.reduce(
-        lambda total, tensor: zlib.crc32(tensor.numpy().data, total), tensors, 0
-    )
+    return zlib.crc32(b"".join(tensor.numpy().tobytes() for tensor in tensors))
 
 
 def _states() -> list[Tensor]:

@@ -26,7 +26,7 @@ from isoshard.runtime import internals, placement, trees
 TOKENS = -2  # activations are (..., tokens, features)
 LAYER = "_isoshard_layer"  # in the attributes of a layer that tensor parallelism has cut
 _SETTLED = "_isoshard_settled"  # the borders that a stand-in for a parameter has crossed
-_SHARDED = "_isoshard_slot"
+_SHARDED = "_isoshard_slot"  # `sharding.slot.SLOT`, which this layer can't import
 
 
 def recomputing() -> bool:

@@ -184,10 +184,9 @@ def _cuts(
             continue
         prefix = f"{name}." if name else ""
         by_output = entry.style in plans.COLUMN_STYLES
-        first = (by_output or entry.style == "embedding_rowwise") != anatomy.is_transposed(
-            entry.target
-        )
-        wanted[f"{prefix}weight"] = peers.split(0 if first else 1, shares[name])
+        by_rows = by_output or entry.style == "embedding_rowwise"
+        dim = 0 if by_rows != anatomy.is_transposed(entry.target) else 1
+        wanted[f"{prefix}weight"] = peers.split(dim, shares[name])
         if by_output and entry.target.bias is not None:
             wanted[f"{prefix}bias"] = peers.split(0, shares[name])
     seen: dict[Tensor, str] = {}

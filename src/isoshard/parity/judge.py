@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field
 
 from isoshard.parity import causes
-from isoshard.parity.compare import TOO_NOISY, Gap, Gaps
+from isoshard.parity.compare import TOO_NOISY, Gaps
 from isoshard.parity.report import Comparison, Finding
 from isoshard.parity.runs import Run, Runner, Train
 
@@ -173,7 +173,7 @@ class Judge:
 
 
 def _too_little_to_tell(gaps: Gaps) -> Finding | None:
-    gradients: list[Gap] = [gap for gap in gaps.all if gap.key.kind == "gradient"]
+    gradients = [gap for gap in gaps.all if gap.key.kind == "gradient"]
     if broken := next((gap for gap in gradients if not gap.finite), None):
         step, _, name = broken.key
         if not any(gap.finite and gap.size for gap in gradients if gap.key.name == name):
