@@ -21,7 +21,7 @@ from isoshard.sharding.whole import whole
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """The state dict that one process would have, as a copy on every rank's host.
 
-    Tied weights stay tied, and buffers are the first rank's.
+    Tied weights stay tied, and a sharded model's buffers are the first rank's.
     """
     channel = together("full_state_dict", model.parameters())
     state = model.state_dict(keep_vars=True)
