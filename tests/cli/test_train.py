@@ -7,12 +7,17 @@ import subprocess
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import get_args
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from isoshard import transport
+from isoshard.cli.bench import spec
+from isoshard.cli.train import recipe
 from isoshard.cli.train.corpus import Corpus
+from isoshard.sharding.settings import Format
 
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.filterwarnings("ignore:.*ranks need")
@@ -101,6 +106,15 @@ def test_a_crashed_run_resumes_from_its_last_save(train, tmp_path, monkeypatch):
     assert "with --data" in train("crashed", "--resume")
 
 
+def test_a_resumed_run_takes_the_new_weight_decay(train, tmp_path):
+    weights = []
+    for out, decay in ("same", 0.01), ("more", 0.5):
+        assert train(out, "--steps", 1, "--save-every", 1) == 0
+        assert train(out, "--steps", 2, "--resume", "--weight-decay", decay) == 0
+        weights.append(load_file(tmp_path / out / "model.safetensors")["norm.weight"])
+    assert (weights[1] < weights[0]).all()
+
+
 TORCHRUN = (
     "torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
 )
@@ -145,6 +159,13 @@ def test_mistakes_get_one_message_and_no_model(train, tmp_path, out, more, compl
     assert complaint in message
     assert "Traceback" not in message
     assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_the_commands_offer_every_transport_and_format():
+    assert tuple(recipe.Transport) == ("auto", *spec.TRANSPORTS) == transport.NAMES
+    assert tuple(recipe.Format) == get_args(Format)
+    for name in get_args(Format):
+        assert spec.parse(f"p2p+{name}", spec.Optimizer.stock, one_host=True)[0].format == name
 
 
 def test_the_demo():
