@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from isoshard import checkpoint as checkpoint
     from isoshard import comm as comm
     from isoshard import nn as nn
     from isoshard import quant as quant
@@ -67,7 +68,7 @@ _HOMES = {
     "replicate": "sharding",
     "register_fsdp_forward_method": "sharding",
 }
-_SUBMODULES = ("comm", "nn", "quant", "testing")
+_SUBMODULES = ("checkpoint", "comm", "nn", "quant", "testing")
 
 __all__ = [*_HOMES, *_SUBMODULES]
 

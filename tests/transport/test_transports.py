@@ -116,6 +116,16 @@ def test_a_buffer_keeps_its_views_and_frees_its_memory_unless_it_is_in_use():
     assert second.storage.nbytes() == 24 and kept.tolist() == [[2, 4], [3, 5]]
 
 
+@pytest.mark.ranks(2)
+@all_transports
+def test_a_lone_element_may_have_any_stride(transport, rank):
+    carrier = open_transport(transport, range(2), CPU, "test")
+    part, whole = torch.tensor([[0, rank + 1, 0]])[:, 1], torch.zeros(2, dtype=torch.long)
+    carrier.gather([whole], [part]).wait()
+    carrier.broadcast(part)
+    assert whole.tolist() == [1, 2] and part.item() == 1
+
+
 @pytest.mark.ranks(3)
 @all_transports
 def test_addends_may_land_in_blanks(transport, rank):

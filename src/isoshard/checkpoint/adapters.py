@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from isoshard.checkpoint.names import Renamer, at_rest, is_adapted, is_replaced
 from isoshard.runtime import internals
+from isoshard.runtime.placement import CLAIM
 from isoshard.sharding import editing
-from isoshard.sharding.engine import CLAIM
 
 
 def adapter_names(model: nn.Module) -> set[str]:

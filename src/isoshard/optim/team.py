@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from isoshard.runtime import internals
 from isoshard.runtime.device import current_device
 from isoshard.runtime.errors import MismatchError, PeerError
 from isoshard.sharding import layout
@@ -128,8 +129,7 @@ class Team:
         return torch.cat([tensor.flatten().to(self._device) for tensor in batch])
 
     def _operation(self, way: Callable[..., Any], data: Tensor, peer: int, tag: int) -> dist.P2POp:
-        raw = data.as_strided((data.numel(),), (1,)).view(torch.uint8)
-        return dist.P2POp(way, raw, peer, self._group, tag)
+        return dist.P2POp(way, internals.as_bytes(data), peer, self._group, tag)
 
 
 def _batches(tensors: list[Tensor]) -> list[list[Tensor]]:

@@ -26,7 +26,6 @@ from isoshard.runtime import internals, placement, trees
 TOKENS = -2  # activations are (..., tokens, features)
 LAYER = "_isoshard_layer"  # in the attributes of a layer that tensor parallelism has cut
 _SETTLED = "_isoshard_settled"  # the borders that a stand-in for a parameter has crossed
-_SHARDED = "_isoshard_slot"  # `sharding.slot.SLOT`, which this layer can't import
 
 
 def recomputing() -> bool:
@@ -100,7 +99,7 @@ class Border:
         stand_ins = _Summed.apply(self, *params) if params else ()
         for param, stand_in in zip(params, stand_ins, strict=True):
             vars(stand_in)[_SETTLED] = (*vars(param).get(_SETTLED, ()), self)
-            vars(stand_in)[_SHARDED] = vars(param).get(_SHARDED)
+            vars(stand_in)[placement.SLOT] = vars(param).get(placement.SLOT)
             if split := placement.split_of(param):
                 placement.set_split(stand_in, split)
         return stand_ins
@@ -118,7 +117,7 @@ class Border:
                 if param is None or isinstance(param, DTensor):
                     continue
                 facts = vars(param)
-                exempt = facts.get(_SHARDED) if self.mean else placement.split_of(param)
+                exempt = facts.get(placement.SLOT) if self.mean else placement.split_of(param)
                 exempt = exempt or self in facts.get(_SETTLED, ())
                 if (frozen or param.requires_grad) and not exempt:
                     sites[param].append((table, key))

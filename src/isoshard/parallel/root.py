@@ -26,7 +26,7 @@ def peers_on(model: nn.Module, mesh: DeviceMesh | None, axis: str) -> tuple[Devi
     call = f"{axis}_parallel"
     if not isinstance(model, nn.Module):
         raise TypeError(f"{call} takes an nn.Module; got a {type(model).__name__}.")
-    if any("_isoshard" in vars(module) for module in model.modules()):
+    if any(placement.CLAIM in vars(module) for module in model.modules()):
         raise ValueError(f"This model is already sharded. Call {call} first, and shard after it.")
     done = {h.axis for m in model.modules() for h in handlers(m) if isinstance(h, _Root)}
     if done & {axis, "context"}:
@@ -147,5 +147,4 @@ class _Root:
 
 def _sample(tensor: Tensor) -> Tensor:
     values = tensor.detach().flatten()[:: tensor.numel() // _SAMPLE + 1].cpu()
-    # A lone value counts as contiguous whatever its stride, but can't then be viewed as bytes.
-    return values.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    return internals.as_bytes(values.contiguous())

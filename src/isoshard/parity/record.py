@@ -14,7 +14,7 @@ from isoshard.parity import pieces
 from isoshard.parity.inputs import Passes
 from isoshard.parity.pieces import Place, Whole
 from isoshard.parity.report import Kind
-from isoshard.runtime import placement
+from isoshard.runtime import internals, placement
 
 
 class Key(NamedTuple):
@@ -151,7 +151,7 @@ class Record:
 
 def _bytes_of(values: Tensor) -> Any:
     """A contiguous tensor's memory. NumPy has no bfloat16, so go through bytes."""
-    return values.as_strided((values.numel(),), (1,)).view(torch.uint8).numpy()
+    return internals.as_bytes(values).numpy()
 
 
 def _frozen(value: Any) -> Any:

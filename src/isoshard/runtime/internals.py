@@ -19,14 +19,8 @@ from torch.utils import _python_dispatch
 # Process groups
 
 
-def _launcher(name: str) -> Callable[..., dist.Work]:
+def _launcher(single: str, many: str) -> Callable[..., dist.Work]:
     """Starts a collective on each pair of tensors, all of one dtype, in one launch."""
-    if hasattr(dist, f"{name}_single"):  # torch 2.13 renamed these and deprecated the old names
-        single, many = f"{name}_single", f"{name}_single_coalesced"
-    elif name == "all_gather":
-        single, many = "all_gather_into_tensor", "allgather_into_tensor_coalesced"
-    else:
-        single, many = "reduce_scatter_tensor", "reduce_scatter_tensor_coalesced"
 
     def launch(outputs: Sequence[Tensor], inputs: Sequence[Tensor], *, group: Any) -> dist.Work:
         # The coalesced forms have no fake kernels, and fake tensors no values to move.
@@ -37,7 +31,12 @@ def _launcher(name: str) -> Callable[..., dist.Work]:
     return launch
 
 
-all_gather, reduce_scatter = _launcher("all_gather"), _launcher("reduce_scatter")
+if hasattr(dist, "all_gather_single"):  # torch 2.13 renamed these and deprecated the old names
+    all_gather = _launcher("all_gather_single", "all_gather_single_coalesced")
+    reduce_scatter = _launcher("reduce_scatter_single", "reduce_scatter_single_coalesced")
+else:
+    all_gather = _launcher("all_gather_into_tensor", "allgather_into_tensor_coalesced")
+    reduce_scatter = _launcher("reduce_scatter_tensor", "reduce_scatter_tensor_coalesced")
 
 
 def default_store() -> dist.Store:
@@ -115,6 +114,11 @@ without_overrides = torch._C.DisableTorchFunctionSubclass
 multiply_each_ = torch._foreach_mul_
 # Pads tensors, cuts each into chunks, and joins the nth chunks in row n: one kernel for all.
 join_chunks = torch._chunk_cat
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A contiguous tensor's memory. `view` alone refuses a lone element with a stride above 1."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def faking() -> bool:

@@ -17,6 +17,10 @@ from isoshard.runtime import internals
 
 Span = tuple[int, int]
 
+# Keys in the attributes of what `shard` has taken over.
+CLAIM = "_isoshard"  # a module's claim
+SLOT = "_isoshard_slot"  # a weak reference to a tensor's slot
+
 _SPLIT = "_isoshard_split"
 _MESH = "_isoshard_mesh"
 

@@ -12,10 +12,11 @@ from torch.distributed.tensor import DTensor
 from isoshard.runtime import internals, placement
 from isoshard.runtime.device import current_job
 from isoshard.runtime.errors import MismatchError
+from isoshard.runtime.placement import CLAIM
 from isoshard.sharding import units as unit_rules
 from isoshard.sharding import whole, wrappers
 from isoshard.sharding.advice import OptimizerAdvice
-from isoshard.sharding.engine import CLAIM, Engine, engines_of
+from isoshard.sharding.engine import Engine, engines_of
 from isoshard.sharding.settings import DEFAULT_BUCKET_BYTES, Settings
 from isoshard.sharding.slot import Slot, slot_of
 from isoshard.sharding.topology import Topology

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from isoshard.runtime import internals
+from isoshard.runtime.placement import CLAIM
 from isoshard.sharding import layout, storage, units
 from isoshard.sharding.bucket import Bucket, Context
 from isoshard.sharding.parameter import ShardedParameter, retire
@@ -19,9 +20,6 @@ from isoshard.sharding.settings import STAGES, Controls, Precision, Settings
 from isoshard.sharding.slot import Slot, slot_of
 from isoshard.sharding.topology import Topology
 from isoshard.sharding.units import Unit
-
-# Under this key in a module's attributes is its `Claim`.
-CLAIM = "_isoshard"
 
 
 @dataclass(frozen=True)

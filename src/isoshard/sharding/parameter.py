@@ -17,7 +17,8 @@ from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
 from isoshard.runtime import internals, trees
-from isoshard.sharding.slot import SLOT, Slot, slot_of, written_whole
+from isoshard.runtime.placement import SLOT
+from isoshard.sharding.slot import Slot, slot_of, written_whole
 
 if TYPE_CHECKING:
     from isoshard.sharding.session import Session

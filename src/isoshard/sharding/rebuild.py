@@ -11,8 +11,9 @@ from torch.distributed.tensor import DTensor
 
 from isoshard.runtime import internals, placement
 from isoshard.runtime.device import init
-from isoshard.sharding.engine import CLAIM, Engine, engines_of
-from isoshard.sharding.slot import SLOT, Slot, slot_of
+from isoshard.runtime.placement import CLAIM, SLOT
+from isoshard.sharding.engine import Engine, engines_of
+from isoshard.sharding.slot import Slot, slot_of
 
 
 def slots_of(module: nn.Module) -> list[Slot]:

@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from isoshard.runtime import internals
+from isoshard.runtime.placement import SLOT
 from isoshard.sharding.bucket import Bucket
-from isoshard.sharding.slot import SLOT, Slot
+from isoshard.sharding.slot import Slot
 
 if TYPE_CHECKING:
     from isoshard.sharding.session import Session

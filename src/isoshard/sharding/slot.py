@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from isoshard.runtime import internals
+from isoshard.runtime.placement import SLOT
 from isoshard.sharding import layout
 from isoshard.sharding.settings import Precision
 
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
     from isoshard.sharding.engine import Engine
     from isoshard.sharding.topology import Route
 
-# Under this key in a tensor's attributes is a weak reference to its slot.
-SLOT = "_isoshard_slot"
 # Smaller tensors, and vectors such as norm scales and biases, are never compressed.
 COMPRESS_NUMEL = 4096
 COMPRESS_WIDTH = 32

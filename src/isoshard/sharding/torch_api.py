@@ -13,8 +13,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
 from isoshard.runtime import internals
+from isoshard.runtime.placement import CLAIM
 from isoshard.sharding import api, wrappers
-from isoshard.sharding.engine import CLAIM, Engine, engines_of
+from isoshard.sharding.engine import Engine, engines_of
 from isoshard.sharding.schedule import Direction
 from isoshard.sharding.settings import Precision, Settings
 

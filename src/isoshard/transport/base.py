@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from isoshard.runtime import internals
 from isoshard.transport.channel import Channel
 from isoshard.transport.pool import Pool
 
@@ -68,7 +69,7 @@ class Transport(ABC):
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         """Overwrite `tensor` with that of the rank with index `source`."""
-        raw = tensor.view(torch.uint8)  # backends know only the common dtypes
+        raw = internals.as_bytes(tensor)  # backends know only the common dtypes
         self.channel.watch(dist.broadcast, raw, group=self._group, group_src=source)
 
     def common_memory(self, nbytes: int) -> torch.UntypedStorage | None:

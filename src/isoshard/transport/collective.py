@@ -38,4 +38,4 @@ class Collective(Transport):
 
 
 def _as_bytes(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [tensor.view(torch.uint8) for tensor in tensors]
+    return list(map(internals.as_bytes, tensors))
