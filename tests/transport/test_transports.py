@@ -1,4 +1,5 @@
 import os
+import weakref
 
 import numpy as np
 import pytest
@@ -131,8 +132,17 @@ def test_a_lone_element_may_have_any_stride(transport, rank):
 def test_addends_may_land_in_blanks(transport, rank):
     carrier, blank, found = open_transport(transport, range(3), CPU, "test"), torch.ones(4), []
     landing = Landing(Pool(), blanks=[blank])
-    carrier.scatter(
-        [values(rank, 12)], lambda all: found.extend([all[0][0] is blank, sum(all[0])]), landing
-    ).wait()
-    assert found[0] == (transport != "shared")
-    assert torch.equal(found[1], sum(values(r, 12) for r in range(3)).chunk(3)[rank])
+    carrier.scatter([values(rank, 12)], lambda addends: found.extend(addends[0]), landing).wait()
+    assert (found[0] is blank) == (transport != "shared")
+    assert torch.equal(sum(found), sum(values(r, 12) for r in range(3)).chunk(3)[rank])
+
+
+@pytest.mark.ranks(2)
+def test_shared_memory_lets_go_of_what_it_scatters_at_once():
+    whole = torch.ones(4)
+    memory = weakref.ref(whole.untyped_storage())
+    carrier = open_transport("shared", range(2), CPU, "test")
+    handle = carrier.scatter([whole], lambda addends: None, Landing(Pool()))
+    del whole
+    assert memory() is None
+    handle.wait()

@@ -108,13 +108,14 @@ class Peers:
         total, sent = part.detach(), whole.detach().contiguous()
         if not _is_stacked(whole, dim, lengths):
             sent = torch.stack([_padded(p, dim, max(lengths)) for p in sent.split(lengths, dim)])
-        shape = _resized(whole, dim, max(lengths))
+        shape, blank = _resized(whole, dim, max(lengths)), True
 
         def add(received: list[list[Tensor]]) -> None:
-            first, *rest = (p.view(shape).narrow(dim, 0, total.shape[dim]) for p in received[0])
-            total.copy_(first)
-            for piece in rest:
-                total.add_(piece)
+            nonlocal blank
+            for padded in received[0]:
+                piece = padded.view(shape).narrow(dim, 0, total.shape[dim])
+                (total.copy_ if blank else total.add_)(piece)
+                blank = False
 
         transport = self.transport(whole.device)
         return part, transport.scatter([sent.view(-1)], add, Landing(Pool()))

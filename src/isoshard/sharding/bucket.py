@@ -13,6 +13,7 @@ from isoshard.quant import wire
 from isoshard.runtime import internals
 from isoshard.sharding import layout
 from isoshard.sharding.gradients import Gradients
+from isoshard.sharding.segment import encoded
 from isoshard.sharding.settings import STAGES, Controls, Settings
 from isoshard.sharding.slot import Slot, written_whole
 from isoshard.transport import Buffer, Handle, Loan, Pool
@@ -33,7 +34,6 @@ class Context:
 class Arrival(NamedTuple):
     handle: Handle
     wholes: list[Loan]
-    parts: list[Tensor]  # kept from reuse while they are being sent
 
 
 class Bucket:
@@ -85,7 +85,7 @@ class Bucket:
             parts = [segment.pack() for segment in self._segments]
             wholes = [segment.landing.take() for segment in self._segments]
             handle = self.route.shards.gather([whole.flat for whole in wholes], parts)
-        self.arrivals.append(Arrival(handle, wholes, parts))
+        self.arrivals.append(Arrival(handle, wholes))
 
     def bind(self, arrival: Arrival | None = None) -> None:
         """Give the leaves their values: those of a gather, unless they are local."""
@@ -202,9 +202,7 @@ class _Segment:
             torch.cat([slot.flat for slot in self._slots], out=part)
         if self._format:
             rows = part.to(device, non_blocking=True).view(-1, first.cut.width)
-            width = wire.encoded_width(first.cut.width, self._format)
-            part = pool.take(len(rows) * width, torch.uint8, device)
-            wire.encode(rows, self._format, out=part.view(-1, width))
+            part = encoded(rows, self._format, pool)
         elif part.dtype != self._dtype or part.device != device:
             part = pool.take(part.numel(), self._dtype, device).copy_(part, non_blocking=True)
         return part

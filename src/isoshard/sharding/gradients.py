@@ -15,7 +15,7 @@ from torch import Tensor
 from isoshard.quant import wire
 from isoshard.runtime import internals
 from isoshard.sharding import layout
-from isoshard.sharding.segment import Segment, reduce_format
+from isoshard.sharding.segment import Segment, encoded, reduce_format
 from isoshard.sharding.slot import Slot
 from isoshard.transport import Consumer, Landing, Transport
 
@@ -167,15 +167,12 @@ class Gradients:
         pool, ordered = self._context.pool, self._context.settings.exact
         for index, segment in enumerate(self._segments):
             if segment.format:
-                rows = wholes[index].view(carrier.size, -1)
-                width = wire.encoded_width(rows.shape[1], segment.format)
-                wholes[index] = pool.take(carrier.size * width, torch.uint8, rows.device)
-                wire.encode(rows, segment.format, out=wholes[index].view(-1, width))
+                wholes[index] = encoded(wholes[index].view(carrier.size, -1), segment.format, pool)
                 ordered = True  # the backend can't add compressed values
         handle = carrier.scatter(wholes, add, Landing(pool, ordered, blanks))
+        wholes.clear()
         yield
         handle.wait()
-        wholes.clear()
 
     def _add_to_partial(self, addends: list[list[Tensor]]) -> None:
         blank, take = not self._partial, self._context.pool.take

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from isoshard.quant import wire
 from isoshard.runtime import internals
 from isoshard.sharding import layout
 from isoshard.sharding.slot import Slot
-from isoshard.transport.pool import is_worth_keeping
+from isoshard.transport.pool import Pool, is_worth_keeping
 
 if TYPE_CHECKING:
     from isoshard.sharding.bucket import Context
@@ -112,6 +113,14 @@ class _Published:
             sum(map(internals.tensor_users, self._tensors)),
             internals.storage_users(self._storage),
         )
+
+
+def encoded(rows: Tensor, compression: str, pool: Pool) -> Tensor:
+    """A matrix's compressed bytes, flat."""
+    width = wire.encoded_width(rows.shape[1], compression)
+    flat = pool.take(len(rows) * width, torch.uint8, rows.device)
+    wire.encode(rows, compression, out=flat.view(-1, width))
+    return flat
 
 
 def reduce_format(slot: Slot) -> str | None:

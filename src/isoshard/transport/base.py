@@ -21,14 +21,18 @@ class Landing(NamedTuple):
     """How the addends of a `scatter` may arrive."""
 
     pool: Pool
-    # One addend a rank, in rank order. Otherwise they may come summed, or in another fixed order.
+    # One call, with an addend for each rank in rank order. Otherwise they may come summed, in
+    # another fixed order, or over several calls.
     ordered: bool = False
     # Tensors that may be overwritten, to serve as the first addends. Ignored if `ordered`.
     blanks: Sequence[Tensor] = ()
 
 
 class Handle:
-    """A transfer in flight. Until `wait` returns, leave its inputs and outputs alone."""
+    """A transfer in flight. Until `wait` returns, leave its inputs and outputs alone.
+
+    It keeps alive those that it still needs.
+    """
 
     def __init__(self, finish: Callable[[], None] | None = None) -> None:
         self._finish = finish
@@ -60,12 +64,13 @@ class Transport(ABC):
     def scatter(self, wholes: Sequence[Tensor], consume: Consumer, landing: Landing) -> Handle:
         """Bring all ranks' values for this rank's part of each whole to `consume`.
 
-        The addends are valid only during the call, which is made by `wait` or by a later transfer.
+        The addends are valid only during the call, which is made by `wait` at the latest.
         """
 
     def all_reduce(self, tensor: Tensor) -> Handle:
         """Replace `tensor` by its sum over the ranks, with the same bits on all."""
-        return self._handle([self.channel.watch(dist.all_reduce, tensor, **self._asynchronous)])
+        work = self.channel.watch(dist.all_reduce, tensor, **self._asynchronous)
+        return self._handle([work], [tensor])
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         """Overwrite `tensor` with that of the rank with index `source`."""
@@ -84,8 +89,10 @@ class Transport(ABC):
     def _asynchronous(self) -> dict[str, Any]:
         return {"group": self._group, "async_op": True}
 
-    def _handle(self, works: Sequence[Any], then: Callable[[], None] | None = None) -> Handle:
-        def finish() -> None:
+    def _handle(
+        self, works: Sequence[Any], inputs: Sequence[Tensor], then: Callable[[], None] | None = None
+    ) -> Handle:
+        def finish(keep_alive: object = tuple(inputs)) -> None:
             for work in works:
                 self.channel.watch(work.wait)
             if then is not None:
@@ -103,7 +110,8 @@ class Alone(Transport):
         return Handle()
 
     def scatter(self, wholes: Sequence[Tensor], consume: Consumer, landing: Landing) -> Handle:
-        return Handle(lambda: consume([[whole] for whole in wholes]))
+        addends = [[whole] for whole in wholes]
+        return Handle(lambda: consume(addends))
 
     def all_reduce(self, tensor: Tensor) -> Handle:
         return Handle()

@@ -20,21 +20,21 @@ class Collective(Transport):
         if parts[0].dtype not in _KNOWN or any(part.dtype != parts[0].dtype for part in parts):
             wholes, parts = _as_bytes(wholes), _as_bytes(parts)
         work = self.channel.watch(internals.all_gather, wholes, parts, group=self._group)
-        return self._handle([work])
+        return self._handle([work], parts)
 
     def scatter(self, wholes: Sequence[Tensor], consume: Consumer, landing: Landing) -> Handle:
         start, (pool, ordered, blanks) = self.channel.watch, landing
         if wholes and not ordered:  # a reduce-scatter adds in an order of the backend's choosing
             sums = blanks or [pool.like(whole, whole.numel() // self.size) for whole in wholes]
             work = start(internals.reduce_scatter, sums, wholes, group=self._group)
-            return self._handle([work], lambda: consume([[each] for each in sums]))
+            return self._handle([work], wholes, lambda: consume([[each] for each in sums]))
         received = [pool.like(whole, whole.numel()) for whole in wholes]
         works = [
             start(dist.all_to_all_single, output, source, **self._asynchronous)
             for output, source in zip(_as_bytes(received), _as_bytes(wholes), strict=True)
         ]
         addends = [list(each.view(self.size, -1)) for each in received]
-        return self._handle(works, lambda: consume(addends))
+        return self._handle(works, wholes, lambda: consume(addends))
 
 
 def _as_bytes(tensors: Sequence[Tensor]) -> list[Tensor]:

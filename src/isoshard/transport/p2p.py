@@ -27,7 +27,7 @@ class PointToPoint(Transport):
         works = self.channel.watch(self._start, swaps)
         for sent, places in swaps:
             places[self.index].copy_(sent[0])
-        return self._handle(works)
+        return self._handle(works, parts)
 
     def scatter(self, wholes: Sequence[Tensor], consume: Consumer, landing: Landing) -> Handle:
         sent = [whole.view(self.size, -1).unbind() for whole in wholes]
@@ -44,7 +44,7 @@ class PointToPoint(Transport):
         works = self.channel.watch(self._start, list(zip(sent, places, strict=True)))
         if blanks and self.index == 0:
             places = [[blank, own, *rest] for own, blank, *rest in places]
-        return self._handle(works, lambda: consume(places))
+        return self._handle(works, wholes, lambda: consume(places))
 
     def _start(self, swaps: Sequence[Swap]) -> list[Any]:
         # Starting at the next rank spreads the first sends over all receivers.

@@ -43,29 +43,34 @@ class Shared(Transport):
 
     def gather(self, wholes: Sequence[Tensor], parts: Sequence[Tensor]) -> Handle:
         def read(staged: list[list[Tensor]]) -> None:
-            for whole, pieces in zip(wholes, staged, strict=True):
+            for whole, pieces in zip(wholes, self._with_own(staged, parts), strict=True):
                 for place, piece in zip(whole.view(self.size, -1), pieces, strict=True):
                     place.copy_(piece)
 
-        return self._transfer([[part] for part in parts], parts, lambda peer: 0, read)
+        return self._transfer([[part] for part in parts], lambda peer: 0, read)
 
     def scatter(self, wholes: Sequence[Tensor], consume: Consumer, landing: Landing) -> Handle:
+        def position(peer: int) -> int:
+            return self.index - (peer < self.index)
+
         outgoing = [list(whole.view(self.size, -1).unbind()) for whole in wholes]
         own = [parts.pop(self.index) for parts in outgoing]
-        return self._transfer(outgoing, own, lambda peer: self.index - (peer < self.index), consume)
+        if landing.ordered:
+            return self._transfer(outgoing, position, lambda it: consume(self._with_own(it, own)))
+        handle = self._transfer(outgoing, position, consume)
+        consume([[part] for part in own])  # at once, so that the wholes can be freed
+        return handle
 
     def all_reduce(self, tensor: Tensor) -> Handle:
         def read(staged: list[list[Tensor]]) -> None:
             # From rank 2 on, `tensor` is overwritten before its turn to be added.
-            first, second, *rest = (
-                piece.clone() if piece is tensor and self.index > 1 else piece
-                for piece in staged[0]
-            )
+            own = tensor.clone() if self.index > 1 else tensor
+            first, second, *rest = self._with_own(staged, [own])[0]
             torch.add(first, second, out=tensor)
             for piece in rest:
                 tensor.add_(piece)
 
-        return self._transfer([[tensor]], [tensor], lambda peer: 0, read)
+        return self._transfer([[tensor]], lambda peer: 0, read)
 
     def common_memory(self, nbytes: int) -> torch.UntypedStorage:
         files = self._share()
@@ -84,42 +89,40 @@ class Shared(Transport):
     def _share(self) -> list[int]:
         return self.channel.watch(self._links.share, os.memfd_create("isoshard"))
 
+    def _with_own(self, staged: list[list[Tensor]], own: Sequence[Tensor]) -> list[list[Tensor]]:
+        pairs = zip(staged, own, strict=True)
+        return [[*pieces[: self.index], part, *pieces[self.index :]] for pieces, part in pairs]
+
     def _transfer(
-        self,
-        outgoing: list[list[Tensor]],
-        own: Sequence[Tensor],
-        position: Callable[[int], int],
-        read: Consumer,
+        self, outgoing: list[list[Tensor]], position: Callable[[int], int], read: Consumer
     ) -> Handle:
         """Stage `outgoing[i]`, then give `read` the piece at `position(peer)` of each peer's."""
         self._previous.wait()  # see Note [Two buffers]
         self._buffers.reverse()
         buffers = self._buffers[0]
-        strides = [-(-part.nbytes // ALIGNMENT) * ALIGNMENT for part in own]
+        kinds = [(pieces[0].numel(), pieces[0].dtype) for pieces in outgoing]
+        strides = [-(-pieces[0].nbytes // ALIGNMENT) * ALIGNMENT for pieces in outgoing]
         lengths = (stride * len(pieces) for stride, pieces in zip(strides, outgoing, strict=True))
         *starts, nbytes = itertools.accumulate(lengths, initial=0)
+        places = list(zip(starts, strides, kinds, strict=True))
         buffers[self.index].reserve(nbytes, grow=True)
-        for pieces, start, stride in zip(outgoing, starts, strides, strict=True):
+        for pieces, (start, stride, kind) in zip(outgoing, places, strict=True):
             for place, piece in enumerate(pieces):
-                buffers[self.index].at(start + place * stride, piece).copy_(piece)
-        announcement = sum(part.nbytes for part in own).to_bytes(8)
+                buffers[self.index].at(start + place * stride, *kind).copy_(piece)
+        announcement = sum(pieces[0].nbytes for pieces in outgoing).to_bytes(8)
         announced = self.channel.watch(self._links.exchange, announcement)
 
         def finish() -> None:
             if len(set(sizes := self.channel.watch(announced))) > 1:
                 by_rank = dict(zip(self.channel.ranks, map(int.from_bytes, sizes), strict=True))
                 raise MismatchError(f"Ranks must send equal sizes; bytes by rank: {by_rank}.")
-            for buffer in buffers:
+            peers = [(b, position(peer)) for peer, b in enumerate(buffers) if peer != self.index]
+            for buffer, _ in peers:
                 buffer.reserve(nbytes)
             read(
                 [
-                    [
-                        part
-                        if peer == self.index
-                        else buffer.at(start + position(peer) * stride, part)
-                        for peer, buffer in enumerate(buffers)
-                    ]
-                    for part, start, stride in zip(own, starts, strides, strict=True)
+                    [buffer.at(start + place * stride, *kind) for buffer, place in peers]
+                    for start, stride, kind in places
                 ]
             )
 
@@ -140,8 +143,9 @@ class _Staging:
                 os.ftruncate(self.file, nbytes)
             self._memory = _map(self.file, nbytes)
 
-    def at(self, offset: int, like: Tensor) -> Tensor:
-        return like.new_empty(0).set_(self._memory, offset // like.itemsize, like.shape, (1,))
+    def at(self, offset: int, numel: int, dtype: torch.dtype) -> Tensor:
+        empty = torch.empty(0, dtype=dtype, device="cpu")
+        return empty.set_(self._memory, offset // dtype.itemsize, (numel,), (1,))
 
 
 def _map(file: int, nbytes: int) -> torch.UntypedStorage:
