@@ -79,7 +79,11 @@ class Buffer:
         if loan is not None:
             loan.storage.resize_(self._nbytes)
             return loan
-        flat = self._pool.take(*self._kind)
+        numel, dtype, device = self._kind
+        if is_worth_keeping(self._nbytes // len(self._views), device):
+            flat = self._pool.take(numel, dtype, device)
+        else:
+            flat = torch.empty(numel, dtype=dtype, device=device)
         views = [flat.as_strided(*geometry) for geometry in self._views]
         storage = flat.untyped_storage()
         return Loan(flat, views, storage, internals.storage_users(storage))
