@@ -115,7 +115,8 @@ class Stashing(torch.autograd.Function):
 
 class CustomFunction(Block):
     def forward(self, x):
-        return self.down(Stashing.apply(x, self.up.weight))
+        # Nothing is saved through autograd, so backward never asks for this unit's weights.
+        return Stashing.apply(Stashing.apply(x, self.up.weight), self.down.weight)
 
 
 class InnerGradient(Block):
