@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.distributed as dist
+from support.memory import peak_of
 
 import isoshard
 from isoshard.cli import models
@@ -15,12 +16,6 @@ from isoshard.cli.shapes import SHAPES
 
 # A large model in miniature: a bucket for each block, and a transfer for each matrix.
 SHAPE = replace(SHAPES["small"], blocks=6, vocabulary=301)
-
-
-def peak_of(profile):
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in events))
 
 
 @pytest.mark.ranks(4, device="cpu")

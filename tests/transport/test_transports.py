@@ -4,6 +4,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from support.memory import peak_of
 from support.models import Tied
 from support.parity import all_transports, assert_trains_alike
 
@@ -98,9 +99,11 @@ def test_the_pool_reuses_only_what_nothing_refers_to():
 
 def test_the_pool_does_not_keep_a_buffer_for_every_size():
     pool = Pool()
-    taken = (pool.take((1 << 16) + extra, torch.float32, CPU) for extra in range(1, 50))
-    assert len(set(map(torch.Tensor.data_ptr, taken))) == 1
-    assert pool.take(70_000, torch.uint8, CPU).untyped_storage().nbytes() == 70_000
+    sizes = range(70_000, 90_000, 1000)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        for size in [*sizes, *sizes]:
+            assert pool.take(size, torch.uint8, CPU).untyped_storage().nbytes() == size
+    assert peak_of(profile) == max(sizes)
 
 
 def test_a_buffer_keeps_its_views_and_frees_its_memory_unless_it_is_in_use():

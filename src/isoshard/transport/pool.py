@@ -35,12 +35,13 @@ class Pool:
         if not is_worth_keeping(nbytes, device):
             return torch.empty(numel, dtype=dtype, device=device)
         # Similar sizes share, or a model whose layers all differ would end up here whole.
-        # Pages that are never touched cost nothing.
-        capacity = 1 << (nbytes - 1).bit_length()
-        kept = self._kept[capacity]
+        kept = self._kept[(nbytes - 1).bit_length()]
         free = next((each for each in kept if internals.storage_users(each) == 1), None)
         if free is None:
-            kept.append(free := torch.UntypedStorage(capacity, device=device))
+            kept.append(free := torch.UntypedStorage(nbytes, device=device))
+        elif free.nbytes() < nbytes:
+            free.resize_(0)  # or the old bytes would be copied
+            free.resize_(nbytes)
         return torch.empty(0, dtype=dtype, device=device).set_(free[:nbytes])
 
     def like(self, tensor: Tensor, numel: int) -> Tensor:
