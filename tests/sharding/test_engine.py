@@ -89,6 +89,29 @@ def test_a_gradient_that_the_user_kept_is_not_overwritten(keep, monkeypatch):
     assert torch.equal(kept, expected)
 
 
+@pytest.mark.ranks(2, device="cpu")
+@pytest.mark.parametrize(
+    "take",
+    [torch.UntypedStorage.share_memory_, lambda storage: storage.resize_(0)],
+    ids=["as a queue does", "as offloading code does"],
+)
+def test_a_gradient_whose_memory_the_user_took_is_not_used_again(take):
+    model = sharded(Stack)
+    backward(model, 0)
+    memory = take(model.head.weight.grad.to_local().untyped_storage())
+    model.zero_grad()
+    backward(model, 1)
+    assert model.head.weight.grad.to_local().untyped_storage() is not memory
+
+
+@pytest.mark.ranks(2, device="cpu")
+def test_a_gathered_weight_may_be_sent_to_another_process():
+    model = sharded(Stack, transport="p2p", exact=True)
+    with isoshard.gathered(model):
+        model.head.weight.detach().share_memory_()  # as a queue does
+    train_both(model, build(Stack))
+
+
 @pytest.mark.ranks(2)
 def test_gradients_that_nobody_kept_are_used_again():
     model = sharded(Stack)

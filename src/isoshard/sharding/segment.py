@@ -11,7 +11,7 @@ from isoshard.quant import wire
 from isoshard.runtime import internals
 from isoshard.sharding import layout
 from isoshard.sharding.slot import Slot
-from isoshard.transport.pool import Pool, is_worth_keeping
+from isoshard.transport.pool import Pool, Usage, is_worth_keeping, usage
 
 if TYPE_CHECKING:
     from isoshard.sharding.bucket import Context
@@ -107,11 +107,11 @@ class _Published:
     def is_abandoned(self) -> bool:
         return self._references() == self._own_references
 
-    def _references(self) -> tuple[int, int, int]:
+    def _references(self) -> tuple[int, int, Usage]:
         return (
             sum(map(sys.getrefcount, self._tensors)),
             sum(map(internals.tensor_users, self._tensors)),
-            internals.storage_users(self._storage),
+            usage(self._storage),
         )
 
 

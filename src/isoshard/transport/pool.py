@@ -14,6 +14,7 @@ SMALLEST_BYTES = 1 << 16
 
 # The arguments of `as_strided`.
 Geometry = tuple[Sequence[int], Sequence[int], int]
+Usage = tuple[int, bool, int]
 
 
 def is_worth_keeping(nbytes: int, device: torch.device) -> bool:
@@ -22,6 +23,15 @@ def is_worth_keeping(nbytes: int, device: torch.device) -> bool:
     Accelerators' allocators already cache.
     """
     return nbytes >= SMALLEST_BYTES and device.type == "cpu" and not internals.faking()
+
+
+def usage(storage: torch.UntypedStorage) -> Usage:
+    """What must be as it was for memory to be used again.
+
+    Memory that a queue has shared with another process has readers that no count shows, and
+    resizing it crashes. Offloading code empties storages under their tensors.
+    """
+    return internals.storage_users(storage), storage.is_shared(), storage.nbytes()
 
 
 class Pool:
@@ -51,7 +61,7 @@ class Loan(NamedTuple):
     flat: Tensor
     views: list[Tensor]
     storage: torch.UntypedStorage
-    own_users: int
+    own_usage: Usage
 
 
 class Buffer:
@@ -86,11 +96,11 @@ class Buffer:
             flat = torch.empty(numel, dtype=dtype, device=device)
         views = [flat.as_strided(*geometry) for geometry in self._views]
         storage = flat.untyped_storage()
-        return Loan(flat, views, storage, internals.storage_users(storage))
+        return Loan(flat, views, storage, usage(storage))
 
     def give_back(self, loan: Loan) -> None:
         """The caller must not touch the loan's tensors again."""
         # The pool's memory can't be resized, and returns to it when the loan goes.
-        if loan.storage.resizable() and internals.storage_users(loan.storage) == loan.own_users:
+        if loan.storage.resizable() and usage(loan.storage) == loan.own_usage:
             loan.storage.resize_(0)
             self._emptied = loan
