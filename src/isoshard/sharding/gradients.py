@@ -169,8 +169,8 @@ class Gradients:
             if segment.format:
                 wholes[index] = encoded(wholes[index].view(carrier.size, -1), segment.format, pool)
                 ordered = True  # the backend can't add compressed values
-        handle = carrier.scatter(wholes, add, Landing(pool, ordered, blanks))
-        wholes.clear()
+        handle = carrier.scatter(wholes.copy(), add, Landing(pool, ordered, blanks))
+        wholes.clear()  # the caller's references too, so that only the handle keeps them
         yield
         handle.wait()
 
