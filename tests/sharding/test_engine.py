@@ -122,6 +122,18 @@ def test_gradients_that_nobody_kept_are_used_again():
     assert model.head.weight.grad is first()
 
 
+@pytest.mark.ranks(2)
+@all_transports
+def test_backward_may_run_in_inference_mode(transport, rank):
+    model, plain = sharded(Stack, transport=transport), build(Stack)
+    for step, inference in enumerate([True, True, False]):
+        loss = model(data(2 * step + rank))
+        with torch.inference_mode(inference):
+            loss.backward()
+    mean_backward(plain, range(6), 2)
+    assert_same_gradients(model, plain)
+
+
 @pytest.mark.ranks(4)
 @all_transports
 def test_meshes_agree_and_replicas_stay_bit_equal(transport, rank):

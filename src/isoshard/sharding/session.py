@@ -246,7 +246,8 @@ class Session:
         now.models = {bucket.context.number for bucket in reached}
         sending = sorted({(b.context.number, self.crew.defers(b)) for b in reached})
         try:
-            self.team.open("a backward pass", Direction.BACKWARD, (self._situation(), sending))
+            with unobserved():
+                self.team.open("a backward pass", Direction.BACKWARD, (self._situation(), sending))
         except BaseException:
             self._forget_backward()
             raise
@@ -280,7 +281,8 @@ class Session:
         if not gradients.awaited:
             bucket.kept = bucket.kept and bucket.outermost
             if not self.crew.defers(bucket):
-                self.team.need(Turn(bucket.number, gather=False))
+                with unobserved():
+                    self.team.need(Turn(bucket.number, gather=False))
 
     def notice_freezing(self, slots: Iterable[Slot]) -> None:
         """Adopt `requires_grad` from leaves that the user got hold of."""
