@@ -120,13 +120,15 @@ def start(engine: Engine, ignore: Ignored) -> None:
             else:  # an expanded buffer can't be written
                 for table, key, _ in sites:
                     table[key] = values
-    for root in engine.roots():
+    roots = engine.roots()
+    for root in roots:
         for inner in engines_of(root):
             inner.is_outermost = False
-        for name, param in root.named_parameters():
-            if slot := slot_of(param):
-                slot.name = name if len(engine.roots()) == 1 else slot.name
         placement.remember_mesh(root, engine.topology.mesh)
+    if len(roots) == 1:
+        for name, param in roots[0].named_parameters():
+            if slot := slot_of(param):
+                slot.name = name
     wrappers.attach(engine)
     current_job().once("optimizer advice", OptimizerAdvice)
     _warn_if_inexact(engine)
