@@ -157,8 +157,8 @@ class Bucket:
         source = slot.home.as_strided((cut.rows, cut.width), (cut.width, 1))
         flat = self.context.pool.take(cut.numel, slot.compute_dtype, device)
         if compression := _format(slot):  # the values that a gather would have brought
-            encoded = wire.encode(source.to(device), compression)
-            wire.decode(encoded, compression, out=flat.view(source.shape))
+            sent = wire.encode(source.to(device), compression)
+            wire.decode(sent, compression, out=flat.view(source.shape))
         else:
             flat.view(source.shape).copy_(source)
         return flat.as_strided(cut.shape, cut.strides)

@@ -170,8 +170,7 @@ class _Editor:
     @contextlib.contextmanager
     def running(self) -> Iterator["_Editor"]:
         if any(session.editor for session in self._sessions):  # nested: the outer one writes
-            outer = self._sessions[0].editor
-            yield outer
+            yield self._sessions[0].editor
             return
         for session in self._sessions:
             session.meet(self._call)

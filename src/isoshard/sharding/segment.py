@@ -92,8 +92,9 @@ class Segment:
 
 
 class _Published:
-    """Gradients kept for the next step. Small tensors' DTensors cost more than their sums.
+    """Gradients kept for the next step.
 
+    Small tensors' DTensors cost more than their sums, and large ones on the host cost fresh pages.
     They are used again only if no tensor, and no variable of the user's, still refers to them.
     """
 

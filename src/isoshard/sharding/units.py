@@ -64,7 +64,7 @@ def repeated_blocks(module: nn.Module) -> list[nn.Module]:
     """The children of the outermost containers in which a class with parameters repeats."""
     children = [child for child in module.children() if next(child.parameters(), None) is not None]
     kinds = {type(child) for child in children}
-    if _is_container(module) and len(kinds) < len(children):
+    if isinstance(module, _CONTAINERS) and len(kinds) < len(children):
         return [
             block
             for child in children
@@ -113,10 +113,6 @@ def _select(model: nn.Module, selector: object, argument: str) -> list[nn.Module
     if not found:
         raise ValueError(f"{argument} names {what}. Choose from `model.modules()`.")
     return found
-
-
-def _is_container(module: nn.Module) -> bool:
-    return isinstance(module, _CONTAINERS)
 
 
 def _is_list(module: nn.Module) -> bool:

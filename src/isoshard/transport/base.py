@@ -46,8 +46,8 @@ class Handle:
 class Transport(ABC):
     """Moves flat, contiguous tensors between the ranks of a channel.
 
-    A *whole* is `size` equal *parts*, one for each rank. All ranks start the same transfers in the
-    same order, and wait for each of them, in any order.
+    A *whole* is `size` equal *parts*, one for each rank, and a transfer has one whole or more. All
+    ranks start the same transfers in the same order, and wait for each of them, in any order.
     """
 
     def __init__(self, channel: Channel, purpose: str) -> None:

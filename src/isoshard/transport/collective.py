@@ -15,8 +15,6 @@ _KNOWN = (torch.float32, torch.bfloat16, torch.float16, torch.uint8)
 
 class Collective(Transport):
     def gather(self, wholes: Sequence[Tensor], parts: Sequence[Tensor]) -> Handle:
-        if not parts:
-            return Handle()
         if parts[0].dtype not in _KNOWN or any(part.dtype != parts[0].dtype for part in parts):
             wholes, parts = _as_bytes(wholes), _as_bytes(parts)
         work = self.channel.watch(internals.all_gather, wholes, parts, group=self._group)
@@ -24,7 +22,7 @@ class Collective(Transport):
 
     def scatter(self, wholes: Sequence[Tensor], consume: Consumer, landing: Landing) -> Handle:
         start, (pool, ordered, blanks) = self.channel.watch, landing
-        if wholes and not ordered:  # a reduce-scatter adds in an order of the backend's choosing
+        if not ordered:  # a reduce-scatter adds in an order of the backend's choosing
             sums = blanks or [pool.like(whole, whole.numel() // self.size) for whole in wholes]
             work = start(internals.reduce_scatter, sums, wholes, group=self._group)
             return self._handle([work], wholes, lambda: consume([[each] for each in sums]))

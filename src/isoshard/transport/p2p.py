@@ -56,4 +56,4 @@ class PointToPoint(Transport):
                 receives.append(dist.P2POp(dist.irecv, incoming[peer], None, group, tag, peer))
                 sends.append(dist.P2POp(dist.isend, outgoing[peer], None, group, tag, peer))
         # Gloo sends once the receiver is ready, and that notice would queue behind our own data.
-        return dist.batch_isend_irecv(receives + sends) if swaps else []
+        return dist.batch_isend_irecv(receives + sends)
