@@ -64,7 +64,7 @@ class Bucket:
         self.arrivals: deque[Arrival] = deque()  # gathers in flight, oldest first
         self.ordered: Arrival | None = None  # one that `unshard` took out of that queue
         self._segments = [
-            _Segment([slots[index] for index in indices], context)
+            _WeightSegment([slots[index] for index in indices], context)
             for indices in layout.segments(
                 [slot.cut.part * slot.compute_dtype.itemsize for slot in slots],
                 [_format(slot) is not None for slot in slots],
@@ -164,7 +164,7 @@ class Bucket:
         return flat.as_strided(cut.shape, cut.strides)
 
 
-class _Segment:
+class _WeightSegment:
     """One transfer: a large or compressed tensor, which needs no unpacking, or many small ones."""
 
     def __init__(self, slots: list[Slot], context: Context) -> None:
