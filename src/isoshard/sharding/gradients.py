@@ -1,9 +1,9 @@
 """A bucket's gradients, from autograd's whole tensors to the shards in `.grad`.
 
-Note [Ordered reduction]: each element of a gradient has one owner, which receives every rank's
-value and adds them one by one, in rank order, onto the gradient so far. That is the order in which
-one process adds micro-batches r, r + W, ... Replicas split their common shard, own a piece each,
-and then gather it, so they hold the same bits.
+Note [Ordered reduction]: each element of a gradient has one owner. Under `exact` it receives every
+rank's value and adds them one by one, in rank order, onto the gradient so far. That is the order
+in which one process adds micro-batches r, r + W, ... Replicas split their common shard, own a piece
+each, and then gather it, so they hold the same bits.
 """
 
 from collections.abc import Callable, Generator, Iterator, Sequence
