@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 from support.checkpoints import assert_equal, copy_of_state, on_first, on_meta, train
+from support.forking import fork
 from support.models import Stack, build
 from support.parity import ADAMW, SGD
 from torch import nn
@@ -64,7 +65,7 @@ def test_a_kill_at_every_step_of_an_overwrite_leaves_the_old_or_the_new(tmp_path
     for moment in itertools.count():
         isoshard.save(tmp_path, *version(0), extra=0)
         assert len(list(tmp_path.iterdir())) == 3
-        if not (child := os.fork()):
+        if not (child := fork()):
             try:
                 die_at(moment, tmp_path)
                 isoshard.save(tmp_path, *version(1), extra=1)

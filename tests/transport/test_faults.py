@@ -6,6 +6,7 @@ import time
 
 import pytest
 import torch.distributed as dist
+from support.forking import fork
 from support.models import Stack
 from support.parity import backward, sharded
 
@@ -42,7 +43,7 @@ def train_until(fault, transport, one_host, folder):
 
 def in_a_child(fault, transport, one_host, folder):
     """`spawn` ends all ranks when one dies, so each rank does its work in a child of its own."""
-    if (child := os.fork()) == 0:
+    if (child := fork()) == 0:
         try:
             train_until(fault, transport, one_host, folder)
         finally:

@@ -136,6 +136,7 @@ class World:
         os.environ.update({name: str(value) for name, value in variables.items()})
         devices.prefer_loopback()
         _stop_name_lookups()
+        # Also rebuilds torch's thread pool after the fork, before autograd's threads can race to.
         torch.set_num_threads(self.threads)
 
     def join(self) -> torch.device:
