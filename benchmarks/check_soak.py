@@ -12,7 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import isoshard
-from isoshard.runtime.launcher import Launcher
+from isoshard.launch.launcher import Launcher
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import trainings

@@ -20,7 +20,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import isoshard
 from isoshard.nn import BasicLinear
-from isoshard.runtime import placement
+from isoshard.runtime import marks
 
 # Width, tokens and blocks.
 CASES = [(768, 512, 4), (64, 32, 24)]
@@ -63,7 +63,7 @@ def measure(width, tokens, blocks, rounds):
     models, x = contenders(width, blocks), torch.randn(tokens, width, requires_grad=True)
     # Weights that keep activations away from denormals, which are slow.
     for param in (p for model in models.values() for p in model.parameters()):
-        placement.local(param).detach().mul_(3.5)
+        marks.local(param).detach().mul_(3.5)
     times = torch.zeros(2 + rounds, len(models))
     for row in times:
         for column, model in enumerate(models.values()):
@@ -90,7 +90,7 @@ def parity(name, options):
     (ours.loss + theirs.loss).backward()
     errors = []
     for param, whole in zip(model.parameters(), plain.parameters(), strict=True):
-        expected = split.cut(whole.grad) if (split := placement.split_of(param)) else whole.grad
+        expected = split.cut(whole.grad) if (split := marks.split_of(param)) else whole.grad
         errors.append(((param.grad - expected).norm() / expected.norm()).item())
     return (
         f"{batch.numel()} tokens, {sum(p.numel() for p in model.parameters()) / 1e6:.1f}M "

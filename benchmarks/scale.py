@@ -24,9 +24,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import isoshard
 from isoshard.cli.llama import Llama
 from isoshard.cli.shapes import SHAPES
+from isoshard.layout import cuts
 from isoshard.runtime import internals
-from isoshard.sharding import layout
-from isoshard.transport import Channel
+from isoshard.transport import Group
 
 TINY = {"width": 32, "hidden": 64, "heads": 4, "kv_heads": 2, "vocabulary": 64}
 
@@ -60,7 +60,7 @@ def one_rank_of(world, tiny):
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world)
     mesh = init_device_mesh("cpu", (world,))
     # Tiny matrices must travel alone, as large ones do on few ranks.
-    alone = mock.patch.object(layout, "ALONE_BYTES", 64)
+    alone = mock.patch.object(cuts, "ALONE_BYTES", 64)
     with alone if tiny else FakeTensorMode(allow_non_fake_inputs=True):
         yield mesh
     dist.destroy_process_group()
@@ -90,8 +90,8 @@ def measure(shape, world, rounds, tiny):
             {name: seconds(step, model) for name, model in models.items()} for _ in range(rounds)
         ]
         gc.enable()
-        start = Channel.start_maximum
-        spy = mock.patch.object(Channel, "start_maximum", autospec=True, side_effect=start)
+        start = Group.start_maximum
+        spy = mock.patch.object(Group, "start_maximum", autospec=True, side_effect=start)
         with spy as agree, Count() as count:
             step(models["isoshard"])
     plain = 1000 * statistics.median(each["plain"] for each in times)

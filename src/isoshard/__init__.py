@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from isoshard.checkpoint import load_full_state_dict as load_full_state_dict
     from isoshard.checkpoint import save as save
     from isoshard.checkpoint import stream_weights as stream_weights
+    from isoshard.launch.spawn import spawn as spawn
     from isoshard.optim import ShardedOptimizer as ShardedOptimizer
     from isoshard.optim import ZeroRedundancyOptimizer as ZeroRedundancyOptimizer
     from isoshard.optim import clip_grad_norm_ as clip_grad_norm_
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from isoshard.parity import check as check
     from isoshard.runtime.device import init as init
     from isoshard.runtime.mesh import mesh as mesh
-    from isoshard.runtime.spawn import spawn as spawn
     from isoshard.sharding import Precision as Precision
     from isoshard.sharding import collect as collect
     from isoshard.sharding import fully_shard as fully_shard
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "init": "runtime.device",
     "mesh": "runtime.mesh",
-    "spawn": "runtime.spawn",
+    "spawn": "launch.spawn",
     "check": "parity",
     "ShardedOptimizer": "optim",
     "ZeroRedundancyOptimizer": "optim",

@@ -10,8 +10,8 @@ from typing import TypeVar
 from torch import Tensor
 
 from isoshard.parallel import quantized
-from isoshard.parallel.marks import checked_dim
-from isoshard.parallel.peers import Group, Peers
+from isoshard.parallel.peers import GroupArgument, Peers
+from isoshard.parallel.slices import checked_dim
 from isoshard.quant import QuantizedTensor, Quantizer
 from isoshard.transport import Handle
 
@@ -27,21 +27,21 @@ T = TypeVar("T")
 
 
 def allreduce(
-    x: Tensor, group: Group = None, *, async_op: bool = False
+    x: Tensor, group: GroupArgument = None, *, async_op: bool = False
 ) -> tuple[Tensor, Handle | None]:
     """The sum of the ranks' tensors, with the same bits on all."""
     return _result(*_peers(x, group, async_op).all_reduce(x), async_op)
 
 
 def symmetric_all_reduce(
-    x: Tensor, group: Group = None, *, async_op: bool = False
+    x: Tensor, group: GroupArgument = None, *, async_op: bool = False
 ) -> tuple[Tensor, Handle | None]:
     """`allreduce`, through shared memory between CPU ranks of one host even with `async_op`."""
     return _result(*_peers(x, group, background=False).all_reduce(x), async_op)
 
 
 def gather_along_dim(
-    x: Tensor, group: Group = None, *, dim: int = 0, async_op: bool = False
+    x: Tensor, group: GroupArgument = None, *, dim: int = 0, async_op: bool = False
 ) -> tuple[Tensor, Handle | None]:
     """The ranks' tensors, joined along `dim`."""
     peers, dim = _peers(x, group, async_op), checked_dim(x, dim)
@@ -50,7 +50,7 @@ def gather_along_dim(
 
 def gather_along_first_dim(
     x: Tensor | QuantizedTensor,
-    group: Group = None,
+    group: GroupArgument = None,
     *,
     async_op: bool = False,
     quantizer: Quantizer | None = None,
@@ -72,7 +72,7 @@ def gather_along_first_dim(
 
 
 def reduce_scatter_along_dim(
-    x: Tensor, group: Group = None, *, dim: int = 0, async_op: bool = False
+    x: Tensor, group: GroupArgument = None, *, dim: int = 0, async_op: bool = False
 ) -> tuple[Tensor, Handle | None]:
     """This rank's equal part, along `dim`, of the sum of the ranks' tensors."""
     peers, dim = _peers(x, group, async_op), checked_dim(x, dim)
@@ -85,7 +85,7 @@ def reduce_scatter_along_dim(
     return _result(*peers.reduce_scatter(x, dim, [length] * peers.size), async_op)
 
 
-def _peers(x: Tensor | QuantizedTensor, group: Group, background: bool) -> Peers:
+def _peers(x: Tensor | QuantizedTensor, group: GroupArgument, background: bool) -> Peers:
     if not isinstance(x, Tensor | QuantizedTensor):
         raise TypeError(f"Expected a tensor; got {type(x).__name__}.")
     peers = Peers.of(group)

@@ -2,8 +2,8 @@
 
 from isoshard.parallel.linear import BasicLinear
 from isoshard.parallel.loss import cross_entropy
-from isoshard.parallel.marks import mark_sharded
 from isoshard.parallel.modules import AllGather, AllReduce, Copy, ReduceScatter, Split
+from isoshard.parallel.slices import mark_sharded
 
 __all__ = [
     "AllGather",

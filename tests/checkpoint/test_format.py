@@ -20,7 +20,7 @@ from torch import nn
 
 import isoshard
 from isoshard.checkpoint import CheckpointError, PerRank, manifest
-from isoshard.checkpoint.boxes import Box, is_grid
+from isoshard.layout.boxes import Box, is_grid
 
 FORMATS = Path(__file__).parent / "formats"
 QUICK = settings(

@@ -40,7 +40,7 @@ def test_figures_match_a_measured_step(layout, microbatches, dtype, monkeypatch,
         return send(operations)
 
     monkeypatch.setattr(dist, "batch_isend_irecv", counting)
-    monkeypatch.setattr("isoshard.sharding.layout.ALONE_BYTES", 1 << 10)
+    monkeypatch.setattr("isoshard.layout.cuts.ALONE_BYTES", 1 << 10)
     monkeypatch.setattr(costs, "DEFAULT_BUCKET_BYTES", 0)
     with torch.device("meta"):
         model = Llama(SHAPE)

@@ -22,9 +22,9 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from isoshard import ZeroRedundancyOptimizer
+from isoshard.layout import cuts
 from isoshard.optim.team import Ledger
 from isoshard.runtime.errors import MismatchError
-from isoshard.sharding import layout
 
 MOMENTUM = partial(optim.SGD, lr=0.1, momentum=0.9)
 
@@ -50,7 +50,7 @@ def owned(optimizer):
 @pytest.mark.ranks(1, 3)
 @pytest.mark.parametrize("make", [mixed, partial(Bag, [(5, 3)])], ids=["mixed", "one-tensor"])
 def test_weights_and_state_equal_the_plain_optimizers(make, rank, world_size, monkeypatch):
-    monkeypatch.setattr(layout, "ALONE_BYTES", 512)
+    monkeypatch.setattr(cuts, "ALONE_BYTES", 512)
     for kind in (MOMENTUM, partial(optim.AdamW, fused=True), optim.NAdam, optim.Adagrad, Lamb):
         model, optimizer, plain, stock = both(kind, make, parameters_as_bucket_view=True)
         train(model, optimizer)

@@ -24,9 +24,9 @@ from torch.distributed.tensor import DTensor
 
 import isoshard
 from isoshard import ShardedOptimizer
+from isoshard.layout import cuts
 from isoshard.optim import consolidation, kinds, team
 from isoshard.runtime.errors import MismatchError, PeerError
-from isoshard.sharding import layout
 
 FUSED = [
     partial(optim.AdamW, lr=0.1, betas=(0.3, 0.9), fused=True),
@@ -113,7 +113,7 @@ def test_weights_that_are_not_contiguous(kind, stage):
 def test_elementwise_optimizers_see_plain_shards_and_send_nothing(monkeypatch):
     model, optimizer, _, _ = both(optim.AdamW)
     backward(model, 0)
-    monkeypatch.setattr(isoshard.transport.Channel, "start_maximum", None)
+    monkeypatch.setattr(isoshard.transport.Group, "start_maximum", None)
     optimizer.step()
     for param, given in zip(
         model.parameters(), optimizer.optim.param_groups[0]["params"], strict=True
@@ -136,7 +136,7 @@ def test_optimizers_that_need_whole_tensors():
     ("replicate", "stage", "transport"), [(1, 0, "p2p"), (2, 3, "shared"), (2, 1, "collective")]
 )
 def test_layouts(replicate, stage, transport, monkeypatch):
-    monkeypatch.setattr(layout, "ALONE_BYTES", 256)
+    monkeypatch.setattr(cuts, "ALONE_BYTES", 256)
     monkeypatch.setattr(consolidation, "BATCH_BYTES", 1000)
     mesh = isoshard.mesh(replicate=replicate)
     for kind in (Lamb, FUSED_SGD):

@@ -26,7 +26,7 @@ from torch.utils.checkpoint import checkpoint
 
 import isoshard
 from isoshard.parallel.peers import Peers
-from isoshard.runtime import placement
+from isoshard.runtime import marks
 
 pytestmark = pytest.mark.filterwarnings("error:context_parallel")
 FUSED = partial(Transformer, attention=FusedAttention)
@@ -139,7 +139,7 @@ def test_four_layouts_from_loading_to_resuming(replicate, context, rank, tmp_pat
     model, shards = spread(), 4 // replicate
     isoshard.load_full_state_dict(model, plain.state_dict() if rank == 0 else None)
     weight, expected = model.blocks[0].attention.q.weight, plain.blocks[0].attention.q.weight
-    assert torch.equal(placement.local(weight), expected.chunk(shards)[rank % shards])
+    assert torch.equal(marks.local(weight), expected.chunk(shards)[rank % shards])
     with isoshard.gathered(model):
         assert torch.equal(model.blocks[0].attention.q.weight, expected)
 
@@ -156,7 +156,7 @@ def test_four_layouts_from_loading_to_resuming(replicate, context, rank, tmp_pat
         optimizer.zero_grad()
         train(each, optimizer, [0, 1])
     assert_weights(model, plain)
-    held = Peers.of(None).channel.gather([placement.local(p).tolist() for p in model.parameters()])
+    held = Peers.of(None).channel.gather([marks.local(p).tolist() for p in model.parameters()])
     assert held == held[:shards] * replicate
 
     isoshard.save(tmp_path / "run", model, optimizers[model])

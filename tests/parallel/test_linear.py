@@ -14,7 +14,7 @@ from isoshard.nn import BasicLinear
 from isoshard.parallel import linear, products
 from isoshard.parallel.peers import Peers
 from isoshard.quant import Float8CurrentScalingQuantizer, MXFP8Quantizer
-from isoshard.runtime import placement
+from isoshard.runtime import marks
 from isoshard.transport import Handle
 
 MODES = list(itertools.product(["column", "row"], [False, True]))
@@ -82,9 +82,9 @@ def test_one_seed_gives_slices_of_one_dense_layer():
 @pytest.mark.ranks(2)
 def test_marks_survive_when_torch_replaces_parameters():
     layer = BasicLinear(4, 6, tensor_parallel_mode="column", device="meta").to_empty(device="cpu")
-    assert placement.global_shape(layer.weight) == (6, 4)
+    assert marks.global_shape(layer.weight) == (6, 4)
     layer.load_state_dict({"weight": torch.ones(3, 4)}, assign=True)
-    assert placement.global_shape(layer.weight) == (6, 4)
+    assert marks.global_shape(layer.weight) == (6, 4)
 
 
 @pytest.mark.ranks(2)

@@ -18,7 +18,7 @@ from isoshard.nn import (
     cross_entropy,
     mark_sharded,
 )
-from isoshard.runtime import placement
+from isoshard.runtime import marks
 from isoshard.runtime.errors import MismatchError
 
 
@@ -75,7 +75,7 @@ def test_shard_keeps_marked_slices_apart(rank):
     model.weight.data = dense.weight.detach().chunk(2)[rank % 2].clone()
     mark_sharded(model.weight, 0, mesh.get_group("tensor"))
     isoshard.shard(model, mesh=mesh)
-    assert placement.global_shape(model.weight) == (6, 7)
+    assert marks.global_shape(model.weight) == (6, 7)
     assert torch.equal(isoshard.full_state_dict(model)["weight"], dense.weight)
 
 

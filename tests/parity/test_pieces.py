@@ -10,7 +10,7 @@ import isoshard
 from isoshard.parity.inputs import Inputs, Passes
 from isoshard.parity.pieces import distance
 from isoshard.parity.record import Key, Record, Writer
-from isoshard.runtime.placement import Split, set_split
+from isoshard.runtime.marks import Split, set_split
 
 WHOLE = torch.arange(18.0).view(3, 6).bfloat16()
 LAYOUTS = {

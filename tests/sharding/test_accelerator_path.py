@@ -16,9 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import isoshard
+from isoshard.layout import cuts
 from isoshard.runtime import internals
-from isoshard.sharding import layout
-from isoshard.transport import Channel
+from isoshard.transport import Group
 
 
 class Late:
@@ -55,7 +55,7 @@ def late_transfers(monkeypatch):
     ):
         monkeypatch.setattr(module, name, partial(Late, queue, getattr(module, name)))
     monkeypatch.setattr("isoshard.transport.pool.SMALLEST_BYTES", 0)
-    monkeypatch.setattr(layout, "ALONE_BYTES", 64)
+    monkeypatch.setattr(cuts, "ALONE_BYTES", 64)
     yield
     assert queue and not any(queue.values())
 
@@ -118,8 +118,8 @@ def test_a_step_reads_no_tensor_and_its_calls_do_not_grow_with_the_ranks():
             model = isoshard.shard(build(Stack), **options)
             optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
             step(model, optimizer)
-            start = Channel.start_maximum
-            spy = mock.patch.object(Channel, "start_maximum", autospec=True, side_effect=start)
+            start = Group.start_maximum
+            spy = mock.patch.object(Group, "start_maximum", autospec=True, side_effect=start)
             with Operations() as operations, spy as agree:
                 step(model, optimizer)
             records = [call.args[1].nbytes for call in agree.call_args_list]
@@ -172,7 +172,7 @@ def test_tensors_stay_on_their_device(offload, replicate):
 
 @pytest.mark.ranks(2)
 def test_a_unit_takes_one_launch_however_many_tensors_travel_alone(monkeypatch):
-    monkeypatch.setattr(layout, "ALONE_BYTES", 8)
+    monkeypatch.setattr(cuts, "ALONE_BYTES", 8)
     model = sharded(Stack, transport="collective")
     backward(model, 0)
     with turns() as taken, Operations() as operations:

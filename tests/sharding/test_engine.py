@@ -27,10 +27,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard
 
 import isoshard
+from isoshard.layout import cuts
 from isoshard.runtime.errors import MismatchError
-from isoshard.sharding import layout
 from isoshard.sharding.slot import slot_of
-from isoshard.transport import Channel
+from isoshard.transport import Group
 
 
 def mean_backward(plain, items, ranks):
@@ -42,7 +42,7 @@ def mean_backward(plain, items, ranks):
 @all_transports
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 def test_gradients_are_the_mean_over_ranks(stage, transport, rank, monkeypatch):
-    monkeypatch.setattr(layout, "ALONE_BYTES", 64)
+    monkeypatch.setattr(cuts, "ALONE_BYTES", 64)
     model, plain = sharded(Stack, stage=stage, transport=transport), build(Stack)
     for step in range(2):
         backward(model, 3 * step + rank)
@@ -216,7 +216,7 @@ def test_a_steady_step_agrees_four_times_and_small_units_travel_together():
     backward(model, 0)
     with (
         turns() as taken,
-        mock.patch.object(Channel, "maximum", autospec=True, side_effect=Channel.maximum) as agree,
+        mock.patch.object(Group, "maximum", autospec=True, side_effect=Group.maximum) as agree,
     ):
         backward(model, 0)
     assert agree.call_count == 4

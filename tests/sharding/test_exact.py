@@ -15,8 +15,8 @@ from support.parity import (
 from torch import nn
 
 import isoshard
+from isoshard.layout import cuts
 from isoshard.runtime.errors import ExactnessWarning
-from isoshard.sharding import layout
 
 
 @pytest.mark.ranks(1, 2, 3, 4)
@@ -49,7 +49,7 @@ def test_eight_ranks(replicate, stage, transport):
 @pytest.mark.ranks(4)
 @all_transports
 def test_hybrid_with_tensors_that_travel_alone(transport, monkeypatch):
-    monkeypatch.setattr(layout, "ALONE_BYTES", 64)
+    monkeypatch.setattr(cuts, "ALONE_BYTES", 64)
     mesh = isoshard.mesh(replicate=2)
     assert_trains_alike(Tied, mesh=mesh, transport=transport, train={"items": 6})
 

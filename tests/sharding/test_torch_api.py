@@ -200,7 +200,7 @@ def test_hybrid_accumulation_without_all_reduce(rank):
     )
     with spy as scatter:
         found = script(ours("p2p"))
-    across = [call for call in scatter.call_args_list if rank ^ 2 in call.args[0].channel.ranks]
+    across = [call for call in scatter.call_args_list if rank ^ 2 in call.args[0].group.ranks]
     assert (len(across), scatter.call_count) == (4, 16)
     torch.testing.assert_close(found, script(THEIRS))
 

@@ -7,7 +7,7 @@ from support.parity import whole
 from torch import nn
 
 import isoshard
-from isoshard.runtime import placement
+from isoshard.runtime import marks
 
 
 class Counting(nn.Module):
@@ -101,7 +101,7 @@ def split_by_hand(module, key, dim, ranks, sections):
         )
         for index in range(len(ranks))
     )
-    split = placement.Split(dim, tuple(ranks), spans)
+    split = marks.Split(dim, tuple(ranks), spans)
     param = nn.Parameter(split.cut(getattr(module, key).detach()))
-    placement.set_split(param, split)
+    marks.set_split(param, split)
     setattr(module, key, param)

@@ -6,7 +6,7 @@ from support.parity import assert_same
 from torch import nn
 
 import isoshard
-from isoshard.runtime import placement
+from isoshard.runtime import marks
 
 ODD = [(37, 13), (5, 7), (1, 19), (101,), (3,), (), (0, 4), (6, 3, 2, 5), (64, 16)]
 MATRICES = [(37, 13), (5, 7), (1, 19), (2, 64), (64, 16)]
@@ -79,16 +79,16 @@ class Sliced(Bag):
     def __init__(self):
         super().__init__(self.SHAPES)
         first = dist.get_rank() // 2 * 2
-        self.splits = [placement.Split(dim, (first, first + 1), x) for dim, x in self.SPANS]
+        self.splits = [marks.Split(dim, (first, first + 1), x) for dim, x in self.SPANS]
         for index, split in enumerate(self.splits):
             self.weights[index] = nn.Parameter(split.cut(self.weights[index].detach()))
-            placement.set_split(self.weights[index], split)
+            marks.set_split(self.weights[index], split)
 
     def targets(self, item):
         return self.slices(super().targets(item))
 
     def slices(self, wholes):
-        return [*map(placement.Split.cut, self.splits, wholes), *wholes[len(self.splits) :]]
+        return [*map(marks.Split.cut, self.splits, wholes), *wholes[len(self.splits) :]]
 
 
 def backward(model, step, **kwargs):

@@ -36,8 +36,8 @@ def worlds(monkeypatch):
         worlds[item.name] = pool._world(asked, 0, timeout)
         return Verdict(item, [], None, [])
 
-    monkeypatch.setattr("isoshard.runtime.rendezvous.accelerators", lambda: ("cuda", 2))
-    monkeypatch.setattr("isoshard.runtime.launcher.Launcher.warm_up", lambda _: None)
+    monkeypatch.setattr("isoshard.launch.rendezvous.accelerators", lambda: ("cuda", 2))
+    monkeypatch.setattr("isoshard.launch.launcher.Launcher.warm_up", lambda _: None)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setattr(Pool, "run", run)
     return worlds

@@ -8,7 +8,7 @@ from support.memory import peak_of
 from support.models import Tied
 from support.parity import all_transports, assert_trains_alike
 
-from isoshard.transport import Buffer, Channel, Landing, Pool, links, open_transport
+from isoshard.transport import Buffer, Group, Landing, Pool, links, open_transport
 from isoshard.transport.p2p import PointToPoint
 from isoshard.transport.shared import Shared
 
@@ -57,7 +57,7 @@ def test_one_host_shares_memory_and_leaves_no_file_behind(rank, tmp_path, monkey
     descriptors = len(os.listdir("/proc/self/fd"))
     memory = torch.empty(0, dtype=torch.uint8).set_(carrier.common_memory(2))
     memory[rank] = 5 + rank
-    carrier.channel.maximum(np.zeros(1))
+    carrier.group.maximum(np.zeros(1))
     assert memory.tolist() == [5, 6]
     assert len(os.listdir("/proc/self/fd")) == descriptors
     assert not os.listdir(tmp_path)
@@ -80,7 +80,7 @@ def test_ranks_that_cannot_link_agree_and_train_over_gloo(reason, rank, tmp_path
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("size", [3, 5000])
 def test_the_channel_combines_records_started_ahead(size, rank):
-    channel = Channel.of(range(3))
+    channel = Group.of(range(3))
     first = channel.start_maximum(np.full(size, rank))
     assert channel.maximum(np.array([-rank, rank * 2])).tolist() == [0, 4]
     assert first().tolist() == [2] * size

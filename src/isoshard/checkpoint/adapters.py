@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from isoshard.checkpoint.names import Renamer, at_rest, is_adapted, is_replaced
 from isoshard.runtime import internals
-from isoshard.runtime.placement import CLAIM
+from isoshard.runtime.marks import CLAIM
 from isoshard.sharding import editing
 
 

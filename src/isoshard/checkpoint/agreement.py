@@ -14,7 +14,7 @@ from torch import nn
 from isoshard.runtime.errors import MismatchError, PeerError, name_ranks
 from isoshard.sharding.slot import slot_of
 from isoshard.sharding.together import together
-from isoshard.transport import Channel
+from isoshard.transport import Group
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ def listing(names: Iterable[str]) -> str:
 class Ranks:
     """The ranks that make one call together, or this process alone."""
 
-    def __init__(self, channel: Channel | None) -> None:
+    def __init__(self, channel: Group | None) -> None:
         self.channel = channel if channel is not None and len(channel.ranks) > 1 else None
         self.size = len(self.channel.ranks) if self.channel else 1
         self.index = self.channel.index if self.channel else 0
@@ -77,10 +77,12 @@ class Ranks:
 class BackgroundRanks(Ranks):
     """The same ranks on a group of their own, which one thread may use while training goes on."""
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Group) -> None:
         super().__init__(channel)
         self._ranks = channel.ranks
-        self._group = channel.job.group(channel.ranks, "checkpoint", dist.Backend.GLOO)
+        self._process_group = channel.job.process_group(
+            channel.ranks, "checkpoint", dist.Backend.GLOO
+        )
 
     def gather(self, value: T) -> list[T]:
         """For JSON values."""
@@ -96,7 +98,7 @@ class BackgroundRanks(Ranks):
     def _all_gather(self, mine: torch.Tensor) -> list[torch.Tensor]:
         parts = [torch.empty_like(mine) for _ in self._ranks]
         try:  # on the group itself, which outlives `destroy_process_group`
-            self._group.allgather([parts], [mine]).wait()
+            self._process_group.allgather([parts], [mine]).wait()
         except RuntimeError as error:
             raise PeerError(
                 f"One of {name_ranks(self._ranks)} was lost during a background save. The folder "

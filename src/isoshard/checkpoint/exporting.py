@@ -16,9 +16,9 @@ from torch import nn
 from isoshard.checkpoint import background, folder, huggingface, streaming, tensorfile
 from isoshard.checkpoint.agreement import Ranks
 from isoshard.checkpoint.arguments import StrPath, folder_at
-from isoshard.checkpoint.boxes import Shape
 from isoshard.checkpoint.huggingface import INDEX, SINGLE
-from isoshard.runtime import placement
+from isoshard.layout.boxes import Shape
+from isoshard.runtime import marks
 
 Layout = dict[str, tuple[torch.dtype, Shape]]
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
@@ -87,7 +87,7 @@ def _drop_tied(model: nn.Module, items: list[streaming.Item]) -> bool:
 
 def _layout(items: list[streaming.Item], dtype: torch.dtype | None) -> Layout:
     layout = {
-        name: (streaming.dtype_of(like, dtype), tuple(placement.global_shape(like)))
+        name: (streaming.dtype_of(like, dtype), tuple(marks.global_shape(like)))
         for item in items
         for name, (like, _) in item.outputs.items()
     }

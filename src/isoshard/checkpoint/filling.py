@@ -13,7 +13,7 @@ from isoshard.checkpoint.agreement import CheckpointError, Ranks, listing
 from isoshard.checkpoint.names import Contents
 from isoshard.checkpoint.pieces import is_spread, local_values, pieces_of
 from isoshard.checkpoint.stored import Source
-from isoshard.runtime import internals, placement
+from isoshard.runtime import internals, marks
 from isoshard.sharding import editing, rebuild
 
 
@@ -109,7 +109,7 @@ class Filling:
         targets = {**contents.state, **contents.transient}
         for name, source in self.sources.items():
             target = targets[name]
-            if tuple(placement.global_shape(target)) != source.shape:  # a cache that has grown
+            if tuple(marks.global_shape(target)) != source.shape:  # a cache that has grown
                 target.resize_(source.shape)
             source.read(pieces_of(target))
             increment_version(target)
@@ -127,7 +127,7 @@ class Filling:
         return value.read_whole() if isinstance(value, Source) else value
 
     def _check_fit(self, name: str, target: Tensor, source: Source | Tensor) -> None:
-        shape = list(placement.global_shape(target))
+        shape = list(marks.global_shape(target))
         if shape != list(source.shape) and (name not in self._transient or is_spread(target)):
             raise CheckpointError(
                 f"`{name}` has shape {shape} in this model, and {list(source.shape)} in "

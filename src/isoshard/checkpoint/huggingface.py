@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from isoshard.checkpoint import manifest, tensorfile
 from isoshard.checkpoint.agreement import CheckpointError
-from isoshard.checkpoint.boxes import Box
 from isoshard.checkpoint.names import unwrapped
 from isoshard.checkpoint.stored import Computed, InFiles, Source
 from isoshard.checkpoint.tensorfile import damaged
+from isoshard.layout.boxes import Box
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"

@@ -11,11 +11,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from isoshard.checkpoint import boxes, values
+from isoshard.checkpoint import values
 from isoshard.checkpoint.agreement import CheckpointError
-from isoshard.checkpoint.boxes import Box
 from isoshard.checkpoint.tensorfile import damaged
 from isoshard.checkpoint.values import Json
+from isoshard.layout import boxes
+from isoshard.layout.boxes import Box
 
 NAME = "manifest.json"
 FORMAT = "isoshard"

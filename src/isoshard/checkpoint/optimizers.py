@@ -16,7 +16,7 @@ from isoshard.checkpoint.snapshot import Snapshot
 from isoshard.checkpoint.stored import Source
 from isoshard.checkpoint.values import Json
 from isoshard.optim.state import Held, held_state, restore_state
-from isoshard.runtime import placement
+from isoshard.runtime import marks
 
 Names = Mapping[Tensor, list[str]]
 # What belongs to the run and not to its state: the parameters, and the choice of kernels.
@@ -137,7 +137,7 @@ class _Stored:
 
 
 def _entry(node: Json, param: Tensor, name: str, reader: Reader) -> Any:
-    if values.by_rank(node) and not reader.same_ranks and placement.split_of(param):
+    if values.by_rank(node) and not reader.same_ranks and marks.split_of(param):
         raise CheckpointError(
             f"The optimizer's state for `{name}` differed between ranks, and can't be cut anew. "
             "Load it on the layout that saved it, or train with isoshard.ShardedOptimizer."

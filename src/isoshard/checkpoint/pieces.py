@@ -3,20 +3,20 @@
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from isoshard.checkpoint.boxes import Box
-from isoshard.runtime import placement
+from isoshard.layout.boxes import Box
+from isoshard.runtime import marks
 from isoshard.sharding.slot import slot_of
 
 
 def is_spread(tensor: Tensor) -> bool:
     """Whether ranks hold parts of one tensor. Otherwise each has its own, which may differ."""
-    marked = slot_of(tensor) is not None or placement.split_of(tensor) is not None
+    marked = slot_of(tensor) is not None or marks.split_of(tensor) is not None
     return marked or isinstance(tensor, DTensor)
 
 
 def local_values(tensor: Tensor) -> Tensor:
     slot = slot_of(tensor)
-    return placement.local(tensor).detach() if slot is None else slot.local
+    return marks.local(tensor).detach() if slot is None else slot.local
 
 
 def pieces_of(tensor: Tensor, values: Tensor | None = None) -> list[tuple[Box, Tensor]]:
@@ -24,7 +24,7 @@ def pieces_of(tensor: Tensor, values: Tensor | None = None) -> list[tuple[Box, T
     the tensor that one process would have. None is empty.
     """
     values = local_values(tensor) if values is None else values
-    box, split = _data_parallel_box(tensor), placement.split_of(tensor)
+    box, split = _data_parallel_box(tensor), marks.split_of(tensor)
     if split is None:
         return [(box, values)] if box.numel else []
     pieces, passed = [], 0

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from isoshard.checkpoint import tensorfile, values
-from isoshard.checkpoint.boxes import Box, Shape, is_grid
 from isoshard.checkpoint.pieces import is_spread, local_values, pieces_of
 from isoshard.checkpoint.values import Json
-from isoshard.runtime import placement
+from isoshard.layout.boxes import Box, Shape, is_grid
+from isoshard.runtime import marks
 from isoshard.runtime.errors import MismatchError
 
 
@@ -47,7 +47,7 @@ class Snapshot:
         """A tensor that is cut as `param` is, given this rank's piece."""
         if not is_spread(param):
             return self.value(local, name, part)
-        return {"tensor": self._add(name, part, param, placement.local(local).detach())}
+        return {"tensor": self._add(name, part, param, marks.local(local).detach())}
 
     def _keep(self, tensor: Tensor, name: str, part: str) -> str:
         if id(tensor) not in self._seen:
@@ -61,7 +61,7 @@ class Snapshot:
             name = f"{name}#{tensorfile.fingerprint(local)}"
         while name in self.offers:
             name += "'"
-        offer = self.offers[name] = Offer(part, local.dtype, tuple(placement.global_shape(like)))
+        offer = self.offers[name] = Offer(part, local.dtype, tuple(marks.global_shape(like)))
         for box, view in pieces_of(like, local):
             offer.boxes.append(box)
             self.views[name, box] = view

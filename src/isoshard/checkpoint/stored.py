@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from isoshard.checkpoint import tensorfile
-from isoshard.checkpoint.boxes import Box, Shape
 from isoshard.checkpoint.pieces import local_values, pieces_of
+from isoshard.layout.boxes import Box, Shape
 
 
 class Source(ABC):

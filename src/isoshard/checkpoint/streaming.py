@@ -14,7 +14,7 @@ from isoshard.checkpoint.pieces import local_values
 from isoshard.checkpoint.snapshot import require_values
 from isoshard.checkpoint.transfer import wholes
 from isoshard.optim.holding import this_rank
-from isoshard.runtime import placement
+from isoshard.runtime import marks
 from isoshard.sharding.slot import slot_of
 from isoshard.sharding.together import together
 
@@ -32,7 +32,7 @@ class Item:
 
     @property
     def nbytes(self) -> int:
-        return sum(placement.global_shape(t).numel() * t.dtype.itemsize for t in self.inputs)
+        return sum(marks.global_shape(t).numel() * t.dtype.itemsize for t in self.inputs)
 
 
 def stream_weights(
@@ -140,7 +140,7 @@ def stream(
 
 
 def _holders(param: Tensor) -> object:
-    slot, split = slot_of(param), placement.split_of(param)
+    slot, split = slot_of(param), marks.split_of(param)
     return slot and slot.engine(), split and split.ranks
 
 

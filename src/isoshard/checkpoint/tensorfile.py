@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from isoshard.checkpoint.agreement import CheckpointError
-from isoshard.checkpoint.boxes import Box, Shape
+from isoshard.layout.boxes import Box, Shape
 
 # The span of one checksum, and about the most that is held at once on the way to or from a file.
 BLOCK_BYTES = 8 << 20

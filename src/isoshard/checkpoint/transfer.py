@@ -8,9 +8,10 @@ from torch import Tensor
 
 from isoshard.checkpoint.agreement import Ranks
 from isoshard.checkpoint.pieces import is_spread
-from isoshard.runtime import placement
+from isoshard.layout import cuts
+from isoshard.runtime import marks
 from isoshard.runtime.device import init
-from isoshard.sharding import layout, whole
+from isoshard.sharding import whole
 from isoshard.sharding.slot import Slot, slot_of
 from isoshard.transport import Transport, open_transport
 
@@ -39,7 +40,7 @@ def wholes(ranks: Ranks, asked: Sequence[tuple[Tensor, torch.dtype]]) -> list[Te
     small: dict[Transport, dict[int, tuple[Slot, torch.dtype]]] = defaultdict(dict)
     for index, (tensor, dtype) in enumerate(asked):
         if (slot := slot_of(tensor)) is not None:
-            if slot.cut.parts > 1 and slot.cut.part * dtype.itemsize < layout.ALONE_BYTES:
+            if slot.cut.parts > 1 and slot.cut.part * dtype.itemsize < cuts.ALONE_BYTES:
                 small[slot.route.shards][index] = slot, dtype
             else:
                 results[index] = whole.gather_rows(slot, slot.local.to(dtype))
@@ -52,14 +53,14 @@ def wholes(ranks: Ranks, asked: Sequence[tuple[Tensor, torch.dtype]]) -> list[Te
     for transport, group in small.items():
         results.update(zip(group, _gather_packed(transport, list(group.values())), strict=True))
     for index, (tensor, _) in enumerate(asked):
-        if slot_of(tensor) is not None and (split := placement.split_of(tensor)) is not None:
+        if slot_of(tensor) is not None and (split := marks.split_of(tensor)) is not None:
             results[index] = whole.join(results[index], split)
     return [results.pop(index).contiguous() for index in range(len(asked))]
 
 
 def _gather_packed(transport: Transport, slots: list[tuple[Slot, torch.dtype]]) -> list[Tensor]:
     sizes = [slot.cut.part * dtype.itemsize for slot, dtype in slots]
-    starts, nbytes = layout.offsets(sizes, layout.ALIGNMENT)
+    starts, nbytes = cuts.offsets(sizes, cuts.ALIGNMENT)
     parts = torch.zeros(transport.size, nbytes, dtype=torch.uint8, device=slots[0][0].leaf.device)
     fields = [
         parts[:, start : start + size].view(dtype)

@@ -29,7 +29,7 @@ def _describe() -> None:
 
 
 def main() -> None:
-    from isoshard.runtime.failure import RankError
+    from isoshard.launch.failure import RankError
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # An ASCII terminal must not cost a run's results.
         sys.stdout.reconfigure(errors="replace")

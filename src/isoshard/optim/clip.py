@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from isoshard.optim.holding import Holding, at_rest, complete_gradients, this_rank
-from isoshard.runtime import internals, placement
+from isoshard.runtime import internals, marks
 from isoshard.runtime.device import current_device
 from isoshard.sharding.slot import slot_of
 from isoshard.sharding.together import together
@@ -64,7 +64,7 @@ def clip_grad_norm_(
     for members, holding in zip(kinds, holdings, strict=True):
         with internals.without_overrides():
             gradients = [grad for param in members if (grad := param.grad) is not None]
-        mine = list(map(placement.local, gradients))
+        mine = list(map(marks.local, gradients))
         local += mine
         if isinstance(members[0], DTensor) and slot_of(members[0]) is None:  # not ours
             mine = [grad.full_tensor() for grad in gradients]  # type: ignore[attr-defined]
@@ -72,7 +72,7 @@ def clip_grad_norm_(
         if ranks[0] in holding.ranks and this_rank() in holding.sources(ranks[0]):
             counted += mine
 
-    device = next((placement.local(sample).device for sample in samples), torch.device("cpu"))
+    device = next((marks.local(sample).device for sample in samples), torch.device("cpu"))
     transport = None
     if len(ranks) > 1:
         transport = open_transport("auto", ranks, current_device(), "norm")
@@ -95,7 +95,7 @@ def _by_kind(params: Iterable[Tensor]) -> list[list[Tensor]]:
     kinds: dict[object, list[Tensor]] = {}
     with internals.without_overrides():
         for param in params:
-            slot, split = slot_of(param), placement.split_of(param)
+            slot, split = slot_of(param), marks.split_of(param)
             where = isinstance(param, DTensor) if slot is None else (slot.engine, slot.cut.parts)
             kinds.setdefault((where, split and split.ranks, param.dtype), []).append(param)
     return list(kinds.values())

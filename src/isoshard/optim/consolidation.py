@@ -14,7 +14,7 @@ from isoshard.optim.holding import Holding, this_rank
 from isoshard.optim.pieces import Piece
 from isoshard.optim.plan import Plan
 from isoshard.optim.team import Team
-from isoshard.runtime import internals, placement, trees
+from isoshard.runtime import internals, marks, trees
 from isoshard.sharding.whole import whole
 
 # Parameters are consolidated about this many bytes at a time, to bound the copies in transit.
@@ -117,13 +117,13 @@ def from_stock(piece: Piece, state: Mapping[str, Any]) -> State:
         sliced = holding.split is not None and values.shape == piece.param.shape
         if not (isinstance(values, DTensor) or sliced):
             return InMemory(values, holding, is_local=False)
-        if placement.local(values).shape != piece.local.shape:
+        if marks.local(values).shape != piece.local.shape:
             raise ValueError(
                 f"The state of {holding.label} was sharded in another way than the parameter is. "
                 "Load a consolidated state_dict, or use isoshard.save and isoshard.load."
             )
         if piece.owner is None:
-            return InMemory(placement.local(values), holding, is_local=True)
+            return InMemory(marks.local(values), holding, is_local=True)
         joined = whole(piece.param, values)
         return InMemory(joined if piece.optimizer else joined.to("meta"), holding, is_local=False)
 

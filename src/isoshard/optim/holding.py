@@ -6,8 +6,8 @@ from types import EllipsisType
 import torch.distributed as dist
 from torch import Tensor
 
-from isoshard.runtime import placement
-from isoshard.sharding import layout
+from isoshard.layout import cuts
+from isoshard.runtime import marks
 from isoshard.sharding.parameter import Retired
 from isoshard.sharding.slot import Slot, slot_of
 
@@ -25,8 +25,8 @@ class Holding:
     def __init__(self, param: Tensor, replicas: tuple[int, ...]) -> None:
         self.param = param
         self.slot = slot = slot_of(param)
-        self.split = placement.split_of(param)
-        self.shape = tuple(placement.global_shape(param))
+        self.split = marks.split_of(param)
+        self.shape = tuple(marks.global_shape(param))
         self.ranks, self._shards, self._slices = replicas, 1, 1
         if slot is not None and (engine := slot.engine()) is not None:
             self.ranks = engine.topology.all_ranks
@@ -62,7 +62,7 @@ class Holding:
         rows = self.shape[0]
         if self.split is not None and self.split.dim == 0:
             rows = sum(stop - start for start, stop in self._spans[index])
-        top, bottom = layout.Cut((rows,), (1,), self._shards).span(shard % self._shards)
+        top, bottom = cuts.Cut((rows,), (1,), self._shards).span(shard % self._shards)
         if top == bottom:
             return []
         if self.split is None:
@@ -86,7 +86,7 @@ class Holding:
         mine = whole if self.split is None else self.split.cut(whole)
         return mine if self.slot is None else self.slot.own_rows(mine)
 
-    def _spans_by_slice(self, split: placement.Split) -> list[tuple[placement.Span, ...]]:
+    def _spans_by_slice(self, split: marks.Split) -> list[tuple[marks.Span, ...]]:
         first = self.ranks.index(this_rank()) // self._slices * self._slices
         peers = self.ranks[first : first + self._slices]
         if set(peers) != set(split.ranks):

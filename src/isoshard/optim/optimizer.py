@@ -18,7 +18,7 @@ from isoshard.optim import consolidation, entries, kinds
 from isoshard.optim.holding import at_rest, complete_gradients, this_rank
 from isoshard.optim.kinds import options_of
 from isoshard.optim.plan import Group, Plan
-from isoshard.runtime import internals, placement
+from isoshard.runtime import internals, marks
 from isoshard.runtime.device import current_device
 from isoshard.sharding.parameter import before_write
 from isoshard.sharding.slot import slot_of
@@ -242,7 +242,7 @@ class ShardedOptimizer(Optimizer, Joinable):
     def _present_traits(self) -> object:
         return (
             [(len(group["params"]), bool(group.get("fused"))) for group in self.param_groups],
-            [(type(p), p.dtype, p.device, placement.split_of(p)) for p in self._plain],
+            [(type(p), p.dtype, p.device, marks.split_of(p)) for p in self._plain],
         )
 
     def _follow(self) -> None:

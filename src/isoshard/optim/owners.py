@@ -10,7 +10,7 @@ from torch import Tensor
 from isoshard.optim.holding import this_rank
 from isoshard.optim.pieces import Owned
 from isoshard.optim.team import Mail, Team
-from isoshard.runtime import internals, placement
+from isoshard.runtime import internals, marks
 
 
 class Status(IntEnum):
@@ -114,4 +114,4 @@ def _local_gradient(piece: Owned) -> Tensor:
         gradient = piece.param.grad
     if gradient is None:
         return torch.zeros_like(piece.local, requires_grad=False)
-    return placement.local(gradient).detach().to_dense()
+    return marks.local(gradient).detach().to_dense()

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from isoshard.layout import cuts
 from isoshard.optim import entries
 from isoshard.optim.entries import Held, Stored
 from isoshard.optim.holding import Holding, this_rank
-from isoshard.sharding import layout
 
 # No vector register is wider, and fused kernels divide a tensor between threads by this many.
 _VECTOR_BYTES = 64
@@ -169,12 +169,12 @@ def in_place(holding: Holding, group: int, index: int, options: Mapping[str, Any
     count, lanes = holding.local.numel(), _lanes(holding)
     if not (options.get("fused") and _minds_rounding(holding) and count):
         return Piece(holding, group, index)
-    start, length = 0, layout.round_up(count, lanes)
+    start, length = 0, cuts.round_up(count, lanes)
     if (slot := holding.slot) is not None and _keeps_order(holding):
         first = slot.cut.span(slot.route.shards.index)[0] * slot.cut.width
         if count % lanes or first + count > slot.cut.numel - slot.cut.numel % lanes:
             start = first % lanes
-            length = min(layout.round_up(first + count, lanes), slot.cut.numel) - (first - start)
+            length = min(cuts.round_up(first + count, lanes), slot.cut.numel) - (first - start)
     if length == count:
         return Piece(holding, group, index)
     return Window(holding, group, index, start, length)

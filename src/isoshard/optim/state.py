@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from isoshard.optim import entries
 from isoshard.optim.entries import Held, Stored
 from isoshard.optim.optimizer import ShardedOptimizer
-from isoshard.runtime import internals, placement
+from isoshard.runtime import internals, marks
 
 __all__ = ["Held", "Stored", "held_state", "restore_state"]
 
@@ -52,22 +52,22 @@ def _held(param: Tensor, key: str, value: object) -> object:
     if isinstance(value, Tensor) and entries.follows_param(key, value.shape, param.shape):
         alike = getattr(value, "placements", None) == getattr(param, "placements", None)
         if alike:
-            shape = tuple(placement.global_shape(param))
-            return Held(placement.local(value).detach(), shape, cut_like_param=True)
+            shape = tuple(marks.global_shape(param))
+            return Held(marks.local(value).detach(), shape, cut_like_param=True)
     if isinstance(value, DTensor):
         if not all(each.is_replicate() for each in value.placements):
             raise ValueError(
                 f"The optimizer's `{key}` is not cut as its parameter is, so it has no form that "
                 "another layout could load. Run this optimizer through isoshard.ShardedOptimizer."
             )
-        value = placement.local(value)
+        value = marks.local(value)
     return entries.held_whole(value)
 
 
 def _read(
     optimizer: Optimizer, group: Mapping[str, Any], param: Tensor, key: str, entry: object
 ) -> Any:
-    like, shape = placement.local(param), placement.global_shape(param)
+    like, shape = marks.local(param), marks.global_shape(param)
     if not (isinstance(entry, Stored) and entries.follows_param(key, entry.shape, shape)):
         return entries.read_whole(optimizer, group, key, entry, like)
     dtype = entries.dtype_for(optimizer, entry, like)

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from isoshard.layout import cuts
 from isoshard.runtime import internals
 from isoshard.runtime.device import current_device
 from isoshard.runtime.errors import MismatchError, PeerError
-from isoshard.sharding import layout
 from isoshard.sharding.session import Session
 
 T = TypeVar("T")
@@ -54,11 +54,13 @@ class Team:
         self.ranks = ranks
         self.session = Session.of(ranks)
         self.ledger = Ledger(ranks)
-        self._channel = self.session.channel
+        self._channel = self.session.group
         self._device = current_device()
-        self._group = self._channel.job.group(ranks, "optimizer")
+        self._process_group = self._channel.job.process_group(ranks, "optimizer")
         # NCCL wants all of a group's ranks in its first call, and an exchange may leave some out.
-        self._channel.watch(dist.all_reduce, torch.zeros(1, device=self._device), group=self._group)
+        self._channel.watch(
+            dist.all_reduce, torch.zeros(1, device=self._device), group=self._process_group
+        )
 
     def highest(self, values: Iterable[int]) -> list[int]:
         return self._channel.maximum(np.array(list(values), np.int32)).tolist()
@@ -79,7 +81,7 @@ class Team:
         """On `rank`, everyone's value. Elsewhere nothing."""
         values: list[Any] = [None] * len(self.ranks)
         mine = self.ranks[self._channel.index] == rank
-        group = self._channel.job.group(self.ranks, "channel", dist.Backend.GLOO)
+        group = self._channel.job.process_group(self.ranks, "channel", dist.Backend.GLOO)
         self._channel.watch(dist.gather_object, value, values if mine else None, rank, group)
         return dict(zip(self.ranks, values, strict=True)) if mine else {}
 
@@ -129,7 +131,7 @@ class Team:
         return torch.cat([tensor.flatten().to(self._device) for tensor in batch])
 
     def _operation(self, way: Callable[..., Any], data: Tensor, peer: int, tag: int) -> dist.P2POp:
-        return dist.P2POp(way, internals.as_bytes(data), peer, self._group, tag)
+        return dist.P2POp(way, internals.as_bytes(data), peer, self._process_group, tag)
 
 
 def _batches(tensors: list[Tensor]) -> list[list[Tensor]]:
@@ -137,7 +139,7 @@ def _batches(tensors: list[Tensor]) -> list[list[Tensor]]:
     small: dict[torch.dtype, list[Tensor]] = {}
     large = []
     for tensor in tensors:
-        if tensor.nbytes >= layout.ALONE_BYTES:
+        if tensor.nbytes >= cuts.ALONE_BYTES:
             large.append([tensor])
         else:
             small.setdefault(tensor.dtype, []).append(tensor)

@@ -18,8 +18,8 @@ from isoshard.parallel import anatomy, moves, plans, root, sequence
 from isoshard.parallel.peers import Peers
 from isoshard.parallel.plans import Entry, Plan
 from isoshard.parallel.regions import LAYER, TOKENS, Border, Region, hidden_states, replace
-from isoshard.parallel.wrapping import Call, wrap
-from isoshard.runtime import placement
+from isoshard.runtime import marks
+from isoshard.runtime.wrapping import Call, wrap
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -43,7 +43,7 @@ def context_parallel(
     root.compare(model, peers, plan)
     if peers.size > 1:
         _convert(model, _planned(model, plan), peers)
-    placement.remember_mesh(model, mesh)
+    marks.remember_mesh(model, mesh)
     return model
 
 

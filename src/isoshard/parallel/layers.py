@@ -10,7 +10,7 @@ from isoshard.parallel import moves
 from isoshard.parallel.anatomy import is_transposed
 from isoshard.parallel.peers import Peers
 from isoshard.parallel.regions import Region
-from isoshard.parallel.wrapping import Call
+from isoshard.runtime.wrapping import Call
 
 
 @dataclass(eq=False)

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from isoshard.parallel import marks, moves, quantized
-from isoshard.parallel.peers import Group, Peers, Started, divide, finish
+from isoshard.parallel import moves, quantized, slices
+from isoshard.parallel.peers import GroupArgument, Peers, Started, divide, finish
 from isoshard.parallel.products import Operand, as_matrix, product
 from isoshard.quant import Quantizer
-from isoshard.runtime import placement
+from isoshard.runtime import marks
 from isoshard.transport import Handle
 
 
@@ -39,7 +39,7 @@ class BasicLinear(nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         tensor_parallel_mode: Literal["column", "row"] | None = None,
-        tensor_parallel_group: Group = None,
+        tensor_parallel_group: GroupArgument = None,
         sequence_parallel: bool = False,
         input_quantizer: Quantizer | None = None,
         weight_quantizer: Quantizer | None = None,
@@ -72,7 +72,7 @@ class BasicLinear(nn.Module):
             "bias", self._parameter([out_features], device, dtype) if bias else None
         )
         if self._recipe.peers:
-            marks.keep_marks(self)
+            slices.keep_marks(self)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -84,7 +84,7 @@ class BasicLinear(nn.Module):
         with torch.no_grad():
             for param, whole in zip(self.parameters(), dense.parameters(), strict=True):
                 # `materialize` lends whole parameters.
-                split = placement.split_of(param) if param.shape != whole.shape else None
+                split = marks.split_of(param) if param.shape != whole.shape else None
                 param.copy_(split.cut(whole) if split else whole)
 
     @torch.compiler.disable
@@ -114,7 +114,7 @@ class BasicLinear(nn.Module):
         lengths = divide(shape[dim], peers.size)
         shape[dim] = lengths[peers.index]
         param = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-        placement.set_split(param, peers.split(dim, [lengths]))
+        marks.set_split(param, peers.split(dim, [lengths]))
         return param
 
 

@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from isoshard.parallel import moves
-from isoshard.parallel.peers import Group, Peers
+from isoshard.parallel.peers import GroupArgument, Peers
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -16,7 +16,7 @@ Reduction = Literal["mean", "sum", "none"]
 def cross_entropy(
     logits: Tensor,
     target: Tensor,
-    group: Group = None,
+    group: GroupArgument = None,
     *,
     ignore_index: int = -100,
     label_smoothing: float = 0.0,

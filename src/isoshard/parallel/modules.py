@@ -3,12 +3,12 @@
 from torch import Tensor, nn
 
 from isoshard.parallel import moves
-from isoshard.parallel.marks import checked_dim
-from isoshard.parallel.peers import Group, Peers, divide
+from isoshard.parallel.peers import GroupArgument, Peers, divide
+from isoshard.parallel.slices import checked_dim
 
 
 class _Collective(nn.Module):
-    def __init__(self, process_group: Group = None) -> None:
+    def __init__(self, process_group: GroupArgument = None) -> None:
         super().__init__()
         self._peers = Peers.of(process_group)
 
@@ -17,7 +17,7 @@ class _Collective(nn.Module):
 
 
 class _AlongDim(_Collective):
-    def __init__(self, process_group: Group = None, *, dim: int = 0) -> None:
+    def __init__(self, process_group: GroupArgument = None, *, dim: int = 0) -> None:
         super().__init__(process_group)
         self.dim = dim
 

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from isoshard.runtime.device import current_job
-from isoshard.runtime.placement import Span, Split
-from isoshard.transport import Channel, Handle, Landing, Pool, Transport, open_transport
+from isoshard.runtime.marks import Span, Split
+from isoshard.transport import Group, Handle, Landing, Pool, Transport, open_transport
 
-Group = dist.ProcessGroup | None
+GroupArgument = dist.ProcessGroup | None
 # A result that holds its values once the handle has been waited for.
 Started = tuple[Tensor, Handle]
 
@@ -41,7 +41,7 @@ class Peers:
     via: str = "auto"
 
     @staticmethod
-    def of(group: Group) -> "Peers":
+    def of(group: GroupArgument) -> "Peers":
         group = current_job().world if group is None else group
         if not isinstance(group, dist.ProcessGroup):
             raise TypeError(
@@ -59,8 +59,8 @@ class Peers:
         return len(self.ranks)
 
     @property
-    def channel(self) -> Channel:
-        return Channel.of(self.ranks)
+    def channel(self) -> Group:
+        return Group.of(self.ranks)
 
     def transport(self, device: torch.device) -> Transport:
         opened: dict[str, Transport] = current_job().once(self, dict)

@@ -20,8 +20,8 @@ from torch.distributed.tensor import DTensor
 from isoshard.parallel import moves
 from isoshard.parallel.peers import Peers, finish
 from isoshard.parallel.randomness import Detour
-from isoshard.parallel.wrapping import Call, wrap
-from isoshard.runtime import internals, placement, trees
+from isoshard.runtime import internals, marks, trees
+from isoshard.runtime.wrapping import Call, wrap
 
 TOKENS = -2  # activations are (..., tokens, features)
 LAYER = "_isoshard_layer"  # in the attributes of a layer that tensor parallelism has cut
@@ -99,9 +99,9 @@ class Border:
         stand_ins = _Summed.apply(self, *params) if params else ()
         for param, stand_in in zip(params, stand_ins, strict=True):
             vars(stand_in)[_SETTLED] = (*vars(param).get(_SETTLED, ()), self)
-            vars(stand_in)[placement.SLOT] = vars(param).get(placement.SLOT)
-            if split := placement.split_of(param):
-                placement.set_split(stand_in, split)
+            vars(stand_in)[marks.SLOT] = vars(param).get(marks.SLOT)
+            if split := marks.split_of(param):
+                marks.set_split(stand_in, split)
         return stand_ins
 
     @torch.compiler.disable
@@ -117,7 +117,7 @@ class Border:
                 if param is None or isinstance(param, DTensor):
                     continue
                 facts = vars(param)
-                exempt = facts.get(placement.SLOT) if self.mean else placement.split_of(param)
+                exempt = facts.get(marks.SLOT) if self.mean else marks.split_of(param)
                 exempt = exempt or self in facts.get(_SETTLED, ())
                 if (frozen or param.requires_grad) and not exempt:
                     sites[param].append((table, key))

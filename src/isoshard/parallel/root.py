@@ -12,11 +12,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from isoshard.parallel import randomness
 from isoshard.parallel.peers import Peers
-from isoshard.parallel.wrapping import Call, handlers, wrap
-from isoshard.runtime import internals, placement, trees
+from isoshard.runtime import internals, marks, trees
 from isoshard.runtime.device import current_job, init
 from isoshard.runtime.errors import MismatchError
 from isoshard.runtime.mesh import mesh as new_mesh
+from isoshard.runtime.wrapping import Call, handlers, wrap
 
 _SAMPLE = 1024
 
@@ -26,7 +26,7 @@ def peers_on(model: nn.Module, mesh: DeviceMesh | None, axis: str) -> tuple[Devi
     call = f"{axis}_parallel"
     if not isinstance(model, nn.Module):
         raise TypeError(f"{call} takes an nn.Module; got a {type(model).__name__}.")
-    if any(placement.CLAIM in vars(module) for module in model.modules()):
+    if any(marks.CLAIM in vars(module) for module in model.modules()):
         raise ValueError(f"This model is already sharded. Call {call} first, and shard after it.")
     done = {h.axis for m in model.modules() for h in handlers(m) if isinstance(h, _Root)}
     if done & {axis, "context"}:
@@ -34,7 +34,7 @@ def peers_on(model: nn.Module, mesh: DeviceMesh | None, axis: str) -> tuple[Devi
             f"This model is already {'- and '.join(sorted(done))}-parallel. Call tensor_parallel, "
             "context_parallel and shard in that order, each at most once."
         )
-    if mesh is None and (mesh := placement.remembered_mesh(model)) is None:
+    if mesh is None and (mesh := marks.remembered_mesh(model)) is None:
         mesh = current_job().once(("mesh", axis), lambda: new_mesh(shard=1, **{axis: -1}))
     if not isinstance(mesh, DeviceMesh) or axis not in (mesh.mesh_dim_names or ()):
         raise ValueError(f"{call} needs a mesh from isoshard.mesh({axis}=...); got {mesh!r}.")
@@ -67,7 +67,7 @@ def broadcast(model: nn.Module, peers: Peers) -> None:
     device = init()
     transport = peers.transport(device)
     for tensor in (*model.parameters(), *model.buffers()):
-        split = placement.split_of(tensor)
+        split = marks.split_of(tensor)
         if tensor.is_meta or not tensor.numel() or (split and split.ranks == peers.ranks):
             continue
         values = tensor.detach().to(device).contiguous()
@@ -77,7 +77,7 @@ def broadcast(model: nn.Module, peers: Peers) -> None:
 
 def guard(model: nn.Module, peers: Peers, axis: str) -> None:
     """From now on, check at each call that the ranks compute one thing."""
-    whole = [(p.numel(), n) for n, p in model.named_parameters() if not placement.split_of(p)]
+    whole = [(p.numel(), n) for n, p in model.named_parameters() if not marks.split_of(p)]
     trained = [each for each in whole if model.get_parameter(each[1]).requires_grad]
     wrap(model, _Root(peers, axis, min(trained)[1] if trained and axis == "tensor" else None))
 
@@ -130,7 +130,7 @@ class _Root:
     def _replica(self, module: nn.Module) -> list[Tensor]:
         try:
             *path, key = (self._witness or "").split(".")
-            return [placement.local(getattr(module.get_submodule(".".join(path)), key))]
+            return [marks.local(getattr(module.get_submodule(".".join(path)), key))]
         except AttributeError:  # there is none, or the model has been edited since
             return []
 

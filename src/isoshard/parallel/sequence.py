@@ -9,7 +9,7 @@ from isoshard.parallel import moves, randomness
 from isoshard.parallel.peers import divide
 from isoshard.parallel.regions import TOKENS, Border, hidden_states, recomputing, replace
 from isoshard.parallel.root import refuse_outputs
-from isoshard.parallel.wrapping import Call, handlers, wrap
+from isoshard.runtime.wrapping import Call, handlers, wrap
 
 Stacks = list[tuple[nn.Module, list[nn.Module]]]
 

@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from isoshard.parallel import anatomy, marks, plans, root, sequence
+from isoshard.parallel import anatomy, plans, root, sequence, slices
 from isoshard.parallel.layers import Layer
 from isoshard.parallel.loss import CausalLoss
 from isoshard.parallel.peers import Peers, divide
 from isoshard.parallel.plans import Entry, Plan
 from isoshard.parallel.regions import LAYER, Border, Region
-from isoshard.parallel.wrapping import wrap
-from isoshard.runtime import placement
+from isoshard.runtime import marks
+from isoshard.runtime.wrapping import wrap
 
 Model = TypeVar("Model", bound=nn.Module)
 Shares = list[list[int]]  # for each section of a layer, each rank's length
@@ -54,7 +54,7 @@ def tensor_parallel(
         )
     if peers.size > 1:
         _convert(model, _with_ties(model, entries), peers, sequence_parallel)
-    placement.remember_mesh(model, mesh)
+    marks.remember_mesh(model, mesh)
     return model
 
 
@@ -82,10 +82,10 @@ def _convert(model: nn.Module, entries: dict[str, Entry], peers: Peers, split_to
     for param, split in cuts.items():
         param.grad = None
         param.data = split.cut(param.detach())
-        placement.set_split(param, split)
+        marks.set_split(param, split)
     for module in names:
         if any(param in cuts for param in module.parameters(recurse=False)):
-            marks.keep_marks(module)
+            slices.keep_marks(module)
     for name, entry in entries.items():
         if isinstance(entry.target, nn.Module):
             layer = Layer(name, entry.style, peers, shares[name], inside.get(entry.target))
@@ -176,8 +176,8 @@ def _head_widths(entries: dict[str, Entry]) -> list[int]:
 
 def _cuts(
     model: nn.Module, entries: dict[str, Entry], shares: dict[str, Shares], peers: Peers
-) -> dict[Tensor, placement.Split]:
-    wanted: dict[str, placement.Split] = {}
+) -> dict[Tensor, marks.Split]:
+    wanted: dict[str, marks.Split] = {}
     for name, entry in entries.items():
         if isinstance(entry.target, nn.Parameter):
             wanted[name] = peers.split(0, shares[name])
@@ -205,7 +205,7 @@ def _check_borders(
 ) -> None:
     """Code that does its own reductions expects complete gradients, which a border changes."""
     for module in bordered:
-        found = [n for n, p in module.named_parameters(names[module]) if placement.split_of(p)]
+        found = [n for n, p in module.named_parameters(names[module]) if marks.split_of(p)]
         found += [
             n for n, e in plans.within(module, entries).items() if e.style == "colwise_split_output"
         ]

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable
 from datetime import timedelta
 from pathlib import Path
 
+from isoshard.launch import rendezvous
+from isoshard.launch.launcher import Launcher
+from isoshard.launch.spawn import MAX_RANKS, check_count, check_seconds
 from isoshard.parity.judge import Judge
 from isoshard.parity.report import Report
 from isoshard.parity.runs import Runner, Train
-from isoshard.runtime import rendezvous
-from isoshard.runtime.launcher import Launcher
-from isoshard.runtime.spawn import MAX_RANKS, check_count, check_seconds
 
 MAX_STEPS = 1000
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 
 from isoshard.parity import noise
-from isoshard.runtime import placement, trees
+from isoshard.runtime import marks, trees
 
 _MODULUS = 2**64
 
@@ -69,7 +69,7 @@ class Inputs:
             return
         # Only the first tensor: masks and positions depend on how the batch is cut.
         first = next((each for each in trees.tensors(inputs) if _is_data(each)), None)
-        values, digest = (0, 0) if first is None else _digest(placement.local(first))
+        values, digest = (0, 0) if first is None else _digest(marks.local(first))
         drawn = hashlib.sha256(self._state + str(digest).encode()).hexdigest()[:16]
         self._passes += Passes(1, values, digest, [drawn] * (_generator_state() != self._state))
 

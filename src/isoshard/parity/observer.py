@@ -21,7 +21,7 @@ from isoshard.parity.names import Names
 from isoshard.parity.noise import Shaker
 from isoshard.parity.pieces import Place
 from isoshard.parity.record import Key, Record, Writer
-from isoshard.runtime import placement
+from isoshard.runtime import marks
 
 _SETTINGS = ("lr", "weight_decay", "momentum", "betas", "eps")
 
@@ -150,7 +150,7 @@ class Observer:
         """Replace the values of `tensor` by the leader's."""
         if (leader := self._leader) is None or key.step > leader.completed:
             return
-        place, own = Place.of(tensor, param), placement.local(tensor).detach()
+        place, own = Place.of(tensor, param), marks.local(tensor).detach()
         if not (leader.has_values(key) and leader.fits(key, place.shape)):
             return
         whole = leader.whole(key)
@@ -197,7 +197,7 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
 
 def _is_readable(param: Tensor) -> bool:
     """Whether a frozen parameter has ordinary values, as a quantized one does not."""
-    values = placement.local(param)
+    values = marks.local(param)
     if nn.parameter.is_lazy(param) or values.is_meta or values.itemsize == 1:
         return False
     return type(values.detach()) is Tensor

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, distribute_tensor
 
-from isoshard.runtime import placement
+from isoshard.runtime import marks
 
 Spans = tuple[tuple[int, int], ...]
 Slices = tuple[slice, ...]
@@ -34,11 +34,11 @@ class Place:
         place = cls(tuple(tensor.shape), tuple(((0, size),) for size in tensor.shape))
         if isinstance(tensor, DTensor):
             place = _on_mesh(place.shape, tensor.device_mesh, tuple(tensor.placements))
-        if (split := placement.split_of(param)) is None:
+        if (split := marks.split_of(param)) is None:
             return place
         spans, dim = list(place.spans), split.dim
         spans[dim] = _spans(_indices(split.mine)[_indices(spans[dim])])
-        return cls(tuple(placement.global_shape(param)), tuple(spans), place.term, place.weight)
+        return cls(tuple(marks.global_shape(param)), tuple(spans), place.term, place.weight)
 
     @property
     def local_shape(self) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from isoshard.parity import pieces
 from isoshard.parity.inputs import Passes
 from isoshard.parity.pieces import Place, Whole
 from isoshard.parity.report import Kind
-from isoshard.runtime import internals, placement
+from isoshard.runtime import internals, marks
 
 
 class Key(NamedTuple):
@@ -52,7 +52,7 @@ class Writer:
         dtype = param.dtype if tensor is None else tensor.dtype
         if tensor is not None:
             offset = self._values.tell()
-            values = placement.local(tensor).detach().to_dense().cpu()
+            values = marks.local(tensor).detach().to_dense().cpu()
             self._values.write(_bytes_of(values.resolve_conj().contiguous()))
         self._add("tensor", key=key, place=vars(place), dtype=str(dtype), offset=offset)
 

@@ -12,13 +12,13 @@ from pathlib import Path
 
 import torch
 
+from isoshard.launch import rendezvous
+from isoshard.launch.failure import RankError
+from isoshard.launch.forkserver import flush_output
+from isoshard.launch.spawn import spawn
 from isoshard.parity.noise import Shaker
 from isoshard.parity.observer import Observer, RecordingError
 from isoshard.parity.record import Record, Writer
-from isoshard.runtime import rendezvous
-from isoshard.runtime.failure import RankError
-from isoshard.runtime.forkserver import flush_output
-from isoshard.runtime.spawn import spawn
 
 Train = Callable[[], object]
 

@@ -1,1 +1,1 @@
-"""Devices, meshes, local ranks and errors. Importing this package does not import torch."""
+"""Devices, meshes, the job and errors. Importing this package does not import torch."""

@@ -27,7 +27,9 @@ class Job:
             self._made[key] = make()
         return self._made[key]
 
-    def group(self, ranks: Sequence[int], purpose: str, backend: str = "") -> dist.ProcessGroup:
+    def process_group(
+        self, ranks: Sequence[int], purpose: str, backend: str = ""
+    ) -> dist.ProcessGroup:
         """A group of our own, so that our traffic never pairs up with the user's collectives.
 
         All of `ranks` call this together; other ranks need not.

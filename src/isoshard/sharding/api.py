@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from isoshard.runtime import internals, placement
+from isoshard.runtime import internals, marks
 from isoshard.runtime.device import current_job
 from isoshard.runtime.errors import MismatchError
-from isoshard.runtime.placement import CLAIM
+from isoshard.runtime.marks import CLAIM
 from isoshard.sharding import units as unit_rules
 from isoshard.sharding import whole, wrappers
 from isoshard.sharding.advice import OptimizerAdvice
@@ -21,7 +21,7 @@ from isoshard.sharding.settings import DEFAULT_BUCKET_BYTES, Settings
 from isoshard.sharding.slot import Slot, slot_of
 from isoshard.sharding.topology import Topology
 from isoshard.sharding.units import Precisions, Units
-from isoshard.transport import Channel, Name
+from isoshard.transport import Group, Name
 
 Model = TypeVar("Model", bound=nn.Module)
 Ignored = Iterable[Tensor | nn.Module]
@@ -91,8 +91,8 @@ def plan(
                 raise ValueError(f"`{name}` belongs to a lazy module. Run one forward pass first.")
     precisions = {k: v for root in roots for k, v in unit_rules.precisions(root, precision).items()}
     ignored = _ignored_parameters(roots, ignore)
-    topology = Topology.of(mesh if mesh is not None else placement.remembered_mesh(roots[0]))
-    Channel.of(topology.all_ranks)  # first, so that any culprit in the mesh can be named
+    topology = Topology.of(mesh if mesh is not None else marks.remembered_mesh(roots[0]))
+    Group.of(topology.all_ranks)  # first, so that any culprit in the mesh can be named
     engine = Engine(roots, units, precisions, ignored, topology, settings)
     engine.session.meet("shard")
     _compare(engine, ignore)
@@ -124,7 +124,7 @@ def start(engine: Engine, ignore: Ignored) -> None:
     for root in roots:
         for inner in engines_of(root):
             inner.is_outermost = False
-        placement.remember_mesh(root, engine.topology.mesh)
+        marks.remember_mesh(root, engine.topology.mesh)
     if len(roots) == 1:
         for name, param in roots[0].named_parameters():
             if slot := slot_of(param):
@@ -177,22 +177,22 @@ def _compare(engine: Engine, ignore: Ignored) -> None:
         f"the unit `{u.name}` of {len(u.slots)} parameters, {u.precision}" for u in engine.units
     ]
     facts.append(f"the mesh {engine.topology.sizes}")
-    channel = engine.session.channel
-    if channel.all_equal(facts):
+    group = engine.session.group
+    if group.all_equal(facts):
         return
-    first, *others = channel.gather(facts)
-    for rank, theirs in zip(channel.ranks[1:], others, strict=True):
+    first, *others = group.gather(facts)
+    for rank, theirs in zip(group.ranks[1:], others, strict=True):
         for expected, found in itertools.zip_longest(first, theirs):
             if expected != found:
                 raise MismatchError(
-                    f"Ranks differ in what they shard: where rank {channel.ranks[0]} has "
+                    f"Ranks differ in what they shard: where rank {group.ranks[0]} has "
                     f"{expected}, rank {rank} has {found}. Build the same model, and pass the "
                     "same arguments, on all ranks; or `ignore` the parameters that differ."
                 )
 
 
 def _check_parameter(slot: Slot, original: Tensor, topology: Topology) -> None:
-    split, ordinary = placement.split_of(original), type(original) is nn.Parameter
+    split, ordinary = marks.split_of(original), type(original) is nn.Parameter
     if isinstance(original, DTensor):
         problem = "is already a DTensor. Use isoshard.tensor_parallel, or pass it to `ignore`"
     elif not (ordinary or internals.faking()) or original.layout is not torch.strided:
@@ -215,5 +215,5 @@ def _warn_if_inexact(engine: Engine) -> None:
     warn = engine.session.crew.warn_inexact
     if any(unit.precision.reduce_format for unit in engine.units):
         warn("format", "reduce_format compresses each rank's gradients its own way.")
-    if not engine.session.channel.all_equal((torch.__version__, torch.get_num_threads())):
+    if not engine.session.group.all_equal((torch.__version__, torch.get_num_threads())):
         warn("ranks", "ranks differ in their torch build or thread count.")

@@ -108,7 +108,7 @@ def collect(model: nn.Module, values: Iterable[T]) -> list[T]:
     if not (engines := _engines(model)):
         return mine
     engines[0].session.meet("collect")
-    shares = engines[0].session.channel.gather(mine)[:: engines[0].topology.context]
+    shares = engines[0].session.group.gather(mine)[:: engines[0].topology.context]
     absent: Any = object()
     rounds = itertools.zip_longest(*shares, fillvalue=absent)
     return [value for values in rounds for value in values if value is not absent]
@@ -198,13 +198,13 @@ def _seed_each(
 
 
 def _check_same(session: Session, items: Sequence[Any], seed: int | None) -> None:
-    if len(session.channel.ranks) == 1:
+    if len(session.group.ranks) == 1:
         return
     # Reading a device's memory stalls the host, so only the first batch gets that far.
     mine = [len(items), _fingerprint(items, read_devices=not session.batches_checked), seed or 0]
     session.batches_checked = True
     record = np.array(mine, np.int64)
-    highest, lowest = session.channel.maximum(np.concatenate([record, -record])).reshape(2, -1)
+    highest, lowest = session.group.maximum(np.concatenate([record, -record])).reshape(2, -1)
     problems = "numbers of micro-batches", "batches", "seeds"
     for problem, differs in zip(problems, highest != -lowest, strict=True):
         if differs:

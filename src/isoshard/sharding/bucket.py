@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from isoshard.layout import cuts
 from isoshard.quant import wire
 from isoshard.runtime import internals
-from isoshard.sharding import layout
 from isoshard.sharding.gradients import Gradients
 from isoshard.sharding.segment import encoded
 from isoshard.sharding.settings import STAGES, Controls, Settings
@@ -65,7 +65,7 @@ class Bucket:
         self.ordered: Arrival | None = None  # one that `unshard` took out of that queue
         self._segments = [
             _WeightSegment([slots[index] for index in indices], context)
-            for indices in layout.segments(
+            for indices in cuts.segments(
                 [slot.cut.part * slot.compute_dtype.itemsize for slot in slots],
                 [_format(slot) is not None for slot in slots],
             )
@@ -176,8 +176,8 @@ class _WeightSegment:
         self._bound: Loan | None = None
         pool, device, cut = context.pool, context.device, slots[0].cut
         size, row = cut.parts, sum(self._parts)
-        starts, length = layout.offsets(
-            [part * size for part in self._parts], layout.ALIGNMENT // dtype.itemsize
+        starts, length = cuts.offsets(
+            [part * size for part in self._parts], cuts.ALIGNMENT // dtype.itemsize
         )
         # The weights' views come first, and then those into which they are unpacked.
         views = [(s.shape, s.cut.strides, start) for s, start in zip(slots, starts, strict=True)]
@@ -231,5 +231,5 @@ def _format(slot: Slot) -> str | None:
     return slot.precision.gather_format if slot.compressible else None
 
 
-def _matrix(rows: int, width: int, start: int = 0) -> tuple[layout.Shape, layout.Shape, int]:
+def _matrix(rows: int, width: int, start: int = 0) -> tuple[cuts.Shape, cuts.Shape, int]:
     return (rows, width), (width, 1), start

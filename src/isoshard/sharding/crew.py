@@ -20,7 +20,7 @@ from isoshard.sharding.bucket import Bucket
 from isoshard.sharding.gradients import Reduction
 from isoshard.sharding.schedule import Direction, Turn
 from isoshard.sharding.slot import Slot
-from isoshard.transport import Channel
+from isoshard.transport import Group
 
 
 @dataclass
@@ -40,14 +40,14 @@ class Round:
 
 
 class Crew:
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, group: Group) -> None:
         self.round = Round()
         self.flushing = False  # send even what `no_sync` holds back
         self.forward_made_gradients = False
         self.changed = False
         self.reached: list[Slot] = []  # slots whose `.grad` changed, for the user's hooks
         self.alive: list[Bucket] = []  # kept from the collector while peers may ask for them
-        self._channel = channel
+        self._group = group
         self._buckets: weakref.WeakValueDictionary[int, Bucket] = weakref.WeakValueDictionary()
         self._numbers: list[int] = []
         self._next_number = 0
@@ -153,7 +153,7 @@ class Crew:
     def _reduce(self, bucket: Bucket) -> bool:
         context, send = bucket.context, self._ready(bucket)
         sends = send or self._owes_replicas(bucket)
-        everyone = len(self._channel.ranks)
+        everyone = len(self._group.ranks)
         if self.round.in_block or context.settings.reduce == "sum":
             divisor: float = context.context_size  # context ranks share one loss
         else:
@@ -181,8 +181,8 @@ class Crew:
             not_yet = now.in_block and bucket.context.number not in now.models
         if not (here or not_yet or number in now.sent):
             now.skipped.add(number)
-        ranks, index = len(self._channel.ranks), self._channel.index
-        answers = self._channel.start_maximum(np.array([(ranks - index) * not_yet], np.int64))
+        ranks, index = len(self._group.ranks), self._group.index
+        answers = self._group.start_maximum(np.array([(ranks - index) * not_yet], np.int64))
 
         def accepted() -> int:
             count = ranks - int(answers()[0])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
-from isoshard.runtime import internals, placement
+from isoshard.runtime import internals, marks
 from isoshard.runtime.device import init as current_device
 from isoshard.runtime.seeding import seeded
 from isoshard.sharding import rebuild, whole
@@ -199,7 +199,7 @@ class _Editor:
 
     def open(self, param: Tensor) -> Tensor:
         """The whole copy of `param`, which its modules hold until it is written back."""
-        slot, split = slot_of(param), placement.split_of(param) if self._across_tensor else None
+        slot, split = slot_of(param), marks.split_of(param) if self._across_tensor else None
         param = param if slot is None else slot.param
         if slot is None and split is None and self._writable is None:
             return param
@@ -214,10 +214,10 @@ class _Editor:
         self._place(param, copy)
         return copy
 
-    def _read(self, param: Tensor, slot: Slot | None, split: placement.Split | None) -> Tensor:
+    def _read(self, param: Tensor, slot: Slot | None, split: marks.Split | None) -> Tensor:
         if param in self._untouched:
             self._untouched.remove(param)
-            shape = placement.global_shape(param)
+            shape = marks.global_shape(param)
             return _poison(torch.empty(shape, dtype=param.dtype, device=current_device()))
         if slot is None:
             return whole.whole(param)
@@ -236,10 +236,10 @@ class _Editor:
         self._close()
 
     def _write(self, param: Tensor, copy: Tensor) -> None:
-        slot, split = slot_of(param), placement.split_of(param) if self._across_tensor else None
+        slot, split = slot_of(param), marks.split_of(param) if self._across_tensor else None
         sites = self._sites_of(param)
         values = next((table[key] for table, key in sites if table[key] is not copy), copy)
-        shape = placement.global_shape(param) if split else param.shape
+        shape = marks.global_shape(param) if split else param.shape
         if values is None or values.shape != shape or (values is not copy and slot_of(values)):
             raise RuntimeError(
                 f"`{slot.name if slot else sites[0][1]}` was removed, tied or resized in "

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from isoshard.layout import cuts
 from isoshard.runtime import internals
-from isoshard.runtime.placement import CLAIM
-from isoshard.sharding import layout, storage, units
+from isoshard.runtime.marks import CLAIM
+from isoshard.sharding import storage, units
 from isoshard.sharding.bucket import Bucket, Context
 from isoshard.sharding.parameter import ShardedParameter, retire
 from isoshard.sharding.session import Session
@@ -209,7 +210,7 @@ class Engine:
         keys = list(groups)
         sizes = [(key[1], sum(slot.nbytes for slot in groups[key])) for key in keys]
         buckets = []
-        for run in layout.merge(sizes, self.settings.bucket_bytes):
+        for run in cuts.merge(sizes, self.settings.bucket_bytes):
             first, last = keys[run[0]][0], keys[run[-1]][0]
             name = (first.name or "root") if first is last else f"{first.name} to {last.name}"
             slots = [slot for index in run for slot in groups[keys[index]]]

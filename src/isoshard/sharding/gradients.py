@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from isoshard.layout import cuts
 from isoshard.quant import wire
 from isoshard.runtime import internals
-from isoshard.sharding import layout
 from isoshard.sharding.segment import Segment, encoded, reduce_format
 from isoshard.sharding.slot import Slot
 from isoshard.transport import Consumer, Landing, Transport
@@ -63,7 +63,7 @@ class Gradients:
                 "gradients awaited an all-reduce. Finish the step first."
             )
         replicas, itemsize = self._route.replicas.size, self._wire_dtype.itemsize
-        groups = layout.segments(
+        groups = cuts.segments(
             [slot.cut.part * itemsize // replicas for slot in slots],
             [reduce_format(slot) is not None for slot in slots],
         )

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
 from isoshard.runtime import internals, trees
-from isoshard.runtime.placement import SLOT
+from isoshard.runtime.marks import SLOT
 from isoshard.sharding.slot import Slot, slot_of, written_whole
 
 if TYPE_CHECKING:

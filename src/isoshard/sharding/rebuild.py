@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from isoshard.runtime import internals, placement
+from isoshard.runtime import internals, marks
 from isoshard.runtime.device import init
-from isoshard.runtime.placement import CLAIM, SLOT
+from isoshard.runtime.marks import CLAIM, SLOT
 from isoshard.sharding.engine import Engine, engines_of
 from isoshard.sharding.slot import Slot, slot_of
 
@@ -45,7 +45,7 @@ def rebuild(changed: Mapping[Slot, Tensor | None], call: str) -> None:
         engine.build(lambda slot: slot.local if changed.get(slot) is None else changed[slot])
         for slot, gradient in gradients.items():
             if gradient is not None:
-                local = torch.empty_like(slot.local).copy_(placement.local(gradient))
+                local = torch.empty_like(slot.local).copy_(marks.local(gradient))
                 slot.param.grad = internals.wrap_local(local, internals.dtensor_spec(slot.plain))
 
 
@@ -129,7 +129,7 @@ def load_state_dict(
             slot.dtype, slot.is_meta = value.dtype, value.is_meta
             if isinstance(value, DTensor):
                 mesh = slot.plain.device_mesh
-                rows[slot] = placement.local(value.redistribute(mesh, slot.route.placements))
+                rows[slot] = marks.local(value.redistribute(mesh, slot.route.placements))
             else:
                 rows[slot] = slot.own_rows(value)
         rebuild(rows, "load_state_dict(assign=True)")

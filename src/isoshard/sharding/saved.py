@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from isoshard.runtime import internals
-from isoshard.runtime.placement import SLOT
+from isoshard.runtime.marks import SLOT
 from isoshard.sharding.bucket import Bucket
 from isoshard.sharding.slot import Slot
 

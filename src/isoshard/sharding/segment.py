@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from isoshard.layout import cuts
 from isoshard.quant import wire
 from isoshard.runtime import internals
-from isoshard.sharding import layout
 from isoshard.sharding.slot import Slot
 from isoshard.transport.pool import Pool, Usage, is_worth_keeping, usage
 
@@ -27,11 +27,11 @@ class Segment:
         self._dtype = dtype
         self._context = context
         self._rows = route.shards.size
-        self._starts, self._used = layout.offsets([slot.cut.part for slot in slots])
-        self.length = layout.round_up(max(self._used, 1), route.replicas.size)
+        self._starts, self._used = cuts.offsets([slot.cut.part for slot in slots])
+        self.length = cuts.round_up(max(self._used, 1), route.replicas.size)
         self._shapes = [slot.cut.shape_of(route.shards.index) for slot in slots]
         self._contiguous = all(
-            slot.shape and slot.cut.numel and slot.cut.strides == layout.contiguous(slot.shape)
+            slot.shape and slot.cut.numel and slot.cut.strides == cuts.contiguous(slot.shape)
             for slot in slots
         )
         self._last: _Published | None = None

@@ -20,7 +20,7 @@ from isoshard.sharding.bucket import Arrival, Bucket
 from isoshard.sharding.crew import Crew, Round
 from isoshard.sharding.schedule import Direction, Outcome, Team, Turn
 from isoshard.sharding.slot import Slot
-from isoshard.transport import Channel, Pool
+from isoshard.transport import Group, Pool
 
 if TYPE_CHECKING:
     from isoshard.sharding.engine import Engine
@@ -29,10 +29,10 @@ if TYPE_CHECKING:
 class Session:
     """The state that all models on the same data-parallel ranks share."""
 
-    def __init__(self, channel: Channel) -> None:
-        self.channel = channel
-        self.crew = Crew(channel)
-        self.team = Team(channel, self.crew)
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.crew = Crew(group)
+        self.team = Team(group, self.crew)
         self.depth = 0  # nested calls of modules
         self.block: str | None = None  # "microbatches" or "uneven"
         self.holding = False  # some rank has gradients that `no_sync` kept back
@@ -54,7 +54,7 @@ class Session:
 
     @staticmethod
     def of(ranks: tuple[int, ...]) -> "Session":
-        return current_job().once(("session", *ranks), lambda: Session(Channel.of(ranks)))
+        return current_job().once(("session", *ranks), lambda: Session(Group.of(ranks)))
 
     def pool(self) -> Pool:
         """One pool for all models, which goes when the last of them does."""

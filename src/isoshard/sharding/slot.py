@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from isoshard.layout import cuts
 from isoshard.runtime import internals
-from isoshard.runtime.placement import SLOT
-from isoshard.sharding import layout
+from isoshard.runtime.marks import SLOT
 from isoshard.sharding.settings import Precision
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Slot:
     engine: "weakref.ref[Engine]"
     bucket: Callable[[], "Bucket | None"]
     route: "Route"
-    cut: layout.Cut
+    cut: cuts.Cut
     param: Any  # the ShardedParameter that modules hold at rest
     plain: Any  # the same as a plain DTensor, which dispatches faster
     local: Tensor  # this rank's rows

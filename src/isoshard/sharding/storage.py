@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from isoshard.layout import cuts
 from isoshard.runtime import internals
-from isoshard.sharding import layout
 from isoshard.sharding.parameter import ShardedParameter, refuse_outside_gradient
 from isoshard.sharding.slot import Slot
 
@@ -24,12 +24,12 @@ def house(slots: Sequence[Slot], source: Source, mesh: DeviceMesh, device: torch
     its rows, so a gather is free.
     """
     for slot in slots:
-        if not layout.is_dense(slot.shape, slot.strides):
-            slot.strides = layout.row_major(slot.shape, slot.strides)
-        strides = layout.row_major(slot.shape, slot.strides)
-        slot.cut = layout.Cut(slot.shape, strides, slot.route.shards.size)
+        if not cuts.is_dense(slot.shape, slot.strides):
+            slot.strides = cuts.row_major(slot.shape, slot.strides)
+        strides = cuts.row_major(slot.shape, slot.strides)
+        slot.cut = cuts.Cut(slot.shape, strides, slot.route.shards.size)
     cut_up = [slot for slot in slots if slot.cut.parts > 1]
-    starts, nbytes = layout.offsets([slot.nbytes for slot in cut_up], layout.ALIGNMENT)
+    starts, nbytes = cuts.offsets([slot.nbytes for slot in cut_up], cuts.ALIGNMENT)
     common = None
     if cut_up and not any(slot.is_meta for slot in slots):
         common = cut_up[0].route.shards.common_memory(nbytes)

@@ -5,16 +5,16 @@ from collections.abc import Iterable
 import torch.distributed as dist
 from torch import Tensor
 
-from isoshard.runtime import placement
+from isoshard.runtime import marks
 from isoshard.sharding.session import Session
 from isoshard.sharding.slot import slot_of
-from isoshard.transport import Channel
+from isoshard.transport import Group
 
 
 def together(
     call: str, params: Iterable[Tensor], *, plain_spans_world: bool = False
-) -> Channel | None:
-    """Wait until all ranks that hold these parameters are in `call`, and return their channel.
+) -> Group | None:
+    """Wait until all ranks that hold these parameters are in `call`, and return their group.
 
     If some are in another isoshard call, all raise MismatchError. Afterwards gradients are
     complete and modules hold shards. Parameters that nothing has spread belong to this rank
@@ -29,7 +29,7 @@ def together(
             if engine.session not in sessions:
                 sessions[engine.session] = None
                 ranks.update(engine.topology.all_ranks)
-        if (split := placement.split_of(param)) is not None:
+        if (split := marks.split_of(param)) is not None:
             ranks.update(split.ranks)
     if not ranks and plain_spans_world and dist.is_initialized():
         ranks.update(range(dist.get_world_size()))
@@ -40,4 +40,4 @@ def together(
         session.meet(call)
         if session.block is None:
             session.flush()
-    return widest.channel
+    return widest.group

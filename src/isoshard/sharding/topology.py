@@ -83,7 +83,7 @@ class Topology:
             if self.context == 1 and names == AXES:
                 return self.mesh[axes]
             rows = (self._replica_ranks, self._shard_ranks)[-len(axes) :]
-            groups = [current_job().group(ranks, "dtensor") for ranks in rows]
+            groups = [current_job().process_group(ranks, "dtensor") for ranks in rows]
             grid = torch.tensor(self._grid if len(axes) == 2 else self._grid[0])
             return DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=axes)
 

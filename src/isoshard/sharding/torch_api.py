@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
 from isoshard.runtime import internals
-from isoshard.runtime.placement import CLAIM
+from isoshard.runtime.marks import CLAIM
 from isoshard.sharding import api, wrappers
 from isoshard.sharding.engine import Engine, engines_of
 from isoshard.sharding.schedule import Direction

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from isoshard.runtime import placement
+from isoshard.layout import cuts
+from isoshard.runtime import marks
 from isoshard.runtime.device import init
-from isoshard.sharding import layout
 from isoshard.sharding.slot import Slot, slot_of
 from isoshard.transport import open_transport
 
@@ -15,12 +15,12 @@ def whole(param: Tensor, values: Tensor | None = None) -> Tensor:
     """A copy of `param` as one process has it, or of `values` (a gradient, say) cut like it."""
     values = (param if values is None else values).detach()
     if (slot := slot_of(param)) is not None and isinstance(values, DTensor):
-        values = gather_rows(slot, placement.local(values))
+        values = gather_rows(slot, marks.local(values))
     elif isinstance(values, DTensor):
         values = values.full_tensor().clone()
-    elif placement.split_of(param) is None:
+    elif marks.split_of(param) is None:
         return values.clone()
-    split = placement.split_of(param)
+    split = marks.split_of(param)
     return values if split is None else join(values, split)
 
 
@@ -43,14 +43,14 @@ def broadcast(slot: Slot, values: Tensor, device: torch.device) -> Tensor:
     """The first data-parallel rank's `values`. This rank's own may be overwritten."""
     strides = tuple(values.stride())
     values = values.detach().to(device)
-    if not layout.is_dense(tuple(values.shape), strides) or strides != slot.strides:
+    if not cuts.is_dense(tuple(values.shape), strides) or strides != slot.strides:
         values = values.new_empty_strided(slot.shape, slot.strides).copy_(values)
     if values.numel():
         slot.route.everyone.broadcast(values.as_strided((values.numel(),), (1,)))
     return values
 
 
-def join(mine: Tensor, split: placement.Split) -> Tensor:
+def join(mine: Tensor, split: marks.Split) -> Tensor:
     device = init()
     lengths = [sum(stop - start for start, stop in spans) for spans in split.spans]
     mine = mine.movedim(split.dim, 0)

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from isoshard.runtime import internals
-from isoshard.runtime.placement import CLAIM
+from isoshard.runtime.marks import CLAIM
 from isoshard.sharding import batchnorm, editing, rebuild
 from isoshard.sharding.engine import Claim, Engine
 from isoshard.sharding.entry import Frame, run_method, run_unit

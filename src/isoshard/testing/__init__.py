@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from isoshard.runtime.failure import RankError
+from isoshard.launch.failure import RankError
 
 __all__ = ["DistributedTest", "RankError"]
 

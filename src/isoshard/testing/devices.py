@@ -6,8 +6,8 @@ from types import ModuleType
 
 import pytest
 
-from isoshard.runtime.launcher import Launcher
-from isoshard.runtime.spawn import check_count
+from isoshard.launch.launcher import Launcher
+from isoshard.launch.spawn import check_count
 
 
 class SessionLauncher(Launcher):
@@ -26,7 +26,7 @@ class SessionLauncher(Launcher):
 
     def choose_device(self, ranks: int, asked: str | None = None) -> str:
         """The device type for `ranks` ranks. `asked` is the test's own wish."""
-        from isoshard.runtime import rendezvous
+        from isoshard.launch import rendezvous
 
         if asked == "cpu":
             return asked
@@ -47,7 +47,7 @@ class SessionLauncher(Launcher):
 
     def require_accelerators(self, mark: pytest.Mark) -> None:
         """Skip or fail a test that is marked as needing more accelerators than it can have."""
-        from isoshard.runtime import rendezvous
+        from isoshard.launch import rendezvous
 
         needed = mark.args[0] if mark.args else mark.kwargs.get("count", 1)
         check_count("The argument of the accelerators mark", needed)

@@ -10,7 +10,7 @@ from functools import partial
 
 import pytest
 
-from isoshard.runtime.spawn import check_seconds
+from isoshard.launch.spawn import check_seconds
 from isoshard.testing import settings
 from isoshard.testing.devices import SessionLauncher
 from isoshard.testing.pool import Pool

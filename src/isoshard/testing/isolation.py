@@ -10,9 +10,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from isoshard.launch.launcher import set_environment
 from isoshard.runtime import internals
 from isoshard.runtime.job import close_job
-from isoshard.runtime.launcher import set_environment
 
 
 def _set_default_device(device: torch.device) -> None:

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from isoshard.runtime.launcher import Rank, end
-from isoshard.runtime.supervisor import Supervisor
+from isoshard.launch.launcher import Rank, end
+from isoshard.launch.supervisor import Supervisor
 from isoshard.testing.devices import SessionLauncher
 from isoshard.testing.settings import Settings
 from isoshard.testing.verdict import Verdict
 
 if TYPE_CHECKING:
-    from isoshard.runtime.rendezvous import World
+    from isoshard.launch.rendezvous import World
 
 # For destroying the process group, which waits for transfers that a test left unfinished.
 _RELEASE_SECONDS = 10.0
@@ -52,7 +52,7 @@ class Pool:
     def run(
         self, item: pytest.Item, nextitem: pytest.Item | None, asked: Settings, timeout: float
     ) -> Verdict:
-        from isoshard.runtime import rendezvous
+        from isoshard.launch import rendezvous
         from isoshard.testing import worker
 
         store = rendezvous.host_store()
@@ -88,7 +88,7 @@ class Pool:
         _retire(self._warm, list(self._warm), _EXIT_SECONDS)
 
     def _world(self, asked: Settings, port: int, timeout: float) -> "World":
-        from isoshard.runtime import rendezvous
+        from isoshard.launch import rendezvous
 
         (size,), backend = asked.counts, asked.backend
         served = rendezvous.device_of(backend) if backend else None

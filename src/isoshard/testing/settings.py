@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from isoshard.runtime.spawn import MAX_RANKS, check_count, check_seconds
+from isoshard.launch.spawn import MAX_RANKS, check_count, check_seconds
 from isoshard.testing import DistributedTest
 
 # The hidden fixture whose parameter is the rank count, for a test that has several.

@@ -7,8 +7,8 @@ from typing import Any
 
 import pytest
 
+from isoshard.launch.failure import Failure, RankError, alike
 from isoshard.runtime.errors import name_ranks
-from isoshard.runtime.failure import Failure, RankError, alike
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,12 @@ from typing import Any
 import pytest
 import torch
 
+from isoshard.launch.failure import Failure
+from isoshard.launch.forkserver import Link
+from isoshard.launch.launcher import save_work, set_environment
+from isoshard.launch.rendezvous import World, seed_all
+from isoshard.launch.supervisor import Done, Started
 from isoshard.runtime import internals
-from isoshard.runtime.failure import Failure
-from isoshard.runtime.forkserver import Link
-from isoshard.runtime.launcher import save_work, set_environment
-from isoshard.runtime.rendezvous import World, seed_all
-from isoshard.runtime.supervisor import Done, Started
 from isoshard.testing import DistributedTest, isolation
 from isoshard.testing.verdict import Phase, Warned
 

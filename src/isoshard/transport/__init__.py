@@ -1,4 +1,4 @@
-"""How bytes move between ranks: one interface, three implementations, and the agreement channel."""
+"""How bytes move between ranks: one interface, three implementations, and the agreement group."""
 
 from collections.abc import Sequence
 from typing import Literal, get_args
@@ -7,16 +7,16 @@ import torch
 
 from isoshard.transport import shared
 from isoshard.transport.base import Alone, Consumer, Handle, Landing, Transport
-from isoshard.transport.channel import Channel
 from isoshard.transport.collective import Collective
+from isoshard.transport.group import Group
 from isoshard.transport.p2p import PointToPoint
 from isoshard.transport.pool import Buffer, Loan, Pool
 
 __all__ = [
     "NAMES",
     "Buffer",
-    "Channel",
     "Consumer",
+    "Group",
     "Handle",
     "Landing",
     "Loan",
@@ -42,10 +42,10 @@ def open_transport(
 
     Transfers of different `purpose` never pair up, so ranks may interleave them differently.
     """
-    channel = Channel.of(ranks)
+    group = Group.of(ranks)
     if len(ranks) == 1:
-        return Alone(channel, purpose)
-    can_share = device.type == "cpu" and shared.available(channel)
+        return Alone(group, purpose)
+    can_share = device.type == "cpu" and shared.available(group)
     if name == "auto":
         name = "collective" if device.type != "cpu" else "shared" if can_share else "p2p"
     if name == "shared" and not can_share:
@@ -54,4 +54,4 @@ def open_transport(
             "transport='auto', which uses it wherever it can."
         )
     purpose = f"{purpose}-{name}"
-    return channel.job.once((purpose, *ranks), lambda: _CLASSES[name](channel, purpose))
+    return group.job.once((purpose, *ranks), lambda: _CLASSES[name](group, purpose))

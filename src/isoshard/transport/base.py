@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from isoshard.runtime import internals
-from isoshard.transport.channel import Channel
+from isoshard.transport.group import Group
 from isoshard.transport.pool import Pool
 
 # For each tensor given to `scatter`, the addends of this rank's part.
@@ -44,16 +44,16 @@ class Handle:
 
 
 class Transport(ABC):
-    """Moves flat, contiguous tensors between the ranks of a channel.
+    """Moves flat, contiguous tensors between the ranks of a group.
 
     A *whole* is `size` equal *parts*, one for each rank, and a transfer has one whole or more. All
     ranks start the same transfers in the same order, and wait for each of them, in any order.
     """
 
-    def __init__(self, channel: Channel, purpose: str) -> None:
-        self.channel = channel
-        self.size = len(channel.ranks)
-        self.index = channel.index
+    def __init__(self, group: Group, purpose: str) -> None:
+        self.group = group
+        self.size = len(group.ranks)
+        self.index = group.index
         self._purpose = purpose
 
     @abstractmethod
@@ -69,32 +69,32 @@ class Transport(ABC):
 
     def all_reduce(self, tensor: Tensor) -> Handle:
         """Replace `tensor` by its sum over the ranks, with the same bits on all."""
-        work = self.channel.watch(dist.all_reduce, tensor, **self._asynchronous)
+        work = self.group.watch(dist.all_reduce, tensor, **self._asynchronous)
         return self._handle([work], [tensor])
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         """Overwrite `tensor` with that of the rank with index `source`."""
         raw = internals.as_bytes(tensor)  # backends know only the common dtypes
-        self.channel.watch(dist.broadcast, raw, group=self._group, group_src=source)
+        self.group.watch(dist.broadcast, raw, group=self._process_group, group_src=source)
 
     def common_memory(self, nbytes: int) -> torch.UntypedStorage | None:
         """Zeroed memory that all the ranks see, if this transport has any. Collective."""
         return None
 
     @cached_property
-    def _group(self) -> dist.ProcessGroup:
-        return self.channel.job.group(self.channel.ranks, self._purpose)
+    def _process_group(self) -> dist.ProcessGroup:
+        return self.group.job.process_group(self.group.ranks, self._purpose)
 
     @property
     def _asynchronous(self) -> dict[str, Any]:
-        return {"group": self._group, "async_op": True}
+        return {"group": self._process_group, "async_op": True}
 
     def _handle(
         self, works: Sequence[Any], inputs: Sequence[Tensor], then: Callable[[], None] | None = None
     ) -> Handle:
         def finish(keep_alive: object = tuple(inputs)) -> None:
             for work in works:
-                self.channel.watch(work.wait)
+                self.group.watch(work.wait)
             if then is not None:
                 then()
 

@@ -17,14 +17,14 @@ class Collective(Transport):
     def gather(self, wholes: Sequence[Tensor], parts: Sequence[Tensor]) -> Handle:
         if parts[0].dtype not in _KNOWN or any(part.dtype != parts[0].dtype for part in parts):
             wholes, parts = _as_bytes(wholes), _as_bytes(parts)
-        work = self.channel.watch(internals.all_gather, wholes, parts, group=self._group)
+        work = self.group.watch(internals.all_gather, wholes, parts, group=self._process_group)
         return self._handle([work], parts)
 
     def scatter(self, wholes: Sequence[Tensor], consume: Consumer, landing: Landing) -> Handle:
-        start, (pool, ordered, blanks) = self.channel.watch, landing
+        start, (pool, ordered, blanks) = self.group.watch, landing
         if not ordered:  # a reduce-scatter adds in an order of the backend's choosing
             sums = blanks or [pool.like(whole, whole.numel() // self.size) for whole in wholes]
-            work = start(internals.reduce_scatter, sums, wholes, group=self._group)
+            work = start(internals.reduce_scatter, sums, wholes, group=self._process_group)
             return self._handle([work], wholes, lambda: consume([[each] for each in sums]))
         received = [pool.like(whole, whole.numel()) for whole in wholes]
         works = [

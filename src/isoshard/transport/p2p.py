@@ -24,7 +24,7 @@ class PointToPoint(Transport):
             ([part] * self.size, whole.view(self.size, -1).unbind())
             for whole, part in zip(wholes, parts, strict=True)
         ]
-        works = self.channel.watch(self._start, swaps)
+        works = self.group.watch(self._start, swaps)
         for sent, places in swaps:
             places[self.index].copy_(sent[0])
         return self._handle(works, parts)
@@ -41,7 +41,7 @@ class PointToPoint(Transport):
             return blanks[number] if blanks and peer == first else landing.pool.like(own, len(own))
 
         places = [[place(peer, n) for peer in range(self.size)] for n in range(len(sent))]
-        works = self.channel.watch(self._start, list(zip(sent, places, strict=True)))
+        works = self.group.watch(self._start, list(zip(sent, places, strict=True)))
         if blanks and self.index == 0:
             places = [[blank, own, *rest] for own, blank, *rest in places]
         return self._handle(works, wholes, lambda: consume(places))
@@ -49,7 +49,7 @@ class PointToPoint(Transport):
     def _start(self, swaps: Sequence[Swap]) -> list[Any]:
         # Starting at the next rank spreads the first sends over all receivers.
         peers = [(self.index + step) % self.size for step in range(1, self.size)]
-        group, receives, sends = self._group, [], []
+        group, receives, sends = self._process_group, [], []
         for outgoing, incoming in swaps:
             self._tag = tag = (self._tag + 1) % (1 << 24)
             for peer in peers:

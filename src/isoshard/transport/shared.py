@@ -15,13 +15,13 @@ from torch import Tensor
 from isoshard.runtime.errors import MismatchError
 from isoshard.transport import links
 from isoshard.transport.base import Consumer, Handle, Landing, Transport
-from isoshard.transport.channel import Channel
+from isoshard.transport.group import Group
 
 ALIGNMENT = 64
 
 
-def available(channel: Channel) -> bool:
-    return channel.on_one_host and hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
+def available(group: Group) -> bool:
+    return group.on_one_host and hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
 
 
 class Shared(Transport):
@@ -32,9 +32,9 @@ class Shared(Transport):
     buffer it can overwrite.
     """
 
-    def __init__(self, channel: Channel, purpose: str) -> None:
-        super().__init__(channel, purpose)
-        connected = links.connect(channel.job, self.index, channel.gather)
+    def __init__(self, group: Group, purpose: str) -> None:
+        super().__init__(group, purpose)
+        connected = links.connect(group.job, self.index, group.gather)
         if connected is None:
             raise OSError("Can't open Unix sockets between the ranks. Pass transport='p2p'.")
         self._links = connected
@@ -87,7 +87,7 @@ class Shared(Transport):
             os.close(staging.file)
 
     def _share(self) -> list[int]:
-        return self.channel.watch(self._links.share, os.memfd_create("isoshard"))
+        return self.group.watch(self._links.share, os.memfd_create("isoshard"))
 
     def _with_own(self, staged: list[list[Tensor]], own: Sequence[Tensor]) -> list[list[Tensor]]:
         pairs = zip(staged, own, strict=True)
@@ -110,11 +110,11 @@ class Shared(Transport):
             for place, piece in enumerate(pieces):
                 buffers[self.index].at(start + place * stride, *kind).copy_(piece)
         announcement = sum(pieces[0].nbytes for pieces in outgoing).to_bytes(8)
-        announced = self.channel.watch(self._links.exchange, announcement)
+        announced = self.group.watch(self._links.exchange, announcement)
 
         def finish() -> None:
-            if len(set(sizes := self.channel.watch(announced))) > 1:
-                by_rank = dict(zip(self.channel.ranks, map(int.from_bytes, sizes), strict=True))
+            if len(set(sizes := self.group.watch(announced))) > 1:
+                by_rank = dict(zip(self.group.ranks, map(int.from_bytes, sizes), strict=True))
                 raise MismatchError(f"Ranks must send equal sizes; bytes by rank: {by_rank}.")
             peers = [(b, position(peer)) for peer, b in enumerate(buffers) if peer != self.index]
             for buffer, _ in peers:

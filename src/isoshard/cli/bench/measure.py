@@ -22,7 +22,7 @@ from isoshard.cli.bench import engines
 from isoshard.cli.bench.report import Figures, Result
 from isoshard.cli.bench.spec import Case, Engine, Turns
 from isoshard.cli.errors import InputError
-from isoshard.runtime.launcher import Launcher
+from isoshard.launch.launcher import Launcher
 
 # With a fixed threshold glibc returns large blocks at once, which takes fragmentation out.
 _MMAP_THRESHOLD = "MALLOC_MMAP_THRESHOLD_"

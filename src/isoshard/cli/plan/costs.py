@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from isoshard.sharding.layout import Cut, Shape, merge
+from isoshard.layout.cuts import Cut, Shape, merge
 from isoshard.sharding.settings import DEFAULT_BUCKET_BYTES, STAGES
 from isoshard.sharding.units import repeated_blocks
 

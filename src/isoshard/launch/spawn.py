@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import cloudpickle
 
-from isoshard.runtime import pickling
-from isoshard.runtime.failure import Failure, RankError
-from isoshard.runtime.forkserver import Link
-from isoshard.runtime.launcher import Launcher, Rank, end, save_work
-from isoshard.runtime.supervisor import Done, Started, Supervisor
+from isoshard.launch import pickling
+from isoshard.launch.failure import Failure, RankError
+from isoshard.launch.forkserver import Link
+from isoshard.launch.launcher import Launcher, Rank, end, save_work
+from isoshard.launch.supervisor import Done, Started, Supervisor
 
 if TYPE_CHECKING:
     import torch
 
-    from isoshard.runtime.rendezvous import World
+    from isoshard.launch.rendezvous import World
 
 T = TypeVar("T")
 
@@ -73,7 +73,7 @@ def spawn(
                 "Create that object inside the function."
             ) from error
         launcher.warm_up()  # Before torch is imported here, so that the two imports overlap.
-        from isoshard.runtime import rendezvous
+        from isoshard.launch import rendezvous
 
         kind = launcher.choose_device(ranks) if device is None else rendezvous.check(device, ranks)
         store = rendezvous.host_store()
@@ -144,7 +144,7 @@ def _cause(error: RankError, results: dict[int, bytes]) -> BaseException | None:
 
 def _run(world: "World", rank: int, process_group: bool, link: Link) -> None:
     """The life of one rank."""
-    from isoshard.runtime.rendezvous import seed_all
+    from isoshard.launch.rendezvous import seed_all
 
     try:
         world.enter(rank)

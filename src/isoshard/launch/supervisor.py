@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 from typing import Any
 
-from isoshard.runtime.failure import Failure, RankError
-from isoshard.runtime.launcher import STARTUP_SECONDS, Rank
+from isoshard.launch.failure import Failure, RankError
+from isoshard.launch.launcher import STARTUP_SECONDS, Rank
 
 # After a failure, the time that the other ranks get to fail or finish by themselves.
 _GRACE_SECONDS = 3.0

@@ -1,4 +1,4 @@
-"""The host-side channel on which ranks agree, and which names the culprit when one is lost."""
+"""The host-side group on which ranks agree, and which names the culprit when one is lost."""
 
 import hashlib
 import secrets
@@ -21,7 +21,7 @@ T = TypeVar("T")
 Record = NDArray[Any]
 
 
-class Channel:
+class Group:
     """Small collectives between `ranks`, on the host whatever their device.
 
     All ranks must make the same calls in the same order. Nothing here checks that: callers first
@@ -38,16 +38,16 @@ class Channel:
         self._roll: RollCall | None = None
         if len(ranks) == 1:
             return
-        self._group = job.group(ranks, "channel", dist.Backend.GLOO)
+        self._process_group = job.process_group(ranks, "channel", dist.Backend.GLOO)
         if not self.simulated:
             self._roll = self._widest_roll_call()
             self._links = links.connect(job, self.index, self.gather)
 
     @staticmethod
-    def of(ranks: Sequence[int]) -> "Channel":
-        """The one channel between these global ranks. Making it is collective."""
+    def of(ranks: Sequence[int]) -> "Group":
+        """The one group between these global ranks. Making it is collective."""
         job = current_job()
-        return job.once(("channel", *ranks), lambda: Channel(job, tuple(ranks)))
+        return job.once(("channel", *ranks), lambda: Group(job, tuple(ranks)))
 
     @property
     def on_one_host(self) -> bool:
@@ -72,7 +72,7 @@ class Channel:
         result = record.copy()
         with internals.real_tensors():
             tensor = torch.from_numpy(result)
-            work = self.watch(dist.all_reduce, tensor, dist.ReduceOp.MAX, self._group, True)
+            work = self.watch(dist.all_reduce, tensor, dist.ReduceOp.MAX, self._process_group, True)
 
         def wait() -> Record:
             self.watch(work.wait)
@@ -90,7 +90,7 @@ class Channel:
         """Every rank's value, in rank order. Its cost grows with the ranks: not for every step."""
         values = [value] * len(self.ranks)
         if len(self.ranks) > 1 and not self.simulated:
-            self.watch(dist.all_gather_object, values, value, self._group)
+            self.watch(dist.all_gather_object, values, value, self._process_group)
         return values
 
     def watch(self, call: Callable[..., T], *args: Any, **kwargs: Any) -> T:

@@ -27,8 +27,8 @@ def save_on_sigterm():
     time.sleep(0.5)
     print("saved")
 
-import isoshard.runtime.supervisor
-isoshard.runtime.supervisor._GRACE_SECONDS = 0
+import isoshard.launch.supervisor
+isoshard.launch.supervisor._GRACE_SECONDS = 0
 greetings = isoshard.spawn(greet, 2, device="cpu")
 print(greetings, type(greetings[0]) is Greeting, psutil.Process().children(recursive=True))
 isoshard.spawn(save_on_sigterm, 2, device="cpu")

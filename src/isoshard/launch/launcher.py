@@ -15,8 +15,8 @@ from functools import partial
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import IO, Any, ClassVar
 
-from isoshard.runtime import measuring, stacks
-from isoshard.runtime.forkserver import STACK_SIGNAL, Descriptors, Link, flush_output, kill_group
+from isoshard.launch import measuring, stacks
+from isoshard.launch.forkserver import STACK_SIGNAL, Descriptors, Link, flush_output, kill_group
 
 # Importing and connecting do not count towards a time limit, but may not take longer than this.
 STARTUP_SECONDS = 180.0
@@ -24,13 +24,13 @@ _PRELOAD = (
     "numpy.random",
     "torch.distributed.tensor",
     "torch._dynamo",  # Every optimizer imports it.
-    "isoshard.runtime.rendezvous",
-    "isoshard.runtime.spawn",
+    "isoshard.launch.rendezvous",
+    "isoshard.launch.spawn",
 )
 _SERVER = """\
 import sys
 control, parent, preload, *sys.path[:] = sys.argv[1:]
-from isoshard.runtime.forkserver import main
+from isoshard.launch.forkserver import main
 main(int(control), int(parent), preload.split())
 """
 
@@ -181,7 +181,7 @@ class Launcher:
 
     def choose_device(self, ranks: int) -> str:
         """The device type for ranks whose caller named none."""
-        from isoshard.runtime.rendezvous import accelerators
+        from isoshard.launch.rendezvous import accelerators
 
         kind, count = accelerators()
         if 0 < count < ranks:

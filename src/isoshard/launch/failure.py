@@ -7,8 +7,8 @@ import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from isoshard.launch.stacks import without_harness
 from isoshard.runtime.errors import PeerError, name_ranks
-from isoshard.runtime.stacks import without_harness
 
 # Backends have no exception type for a peer that is gone or late.
 _BACKEND = re.compile(r"gloo|[NXH]CCL", re.IGNORECASE)

@@ -6,12 +6,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from isoshard.parallel.moves import lengths_of
-from isoshard.parallel.peers import Group, Peers
-from isoshard.parallel.wrapping import Call, wrap
-from isoshard.runtime import internals, placement
+from isoshard.parallel.peers import GroupArgument, Peers
+from isoshard.runtime import internals, marks
+from isoshard.runtime.wrapping import Call, wrap
 
 
-def mark_sharded(param: Tensor, dim: int, group: Group = None) -> None:
+def mark_sharded(param: Tensor, dim: int, group: GroupArgument = None) -> None:
     """Declare `param` to be this rank's slice along `dim`, the ranks of `group` being in order.
 
     `shard`, clipping, checkpoints and `check` then treat the slices as one parameter. They may
@@ -23,7 +23,7 @@ def mark_sharded(param: Tensor, dim: int, group: Group = None) -> None:
         )
     peers, dim = Peers.of(group), checked_dim(param, dim)
     if peers.size > 1:
-        placement.set_split(param, peers.split(dim, [lengths_of(param, peers, dim)]))
+        marks.set_split(param, peers.split(dim, [lengths_of(param, peers, dim)]))
 
 
 def checked_dim(tensor: Tensor, dim: int) -> int:
@@ -36,14 +36,14 @@ def checked_dim(tensor: Tensor, dim: int) -> int:
 
 def keep_marks(module: nn.Module) -> None:
     """Carry the module's marks through `to_empty` and `load_state_dict(assign=True)`."""
-    found = {name: placement.split_of(p) for name, p in module.named_parameters(recurse=False)}
+    found = {name: marks.split_of(p) for name, p in module.named_parameters(recurse=False)}
     marks = _Marks({name: split for name, split in found.items() if split is not None})
     wrap(module, marks.convert, method=internals.CONVERT_METHOD)
     module.register_load_state_dict_post_hook(marks.restore)
 
 
 class _Marks:
-    def __init__(self, splits: dict[str, placement.Split]) -> None:
+    def __init__(self, splits: dict[str, marks.Split]) -> None:
         self._splits = splits
 
     def convert(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
@@ -54,4 +54,4 @@ class _Marks:
     def restore(self, module: nn.Module, incompatible: object = None) -> None:
         for name, param in module.named_parameters(recurse=False):
             if name in self._splits:
-                placement.set_split(param, self._splits[name])
+                marks.set_split(param, self._splits[name])

@@ -19,9 +19,9 @@ import torch
 import torch.distributed as dist
 
 import isoshard
+from isoshard.launch.failure import Failure
+from isoshard.launch.launcher import Launcher
 from isoshard.runtime.errors import PeerError
-from isoshard.runtime.failure import Failure
-from isoshard.runtime.launcher import Launcher
 from isoshard.testing import RankError
 
 
@@ -217,7 +217,7 @@ def test_a_timeout_shows_every_stack_even_under_a_held_gil():
 
 
 def test_a_busy_rank_is_ended_when_another_fails(monkeypatch, tmp_path):
-    monkeypatch.setattr("isoshard.runtime.supervisor._GRACE_SECONDS", 0.1)
+    monkeypatch.setattr("isoshard.launch.supervisor._GRACE_SECONDS", 0.1)
 
     def work():
         (tmp_path / str(os.getpid())).touch()
@@ -230,7 +230,7 @@ def test_a_busy_rank_is_ended_when_another_fails(monkeypatch, tmp_path):
 
 def test_waiting_for_a_rank_that_has_returned_is_an_error_not_a_hang():
     def work():
-        sys.modules["isoshard.runtime.spawn"]._LINGER_SECONDS = 0.1
+        sys.modules["isoshard.launch.spawn"]._LINGER_SECONDS = 0.1
         if dist.get_rank() == 0:
             dist.barrier()
 
@@ -275,13 +275,13 @@ def test_ranks_are_ended_and_the_next_call_works_if_the_server_is_killed():
 def test_a_module_that_cannot_be_preloaded_is_named(source, message, tmp_path, monkeypatch):
     (tmp_path / "preloaded.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("isoshard.runtime.launcher._PRELOAD", ())
+    monkeypatch.setattr("isoshard.launch.launcher._PRELOAD", ())
     with Launcher(["preloaded"]), pytest.raises(RuntimeError, match=message):
         spawn(print, 1)
 
 
 def test_too_few_accelerators_mean_cpu_ranks_and_a_warning(monkeypatch):
-    monkeypatch.setattr("isoshard.runtime.rendezvous.accelerators", lambda: ("xpu", 2))
+    monkeypatch.setattr("isoshard.launch.rendezvous.accelerators", lambda: ("xpu", 2))
     assert Launcher().choose_device(2) == "xpu"
     with pytest.warns(UserWarning, match="this host has 2, so they run on CPU"):
         assert Launcher().choose_device(3) == "cpu"

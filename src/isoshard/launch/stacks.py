@@ -7,7 +7,7 @@ from collections.abc import Sequence
 _THREAD = re.compile(r"^(Current thread|Thread) 0x.*$", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _HARNESS = re.compile(
-    r"/(_pytest|pluggy)/|/isoshard/(testing/|runtime/(forkserver|launcher|spawn)\.py)|^<string>$"
+    r"/(_pytest|pluggy)/|/isoshard/(testing/|launch/(forkserver|launcher|spawn)\.py)|^<string>$"
 )
 
 

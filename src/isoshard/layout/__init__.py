@@ -1,0 +1,1 @@
+"""Which rank holds which elements. Pure arithmetic: no torch, no processes."""
