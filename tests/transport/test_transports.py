@@ -149,3 +149,30 @@ def test_shared_memory_lets_go_of_what_it_scatters_at_once():
     del whole
     assert memory() is None
     handle.wait()
+
+
+@pytest.mark.ranks(1, 3)
+@all_transports
+def test_an_exchange_has_uneven_sizes_and_may_leave_ranks_out(transport, rank, world_size, device):
+    def letter(source, target):
+        """Nothing from rank 2 to rank 0, and otherwise more for each pair."""
+        if (source, target) == (2, 0):
+            return []
+        numel = source + 3 * target
+        return [
+            values(source, numel),
+            values(source, 6, torch.complex64).view(2, 3).t().conj() * 1j,
+            values(source, 100_000 * numel),
+            values(source, 4, torch.bfloat16).cpu(),
+            values(source, 2),
+        ]
+
+    carrier, ranks = open_transport(transport, range(world_size), device, "test"), range(world_size)
+    note = torch.full([3], rank)
+    first = carrier.exchange({1: [note]} if rank == 2 else {}, {2: [note]} if rank == 1 else {})
+    expected = {peer: letter(peer, rank) for peer in ranks}
+    found = {peer: list(map(torch.zeros_like, expected[peer])) for peer in ranks}
+    carrier.exchange({peer: letter(rank, peer) for peer in ranks}, found).wait()
+    first.wait()
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert note.tolist() == [2 if rank else 0] * 3

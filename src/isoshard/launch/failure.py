@@ -8,14 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from isoshard.launch.stacks import without_harness
-from isoshard.runtime.errors import PeerError, name_ranks
-
-# Backends have no exception type for a peer that is gone or late.
-_BACKEND = re.compile(r"gloo|[NXH]CCL", re.IGNORECASE)
-_PEER_GONE = re.compile(
-    r"(closed|reset) by peer|Broken pipe|Connection refused|Socket (unexpectedly )?closed"
-    r"|Timed out waiting|pair closure|remote process exited|RemoteError"
-)
+from isoshard.runtime.errors import is_lost_peer, name_ranks
 
 
 @dataclass(frozen=True)
@@ -34,7 +27,7 @@ class Failure:
         account = traceback.TracebackException.from_exception(error)
         account.stack[:] = without_harness(account.stack)
         summary = f"raised {type(error).__name__}: {account}".splitlines()[0].removesuffix(": ")
-        return cls(rank, summary, "".join(account.format()), _lost_peer(error))
+        return cls(rank, summary, "".join(account.format()), is_lost_peer(error))
 
     @classmethod
     def from_death(cls, rank: int, exitcode: int) -> "Failure":
@@ -123,17 +116,3 @@ def alike(failures: Sequence[Failure]) -> list[list[Failure]]:
     for each in failures:
         groups.setdefault((each.summary, each.traceback), []).append(each)
     return [sorted(group, key=lambda each: each.rank) for group in groups.values()]
-
-
-def _lost_peer(error: BaseException | None) -> bool:
-    """Whether `error` is the loss of a peer, or was raised from one."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        if isinstance(error, PeerError):
-            return True
-        text = str(error) if isinstance(error, RuntimeError) else ""
-        if _BACKEND.search(text) and _PEER_GONE.search(text):
-            return True
-        error = error.__cause__
-    return False

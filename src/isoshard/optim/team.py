@@ -81,7 +81,7 @@ class Team:
         """On `rank`, everyone's value. Elsewhere nothing."""
         values: list[Any] = [None] * len(self.ranks)
         mine = self.ranks[self._channel.index] == rank
-        group = self._channel.job.process_group(self.ranks, "channel", dist.Backend.GLOO)
+        group = self._channel.job.process_group(self.ranks, "group", dist.Backend.GLOO)
         self._channel.watch(dist.gather_object, value, values if mine else None, rank, group)
         return dict(zip(self.ranks, values, strict=True)) if mine else {}
 

@@ -1,6 +1,17 @@
 """Errors that concern several ranks. A bad argument is a plain ValueError or TypeError."""
 
+import re
 from collections.abc import Iterable
+
+import torch.distributed as dist
+
+# Backends have no exception type for a peer that is gone or late, so only the text tells.
+_BACKEND = re.compile(r"gloo|[NXH]CCL", re.IGNORECASE)
+_PEER_GONE = re.compile(
+    r"(closed|reset) by peer|Broken pipe|Connection refused|Socket (unexpectedly )?closed"
+    r"|[Tt]imed out|(Read|Write|Connect) (timeout|error)|pair closure|No route|unreachable"
+    r"|remote process exited|RemoteError|was aborted"
+)
 
 
 class MismatchError(RuntimeError):
@@ -13,6 +24,20 @@ class PeerError(RuntimeError):
 
 class ExactnessWarning(UserWarning):
     """A condition of `exact=True` is broken: results are right, but may differ in rounding."""
+
+
+def is_lost_peer(error: BaseException | None) -> bool:
+    """Whether `error` says that a peer is gone or late, or was raised from one that does."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if isinstance(error, PeerError | dist.DistStoreError | dist.DistNetworkError):
+            return True
+        text = str(error) if isinstance(error, RuntimeError) else ""
+        if _BACKEND.search(text) and _PEER_GONE.search(text):
+            return True
+        error = error.__cause__
+    return False
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

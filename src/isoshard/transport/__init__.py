@@ -6,15 +6,17 @@ from typing import Literal, get_args
 import torch
 
 from isoshard.transport import shared
-from isoshard.transport.base import Alone, Consumer, Handle, Landing, Transport
+from isoshard.transport.base import Alone, ByPeer, Consumer, Handle, Landing, Transport
 from isoshard.transport.collective import Collective
-from isoshard.transport.group import Group
+from isoshard.transport.group import BUILTIN_ERRORS, Group
 from isoshard.transport.p2p import PointToPoint
 from isoshard.transport.pool import Buffer, Loan, Pool
 
 __all__ = [
+    "BUILTIN_ERRORS",
     "NAMES",
     "Buffer",
+    "ByPeer",
     "Consumer",
     "Group",
     "Handle",
@@ -44,7 +46,7 @@ def open_transport(
     """
     group = Group.of(ranks)
     if len(ranks) == 1:
-        return Alone(group, purpose)
+        return Alone(group, purpose, device)
     can_share = device.type == "cpu" and shared.available(group)
     if name == "auto":
         name = "collective" if device.type != "cpu" else "shared" if can_share else "p2p"
@@ -53,5 +55,5 @@ def open_transport(
             "transport='shared' needs at most 64 CPU ranks on one Linux host. Pass "
             "transport='auto', which uses it wherever it can."
         )
-    purpose = f"{purpose}-{name}"
-    return group.job.once((purpose, *ranks), lambda: _CLASSES[name](group, purpose))
+    purpose = f"{purpose}-{name}-{device.type}"
+    return group.job.once((purpose, *ranks), lambda: _CLASSES[name](group, purpose, device))

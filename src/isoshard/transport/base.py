@@ -1,7 +1,7 @@
 """The interface of a transport."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,12 +9,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from isoshard.layout import cuts
 from isoshard.runtime import internals
+from isoshard.runtime.device import current_device
 from isoshard.transport.group import Group
 from isoshard.transport.pool import Pool
 
 # For each tensor given to `scatter`, the addends of this rank's part.
 Consumer = Callable[[list[list[Tensor]]], None]
+# For the index of each peer, the tensors to send to it or to fill from it.
+ByPeer = Mapping[int, Sequence[Tensor]]
 
 
 class Landing(NamedTuple):
@@ -50,11 +54,13 @@ class Transport(ABC):
     ranks start the same transfers in the same order, and wait for each of them, in any order.
     """
 
-    def __init__(self, group: Group, purpose: str) -> None:
+    def __init__(self, group: Group, purpose: str, device: torch.device) -> None:
         self.group = group
-        self.size = len(group.ranks)
+        self.device = device
+        self.size = group.size
         self.index = group.index
         self._purpose = purpose
+        self._connected = group.size == 1
 
     @abstractmethod
     def gather(self, wholes: Sequence[Tensor], parts: Sequence[Tensor]) -> Handle:
@@ -66,6 +72,44 @@ class Transport(ABC):
 
         The addends are valid only during the call, which is made by `wait` at the latest.
         """
+
+    def exchange(self, outgoing: ByPeer, incoming: ByPeer) -> Handle:
+        """Send `outgoing[i]` to the rank with index i, and fill `incoming[i]` from it.
+
+        Both ends list tensors of the same sizes and dtypes, in the same order. They may have any
+        shape, strides and device, and may be empty. A rank may be its own peer. One that has
+        nothing to move makes the call too.
+        """
+        if not self._connected:
+            # NCCL needs all ranks in a communicator's first call, and sends may leave some out.
+            Transport.all_reduce(self, torch.zeros(1, device=self.device)).wait()
+            self._connected = True
+        own = zip(incoming.get(self.index, ()), outgoing.get(self.index, ()), strict=True)
+        for place, tensor in own:
+            place.detach().copy_(tensor.detach().reshape(place.shape))
+        operations, packed = [], []
+        for peer in sorted(incoming.keys() - {self.index}):
+            for batch in _batches(incoming[peer]):
+                buffer = batch[0]
+                if not self._travels_as_is(batch):
+                    buffer = buffer.new_empty(sum(map(Tensor.numel, batch)), device=self.device)
+                    packed.append((batch, buffer))
+                operations.append(self._operation(dist.irecv, buffer, peer))
+        messages: dict[tuple[int, ...], list[Tensor]] = {}  # packed once, if several peers get them
+        for peer in sorted(outgoing.keys() - {self.index}):
+            if (key := tuple(map(id, outgoing[peer]))) not in messages:
+                messages[key] = list(map(self._pack, _batches(outgoing[peer])))
+            operations += [self._operation(dist.isend, each, peer) for each in messages[key]]
+
+        def unpack() -> None:
+            for batch, buffer in packed:
+                pieces = buffer.split(list(map(Tensor.numel, batch)))
+                for tensor, piece in zip(batch, pieces, strict=True):
+                    tensor.copy_(piece.view_as(tensor))
+
+        moves = operations and not internals.faking()
+        works = self.group.watch(dist.batch_isend_irecv, operations) if moves else []
+        return self._handle(works, [each.tensor for each in operations], unpack)
 
     def all_reduce(self, tensor: Tensor) -> Handle:
         """Replace `tensor` by its sum over the ranks, with the same bits on all."""
@@ -83,7 +127,23 @@ class Transport(ABC):
 
     @cached_property
     def _process_group(self) -> dist.ProcessGroup:
-        return self.group.job.process_group(self.group.ranks, self._purpose)
+        # An accelerator's backend doesn't take host tensors.
+        backend = "" if self.device.type == current_device().type else dist.Backend.GLOO
+        return self.group.job.process_group(self.group.ranks, self._purpose, backend)
+
+    def _travels_as_is(self, batch: Sequence[Tensor]) -> bool:
+        first = batch[0]
+        plain = first.is_contiguous() and not (first.is_conj() or first.is_neg())
+        return len(batch) == 1 and plain and first.device.type == self.device.type
+
+    def _pack(self, batch: Sequence[Tensor]) -> Tensor:
+        if self._travels_as_is(batch):
+            return batch[0]
+        return torch.cat([tensor.flatten().to(self.device) for tensor in batch])
+
+    def _operation(self, way: Callable[..., Any], tensor: Tensor, peer: int) -> dist.P2POp:
+        raw = internals.as_bytes(tensor)
+        return dist.P2POp(way, raw, group=self._process_group, group_peer=peer)
 
     @property
     def _asynchronous(self) -> dict[str, Any]:
@@ -118,3 +178,15 @@ class Alone(Transport):
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         pass
+
+
+def _batches(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    """One list for each message: small tensors of one dtype travel together, large ones alone."""
+    small: dict[torch.dtype, list[Tensor]] = {}
+    large = []
+    for tensor in map(Tensor.detach, tensors):
+        if tensor.nbytes >= cuts.ALONE_BYTES:
+            large.append([tensor])
+        elif tensor.numel():
+            small.setdefault(tensor.dtype, []).append(tensor)
+    return [*small.values(), *large]

@@ -32,8 +32,8 @@ class Shared(Transport):
     buffer it can overwrite.
     """
 
-    def __init__(self, group: Group, purpose: str) -> None:
-        super().__init__(group, purpose)
+    def __init__(self, group: Group, purpose: str, device: torch.device) -> None:
+        super().__init__(group, purpose, device)
         connected = links.connect(group.job, self.index, group.gather)
         if connected is None:
             raise OSError("Can't open Unix sockets between the ranks. Pass transport='p2p'.")
