@@ -11,9 +11,9 @@ from torch import optim
 import isoshard
 from isoshard import ShardedOptimizer
 from isoshard.optim.consolidation import InMemory
-from isoshard.optim.holding import Holding
 from isoshard.optim.kinds import options_of
 from isoshard.optim.state import Held, held_state, restore_state
+from isoshard.runtime import marks
 
 FUSED = partial(optim.AdamW, lr=0.1, fused=True)
 
@@ -21,7 +21,7 @@ FUSED = partial(optim.AdamW, lr=0.1, fused=True)
 def saved_for(model, plain, stock):
     return {
         param: {
-            key: InMemory(value, Holding(param, ()), is_local=False)
+            key: InMemory(value, param, is_local=False)
             if isinstance(value, torch.Tensor)
             else value
             for key, value in stock.state.get(twin, {}).items()
@@ -38,7 +38,8 @@ def assert_holds(optimizer, model, plain, stock):
             if isinstance(entry, Held):
                 assert type(entry.values) is torch.Tensor
                 assert entry.shape == tuple(expected.shape)
-                expected = Holding(param, ()).cut(expected) if entry.cut_like_param else expected
+                if entry.cut_like_param:
+                    expected = marks.cut_out(expected, marks.part_of(param))
                 entry = entry.values
             torch.testing.assert_close(entry, expected, rtol=0, atol=0)
     holders = torch.tensor([param in held for param in model.parameters()]).int()

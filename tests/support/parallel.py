@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import isoshard
-from isoshard.sharding.whole import whole
+from isoshard.sharding import whole_of as whole
 
 VOCABULARY = 23
 PLAN = {

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from isoshard.checkpoint.names import Renamer, at_rest, is_adapted, is_replaced
+from isoshard import sharding
+from isoshard.checkpoint.names import Renamer, is_adapted, is_replaced
 from isoshard.runtime import internals
-from isoshard.runtime.marks import CLAIM
-from isoshard.sharding import editing
 
 
 def adapter_names(model: nn.Module) -> set[str]:
@@ -57,7 +56,7 @@ def base_of(layer: Any) -> nn.Module:
 
 def initializer(model: nn.Module, modules: Collection[nn.Module]) -> Callable[[nn.Module], None]:
     """The model's own initializers, but peft's for an adapter: LoRA's B must start as zero."""
-    ordinary = editing.default_initializer(model)
+    ordinary = sharding.default_initializer(model)
     styles = {
         adapter: getattr(config, "init_lora_weights", None)
         for module in model.modules()
@@ -100,15 +99,14 @@ def merged(layer: nn.Module, wholes: Mapping[Tensor, Tensor]) -> dict[str, Tenso
 def _twin(module: nn.Module, wholes: Mapping[Tensor, Tensor]) -> nn.Module:
     """An unsharded copy of the module's structure, around the given tensors."""
     twin = object.__new__(type(module))
-    claim = vars(module).get(CLAIM)
-    ours = {CLAIM, *(claim.wrappers if claim else ())}
-    for key, value in vars(module).items():
-        if key not in ours:
-            vars(twin)[key] = copy.copy(value) if isinstance(value, dict | list | set) else value
+    for key, value in sharding.unsharded_attributes(module).items():
+        vars(twin)[key] = copy.copy(value) if isinstance(value, dict | list | set) else value
     parameters, children = internals.parameter_table(twin), internals.child_table(twin)
     for key, param in parameters.items():
         if param is not None:
-            parameters[key] = nn.Parameter(wholes[at_rest(param)], requires_grad=False)
+            parameters[key] = nn.Parameter(
+                wholes[sharding.as_parameter(param)], requires_grad=False
+            )
     for key, child in children.items():
         children[key] = None if child is None else _twin(child, wholes)
     return twin

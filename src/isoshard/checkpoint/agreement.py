@@ -12,8 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from isoshard.runtime.errors import MismatchError, PeerError, name_ranks
-from isoshard.sharding.slot import slot_of
-from isoshard.sharding.together import together
+from isoshard.sharding import is_sharded, together
 from isoshard.transport import Group
 
 T = TypeVar("T")
@@ -41,7 +40,7 @@ class Ranks:
     def meeting(call: str, models: Iterable[nn.Module]) -> "Ranks":
         """Models that are not sharded are taken to have replicas on all ranks, as under DDP."""
         params = [param for model in models for param in model.parameters()]
-        sharded = any(slot_of(param) for param in params)
+        sharded = any(map(is_sharded, params))
         return Ranks(together(call, params if sharded else (), plain_spans_world=True))
 
     def gather(self, value: T) -> list[T]:

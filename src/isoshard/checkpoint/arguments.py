@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from isoshard.checkpoint.names import Renamer, at_rest
+from isoshard.checkpoint.names import Renamer
+from isoshard.sharding import as_parameter
 
 StrPath = str | os.PathLike[str]
 Models = nn.Module | Mapping[str, nn.Module]
@@ -42,5 +43,5 @@ def parameter_names(models: Mapping[str, nn.Module]) -> dict[Tensor, list[str]]:
     for label, model in models.items():
         rename = Renamer(model)
         for name, param in model.named_parameters(remove_duplicate=False):
-            names.setdefault(at_rest(param), []).append(f"{label}/{rename(name)}")
+            names.setdefault(as_parameter(param), []).append(f"{label}/{rename(name)}")
     return names

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
+from isoshard import sharding
 from isoshard.checkpoint import adapters
 from isoshard.checkpoint.agreement import CheckpointError, Ranks, listing
 from isoshard.checkpoint.names import Contents
-from isoshard.checkpoint.pieces import is_spread, local_values, pieces_of
 from isoshard.checkpoint.stored import Source
 from isoshard.runtime import internals, marks
-from isoshard.sharding import editing, rebuild
 
 
 class Filling:
@@ -33,7 +32,11 @@ class Filling:
         """`found` has a Source for each tensor, and other state as it is. Unless `strict` is off,
         it has no more than the model, and lacks only new adapters and what is `optional`.
         """
-        _refuse_inside_block(model)
+        if block := sharding.open_block(model.parameters()):
+            raise RuntimeError(
+                f"Weights can't be loaded inside `{block}`, where other ranks may be reading them. "
+                "Load them before or after the block."
+            )
         self._model, self._origin = model, origin
         self._keys, self._transient = contents.keys, set(contents.transient)
         self.sources: dict[str, Source] = {}
@@ -85,13 +88,13 @@ class Filling:
         model = self._model
         empty = set().union(*ranks.gather(set(self.blank)))
         if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
-            rebuild.allocate(model)
+            sharding.allocate(model)
         missed = []
         if empty:
             # Ancestors too, since one may initialize its children's weights.
             paths = {key.rsplit(".", up)[0] for key in empty for up in range(key.count(".") + 1)}
             modules = {m for path, m in model.named_modules() if not path or path in paths}
-            missed = editing.fill(model, empty, adapters.initializer(model, modules), only=modules)
+            missed = sharding.fill(model, empty, adapters.initializer(model, modules), only=modules)
         for key, buffer in list(model.named_buffers()) if missed else ():
             if key in missed:  # so that the model still refuses to run
                 owner, _, leaf = key.rpartition(".")
@@ -111,7 +114,7 @@ class Filling:
             target = targets[name]
             if tuple(marks.global_shape(target)) != source.shape:  # a cache that has grown
                 target.resize_(source.shape)
-            source.read(pieces_of(target))
+            source.read(marks.views_of(sharding.local_values(target), marks.part_of(target)))
             increment_version(target)
         if self._others:
             state: Any = OrderedDict((self._keys[name], v) for name, v in self._others.items())
@@ -121,14 +124,16 @@ class Filling:
     def _other(self, name: str, target: Any, value: Any, contents: Contents) -> Any:
         """Modules' extra state, and whatever else they load by themselves."""
         if id(target) in contents.owned:
-            if is_spread(target) or not isinstance(value, Tensor):
+            if sharding.is_spread(target) or not isinstance(value, Tensor):
                 raise CheckpointError(f"`{name}` is not an ordinary tensor in {self._origin}.")
             self._check_fit(name, target, value)
         return value.read_whole() if isinstance(value, Source) else value
 
     def _check_fit(self, name: str, target: Tensor, source: Source | Tensor) -> None:
         shape = list(marks.global_shape(target))
-        if shape != list(source.shape) and (name not in self._transient or is_spread(target)):
+        if shape != list(source.shape) and (
+            name not in self._transient or sharding.is_spread(target)
+        ):
             raise CheckpointError(
                 f"`{name}` has shape {shape} in this model, and {list(source.shape)} in "
                 f"{self._origin}. Build the model with the sizes that were saved."
@@ -139,7 +144,7 @@ class Filling:
                 f"`{name}` is {target.dtype} in this model, and {source.dtype} in {self._origin}. "
                 "Quantized weights can't be converted by a cast: load unquantized ones."
             )
-        if isinstance(source, Source) and local_values(target).layout is not torch.strided:
+        if isinstance(source, Source) and sharding.local_values(target).layout is not torch.strided:
             raise CheckpointError(f"`{name}` is sparse in this model, but not in {self._origin}.")
 
     def _check_names(self, missing: Collection[str], unexpected: Collection[str]) -> None:
@@ -166,13 +171,3 @@ def fill(ranks: Ranks, fillings: Collection[Filling]) -> None:
 def _converts(a: torch.dtype, b: torch.dtype) -> bool:
     alike = (a.is_floating_point and b.is_floating_point) or (a.is_complex and b.is_complex)
     return alike and min(a.itemsize, b.itemsize) > 1
-
-
-def _refuse_inside_block(model: nn.Module) -> None:
-    for slot in rebuild.slots_of(model):
-        engine, bucket = slot.engine(), slot.bucket()
-        if engine and (engine.session.block or engine.session.editor or (bucket and bucket.pins)):
-            raise RuntimeError(
-                f"Weights can't be loaded inside `{engine.session.block or 'gathered'}`, where "
-                "other ranks may be reading them. Load them before or after the block."
-            )

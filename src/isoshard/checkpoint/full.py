@@ -10,12 +10,9 @@ from torch import Tensor, nn
 from isoshard.checkpoint.agreement import Ranks
 from isoshard.checkpoint.filling import Filling, fill
 from isoshard.checkpoint.names import Contents, Renamer
-from isoshard.checkpoint.pieces import is_spread
 from isoshard.checkpoint.stored import Computed
 from isoshard.checkpoint.transfer import from_first
-from isoshard.sharding.engine import engines_of
-from isoshard.sharding.together import together
-from isoshard.sharding.whole import whole
+from isoshard.sharding import is_sharded, is_spread, together, whole_of
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -30,11 +27,11 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     for name, value in state.items():
         if isinstance(value, nn.Parameter):
             if id(value) not in copies:
-                copies[id(value)] = whole(value).cpu()
+                copies[id(value)] = whole_of(value).cpu()
             state[name] = copies[id(value)]
         elif isinstance(value, Tensor):
             others[name] = value.detach().to("cpu", copy=True)
-    if channel is not None and engines_of(model):
+    if channel is not None and any(map(is_sharded, model.parameters())):
         others = channel.gather(others if channel.index == 0 else {})[0]
     state.update(others)
     return state

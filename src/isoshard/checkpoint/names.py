@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from isoshard.sharding.slot import slot_of
+from isoshard.sharding import as_parameter
 
 # Attributes under which torch.compile and checkpoint_wrapper keep the module that they wrap.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -32,18 +32,12 @@ class Contents:
                 f"`{clash}` and `{keys[rename(clash)]}` have one name without the model's "
                 "wrappers. Rename one of their modules."
             )
-        state = {name: at_rest(raw[key]) for name, key in keys.items()}
+        state = {name: as_parameter(raw[key]) for name, key in keys.items()}
         buffers = dict(model.named_buffers(remove_duplicate=False))
         listed = set(map(id, state.values()))
         transient = {rename(key): b for key, b in buffers.items() if id(b) not in listed}
-        owned = {*map(id, map(at_rest, model.parameters())), *map(id, buffers.values())}
+        owned = {*map(id, map(as_parameter, model.parameters())), *map(id, buffers.values())}
         return Contents(state, keys, transient, owned)
-
-
-def at_rest(value: Any) -> Any:
-    """The parameter itself, where a module holds its whole form for now."""
-    slot = slot_of(value) if isinstance(value, Tensor) else None
-    return value if slot is None else slot.param
 
 
 class Renamer:

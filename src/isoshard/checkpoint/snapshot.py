@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from isoshard.checkpoint import tensorfile, values
-from isoshard.checkpoint.pieces import is_spread, local_values, pieces_of
 from isoshard.checkpoint.values import Json
 from isoshard.layout.boxes import Box, Shape, is_grid
 from isoshard.runtime import marks
 from isoshard.runtime.errors import MismatchError
+from isoshard.sharding import as_parameter, is_spread, local_values
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Snapshot:
         while name in self.offers:
             name += "'"
         offer = self.offers[name] = Offer(part, local.dtype, tuple(marks.global_shape(like)))
-        for box, view in pieces_of(like, local):
+        for box, view in marks.views_of(local, marks.part_of(as_parameter(like))):
             offer.boxes.append(box)
             self.views[name, box] = view
         return name

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from isoshard.checkpoint import tensorfile
-from isoshard.checkpoint.pieces import local_values, pieces_of
 from isoshard.layout.boxes import Box, Shape
+from isoshard.runtime import marks
 
 
 class Source(ABC):
@@ -23,13 +23,14 @@ class Source(ABC):
 
     def read_whole(self) -> Tensor:
         out = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        self.read(pieces_of(out))
+        self.read(marks.views_of(out, marks.part_of(out)))
         return out
 
     def read_like(self, param: Tensor) -> Tensor:
         """This rank's part, as it holds `param`, on the host."""
-        out = torch.empty(local_values(param).shape, dtype=self.dtype, device="cpu")
-        self.read(pieces_of(param, out))
+        part = marks.part_of(param)
+        out = torch.empty(part.local_shape, dtype=self.dtype, device="cpu")
+        self.read(marks.views_of(out, part))
         return out
 
 
@@ -59,4 +60,4 @@ class Computed(Source):
     def read(self, pieces: Sequence[tuple[Box, Tensor]]) -> None:
         whole = self.compute()  # even for no pieces: it may be a collective
         for box, out in pieces:
-            out.copy_(whole[box.within(Box.around(self.shape))])
+            out.copy_(whole[box.slices])

@@ -9,14 +9,11 @@ from torch import Tensor, nn
 
 from isoshard.checkpoint import adapters
 from isoshard.checkpoint.agreement import Ranks
-from isoshard.checkpoint.names import Contents, Renamer, at_rest, is_adapted
-from isoshard.checkpoint.pieces import local_values
+from isoshard.checkpoint.names import Contents, Renamer, is_adapted
 from isoshard.checkpoint.snapshot import require_values
 from isoshard.checkpoint.transfer import wholes
-from isoshard.optim.holding import this_rank
 from isoshard.runtime import marks
-from isoshard.sharding.slot import slot_of
-from isoshard.sharding.together import together
+from isoshard.sharding import as_parameter, by_placement, local_values, together
 
 BUCKET_BYTES = 64 << 20
 
@@ -72,7 +69,7 @@ def stream_weights(
             items = plan(model, merge=merge_lora)
         weights = stream(ranks, "stream_weights", model, items, dtype, bucket_bytes)
         try:
-            if dst in (None, this_rank()):
+            if dst in (None, marks.this_rank()):
                 for pair in weights:  # noqa: UP028  # `yield from` would close it
                     yield pair
         except GeneratorExit:
@@ -103,7 +100,7 @@ def plan(model: nn.Module, *, merge: bool) -> list[Item]:
         for path, layer in model.named_modules(remove_duplicate=False):
             if not is_adapted(layer) or path.endswith("base_layer"):
                 continue
-            item = Item([at_rest(param) for param in layer.parameters()], layer=layer)
+            item = Item([as_parameter(param) for param in layer.parameters()], layer=layer)
             for key, _ in adapters.base_of(layer).named_parameters():
                 merging[f"{rename(path)}.{key}"] = item, key
         added = adapters.adapter_names(model)
@@ -131,17 +128,12 @@ def stream(
     bucket_bytes: int,
 ) -> Iterator[tuple[str, Tensor]]:
     # One parameter for each group of ranks stands for all, when ranks meet between buckets.
-    witnesses = list({_holders(param): param for param in model.parameters()}.values())
+    witnesses = [group[0] for group in by_placement(model.parameters())]
     for number, bucket in enumerate(_buckets(items, bucket_bytes)):
         together(f"{call} (bucket {number})", witnesses)
         ready = _gather(ranks, bucket, dtype)
         while ready:
             yield ready.pop()
-
-
-def _holders(param: Tensor) -> object:
-    slot, split = slot_of(param), marks.split_of(param)
-    return slot and slot.engine(), split and split.ranks
 
 
 def _buckets(items: Sequence[Item], limit: int) -> Iterator[list[Item]]:

@@ -1,19 +1,14 @@
 """Whole tensors between ranks."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from isoshard import sharding
 from isoshard.checkpoint.agreement import Ranks
-from isoshard.checkpoint.pieces import is_spread
-from isoshard.layout import cuts
-from isoshard.runtime import marks
 from isoshard.runtime.device import init
-from isoshard.sharding import whole
-from isoshard.sharding.slot import Slot, slot_of
-from isoshard.transport import Transport, open_transport
+from isoshard.transport import open_transport
 
 
 def from_first(
@@ -32,44 +27,12 @@ def from_first(
 
 
 def wholes(ranks: Ranks, asked: Sequence[tuple[Tensor, torch.dtype]]) -> list[Tensor]:
-    """Private, contiguous, whole copies of these tensors, in these dtypes.
+    """Whole copies of these tensors, in these dtypes. One that is not spread is rank 0's."""
+    spread = iter(sharding.wholes_of([pair for pair in asked if sharding.is_spread(pair[0])]))
 
-    Small shards travel in one message. A tensor that is not spread is the first rank's.
-    """
-    results: dict[int, Tensor] = {}
-    small: dict[Transport, dict[int, tuple[Slot, torch.dtype]]] = defaultdict(dict)
-    for index, (tensor, dtype) in enumerate(asked):
-        if (slot := slot_of(tensor)) is not None:
-            if slot.cut.parts > 1 and slot.cut.part * dtype.itemsize < cuts.ALONE_BYTES:
-                small[slot.route.shards][index] = slot, dtype
-            else:
-                results[index] = whole.gather_rows(slot, slot.local.to(dtype))
-        elif is_spread(tensor):
-            results[index] = whole.whole(tensor).to(dtype)
-        elif ranks.channel is not None:
-            results[index] = from_first(ranks, tensor, tensor.shape, dtype)
-        else:
-            results[index] = tensor.detach().to(dtype, copy=True)
-    for transport, group in small.items():
-        results.update(zip(group, _gather_packed(transport, list(group.values())), strict=True))
-    for index, (tensor, _) in enumerate(asked):
-        if slot_of(tensor) is not None and (split := marks.split_of(tensor)) is not None:
-            results[index] = whole.join(results[index], split)
-    return [results.pop(index).contiguous() for index in range(len(asked))]
+    def copy_of(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        if ranks.channel is not None:
+            return from_first(ranks, tensor, tensor.shape, dtype)
+        return tensor.detach().to(dtype, copy=True).contiguous()
 
-
-def _gather_packed(transport: Transport, slots: list[tuple[Slot, torch.dtype]]) -> list[Tensor]:
-    sizes = [slot.cut.part * dtype.itemsize for slot, dtype in slots]
-    starts, nbytes = cuts.offsets(sizes, cuts.ALIGNMENT)
-    parts = torch.zeros(transport.size, nbytes, dtype=torch.uint8, device=slots[0][0].leaf.device)
-    fields = [
-        parts[:, start : start + size].view(dtype)
-        for start, size, (_, dtype) in zip(starts, sizes, slots, strict=True)
-    ]
-    for field, (slot, _) in zip(fields, slots, strict=True):
-        field[transport.index, : slot.local.numel()].view(slot.local.shape).copy_(slot.local)
-    transport.gather([parts.view(-1)], [parts[transport.index]]).wait()
-    return [
-        field.reshape(-1)[: slot.cut.numel].view(slot.shape).clone()
-        for field, (slot, _) in zip(fields, slots, strict=True)
-    ]
+    return [next(spread) if sharding.is_spread(t) else copy_of(t, dtype) for t, dtype in asked]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 Shape = tuple[int, ...]
+Index = tuple[slice, ...]
 
 
 class Box(NamedTuple):
@@ -19,6 +20,11 @@ class Box(NamedTuple):
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def slices(self) -> Index:
+        """The index that picks this box out of the whole tensor."""
+        return tuple(map(slice, self.start, self._stop()))
+
     def along(self, dim: int, start: int, length: int) -> "Box":
         """This box with another range in one dimension."""
         return Box(
@@ -32,7 +38,7 @@ class Box(NamedTuple):
         shape = tuple(high - low for low, high in zip(start, stop, strict=True))
         return Box(start, shape) if all(length > 0 for length in shape) else None
 
-    def within(self, outer: "Box") -> tuple[slice, ...]:
+    def within(self, outer: "Box") -> Index:
         """The index that picks this box out of a tensor that holds `outer`."""
         ranges = zip(self.start, self._stop(), outer.start, strict=True)
         return tuple(slice(low - origin, high - origin) for low, high, origin in ranges)

@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from isoshard.optim.holding import Holding, at_rest, complete_gradients, this_rank
+from isoshard import sharding
 from isoshard.runtime import internals, marks
 from isoshard.runtime.device import current_device
-from isoshard.sharding.slot import slot_of
-from isoshard.sharding.together import together
+from isoshard.runtime.marks import this_rank
 from isoshard.transport import Transport, open_transport
 
 _CALL = "clip_grad_norm_"
@@ -52,24 +51,25 @@ def clip_grad_norm_(
     if not max_norm >= 0:
         raise ValueError(f"max_norm must be at least 0; got {max_norm!r}.")
     given = [params] if isinstance(params, Tensor) else params
-    kinds = _by_kind(dict.fromkeys(map(at_rest, given)))
+    unique = dict.fromkeys(sharding.as_parameter(param, refuse_stale=True) for param in given)
+    kinds = sharding.by_placement(unique)
     samples = [members[0] for members in kinds]
-    holdings = [Holding(sample, (this_rank(),)) for sample in samples]
-    complete_gradients(filter(None, map(slot_of, samples)), _CALL)
-    channel = together(_CALL, samples)
+    placements = [sharding.placement_of(sample, (this_rank(),)) for sample in samples]
+    sharding.complete_gradients(_CALL, samples)
+    channel = sharding.together(_CALL, samples)
     ranks = (this_rank(),) if channel is None else channel.ranks
 
     local: list[Tensor] = []
     counted: list[Tensor] = []
-    for members, holding in zip(kinds, holdings, strict=True):
+    for members, placement in zip(kinds, placements, strict=True):
         with internals.without_overrides():
             gradients = [grad for param in members if (grad := param.grad) is not None]
         mine = list(map(marks.local, gradients))
         local += mine
-        if isinstance(members[0], DTensor) and slot_of(members[0]) is None:  # not ours
+        if isinstance(members[0], DTensor) and not sharding.is_sharded(members[0]):  # not ours
             mine = [grad.full_tensor() for grad in gradients]  # type: ignore[attr-defined]
         # Of each set of replicas, the one that the first rank has a part in.
-        if ranks[0] in holding.ranks and this_rank() in holding.sources(ranks[0]):
+        if ranks[0] in placement.ranks and this_rank() in placement.sources(ranks[0]):
             counted += mine
 
     device = next((marks.local(sample).device for sample in samples), torch.device("cpu"))
@@ -88,17 +88,6 @@ def clip_grad_norm_(
         )
     _scale(local, (max_norm / (total + 1e-6)).clamp(max=1.0))
     return total
-
-
-def _by_kind(params: Iterable[Tensor]) -> list[list[Tensor]]:
-    """Group parameters that have one dtype and are spread over the ranks in one way."""
-    kinds: dict[object, list[Tensor]] = {}
-    with internals.without_overrides():
-        for param in params:
-            slot, split = slot_of(param), marks.split_of(param)
-            where = isinstance(param, DTensor) if slot is None else (slot.engine, slot.cut.parts)
-            kinds.setdefault((where, split and split.ranks, param.dtype), []).append(param)
-    return list(kinds.values())
 
 
 def _row_norms(gradient: Tensor, order: float) -> Tensor:

@@ -8,8 +8,8 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from isoshard.optim.holding import Holding
-from isoshard.runtime import trees
+from isoshard.runtime import marks, trees
+from isoshard.sharding import origin_of
 
 # The entries of torch's optimizers that are one number, whatever the parameter's shape.
 COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
@@ -50,15 +50,18 @@ def follows_param(key: str, shape: tuple[int, ...], param_shape: tuple[int, ...]
     return tuple(shape) == tuple(param_shape) and (bool(shape) or key not in COUNTERS)
 
 
-def require_elementwise(state: Mapping[str, object], holding: Holding) -> None:
+def label(param: Tensor) -> str:
+    if origin := origin_of(param):
+        return f"`{origin.name}`"
+    return f"a parameter of shape {tuple(marks.global_shape(param))}"
+
+
+def require_elementwise(state: Mapping[str, object], param: Tensor) -> None:
+    shape = tuple(marks.global_shape(param))
     for key, entry in state.items():
-        if (
-            isinstance(entry, Stored)
-            and key not in COUNTERS
-            and tuple(entry.shape) != holding.shape
-        ):
+        if isinstance(entry, Stored) and key not in COUNTERS and tuple(entry.shape) != shape:
             raise ValueError(
-                f"The saved `{key}` has shape {tuple(entry.shape)}, but is for {holding.label}. "
+                f"The saved `{key}` has shape {tuple(entry.shape)}, but is for {label(param)}. "
                 "Load the state of the same optimizer class and parameters, in the same order."
             )
 

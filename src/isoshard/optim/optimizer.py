@@ -14,14 +14,13 @@ from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from isoshard import sharding
 from isoshard.optim import consolidation, entries, kinds
-from isoshard.optim.holding import at_rest, complete_gradients, this_rank
 from isoshard.optim.kinds import options_of
 from isoshard.optim.plan import Group, Plan
 from isoshard.runtime import internals, marks
 from isoshard.runtime.device import current_device
-from isoshard.sharding.parameter import before_write
-from isoshard.sharding.slot import slot_of
+from isoshard.runtime.marks import this_rank
 
 
 class ShardedOptimizer(Optimizer, Joinable):
@@ -103,11 +102,10 @@ class ShardedOptimizer(Optimizer, Joinable):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        sessions = [engine.session for slot in self._models if (engine := slot.engine())]
-        if not set_to_none or self._plain or any(session.block for session in sessions):
+        if not set_to_none or self._plain or sharding.open_block(self._samples):
             super().zero_grad(set_to_none)
             return
-        complete_gradients(self._models, "optimizer.zero_grad")
+        sharding.complete_gradients("optimizer.zero_grad", self._samples)
         with internals.without_overrides():
             for group in self.param_groups:
                 for param in group["params"]:
@@ -197,8 +195,8 @@ class ShardedOptimizer(Optimizer, Joinable):
 
     def _step(self, kwargs: Mapping[str, Any], *, joined: bool) -> None:
         self._follow()
-        complete_gradients(self._models, "optimizer.step")
-        before_write(self._guarded)
+        sharding.complete_gradients("optimizer.step", self._samples)
+        sharding.before_write(self._samples)
         self._started, self._consolidated = True, None
         self._plan.step(self.param_groups, kwargs, joined=joined)
 
@@ -211,7 +209,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         pieces = self._plan.pieces.values()
         if kinds.class_of(self._factory) in kinds.ELEMENTWISE:
             for piece in pieces:
-                entries.require_elementwise(saved.get(piece.param, {}), piece.holding)
+                entries.require_elementwise(saved.get(piece.param, {}), piece.param)
         read = [
             (piece, piece.read(saved[piece.param], self.param_groups[piece.group]))
             for piece in pieces
@@ -232,11 +230,9 @@ class ShardedOptimizer(Optimizer, Joinable):
     def _remember(self) -> None:
         """Note what `_follow` compares with, and one parameter for each check of a step."""
         self._params = self._all_params()
-        slots = list(filter(None, map(slot_of, self._params)))
-        self._plain = [param for param in self._params if slot_of(param) is None]
-        self._models = list({slot.engine: slot for slot in slots}.values())
-        self._guarded = list({slot.bucket(): slot.param for slot in slots}.values())
-        self._locals = [slot.local for slot in self._models]
+        self._plain = [param for param in self._params if not sharding.is_sharded(param)]
+        self._samples = sharding.representatives(self._params)
+        self._locals = list(map(sharding.local_values, self._samples))
         self._traits = self._present_traits()
 
     def _present_traits(self) -> object:
@@ -249,7 +245,10 @@ class ShardedOptimizer(Optimizer, Joinable):
         """Catch up with `model.to(dtype)`, `materialize`, and edits of the groups."""
         params = self._all_params()
         same = len(params) == len(self._params) and all(map(operator.is_, params, self._params))
-        moved = any(s.local is not x for s, x in zip(self._models, self._locals, strict=True))
+        moved = any(
+            sharding.is_sharded(sample) and sharding.local_values(sample) is not local
+            for sample, local in zip(self._samples, self._locals, strict=True)
+        )
         if same and not moved and self._traits == self._present_traits():
             return
         for group in self.param_groups:
@@ -273,7 +272,7 @@ class ShardedOptimizer(Optimizer, Joinable):
     def _ranks(self) -> tuple[int, ...]:
         if self.process_group is not None:
             return self._replicas
-        spread = {piece.holding.ranks for piece in self._plan.pieces.values()}
+        spread = {piece.placement.ranks for piece in self._plan.pieces.values()}
         return tuple(sorted({this_rank()}.union(*spread)))
 
 
@@ -295,8 +294,8 @@ class _StepForOthers(JoinHook):
 
 
 def _accepted(param: Tensor) -> Tensor:
-    param = at_rest(param)
-    if isinstance(param, DTensor) and slot_of(param) is None:
+    param = sharding.as_parameter(param, refuse_stale=True)
+    if isinstance(param, DTensor) and not sharding.is_sharded(param):
         raise TypeError(
             "ShardedOptimizer got a DTensor that is not a parameter of a live model from "
             "isoshard.shard. Shard the model with isoshard, or use a stock optimizer."
@@ -314,6 +313,6 @@ def _replicas(params: list[Tensor], group: dist.ProcessGroup | None) -> tuple[in
             )
         return tuple(dist.get_process_group_ranks(group))
     # What `shard` was told to ignore is not synchronised, and may differ between ranks.
-    if not dist.is_initialized() or any(map(slot_of, params)):
+    if not dist.is_initialized() or any(map(sharding.is_sharded, params)):
         return (this_rank(),)
     return tuple(range(dist.get_world_size()))

@@ -7,10 +7,11 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from isoshard.optim.holding import this_rank
+from isoshard.layout.boxes import Box
 from isoshard.optim.pieces import Owned
 from isoshard.optim.team import Mail, Team
 from isoshard.runtime import internals, marks
+from isoshard.runtime.marks import this_rank
 
 
 class Status(IntEnum):
@@ -44,7 +45,7 @@ def bring(team: Team, pieces: Iterable[tuple[Owned, Status]]) -> None:
         if status >= Status.DENSE:
             parts.append(_local_gradient(piece))
         if not piece.is_mine:
-            outgoing[piece.owner] += [part[box[1]] for part in parts for box in piece.boxes[me]]
+            outgoing[piece.owner] += [part[at] for part in parts for _, at in piece.boxes[me]]
         elif not piece.is_copied:
             piece.proxy.grad = parts[1] if status >= Status.DENSE else None
         else:
@@ -54,11 +55,11 @@ def bring(team: Team, pieces: Iterable[tuple[Owned, Status]]) -> None:
                 wholes.append(gradient)
             for whole, part in zip(wholes, parts, strict=True):
                 for rank in piece.sources:
-                    for place, index in piece.boxes[rank]:
+                    for box, index in piece.boxes[rank]:
                         if rank == me:
-                            whole[place] = part[index]
+                            whole[box.slices] = part[index]
                         else:
-                            incoming[rank].append(whole[place])
+                            incoming[rank].append(whole[box.slices])
     team.exchange(outgoing, incoming)
 
 
@@ -73,13 +74,13 @@ def send_back(team: Team, pieces: Iterable[Owned]) -> None:
             incoming[piece.owner] += [local[index] for _, index in piece.boxes[me]]
             continue
         whole = piece.proxy.detach()
-        views: dict[str, Tensor] = {}  # one object for all replicas, so that it is packed once
+        views: dict[Box, Tensor] = {}  # one object for all replicas, so that it is packed once
         for rank, boxes in piece.boxes.items():
-            for place, index in boxes:
+            for box, index in boxes:
                 if rank != me:
-                    outgoing[rank].append(views.setdefault(repr(place), whole[place]))
+                    outgoing[rank].append(views.setdefault(box, whole[box.slices]))
                 elif whole.data_ptr() != local.data_ptr():
-                    local[index] = whole[place]
+                    local[index] = whole[box.slices]
     team.exchange(outgoing, incoming)
 
 

@@ -15,9 +15,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from isoshard.layout import cuts
+from isoshard.layout.placement import Placement
 from isoshard.optim import entries
 from isoshard.optim.entries import Held, Stored
-from isoshard.optim.holding import Holding, this_rank
+from isoshard.runtime import marks
+from isoshard.runtime.marks import this_rank
+from isoshard.sharding import is_sharded, local_values, origin_of
 
 # No vector register is wider, and fused kernels divide a tensor between threads by this many.
 _VECTOR_BYTES = 64
@@ -30,11 +33,10 @@ class Piece:
     round = 0
     optimizer: Optimizer | None = None  # None on a rank that has no state for it
 
-    def __init__(self, holding: Holding, group: int, index: int) -> None:
-        self.holding = holding
-        self.param = holding.param
+    def __init__(self, param: Tensor, placement: Placement, group: int, index: int) -> None:
+        self.param, self.placement = param, placement
         self.group, self.index = group, index
-        self.proxy = self.local = holding.local
+        self.proxy = self.local = local_values(param) if is_sharded(param) else param
 
     @property
     def state(self) -> dict[str, Any]:
@@ -42,7 +44,7 @@ class Piece:
 
     def held(self) -> dict[str, Any]:
         return {
-            key: Held(self._own_part(value).detach(), self.holding.shape, cut_like_param=True)
+            key: Held(self._own_part(value).detach(), self.placement.shape, cut_like_param=True)
             if isinstance(value, Tensor)
             and entries.follows_param(key, value.shape, self.proxy.shape)
             else entries.held_whole(value)
@@ -53,7 +55,7 @@ class Piece:
         """`saved` as the optimizer would hold it for the proxy."""
         state = {}
         for key, entry in saved.items():
-            shape = self.holding.shape
+            shape = self.placement.shape
             if isinstance(entry, Stored) and entries.follows_param(key, entry.shape, shape):
                 state[key] = self._blank(entries.dtype_for(self.optimizer, entry, self.local))
                 self._own_part(state[key]).copy_(self._read(entry))
@@ -80,8 +82,10 @@ class Piece:
 class Window(Piece):
     """A shard, copied to the place that it has among the whole tensor's vectors, amid zeros."""
 
-    def __init__(self, holding: Holding, group: int, index: int, start: int, length: int) -> None:
-        super().__init__(holding, group, index)
+    def __init__(
+        self, param: Tensor, placement: Placement, group: int, index: int, start: int, length: int
+    ) -> None:
+        super().__init__(param, placement, group, index)
         self._start, self._length = start, length
         self._nothing = self.local.new_zeros(()).expand(length)
         self.proxy = self._nothing.detach()
@@ -113,25 +117,27 @@ class Owned(Piece):
 
     owner: int
 
-    def __init__(self, holding: Holding, group: int, index: int, owner: int, round: int) -> None:
-        super().__init__(holding, group, index)
+    def __init__(
+        self, param: Tensor, placement: Placement, group: int, index: int, owner: int, round: int
+    ) -> None:
+        super().__init__(param, placement, group, index)
         self.owner, self.round = owner, round
         self.is_mine = owner == this_rank()
-        slot, self._strides = holding.slot, self.local.stride()
-        if holding.split is not None:
-            self._strides = torch.empty(holding.shape, device="meta").stride()
-        elif slot is not None:
-            self._strides = slot.strides
-        self.is_copied = holding.is_cut or self._strides != self.local.stride()
-        if self.is_mine and (self.is_copied or slot is not None):
-            self._nothing = self.local.new_zeros(()).expand(holding.shape)
+        origin, self._strides = origin_of(param), self.local.stride()
+        if marks.split_of(param) is not None:
+            self._strides = torch.empty(placement.shape, device="meta").stride()
+        elif origin is not None:
+            self._strides = origin.strides
+        self.is_copied = placement.is_cut or self._strides != self.local.stride()
+        if self.is_mine and (self.is_copied or origin is not None):
+            self._nothing = self.local.new_zeros(()).expand(placement.shape)
             values = self._nothing if self.is_copied else self.local
             self.proxy = nn.Parameter(values, self.param.requires_grad)
-            marks = {k: v for k, v in vars(self.param).items() if not k.startswith("_isoshard")}
-            vars(self.proxy).update(marks)
-        self.sources = holding.sources(owner)
-        peers = holding.ranks if self.is_mine else [this_rank()]
-        self.boxes = {rank: holding.boxes(rank) for rank in peers}
+            own = {k: v for k, v in vars(self.param).items() if not k.startswith("_isoshard")}
+            vars(self.proxy).update(own)
+        self.sources = placement.sources(owner)
+        peers = placement.ranks if self.is_mine else [this_rank()]
+        self.boxes = {rank: placement.part(rank).boxes() for rank in peers}
 
     def held(self) -> dict[str, Any]:
         return {key: entries.held_whole(value) for key, value in self.state.items()}
@@ -149,48 +155,49 @@ class Owned(Piece):
     def _blank(self, dtype: torch.dtype) -> Tensor:
         if not self.is_copied:
             return super()._blank(dtype)
-        return self.local.new_empty_strided(self.holding.shape, self._strides, dtype=dtype)
+        return self.local.new_empty_strided(self.placement.shape, self._strides, dtype=dtype)
 
     def _read(self, entry: Stored) -> Tensor:
         return entry.read_whole()
 
 
-def needs_owner(holding: Holding, options: Mapping[str, Any]) -> bool:
+def needs_owner(param: Tensor, placement: Placement, options: Mapping[str, Any]) -> bool:
     """Whether an elementwise optimizer must see the whole tensor. See Note [Vector tails]."""
-    if not _minds_rounding(holding):
+    if not _minds_rounding(param, placement):
         return False
     if not options.get("fused"):
-        return holding.local.dtype not in (torch.float32, torch.float64)
-    return not _keeps_order(holding) and math.prod(holding.shape) % _lanes(holding) != 0
+        return param.dtype not in (torch.float32, torch.float64)
+    return not _keeps_order(param) and math.prod(placement.shape) % _lanes(param) != 0
 
 
-def in_place(holding: Holding, group: int, index: int, options: Mapping[str, Any]) -> Piece:
+def in_place(
+    param: Tensor, placement: Placement, group: int, index: int, options: Mapping[str, Any]
+) -> Piece:
     """The piece of a parameter that needs no owner."""
-    count, lanes = holding.local.numel(), _lanes(holding)
-    if not (options.get("fused") and _minds_rounding(holding) and count):
-        return Piece(holding, group, index)
+    piece = Piece(param, placement, group, index)
+    count, lanes = piece.local.numel(), _lanes(param)
+    if not (options.get("fused") and _minds_rounding(param, placement) and count):
+        return piece
     start, length = 0, cuts.round_up(count, lanes)
-    if (slot := holding.slot) is not None and _keeps_order(holding):
-        first = slot.cut.span(slot.route.shards.index)[0] * slot.cut.width
-        if count % lanes or first + count > slot.cut.numel - slot.cut.numel % lanes:
+    if _keeps_order(param):
+        ((box, _),) = placement.part(this_rank()).boxes()
+        first, total = box.start[0] * math.prod(box.shape[1:]), math.prod(placement.shape)
+        if count % lanes or first + count > total - total % lanes:
             start = first % lanes
-            length = min(cuts.round_up(first + count, lanes), slot.cut.numel) - (first - start)
-    if length == count:
-        return Piece(holding, group, index)
-    return Window(holding, group, index, start, length)
+            length = min(cuts.round_up(first + count, lanes), total) - (first - start)
+    return piece if length == count else Window(param, placement, group, index, start, length)
 
 
-def _minds_rounding(holding: Holding) -> bool:
-    if (slot := holding.slot) is None or (engine := slot.engine()) is None:
-        return False
-    return engine.settings.exact and (holding.is_cut or not _keeps_order(holding))
+def _minds_rounding(param: Tensor, placement: Placement) -> bool:
+    origin = origin_of(param)
+    return origin is not None and origin.exact and (placement.is_cut or not _keeps_order(param))
 
 
-def _keeps_order(holding: Holding) -> bool:
+def _keeps_order(param: Tensor) -> bool:
     """Whether the local tensor is one run of the memory that one process would have."""
-    slot = holding.slot
-    return holding.split is None and slot is not None and slot.strides == slot.cut.strides
+    origin = origin_of(param)
+    return marks.split_of(param) is None and origin is not None and origin.strides == param.stride()
 
 
-def _lanes(holding: Holding) -> int:
-    return _VECTOR_BYTES // holding.local.dtype.itemsize
+def _lanes(param: Tensor) -> int:
+    return _VECTOR_BYTES // param.dtype.itemsize

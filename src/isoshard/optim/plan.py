@@ -16,15 +16,16 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 
+from isoshard.layout.placement import Placement
 from isoshard.optim import kinds, owners, pieces
 from isoshard.optim.fused import FusedAdam
-from isoshard.optim.holding import Holding, this_rank
 from isoshard.optim.kinds import options_of
 from isoshard.optim.owners import Status
 from isoshard.optim.pieces import Owned, Piece, Window
 from isoshard.optim.team import Team
 from isoshard.runtime import internals
-from isoshard.sharding.together import together
+from isoshard.runtime.marks import this_rank
+from isoshard.sharding import is_spread, meet, placement_of, together
 
 Group = dict[str, Any]
 
@@ -92,7 +93,7 @@ class Plan:
     def rebind(self, groups: Sequence[Group]) -> None:
         """Follow parameters to their new memory. Their pieces come back without state."""
         for param, old in self.pieces.items():
-            place = Holding(param, old.holding.ranks), old.group, old.index
+            place = param, placement_of(param, old.placement.ranks), old.group, old.index
             new = self.pieces[param] = (
                 Owned(*place, old.owner, old.round)
                 if old.owner is not None
@@ -113,10 +114,10 @@ class Plan:
     def meet(self, call: str, teams: Iterable[Team]) -> None:
         for team in teams:
             together(call, [piece.param for piece in self.owned.get(team, [])[:1]])
-            team.session.meet(call)
+            meet(call, team.ranks)
 
-    def team_of(self, holding: Holding) -> Team:
-        ranks = tuple(sorted(holding.ranks))
+    def team_of(self, placement: Placement) -> Team:
+        ranks = tuple(sorted(placement.ranks))
         if ranks not in self._teams:
             self._teams[ranks] = Team(ranks)
         return self._teams[ranks]
@@ -212,7 +213,7 @@ class Plan:
         if self._elementwise:
             return
         params = [param for group in groups for param in group["params"]]
-        teams = {frozenset(Holding(param, self._replicas).ranks) for param in params}
+        teams = {frozenset(placement_of(param, self._replicas).ranks) for param in params}
         widest = max(teams, key=len, default=frozenset())
         as_given = [each | {"params": g["params"]} for g, each in zip(groups, given, strict=True)]
         if len(widest) < 2 or not kinds.couples_tensors(self._factory, as_given):
@@ -228,44 +229,46 @@ class Plan:
 
     def _place(self, groups: Sequence[Group], first: int, given: Sequence[Group]) -> list[Piece]:
         placed: dict[tuple[int, int], Piece] = {}
-        wanting: dict[Team, list[tuple[Holding, int, int]]] = {}
+        wanting: dict[Team, list[tuple[Tensor, Placement, int, int]]] = {}
         for number, options in enumerate(given, first):
             options = self._defaults | options | options_of(groups[number])
             for index, param in enumerate(groups[number]["params"]):
-                place = (holding := Holding(param, self._replicas)), number, index
-                if self._sole_owner is not None and set(holding.ranks) != set(self._replicas):
+                place = param, (placement := placement_of(param, self._replicas)), number, index
+                if self._sole_owner is not None and set(placement.ranks) != set(self._replicas):
                     raise ValueError(
                         f"{kinds.name_of(self._factory)} needs all parameters at once, but they "
                         "are spread over different ranks. Give each model its own optimizer."
                     )
-                if self._wants_owner(holding, options):
-                    wanting.setdefault(self.team_of(holding), []).append(place)
+                if self._wants_owner(param, placement, options):
+                    wanting.setdefault(self.team_of(placement), []).append(place)
                 else:
                     placed[number, index] = pieces.in_place(*place, options)
         for team, places in wanting.items():
             placed.update(((p.group, p.index), p) for p in self._give_out(team, places))
         return [placed[key] for key in sorted(placed)]
 
-    def _wants_owner(self, holding: Holding, options: Group) -> bool:
-        if len(holding.ranks) == 1:
+    def _wants_owner(self, param: Tensor, placement: Placement, options: Group) -> bool:
+        if len(placement.ranks) == 1:
             return False
-        is_replica = holding.slot is None and holding.split is None
-        return is_replica or not self._elementwise or pieces.needs_owner(holding, options)
+        is_replica = not is_spread(param)
+        return is_replica or not self._elementwise or pieces.needs_owner(param, placement, options)
 
-    def _give_out(self, team: Team, places: list[tuple[Holding, int, int]]) -> Iterable[Owned]:
-        team.session.meet("ShardedOptimizer")
+    def _give_out(
+        self, team: Team, places: list[tuple[Tensor, Placement, int, int]]
+    ) -> Iterable[Owned]:
+        meet("ShardedOptimizer", team.ranks)
         team.require_equal(
-            [(holding.shape, holding.local.dtype, *where) for holding, *where in places],
+            [(placement.shape, param.dtype, *where) for param, placement, *where in places],
             "parameters",
         )
-        trainable = team.highest(holding.param.requires_grad for holding, _, _ in places)
-        sizes = [math.prod(holding.shape) * holding.local.itemsize for holding, _, _ in places]
+        trainable = team.highest(param.requires_grad for param, *_ in places)
+        sizes = [math.prod(placement.shape) * param.itemsize for param, placement, _, _ in places]
         for at in sorted(range(len(places)), key=lambda at: -sizes[at]):
             if self._sole_owner is not None:
                 yield Owned(*places[at], self._sole_owner, 0)
                 continue
             owner = team.ledger.owner(sizes[at], trainable=bool(trainable[at]))
-            number = team.ledger.round(owner, sizes[at]) if places[at][0].is_cut else 0
+            number = team.ledger.round(owner, sizes[at]) if places[at][1].is_cut else 0
             yield Owned(*places[at], owner, number)
 
     def _hand_over(self, number: int, added: list[Piece], groups: Sequence[Group]) -> None:
@@ -317,7 +320,7 @@ def _by_team(
     owned: dict[Team, list[Owned]] = {}
     for piece in among:
         if isinstance(piece, Owned):
-            owned.setdefault(teams[tuple(sorted(piece.holding.ranks))], []).append(piece)
+            owned.setdefault(teams[tuple(sorted(piece.placement.ranks))], []).append(piece)
     return owned
 
 

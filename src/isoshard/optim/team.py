@@ -14,7 +14,7 @@ from isoshard.layout import cuts
 from isoshard.runtime import internals
 from isoshard.runtime.device import current_device
 from isoshard.runtime.errors import MismatchError, PeerError
-from isoshard.sharding.session import Session
+from isoshard.transport import Group
 
 T = TypeVar("T")
 # For each peer, the tensors to send it or to fill from it.
@@ -52,9 +52,8 @@ class Team:
 
     def __init__(self, ranks: tuple[int, ...]) -> None:
         self.ranks = ranks
-        self.session = Session.of(ranks)
         self.ledger = Ledger(ranks)
-        self._channel = self.session.group
+        self._channel = Group.of(ranks)
         self._device = current_device()
         self._process_group = self._channel.job.process_group(ranks, "optimizer")
         # NCCL wants all of a group's ranks in its first call, and an exchange may leave some out.

@@ -1,20 +1,15 @@
 """Where a rank's values sit in the tensor that one process has, and putting that together again."""
 
-import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial
 
+from isoshard.layout.placement import Part
 from isoshard.runtime import marks
-
-Spans = tuple[tuple[int, int], ...]
-Slices = tuple[slice, ...]
 
 _CHUNK = 1 << 15
 
@@ -23,43 +18,32 @@ _CHUNK = 1 << 15
 class Place:
     """Ranks whose places are equal hold replicas."""
 
-    shape: tuple[int, ...]  # of the whole
-    spans: tuple[Spans, ...]  # per dimension, the ranges that are held, joined in this order
+    part: Part
     term: tuple[int, ...] = ()  # which term this is, of a DTensor's pending sum
     weight: float = 1.0  # of that term
 
     @classmethod
     def of(cls, tensor: Tensor, param: Tensor) -> "Place":
         """The place of `tensor`, which is `param` or its gradient. Nothing is communicated."""
-        place = cls(tuple(tensor.shape), tuple(((0, size),) for size in tensor.shape))
+        term, weight = [], 1.0
         if isinstance(tensor, DTensor):
-            place = _on_mesh(place.shape, tensor.device_mesh, tuple(tensor.placements))
-        if (split := marks.split_of(param)) is None:
-            return place
-        spans, dim = list(place.spans), split.dim
-        spans[dim] = _spans(_indices(split.mine)[_indices(spans[dim])])
-        return cls(tuple(marks.global_shape(param)), tuple(spans), place.term, place.weight)
+            for axis, each in enumerate(tensor.placements):
+                if not isinstance(each, Partial):
+                    continue
+                if each.reduce_op not in ("sum", "avg"):
+                    raise NotImplementedError(
+                        f"a DTensor with the placement {each} can't be rebuilt"
+                    )
+                term.append(tensor.device_mesh.get_local_rank(axis))
+                weight /= tensor.device_mesh.size(axis) if each.reduce_op == "avg" else 1
+        return cls(marks.part_of(tensor, param), tuple(term), weight)
 
     @property
-    def local_shape(self) -> tuple[int, ...]:
-        return tuple(sum(stop - start for start, stop in spans) for spans in self.spans)
-
-    @property
-    def is_whole(self) -> bool:
-        return self.spans == tuple(((0, size),) for size in self.shape)
-
-    def blocks(self) -> Iterator[tuple[Slices, Slices]]:
-        """Each block's slices of the whole tensor, and of the local one."""
-        for block in itertools.product(*map(_slices, self.spans)):
-            yield tuple(whole for whole, _ in block), tuple(local for _, local in block)
+    def shape(self) -> tuple[int, ...]:
+        return self.part.shape
 
     def cut(self, whole: Tensor) -> Tensor:
-        if self.is_whole:
-            return whole
-        piece = whole.new_empty(self.local_shape)
-        for there, here in self.blocks():
-            piece[here] = whole[there]
-        return piece
+        return marks.cut_out(whole, self.part)
 
 
 @dataclass(frozen=True)
@@ -78,15 +62,15 @@ def assemble(pieces: Sequence[tuple[Place, Callable[[], Tensor]]], dtype: torch.
     for place, read in pieces:
         replicas.setdefault(place, []).append(read)
     first = pieces[0][0]
-    if len(replicas) == 1 and first.is_whole and first.weight == 1:
+    if len(replicas) == 1 and first.part == Part.whole(first.shape) and first.weight == 1:
         values, spread = _mean(replicas[first])
         return Whole(values, len(pieces), spread)
     whole, spreads = torch.zeros(first.shape, dtype=dtype, device="cpu"), []
     for place, readers in replicas.items():
         values, spread = _mean(readers)
         spreads.append(spread)
-        for there, here in place.blocks():
-            whole[there] += values[here] if place.weight == 1 else values[here] * place.weight
+        for box, view in marks.views_of(values, place.part):
+            whole[box.slices] += view if place.weight == 1 else view * place.weight
     return Whole(whole, max(map(len, replicas.values())), math.hypot(*spreads))
 
 
@@ -138,48 +122,3 @@ def _mean(readers: Sequence[Callable[[], Tensor]]) -> tuple[Tensor, float]:
     if spread:
         values = (sum((widen(read()) for read in others), widen(values)) / len(readers)).to(values)
     return values, spread
-
-
-@functools.lru_cache(maxsize=1024)
-def _on_mesh(shape: tuple[int, ...], mesh: DeviceMesh, placements: tuple[Placement, ...]) -> Place:
-    spans = tuple(_held(shape, dim, mesh, placements) for dim in range(len(shape)))
-    term, weight = [], 1.0
-    for axis, each in enumerate(placements):
-        if isinstance(each, Partial):
-            if each.reduce_op not in ("sum", "avg"):
-                raise NotImplementedError(f"a DTensor with the placement {each} can't be rebuilt")
-            term.append(mesh.get_local_rank(axis))
-            weight /= mesh.size(axis) if each.reduce_op == "avg" else 1
-    return Place(shape, spans, tuple(term), weight)
-
-
-def _held(
-    shape: tuple[int, ...], dim: int, mesh: DeviceMesh, placements: tuple[Placement, ...]
-) -> Spans:
-    """Let torch cut a row of indices, since only it knows its strided shards."""
-    cuts = [
-        each if getattr(each, "dim", None) in (dim, dim - len(shape)) else Replicate()
-        for each in placements
-    ]
-    row = torch.arange(shape[dim], device="cpu")
-    row = row.view([size if each == dim else 1 for each, size in enumerate(shape)])
-    return _spans(distribute_tensor(row, mesh, cuts, src_data_rank=None).to_local().flatten())
-
-
-def _indices(spans: Spans) -> Tensor:
-    return torch.cat([torch.arange(*span, device="cpu") for span in spans or [(0, 0)]])
-
-
-def _spans(indices: Tensor) -> Spans:
-    spans: list[tuple[int, int]] = []
-    for index in indices.tolist():
-        start = spans.pop()[0] if spans and spans[-1][1] == index else index
-        spans.append((start, index + 1))
-    return tuple(spans)
-
-
-def _slices(spans: Spans) -> Iterator[tuple[slice, slice]]:
-    offset = 0
-    for start, stop in spans:
-        yield slice(start, stop), slice(offset, offset + stop - start)
-        offset += stop - start

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from isoshard.layout.placement import Part
 from isoshard.parity import pieces
 from isoshard.parity.inputs import Passes
 from isoshard.parity.pieces import Place, Whole
@@ -120,7 +121,7 @@ class Record:
         return pieces.assemble(readers, entries[0].dtype)
 
     def piece(self, entry: Entry) -> Tensor:
-        values = torch.empty(entry.place.local_shape, dtype=entry.dtype, device="cpu")
+        values = torch.empty(entry.place.part.local_shape, dtype=entry.dtype, device="cpu")
         if entry.offset is None:
             return values.zero_()
         with (self.folder / f"{entry.rank}.bin").open("rb") as file:
@@ -134,7 +135,8 @@ class Record:
 
     def _learn(self, rank: int, what: str, **fact: Any) -> None:
         if what == "tensor":
-            place = Place(**{name: _frozen(value) for name, value in fact["place"].items()})
+            part, term, weight = map(_frozen, fact["place"].values())
+            place = Place(Part(*part), term, weight)
             dtype = getattr(torch, fact["dtype"].removeprefix("torch."))
             entry = Entry(rank, place, dtype, fact["offset"])
             self.entries.setdefault(Key(*fact["key"]), []).append(entry)

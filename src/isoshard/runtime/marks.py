@@ -5,14 +5,18 @@ Two cuts compose. Tensor parallelism makes a parameter a plain slice and marks i
 ranks. An unmarked parameter is the same on all tensor-parallel ranks.
 """
 
+import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
+from isoshard.layout.boxes import Box
+from isoshard.layout.placement import Part, Spans
 from isoshard.runtime import internals
 
 Span = tuple[int, int]
@@ -72,6 +76,62 @@ def global_shape(param: Tensor) -> torch.Size:
 def local(tensor: Tensor) -> Tensor:
     """This rank's values, outside autograd if `tensor` is a DTensor."""
     return internals.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+
+
+def this_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def part_of(tensor: Tensor, param: Tensor | None = None) -> Part:
+    """This rank's part of `tensor`, which may be the gradient of `param`. Nothing is sent.
+
+    It serves for any DTensor, FSDP2's included.
+    """
+    part, split = Part.whole(tensor.shape), split_of(tensor if param is None else param)
+    if split is not None:
+        shape = (*part.shape[: split.dim], split.size, *part.shape[split.dim + 1 :])
+        part = Part.whole(shape).select(split.dim, split.mine)
+    if not isinstance(tensor, DTensor):
+        return part
+    mesh, ndim = tensor.device_mesh, len(part.shape)
+    for dim in range(ndim):
+        cuts = tuple(
+            each if getattr(each, "dim", None) in (dim, dim - ndim) else Replicate()
+            for each in tensor.placements
+        )
+        coordinate = mesh.get_coordinate()
+        if coordinate is None or any(type(each) not in (Shard, Replicate) for each in cuts):
+            part = part.select(dim, _indices_held(tensor.shape, dim, mesh, cuts))
+            continue
+        for axis, each in enumerate(cuts):
+            if type(each) is Shard:
+                part = part.chunk(dim, mesh.size(axis), coordinate[axis])
+    return part
+
+
+@functools.lru_cache(maxsize=1024)
+def _indices_held(shape: torch.Size, dim: int, mesh: DeviceMesh, cuts: tuple[Any, ...]) -> Spans:
+    """Let torch cut a row of indices, since only it knows its strided shards."""
+    row = torch.arange(shape[dim], device="cpu")
+    row = row.view([size if each == dim else 1 for each, size in enumerate(shape)])
+    spans: list[Span] = []
+    for at in distribute_tensor(row, mesh, cuts, src_data_rank=None).to_local().flatten().tolist():
+        start = spans.pop()[0] if spans and spans[-1][1] == at else at
+        spans.append((start, at + 1))
+    return tuple(spans)
+
+
+def cut_out(whole: Tensor, part: Part) -> Tensor:
+    """The values of `part`: a view of `whole` if they are one box, or else a copy."""
+    for dim, spans in enumerate(part.spans):
+        views = [whole.narrow(dim, start, stop - start) for start, stop in spans or [(0, 0)]]
+        whole = views[0] if len(views) == 1 else torch.cat(views, dim)
+    return whole
+
+
+def views_of(values: Tensor, part: Part) -> list[tuple[Box, Tensor]]:
+    """The local tensor `values` as views, each with the box that it is of the whole."""
+    return [(box, values[index]) for box, index in part.boxes()]
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,27 @@
 """The data-parallel engine. docs/architecture.md has the map."""
 
+from isoshard.sharding.access import (
+    as_parameter,
+    by_placement,
+    complete_gradients,
+    is_sharded,
+    is_spread,
+    local_values,
+    open_block,
+    origin_of,
+    placement_of,
+    representatives,
+    unsharded_attributes,
+)
 from isoshard.sharding.api import shard
 from isoshard.sharding.blocks import collect, microbatches, no_sync, uneven
-from isoshard.sharding.editing import gathered, materialize
+from isoshard.sharding.editing import default_initializer, fill, gathered, materialize
+from isoshard.sharding.meeting import meet, together
+from isoshard.sharding.parameter import before_write
+from isoshard.sharding.rebuild import allocate
 from isoshard.sharding.settings import Precision
 from isoshard.sharding.torch_api import fully_shard, register_fsdp_forward_method, replicate
+from isoshard.sharding.whole import whole_of, wholes_of
 
 __all__ = [
     "Precision",
@@ -18,4 +35,26 @@ __all__ = [
     "replicate",
     "shard",
     "uneven",
+]
+# Not public: all that `optim`, `checkpoint` and `parity` may use of the engine.
+__all__ += [
+    "allocate",
+    "as_parameter",
+    "before_write",
+    "by_placement",
+    "complete_gradients",
+    "default_initializer",
+    "fill",
+    "is_sharded",
+    "is_spread",
+    "local_values",
+    "meet",
+    "open_block",
+    "origin_of",
+    "placement_of",
+    "representatives",
+    "together",
+    "unsharded_attributes",
+    "whole_of",
+    "wholes_of",
 ]

@@ -220,11 +220,11 @@ class _Editor:
             shape = marks.global_shape(param)
             return _poison(torch.empty(shape, dtype=param.dtype, device=current_device()))
         if slot is None:
-            return whole.whole(param)
+            return whole.whole_of(param)
         bucket_of(slot)
         if (engine := slot.engine()) is not None:
             engine.session.meet(f"{self._call}, reading `{slot.name}`")
-        return whole.whole(param, slot.plain) if split else whole.gather_rows(slot, slot.local)
+        return whole.whole_of(param, slot.plain) if split else whole.gather_rows(slot, slot.local)
 
     def _commit(self) -> None:
         for session in self._sessions if self._open and self._writable is None else ():

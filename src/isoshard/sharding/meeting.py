@@ -41,3 +41,10 @@ def together(
         if session.block is None:
             session.flush()
     return widest.group
+
+
+def meet(call: str, ranks: tuple[int, ...]) -> Group:
+    """Wait until all of `ranks` are in `call`, as `together` does, but leave gradients alone."""
+    session = Session.of(ranks)
+    session.meet(call)
+    return session.group
