@@ -4,16 +4,16 @@ Each returns a new tensor and, with `async_op`, a handle: until its `wait()` ret
 result or change the input. `group` defaults to all ranks, which pass equal shapes and options.
 """
 
-import dataclasses
 from typing import TypeVar
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from isoshard.parallel import quantized
-from isoshard.parallel.peers import GroupArgument, Peers
+from isoshard.parallel import collectives, quantized
+from isoshard.parallel.collectives import ranks_of
 from isoshard.parallel.slices import checked_dim
 from isoshard.quant import QuantizedTensor, Quantizer
-from isoshard.transport import Handle
+from isoshard.transport import Group, Handle
 
 __all__ = [
     "allreduce",
@@ -27,30 +27,33 @@ T = TypeVar("T")
 
 
 def allreduce(
-    x: Tensor, group: GroupArgument = None, *, async_op: bool = False
+    x: Tensor, group: ProcessGroup | None = None, *, async_op: bool = False
 ) -> tuple[Tensor, Handle | None]:
     """The sum of the ranks' tensors, with the same bits on all."""
-    return _result(*_peers(x, group, async_op).all_reduce(x), async_op)
+    via = _via(x, async_op)
+    return _result(*collectives.all_reduce(x, Group.of(ranks_of(group)), via), async_op)
 
 
 def symmetric_all_reduce(
-    x: Tensor, group: GroupArgument = None, *, async_op: bool = False
+    x: Tensor, group: ProcessGroup | None = None, *, async_op: bool = False
 ) -> tuple[Tensor, Handle | None]:
     """`allreduce`, through shared memory between CPU ranks of one host even with `async_op`."""
-    return _result(*_peers(x, group, background=False).all_reduce(x), async_op)
+    via = _via(x, background=False)
+    return _result(*collectives.all_reduce(x, Group.of(ranks_of(group)), via), async_op)
 
 
 def gather_along_dim(
-    x: Tensor, group: GroupArgument = None, *, dim: int = 0, async_op: bool = False
+    x: Tensor, group: ProcessGroup | None = None, *, dim: int = 0, async_op: bool = False
 ) -> tuple[Tensor, Handle | None]:
     """The ranks' tensors, joined along `dim`."""
-    peers, dim = _peers(x, group, async_op), checked_dim(x, dim)
-    return _result(*peers.gather(x, dim, [x.shape[dim]] * peers.size), async_op)
+    via, ranks, dim = _via(x, async_op), ranks_of(group), checked_dim(x, dim)
+    lengths = [x.shape[dim]] * len(ranks)
+    return _result(*collectives.all_gather(x, Group.of(ranks), dim, lengths, via), async_op)
 
 
 def gather_along_first_dim(
     x: Tensor | QuantizedTensor,
-    group: GroupArgument = None,
+    group: ProcessGroup | None = None,
     *,
     async_op: bool = False,
     quantizer: Quantizer | None = None,
@@ -67,30 +70,31 @@ def gather_along_first_dim(
         return gather_along_dim(x, group, async_op=async_op)
     else:
         checked_dim(x, 0)
-    peers = _peers(x, group, async_op)
-    return _result(*quantized.gather(x, quantizer, peers, [x.shape[0]] * peers.size), async_op)
+    via, ranks = _via(x, async_op), ranks_of(group)
+    lengths = [x.shape[0]] * len(ranks)
+    return _result(*quantized.all_gather(x, quantizer, Group.of(ranks), lengths, via), async_op)
 
 
 def reduce_scatter_along_dim(
-    x: Tensor, group: GroupArgument = None, *, dim: int = 0, async_op: bool = False
+    x: Tensor, group: ProcessGroup | None = None, *, dim: int = 0, async_op: bool = False
 ) -> tuple[Tensor, Handle | None]:
     """This rank's equal part, along `dim`, of the sum of the ranks' tensors."""
-    peers, dim = _peers(x, group, async_op), checked_dim(x, dim)
-    length, left = divmod(x.shape[dim], peers.size)
+    via, ranks, dim = _via(x, async_op), ranks_of(group), checked_dim(x, dim)
+    length, left = divmod(x.shape[dim], len(ranks))
     if left:
         raise ValueError(
-            f"{peers.size} ranks can't divide dimension {dim} of the shape {list(x.shape)} "
+            f"{len(ranks)} ranks can't divide dimension {dim} of the shape {list(x.shape)} "
             "equally. Pad it, or use isoshard.nn.ReduceScatter, which takes any length."
         )
-    return _result(*peers.reduce_scatter(x, dim, [length] * peers.size), async_op)
+    lengths = [length] * len(ranks)
+    return _result(*collectives.reduce_scatter(x, Group.of(ranks), dim, lengths, via), async_op)
 
 
-def _peers(x: Tensor | QuantizedTensor, group: GroupArgument, background: bool) -> Peers:
+def _via(x: Tensor | QuantizedTensor, background: bool) -> str:
+    """The transport. Shared memory is faster, but makes no progress while this rank computes."""
     if not isinstance(x, Tensor | QuantizedTensor):
         raise TypeError(f"Expected a tensor; got {type(x).__name__}.")
-    peers = Peers.of(group)
-    # Shared memory is faster, but nothing crosses it while this rank does something else.
-    return dataclasses.replace(peers, via="p2p") if background and x.device.type == "cpu" else peers
+    return "p2p" if background and x.device.type == "cpu" else "auto"
 
 
 def _result(value: T, handle: Handle, async_op: bool) -> tuple[T, Handle | None]:

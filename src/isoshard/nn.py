@@ -1,8 +1,7 @@
 """Building blocks for models that are written to be tensor-parallel."""
 
-from isoshard.parallel.linear import BasicLinear
 from isoshard.parallel.loss import cross_entropy
-from isoshard.parallel.modules import AllGather, AllReduce, Copy, ReduceScatter, Split
+from isoshard.parallel.modules import AllGather, AllReduce, BasicLinear, Copy, ReduceScatter, Split
 from isoshard.parallel.slices import mark_sharded
 
 __all__ = [

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from isoshard import comm
-from isoshard.parallel.peers import Peers
+from isoshard.parallel import collectives
 from isoshard.quant import Float8CurrentScalingQuantizer, MXFP8Quantizer
 from isoshard.runtime.errors import MismatchError
 from isoshard.transport.shared import Shared
@@ -107,8 +107,8 @@ def shards(world_size, shape, dtype=torch.float32):
 
 @pytest.mark.ranks(2, 3)
 def test_a_quantized_gather_gives_the_bytes_of_the_whole(rank, world_size, monkeypatch):
-    sent, gather = [], Peers.gather
-    monkeypatch.setattr(Peers, "gather", lambda s, x, *a: sent.append(x) or gather(s, x, *a))
+    sent, gather = [], collectives.all_gather
+    monkeypatch.setattr(collectives, "all_gather", lambda x, *a: sent.append(x) or gather(x, *a))
     cases = [
         (FP8, (5, 7), torch.float32),
         (Float8CurrentScalingQuantizer("e5m2", force_pow_2_scales=True), (9,), torch.bfloat16),

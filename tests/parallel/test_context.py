@@ -16,6 +16,7 @@ from support.parallel import (
     assert_gradients,
     assert_weights,
     backward,
+    everyone,
     tokens,
     train,
     twins,
@@ -25,7 +26,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import isoshard
-from isoshard.parallel.peers import Peers
 from isoshard.runtime import marks
 
 pytestmark = pytest.mark.filterwarnings("error:context_parallel")
@@ -156,7 +156,7 @@ def test_four_layouts_from_loading_to_resuming(replicate, context, rank, tmp_pat
         optimizer.zero_grad()
         train(each, optimizer, [0, 1])
     assert_weights(model, plain)
-    held = Peers.of(None).channel.gather([marks.local(p).tolist() for p in model.parameters()])
+    held = everyone().gather([marks.local(p).tolist() for p in model.parameters()])
     assert held == held[:shards] * replicate
 
     isoshard.save(tmp_path / "run", model, optimizers[model])

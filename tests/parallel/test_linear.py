@@ -5,14 +5,14 @@ from functools import partial
 import pytest
 import torch
 from support.models import build, data
+from support.parallel import everyone
 from torch import nn
 from torch.nn import functional as F
 
 import isoshard
 from isoshard import quant
 from isoshard.nn import BasicLinear
-from isoshard.parallel import linear, products
-from isoshard.parallel.peers import Peers
+from isoshard.parallel import collectives, linear, products
 from isoshard.quant import Float8CurrentScalingQuantizer, MXFP8Quantizer
 from isoshard.runtime import marks
 from isoshard.transport import Handle
@@ -37,12 +37,12 @@ def run(layer, x, gradient):
 
 def beside(dense, x, gradient, mode, sequence, **options):
     """What the parallel layer gives, and this rank's part of what the dense one does."""
-    peers, column = Peers.of(None), mode == "column"
+    group, column = everyone(), mode == "column"
     options |= {"tensor_parallel_mode": mode, "sequence_parallel": sequence}
     layer = BasicLinear(dense.in_features, dense.out_features, bias=True, **options)
 
     def part(tensor, dim):
-        return tensor if dim is None else tensor.tensor_split(peers.size, dim)[peers.index]
+        return tensor if dim is None else tensor.tensor_split(group.size, dim)[group.index]
 
     tokens = 0 if sequence else None
     dims = (-1, tokens, 0, 0) if column else (tokens, -1, 1, None)
@@ -102,11 +102,11 @@ def test_backward_keeps_local_tokens_and_overlaps_its_products(monkeypatch):
 
         return call
 
-    for name in "gather", "reduce_scatter":
-        monkeypatch.setattr(Peers, name, logged(name, getattr(Peers, name)))
+    for name in "all_gather", "reduce_scatter":
+        monkeypatch.setattr(collectives, name, logged(name, getattr(collectives, name)))
     monkeypatch.setattr(linear, "product", lambda *a: events.append("@") or products.product(*a))
     output.sum().backward()
-    assert events == ["gather", "@", "reduce_scatter", "wait", "@", "wait"]
+    assert events == ["all_gather", "@", "reduce_scatter", "wait", "@", "wait"]
 
 
 @pytest.mark.ranks(2)
@@ -145,8 +145,8 @@ def test_quantized_products_multiply_the_rounded_operands(recipe):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("recipe", RECIPES, ids=["fp8", "mxfp8"])
 def test_quantized_layers_round_as_one_rank_does_and_gather_fp8(recipe, monkeypatch):
-    sent, gather = [], Peers.gather
-    monkeypatch.setattr(Peers, "gather", lambda s, x, *a: sent.append(x) or gather(s, x, *a))
+    sent, gather = [], collectives.all_gather
+    monkeypatch.setattr(collectives, "all_gather", lambda x, *a: sent.append(x) or gather(x, *a))
     dense = build(partial(BasicLinear, 64, 128, bias=True, **recipe))
     x, gradient = data(0, (64, 64)), data(1, (64, 128))
     for mode, sequence in MODES:

@@ -19,6 +19,7 @@ from support.parallel import (
     assert_gradients,
     assert_weights,
     backward,
+    everyone,
     loss,
     tokens,
     twins,
@@ -28,7 +29,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import isoshard
-from isoshard.parallel.peers import Peers
+from isoshard.parallel import collectives
 
 either_way = pytest.mark.parametrize("sequence", [False, True], ids=["whole", "sequence"])
 PAIR = {"up": "colwise", "down": "rowwise"}
@@ -131,16 +132,16 @@ def test_a_region_costs_one_collective_of_activations_each_way(sequence, monkeyp
     model, _ = converted(partial(Transformer, blocks=1), PLAN | {"embed": "replicate"}, sequence)
     backward(model, 0)
     calls = []
-    for name in "all_reduce", "gather", "reduce_scatter":
-        call = getattr(Peers, name)
+    for name in "all_reduce", "all_gather", "reduce_scatter":
+        call = getattr(collectives, name)
 
-        def logged(peers, tensor, *args, name=name, call=call):
+        def logged(tensor, *args, name=name, call=call):
             calls.extend([name] * (tensor.ndim == 3))
-            return call(peers, tensor, *args)
+            return call(tensor, *args)
 
-        monkeypatch.setattr(Peers, name, logged)
+        monkeypatch.setattr(collectives, name, logged)
     backward(model, 0)
-    expected = ["gather"] * 6 + ["reduce_scatter"] * 4 if sequence else ["all_reduce"] * 4
+    expected = ["all_gather"] * 6 + ["reduce_scatter"] * 4 if sequence else ["all_reduce"] * 4
     assert sorted(calls) == expected
 
 
@@ -184,7 +185,7 @@ def test_dropout_agrees_where_replicated_and_differs_where_split(sequence, rank)
     torch.manual_seed(rank)
     for _ in range(2):
         model(data(0, (16, 7)))
-    first, second = Peers.of(None).channel.gather(masks)
+    first, second = everyone().gather(masks)
     for name in masks:
         split = name == "between" or (name == "outside" and sequence)
         assert len({*first[name], *second[name]}) == (12 if split else 6), name

@@ -4,6 +4,7 @@ import copy
 from functools import partial
 
 import torch
+import torch.distributed as dist
 from support.models import build
 from support.parity import pairs
 from torch import nn
@@ -11,6 +12,7 @@ from torch.nn import functional as F
 
 import isoshard
 from isoshard.sharding import whole_of as whole
+from isoshard.transport import Group
 
 VOCABULARY = 23
 PLAN = {
@@ -126,6 +128,10 @@ def loss(model, item, length=7):
 
 def backward(model, item):
     loss(model, item).backward()
+
+
+def everyone():
+    return Group.of(range(dist.get_world_size()))
 
 
 def twins(make):

@@ -7,6 +7,7 @@ so needs no change.
 
 import re
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,12 +15,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from isoshard.parallel import anatomy, moves, plans, root, sequence
-from isoshard.parallel.peers import Peers
+from isoshard.parallel import anatomy, collectives, functional, plans, root, sequence
+from isoshard.parallel.collectives import lengths_of
 from isoshard.parallel.plans import Entry, Plan
 from isoshard.parallel.regions import LAYER, TOKENS, Border, Region, hidden_states, replace
 from isoshard.runtime import marks
 from isoshard.runtime.wrapping import Call, wrap
+from isoshard.transport import Group
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -39,21 +41,22 @@ def context_parallel(
         plan: As for `tensor_parallel`, but no weight is cut. It is needed only to describe an
             attention's fused projection, or an output layer with an unusual name.
     """
-    mesh, peers = root.peers_on(model, mesh, "context")
-    root.compare(model, peers, plan)
-    if peers.size > 1:
-        _convert(model, _planned(model, plan), peers)
+    mesh, group = root.group_on(model, mesh, "context")
+    root.compare(model, group, plan)
+    if group.size > 1:
+        _convert(model, _planned(model, plan), group)
     marks.remember_mesh(model, mesh)
     return model
 
 
 def _planned(model: nn.Module, plan: Plan | None) -> dict[str, Entry]:
     if plan is None:  # only the attention's styles matter, so others need not be known
-        plan = {key: style for key, style in plans.carried(model).items() if style in plans.STYLES}
+        builtin = plans.builtin_plan(model)
+        plan = {key: style for key, style in builtin.items() if style in plans.STYLES}
     return plans.resolve(model, plan)
 
 
-def _convert(model: nn.Module, entries: dict[str, Entry], peers: Peers) -> None:
+def _convert(model: nn.Module, entries: dict[str, Entry], group: Group) -> None:
     names = {module: name for name, module in model.named_modules()}
     stacks = list(anatomy.stacks(model, set(filter(anatomy.is_attention, names))))
     sequence.check_stacks(stacks, "context_parallel, which looks for attention,")
@@ -62,7 +65,7 @@ def _convert(model: nn.Module, entries: dict[str, Entry], peers: Peers) -> None:
     for mixer, found in layers.items():
         if found:
             widths = [size for entry in found for size in entry.sections]
-            anatomy.check_heads(names[mixer], mixer, widths, peers.size, "context")
+            anatomy.check_heads(names[mixer], mixer, widths, group.size, "context")
     if whole := [names[mixer] for mixer, found in layers.items() if not found]:
         warnings.warn(
             f"context_parallel can't divide `{whole[0]}`"
@@ -72,19 +75,21 @@ def _convert(model: nn.Module, entries: dict[str, Entry], peers: Peers) -> None:
             stacklevel=3,
         )
 
-    root.broadcast(model, peers)
+    root.broadcast(model, group)
     for mixer, found in layers.items():
         if not found:
-            Region(names[mixer], peers, gathers=True).attach(mixer, innermost=True)
+            Region(names[mixer], group, gathers=True).attach(mixer, innermost=True)
             continue
-        attention = _Attention(names[mixer], peers)
+        attention = _Attention(names[mixer], group)
         wrap(mixer, attention, innermost=True)
         for entry in found:
-            swap = _Swap(attention, peers, entry.sections)
-            wrap(entry.target, swap.to_heads if entry.style == "colwise" else swap.to_tokens)
-        anatomy.divide_heads(mixer, peers.size)
-    sequence.split_tokens(stacks, names, Border(peers, mean=True))
-    root.guard(model, peers, "context")
+            exchange = _AllToAll(attention, group, entry.sections)
+            wrap(
+                entry.target, exchange.to_heads if entry.style == "colwise" else exchange.to_tokens
+            )
+        anatomy.divide_heads(mixer, group.size)
+    sequence.split_tokens(stacks, names, Border(group, mean=True))
+    root.check_calls(model, group, "context")
 
 
 def _projections(module: nn.Module, planned: dict[str, Entry]) -> list[Entry]:
@@ -108,16 +113,16 @@ def _projections(module: nn.Module, planned: dict[str, Entry]) -> list[Entry]:
         return []
     inner = anatomy.features(rows[0].target)[0]
     if any(e.style == "colwise" and not e.sections and plans.width(e) > inner for e in columns):
-        return []  # fused, in an order that nobody has told us
+        return []  # a fused projection whose sections are unknown
     settled = plans.with_sections(module, entries)
     return [Entry(linear[name], entry.style, entry.sections) for name, entry in settled.items()]
 
 
 def _describe(name: str, child: nn.Module, planned: dict[nn.Module, Entry]) -> Entry:
-    """Ask tensor parallelism, then the plan, then the name."""
+    """A layer's style: the one it was cut in, else the plan's, else a guess from its name."""
     layer = getattr(child, "base_layer", child)
     if cut := vars(layer).get(LAYER):
-        return Entry(layer, cut.style, tuple(lengths[cut.peers.index] for lengths in cut.sections))
+        return Entry(layer, cut.style, tuple(lengths[cut.group.index] for lengths in cut.sections))
     return planned.get(layer) or Entry(
         layer, "rowwise" if _OUTPUT_LAYER.fullmatch(name) else "colwise"
     )
@@ -125,27 +130,31 @@ def _describe(name: str, child: nn.Module, planned: dict[nn.Module, Entry]) -> E
 
 @dataclass(frozen=True)
 class _Tokens:
-    blank: Tensor
+    placeholder: Tensor
     part: Tensor
     lengths: list[int]
 
 
 class _Attention:
-    """Gives the module a blank of the whole sequence's shape, from which it reads its sizes.
+    """Calls the attention with a placeholder in the whole sequence's shape, to read sizes from.
 
-    Its input layers swap that for this rank's tokens.
+    Its query, key and value layers replace the placeholder by this rank's tokens.
     """
 
-    def __init__(self, name: str, peers: Peers) -> None:
-        self._name, self._peers = name, peers
+    def __init__(self, name: str, group: Group) -> None:
+        self._name, self._group = name, group
         self._tokens: _Tokens | None = None
 
     def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         part = hidden_states(self._name, (args, kwargs))
-        lengths = moves.lengths_of(part, self._peers, TOKENS)
-        blank = part.new_full((), torch.nan).expand(*part.shape[:-2], sum(lengths), part.shape[-1])
-        args, kwargs = replace((args, kwargs), lambda tensor: blank if tensor is part else tensor)
-        self._tokens = _Tokens(blank, part, lengths)
+        lengths = lengths_of(part, self._group, TOKENS)
+        placeholder = part.new_full((), torch.nan).expand(
+            *part.shape[:-2], sum(lengths), part.shape[-1]
+        )
+        args, kwargs = replace(
+            (args, kwargs), lambda tensor: placeholder if tensor is part else tensor
+        )
+        self._tokens = _Tokens(placeholder, part, lengths)
         try:
             output = call(*args, **kwargs)
         finally:
@@ -170,43 +179,46 @@ class _Attention:
 
 
 @dataclass(frozen=True)
-class _Swap:
+class _AllToAll:
     """All-to-all between (own tokens, all heads) and (all tokens, own heads); the reverse."""
 
     attention: _Attention
-    peers: Peers
+    group: Group
     sections: tuple[int, ...]
 
     def to_heads(self, module: nn.Module, call: Call, /, input: Tensor, **kwargs: Any) -> Tensor:
         tokens = self.attention.tokens
-        if input is not tokens.blank:
+        if input is not tokens.placeholder:
             raise self.attention.misuse()
-        return moves.move(call(tokens.part, **kwargs), *self._steps(tokens.lengths))
+        return functional.apply(call(tokens.part, **kwargs), *self._steps(tokens.lengths))
 
     def to_tokens(self, module: nn.Module, call: Call, /, input: Tensor, **kwargs: Any) -> Tensor:
         lengths = self.attention.tokens.lengths
         to_heads, to_tokens = self._steps(lengths)
-        return call(moves.pin(moves.move(input, to_tokens, to_heads), lengths), **kwargs)
+        part = functional.apply(input, to_tokens, to_heads)
+        return call(part if all(lengths) else functional.force_recompute(part), **kwargs)
 
-    def _steps(self, lengths: list[int]) -> tuple[moves.Step, moves.Step]:
-        peers, sections = self.peers, list(self.sections)
+    def _steps(self, lengths: list[int]) -> tuple[functional.Step, functional.Step]:
+        group, sections = self.group, list(self.sections)
+        shares = [size // group.size for size in sections]
+
+        def by_heads(tensor: Tensor) -> list[Sequence[Tensor]]:
+            """For each rank, its heads of every section."""
+            parts = (part.chunk(group.size, -1) for part in tensor.split(sections, -1))
+            return list(zip(*parts, strict=True))
+
+        def by_tokens(tensor: Tensor) -> list[Sequence[Tensor]]:
+            """For each rank, its tokens of every section."""
+            return [part.split(shares, -1) for part in tensor.split(lengths, TOKENS)]
 
         def to_heads(tensor: Tensor) -> Tensor:
-            pieces = _regrouped(tensor, sections, peers.size)
-            return peers.all_to_all(pieces, TOKENS, lengths)
+            result = tensor.new_empty(*tensor.shape[:TOKENS], sum(lengths), sum(shares))
+            collectives.all_to_all(by_heads(tensor), by_tokens(result.detach()), group)
+            return result
 
         def to_tokens(tensor: Tensor) -> Tensor:
-            joined = peers.all_to_all(tensor.split(lengths, TOKENS), -1, lengths)
-            if len(sections) == 1:
-                return joined
-            by_rank = joined.unflatten(-1, (peers.size, sum(sections) // peers.size))
-            parts = by_rank.split([size // peers.size for size in sections], -1)
-            return torch.cat([part.flatten(-2) for part in parts], -1)
+            result = tensor.new_empty(*tensor.shape[:TOKENS], lengths[group.index], sum(sections))
+            collectives.all_to_all(by_tokens(tensor), by_heads(result.detach()), group)
+            return result
 
         return to_heads, to_tokens
-
-
-def _regrouped(tensor: Tensor, sections: list[int], ranks: int) -> list[Tensor]:
-    """For each rank, its share of every section of the features."""
-    shares = zip(*(part.chunk(ranks, -1) for part in tensor.split(sections, -1)), strict=True)
-    return [parts[0] if len(parts) == 1 else torch.cat(parts, -1) for parts in shares]

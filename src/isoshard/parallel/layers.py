@@ -1,16 +1,17 @@
 """The forward passes of linear and embedding layers whose weights have been cut."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from isoshard.parallel import moves
+from isoshard.parallel import collectives, functional
 from isoshard.parallel.anatomy import is_transposed
-from isoshard.parallel.peers import Peers
+from isoshard.parallel.linear import ParallelLinear
 from isoshard.parallel.regions import Region
 from isoshard.runtime.wrapping import Call
+from isoshard.transport import Group
 
 
 @dataclass(eq=False)
@@ -22,39 +23,33 @@ class Layer:
 
     name: str
     style: str
-    peers: Peers
+    group: Group
     sections: list[list[int]]
     region: Region | None
 
     def column(self, module: Any, call: Call, /, input: Tensor) -> Tensor:
-        if self.region is None:
-            input = moves.copy(input, self.peers)
-        elif self.style == "colwise":
-            self.region.fan_out(self.name)
-        output = _linear(module, input, module.bias)
+        region = self.region
+        if region is not None and self.style == "colwise":
+            region.fan_out(self.name)
+        # A region's border sums the input's gradient, once for all its column layers.
+        layer = ParallelLinear(self.group.ranks, "column" if region is None else None)
+        output = layer(input, _matrix(module), module.bias)
         return self._gathered(output) if self.style == "colwise_gather_output" else output
 
     def row(self, module: Any, call: Call, /, input: Tensor) -> Tensor:
-        peers, lengths = self.peers, self.sections[0]
+        region, lengths = self.region, self.sections[0]
         if input.shape[-1] == sum(lengths):
-            if self.region is None:
-                input = moves.split(input, peers, -1, lengths)
-            else:
-                input = peers.own(input, -1, lengths)
-        bias = module.bias
-        if bias is not None and peers.index:
-            bias = bias - bias.detach()  # added once, yet with its whole gradient on every rank
-        addend = _linear(module, input, bias)
-        if self.region is None:
-            return moves.all_reduce(addend, peers)
-        return self.region.fan_in(self.name, addend)
+            take = functional.split if region is None else collectives.own_part
+            input = take(input, self.group, -1, lengths)
+        reduce = None if region is None else functools.partial(region.fan_in, self.name)
+        return ParallelLinear(self.group.ranks, "row")(input, _matrix(module), module.bias, reduce)
 
     def embedding_columns(self, module: nn.Module, call: Call, /, input: Tensor) -> Tensor:
         return self._gathered(call(input))
 
     def embedding_rows(self, module: Any, call: Call, /, input: Tensor) -> Tensor:
         lengths, padding = self.sections[0], module.padding_idx
-        start, count = sum(lengths[: self.peers.index]), lengths[self.peers.index]
+        start, count = sum(lengths[: self.group.index]), lengths[self.group.index]
         local = input - start
         # Numbers outside the vocabulary stay out of range, so that every rank refuses them.
         elsewhere = ((local < 0) | (local >= count)) & (input >= 0) & (input < sum(lengths))
@@ -64,12 +59,12 @@ class Layer:
             addend = call(local.masked_fill(elsewhere, 0)).masked_fill(elsewhere.unsqueeze(-1), 0)
         finally:
             module.padding_idx = padding
-        return moves.all_reduce(addend, self.peers, partial=self.region is not None)
+        return functional.all_reduce(addend, self.group, partial=self.region is not None)
 
     def _gathered(self, output: Tensor) -> Tensor:
         partial = self.region is not None
-        return moves.all_gather(output, self.peers, -1, self.sections[0], partial=partial)
+        return functional.all_gather(output, self.group, -1, self.sections[0], partial=partial)
 
 
-def _linear(module: Any, input: Tensor, bias: Tensor | None) -> Tensor:
-    return F.linear(input, module.weight.t() if is_transposed(module) else module.weight, bias)
+def _matrix(module: Any) -> Tensor:
+    return module.weight.t() if is_transposed(module) else module.weight

@@ -5,10 +5,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.distributed import ProcessGroup
 from torch.nn import functional as F
 
-from isoshard.parallel import moves
-from isoshard.parallel.peers import GroupArgument, Peers
+from isoshard.parallel import collectives
+from isoshard.parallel.collectives import lengths_of, ranks_of
+from isoshard.transport import Group
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -16,7 +18,7 @@ Reduction = Literal["mean", "sum", "none"]
 def cross_entropy(
     logits: Tensor,
     target: Tensor,
-    group: GroupArgument = None,
+    group: ProcessGroup | None = None,
     *,
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
@@ -39,14 +41,15 @@ def cross_entropy(
             f"Logits of shape {list(logits.shape)}, classes last, need an int64 target of shape "
             f"{list(logits.shape[:-1])}; got {target.dtype} of shape {list(target.shape)}."
         )
-    return _loss(logits, target, Peers.of(group), ignore_index, label_smoothing, reduction)
+    ranks = ranks_of(group)
+    return _loss(logits, target, Group.of(ranks), ignore_index, label_smoothing, reduction)
 
 
 class CausalLoss:
     """A Hugging Face language model's `loss_function`, for logits that stay split."""
 
-    def __init__(self, peers: Peers) -> None:
-        self._peers = peers
+    def __init__(self, group: Group) -> None:
+        self._group = group
 
     def __call__(
         self,
@@ -62,22 +65,22 @@ class CausalLoss:
             shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
         target = shift_labels.to(logits.device).reshape(logits.shape[:-1])
         if num_items_in_batch is None:
-            return _loss(logits, target, self._peers, ignore_index, 0.0, "mean")
-        return _loss(logits, target, self._peers, ignore_index, 0.0, "sum") / num_items_in_batch
+            return _loss(logits, target, self._group, ignore_index, 0.0, "mean")
+        return _loss(logits, target, self._group, ignore_index, 0.0, "sum") / num_items_in_batch
 
 
 @torch.compiler.disable
 def _loss(
-    logits: Tensor, target: Tensor, peers: Peers, ignored: int, smoothing: float, how: Reduction
+    logits: Tensor, target: Tensor, group: Group, ignored: int, smoothing: float, how: Reduction
 ) -> Tensor:
-    lengths = moves.lengths_of(logits, peers, -1)
+    lengths = lengths_of(logits, group, -1)
     if min(lengths) == 0:
         raise ValueError(f"Every rank needs at least one class; they have {lengths}.")
     counted = target != ignored
     # Indexing refuses a class outside the vocabulary as torch does: on all ranks, with no sync.
     classes = torch.arange(sum(lengths), device=target.device)
     target = classes.index_select(0, target.where(counted, 0).flatten()).view_as(target)
-    losses = _CrossEntropy.apply(logits, target, peers, lengths, smoothing).where(counted, 0)
+    losses = _CrossEntropy.apply(logits, target, group, lengths, smoothing).where(counted, 0)
     if how == "none":
         return losses
     return losses.sum() / counted.sum() if how == "mean" else losses.sum()
@@ -86,14 +89,15 @@ def _loss(
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, target: Tensor, peers: Peers, lengths: list[int], smoothing: float
+        ctx: Any, logits: Tensor, target: Tensor, group: Group, lengths: list[int], smoothing: float
     ) -> Tensor:
-        local = target.unsqueeze(-1) - sum(lengths[: peers.index])
+        local = target.unsqueeze(-1) - sum(lengths[: group.index])
         here = (local >= 0) & (local < logits.shape[-1])
         local = local.where(here, 0)
         values = logits.to(torch.promote_types(logits.dtype, torch.float32))
         chosen = values.gather(-1, local).where(here, 0).squeeze(-1)
-        table = peers.stack(torch.stack([values.logsumexp(-1), chosen, values.sum(-1)]))
+        summary = torch.stack([values.logsumexp(-1), chosen, values.sum(-1)])
+        table = collectives.stack(summary, group)
         normalizer, expected = table[:, 0].logsumexp(0), table[:, 1].sum(0)
         if smoothing:  # otherwise a masked logit of -inf would give NaN
             expected = (1 - smoothing) * expected + smoothing / sum(lengths) * table[:, 2].sum(0)

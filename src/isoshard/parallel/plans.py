@@ -16,7 +16,7 @@ COLUMN_STYLES = ("colwise", "packed_colwise", "colwise_gather_output", "colwise_
 ROW_STYLES = ("rowwise", "rowwise_split_input")
 EMBEDDING_STYLES = ("embedding_rowwise", "embedding_colwise")
 STYLES = (*COLUMN_STYLES, *ROW_STYLES, *EMBEDDING_STYLES, "replicate")
-# Hugging Face's ways to ask for a gradient's reduction, which here needs no asking.
+# Hugging Face's styles for layers whose gradients need a reduction, which regions do anyway.
 _REPLICATED = ("replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj")
 # For models whose configs carry no plan.
 _KNOWN: dict[str, Plan] = {
@@ -38,7 +38,7 @@ class Entry:
     sections: tuple[int, ...] = ()  # of a fused output, if they are known
 
 
-def carried(model: nn.Module) -> dict[str, str | Sequence[int]]:
+def builtin_plan(model: nn.Module) -> dict[str, str | Sequence[int]]:
     """The plans of the Hugging Face models in `model`. Experts stay replicated."""
     plan: dict[str, str | Sequence[int]] = {}
     for name, module in model.named_modules():
@@ -53,19 +53,19 @@ def resolve(model: nn.Module, plan: Plan | None) -> dict[str, Entry]:
     """The entry of each name that `plan`, or else the model's own plan, has something for."""
     if plan is not None and not isinstance(plan, Mapping):
         raise TypeError(f"plan must be a dict from name patterns to styles; got {plan!r}.")
-    own = carried(model)
+    own = builtin_plan(model)
     targets = {**dict(model.named_modules()), **dict(model.named_parameters())}
     entries: dict[str, Entry] = {}
     for pattern, style in (own if plan is None else plan).items():
-        vouched = pattern in own and own[pattern] == style
-        names = _matches(pattern, targets, anywhere=not vouched)
-        if not names and not vouched:
+        builtin = pattern in own and own[pattern] == style
+        names = _matches(pattern, targets, anywhere=not builtin)
+        if not names and not builtin:
             raise ValueError(
                 f"The plan's pattern {pattern!r} matches nothing. Choose from the names in "
                 "`model.named_modules()`; `*` stands for any one part of a name."
             )
         for name in names:
-            for key, entry in _entries(name, targets[name], style, vouched):
+            for key, entry in _entries(name, targets[name], style, builtin):
                 entries[key] = entry
     return {name: entry for name, entry in entries.items() if entry.style != "replicate"}
 
@@ -145,7 +145,7 @@ def _matches(pattern: str, names: Iterable[str], *, anywhere: bool) -> list[str]
     return found or [name for name in names if anywhere and re.fullmatch(rf".*\.{regex}", name)]
 
 
-def _entries(name: str, target: Any, style: Any, vouched: bool) -> list[tuple[str, Entry]]:
+def _entries(name: str, target: Any, style: Any, builtin: bool) -> list[tuple[str, Entry]]:
     sections: tuple[int, ...] = ()
     if isinstance(style, tuple | list) and all(type(size) is int and size > 0 for size in style):
         style, sections = "colwise", tuple(style)
@@ -164,11 +164,11 @@ def _entries(name: str, target: Any, style: Any, vouched: bool) -> list[tuple[st
         parts |= {f"{factor}.{key}": part for key, part in getattr(target, factor).items()}
         if not getattr(target, "lora_variant", None):
             given = sections or style
-            return [e for k, p in parts.items() for e in _entries(f"{name}.{k}", p, given, vouched)]
+            return [e for k, p in parts.items() for e in _entries(f"{name}.{k}", p, given, builtin)]
     entry = Entry(target, style, sections)
     if style != "replicate":
         _check_target(name, entry)
-    if style == "colwise" and not sections and (vouched or isinstance(target, nn.Parameter)):
+    if style == "colwise" and not sections and (builtin or isinstance(target, nn.Parameter)):
         entry = Entry(target, style, (width(entry),))
     return [(name, entry)]
 

@@ -15,20 +15,29 @@ Operand = Tensor | QuantizedTensor
 _TILE = 16  # scaled products want every size to be a multiple of this
 
 
-def product(left: Operand, left_dim: int, right: Operand, right_dim: int) -> Tensor:
+def product(
+    left: Operand, left_dim: int, right: Operand, right_dim: int, bias: Tensor | None = None
+) -> Tensor:
     """Contract two matrices along these dimensions. Leading dimensions count as dimension 0."""
-    if _has_scaled_product(left, right):
-        if isinstance(left, Float8Tensor) and isinstance(right, Float8Tensor):
-            a, b = _codes(left.data, left, left_dim), _codes(right.data, right, right_dim)
-            recipe = F.ScalingType.TensorWise
-            return F.scaled_mm(
-                a, b.t(), left.scale_inv, recipe, right.scale_inv, recipe, output_dtype=left.dtype
-            )
-        if isinstance(left, MXFP8Tensor) and isinstance(right, MXFP8Tensor):
-            blocks = _blocks(left, left_dim), _blocks(right, right_dim)
-            if blocks[0] and blocks[1]:
-                return _block_product(*blocks[0], *blocks[1], left.dtype)
-    return _dense(left, left_dim) @ _dense(right, right_dim).t()
+    result = _scaled_product(left, left_dim, right, right_dim)
+    if result is None:
+        return F.linear(_dense(left, left_dim), _dense(right, right_dim), bias)
+    return result if bias is None else result.add_(bias)
+
+
+def _scaled_product(left: Operand, left_dim: int, right: Operand, right_dim: int) -> Tensor | None:
+    """The product of the FP8 bytes themselves, if the device has a kernel for them."""
+    if not _has_scaled_product(left, right):
+        return None
+    if isinstance(left, Float8Tensor) and isinstance(right, Float8Tensor):
+        a, b = _codes(left.data, left, left_dim), _codes(right.data, right, right_dim)
+        recipe = F.ScalingType.TensorWise
+        return F.scaled_mm(
+            a, b.t(), left.scale_inv, recipe, right.scale_inv, recipe, output_dtype=left.dtype
+        )
+    assert isinstance(left, MXFP8Tensor) and isinstance(right, MXFP8Tensor)
+    blocks = _blocks(left, left_dim), _blocks(right, right_dim)
+    return _block_product(*blocks[0], *blocks[1], left.dtype) if blocks[0] and blocks[1] else None
 
 
 def as_matrix(tensor: Tensor, contracted: int = 1) -> Tensor:

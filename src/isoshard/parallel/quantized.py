@@ -8,10 +8,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from isoshard.parallel.peers import Peers, finish
+from isoshard.parallel import collectives
+from isoshard.parallel.collectives import wait
 from isoshard.quant import Float8Tensor, MXFP8Quantizer, MXFP8Tensor, QuantizedTensor, Quantizer
 from isoshard.quant.formats import BLOCK
-from isoshard.transport import Handle
+from isoshard.transport import Group, Handle
 
 
 def check_quantizer(name: str, quantizer: object) -> None:
@@ -19,34 +20,38 @@ def check_quantizer(name: str, quantizer: object) -> None:
         raise TypeError(f"{name} must be a quantizer from isoshard.quant; got {quantizer!r}.")
 
 
-def quantize_part(part: Tensor, quantizer: Quantizer, peers: Peers) -> QuantizedTensor:
+def quantize_part(part: Tensor, quantizer: Quantizer, group: Group) -> QuantizedTensor:
     if isinstance(quantizer, MXFP8Quantizer):
         return quantizer(part)
-    return quantizer(part, amax=peers.stack(quantizer.amax(part)).max())
+    return quantizer(part, amax=collectives.stack(quantizer.amax(part), group).max())
 
 
-def gather(
-    part: Tensor | QuantizedTensor, quantizer: Quantizer, peers: Peers, lengths: Sequence[int]
+def all_gather(
+    part: Tensor | QuantizedTensor,
+    quantizer: Quantizer,
+    group: Group,
+    lengths: Sequence[int],
+    via: str = "auto",
 ) -> tuple[QuantizedTensor, Handle]:
     """Join the parts along dimension 0, sending FP8 bytes wherever that gives the same result."""
     if not isinstance(part, Tensor) and part.quantizer != quantizer:
         part = part.dequantize()
     if isinstance(part, Float8Tensor):
-        part = _on_one_scale(part, peers)
+        part = _on_one_scale(part, group)
     elif isinstance(part, Tensor):
         if isinstance(quantizer, MXFP8Quantizer) and not _in_whole_blocks(part, lengths):
-            return _gather_densely(part, quantizer, peers, lengths), Handle()
-        part = quantize_part(part, quantizer, peers)
+            return _gather_densely(part, quantizer, group, lengths), Handle()
+        part = quantize_part(part, quantizer, group)
     if isinstance(part, MXFP8Tensor):
-        return _gather_blocks(part, peers, lengths)
-    data, handle = peers.gather(part.data, 0, lengths)
+        return _gather_blocks(part, group, lengths, via)
+    data, handle = collectives.all_gather(part.data, group, 0, lengths, via)
     return dataclasses.replace(part, data=data), handle
 
 
-def _on_one_scale(part: Float8Tensor, peers: Peers) -> Float8Tensor:
-    """Parts that already share a scale keep their bytes. The host never reads which it is."""
-    shared = (peers.stack(part.scale_inv) == part.scale_inv).all()
-    fresh = quantize_part(part.dequantize(), part.quantizer, peers)
+def _on_one_scale(part: Float8Tensor, group: Group) -> Float8Tensor:
+    """Requantize unless all parts share a scale. `where` decides, to avoid a host sync."""
+    shared = (collectives.stack(part.scale_inv, group) == part.scale_inv).all()
+    fresh = quantize_part(part.dequantize(), part.quantizer, group)
     assert isinstance(fresh, Float8Tensor)
     return dataclasses.replace(
         part,
@@ -61,9 +66,9 @@ def _in_whole_blocks(part: Tensor, lengths: Sequence[int]) -> bool:
 
 
 def _gather_densely(
-    part: Tensor, quantizer: MXFP8Quantizer, peers: Peers, lengths: Sequence[int]
+    part: Tensor, quantizer: MXFP8Quantizer, group: Group, lengths: Sequence[int]
 ) -> MXFP8Tensor:
-    whole = quantizer(finish(peers.gather(part, 0, lengths)))
+    whole = quantizer(wait(collectives.all_gather(part, group, 0, lengths)))
     warnings.warn(
         f"Cannot quantize input tensor for MXFP8 before gathering it: a part of shape "
         f"{list(part.shape)} would cut through blocks. It was gathered in {part.dtype}. Give each "
@@ -74,7 +79,7 @@ def _gather_densely(
 
 
 def _gather_blocks(
-    part: MXFP8Tensor, peers: Peers, lengths: Sequence[int]
+    part: MXFP8Tensor, group: Group, lengths: Sequence[int], via: str
 ) -> tuple[MXFP8Tensor, Handle]:
     rows = [length * math.prod(part.shape[1:-1]) for length in lengths]
     fields = {
@@ -83,17 +88,17 @@ def _gather_blocks(
         "columnwise_data": lengths,
         "columnwise_scale_inv": [count // BLOCK for count in rows],
     }
-    started = {
-        name: peers.gather(getattr(part, name), 0, counts)
+    pending = {
+        name: collectives.all_gather(getattr(part, name), group, 0, counts, via)
         for name, counts in fields.items()
         if getattr(part, name) is not None
     }
 
-    def wait() -> None:
-        for each in started.values():
-            finish(each)
+    def wait_all() -> None:
+        for each in pending.values():
+            wait(each)
 
-    wholes = (started[name][0] if name in started else None for name in fields)
+    wholes = (pending[name][0] if name in pending else None for name in fields)
     data, scales, column_data, column_scales = wholes
     whole = MXFP8Tensor(data, scales, column_data, column_scales, part.quantizer, part.dtype)
-    return whole, Handle(wait)
+    return whole, Handle(wait_all)

@@ -11,17 +11,17 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from isoshard.parallel.peers import Peers
 from isoshard.runtime import internals
+from isoshard.transport import Group
 
 
-class Detour:
-    """Switches the generators to another stream, until `end` or the end of a `with` block."""
+class ForkedRng:
+    """Reseeds the generators until `end`: alike on all ranks if `common`, else differently."""
 
-    def __init__(self, peers: Peers, *, common: bool) -> None:
+    def __init__(self, group: Group, *, common: bool) -> None:
         self._saved = _states()
         seed = digest(self._saved)
-        self._seed = peers.tell(seed)[0][0] if common else zlib.crc32(b"%d" % peers.index, seed)
+        self._seed = group.table(seed)[0][0] if common else zlib.crc32(b"%d" % group.index, seed)
         if self._saved:
             torch.default_generator.manual_seed(self._seed)
         if len(self._saved) > 1:
@@ -39,7 +39,7 @@ class Detour:
         drew = any(not torch.equal(*pair) for pair in zip(_states(), self._start, strict=True))
         for (module, device), state in zip(_generators(), self._saved, strict=True):
             module.set_rng_state(state)
-            if drew:  # or the next detour would repeat this one
+            if drew:  # advance, or the next fork would get the same seed
                 torch.rand((), device=device)
 
     def __enter__(self) -> None:
@@ -49,12 +49,11 @@ class Detour:
         self.end()
 
 
-def agree(peers: Peers) -> None:
+def agree(group: Group) -> None:
     """Give all ranks the first rank's generator states."""
     states = _states()
-    if len(set(peers.tell(digest(states))[0])) > 1:
-        first = peers.channel.gather(states if peers.index == 0 else [])[0]
-        for (module, _), state in zip(_generators(), first, strict=True):
+    if len(set(group.table(digest(states))[0])) > 1:
+        for (module, _), state in zip(_generators(), group.broadcast(states), strict=True):
             module.set_rng_state(state)
 
 

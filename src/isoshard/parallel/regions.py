@@ -17,19 +17,20 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor
 
-from isoshard.parallel import moves
-from isoshard.parallel.peers import Peers, finish
-from isoshard.parallel.randomness import Detour
+from isoshard.parallel import collectives, functional
+from isoshard.parallel.collectives import lengths_of, wait
+from isoshard.parallel.randomness import ForkedRng
 from isoshard.runtime import internals, marks, trees
 from isoshard.runtime.wrapping import Call, wrap
+from isoshard.transport import Group
 
 TOKENS = -2  # activations are (..., tokens, features)
 LAYER = "_isoshard_layer"  # in the attributes of a layer that tensor parallelism has cut
-_SETTLED = "_isoshard_settled"  # the borders that a stand-in for a parameter has crossed
+_ENTERED = "_isoshard_entered"  # on a parameter's alias: the borders that sum its gradient
 
 
 def recomputing() -> bool:
-    """Whether this call is a checkpoint's, which may start anywhere inside the model."""
+    """Whether an activation checkpoint is recomputing, which may start at any module."""
     return internals.graph_task() != -1
 
 
@@ -45,7 +46,7 @@ def hidden_states(name: str, tree: Any) -> Tensor:
 
 
 def replace(tree: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """Change each tensor once, however often it appears."""
+    """Apply `change` to each tensor once, however often it appears."""
     changed: dict[int, Tensor] = {}
 
     def once(tensor: Tensor) -> Tensor:
@@ -58,36 +59,39 @@ def replace(tree: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 @dataclass(frozen=True)
 class Border:
-    """See Note [Partial gradients]. On the context axis the truth is the *mean*, as in `shard`."""
+    """See Note [Partial gradients]. With `mean`, the true gradient is the mean over the ranks.
 
-    peers: Peers
+    The context axis uses that, since `shard` averages over it.
+    """
+
+    group: Group
     mean: bool = False
 
     @property
     def weight(self) -> int:
-        return self.peers.size if self.mean else 1
+        return self.group.size if self.mean else 1
 
     def enter(self, tensor: Tensor) -> Tensor:
-        return moves.copy(moves.scale_gradient(tensor, 1 / self.weight), self.peers)
+        return functional.copy(functional.scale_gradient(tensor, 1 / self.weight), self.group)
 
     def leave(self, tensor: Tensor) -> Tensor:
-        return tensor if self.mean else moves.count_once(tensor, self.peers)
+        return tensor if self.mean else functional.count_once(tensor, self.group)
 
-    def surround(self, module: nn.Module) -> None:
-        """Make the module's parameters enter at each call.
+    def sum_parameter_gradients(self, module: nn.Module) -> None:
+        """During each call, replace parameters by aliases whose backward is an all-reduce.
 
-        Its parts repeat that for whatever is left, since they may be recomputed or gathered alone.
+        Submodules do it too, since one may be recomputed alone, or be a unit of `shard`.
         """
         for part in module.modules():
             if part is module or self._sites(part, frozen=True):
-                wrap(part, self._lend)
+                wrap(part, self._with_aliases)
 
-    def _lend(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    def _with_aliases(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         sites = self._sites(module) if torch.is_grad_enabled() else {}
         try:
-            for param, stand_in in zip(sites, self._stand_ins(list(sites)), strict=True):
+            for param, alias in zip(sites, self._aliases(list(sites)), strict=True):
                 for table, key in sites[param]:
-                    table[key] = stand_in
+                    table[key] = alias
             return call(*args, **kwargs)
         finally:
             for param, places in sites.items():
@@ -95,14 +99,14 @@ class Border:
                     table[key] = param
 
     @torch.compiler.disable
-    def _stand_ins(self, params: list[Tensor]) -> tuple[Tensor, ...]:
-        stand_ins = _Summed.apply(self, *params) if params else ()
-        for param, stand_in in zip(params, stand_ins, strict=True):
-            vars(stand_in)[_SETTLED] = (*vars(param).get(_SETTLED, ()), self)
-            vars(stand_in)[marks.SLOT] = vars(param).get(marks.SLOT)
+    def _aliases(self, params: list[Tensor]) -> tuple[Tensor, ...]:
+        aliases = _Summed.apply(self, *params) if params else ()
+        for param, alias in zip(params, aliases, strict=True):
+            vars(alias)[_ENTERED] = (*vars(param).get(_ENTERED, ()), self)
+            vars(alias)[marks.SLOT] = vars(param).get(marks.SLOT)
             if split := marks.split_of(param):
-                marks.set_split(stand_in, split)
-        return stand_ins
+                marks.set_split(alias, split)
+        return aliases
 
     @torch.compiler.disable
     def _sites(
@@ -113,19 +117,19 @@ class Border:
             if not self.mean and LAYER in vars(part):
                 continue
             for key, param in (table := internals.parameter_table(part)).items():
-                # A DTensor is at rest in a unit of its own, and enters when that runs.
+                # A DTensor is still sharded. It gets its alias when its own unit runs.
                 if param is None or isinstance(param, DTensor):
                     continue
-                facts = vars(param)
-                exempt = facts.get(marks.SLOT) if self.mean else marks.split_of(param)
-                exempt = exempt or self in facts.get(_SETTLED, ())
+                attributes = vars(param)
+                exempt = attributes.get(marks.SLOT) if self.mean else marks.split_of(param)
+                exempt = exempt or self in attributes.get(_ENTERED, ())
                 if (frozen or param.requires_grad) and not exempt:
                     sites[param].append((table, key))
         return sites
 
 
 class _Summed(torch.autograd.Function):
-    """Nothing; one all-reduce for all the parameters. Ranks may have used different ones."""
+    """Identity; one all-reduce for all the parameters. Ranks may have used different ones."""
 
     @staticmethod
     def forward(ctx: Any, border: Border, *params: Tensor) -> tuple[Tensor, ...]:
@@ -138,7 +142,7 @@ class _Summed(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         border = ctx.border
-        used = border.peers.tell(*(gradient is not None for gradient in gradients))
+        used = border.group.table(*(gradient is not None for gradient in gradients))
         by_dtype: dict[torch.dtype, dict[int, Tensor]] = defaultdict(dict)
         for index, (gradient, (shape, dtype)) in enumerate(zip(gradients, ctx.kinds, strict=True)):
             if gradient is not None:
@@ -147,7 +151,8 @@ class _Summed(torch.autograd.Function):
                 by_dtype[dtype][index] = torch.zeros(shape, dtype=dtype, device=ctx.device)
         totals: dict[int, Tensor] = {}
         for own in by_dtype.values():
-            flat = finish(border.peers.all_reduce(torch.cat([g.flatten() for g in own.values()])))
+            flat = torch.cat([gradient.flatten() for gradient in own.values()])
+            flat = wait(collectives.all_reduce(flat, border.group))
             pieces = flat.split([gradient.numel() for gradient in own.values()])
             for index, piece in zip(own, pieces, strict=True):
                 totals[index] = piece.view_as(own[index]) / border.weight
@@ -161,16 +166,16 @@ class Region:
     keeps its own share of the result. Otherwise it is its own border.
     """
 
-    def __init__(self, name: str, peers: Peers, *, gathers: bool) -> None:
-        self._name, self._peers, self._gathers = name or "the model", peers, gathers
+    def __init__(self, name: str, group: Group, *, gathers: bool) -> None:
+        self._name, self._group, self._gathers = name or "the model", group, gathers
         self._run: _Run | None = None
-        self._detour: Detour | None = None
-        # The modes in which it has been seen to return its row layer's output as it is.
+        self._fork: ForkedRng | None = None
+        # The (training, grad enabled) modes in which it returned its row layer's output unchanged.
         self._direct: set[tuple[bool, bool]] = set()
 
     def attach(self, module: nn.Module, *, innermost: bool = False) -> None:
         if not self._gathers:
-            Border(self._peers).surround(module)
+            Border(self._group).sum_parameter_gradients(module)
         wrap(module, self._gathering if self._gathers else self._whole, innermost=innermost)
 
     @torch.compiler.disable
@@ -179,47 +184,48 @@ class Region:
         self._check_running(layer)
         if self._run is not None:
             self._run.unreduced = layer
-        if not (self._detour and self._detour.running):
-            self._detour = Detour(self._peers, common=False)
+        if not (self._fork and self._fork.running):
+            self._fork = ForkedRng(self._group, common=False)
 
     @torch.compiler.disable
     def fan_in(self, layer: str, addend: Tensor) -> Tensor:
         """Add up a row layer's output."""
         self._check_running(layer)
-        self._end_detour()
+        self._end_fork()
         run = self._run
         if run is not None and run.lengths is not None:
-            total = moves.reduce_scatter(addend, self._peers, TOKENS, run.lengths)
+            total = functional.reduce_scatter(addend, self._group, TOKENS, run.lengths)
         else:
-            total = moves.all_reduce(addend, self._peers, partial=True)
+            total = functional.all_reduce(addend, self._group, partial=True)
         if run is not None:
             run.unreduced, run.rows, run.last = None, run.rows + 1, (total, _history(total))
         return total
 
     def _whole(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        border, run = Border(self._peers), _Run()
+        border, run = Border(self._group), _Run()
         output = self._call(run, call, *replace((args, kwargs), border.enter))
         results = list(trees.tensors(output))
         if len(results) == 1 and run.ends_with(results[0]) and results[0].requires_grad:
             # The gradient arrives complete, so there is no need to count it once and sum it.
-            moves.skip_backward(results[0])
+            functional.skip_backward(results[0])
             return output
         return replace(output, border.leave)
 
     def _gathering(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        peers, mode = self._peers, (module.training, torch.is_grad_enabled())
+        group, mode = self._group, (module.training, torch.is_grad_enabled())
         part = hidden_states(self._name, (args, kwargs))
-        lengths = moves.lengths_of(part, peers, TOKENS)
-        whole = moves.all_gather(part, peers, TOKENS, lengths, partial=True)
+        lengths = lengths_of(part, group, TOKENS)
+        whole = functional.all_gather(part, group, TOKENS, lengths, partial=True)
         run = _Run(lengths if mode in self._direct else None)
-        with Detour(peers, common=True):
+        with ForkedRng(group, common=True):
             inputs = replace((args, kwargs), lambda t: whole if t is part else t)
             output = self._call(run, call, *inputs)
         result = hidden_states(self._name, output)
         direct = run.rows == 1 and run.ends_with(result)
         if run.lengths is not None and run.rows:
             if direct:
-                return replace(output, lambda t: moves.pin(t, lengths) if t is result else t)
+                own = result if all(lengths) else functional.force_recompute(result)
+                return replace(output, lambda t: own if t is result else t)
             self._direct.clear()
             raise RuntimeError(
                 f"`{self._name}` used to return its row layer's output as it is, and now changes "
@@ -232,8 +238,11 @@ class Region:
             )
         if direct and len(list(trees.tensors(output))) == 1 and not result.is_inference():
             self._direct.add(mode)  # next time a reduce-scatter will do
-        own = peers.own(result, TOKENS, lengths).clone(memory_format=torch.contiguous_format)
-        return replace(output, lambda t: moves.pin(own, lengths) if t is result else t)
+        own = collectives.own_part(result, group, TOKENS, lengths).clone(
+            memory_format=torch.contiguous_format
+        )
+        own = own if all(lengths) else functional.force_recompute(own)
+        return replace(output, lambda t: own if t is result else t)
 
     def _call(self, run: "_Run", call: Call, args: Any, kwargs: Any) -> Any:
         outer, self._run = self._run, run
@@ -241,7 +250,7 @@ class Region:
             output = call(*args, **kwargs)
         finally:
             self._run = outer
-            self._end_detour()
+            self._end_fork()
         if run.unreduced is not None:
             raise ValueError(
                 f"`{run.unreduced}` is colwise, but no rowwise layer ran after it in "
@@ -249,10 +258,10 @@ class Region:
             )
         return output
 
-    def _end_detour(self) -> None:
-        if self._detour is not None:
-            self._detour.end()
-        self._detour = None
+    def _end_fork(self) -> None:
+        if self._fork is not None:
+            self._fork.end()
+        self._fork = None
 
     def _check_running(self, layer: str) -> None:
         if self._run is None and not recomputing():
@@ -268,9 +277,9 @@ class _Run:
     """One call of a region."""
 
     lengths: list[int] | None = None  # set if the row layer may reduce-scatter
-    unreduced: str | None = None
-    rows: int = 0
-    last: tuple[Tensor, object] | None = None
+    unreduced: str | None = None  # a column layer that no row layer has followed yet
+    rows: int = 0  # how many row layers have run
+    last: tuple[Tensor, object] | None = None  # the last one's output, and its `_history`
 
     def ends_with(self, tensor: Tensor) -> bool:
         return self.last is not None and self.last[0] is tensor and self.last[1] == _history(tensor)

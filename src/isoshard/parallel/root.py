@@ -1,6 +1,5 @@
 """What `tensor_parallel` and `context_parallel` both do to the model as a whole."""
 
-import itertools
 import warnings
 import zlib
 from typing import Any
@@ -10,18 +9,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from isoshard.parallel import randomness
-from isoshard.parallel.peers import Peers
+from isoshard.parallel import collectives, randomness
 from isoshard.runtime import internals, marks, trees
 from isoshard.runtime.device import current_job, init
 from isoshard.runtime.errors import MismatchError
 from isoshard.runtime.mesh import mesh as new_mesh
 from isoshard.runtime.wrapping import Call, handlers, wrap
+from isoshard.transport import Group
 
 _SAMPLE = 1024
 
 
-def peers_on(model: nn.Module, mesh: DeviceMesh | None, axis: str) -> tuple[DeviceMesh, Peers]:
+def group_on(model: nn.Module, mesh: DeviceMesh | None, axis: str) -> tuple[DeviceMesh, Group]:
     """Check that the model can be spread over this axis, and return its ranks."""
     call = f"{axis}_parallel"
     if not isinstance(model, nn.Module):
@@ -43,43 +42,40 @@ def peers_on(model: nn.Module, mesh: DeviceMesh | None, axis: str) -> tuple[Devi
     with internals.real_tensors():
         dim = (mesh.mesh_dim_names or ()).index(axis)
         rows = mesh.mesh.movedim(dim, -1).reshape(-1, mesh.size(dim)).tolist()
-    return mesh, Peers(tuple(next(row for row in rows if dist.get_rank() in row)))
+    return mesh, Group.of(next(row for row in rows if dist.get_rank() in row))
 
 
-def compare(model: nn.Module, peers: Peers, options: object) -> None:
+def compare(model: nn.Module, group: Group, options: object) -> None:
     """Raise on all ranks if they differ in their model or their arguments."""
     facts = [f"the arguments {options}"]
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         facts.append(f"`{name}` of shape {list(tensor.shape)}, {tensor.dtype}")
         facts[-1] += " on meta" * tensor.is_meta
-    if not peers.channel.all_equal(facts):
-        found = next(
-            f for f in itertools.zip_longest(*peers.channel.gather(facts)) if len({*f}) > 1
-        )
+    if difference := group.first_difference(facts):
         raise MismatchError(
-            f"Ranks differ in what they convert: {dict(zip(peers.ranks, found, strict=True))}. "
-            "Build the same model, and pass the same arguments, on all ranks."
+            f"Ranks differ in what they convert: {difference}. Build the same model, and pass the "
+            "same arguments, on all ranks."
         )
 
 
-def broadcast(model: nn.Module, peers: Peers) -> None:
+def broadcast(model: nn.Module, group: Group) -> None:
     """Start from the first rank's weights and buffers. Slices that differ by design stay."""
     device = init()
-    transport = peers.transport(device)
+    transport = collectives.transport(group, device)
     for tensor in (*model.parameters(), *model.buffers()):
         split = marks.split_of(tensor)
-        if tensor.is_meta or not tensor.numel() or (split and split.ranks == peers.ranks):
+        if tensor.is_meta or not tensor.numel() or (split and split.ranks == group.ranks):
             continue
         values = tensor.detach().to(device).contiguous()
         transport.broadcast(values.view(-1))
         tensor.detach().copy_(values)
 
 
-def guard(model: nn.Module, peers: Peers, axis: str) -> None:
-    """From now on, check at each call that the ranks compute one thing."""
+def check_calls(model: nn.Module, group: Group, axis: str) -> None:
+    """From now on, check at each call that the ranks were given the same inputs."""
     whole = [(p.numel(), n) for n, p in model.named_parameters() if not marks.split_of(p)]
     trained = [each for each in whole if model.get_parameter(each[1]).requires_grad]
-    wrap(model, _Root(peers, axis, min(trained)[1] if trained and axis == "tensor" else None))
+    wrap(model, _Root(group, axis, min(trained)[1] if trained and axis == "tensor" else None))
 
 
 def refuse_outputs(module: nn.Module, kwargs: dict[str, Any], *options: str) -> None:
@@ -95,9 +91,9 @@ def refuse_outputs(module: nn.Module, kwargs: dict[str, Any], *options: str) -> 
 
 
 class _Root:
-    def __init__(self, peers: Peers, axis: str, witness: str | None) -> None:
+    def __init__(self, group: Group, axis: str, witness: str | None) -> None:
         self.axis = axis
-        self._peers = peers
+        self._group = group
         self._witness = witness  # a replicated parameter
         self._called = False
 
@@ -108,11 +104,11 @@ class _Root:
 
     @torch.compiler.disable
     def _check(self, module: nn.Module, inputs: list[Tensor]) -> None:
-        peers = self._peers
-        batches, replicas = peers.tell(self._digest(inputs), self._digest(self._replica(module)))
+        group = self._group
+        batches, replicas = group.table(self._digest(inputs), self._digest(self._replica(module)))
         if len(set(batches)) > 1:
             raise MismatchError(
-                f"The {self.axis}-parallel ranks {list(peers.ranks)} were given different inputs. "
+                f"The {self.axis}-parallel ranks {list(group.ranks)} were given different inputs. "
                 "They share one computation: choose the batch by the data-parallel rank alone, "
                 "as isoshard.microbatches does."
             )
@@ -125,7 +121,7 @@ class _Root:
                 stacklevel=2,
             )
         self._called = True
-        randomness.agree(peers)
+        randomness.agree(group)
 
     def _replica(self, module: nn.Module) -> list[Tensor]:
         try:
@@ -135,7 +131,7 @@ class _Root:
             return []
 
     def _digest(self, tensors: list[Tensor]) -> int:
-        """Reading a device's values stalls it, so after the first call only its shapes count."""
+        """Reading values would synchronize with an accelerator, so there it is done only once."""
         samples = [
             _sample(t)
             for t in tensors

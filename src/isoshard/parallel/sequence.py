@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from isoshard.parallel import moves, randomness
-from isoshard.parallel.peers import divide
+from isoshard.parallel import functional, randomness
+from isoshard.parallel.collectives import divide, lengths_of
 from isoshard.parallel.regions import TOKENS, Border, hidden_states, recomputing, replace
 from isoshard.parallel.root import refuse_outputs
 from isoshard.runtime.wrapping import Call, handlers, wrap
@@ -36,21 +36,23 @@ def split_tokens(stacks: Stacks, names: dict[nn.Module, str], border: Border) ->
     for owner, blocks in stacks:
         stack = _Stack(border, names[blocks[0]], names[blocks[-1]])
         for block in blocks:
-            border.surround(block)
+            border.sum_parameter_gradients(block)
             wrap(block, _Block(stack, names[block], innermost=not _earlier(block)))
             for module in block.modules():
                 if isinstance(module, nn.Dropout):
-                    wrap(module, _drop)
-        wrap(owner, stack.watch)
+                    wrap(module, _dropout)
+        wrap(owner, stack.check_call)
 
 
 def _earlier(block: nn.Module) -> list["_Block"]:
+    """The handlers of the axes that already split this block's tokens."""
     return [handler for handler in handlers(block) if isinstance(handler, _Block)]
 
 
-def _drop(module: nn.Dropout, call: Call, /, input: Tensor) -> Tensor:
-    """Save something without tokens too, for nested checkpoints, which no other pin reaches."""
-    return moves.pin(call(input), [input.numel()]) if module.training and module.p else call(input)
+def _dropout(module: nn.Dropout, call: Call, /, input: Tensor) -> Tensor:
+    """Save a tensor even without tokens, for a checkpoint around a part of the block."""
+    skipped = module.training and module.p and not input.numel()
+    return functional.force_recompute(call(input)) if skipped else call(input)
 
 
 @dataclass(eq=False)
@@ -58,10 +60,10 @@ class _Stack:
     border: Border
     first: str
     last: str
-    # Set while the tokens are split, and used only for checks: a recomputation can't rely on it.
+    # Set between the first block and the last. For checks only: it is unset in a recomputation.
     lengths: list[int] | None = None
 
-    def watch(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    def check_call(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         refuse_outputs(module, kwargs, "output_hidden_states", "output_router_logits")
         self.lengths = None
         output = call(*args, **kwargs)
@@ -88,34 +90,34 @@ class _Block:
         given = hidden_states(self.name, (args, kwargs))
         part = self._enter(given)
         args, kwargs = replace((args, kwargs), lambda t: part if t is given else border.enter(t))
-        with randomness.Detour(border.peers, common=False):
+        with randomness.ForkedRng(border.group, common=False):
             output = call(*args, **kwargs)
         result = hidden_states(self.name, output)
         passed = self._leave(result)
         return replace(output, lambda t: passed if t is result else border.leave(t))
 
     def _enter(self, hidden: Tensor) -> Tensor:
-        stack, peers, first = self.stack, self.stack.border.peers, self.name == self.stack.first
-        lengths = divide(hidden.shape[TOKENS], peers.size)
+        stack, group, first = self.stack, self.stack.border.group, self.name == self.stack.first
+        lengths = divide(hidden.shape[TOKENS], group.size)
         if not recomputing():
             if first != (stack.lengths is None):
                 raise stack.misuse(f"`{self.name}` ran out of turn")
             expected = stack.lengths if self.innermost else None
-            if expected and hidden.shape[TOKENS] != expected[peers.index]:
+            if expected and hidden.shape[TOKENS] != expected[group.index]:
                 raise stack.misuse(f"`{self.name}` was given the shape {list(hidden.shape)}")
             stack.lengths = stack.lengths or lengths
         if not first:
             return hidden
-        hidden = moves.scale_gradient(hidden, 1 / stack.border.weight)
-        return moves.split(hidden, peers, TOKENS, lengths)
+        hidden = functional.scale_gradient(hidden, 1 / stack.border.weight)
+        return functional.split(hidden, group, TOKENS, lengths)
 
     def _leave(self, part: Tensor) -> Tensor:
-        stack, peers = self.stack, self.stack.border.peers
-        lengths = moves.lengths_of(part, peers, TOKENS)
-        part = moves.pin(part, lengths)
+        stack, group = self.stack, self.stack.border.group
+        lengths = lengths_of(part, group, TOKENS)
+        part = part if all(lengths) else functional.force_recompute(part)
         if self.name != stack.last:
             return part
         stack.lengths = None
-        randomness.agree(peers)  # a rank without tokens has drawn nothing
-        part = moves.scale_gradient(part, stack.border.weight)
-        return moves.all_gather(part, peers, TOKENS, lengths, partial=False)
+        randomness.agree(group)  # a rank without tokens has drawn nothing
+        part = functional.scale_gradient(part, stack.border.weight)
+        return functional.all_gather(part, group, TOKENS, lengths, partial=False)

@@ -3,15 +3,16 @@
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
-from isoshard.parallel.moves import lengths_of
-from isoshard.parallel.peers import GroupArgument, Peers
+from isoshard.parallel.collectives import lengths_of, ranks_of, split_between
 from isoshard.runtime import internals, marks
 from isoshard.runtime.wrapping import Call, wrap
+from isoshard.transport import Group
 
 
-def mark_sharded(param: Tensor, dim: int, group: GroupArgument = None) -> None:
+def mark_sharded(param: Tensor, dim: int, group: ProcessGroup | None = None) -> None:
     """Declare `param` to be this rank's slice along `dim`, the ranks of `group` being in order.
 
     `shard`, clipping, checkpoints and `check` then treat the slices as one parameter. They may
@@ -21,9 +22,9 @@ def mark_sharded(param: Tensor, dim: int, group: GroupArgument = None) -> None:
         raise TypeError(
             f"mark_sharded takes a plain nn.Parameter, before `shard`; got {type(param).__name__}."
         )
-    peers, dim = Peers.of(group), checked_dim(param, dim)
-    if peers.size > 1:
-        marks.set_split(param, peers.split(dim, [lengths_of(param, peers, dim)]))
+    ranks, dim = ranks_of(group), checked_dim(param, dim)
+    if len(ranks) > 1:
+        marks.set_split(param, split_between(ranks, dim, [lengths_of(param, Group.of(ranks), dim)]))
 
 
 def checked_dim(tensor: Tensor, dim: int) -> int:
@@ -37,9 +38,9 @@ def checked_dim(tensor: Tensor, dim: int) -> int:
 def keep_marks(module: nn.Module) -> None:
     """Carry the module's marks through `to_empty` and `load_state_dict(assign=True)`."""
     found = {name: marks.split_of(p) for name, p in module.named_parameters(recurse=False)}
-    marks = _Marks({name: split for name, split in found.items() if split is not None})
-    wrap(module, marks.convert, method=internals.CONVERT_METHOD)
-    module.register_load_state_dict_post_hook(marks.restore)
+    keeper = _Marks({name: split for name, split in found.items() if split is not None})
+    wrap(module, keeper.convert, method=internals.CONVERT_METHOD)
+    module.register_load_state_dict_post_hook(keeper.restore)
 
 
 class _Marks:

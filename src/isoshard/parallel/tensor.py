@@ -8,18 +8,19 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from isoshard.parallel import anatomy, plans, root, sequence, slices
+from isoshard.parallel.collectives import divide, split_between
 from isoshard.parallel.layers import Layer
 from isoshard.parallel.loss import CausalLoss
-from isoshard.parallel.peers import Peers, divide
 from isoshard.parallel.plans import Entry, Plan
 from isoshard.parallel.regions import LAYER, Border, Region
 from isoshard.runtime import marks
 from isoshard.runtime.wrapping import wrap
+from isoshard.transport import Group
 
 Model = TypeVar("Model", bound=nn.Module)
 Shares = list[list[int]]  # for each section of a layer, each rank's length
 
-_ALONE = {
+_UNPAIRED = {
     "colwise": "colwise_gather_output",
     "packed_colwise": "colwise_gather_output",
     "rowwise": "rowwise_split_input",
@@ -44,25 +45,25 @@ def tensor_parallel(
             "blocks.*.down": "rowwise"}. By default, the plan of a Hugging Face model.
         sequence_parallel: Also split the tokens in the blocks' norms and residual sums.
     """
-    mesh, peers = root.peers_on(model, mesh, "tensor")
-    root.compare(model, peers, (plan, sequence_parallel))
+    mesh, group = root.group_on(model, mesh, "tensor")
+    root.compare(model, group, (plan, sequence_parallel))
     entries = plans.resolve(model, plan)
     if not entries:
         raise ValueError(
             f"This {type(model).__name__} carries no plan that cuts anything. Pass one, such as "
             "plan={'blocks.*.up': 'colwise', 'blocks.*.down': 'rowwise'}."
         )
-    if peers.size > 1:
-        _convert(model, _with_ties(model, entries), peers, sequence_parallel)
+    if group.size > 1:
+        _convert(model, _with_ties(model, entries), group, sequence_parallel)
     marks.remember_mesh(model, mesh)
     return model
 
 
-def _convert(model: nn.Module, entries: dict[str, Entry], peers: Peers, split_tokens: bool) -> None:
+def _convert(model: nn.Module, entries: dict[str, Entry], group: Group, split_tokens: bool) -> None:
     names = {module: name for name, module in model.named_modules()}
     paired = plans.regions(model, entries)
-    entries, shares = _divide(model, entries, paired, peers.size)
-    cuts = _cuts(model, entries, shares, peers)
+    entries, shares = _divide(model, entries, paired, group.size)
+    cuts = _cuts(model, entries, shares, group)
     stacks = list(anatomy.stacks(model, paired or _targets(entries))) if split_tokens else []
     if split_tokens:
         sequence.check_stacks(stacks, "sequence_parallel")
@@ -72,13 +73,13 @@ def _convert(model: nn.Module, entries: dict[str, Entry], peers: Peers, split_to
     ]
     in_blocks = {module for block in blocks for module in block.modules()}
     regions = {
-        module: Region(names[module], peers, gathers=module in in_blocks)
+        module: Region(names[module], group, gathers=module in in_blocks)
         for module in (*gathering, *(module for module in paired if module not in in_blocks))
     }
     inside = {part: region for module, region in regions.items() for part in module.modules()}
     _check_borders(entries, [*blocks, *regions], names)
 
-    root.broadcast(model, peers)
+    root.broadcast(model, group)
     for param, split in cuts.items():
         param.grad = None
         param.data = split.cut(param.detach())
@@ -88,17 +89,17 @@ def _convert(model: nn.Module, entries: dict[str, Entry], peers: Peers, split_to
             slices.keep_marks(module)
     for name, entry in entries.items():
         if isinstance(entry.target, nn.Module):
-            layer = Layer(name, entry.style, peers, shares[name], inside.get(entry.target))
+            layer = Layer(name, entry.style, group, shares[name], inside.get(entry.target))
             _attach(entry.target, layer)
         if entry.style == "colwise_split_output":
-            _use_split_loss(model, entry.target, peers)
+            _use_split_loss(model, entry.target, group)
     for module in paired:
         for attention in _attentions(module, entries):
-            anatomy.divide_heads(attention, peers.size)
+            anatomy.divide_heads(attention, group.size)
     for module, region in regions.items():
         region.attach(module)
-    sequence.split_tokens(stacks, names, Border(peers))
-    root.guard(model, peers, "tensor")
+    sequence.split_tokens(stacks, names, Border(group))
+    root.check_calls(model, group, "tensor")
 
 
 def _with_ties(model: nn.Module, entries: dict[str, Entry]) -> dict[str, Entry]:
@@ -123,7 +124,7 @@ def _divide(
 ) -> tuple[dict[str, Entry], dict[str, Shares]]:
     """Settle each entry's style and lengths. A layer with no partner takes and gives whole."""
     settled = {
-        n: dataclasses.replace(e, style=_ALONE.get(e.style, e.style)) for n, e in entries.items()
+        n: dataclasses.replace(e, style=_UNPAIRED.get(e.style, e.style)) for n, e in entries.items()
     }
     shares = {name: [divide(plans.width(entry), ranks)] for name, entry in entries.items()}
     names = {module: name for name, module in model.named_modules()}
@@ -175,20 +176,20 @@ def _head_widths(entries: dict[str, Entry]) -> list[int]:
 
 
 def _cuts(
-    model: nn.Module, entries: dict[str, Entry], shares: dict[str, Shares], peers: Peers
+    model: nn.Module, entries: dict[str, Entry], shares: dict[str, Shares], group: Group
 ) -> dict[Tensor, marks.Split]:
     wanted: dict[str, marks.Split] = {}
     for name, entry in entries.items():
         if isinstance(entry.target, nn.Parameter):
-            wanted[name] = peers.split(0, shares[name])
+            wanted[name] = split_between(group.ranks, 0, shares[name])
             continue
         prefix = f"{name}." if name else ""
         by_output = entry.style in plans.COLUMN_STYLES
         by_rows = by_output or entry.style == "embedding_rowwise"
         dim = 0 if by_rows != anatomy.is_transposed(entry.target) else 1
-        wanted[f"{prefix}weight"] = peers.split(dim, shares[name])
+        wanted[f"{prefix}weight"] = split_between(group.ranks, dim, shares[name])
         if by_output and entry.target.bias is not None:
-            wanted[f"{prefix}bias"] = peers.split(0, shares[name])
+            wanted[f"{prefix}bias"] = split_between(group.ranks, 0, shares[name])
     seen: dict[Tensor, str] = {}
     for module_name, module in model.named_modules():
         for name, param in module.named_parameters(module_name, recurse=False):
@@ -225,11 +226,11 @@ def _attach(module: nn.Module, layer: Layer) -> None:
         wrap(module, layer.row if layer.style in plans.ROW_STYLES else layer.column)
 
 
-def _use_split_loss(model: nn.Module, head: nn.Module, peers: Peers) -> None:
+def _use_split_loss(model: nn.Module, head: nn.Module, group: Group) -> None:
     for module in model.modules():
         if hasattr(type(module), "loss_function") and head in module.children():
             owner: Any = module
-            owner.loss_function = CausalLoss(peers)
+            owner.loss_function = CausalLoss(group)
 
 
 def _targets(entries: dict[str, Entry]) -> set[nn.Module]:

@@ -68,6 +68,10 @@ class Group:
             return self
         return self.job.once(("background", *self.ranks), lambda: Group(self.ranks, "background"))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a model shares the group, whose connections can't be copied."""
+        return Group.of, (self.ranks,)
+
     @property
     def job(self) -> Job:
         return current_job()
