@@ -107,7 +107,7 @@ def test_a_rank_is_killed_during_a_save(victim, function, blocking, survivor, tm
 def test_a_peer_that_is_stuck_in_a_background_save_is_reported(tmp_path, rank, monkeypatch):
     isoshard.save(tmp_path, *version(0), extra=0, blocking=False).result()
     dist.barrier()
-    current_job().process_group((0, 1), "checkpoint").set_timeout(timedelta(seconds=0.2))
+    current_job().process_group((0, 1), "background").set_timeout(timedelta(seconds=0.2))
     released = threading.Event()
     if rank:
         monkeypatch.setattr(tensorfile.Writer, "write", lambda *args: released.wait(200))

@@ -23,7 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from isoshard import ZeroRedundancyOptimizer
 from isoshard.layout import cuts
-from isoshard.optim.team import Ledger
+from isoshard.optim.owners import Ledger
 from isoshard.runtime.errors import MismatchError
 
 MOMENTUM = partial(optim.SGD, lr=0.1, momentum=0.9)

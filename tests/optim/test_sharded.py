@@ -25,7 +25,7 @@ from torch.distributed.tensor import DTensor
 import isoshard
 from isoshard import ShardedOptimizer
 from isoshard.layout import cuts
-from isoshard.optim import consolidation, kinds, team
+from isoshard.optim import consolidation, kinds, owners
 from isoshard.runtime.errors import MismatchError, PeerError
 
 FUSED = [
@@ -158,7 +158,7 @@ def test_a_real_model():
 
 @pytest.mark.ranks(2)
 def test_owners_are_balanced_and_hold_few_whole_tensors_at_once(monkeypatch):
-    monkeypatch.setattr(team, "ROUND_BYTES", 2 * 32 * 32 * 4)
+    monkeypatch.setattr(owners, "ROUND_BYTES", 2 * 32 * 32 * 4)
     made, peaks = [], []
 
     class Watched(Lamb):
@@ -188,7 +188,7 @@ def test_an_optimizer_that_couples_tensors_gets_them_all():
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("kind", [ADAMW, Lamb], ids=["fused", "whole"])
 def test_late_groups_schedules_and_missing_gradients(kind, monkeypatch):
-    monkeypatch.setattr(team, "ROUND_BYTES", 200)
+    monkeypatch.setattr(owners, "ROUND_BYTES", 200)
     models = isoshard.shard(Bag(), exact=True), Bag()
     for model, make in zip(
         models, (partial(ShardedOptimizer, optimizer_class=kind), kind), strict=True

@@ -2,7 +2,8 @@ import json
 import math
 from html.parser import HTMLParser
 
-from isoshard.parity.report import Cell, Comparison, Finding, Report
+from isoshard.parity.findings import Cell, Comparison, Finding
+from isoshard.parity.report import Report
 
 NASTY = '<script src="x">\x1b[2J&"'
 CELLS = (

@@ -1,6 +1,6 @@
 """Weights and training state in and out. docs/checkpoints.md has the manual and the format."""
 
-from isoshard.checkpoint.agreement import CheckpointError
+from isoshard.checkpoint.errors import CheckpointError
 from isoshard.checkpoint.exporting import export
 from isoshard.checkpoint.full import full_state_dict, load_full_state_dict
 from isoshard.checkpoint.loading import load

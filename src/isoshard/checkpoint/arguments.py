@@ -1,7 +1,7 @@
 """The models and optimizers that `save` and `load` are given."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from isoshard.checkpoint.names import Renamer
-from isoshard.sharding import as_parameter
+from isoshard.sharding import as_parameter, is_sharded, together
+from isoshard.transport import Group
 
 StrPath = str | os.PathLike[str]
 Models = nn.Module | Mapping[str, nn.Module]
@@ -45,3 +46,10 @@ def parameter_names(models: Mapping[str, nn.Module]) -> dict[Tensor, list[str]]:
         for name, param in model.named_parameters(remove_duplicate=False):
             names.setdefault(as_parameter(param), []).append(f"{label}/{rename(name)}")
     return names
+
+
+def meet_ranks(call: str, models: Iterable[nn.Module]) -> Group:
+    """Wait for the ranks that hold these models. Plain ones are replicas on all, as under DDP."""
+    params = [param for model in models for param in model.parameters()]
+    sharded = any(map(is_sharded, params))
+    return together(call, params if sharded else (), plain_spans_world=True) or Group.alone()

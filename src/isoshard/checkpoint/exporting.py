@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 from isoshard.checkpoint import background, folder, huggingface, streaming, tensorfile
-from isoshard.checkpoint.agreement import Ranks
-from isoshard.checkpoint.arguments import StrPath, folder_at
+from isoshard.checkpoint.arguments import StrPath, folder_at, meet_ranks
+from isoshard.checkpoint.errors import agreed
 from isoshard.checkpoint.huggingface import INDEX, SINGLE
 from isoshard.layout.boxes import Shape
 from isoshard.runtime import marks
@@ -46,11 +46,11 @@ def export(
     if max_file_bytes <= 0:
         raise ValueError(f"max_file_bytes must be positive; got {max_file_bytes}.")
     background.wait()
-    ranks = Ranks.meeting("export", [model])
+    ranks = meet_ranks("export", [model])
     ranks.require_equal(dtype, "Ranks passed different dtypes to export. Pass the same on all.")
     with contextlib.ExitStack() as claim:
-        with ranks.agreed():
-            items = streaming.plan(model, merge=True)
+        with agreed(ranks):
+            items = streaming.items_of(model, merge=True)
             still_tied = _drop_tied(model, items)
             files = _divide(_layout(items, dtype), max_file_bytes)
             if ranks.index == 0:
@@ -64,7 +64,7 @@ def export(
                     next(writers).write(name, tensor)
                 except Exception as error:  # the others hear of it when they have sent the rest
                     failure = error
-        with ranks.agreed(), claim:
+        with agreed(ranks), claim:
             if failure is not None:
                 raise failure
             if ranks.index == 0:
@@ -74,7 +74,7 @@ def export(
 
 
 def _drop_tied(model: nn.Module, items: list[streaming.Item]) -> bool:
-    """Leave out the weights that `from_pretrained` ties again, unless an adapter parted any."""
+    """Leave out the weights that `from_pretrained` ties again, unless an adapter untied any."""
     ties = getattr(huggingface.pretrained(model), "all_tied_weights_keys", None) or {}
     homes = {name: item for item in items for name in item.outputs}
     ties = {name: source for name, source in ties.items() if name in homes and source in homes}
@@ -116,7 +116,7 @@ def _divide(layout: Layout, limit: int) -> dict[str, Layout]:
 
 
 def _writers(staging: Path, files: dict[str, Layout]) -> Generator[tensorfile.Writer, None, None]:
-    """The writer of each tensor in turn. Running out finishes the files."""
+    """Yield each tensor's writer in turn. Exhausting the generator completes the files."""
     staging.mkdir()
     for file, layout in files.items():
         with tensorfile.Writer(staging / file, layout) as writer:
@@ -149,7 +149,7 @@ def _write_config(staging: Path, model: nn.Module, dtype: torch.dtype | None, ti
 
 
 def _publish(staging: Path, target: Path) -> None:
-    """The file that readers look for goes first and comes last: they never see a mix."""
+    """The file that readers open first is removed first and added last, so none sees a mix."""
     new = sorted(staging.iterdir(), key=lambda path: path.name in (SINGLE, INDEX))
     for path in new:
         folder.sync(path)

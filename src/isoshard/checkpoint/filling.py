@@ -10,14 +10,15 @@ from torch.autograd.graph import increment_version
 
 from isoshard import sharding
 from isoshard.checkpoint import adapters
-from isoshard.checkpoint.agreement import CheckpointError, Ranks, listing
+from isoshard.checkpoint.errors import CheckpointError, agreed, listing
 from isoshard.checkpoint.names import Contents
 from isoshard.checkpoint.stored import Source
 from isoshard.runtime import internals, marks
+from isoshard.transport import Group
 
 
 class Filling:
-    """The plan for one model. Making it changes nothing, and is not collective."""
+    """The checked values for one model. Making this changes nothing, and is not collective."""
 
     def __init__(
         self,
@@ -41,7 +42,8 @@ class Filling:
         self._keys, self._transient = contents.keys, set(contents.transient)
         self.sources: dict[str, Source] = {}
         self._others: dict[str, Any] = {}
-        self.twins: list[tuple[str, str, Tensor, Source]] = []
+        # A tied tensor's first name, its later name, the tensor, and the later name's source.
+        self.tied: list[tuple[str, str, Tensor, Source]] = []
         targets = {**contents.state, **contents.transient}
         found = {**adapters.copies_of_originals(model, found), **found}
         first: dict[int, str] = {}
@@ -56,7 +58,7 @@ class Filling:
                 self.sources[name] = value
             elif value is not self.sources[earlier]:
                 self._check_fit(name, target, value)
-                self.twins.append((earlier, name, target, value))
+                self.tied.append((earlier, name, target, value))
         lacking = {n: t for n, t in targets.items() if n not in found and id(t) not in first}
         filled = {id(targets[name]) for name in (*self.sources, *self._others)}
         tensors = [*model.named_parameters(), *model.named_buffers()]
@@ -74,7 +76,7 @@ class Filling:
         """One tensor can take two sets of values only if they are equal."""
         differing = [  # all are read before any raises, since a read may be a collective
             (earlier, name)
-            for earlier, name, target, source in self.twins
+            for earlier, name, target, source in self.tied
             if not torch.equal(self.sources[earlier].read_like(target), source.read_like(target))
         ]
         if differing:
@@ -83,7 +85,7 @@ class Filling:
                 "Build the model without the tie."
             )
 
-    def allocate(self, ranks: Ranks) -> None:
+    def allocate(self, ranks: Group) -> None:
         """Leave `meta`, and initialize what there are no values for. Collective."""
         model = self._model
         empty = set().union(*ranks.gather(set(self.blank)))
@@ -99,7 +101,7 @@ class Filling:
             if key in missed:  # so that the model still refuses to run
                 owner, _, leaf = key.rpartition(".")
                 internals.buffer_table(model.get_submodule(owner))[leaf] = buffer.to("meta")
-        with ranks.agreed():
+        with agreed(ranks):
             if missed:
                 raise CheckpointError(
                     f"In {self._origin} there is no {listing(missed)}, which the "
@@ -157,13 +159,13 @@ class Filling:
             )
 
 
-def fill(ranks: Ranks, fillings: Collection[Filling]) -> None:
-    with ranks.agreed():
+def fill(ranks: Group, fillings: Collection[Filling]) -> None:
+    with agreed(ranks):
         for filling in fillings:
             filling.check_ties()
     for filling in fillings:
         filling.allocate(ranks)
-    with ranks.agreed():
+    with agreed(ranks):
         for filling in fillings:
             filling.write()
 

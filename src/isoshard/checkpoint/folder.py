@@ -1,7 +1,7 @@
 """Replacing what a folder holds, so that a crash at any moment leaves the old or the new.
 
 Each save writes files under new names, and then renames its manifest over the last one. Files
-that the manifest does not list are rubbish, which the next save removes.
+that the manifest does not list are leftovers, which the next save removes.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from isoshard.checkpoint import manifest
-from isoshard.checkpoint.agreement import CheckpointError
+from isoshard.checkpoint.errors import CheckpointError
 from isoshard.checkpoint.tensorfile import naming
 
 _OURS = re.compile(r"isoshard-[0-9a-f]{16}-[\w.-]+\.(safetensors|tmp)")

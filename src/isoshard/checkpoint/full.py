@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from isoshard.checkpoint.agreement import Ranks
+from isoshard.checkpoint.arguments import meet_ranks
+from isoshard.checkpoint.errors import agreed
 from isoshard.checkpoint.filling import Filling, fill
 from isoshard.checkpoint.names import Contents, Renamer
 from isoshard.checkpoint.stored import Computed
 from isoshard.checkpoint.transfer import from_first
 from isoshard.sharding import is_sharded, is_spread, together, whole_of
+from isoshard.transport import Group
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -20,7 +22,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
     Tied weights stay tied, and a sharded model's buffers are the first rank's.
     """
-    channel = together("full_state_dict", model.parameters())
+    ranks = together("full_state_dict", model.parameters())
     state = model.state_dict(keep_vars=True)
     copies: dict[int, Tensor] = {}
     others = {}
@@ -31,8 +33,8 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
             state[name] = copies[id(value)]
         elif isinstance(value, Tensor):
             others[name] = value.detach().to("cpu", copy=True)
-    if channel is not None and any(map(is_sharded, model.parameters())):
-        others = channel.gather(others if channel.index == 0 else {})[0]
+    if ranks is not None and any(map(is_sharded, model.parameters())):
+        others = ranks.broadcast(others)
     state.update(others)
     return state
 
@@ -51,21 +53,21 @@ def load_full_state_dict(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module; got a {type(model).__name__}.")
-    ranks = Ranks.meeting("load_full_state_dict", [model])
-    with ranks.agreed():
+    ranks = meet_ranks("load_full_state_dict", [model])
+    with agreed(ranks):
         contents = Contents.of(model)
         given = _by_name(model, contents, state) if ranks.index == 0 else {}
-    found = ranks.first(_describe(given, contents))
+    found = ranks.broadcast(_describe(given, contents))
     sources: dict[_Whole, Computed] = {}
     for name, value in found.items():
         if isinstance(value, _Whole):
             fetch = functools.partial(_fetch, ranks, given.get(value.name), value)
             found[name] = sources.setdefault(value, Computed(value.shape, value.dtype, fetch))
     with torch.inference_mode(False), torch.no_grad():
-        with ranks.agreed():
+        with agreed(ranks):
             filling = Filling(model, contents, found, "the state dict", strict=strict)
         ranks.require_equal(
-            ([*filling.sources], len(filling.twins)),
+            ([*filling.sources], len(filling.tied)),
             "Ranks passed different models to load_full_state_dict. Build the same on all.",
         )
         fill(ranks, [filling])
@@ -111,5 +113,5 @@ def _describe(given: dict[str, Any], contents: Contents) -> dict[str, Any]:
     return described
 
 
-def _fetch(ranks: Ranks, tensor: Any, whole: _Whole) -> Tensor:
-    return from_first(ranks, tensor, whole.shape, whole.dtype) if ranks.channel else tensor
+def _fetch(ranks: Group, tensor: Any, whole: _Whole) -> Tensor:
+    return from_first(ranks, tensor, whole.shape, whole.dtype) if ranks.size > 1 else tensor

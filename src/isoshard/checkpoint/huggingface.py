@@ -12,10 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from isoshard.checkpoint import manifest, tensorfile
-from isoshard.checkpoint.agreement import CheckpointError
+from isoshard.checkpoint.errors import CheckpointError, damaged
 from isoshard.checkpoint.names import unwrapped
 from isoshard.checkpoint.stored import Computed, InFiles, Source
-from isoshard.checkpoint.tensorfile import damaged
 from isoshard.layout.boxes import Box
 
 SINGLE = "model.safetensors"

@@ -11,18 +11,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from isoshard.checkpoint import background, huggingface, manifest, optimizers, values
-from isoshard.checkpoint.agreement import CheckpointError, Ranks, listing
 from isoshard.checkpoint.arguments import (
     Models,
     Optimizers,
     StrPath,
     by_name,
     folder_at,
+    meet_ranks,
     parameter_names,
 )
+from isoshard.checkpoint.errors import CheckpointError, agreed, listing
 from isoshard.checkpoint.filling import Filling, fill
 from isoshard.checkpoint.names import Contents
 from isoshard.checkpoint.reader import ABSENT, Reader
+from isoshard.transport import Group
 
 
 def load(path: StrPath, model: Models, optimizer: Optimizers = None, *, strict: bool = True) -> Any:
@@ -40,8 +42,8 @@ def load(path: StrPath, model: Models, optimizer: Optimizers = None, *, strict: 
     source, models = folder_at(path), by_name(model, nn.Module, "model")
     named = by_name(optimizer, Optimizer, "optimizer")
     background.wait()
-    ranks = Ranks.meeting("load", models.values())
-    with ranks.agreed():
+    ranks = meet_ranks("load", models.values())
+    with agreed(ranks):
         is_checkpoint = _is_checkpoint(source)
     ranks.require_equal(
         (is_checkpoint, [*models], [*named]),
@@ -50,22 +52,22 @@ def load(path: StrPath, model: Models, optimizer: Optimizers = None, *, strict: 
     with torch.inference_mode(False), torch.no_grad():
         if not is_checkpoint:
             return _load_pretrained(ranks, source, models, named, strict)
-        with ranks.agreed():
+        with agreed(ranks):
             reader = Reader(source, ranks)
         ranks.require_equal(
             reader.content["sha256"],
             f"Ranks see different checkpoints at {source}. Pass one folder that they all see.",
         )
-        with ranks.agreed():
+        with agreed(ranks):
             models = _as_saved(models, reader, "models", single=not isinstance(model, Mapping))
             named = _as_saved(named, reader, "optimizers", single=isinstance(optimizer, Optimizer))
-            fillings = [_plan(reader, label, each, strict) for label, each in models.items()]
+            fillings = [_filling_for(reader, label, each, strict) for label, each in models.items()]
             names, saved = parameter_names(models), reader.content["optimizers"]
             restores = [optimizers.prepare(k, o, saved[k], names, reader) for k, o in named.items()]
             extra = reader.extra()
         reader.verify()
         fill(ranks, fillings)
-        with ranks.agreed():
+        with agreed(ranks):
             for restore in restores:
                 restore()
     return extra
@@ -107,7 +109,7 @@ def _as_saved(given: dict[str, Any], reader: Reader, kind: str, *, single: bool)
     return given
 
 
-def _plan(reader: Reader, label: str, model: nn.Module, strict: bool) -> Filling:
+def _filling_for(reader: Reader, label: str, model: nn.Module, strict: bool) -> Filling:
     saved, contents, found = reader.content["models"][label], Contents.of(model), {}
     apart = []
     for name, node in saved["state"].items():
@@ -138,9 +140,9 @@ def _plan(reader: Reader, label: str, model: nn.Module, strict: bool) -> Filling
 
 
 def _load_pretrained(
-    ranks: Ranks, path: Path, models: dict[str, nn.Module], named: dict[str, Any], strict: bool
+    ranks: Group, path: Path, models: dict[str, nn.Module], named: dict[str, Any], strict: bool
 ) -> None:
-    with ranks.agreed():
+    with agreed(ranks):
         if named or len(models) != 1:
             raise CheckpointError(f"{path} holds only weights. Pass one model and no optimizer.")
         (model,) = models.values()

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from isoshard.checkpoint import values
-from isoshard.checkpoint.agreement import CheckpointError
-from isoshard.checkpoint.tensorfile import damaged
+from isoshard.checkpoint.errors import CheckpointError, damaged
 from isoshard.checkpoint.values import Json
 from isoshard.layout import boxes
 from isoshard.layout.boxes import Box

@@ -8,10 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from isoshard.runtime.internals import WRAPPER_ATTRIBUTES
 from isoshard.sharding import as_parameter
-
-# Attributes under which torch.compile and checkpoint_wrapper keep the module that they wrap.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 @dataclass
@@ -19,7 +17,7 @@ class Contents:
     state: dict[str, Any]  # the state dict, of the model's own parameters and buffers
     keys: dict[str, str]  # for each name in `state`, the key that `load_state_dict` knows
     transient: dict[str, Tensor]  # buffers that are not in the state dict
-    owned: set[int]  # ids of parameters and buffers, as opposed to what modules make up
+    owned: set[int]  # ids of parameters and buffers, as opposed to extra state
 
     @staticmethod
     def of(model: nn.Module) -> "Contents":
@@ -45,7 +43,7 @@ class Renamer:
 
     def __init__(self, model: nn.Module) -> None:
         modules = {
-            ".".join(part for part in path.split(".") if part not in _WRAPPED): module
+            ".".join(part for part in path.split(".") if part not in WRAPPER_ATTRIBUTES): module
             for path, module in model.named_modules(remove_duplicate=False)
         }
         self._dropped = {
@@ -63,7 +61,7 @@ class Renamer:
         )
 
     def __call__(self, name: str) -> str:
-        parts = [part for part in name.split(".") if part not in _WRAPPED]
+        parts = [part for part in name.split(".") if part not in WRAPPER_ATTRIBUTES]
         needed = "base_layer" if ".".join(parts).startswith(self._inner_adapters) else None
         paths = itertools.accumulate(parts, "{}.{}".format)
         levels = zip(parts, paths, strict=True)
@@ -89,7 +87,7 @@ def is_replaced(module: nn.Module) -> bool:
 
 def unwrapped(model: nn.Module) -> nn.Module:
     children = dict(model.named_children())
-    inner = [name for name in (*_WRAPPED, *_wrapped_children(model)) if name in children]
+    inner = [name for name in (*WRAPPER_ATTRIBUTES, *_wrapped_children(model)) if name in children]
     return unwrapped(children[inner[0]]) if inner else model
 
 

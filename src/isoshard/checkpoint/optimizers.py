@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from isoshard.checkpoint import values
-from isoshard.checkpoint.agreement import CheckpointError, listing
+from isoshard.checkpoint.errors import CheckpointError, listing
 from isoshard.checkpoint.reader import ABSENT, Reader
 from isoshard.checkpoint.snapshot import Snapshot
 from isoshard.checkpoint.stored import Source

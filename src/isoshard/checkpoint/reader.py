@@ -9,16 +9,16 @@ from typing import Any
 import torch
 
 from isoshard.checkpoint import manifest, tensorfile, values
-from isoshard.checkpoint.agreement import CheckpointError, Ranks
+from isoshard.checkpoint.errors import CheckpointError, agreed, damaged
 from isoshard.checkpoint.stored import InFiles, Source
-from isoshard.checkpoint.tensorfile import damaged
 from isoshard.checkpoint.values import Json
+from isoshard.transport import Group
 
 ABSENT = object()
 
 
 class Reader:
-    def __init__(self, folder: Path, ranks: Ranks) -> None:
+    def __init__(self, folder: Path, ranks: Group) -> None:
         self.folder = folder
         self.content = manifest.read(folder)
         self.same_ranks: bool = self.content["ranks"] == ranks.size
@@ -80,7 +80,7 @@ class Reader:
         files = self.content["files"]
         blocks = [(name, index) for name in used for index in range(len(files[name]["crc32"]))]
         me, size = self._ranks.index, self._ranks.size
-        with self._ranks.agreed():
+        with agreed(self._ranks):
             longest = max(
                 (min(files[n]["block_bytes"], files[n]["bytes"]) for n in used), default=0
             )

@@ -1,4 +1,4 @@
-"""`save`: capture, plan, write, commit."""
+"""`save`: capture, assign to files, write, commit."""
 
 import contextlib
 import functools
@@ -13,18 +13,21 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from isoshard.checkpoint import background, folder, manifest, optimizers, tensorfile, values
-from isoshard.checkpoint.agreement import BackgroundRanks, Ranks
 from isoshard.checkpoint.arguments import (
     Models,
     Optimizers,
     StrPath,
     by_name,
     folder_at,
+    meet_ranks,
     parameter_names,
 )
+from isoshard.checkpoint.errors import agreed
 from isoshard.checkpoint.names import Contents
 from isoshard.checkpoint.snapshot import Snapshot, assign
 from isoshard.checkpoint.values import Json
+from isoshard.runtime.errors import PeerError, name_ranks
+from isoshard.transport import Group
 
 Files = dict[str, dict[str, Tensor]]
 
@@ -84,17 +87,17 @@ def save(
     target, models = folder_at(path), by_name(model, nn.Module, "model")
     named = by_name(optimizer, Optimizer, "optimizer")
     background.wait()
-    ranks = Ranks.meeting("save", models.values())
+    ranks = meet_ranks("save", models.values())
     ranks.require_equal(
         ([*models], [(k, len(o.param_groups)) for k, o in named.items()], blocking, trainable_only),
         "Ranks passed different models, optimizers or options to save. Pass the same on all.",
     )
     with contextlib.ExitStack() as claim:
         snapshot, names = Snapshot(alone=ranks.size == 1), parameter_names(models)
-        with ranks.agreed(), torch.no_grad():
+        with agreed(ranks), torch.no_grad():
             states = {k: optimizers.capture(k, each, names, snapshot) for k, each in named.items()}
         frozen = _frozen(ranks, names, states) if trainable_only else set()
-        with ranks.agreed(), torch.no_grad():
+        with agreed(ranks), torch.no_grad():
             report = {
                 "models": {k: _capture(k, each, frozen, snapshot) for k, each in models.items()},
                 "trainable_only": bool(trainable_only),
@@ -107,22 +110,30 @@ def save(
         reports, offers, (prefix, *_) = zip(
             *ranks.gather((report, snapshot.offers, folder.new_prefix())), strict=True
         )
-        tensors, files = _plan(offers, snapshot, prefix, ranks.index)
+        tensors, files = _assign_files(offers, snapshot, prefix, ranks.index)
         content = functools.partial(_merge, reports, tensors)
         if blocking:
             _write(ranks, target, prefix, files, content, claim)
             return None
-        with ranks.agreed():
+        with agreed(ranks):
             for pieces in files.values():
                 pieces.update({key: tensorfile.host_copy(view) for key, view in pieces.items()})
-        behind = BackgroundRanks(ranks.channel) if ranks.channel else ranks
+        behind = ranks.background()
         held = claim.pop_all()
-    return background.start(
-        lambda: _write(behind, target, prefix, files, content, held), f"The save to {target}"
-    )
+
+    def write_behind() -> None:
+        try:
+            _write(behind, target, prefix, files, content, held)
+        except PeerError as error:
+            raise PeerError(
+                f"One of {name_ranks(ranks.ranks)} was lost during a background save. The folder "
+                "holds the earlier checkpoint, if it had one, or else the complete new one."
+            ) from error
+
+    return background.start(write_behind, f"The save to {target}")
 
 
-def _frozen(ranks: Ranks, names: optimizers.Names, states: Json) -> set[int]:
+def _frozen(ranks: Group, names: optimizers.Names, states: Json) -> set[int]:
     """Ids of the parameters that are not trained, and show no sign of having been."""
     stepped = set().union(*ranks.gather({n for each in states.values() for n in each["state"]}))
     return {id(p) for p, known in names.items() if not (p.requires_grad or known[0] in stepped)}
@@ -136,7 +147,9 @@ def _capture(label: str, model: nn.Module, skipped: set[int], snapshot: Snapshot
     }
 
 
-def _plan(offers: Sequence[Any], snapshot: Snapshot, prefix: str, me: int) -> tuple[Json, Files]:
+def _assign_files(
+    offers: Sequence[Any], snapshot: Snapshot, prefix: str, me: int
+) -> tuple[Json, Files]:
     """The manifest's table of tensors, and what goes into this rank's files."""
     tensors, writers = assign(offers)
     table: Json = {
@@ -178,7 +191,7 @@ def _merge(reports: Sequence[Json], tensors: Json) -> Json:
 
 
 def _write(
-    ranks: Ranks,
+    ranks: Group,
     target: Path,
     prefix: str,
     files: Files,
@@ -186,12 +199,12 @@ def _write(
     claim: contextlib.ExitStack,
 ) -> None:
     with claim:
-        with ranks.agreed():
+        with agreed(ranks):
             if not target.is_dir():
                 raise folder.not_shared(target)
             mine = {name: _write_file(target / name, files.pop(name)) for name in list(files)}
         written = {name: file for each in ranks.gather(mine) for name, file in each.items()}
-        with ranks.agreed(), claim:
+        with agreed(ranks), claim:
             if ranks.index == 0:
                 text = manifest.render({**content(), "files": written})
                 sizes = {name: file["bytes"] for name, file in written.items()}

@@ -1,4 +1,4 @@
-"""What one rank has to save, and the plan by which each piece is written once."""
+"""What one rank has to save, and which rank writes each piece."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -44,7 +44,7 @@ class Snapshot:
         return self.value(value, name)
 
     def like(self, param: Tensor, local: Tensor, name: str, part: str) -> Json:
-        """A tensor that is cut as `param` is, given this rank's piece."""
+        """A tensor that is cut as `param` is, given this rank's part."""
         if not is_spread(param):
             return self.value(local, name, part)
         return {"tensor": self._add(name, part, param, marks.local(local).detach())}
@@ -57,7 +57,7 @@ class Snapshot:
     def _add(self, name: str, part: str, like: Tensor, local: Tensor) -> str:
         require_values(local, name)
         if not (self._alone or is_spread(like)):
-            # Nothing says that ranks hold the same values. Those that do come to the same id.
+            # Ranks may hold different values. With a checksum in the id, equal ones are saved once.
             name = f"{name}#{tensorfile.fingerprint(local)}"
         while name in self.offers:
             name += "'"

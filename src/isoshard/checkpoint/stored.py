@@ -1,4 +1,4 @@
-"""A tensor that is somewhere else, and can be read in parts."""
+"""Sources: tensors in files or on another rank, from which a rank reads the boxes it needs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -51,7 +51,7 @@ class InFiles(Source):
 
 @dataclass(eq=False)
 class Computed(Source):
-    """A tensor that is whole for a moment."""
+    """A tensor that is computed or received whole for each read, and then dropped."""
 
     shape: Shape
     dtype: torch.dtype

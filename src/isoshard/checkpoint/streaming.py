@@ -8,12 +8,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from isoshard.checkpoint import adapters
-from isoshard.checkpoint.agreement import Ranks
+from isoshard.checkpoint.errors import agreed
 from isoshard.checkpoint.names import Contents, Renamer, is_adapted
 from isoshard.checkpoint.snapshot import require_values
 from isoshard.checkpoint.transfer import wholes
-from isoshard.runtime import marks
+from isoshard.runtime import internals, marks
 from isoshard.sharding import as_parameter, by_placement, local_values, together
+from isoshard.transport import Group
 
 BUCKET_BYTES = 64 << 20
 
@@ -58,15 +59,15 @@ def stream_weights(
         raise ValueError(f"bucket_bytes can't be negative; got {bucket_bytes}.")
 
     def generate() -> Iterator[tuple[str, Tensor]]:
-        ranks = Ranks(together("stream_weights", model.parameters()))
+        ranks = together("stream_weights", model.parameters()) or Group.alone()
         ranks.require_equal(
             (dtype, dst, merge_lora, bucket_bytes),
             "Ranks passed different arguments to stream_weights. Pass the same on all.",
         )
-        with ranks.agreed():
-            if dst is not None and ranks.channel and dst not in ranks.channel.ranks:
+        with agreed(ranks):
+            if dst is not None and ranks.size > 1 and dst not in ranks.ranks:
                 raise ValueError(f"dst={dst} is not one of the ranks that hold this model.")
-            items = plan(model, merge=merge_lora)
+            items = items_of(model, merge=merge_lora)
         weights = stream(ranks, "stream_weights", model, items, dtype, bucket_bytes)
         try:
             if dst in (None, marks.this_rank()):
@@ -88,12 +89,12 @@ def check_arguments(model: nn.Module, dtype: torch.dtype | None) -> None:
         raise TypeError(f"dtype must be a floating-point torch.dtype, or None; got {dtype!r}.")
 
 
-def plan(model: nn.Module, *, merge: bool) -> list[Item]:
+def items_of(model: nn.Module, *, merge: bool) -> list[Item]:
     contents, rename = Contents.of(model), Renamer(model)
     state = {
         name: value
         for name, value in adapters.active_state(model, contents.state).items()
-        if isinstance(value, Tensor) and not name.endswith("_extra_state")
+        if isinstance(value, Tensor) and not name.endswith(internals.EXTRA_STATE_KEY)
     }
     merging: dict[str, tuple[Item, str]] = {}
     if merge:
@@ -120,17 +121,17 @@ def dtype_of(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
 
 
 def stream(
-    ranks: Ranks,
+    ranks: Group,
     call: str,
     model: nn.Module,
     items: Sequence[Item],
     dtype: torch.dtype | None,
     bucket_bytes: int,
 ) -> Iterator[tuple[str, Tensor]]:
-    # One parameter for each group of ranks stands for all, when ranks meet between buckets.
-    witnesses = [group[0] for group in by_placement(model.parameters())]
+    # Ranks meet before each bucket, for which one parameter of each placement is enough.
+    samples = [group[0] for group in by_placement(model.parameters())]
     for number, bucket in enumerate(_buckets(items, bucket_bytes)):
-        together(f"{call} (bucket {number})", witnesses)
+        together(f"{call} (bucket {number})", samples)
         ready = _gather(ranks, bucket, dtype)
         while ready:
             yield ready.pop()
@@ -150,7 +151,7 @@ def _buckets(items: Sequence[Item], limit: int) -> Iterator[list[Item]]:
 
 
 def _gather(
-    ranks: Ranks, bucket: list[Item], dtype: torch.dtype | None
+    ranks: Group, bucket: list[Item], dtype: torch.dtype | None
 ) -> list[tuple[str, Tensor]]:
     """The bucket's weights, last first."""
     # Cast before sending, unless adapters are to be merged in the model's own precision.

@@ -20,7 +20,7 @@ import safetensors
 import torch
 from torch import Tensor
 
-from isoshard.checkpoint.agreement import CheckpointError
+from isoshard.checkpoint.errors import damaged
 from isoshard.layout.boxes import Box, Shape
 
 # The span of one checksum, and about the most that is held at once on the way to or from a file.
@@ -159,13 +159,9 @@ def read_into(file: io.FileIO, buffer: memoryview) -> None:
         buffer = buffer[count:]
 
 
-def damaged(path: Path, why: str) -> CheckpointError:
-    return CheckpointError(f"{path} is damaged: {why}. Copy it again, or load an earlier save.")
-
-
 @contextlib.contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """A full disk is reported without a file name."""
+    """Add the file's name to an OSError. That of a full disk has none."""
     try:
         yield
     except OSError as error:

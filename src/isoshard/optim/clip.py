@@ -56,8 +56,8 @@ def clip_grad_norm_(
     samples = [members[0] for members in kinds]
     placements = [sharding.placement_of(sample, (this_rank(),)) for sample in samples]
     sharding.complete_gradients(_CALL, samples)
-    channel = sharding.together(_CALL, samples)
-    ranks = (this_rank(),) if channel is None else channel.ranks
+    group = sharding.together(_CALL, samples)
+    ranks = (this_rank(),) if group is None else group.ranks
 
     local: list[Tensor] = []
     counted: list[Tensor] = []

@@ -1,4 +1,4 @@
-"""State in the form of a stock optimizer's `state_dict`, out and in."""
+"""Converting state to and from the form that a stock optimizer's `state_dict` has."""
 
 import copy
 from collections.abc import Iterator, Mapping, MutableMapping
@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from isoshard.layout.placement import Placement
+from isoshard.optim.bindings import Binding
 from isoshard.optim.entries import Held, label
-from isoshard.optim.pieces import Piece
-from isoshard.optim.plan import Plan
-from isoshard.optim.team import Team
+from isoshard.optim.stepper import Stepper, holders_of
 from isoshard.runtime import internals, marks, trees
 from isoshard.runtime.marks import this_rank
 from isoshard.sharding import whole_of
+from isoshard.transport import Group
 
 # Parameters are consolidated about this many bytes at a time, to bound the copies in transit.
 BATCH_BYTES = 64 << 20
@@ -27,8 +27,8 @@ State = dict[str, Any]
 class StateView(MutableMapping[Any, Any]):
     """`optimizer.state`: the wrapped optimizers' own dicts, under the user's parameters."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper = stepper
 
     def __getitem__(self, key: Any) -> Any:
         table, inner = self._find(key)
@@ -47,7 +47,9 @@ class StateView(MutableMapping[Any, Any]):
         return inner in table
 
     def __iter__(self) -> Iterator[Any]:
-        return iter([*filter(self.__contains__, self._plan.pieces), *common_state(self._plan)])
+        return iter(
+            [*filter(self.__contains__, self._stepper.bindings), *common_state(self._stepper)]
+        )
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -57,11 +59,11 @@ class StateView(MutableMapping[Any, Any]):
         return table.get(inner, default)
 
     def _find(self, key: Any) -> tuple[dict[Any, Any], Any]:
-        if (piece := self._plan.pieces.get(key)) is None:
-            return self._plan.optimizers[0].state, key
-        if piece.optimizer is None:
+        if (binding := self._stepper.bindings.get(key)) is None:
+            return self._stepper.optimizers[0].state, key
+        if binding.optimizer is None:
             return _Elsewhere(), key
-        return piece.optimizer.state, piece.proxy
+        return binding.optimizer.state, binding.proxy
 
 
 class _Elsewhere(dict[Any, Any]):
@@ -96,83 +98,85 @@ class InMemory:
         return self.values
 
 
-def common_state(plan: Plan) -> dict[Any, Any]:
+def common_state(stepper: Stepper) -> dict[Any, Any]:
     """What some optimizers keep in `state` under keys that are not parameters."""
-    state = plan.optimizers[0].state
+    state = stepper.optimizers[0].state
     return {key: value for key, value in state.items() if not isinstance(key, Tensor)}
 
 
-def as_stored(piece: Piece) -> State:
-    """A piece's present state, as another piece of the same parameter can read it."""
+def as_stored(binding: Binding) -> State:
+    """A binding's present state, as another binding of the same parameter can read it."""
     return {
-        key: InMemory(entry.values, piece.param, entry.cut_like_param)
+        key: InMemory(entry.values, binding.param, entry.cut_like_param)
         if isinstance(entry, Held)
         else entry
-        for key, entry in piece.held().items()
+        for key, entry in binding.held().items()
     }
 
 
-def from_stock(piece: Piece, state: Mapping[str, Any]) -> State:
+def from_stock(binding: Binding, state: Mapping[str, Any]) -> State:
     """A stock optimizer's entries, from one process or from this layout, as `Stored` ones."""
-    param = piece.param
+    param = binding.param
 
     def stored(values: Tensor) -> InMemory:
         sliced = marks.split_of(param) is not None and values.shape == param.shape
         if not (isinstance(values, DTensor) or sliced):
             return InMemory(values, param, is_local=False)
-        if marks.local(values).shape != piece.local.shape:
+        if marks.local(values).shape != binding.local.shape:
             raise ValueError(
                 f"The state of {label(param)} was sharded in another way than the parameter is. "
                 "Load a consolidated state_dict, or use isoshard.save and isoshard.load."
             )
-        if piece.owner is None:
+        if binding.owner is None:
             return InMemory(marks.local(values), param, is_local=True)
         joined = whole_of(param, values)
-        return InMemory(joined if piece.optimizer else joined.to("meta"), param, is_local=False)
+        return InMemory(joined if binding.optimizer else joined.to("meta"), param, is_local=False)
 
     return {key: stored(x) if isinstance(x, Tensor) else x for key, x in state.items()}
 
 
-def as_stock(piece: Piece) -> State:
-    """What a stock optimizer would have on this rank, for a piece without an owner."""
+def as_stock(binding: Binding) -> State:
+    """What a stock optimizer would have on this rank, for a binding without an owner."""
 
     def plain(entry: Held) -> Tensor:
-        if not (entry.cut_like_param and isinstance(piece.param, DTensor)):
+        if not (entry.cut_like_param and isinstance(binding.param, DTensor)):
             return entry.values
-        return internals.wrap_local(entry.values, internals.dtensor_spec(piece.param))
+        return internals.wrap_local(entry.values, internals.dtensor_spec(binding.param))
 
-    return {key: plain(x) if isinstance(x, Held) else x for key, x in piece.held().items()}
+    return {key: plain(x) if isinstance(x, Held) else x for key, x in binding.held().items()}
 
 
-def consolidate(plan: Plan, rank: int) -> dict[Any, Any]:
+def consolidate(stepper: Stepper, rank: int) -> dict[Any, Any]:
     """On `rank`, a copy on the host of the state that one process would have."""
-    state = copy.deepcopy(common_state(plan))
-    shared: dict[Team, list[Piece]] = {}
-    for piece in plan.pieces.values():
-        if rank not in piece.placement.ranks:
+    state = copy.deepcopy(common_state(stepper))
+    shared: dict[Group, list[Binding]] = {}
+    for binding in stepper.bindings.values():
+        if rank not in binding.placement.ranks:
             continue
-        if len(piece.placement.ranks) > 1:
-            shared.setdefault(plan.team_of(piece.placement), []).append(piece)
+        if len(binding.placement.ranks) > 1:
+            shared.setdefault(holders_of(binding.placement), []).append(binding)
         else:
-            state[piece.param] = _joined(piece.placement, {rank: _on_host(piece)})
-    plan.meet(f"consolidate_state_dict(to={rank})", shared)
-    for team, pieces in shared.items():
-        for batch in _batches(pieces):
-            mine = [_on_host(piece) if _reports(piece, rank) else {} for piece in batch]
-            reports = team.collect(mine, rank)
-            for index, piece in enumerate(batch) if reports else ():
+            state[binding.param] = _joined(binding.placement, {rank: _on_host(binding)})
+    stepper.meet(f"consolidate_state_dict(to={rank})", shared)
+    for holders, bindings in shared.items():
+        for batch in _batches(bindings):
+            mine = [_on_host(binding) if _must_send(binding, rank) else {} for binding in batch]
+            reports = dict(
+                zip(holders.ranks, holders.gather_to(mine, holders.ranks.index(rank)), strict=False)
+            )
+            for index, binding in enumerate(batch) if reports else ():
                 parts = {peer: each[index] for peer, each in reports.items() if each[index]}
-                state[piece.param] = _joined(piece.placement, parts)
-    order = [*plan.pieces, *common_state(plan)]
+                state[binding.param] = _joined(binding.placement, parts)
+    order = [*stepper.bindings, *common_state(stepper)]
     return {key: state[key] for key in order if not isinstance(key, Tensor) or state.get(key)}
 
 
-def _reports(piece: Piece, receiver: int) -> bool:
-    return piece.owner is not None or this_rank() in piece.placement.sources(receiver)
+def _must_send(binding: Binding, receiver: int) -> bool:
+    return binding.owner is not None or this_rank() in binding.placement.sources(receiver)
 
 
-def _on_host(piece: Piece) -> State:
-    return trees.map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), piece.held())
+def _on_host(binding: Binding) -> State:
+    return trees.map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), binding.held())
 
 
 def _joined(placement: Placement, parts: Mapping[int, State]) -> State:
@@ -191,11 +195,11 @@ def _joined(placement: Placement, parts: Mapping[int, State]) -> State:
     return state
 
 
-def _batches(pieces: list[Piece]) -> Iterator[list[Piece]]:
+def _batches(bindings: list[Binding]) -> Iterator[list[Binding]]:
     batch, size = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        size += torch.Size(piece.placement.shape).numel() * piece.local.itemsize
-        if size >= BATCH_BYTES or piece is pieces[-1]:
+    for binding in bindings:
+        batch.append(binding)
+        size += torch.Size(binding.placement.shape).numel() * binding.local.itemsize
+        if size >= BATCH_BYTES or binding is bindings[-1]:
             yield batch
             batch, size = [], 0

@@ -20,7 +20,7 @@ _ON_HOST = frozenset({"step", "mu_product"})
 class Held:
     """What this rank has of a state tensor whose shape in one process is `shape`.
 
-    With `cut_like_param`, `values` is a view of this rank's piece, cut as the parameter is.
+    With `cut_like_param`, `values` is a view of this rank's part, cut as the parameter is.
     Otherwise it is the whole tensor.
     """
 
@@ -40,7 +40,7 @@ class Stored(Protocol):
     def dtype(self) -> torch.dtype: ...
 
     def read_like_param(self) -> Tensor:
-        """This rank's piece. Only if `shape` is the parameter's."""
+        """This rank's part. Only if `shape` is the parameter's."""
 
     def read_whole(self) -> Tensor: ...
 

@@ -1,4 +1,4 @@
-"""A short cut for fused Adam, whose kernel costs less than its Python on small tensors."""
+"""Fused Adam without `Adam.step`, whose Python costs more than the kernel on small tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from torch.autograd.graph import increment_version
 from torch.optim import Adam, AdamW, Optimizer
 from torch.optim.adam import adam
 
-from isoshard.optim.pieces import Piece
+from isoshard.optim.bindings import Binding
 from isoshard.runtime import internals
 
 _OPTIONS = ("amsgrad", "lr", "weight_decay", "eps", "maximize", "decoupled_weight_decay")
@@ -17,20 +17,20 @@ _OPTIONS = ("amsgrad", "lr", "weight_decay", "eps", "maximize", "decoupled_weigh
 class FusedAdam:
     """Passes shards and gradients straight to torch's functional Adam, as its `step` would."""
 
-    def __init__(self, optimizer: Optimizer, pieces: Sequence[Piece]) -> None:
+    def __init__(self, optimizer: Optimizer, bindings: Sequence[Binding]) -> None:
         self._optimizer = optimizer
         self._params: list[list[Tensor]] = [[] for _ in optimizer.param_groups]
-        for piece in pieces:
-            self._params[piece.group].append(piece.param)
+        for binding in bindings:
+            self._params[binding.group].append(binding.param)
 
     @staticmethod
-    def serves(optimizer: Optimizer, pieces: Sequence[Piece]) -> bool:
-        """Whether `pieces`, which are updated in place, are all that a fused Adam has."""
+    def serves(optimizer: Optimizer, bindings: Sequence[Binding]) -> bool:
+        """Whether `bindings`, which are updated in place, are all that a fused Adam has."""
         groups = optimizer.param_groups
         return (
             type(optimizer) in (Adam, AdamW)
             and all(group["fused"] for group in groups)
-            and sum(len(group["params"]) for group in groups) == len(pieces)
+            and sum(len(group["params"]) for group in groups) == len(bindings)
         )
 
     def step(self) -> bool:

@@ -70,7 +70,7 @@ def couples_tensors(factory: Factory, groups: Sequence[Mapping[str, Any]]) -> bo
 
 
 def _trial(factory: Factory, groups: Sequence[Mapping[str, Any]], others: float) -> list[Any]:
-    """What becomes of the first tensor and the groups, with other gradients times `others`."""
+    """The first tensor, its state and the options, after steps with other gradients scaled."""
     copies = [
         {**options_of(group), "params": [_stand_in(group["params"][0]) for _ in range(2)]}
         for group in groups

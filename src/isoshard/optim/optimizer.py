@@ -1,4 +1,4 @@
-"""`ShardedOptimizer`: the face that schedulers, scalers and users see."""
+"""`ShardedOptimizer`: the `torch.optim.Optimizer` interface, over a `Stepper`."""
 
 import copy
 import functools
@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from isoshard import sharding
 from isoshard.optim import consolidation, entries, kinds
 from isoshard.optim.kinds import options_of
-from isoshard.optim.plan import Group, Plan
+from isoshard.optim.stepper import ParamGroup, Stepper
 from isoshard.runtime import internals, marks
 from isoshard.runtime.device import current_device
 from isoshard.runtime.marks import this_rank
@@ -59,30 +59,30 @@ class ShardedOptimizer(Optimizer, Joinable):
         kinds.refuse_closure_loops(kinds.class_of(optimizer_class))
         self.process_group = process_group
         self._factory = functools.partial(optimizer_class, **defaults)
-        self._given: list[Group] = []
+        self._given: list[ParamGroup] = []
         self._started = False  # whether any state has come from a step or a load
         self._consolidated: dict[Any, Any] | None = None
         Joinable.__init__(self)
         Optimizer.__init__(self, params, {})
         self._replicas = _replicas(self._all_params(), process_group)
-        self._make_plan()
+        self._make_stepper()
         self.defaults = self.optim.defaults
 
     @property
     def optim(self) -> Optimizer:
         """This rank's instance of the wrapped class; the first, if there are several."""
-        return self._plan.optimizers[0]
+        return self._stepper.optimizers[0]
 
-    def add_param_group(self, param_group: Group) -> None:
-        is_late = hasattr(self, "_plan")
+    def add_param_group(self, param_group: ParamGroup) -> None:
+        is_late = hasattr(self, "_stepper")
         if is_late:
-            self._follow()
+            self._refresh()
         given = options_of(param_group) if isinstance(param_group, dict) else {}
         super().add_param_group(param_group)
         try:
             param_group["params"] = [_accepted(param) for param in param_group["params"]]
             if is_late:
-                self._plan.extend(self.param_groups, [given])
+                self._stepper.extend(self.param_groups, [given])
         except BaseException:
             self.param_groups.pop()
             raise
@@ -116,9 +116,9 @@ class ShardedOptimizer(Optimizer, Joinable):
         ranks = self._ranks()
         if not isinstance(to, int) or not 0 <= to < len(ranks):
             raise ValueError(f"`to` must be a rank from 0 to {len(ranks) - 1}; got {to!r}.")
-        self._follow()
+        self._refresh()
         self._consolidated = None
-        state = consolidation.consolidate(self._plan, ranks[to])
+        state = consolidation.consolidate(self._stepper, ranks[to])
         self._consolidated = state if ranks[to] == this_rank() else None
 
     def state_dict(self) -> dict[str, Any]:
@@ -128,15 +128,19 @@ class ShardedOptimizer(Optimizer, Joinable):
         """
         state = self._consolidated
         if state is None:
-            if self._plan.owned:
+            if self._stepper.owned:
                 raise RuntimeError(
                     f"The optimizer's state is not consolidated on rank {this_rank()}. After the "
                     "step, call consolidate_state_dict(to=r) on all ranks and then state_dict() on "
                     "rank r; or use isoshard.save, which needs no rank to hold it all."
                 )
-            pieces = self._plan.pieces
-            state = {p: consolidation.as_stock(piece) for p, piece in pieces.items() if piece.state}
-            state |= consolidation.common_state(self._plan)
+            bindings = self._stepper.bindings
+            state = {
+                p: consolidation.as_stock(binding)
+                for p, binding in bindings.items()
+                if binding.state
+            }
+            state |= consolidation.common_state(self._stepper)
         view, self.state = self.state, state  # type: ignore[assignment]
         try:
             return super().state_dict()
@@ -170,23 +174,23 @@ class ShardedOptimizer(Optimizer, Joinable):
         )
 
     def __setstate__(self, loaded: dict[str, Any]) -> None:
-        """Where torch's `load_state_dict` ends, having matched the state with our parameters."""
+        """torch's `load_state_dict` calls this last, with the state keyed by our parameters."""
         before, self.param_groups = self.param_groups, loaded["param_groups"]
         state = {key: sealed.value for key, sealed in loaded["state"].items()}
         try:
-            self._follow()
-            pieces = self._plan.pieces
+            self._refresh()
+            bindings = self._stepper.bindings
             self._restore(
-                {p: consolidation.from_stock(pieces[p], state[p]) for p in pieces if p in state}
+                {p: consolidation.from_stock(bindings[p], state[p]) for p in bindings if p in state}
             )
         except BaseException:
             self.param_groups = before
             raise
-        self._plan.share_options(self.param_groups)
+        self._stepper.copy_options(self.param_groups)
         common = {key: value for key, value in state.items() if not isinstance(key, Tensor)}
-        for optimizer in self._plan.optimizers.values():
+        for optimizer in self._stepper.optimizers.values():
             optimizer.state.update(copy.deepcopy(common))
-            # Lets it upgrade what an older version saved.
+            # This lets the wrapped class upgrade state that an older version of it saved.
             optimizer.__setstate__(
                 {"state": optimizer.state, "param_groups": optimizer.param_groups}
             )
@@ -194,41 +198,45 @@ class ShardedOptimizer(Optimizer, Joinable):
             group.update(options_of(inner))
 
     def _step(self, kwargs: Mapping[str, Any], *, joined: bool) -> None:
-        self._follow()
+        self._refresh()
         sharding.complete_gradients("optimizer.step", self._samples)
         sharding.before_write(self._samples)
         self._started, self._consolidated = True, None
-        self._plan.step(self.param_groups, kwargs, joined=joined)
+        self._stepper.step(self.param_groups, kwargs, joined=joined)
 
     def _held(self) -> dict[Tensor, dict[str, Any]]:
-        return {param: piece.held() for param, piece in self._plan.pieces.items() if piece.state}
+        return {
+            param: binding.held()
+            for param, binding in self._stepper.bindings.items()
+            if binding.state
+        }
 
     @torch.no_grad()
     def _restore(self, saved: Mapping[Tensor, Mapping[str, Any]]) -> None:
-        self._follow()
-        pieces = self._plan.pieces.values()
+        self._refresh()
+        bindings = self._stepper.bindings.values()
         if kinds.class_of(self._factory) in kinds.ELEMENTWISE:
-            for piece in pieces:
-                entries.require_elementwise(saved.get(piece.param, {}), piece.param)
+            for binding in bindings:
+                entries.require_elementwise(saved.get(binding.param, {}), binding.param)
         read = [
-            (piece, piece.read(saved[piece.param], self.param_groups[piece.group]))
-            for piece in pieces
-            if piece.optimizer is not None and saved.get(piece.param)
+            (binding, binding.read(saved[binding.param], self.param_groups[binding.group]))
+            for binding in bindings
+            if binding.optimizer is not None and saved.get(binding.param)
         ]
-        for piece in pieces:
-            if piece.optimizer is not None:
-                piece.optimizer.state.pop(piece.proxy, None)
-        for piece, state in read:
-            self.state[piece.param] = state
+        for binding in bindings:
+            if binding.optimizer is not None:
+                binding.optimizer.state.pop(binding.proxy, None)
+        for binding, state in read:
+            self.state[binding.param] = state
         self._started, self._consolidated = True, None
 
-    def _make_plan(self) -> None:
-        self._plan = Plan(self._factory, self._replicas, self.param_groups, self._given)
-        self.state = consolidation.StateView(self._plan)  # type: ignore[assignment]
+    def _make_stepper(self) -> None:
+        self._stepper = Stepper(self._factory, self._replicas, self.param_groups, self._given)
+        self.state = consolidation.StateView(self._stepper)  # type: ignore[assignment]
         self._remember()
 
     def _remember(self) -> None:
-        """Note what `_follow` compares with, and one parameter for each check of a step."""
+        """Record what `_refresh` compares with, and the few parameters that a step checks."""
         self._params = self._all_params()
         self._plain = [param for param in self._params if not sharding.is_sharded(param)]
         self._samples = sharding.representatives(self._params)
@@ -241,7 +249,7 @@ class ShardedOptimizer(Optimizer, Joinable):
             [(type(p), p.dtype, p.device, marks.split_of(p)) for p in self._plain],
         )
 
-    def _follow(self) -> None:
+    def _refresh(self) -> None:
         """Catch up with `model.to(dtype)`, `materialize`, and edits of the groups."""
         params = self._all_params()
         same = len(params) == len(self._params) and all(map(operator.is_, params, self._params))
@@ -259,10 +267,12 @@ class ShardedOptimizer(Optimizer, Joinable):
                 "ranks. Use add_param_group, or make a new ShardedOptimizer."
             )
         if not self._started:
-            self._make_plan()
+            self._make_stepper()
             return
-        saved = {p: consolidation.as_stored(piece) for p, piece in self._plan.pieces.items()}
-        self._plan.rebind(self.param_groups)
+        saved = {
+            p: consolidation.as_stored(binding) for p, binding in self._stepper.bindings.items()
+        }
+        self._stepper.rebind(self.param_groups)
         self._remember()
         self._restore(saved)
 
@@ -272,7 +282,7 @@ class ShardedOptimizer(Optimizer, Joinable):
     def _ranks(self) -> tuple[int, ...]:
         if self.process_group is not None:
             return self._replicas
-        spread = {piece.placement.ranks for piece in self._plan.pieces.values()}
+        spread = {binding.placement.ranks for binding in self._stepper.bindings.values()}
         return tuple(sorted({this_rank()}.union(*spread)))
 
 

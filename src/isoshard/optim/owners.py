@@ -1,21 +1,55 @@
-"""Moving tensors to their owners and back."""
+"""Choosing the rank that steps a whole tensor, and moving the tensor there and back.
 
+`holders` are the ranks that hold parts or replicas of the parameters. All of them make each call.
+"""
+
+import heapq
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 
 import torch
 from torch import Tensor
 
 from isoshard.layout.boxes import Box
-from isoshard.optim.pieces import Owned
-from isoshard.optim.team import Mail, Team
+from isoshard.optim.bindings import Owned
 from isoshard.runtime import internals, marks
+from isoshard.runtime.device import current_device
 from isoshard.runtime.marks import this_rank
+from isoshard.transport import Group, open_transport
+
+# For each global rank, the tensors to send to it or to fill from it.
+ByRank = dict[int, list[Tensor]]
+
+# An owner has this many bytes of whole weights at a time, or one tensor if that is larger.
+ROUND_BYTES = 16 << 20
+
+
+class Ledger:
+    """Gives each tensor to the rank that owns fewest bytes so far. All ranks decide alike."""
+
+    def __init__(self, ranks: Sequence[int]) -> None:
+        # Frozen tensors have no state yet, and must not keep a rank from its share of the rest.
+        self._loads = {trainable: [(0, rank) for rank in sorted(ranks)] for trainable in (0, 1)}
+        self._rounds = dict.fromkeys(ranks, (0, 0))
+
+    def owner(self, nbytes: int, *, trainable: bool) -> int:
+        loads = self._loads[trainable]
+        load, rank = loads[0]
+        heapq.heapreplace(loads, (load + nbytes, rank))
+        return rank
+
+    def round(self, owner: int, nbytes: int) -> int:
+        """The round of a step in which `owner` has room for this whole tensor."""
+        number, used = self._rounds[owner]
+        if used and used + nbytes > ROUND_BYTES:
+            number, used = number + 1, 0
+        self._rounds[owner] = number, used + nbytes
+        return number
 
 
 class Status(IntEnum):
-    """A parameter's, on the rank where it is highest."""
+    """Whether a parameter has a gradient. Where ranks differ, the highest value counts."""
 
     FROZEN = 0
     UNUSED = 1
@@ -23,96 +57,105 @@ class Status(IntEnum):
     SPARSE = 3
 
 
-def status_of(piece: Owned) -> Status:
+def status_of(binding: Owned) -> Status:
     with internals.without_overrides():
-        if (gradient := piece.param.grad) is None:
-            return Status.UNUSED if piece.param.requires_grad else Status.FROZEN
+        if (gradient := binding.param.grad) is None:
+            return Status.UNUSED if binding.param.requires_grad else Status.FROZEN
         return Status.SPARSE if gradient.is_sparse else Status.DENSE
 
 
-def bring(team: Team, pieces: Iterable[tuple[Owned, Status]]) -> None:
+def gather(holders: Group, bindings: Iterable[tuple[Owned, Status]]) -> None:
     """Give the owners' proxies their whole values and gradients."""
     me = this_rank()
-    outgoing: Mail = defaultdict(list)
-    incoming: Mail = defaultdict(list)
-    for piece, status in pieces:
-        piece.open()
-        if me not in piece.sources or (piece.is_mine and piece.proxy is piece.param):
+    outgoing: ByRank = defaultdict(list)
+    incoming: ByRank = defaultdict(list)
+    for binding, status in bindings:
+        binding.open()
+        if me not in binding.sources or (binding.is_mine and binding.proxy is binding.param):
             continue
-        if piece.local.is_meta:
+        if binding.local.is_meta:
             continue
-        parts = [piece.local.detach()]
+        parts = [binding.local.detach()]
         if status >= Status.DENSE:
-            parts.append(_local_gradient(piece))
-        if not piece.is_mine:
-            outgoing[piece.owner] += [part[at] for part in parts for _, at in piece.boxes[me]]
-        elif not piece.is_copied:
-            piece.proxy.grad = parts[1] if status >= Status.DENSE else None
+            parts.append(_local_gradient(binding))
+        if not binding.is_mine:
+            outgoing[binding.owner] += [part[at] for part in parts for _, at in binding.boxes[me]]
+        elif not binding.is_copied:
+            binding.proxy.grad = parts[1] if status >= Status.DENSE else None
         else:
-            wholes = [piece.proxy.detach()]
+            wholes = [binding.proxy.detach()]
             if status >= Status.DENSE:
-                piece.proxy.grad = gradient = torch.empty_like(wholes[0])
+                binding.proxy.grad = gradient = torch.empty_like(wholes[0])
                 wholes.append(gradient)
             for whole, part in zip(wholes, parts, strict=True):
-                for rank in piece.sources:
-                    for box, index in piece.boxes[rank]:
+                for rank in binding.sources:
+                    for box, index in binding.boxes[rank]:
                         if rank == me:
                             whole[box.slices] = part[index]
                         else:
                             incoming[rank].append(whole[box.slices])
-    team.exchange(outgoing, incoming)
+    _exchange(holders, outgoing, incoming)
 
 
-def send_back(team: Team, pieces: Iterable[Owned]) -> None:
+def send_back(holders: Group, bindings: Iterable[Owned]) -> None:
     """Give every rank that holds a part of these tensors the owner's values."""
     me = this_rank()
-    outgoing: Mail = defaultdict(list)
-    incoming: Mail = defaultdict(list)
-    for piece in pieces:
-        local = piece.local.detach()
-        if not piece.is_mine:
-            incoming[piece.owner] += [local[index] for _, index in piece.boxes[me]]
+    outgoing: ByRank = defaultdict(list)
+    incoming: ByRank = defaultdict(list)
+    for binding in bindings:
+        local = binding.local.detach()
+        if not binding.is_mine:
+            incoming[binding.owner] += [local[index] for _, index in binding.boxes[me]]
             continue
-        whole = piece.proxy.detach()
+        whole = binding.proxy.detach()
         views: dict[Box, Tensor] = {}  # one object for all replicas, so that it is packed once
-        for rank, boxes in piece.boxes.items():
+        for rank, boxes in binding.boxes.items():
             for box, index in boxes:
                 if rank != me:
                     outgoing[rank].append(views.setdefault(box, whole[box.slices]))
                 elif whole.data_ptr() != local.data_ptr():
                     local[index] = whole[box.slices]
-    team.exchange(outgoing, incoming)
+    _exchange(holders, outgoing, incoming)
 
 
 def lend_gradients(
-    team: Team, pieces: Iterable[tuple[Owned, Status]], lender: int, joined: set[int]
+    holders: Group, bindings: Iterable[tuple[Owned, Status]], lender: int, joined: set[int]
 ) -> None:
     """Send gradients to owners that have run out of inputs, where DDP no longer writes them."""
     me = this_rank()
-    outgoing: Mail = defaultdict(list)
-    incoming: Mail = defaultdict(list)
+    outgoing: ByRank = defaultdict(list)
+    incoming: ByRank = defaultdict(list)
     sparse = []
-    for piece, status in pieces:
-        if piece.owner not in joined:
+    for binding, status in bindings:
+        if binding.owner not in joined:
             continue
-        if piece.is_mine:
-            piece.param.grad = torch.empty_like(piece.param) if status >= Status.DENSE else None
-        if status < Status.DENSE or not piece.param.numel():
+        if binding.is_mine:
+            binding.param.grad = torch.empty_like(binding.param) if status >= Status.DENSE else None
+        if status < Status.DENSE or not binding.param.numel():
             continue
         if me == lender:
-            outgoing[piece.owner].append(_local_gradient(piece).to_dense())
-        elif piece.is_mine and piece.param.grad is not None:
-            incoming[lender].append(piece.param.grad)
-            sparse += [piece.param] * (status is Status.SPARSE)
-    team.exchange(outgoing, incoming)
+            outgoing[binding.owner].append(_local_gradient(binding).to_dense())
+        elif binding.is_mine and binding.param.grad is not None:
+            incoming[lender].append(binding.param.grad)
+            sparse += [binding.param] * (status is Status.SPARSE)
+    _exchange(holders, outgoing, incoming)
     for param in sparse:
         assert param.grad is not None
         param.grad = param.grad.to_sparse(1)
 
 
-def _local_gradient(piece: Owned) -> Tensor:
+def _exchange(holders: Group, outgoing: ByRank, incoming: ByRank) -> None:
+    transport = open_transport("collective", holders.ranks, current_device(), "optimizer")
+    sends, receives = (
+        {holders.ranks.index(rank): tensors for rank, tensors in each.items()}
+        for each in (outgoing, incoming)
+    )
+    transport.exchange(sends, receives).wait()
+
+
+def _local_gradient(binding: Owned) -> Tensor:
     with internals.without_overrides():
-        gradient = piece.param.grad
+        gradient = binding.param.grad
     if gradient is None:
-        return torch.zeros_like(piece.local, requires_grad=False)
+        return torch.zeros_like(binding.local, requires_grad=False)
     return marks.local(gradient).detach().to_dense()

@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Callable, Collection, Sequence
 
 from isoshard.parity.compare import Fit, Gap, Gaps
+from isoshard.parity.findings import Finding
 from isoshard.parity.pieces import distance
 from isoshard.parity.record import Key, Record
-from isoshard.parity.report import Finding
 from isoshard.runtime.errors import name_ranks
 
 Explanation = tuple[str, str] | None  # the cause's name, and its wording

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from isoshard.parity import noise
+from isoshard.parity.findings import KINDS, Cell, Status
 from isoshard.parity.pieces import chunks, distance, dot, finite, norm
 from isoshard.parity.record import Key, Record
-from isoshard.parity.report import KINDS, Cell, Status
 
 # A tolerance is this many times the largest effect that a perturbation had.
 MARGIN = 5.0

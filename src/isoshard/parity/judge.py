@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from isoshard.parity import causes
 from isoshard.parity.compare import TOO_NOISY, Gaps
-from isoshard.parity.report import Comparison, Finding
+from isoshard.parity.findings import Comparison, Finding
 from isoshard.parity.runs import Run, Runner, Train
 
 # More perturbed runs only widen tolerances, so one is enough for a pass. After each further one, a

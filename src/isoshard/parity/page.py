@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 from isoshard.parity import text
-from isoshard.parity.report import KINDS, Cell, Comparison, Report
+from isoshard.parity.findings import KINDS, Cell, Comparison
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1c2330; --faint: #5c6678; --paper: #fff; --panel: #f3f5f8;
@@ -50,15 +50,15 @@ _KEY = {
 _COLUMNS = {"initial": "weights", "gradient": "gradient", "weight": "weights"}
 
 
-def render(report: Report) -> str:
-    title = _escape(text.headline(report.worst))
+def render(comparisons: Sequence[Comparison]) -> str:
+    title = _escape(text.headline(comparisons[0]))
     return (
         '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
         '<meta http-equiv="Content-Security-Policy" '
         "content=\"default-src 'none'; style-src 'unsafe-inline'\">\n"
         f"<title>isoshard check: {title}</title>\n<style>{_STYLE}</style>\n"
-        f"<h1>isoshard check</h1>\n{''.join(map(_section, text.in_order(report)))}</html>\n"
+        f"<h1>isoshard check</h1>\n{''.join(map(_section, comparisons))}</html>\n"
     )
 
 

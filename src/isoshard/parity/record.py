@@ -12,9 +12,9 @@ from torch import Tensor
 
 from isoshard.layout.placement import Part
 from isoshard.parity import pieces
+from isoshard.parity.findings import Kind
 from isoshard.parity.inputs import Passes
 from isoshard.parity.pieces import Place, Whole
-from isoshard.parity.report import Kind
 from isoshard.runtime import internals, marks
 
 

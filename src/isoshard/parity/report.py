@@ -1,79 +1,13 @@
-"""What a check found. Plain data, with nothing of torch."""
+"""The result of `isoshard.check`."""
 
 import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any
 
-Verdict = Literal["equal", "different", "inconclusive"]
-Kind = Literal["initial", "gradient", "weight"]
-Status = Literal["identical", "equal", "noisy", "different"]
-
-KINDS: tuple[Kind, ...] = get_args(Kind)
-# These causes keep a check from telling. All others show a difference.
-_OBSTACLES = frozenset(
-    """data incomparable no-signal no-step noisy not-distributed random recording reference-failed
-    unrepeatable""".split()  # noqa: SIM905
-)
-
-
-@dataclass(frozen=True)
-class Cell:
-    """One tensor at one step.
-
-    Distances are Euclidean, and relative to one process's gradient, update or initial weights.
-    """
-
-    parameter: str
-    step: int
-    kind: Kind
-    status: Status
-    error: float  # from one process
-    spread: float  # between replicas
-    tolerance: float
-
-    @property
-    def excess(self) -> float:
-        """The larger distance, as a multiple of the tolerance."""
-        worst = max(self.error, self.spread)
-        return worst / self.tolerance if self.tolerance else math.inf if worst else 0.0
-
-
-@dataclass(frozen=True)
-class Finding:
-    """A difference, or the reason why the check could not tell."""
-
-    cause: str
-    message: str
-    step: int | None = None  # from 1; 0 for the initial weights
-    parameter: str | None = None
-    details: str = ""  # stacks and output
-
-    @property
-    def proves(self) -> bool:
-        return self.cause not in _OBSTACLES
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """One rank count against one process."""
-
-    ranks: int
-    steps: int
-    findings: tuple[Finding, ...]
-    notes: tuple[str, ...]
-    cells: tuple[Cell, ...]
-
-    @property
-    def verdict(self) -> Verdict:
-        if not self.findings:
-            return "equal"
-        return "different" if any(each.proves for each in self.findings) else "inconclusive"
-
-    @property
-    def identical(self) -> bool:
-        return not self.findings and not any(cell.error or cell.spread for cell in self.cells)
+from isoshard.parity import page, text
+from isoshard.parity.findings import Cell, Comparison, Finding, Verdict
 
 
 @dataclass(frozen=True, repr=False)
@@ -125,20 +59,20 @@ class Report:
 
     def to_html(self) -> str:
         """One page that needs no other file."""
-        from isoshard.parity import page
-
-        return page.render(self)
+        return page.render(self._worst_first())
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __str__(self) -> str:
-        from isoshard.parity import text
-
-        return text.render(self)
+        return text.render(self._worst_first())
 
     def __repr__(self) -> str:
         return f"<Report {self.verdict}{f': {self.finding.message}' if self.finding else ''}>"
+
+    def _worst_first(self) -> list[Comparison]:
+        worst = self.worst
+        return sorted(self.comparisons, key=lambda each: each is not worst)
 
 
 def _plain(items: Iterable[Cell | Finding]) -> list[dict[str, Any]]:

@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections.abc import Sequence
 
-from isoshard.parity.report import Cell, Comparison, Finding, Report
+from isoshard.parity.findings import Cell, Comparison, Finding
 
 _WIDTH = 100
 _ROWS = 12
@@ -12,14 +12,9 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _KINDS = {"initial": "initial weights", "gradient": "gradient", "weight": "weights"}
 
 
-def render(report: Report) -> str:
-    sections = [section for each in in_order(report) for section in _sections(each)]
+def render(comparisons: Sequence[Comparison]) -> str:
+    sections = [section for each in comparisons for section in _sections(each)]
     return printable("\n\n".join(sections))
-
-
-def in_order(report: Report) -> list[Comparison]:
-    worst = report.worst
-    return sorted(report.comparisons, key=lambda each: each is not worst)
 
 
 def printable(text: str) -> str:

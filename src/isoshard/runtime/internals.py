@@ -216,6 +216,10 @@ CONVERT_METHOD = "_apply"
 # What `module(...)` calls: the hooks and `forward`, and the same after `module.compile()`.
 CALL_METHOD = "_call_impl"
 COMPILED_CALL = "_compiled_call_impl"
+# The attributes under which torch.compile and checkpoint_wrapper keep the module that they wrap.
+WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module")
+# The last part of the key under which a state dict has a module's `get_extra_state()`.
+EXTRA_STATE_KEY = "_extra_state"
 
 
 def copy_state_versions(source: Any, state: Any) -> None:

@@ -1,9 +1,9 @@
-"""What the wrapped optimizer is given in place of a parameter: its `proxy`.
+"""A binding ties a parameter to its `proxy`, the tensor that the wrapped optimizer is given.
 
 Note [Vector tails]: a CPU kernel handles the last elements of a tensor, those that don't fill a
 vector register, with other instructions than the rest. Fused optimizers, and most arithmetic in 16
-bits, round differently there. A shard has its own last elements, so under `exact` a fused kernel
-gets a `Window`, and the other cases an owner.
+bits, round differently there. A shard ends elsewhere than the whole tensor, so under `exact` a
+fused kernel steps a copy (`Padded`), and in other cases one rank steps the whole tensor (`Owned`).
 """
 
 import math
@@ -26,7 +26,7 @@ from isoshard.sharding import is_sharded, local_values, origin_of
 _VECTOR_BYTES = 64
 
 
-class Piece:
+class Binding:
     """This rank's elements of a parameter, which the optimizer updates where they are."""
 
     owner: int | None = None
@@ -79,25 +79,25 @@ class Piece:
         return entry.read_like_param()
 
 
-class Window(Piece):
-    """A shard, copied to the place that it has among the whole tensor's vectors, amid zeros."""
+class Padded(Binding):
+    """A copy of a shard, padded with zeros so that it fills vectors as in the whole tensor."""
 
     def __init__(
         self, param: Tensor, placement: Placement, group: int, index: int, start: int, length: int
     ) -> None:
         super().__init__(param, placement, group, index)
         self._start, self._length = start, length
-        self._nothing = self.local.new_zeros(()).expand(length)
-        self.proxy = self._nothing.detach()
+        self._placeholder = self.local.new_zeros(()).expand(length)
+        self.proxy = self._placeholder.detach()
 
     def open(self) -> None:
-        self.proxy.data = self.padded(self.local)
+        self.proxy.data = self.pad(self.local)
 
     def close(self) -> None:
         self.proxy.grad = None
-        self.proxy.data = self._nothing
+        self.proxy.data = self._placeholder
 
-    def padded(self, values: Tensor) -> Tensor:
+    def pad(self, values: Tensor) -> Tensor:
         result = self._blank(values.dtype)
         self._own_part(result).copy_(values)
         return result
@@ -112,7 +112,7 @@ class Window(Piece):
         return tensor.as_strided(self.local.shape, self.local.stride(), self._start)
 
 
-class Owned(Piece):
+class Owned(Binding):
     """A whole tensor on one rank. If it is cut, it is whole only while it is being stepped."""
 
     owner: int
@@ -130,8 +130,8 @@ class Owned(Piece):
             self._strides = origin.strides
         self.is_copied = placement.is_cut or self._strides != self.local.stride()
         if self.is_mine and (self.is_copied or origin is not None):
-            self._nothing = self.local.new_zeros(()).expand(placement.shape)
-            values = self._nothing if self.is_copied else self.local
+            self._placeholder = self.local.new_zeros(()).expand(placement.shape)
+            values = self._placeholder if self.is_copied else self.local
             self.proxy = nn.Parameter(values, self.param.requires_grad)
             own = {k: v for k, v in vars(self.param).items() if not k.startswith("_isoshard")}
             vars(self.proxy).update(own)
@@ -150,7 +150,7 @@ class Owned(Piece):
     def close(self) -> None:
         if self.is_mine and self.proxy is not self.param:
             self.proxy.grad = None
-            self.proxy.data = self._nothing
+            self.proxy.data = self._placeholder
 
     def _blank(self, dtype: torch.dtype) -> Tensor:
         if not self.is_copied:
@@ -172,12 +172,12 @@ def needs_owner(param: Tensor, placement: Placement, options: Mapping[str, Any])
 
 def in_place(
     param: Tensor, placement: Placement, group: int, index: int, options: Mapping[str, Any]
-) -> Piece:
-    """The piece of a parameter that needs no owner."""
-    piece = Piece(param, placement, group, index)
-    count, lanes = piece.local.numel(), _lanes(param)
+) -> Binding:
+    """The binding of a parameter that needs no owner."""
+    binding = Binding(param, placement, group, index)
+    count, lanes = binding.local.numel(), _lanes(param)
     if not (options.get("fused") and _minds_rounding(param, placement) and count):
-        return piece
+        return binding
     start, length = 0, cuts.round_up(count, lanes)
     if _keeps_order(param):
         ((box, _),) = placement.part(this_rank()).boxes()
@@ -185,7 +185,7 @@ def in_place(
         if count % lanes or first + count > total - total % lanes:
             start = first % lanes
             length = min(cuts.round_up(first + count, lanes), total) - (first - start)
-    return piece if length == count else Window(param, placement, group, index, start, length)
+    return binding if length == count else Padded(param, placement, group, index, start, length)
 
 
 def _minds_rounding(param: Tensor, placement: Placement) -> bool:
