@@ -3,8 +3,6 @@
 import re
 from collections.abc import Iterable
 
-import torch.distributed as dist
-
 # Backends have no exception type for a peer that is gone or late, so only the text tells.
 _BACKEND = re.compile(r"gloo|[NXH]CCL", re.IGNORECASE)
 _PEER_GONE = re.compile(
@@ -28,6 +26,8 @@ class ExactnessWarning(UserWarning):
 
 def is_lost_peer(error: BaseException | None) -> bool:
     """Whether `error` says that a peer is gone or late, or was raised from one that does."""
+    import torch.distributed as dist  # The pytest plugin and `--help` import this module.
+
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
