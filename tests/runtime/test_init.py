@@ -3,18 +3,22 @@
 import os
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
-import torch
 import torch.distributed as dist
 
 import isoshard
-from isoshard.runtime.device import current_job
+from isoshard.launch.rendezvous import host_store
+from isoshard.runtime.device import current_job, unused_part
+from isoshard.runtime.errors import PeerError
 from isoshard.runtime.mesh import fit
 
 SCRIPT = """
 import psutil, torch, isoshard
-device = isoshard.init()
+device = isoshard.init(device="cpu")
 torch.manual_seed(0)
 model = isoshard.shard(torch.nn.Linear(3, 5), mesh=isoshard.mesh(), exact=True)
 with isoshard.microbatches(model, torch.arange(18.0).view(6, 3)) as share:
@@ -61,10 +65,66 @@ def test_half_a_launcher_is_refused(monkeypatch):
         isoshard.init()
 
 
+@pytest.mark.parametrize(
+    ("size", "rank"),
+    [
+        ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),
+        ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
+        ("PMI_SIZE", "PMI_RANK"),
+    ],
+)
+def test_the_tasks_of_srun_and_mpirun_are_one_job_or_refused(size, rank):
+    def task():
+        os.environ.update({size: os.environ.pop("WORLD_SIZE"), rank: os.environ.pop("RANK")})
+        address = os.environ.pop("MASTER_ADDR")
+        with pytest.raises(RuntimeError, match=r"started 2 tasks.*MASTER_ADDR.*WORLD_SIZE=1"):
+            isoshard.init()
+        os.environ["MASTER_ADDR"] = address
+        isoshard.init()
+        together = dist.get_rank(), dist.get_world_size()
+        dist.barrier()
+        dist.destroy_process_group()
+        os.environ["WORLD_SIZE"] = "1"
+        isoshard.init()
+        return together, dist.get_world_size()
+
+    assert isoshard.spawn(task, 2, device="cpu", process_group=False) == [((0, 2), 1), ((1, 2), 1)]
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_restarted_rank_does_not_read_the_last_attempts_addresses(late):
+    def attempts():
+        for attempt in range(2):  # The store outlives both, as torchrun's does.
+            time.sleep(0.3 * (attempt and os.environ["RANK"] == str(late)))
+            isoshard.init(timeout=30)
+            store = dist.group.WORLD.get_group_store()
+            visits = store.add(f"visits of {dist.get_rank()}", 1)
+            dist.barrier()
+            dist.destroy_process_group()
+        return visits
+
+    assert isoshard.spawn(attempts, 2, device="cpu", process_group=False, timeout=60) == [1, 1]
+
+
+@pytest.mark.parametrize("survivor", [0, 1])
+def test_an_attempt_that_not_all_ranks_reached_is_not_reused(survivor):
+    server = host_store()
+
+    def arrive(rank, delay=0, seconds=60):
+        time.sleep(delay)
+        store = dist.TCPStore("127.0.0.1", server.port)
+        return unused_part(store, rank, 2, timedelta(seconds=seconds)).add("arrived", 1)
+
+    with pytest.raises((PeerError, dist.DistStoreError)):
+        arrive(survivor, seconds=0.1)
+    with ThreadPoolExecutor(2) as threads:
+        assert sorted(threads.map(arrive, [0, 1], [0.2, 0])) == [1, 2]
+
+
 @pytest.mark.ranks(4)
-def test_a_group_is_adopted_and_meshes_have_four_named_axes(rank):
+def test_a_group_is_adopted_and_meshes_have_four_named_axes(rank, device):
     world = dist.group.WORLD
-    assert isoshard.init(timeout=77) == torch.device("cpu")
+    assert isoshard.init(timeout=77) == device
     assert dist.group.WORLD is world
     assert current_job().timeout.total_seconds() == 77
     mesh = isoshard.mesh(tensor=2)

@@ -3,16 +3,26 @@
 import atexit
 import os
 import socket
+import time
+import warnings
 from datetime import timedelta
+from types import ModuleType
 
 import torch
 import torch.distributed as dist
 
-from isoshard.runtime import internals
+from isoshard.runtime import environment, internals
+from isoshard.runtime.errors import PeerError
 from isoshard.runtime.job import Job, job_of
 
 DEFAULT_TIMEOUT = timedelta(minutes=10)
-_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+# The variables that limit which accelerators a process sees. A driver reads them only once.
+VISIBLE_DEVICES = (
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "ASCEND_RT_VISIBLE_DEVICES",
+)
 
 
 def init(
@@ -20,7 +30,8 @@ def init(
 ) -> torch.device:
     """Join the launcher's ranks, or run alone, and return this rank's device.
 
-    An existing process group is adopted, and calling this again is harmless.
+    The launcher is torchrun, or srun or mpirun with MASTER_ADDR and MASTER_PORT set. An existing
+    process group is adopted, and calling this again is harmless.
 
     Args:
         timeout: How long, in seconds, a rank waits for a stuck peer before naming it. Defaults
@@ -32,8 +43,7 @@ def init(
     if timeout is not None and timeout <= timedelta(0):
         raise ValueError(f"timeout must be positive, not {timeout.total_seconds():g} seconds.")
     if not dist.is_initialized():
-        kind = torch.device(device).type if device else preferred_type()
-        _join(select_device(kind), timeout or DEFAULT_TIMEOUT)
+        _join(torch.device(device).type if device else preferred_type(), timeout or DEFAULT_TIMEOUT)
     if timeout is not None:
         current_job().timeout = timeout
     return current_device()
@@ -50,53 +60,57 @@ def current_job() -> Job:
     )
 
 
-def _join(device: torch.device, timeout: timedelta) -> None:
-    backend = dist.get_default_backend_for_device(device)
-    if _launched():
-        if os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
-            prefer_loopback()
-        dist.init_process_group(backend, timeout=timeout)
-    else:
-        prefer_loopback()
-        dist.init_process_group(
-            backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout
-        )
-    atexit.register(_leave)
-
-
 def current_device() -> torch.device:
-    """The device that the default process group serves on this rank."""
-    kind = preferred_type()
+    """The device that the default process group serves on this rank, made the current one.
+
+    That is the group's `device_id`, else the device in use already, else the local rank's.
+    """
     served = {entry.split(":")[0] for entry in dist.get_backend_config().split(",")}
     # Gloo accepts accelerator tensors too, but a group that has only Gloo means CPU ranks.
-    if kind == "cpu" or kind not in served or dist.get_backend() == dist.Backend.GLOO:
+    kind = "cpu" if dist.get_backend() == dist.Backend.GLOO else preferred_type()
+    if kind == "cpu" or kind not in served:
         return torch.device("cpu")
-    return torch.device(kind, torch.accelerator.current_device_index())
+    assert dist.group.WORLD is not None
+    if bound := dist.group.WORLD.bound_device_id:
+        torch.accelerator.set_device_index(bound.index)
+        return bound
+    if not accelerator_in_use():
+        return select_device(kind)
+    index = torch.accelerator.current_device_index()
+    # torch cannot tell a process that chose device 0 from one that never chose.
+    if index == 0 and (local := environment.local_rank()) and torch.accelerator.device_count() > 1:
+        warnings.warn(
+            f"Local rank {local} computes on {kind}:0, its current device. If you did "
+            "not choose that, call torch.accelerator.set_device_index(local_rank) first, or pass "
+            "device_id to init_process_group.",
+            stacklevel=1,
+        )
+    return torch.device(kind, index)
 
 
 def select_device(kind: str) -> torch.device:
-    """Make this rank's device of the given type the current one."""
+    """Make the local rank's device of the given type the current one."""
     if kind == "cpu":
         return torch.device("cpu")
-    index, count = int(os.environ.get("LOCAL_RANK", "0")), torch.accelerator.device_count()
-    if kind != preferred_type() or index >= count:
+    count = torch.accelerator.device_count() if kind == preferred_type() else 0
+    index = environment.local_rank()
+    if count == 1 and any(name in os.environ for name in VISIBLE_DEVICES):
+        index = 0  # The launcher shows each rank only its own device.
+    elif index is None:
+        rank = dist.get_rank() if dist.is_initialized() else _rank_and_size()[0]
+        index = rank % max(count, 1)
+    if index >= count:
         raise RuntimeError(
-            f"Local rank {index} needs a {kind} device of its own, and this host has "
-            f"{count if kind == preferred_type() else 0}. Start fewer ranks, or pass device='cpu'."
+            f"Local rank {index} needs a {kind} device of its own, and this host has {count}. "
+            "Start fewer ranks, or pass device='cpu'."
         )
     torch.accelerator.set_device_index(index)
     return torch.device(kind, index)
 
 
-def prefer_loopback() -> None:
-    """Keep Gloo off the network when every rank is on this host, unless the user chose."""
-    for _, name in socket.if_nameindex():
-        if name in ("lo", "lo0"):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-
-
-def preferred_type() -> str:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
+def built_type() -> str:
+    """The device type that this build of torch has collectives for. It asks no driver."""
+    accelerator = torch.accelerator.current_accelerator()
     if accelerator is None:
         return "cpu"
     # Apple's MPS is an accelerator with no collectives of its own.
@@ -104,14 +118,87 @@ def preferred_type() -> str:
     return "cpu" if backend == dist.Backend.GLOO else accelerator.type
 
 
-def _launched() -> bool:
-    missing = [name for name in _LAUNCHER_VARIABLES if name not in os.environ]
-    if missing and os.environ.get("WORLD_SIZE", "1") != "1":
+def preferred_type() -> str:
+    kind = built_type()
+    return kind if kind == "cpu" or torch.accelerator.is_available() else "cpu"
+
+
+def accelerator_in_use() -> ModuleType | None:
+    """The accelerator's module, such as `torch.cuda`, if this process has initialized it.
+
+    Reading its generator or its current device would initialize it, even on a CPU rank.
+    """
+    if (accelerator := torch.accelerator.current_accelerator()) is None:
+        return None
+    module = torch.get_device_module(accelerator)
+    return module if getattr(module, "is_initialized", module.is_available)() else None
+
+
+def prefer_loopback() -> None:
+    """Keep the backends off the network when every rank is on this host, unless the user chose."""
+    for _, name in socket.if_nameindex():
+        if name in ("lo", "lo0"):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+
+
+def _join(kind: str, timeout: timedelta) -> None:
+    rank, size = _rank_and_size()
+    chosen = kind == built_type() != "cpu" and accelerator_in_use()
+    if not (chosen and torch.accelerator.current_device_index()):
+        select_device(kind)
+    if size == 1 or os.environ.get("LOCAL_WORLD_SIZE") == str(size):
+        prefer_loopback()
+    store: dist.Store = dist.HashStore()
+    if size > 1:
+        store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
+        store.set_timeout(timeout)
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            store = unused_part(store, rank, size, timeout)
+    backend = dist.get_default_backend_for_device(kind)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    atexit.register(_leave)
+
+
+def _rank_and_size() -> tuple[int, int]:
+    launch = environment.launch()
+    if launch is None or launch.size == 1:
+        return 0, 1
+    missing = [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
+    if launch.rank is not None and not missing:
+        return launch.rank, launch.size
+    if launch.launcher == "torchrun":
         raise RuntimeError(
-            f"WORLD_SIZE is set but {', '.join(missing)} is not. Start the ranks with torchrun, "
-            "or unset WORLD_SIZE to run alone."
+            f"WORLD_SIZE is set but {', '.join(['RANK'] * (launch.rank is None) + missing)} is "
+            "not. Start the ranks with torchrun, or unset WORLD_SIZE to run alone."
         )
-    return not missing
+    raise RuntimeError(
+        f"{launch.launcher} started {launch.size} tasks. To make them one job, set MASTER_ADDR to "
+        "the first task's host and MASTER_PORT to a free port. To run each alone, set WORLD_SIZE=1."
+    )
+
+
+def unused_part(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.Store:
+    """`store` under a prefix that no earlier group has used. All ranks call this together.
+
+    torchrun keeps its store when it restarts the ranks, and with it their old addresses. Its
+    restart count can't be the prefix, because each host counts only its own failures. So rank 0
+    opens a new attempt, and confirms it once every other rank has signed in to it.
+    """
+    store = dist.PrefixStore(f"isoshard-attempts-of-{size}", store)
+    if rank == 0:
+        attempt = store.add("latest", 1)
+        store.wait([f"{attempt}/{peer}" for peer in range(1, size)], timeout)
+        store.set(f"{attempt}/0", "")
+        return dist.PrefixStore(f"group-{attempt}", store)
+    start, attempt, first_visit = time.monotonic(), 0, False
+    while not (first_visit and store.check([f"{attempt}/0"])):
+        if (waited := time.monotonic() - start) > timeout.total_seconds():
+            raise PeerError(f"Not all {size} ranks had called isoshard.init after {waited:.0f} s.")
+        time.sleep(min(waited / 4, 1))
+        if (latest := store.add("latest", 0)) != attempt:
+            attempt, first_visit = latest, store.add(f"{latest}/{rank}", 1) == 1
+    return dist.PrefixStore(f"group-{attempt}", store)
 
 
 def _leave() -> None:

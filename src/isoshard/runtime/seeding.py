@@ -7,12 +7,13 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from isoshard.runtime.device import accelerator_in_use
+
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed torch's, Python's and NumPy's global generators, and restore them afterwards."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    module = None if accelerator is None else torch.get_device_module(accelerator)
+    module = accelerator_in_use()
     states = torch.get_rng_state(), random.getstate(), np.random.get_state()
     device_state = None if module is None else module.get_rng_state()
     # Not torch.manual_seed, which also seeds the devices of other ranks and takes far longer.
