@@ -287,6 +287,32 @@ def test_too_few_accelerators_mean_cpu_ranks_and_a_warning(monkeypatch):
         assert Launcher().choose_device(3) == "cpu"
     with pytest.raises(ValueError, match="3 in all, and this host has 2"):
         isoshard.spawn(print, 3, device="xpu")
+    with pytest.raises(ValueError, match="has no cuda device"):
+        isoshard.spawn(print, 1, device="cuda")
+
+
+def test_ranks_share_devices_if_the_accelerator_is_named(monkeypatch):
+    monkeypatch.setattr("isoshard.launch.rendezvous.accelerators", lambda: ("cuda", 2))
+
+    def variables(ranks, device, *names):
+        def read():
+            return [os.environ.get(name) for name in names]
+
+        return isoshard.spawn(read, ranks, device=device, process_group=False)
+
+    with pytest.warns(UserWarning, match="'cuda' to have them share"):
+        assert Launcher().choose_device(3) == "cpu"
+    places = variables(3, "cuda", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")
+    assert places == [["0", "2", "0"], ["1", "2", "0"], ["0", "1", "1"]]
+    assert len({host for (host,) in variables(3, "cuda", "NCCL_HOSTID")}) == 3
+    assert variables(2, "cuda", "LOCAL_RANK", "NCCL_HOSTID") == [["0", None], ["1", None]]
+
+
+def test_cpu_ranks_see_no_accelerator(monkeypatch):
+    monkeypatch.setattr("isoshard.launch.rendezvous.accelerators", lambda: ("cuda", 1))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    seen = spawn(lambda: (os.environ["CUDA_VISIBLE_DEVICES"], torch.accelerator.is_available()), 1)
+    assert seen == [("", False)]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from collections import defaultdict
@@ -6,6 +7,8 @@ from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
+
+from isoshard.runtime.device import VISIBLE_DEVICES
 
 RECORDER = """
 import json, pytest
@@ -25,7 +28,7 @@ def pytest_terminal_summary(terminalreporter):
 
 
 class Session:
-    """pytest, running in a process and a project of its own."""
+    """pytest, running in a process and a project of its own, with no accelerator."""
 
     def __init__(self, folder, files, arguments):
         self.folder = folder
@@ -36,6 +39,7 @@ class Session:
         self.process = psutil.Popen(
             [sys.executable, "-m", "pytest", f"--basetemp={folder / 'temp'}", *arguments],
             cwd=folder,
+            env=os.environ | dict.fromkeys(VISIBLE_DEVICES, ""),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

@@ -85,7 +85,24 @@ def test_forcing_cpu_is_no_fall_back(run, worlds):
     result.stdout.no_fnmatch_line("*ran on CPU*")
 
 
-def test_forcing_an_accelerator_never_falls_back(run):
+def test_forcing_an_accelerator_shares_devices(run, worlds):
+    run(SUITE, "--ranks-device=cuda").assert_outcomes(passed=5, skipped=1)
+    two, three = worlds["test_backend[ranks2]"], worlds["test_backend[ranks3]"]
+    assert (two.sharing, three.sharing, three.device, three.backend) == (
+        False,
+        True,
+        "cuda",
+        "nccl",
+    )
+
+
+def test_a_mark_that_names_the_accelerator_shares_devices(run, worlds):
+    run("import pytest\n@pytest.mark.ranks(3, device='cuda')\ndef test(): ...")
+    assert worlds["test"].sharing
+
+
+def test_forcing_an_accelerator_that_cannot_be_shared_never_falls_back(run, monkeypatch):
+    monkeypatch.setattr("isoshard.launch.rendezvous._SHARING", {})
     result = run(SUITE, "--ranks-device=cuda")
     result.assert_outcomes(passed=3, failed=2, skipped=1)
     result.stdout.fnmatch_lines(["--ranks-device=cuda: *3 in all, and this host has 2*"])

@@ -37,7 +37,7 @@ def test_the_group_is_ready(scale, rank, world_size, device, request):
     assert total == scale * world_size * (world_size + 1) // 2
     assert request.node.name.endswith(f"[{scale}-ranks{world_size}]")
     assert isoshard.init() == device
-    assert everyone(os.environ["LOCAL_RANK"]) == [str(each) for each in range(world_size)]
+    assert everyone(os.environ["RANK"]) == [str(each) for each in range(world_size)]
 
 
 def test_the_fixtures_work_without_ranks(rank, world_size, device):
@@ -173,7 +173,7 @@ class TestUnittest(unittest.TestCase):
 THREADS = []
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, device="cpu")
 @pytest.mark.parametrize("rows", [2, 4, 6, 8])
 def test_no_group_lives_on_in_torchs_caches(rows):
     """A Gloo group has three threads."""

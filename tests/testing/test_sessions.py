@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from support import accelerator
 
 MANUAL = Path(__file__).parents[2] / "docs" / "testing.md"
 WARNING = """
@@ -47,6 +48,42 @@ def test_plain():
     assert "torch" not in sys.modules
     assert not psutil.Process().children()
 """
+ON_A_PRETEND_GPU = """
+import os, sys, pytest, torch
+
+@pytest.mark.ranks(1, device="cpu")
+def test_cpu():
+    assert os.environ["SEEN_BY_CONFTEST"] == ""
+
+@pytest.mark.ranks(2, device="cuda")
+def test_shared(rank):
+    assert (os.environ["SEEN_BY_CONFTEST"], os.environ["LOCAL_RANK"]) == ("0", "0")
+    assert torch.accelerator.current_device_index() == 0
+    assert "asks" in sys.modules and "initializes" not in sys.modules
+"""
+PRETEND_CONFTEST = """
+import os, torch, pretend
+
+torch.distributed.get_default_backend_for_device = lambda device: "gloo"
+if "SEEN_BY_CONFTEST" not in os.environ:  # The main process.
+    os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+    torch.accelerator.current_device_index()
+os.environ["SEEN_BY_CONFTEST"] = os.environ["CUDA_VISIBLE_DEVICES"]
+"""
+
+
+def test_ranks_start_clean_whatever_has_used_the_accelerator(start_pytest):
+    files = {
+        "pretend.py": Path(accelerator.__file__).read_text() + "install(1)",
+        "asks.py": "import torch; torch.accelerator.is_available()",
+        "initializes.py": "import torch; torch.accelerator.current_device_index()",
+        "pytest.ini": "[pytest]\nranks_preload = pretend initializes asks",
+        "conftest.py": PRETEND_CONFTEST,
+        "test_ranks.py": ON_A_PRETEND_GPU,
+    }
+    output = start_pytest(files).finish().output
+    assert "2 passed" in output, output
+    assert re.findall(r"isoshard: (\w+) was not preloaded", output) == ["initializes"]
 
 
 def test_the_manuals_examples_pass_in_two_sessions_at_once_and_under_xdist(start_pytest):

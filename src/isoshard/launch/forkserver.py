@@ -8,6 +8,7 @@ import atexit
 import ctypes
 import faulthandler
 import gc
+import json
 import os
 import signal
 import socket
@@ -16,17 +17,24 @@ import threading
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection, wait
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 # pytest imports this module on Windows too, where no rank is ever started.
 STACK_SIGNAL = getattr(signal, "SIGUSR2", 0)
 _PR_SET_PDEATHSIG = 1
+_PROBE_SECONDS = 60
+_MAIN = """\
+import json, sys
+arguments, *sys.path[:] = sys.argv[1:]
+from isoshard.launch.forkserver import main
+main(*json.loads(arguments))
+"""
 
 
 class Descriptors(NamedTuple):
     """What the parent hands over for each rank."""
 
-    status: int  # The server sends the rank's pid here, and later its exit code.
+    status: int  # The server sends the pid and the skipped preloads here, then the exit code.
     channel: int  # The parent and the rank talk over this.
     stacks: int
     stdout: int
@@ -47,21 +55,26 @@ class Link:
         faulthandler.register(STACK_SIGNAL, self._stacks)
 
 
-def main(control: int, parent: int, preload: list[str]) -> None:
+def command(
+    control: int, parent: int, preload: list[str], skipped: list[str] | None = None
+) -> list[str]:
+    """The command line that runs `main` in a new interpreter, with this one's import path."""
+    arguments = json.dumps([control, parent, preload, skipped])
+    return [sys.executable, "-c", _MAIN, arguments, *map(str, sys.path)]
+
+
+def main(control: int, parent: int, preload: list[str], skipped: list[str] | None) -> None:
     """Serve until the parent is gone. In a forked rank, run what the parent sends and return."""
     # Registered first, so run last: unloading torch would take longer than most ranks live.
     atexit.register(_exit_now)
     _on_parent_death(signal.SIGKILL)
     gc.disable()  # Imports make little garbage, and looking for it is a third of their time.
-    for name in preload:
-        import_module(name)
-        if threading.active_count() > 1:
-            print(f"Importing {name} starts a thread, so it cannot be preloaded for forking.")
-            _exit_now()
+    if (to_skip := _import_all(preload, skipped)) is not None:
+        os.execv(sys.executable, command(control, parent, preload, to_skip))
     _on_parent_death(0)
     gc.freeze()  # Collecting would copy the pages that ranks share.
     gc.enable()
-    descriptors = _fork_on_request(socket.socket(fileno=control), parent)
+    descriptors = _fork_on_request(socket.socket(fileno=control), parent, skipped or [])
     if descriptors is None:
         return
     _on_parent_death(signal.SIGKILL)
@@ -87,7 +100,47 @@ def kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def _fork_on_request(control: socket.socket, parent: int) -> Descriptors | None:
+def _import_all(names: list[str], skipped: list[str] | None) -> list[str] | None:
+    """Import modules. If that initializes the accelerator, return what a new server must skip.
+
+    The test takes a moment, so the first server, whose `skipped` is None, makes it only at the
+    end. Its successors make it after each import, to find the module.
+    """
+    # Makes `torch.cuda.is_available()`, which many imports call, leave the driver alone.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    searching = skipped is not None and _forks_can_use_accelerator()  # Else no import is to blame.
+    for name in names:
+        if name in sys.modules or name in (skipped or ()):
+            continue
+        import_module(name)
+        if threading.active_count() > 1:
+            print(f"Importing {name} starts a thread, so it cannot be preloaded for forking.")
+            _exit_now()
+        if searching and not _forks_can_use_accelerator():
+            return [*(skipped or ()), name]
+    return None if skipped is not None or _forks_can_use_accelerator() else []
+
+
+def _forks_can_use_accelerator() -> bool:
+    """Try it in a fork. torch's own flag would miss a driver that another library started."""
+    import torch
+
+    from isoshard.runtime.device import built_type
+
+    if built_type() == "cpu":
+        return True
+    if (pid := os.fork()) == 0:
+        signal.alarm(_PROBE_SECONDS)
+        try:
+            if torch.accelerator.is_available():
+                torch.accelerator.current_device_index()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitpid(pid, 0)[1] == 0
+
+
+def _fork_on_request(control: socket.socket, parent: int, skipped: list[str]) -> Descriptors | None:
     """Return a rank's descriptors in each child, and None in the server when it is done."""
     ranks: dict[int, Connection] = {}
     woken, waker = socket.socketpair()
@@ -124,7 +177,7 @@ def _fork_on_request(control: socket.socket, parent: int) -> Descriptors | None:
         with suppress(OSError):
             os.setpgid(pid, pid)  # Also here, so that the group exists before its id is known.
         with suppress(OSError):
-            ranks[pid].send(pid)
+            ranks[pid].send((pid, skipped))
     for pid in ranks:
         kill_group(pid)
     for pid in ranks:
@@ -146,6 +199,6 @@ def _on_parent_death(signum: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signum))
 
 
-def _exit_now() -> None:
+def _exit_now() -> NoReturn:
     flush_output()
     os._exit(1 if hasattr(sys, "last_value") else 0)

@@ -15,7 +15,7 @@ from functools import partial
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import IO, Any, ClassVar
 
-from isoshard.launch import measuring, stacks
+from isoshard.launch import forkserver, measuring, stacks
 from isoshard.launch.forkserver import STACK_SIGNAL, Descriptors, Link, flush_output, kill_group
 
 # Importing and connecting do not count towards a time limit, but may not take longer than this.
@@ -27,12 +27,6 @@ _PRELOAD = (
     "isoshard.launch.rendezvous",
     "isoshard.launch.spawn",
 )
-_SERVER = """\
-import sys
-control, parent, preload, *sys.path[:] = sys.argv[1:]
-from isoshard.launch.forkserver import main
-main(int(control), int(parent), preload.split())
-"""
 
 
 class Rank:
@@ -146,7 +140,8 @@ class Launcher:
 
     def __init__(self, preload: Iterable[str] = ()) -> None:
         self.by_value: set[str] = set()  # Modules that ranks receive in pickles, not by import.
-        self._preload = (*_PRELOAD, *preload)
+        self.skipped: list[str] = []  # Preloads left out because they initialize the accelerator.
+        self._preload = [*_PRELOAD, *preload]
         self.environment = dict(os.environ)  # For the server, and so for what imports read.
         self._server: subprocess.Popen[bytes] | None = None
         self._control: socket.socket
@@ -181,13 +176,14 @@ class Launcher:
 
     def choose_device(self, ranks: int) -> str:
         """The device type for ranks whose caller named none."""
-        from isoshard.launch.rendezvous import accelerators
+        from isoshard.launch.rendezvous import accelerators, can_share
 
         kind, count = accelerators()
         if 0 < count < ranks:
+            share = f", or {kind!r} to have them share" if can_share(kind) else ""
             warnings.warn(
                 f"{ranks} ranks need {ranks} {kind} devices and this host has {count}, so they "
-                "run on CPU. Pass device='cpu' to say that this is meant.",
+                f"run on CPU. Choose the device 'cpu' to say that this is meant{share}.",
                 stacklevel=2,
             )
         return kind if count >= ranks else "cpu"
@@ -203,10 +199,9 @@ class Launcher:
             self.close()
             self._control, theirs = socket.socketpair()
             self._log = tempfile.TemporaryFile()  # noqa: SIM115
-            arguments = [str(theirs.fileno()), str(os.getpid()), " ".join(self._preload)]
             with theirs:
                 self._server = subprocess.Popen(
-                    [sys.executable, "-c", _SERVER, *arguments, *map(str, sys.path)],
+                    forkserver.command(theirs.fileno(), os.getpid(), self._preload),
                     env={"OMP_NUM_THREADS": "1", **self.environment},
                     stdin=subprocess.DEVNULL,
                     stdout=self._log,
@@ -231,7 +226,8 @@ class Launcher:
                 socket.send_fds(self._control, [b"\0"], descriptors)
             if not status.poll(STARTUP_SECONDS):
                 raise TimeoutError
-            rank = Rank(number, status.recv(), status, channel, dump)
+            pid, self.skipped = status.recv()
+            rank = Rank(number, pid, status, channel, dump)
         except (EOFError, OSError) as error:
             dump.close()
             log = os.pread(self._log.fileno(), 1 << 16, 0).decode(errors="replace")

@@ -1,11 +1,12 @@
 """How local ranks find each other: a store in the parent, and torchrun's variables."""
 
 import ctypes
+import math
 import os
 import platform
 import random
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
 
@@ -16,6 +17,19 @@ import torch.distributed as dist
 from isoshard.runtime import device as devices
 
 _LOOPBACK = "127.0.0.1"
+# By backend, the variables under which several ranks can use one device.
+_SHARING = {
+    # NCCL refuses two ranks on one device of one host. So each rank claims to be a host of its
+    # own, and the bytes cross loopback sockets.
+    "nccl": {
+        "NCCL_HOSTID": "isoshard-rank-{rank}",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_IB_DISABLE": "1",
+        "NCCL_NVLS_ENABLE": "0",
+        "NCCL_RAS_ENABLE": "0",
+        "NCCL_MAX_NCHANNELS": "2",  # Each channel has sockets and buffers to set up.
+    },
+}
 
 
 def host_store() -> dist.TCPStore:
@@ -74,15 +88,28 @@ def type_of(device: str | torch.device) -> str:
         raise ValueError(f"{device!r} is not a device type, such as 'cpu' or 'cuda'.") from None
 
 
+def can_share(kind: str) -> bool:
+    """Whether this host has devices of this type, and several ranks can use one."""
+    return kind == accelerators()[0] and _backend_of(kind) in _SHARING
+
+
 def check(device: str | torch.device, ranks: int) -> str:
-    """The type of `device`, if this host has one for each rank."""
-    asked, (kind, count) = type_of(device), accelerators()
-    if asked != "cpu" and (asked != kind or count < ranks):
+    """The type of `device`, if this host has one for each rank or the ranks can share."""
+    if (asked := type_of(device)) == "cpu":
+        return asked
+    kind, count = accelerators()
+    if asked != kind:
+        raise ValueError(f"This host has no {asked} device. Choose the device {kind!r}.")
+    if count < ranks and not can_share(asked):
         raise ValueError(
             f"Each rank needs a {asked} device of its own: {ranks} in all, and this host has "
-            f"{count if asked == kind else 0}. Start fewer ranks, or choose the device 'cpu'."
+            f"{count}. Start fewer ranks, or choose the device 'cpu'."
         )
     return asked
+
+
+def _backend_of(kind: str) -> str:
+    return dist.Backend.default_device_backend_map.get(kind, "")
 
 
 def device_of(backend: str) -> str | None:
@@ -116,22 +143,41 @@ class World:
     threads: int
     backend: str | None = None
     timeout: float | None = None  # The supervisor's.
+    # Counted here in the parent: a rank's driver must not start before its variables are set.
+    available: int = field(default_factory=lambda: accelerators()[1])
+
+    @property
+    def sharing(self) -> bool:
+        return self.device != "cpu" and self.available < self.size
+
+    def device_variables(self, rank: int) -> dict[str, str]:
+        """What a rank's driver and backend read once, so that a process cannot change it later."""
+        if self.device == "cpu":  # Or autograd, optimizers and `init` would use the accelerator.
+            return dict.fromkeys(devices.VISIBLE_DEVICES if self.available else (), "")
+        variables = _SHARING[_backend_of(self.device)] if self.sharing else {}
+        return {name: value.format(rank=rank) for name, value in variables.items()}
 
     def enter(self, rank: int) -> None:
-        """Make this process look as if torchrun had started it."""
+        """Make this process look as if torchrun had started it.
+
+        Ranks that share devices look like several hosts, so LOCAL_RANK is always a device index.
+        """
+        per_host = self.available if self.sharing else self.size
+        host, local_rank = divmod(rank, per_host)
         variables = {
             "RANK": rank,
-            "LOCAL_RANK": rank,
+            "LOCAL_RANK": local_rank,
             "ROLE_RANK": rank,
-            "GROUP_RANK": 0,
+            "GROUP_RANK": host,
             "WORLD_SIZE": self.size,
-            "LOCAL_WORLD_SIZE": self.size,
+            "LOCAL_WORLD_SIZE": min(per_host, self.size - host * per_host),
             "ROLE_WORLD_SIZE": self.size,
-            "GROUP_WORLD_SIZE": 1,
+            "GROUP_WORLD_SIZE": math.ceil(self.size / per_host),
             "MASTER_ADDR": _LOOPBACK,
             "MASTER_PORT": self.port,
             "TORCHELASTIC_USE_AGENT_STORE": True,  # Or rank 0 would try to host the store.
             "OMP_NUM_THREADS": self.threads,
+            **self.device_variables(rank),
         }
         os.environ.update({name: str(value) for name, value in variables.items()})
         devices.prefer_loopback()

@@ -50,6 +50,7 @@ def spawn(
         timeout: The seconds that `fn` may take, not counting start-up. No limit by default.
         threads: Threads per rank. Defaults to OMP_NUM_THREADS, or 1.
         device: A device type such as "cpu". Defaults to the accelerator, if each rank can have one.
+            Naming the accelerator lets ranks share devices. CPU ranks see no accelerator.
         process_group: False leaves `init_process_group` to `fn`.
         grace: The seconds that ranks get to exit, once they have returned or after a SIGTERM.
             That signal goes to the ranks first, and reaches this process when they have ended.

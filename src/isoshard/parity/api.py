@@ -39,6 +39,7 @@ def check(
         rtol: The relative error to allow whatever the rounding noise, as for compressed gradients.
         timeout: The seconds after which a run counts as hung.
         device: A device type. Defaults to the accelerator, if each rank can have one.
+            Naming the accelerator lets ranks share devices.
         progress: Called with a description of each run, as it starts.
     """
     _check_function("train", train)

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import torch
 
-from isoshard.launch import rendezvous
 from isoshard.launch.failure import RankError
 from isoshard.launch.forkserver import flush_output
 from isoshard.launch.spawn import spawn
@@ -22,7 +21,6 @@ from isoshard.parity.record import Record, Writer
 
 Train = Callable[[], object]
 
-_VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 _OUTPUT_BYTES = 2000
 
 
@@ -86,7 +84,7 @@ class Runner:
             spawn(
                 _observe,
                 ranks,
-                *(train, folder, self.steps, leader, trial, self.device),
+                *(train, folder, self.steps, leader, trial),
                 timeout=self.timeout,
                 device=self.device,
                 process_group=not isinstance(train, Script),
@@ -99,15 +97,13 @@ class Runner:
 
 
 def _observe(
-    train: Train, folder: Path, steps: int, leader: Record | None, trial: int | None, device: str
+    train: Train, folder: Path, steps: int, leader: Record | None, trial: int | None
 ) -> None:
     rank = int(os.environ["RANK"])
     flush_output()
     with (folder / f"{rank}.log").open("ab") as log:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
-    if device == "cpu" and rendezvous.accelerators()[1]:  # Or the script would choose them.
-        os.environ.update(dict.fromkeys(_VISIBLE_DEVICES, ""))
     if trial is not None:  # Hooks do nothing in compiled code.
         torch.compiler.set_stance("force_eager")
     with contextlib.closing(Writer(folder, rank)) as writer:

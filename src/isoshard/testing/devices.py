@@ -24,8 +24,8 @@ class SessionLauncher(Launcher):
         self.environment = dict(os.environ)  # With what conftest files and test modules have set.
         return super().__enter__()
 
-    def choose_device(self, ranks: int, asked: str | None = None) -> str:
-        """The device type for `ranks` ranks. `asked` is the test's own wish."""
+    def choose_device(self, ranks: int, asked: str | None = None, *, share: bool = False) -> str:
+        """The device type for `ranks` ranks. `asked` and `share` are the test's own wishes."""
         from isoshard.launch import rendezvous
 
         if asked == "cpu":
@@ -37,7 +37,7 @@ class SessionLauncher(Launcher):
                 problem = f"--ranks-device={self._forced}: {error}"
             pytest.fail(problem, pytrace=False)
         kind, count = rendezvous.accelerators()
-        if count >= ranks and asked in (None, kind):
+        if asked in (None, kind) and (count >= ranks or (share and rendezvous.can_share(kind))):
             return kind
         shortage = _describe(kind, count)
         if self._strict:

@@ -68,6 +68,8 @@ class Dispatcher:
             self._verdict.apply(report)
         if report.when == "call" and self._launcher.fallback:
             report.ranks_on_cpu = self._launcher.fallback  # type: ignore[attr-defined]
+        if report.when == "call" and self._launcher.skipped:
+            report.ranks_not_preloaded = self._launcher.skipped  # type: ignore[attr-defined]
         return report
 
     def _take_over(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:

@@ -25,7 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--ranks-device",
         metavar="TYPE",
-        help="Run ranks on this type of device, such as cpu or cuda. "
+        help="Run ranks on this type of device, such as cpu or cuda, sharing devices if need be. "
         "Default: the accelerator if each rank can have one, else cpu.",
     )
     group.addoption(
@@ -74,15 +74,16 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
-    reasons = Counter(
-        reason
-        for reports in terminalreporter.stats.values()
-        for report in reports
-        if (reason := getattr(report, "ranks_on_cpu", None))
-    )
+    reports = [report for reports in terminalreporter.stats.values() for report in reports]
+    reasons = Counter(report.ranks_on_cpu for report in reports if hasattr(report, "ranks_on_cpu"))
     for reason, count in reasons.items():
         terminalreporter.write_line(
             f"isoshard: {count} test{'s' * (count > 1)} ran on CPU ranks: {reason}."
+        )
+    skipped = {name for report in reports for name in getattr(report, "ranks_not_preloaded", ())}
+    for name in sorted(skipped):
+        terminalreporter.write_line(
+            f"isoshard: {name} was not preloaded, because importing it initializes the accelerator."
         )
 
 

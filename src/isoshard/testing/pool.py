@@ -47,7 +47,8 @@ class Pool:
     def __init__(self, config: pytest.Config, launcher: SessionLauncher) -> None:
         self.files: list[str] = []  # Those that have multi-rank tests.
         self._config, self._launcher = config, launcher
-        self._warm: dict[int, _Member] = {}
+        # By device type and sharing, which a process cannot change once it has started.
+        self._warm: dict[tuple[str, bool], dict[int, _Member]] = {}
 
     def run(
         self, item: pytest.Item, nextitem: pytest.Item | None, asked: Settings, timeout: float
@@ -59,13 +60,13 @@ class Pool:
         world = self._world(asked, store.port, timeout)
         folder = self._new_folder(re.sub(r"\W", "_", item.name)[:30])
         job = worker.Job.of(item, None if asked.fresh else nextitem, world, folder)
-        members = {} if asked.fresh else self._warm
+        members = {} if asked.fresh else self._warm.setdefault((world.device, world.sharing), {})
         try:
             gone = [number for number, member in members.items() if not member.rank.available]
             _retire(members, gone, _RELEASE_SECONDS)
             for number in range(world.size):
                 if number not in members:
-                    members[number] = self._start(number)
+                    members[number] = self._start(number, world)
             ranks = [members[number].rank for number in range(world.size)]
             for rank in ranks:
                 rank.send(job)
@@ -85,7 +86,8 @@ class Pool:
         return Verdict(item, supervisor.notes, error, output)
 
     def close(self) -> None:
-        _retire(self._warm, list(self._warm), _EXIT_SECONDS)
+        for members in self._warm.values():
+            _retire(members, list(members), _EXIT_SECONDS)
 
     def _world(self, asked: Settings, port: int, timeout: float) -> "World":
         from isoshard.launch import rendezvous
@@ -93,7 +95,7 @@ class Pool:
         (size,), backend = asked.counts, asked.backend
         served = rendezvous.device_of(backend) if backend else None
         wish = rendezvous.type_of(asked.device) if asked.device else served
-        device = self._launcher.choose_device(size, wish)
+        device = self._launcher.choose_device(size, wish, share=bool(asked.device))
         if served not in (None, device):
             backend = None  # NCCL, say, on ranks that fell back to CPU.
         threads = asked.threads or rendezvous.default_threads()
@@ -103,7 +105,7 @@ class Pool:
         # pytest offers its factory only as a fixture, and no fixture runs in this process.
         return self._config._tmp_path_factory.mktemp(name)  # type: ignore[attr-defined]
 
-    def _start(self, number: int) -> _Member:
+    def _start(self, number: int, world: "World") -> _Member:
         from isoshard.testing import worker
 
         main = partial(
@@ -111,7 +113,7 @@ class Pool:
             number,
             [str(argument) for argument in self._config.invocation_params.args],
             self._config.invocation_params.dir,
-            self._launcher.environment,
+            self._launcher.environment | world.device_variables(number),  # Before any conftest.
             self.files,
             self._new_folder(f"rank{number}-"),
         )
