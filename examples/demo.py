@@ -7,9 +7,12 @@ import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import torch
 from safetensors.numpy import load_file
 
 STEPS = sys.argv[1] if len(sys.argv) > 1 else "60"
+# Both runs need the same kind of device. If there is one GPU, the two ranks share it.
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 with tempfile.TemporaryDirectory() as folder:
     data = Path(folder, "manual.txt")
@@ -17,7 +20,8 @@ with tempfile.TemporaryDirectory() as folder:
     weights = []
     for ranks in "1", "2":
         out = Path(folder, f"ranks-{ranks}")
-        options = ["--ranks", ranks, "--steps", STEPS, "--data", str(data), "--out", str(out)]
+        options = ["--ranks", ranks, "--device", DEVICE, "--steps", STEPS]
+        options += ["--data", str(data), "--out", str(out)]
         print("\n$ isoshard train", *options, flush=True)
         subprocess.run([sys.executable, "-m", "isoshard", "train", *options], check=True)
         weights.append(load_file(out / "model.safetensors"))

@@ -20,10 +20,11 @@ def test_the_mean_weighs_ranks_by_their_counts(rank, world_size, device):
 
 
 def train():
+    device = isoshard.init()
     torch.manual_seed(0)
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1).to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for batch in torch.randn(3, 8, 4):
+    for batch in torch.randn(3, 8, 4).to(device):
         model(batch.chunk(dist.get_world_size())[dist.get_rank()]).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()

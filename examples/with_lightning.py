@@ -37,6 +37,7 @@ task = Regression()
 trainer = lightning.Trainer(
     strategy=Sharded(),
     devices=int(os.environ.get("LOCAL_WORLD_SIZE", "1")),
+    num_nodes=int(os.environ.get("GROUP_WORLD_SIZE", "1")),
     max_epochs=3,
     barebones=True,  # Lightning's checkpoints would hold one rank's shards: call isoshard.save
 )

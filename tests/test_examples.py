@@ -11,6 +11,7 @@ import pytest
 import transformers
 
 import isoshard
+from isoshard.parity.runs import Script
 
 ROOT = Path(__file__).parents[1]
 
@@ -34,10 +35,16 @@ def python_blocks(page):
 
 
 @pytest.mark.parametrize("name", ["quickstart.py", "muon.py"])
-def test_the_checksum_does_not_depend_on_the_ranks(name):
-    (alone,) = isoshard.spawn(output, 1, name, process_group=False)
+def test_the_checksum_does_not_depend_on_the_ranks(name, device):
+    options = {"device": device.type, "process_group": False}
+    (alone,) = isoshard.spawn(output, 1, name, **options)
     assert alone.startswith("checksum ")
-    assert isoshard.spawn(output, 3, name, process_group=False) == [alone] * 3
+    assert isoshard.spawn(output, 3, name, **options) == [alone] * 3
+
+
+def test_the_quickstart_passes_the_check(device):
+    report = isoshard.check(Script(str(ROOT / "examples/quickstart.py")), device=device.type)
+    assert str(report).startswith("EQUAL on 2 ranks: bit-identical"), str(report)
 
 
 @pytest.mark.parametrize(

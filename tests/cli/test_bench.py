@@ -10,6 +10,8 @@ from isoshard.cli.bench import spec
 
 BRIEF = [
     "bench",
+    "--device",
+    "cpu",
     "--model",
     "small",
     "--tokens",
@@ -41,7 +43,16 @@ def test_all_engines_train_alike_and_are_compared(isoshard_command, tmp_path, ca
         assert f"{median * 1e3:,.1f}" in next(s for s in shown if s.startswith(f" {name} "))
 
 
-@pytest.mark.filterwarnings("ignore:.*ranks need")
+def test_engines_train_alike_on_the_device(isoshard_command, tmp_path, device):
+    options = "--device", device.type, "--engines", "ddp,collective", "--json", tmp_path / "a.json"
+    assert isoshard_command(*BRIEF, *options) == 0
+    (run,) = json.loads((tmp_path / "a.json").read_text())["runs"]
+    assert run["device"] == device.type
+    assert run["engines"]["collective"]["loss"] == pytest.approx(
+        run["engines"]["ddp"]["loss"], abs=1e-4
+    )
+
+
 def test_memory_is_measured_with_both_allocators(isoshard_command, tmp_path):
     options = "--engines", "ddp", "--memory", "--no-speed", "--json", tmp_path / "a.json"
     assert isoshard_command(*BRIEF, *options) == 0
@@ -61,7 +72,7 @@ def test_bytes_are_counted_between_hosts(isoshard_command, monkeypatch, tmp_path
 
 
 def test_a_set_leaves_out_what_cannot_run():
-    names = [each.name for each in spec.parse("main", spec.Optimizer.stock, one_host=False)]
+    names = [each.name for each in spec.parse("main", spec.Optimizer.stock, shared_memory=False)]
     assert names == ["floor", "ddp", "fsdp2", "p2p", "collective"]
 
 

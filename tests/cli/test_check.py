@@ -63,11 +63,22 @@ def folder(tmp_path, monkeypatch):
 
 
 def check(*arguments):
-    return CliRunner().invoke(app, ["check", *arguments], env={"COLUMNS": "200"})
+    return CliRunner().invoke(app, ["check", "--device", "cpu", *arguments], env={"COLUMNS": "200"})
 
 
 def test_the_command_reports_a_difference_in_three_forms(folder):
-    options = ["--ranks", "2", "--steps", "2", "--json", "r.json", "--html", "r.html"]
+    options = [
+        "--device",
+        "cpu",
+        "--ranks",
+        "2",
+        "--steps",
+        "2",
+        "--json",
+        "r.json",
+        "--html",
+        "r.html",
+    ]
     command = [sys.executable, "-c", "from isoshard.cli import main; main()", "check"]
     command += ["code/train.py", *options, "--", "--reduce", "sum"]
     done = subprocess.run(command, capture_output=True, encoding="utf-8")

@@ -14,19 +14,20 @@ import torch
 from safetensors.torch import load_file
 
 from isoshard import transport
+from isoshard.cli import models
 from isoshard.cli.bench import spec
 from isoshard.cli.train import recipe
 from isoshard.cli.train.corpus import Corpus
 from isoshard.sharding.settings import Format
 
 ROOT = Path(__file__).parents[2]
-pytestmark = pytest.mark.filterwarnings("ignore:.*ranks need")
 
 
 @pytest.fixture
-def options(tmp_path):
+def options(tmp_path, device):
     (tmp_path / "data.txt").write_text(topics["assignment"], encoding="utf-8")
-    return ["train", "--data", tmp_path / "data.txt", "--length", 16, "--batch-size", 5]
+    sizes = "--length", 16, "--batch-size", 5
+    return ["train", "--data", tmp_path / "data.txt", *sizes, "--device", device.type]
 
 
 @pytest.fixture
@@ -54,6 +55,32 @@ def test_data_parallel_layouts_give_the_same_bits(train, tmp_path, capfd):
         assert train("sharded", *uneven, *layout) == 0
         assert_same_run(tmp_path / "alone", tmp_path / "sharded")
     assert "Only 3 of 4 ranks get a micro-batch" in capfd.readouterr().out
+
+
+def test_exact_asks_for_deterministic_kernels(train, monkeypatch):
+    seen, loss = [], models.loss
+
+    def watched(model, tokens, **options):
+        fill = torch.utils.deterministic.fill_uninitialized_memory
+        seen.append((torch.get_deterministic_debug_mode(), fill))
+        tokens.new_zeros(2).put_(tokens.new_zeros(1), tokens.new_ones(1))  # It has no such kernel.
+        return loss(model, tokens, **options)
+
+    monkeypatch.setattr(models, "loss", watched)
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", "")
+    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG")
+    assert re.search("uses put_, .* --no-exact", train("exact"))
+    assert os.environ["CUBLAS_WORKSPACE_CONFIG"] == ":4096:8"
+    assert train("fast", "--no-exact", "--steps", 1) == 0
+    assert (seen[0], seen[-1]) == ((2, False), (0, True))
+
+
+def test_the_tasks_of_srun_do_not_each_train_alone(train, monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    monkeypatch.setenv("SLURM_PROCID", "1")
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    assert "srun started 4 tasks" in train("a")
+    assert "the launcher started 4" in train("a", "--ranks", 2)
 
 
 def test_tensor_and_context_parallelism_agree_up_to_rounding(train, tmp_path):
@@ -122,7 +149,14 @@ TORCHRUN = (
 
 @pytest.mark.parametrize("launcher", ["isoshard", f"{TORCHRUN} --local-addr 127.0.0.1 -m isoshard"])
 def test_sigterm_saves_and_other_ranks_resume(train, options, tmp_path, launcher):
-    steady = "--schedule", "constant", "--warmup", 2
+    steady = (
+        "--schedule",
+        "constant",
+        "--warmup",
+        2,
+        "--device",
+        "cpu",
+    )  # torchrun shares no GPU.
     arguments = [*options, *steady, "--ranks", 2, "--steps", 10**6, "--out", tmp_path / "stopped"]
     command = [sys.executable, "-m", *launcher.split(), *map(str, arguments)]
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
@@ -149,6 +183,7 @@ def test_sigterm_saves_and_other_ranks_resume(train, options, tmp_path, launcher
         ("data.txt/a", [], "Can't write to the folder"),
         ("a", ["--ranks", 3, "--tensor", 2], "multiple of that, not 3"),
         ("a", ["--ranks", 3, "--tensor", 3], "Can't lay the model out"),
+        ("a", ["--device", "gpu"], "'gpu' is not a device type"),
         ("a", ["--lora", 4], "adapts a pretrained model"),
         ("a", ["--lr", "inf"], "--lr must be finite"),
         ("a", ["--lr", 1e30], "diverged"),
@@ -165,7 +200,7 @@ def test_the_commands_offer_every_transport_and_format():
     assert tuple(recipe.Transport) == ("auto", *spec.TRANSPORTS) == transport.NAMES
     assert tuple(recipe.Format) == get_args(Format)
     for name in get_args(Format):
-        assert spec.parse(f"p2p+{name}", spec.Optimizer.stock, one_host=True)[0].format == name
+        assert spec.parse(f"p2p+{name}", spec.Optimizer.stock, shared_memory=True)[0].format == name
 
 
 def test_the_demo():

@@ -36,10 +36,7 @@ def check(
         float, typer.Option(help="The relative error to allow whatever the rounding noise.")
     ] = 0.0,
     timeout: Annotated[float, typer.Option(help="Seconds after which a run counts as hung.")] = 300,
-    device: Annotated[
-        str | None,
-        typer.Option(help="A device type.", show_default="accelerators if there are enough"),
-    ] = None,
+    device: launch.Device = None,
     json_file: Annotated[
         Path | None, typer.Option("--json", dir_okay=False, help="Write every figure here.")
     ] = None,

@@ -7,16 +7,25 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 import isoshard
-from isoshard.cli.errors import InputError
+from isoshard.cli.errors import InputError, blaming_input
+from isoshard.runtime import environment
 
 T = TypeVar("T")
 
 Threads = Annotated[int, typer.Option(min=1, max=1024, help="Threads per rank.")]
+Device = Annotated[
+    str | None,
+    typer.Option(
+        help="A device type, such as cpu or cuda. Name the accelerator to let ranks share devices.",
+        show_default="accelerators if there are enough",
+    ),
+]
 
 
 def launched_ranks() -> int | None:
     """How many ranks the launcher started, if this process is one of them."""
-    return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE"} <= set(os.environ) else None
+    launch = environment.launch()
+    return launch.size if launch and launch.rank is not None else None
 
 
 def spans_hosts() -> bool:
@@ -25,7 +34,8 @@ def spans_hosts() -> bool:
 
 
 def is_first() -> bool:
-    return launched_ranks() is None or os.environ["RANK"] == "0"
+    launch = environment.launch()
+    return not (launch and launch.rank)
 
 
 def count_ranks(asked: int | None, default: int) -> int:
@@ -35,12 +45,35 @@ def count_ranks(asked: int | None, default: int) -> int:
     return launched or asked or default
 
 
-def run(fn: Callable[..., T], *args: Any, ranks: int, threads: int, grace: float = 30) -> T:
+def device_type(asked: str | None, ranks: int) -> str:
+    """The type of device that the ranks will have."""
+    from isoshard.launch import rendezvous
+    from isoshard.launch.launcher import Launcher
+
+    if asked is not None:
+        with blaming_input(f"use --device {asked}", ValueError):
+            return rendezvous.check(asked, 1 if launched_ranks() else ranks)
+    if launched_ranks():
+        return rendezvous.accelerators()[0]
+    with Launcher.current() as launcher:
+        return launcher.choose_device(ranks)
+
+
+def run(
+    fn: Callable[..., T],
+    *args: Any,
+    ranks: int,
+    threads: int,
+    device: str | None,
+    grace: float = 30,
+) -> T:
     """Run `fn(*args)` on every rank, and return this rank's result, or else the first one's."""
+    device = device and device_type(device, ranks)
     if ranks > 1 and launched_ranks() is None:
-        return isoshard.spawn(fn, ranks, *args, threads=threads, grace=grace)[0]
+        return isoshard.spawn(fn, ranks, *args, threads=threads, device=device, grace=grace)[0]
     import torch
 
     torch.set_num_threads(threads)
-    isoshard.init()
+    with blaming_input("start", RuntimeError):
+        isoshard.init(device=device)
     return fn(*args)

@@ -29,6 +29,7 @@ def bench(
         int | None, typer.Option(min=1, max=256, help="Local ranks.", show_default="2")
     ] = None,
     threads: launch.Threads = 1,
+    device: launch.Device = None,
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each engine takes.")] = 5,
     steps: Annotated[int, typer.Option(min=1, help="Timed steps in a turn.")] = 2,
     warmup: Annotated[int, typer.Option(min=0, help="Steps before the first turn.")] = 3,
@@ -43,7 +44,9 @@ def bench(
 ) -> None:
     """Time training steps on isoshard and its peers, which take turns in one run."""
     ranks = launch.count_ranks(ranks, default=2)
-    chosen = spec.parse(engines, optimizer, one_host=not launch.spans_hosts())
+    device = launch.device_type(device, ranks)
+    one_memory = device == "cpu" and not launch.spans_hosts()
+    chosen = spec.parse(engines, optimizer, shared_memory=one_memory)
     if memory and launch.launched_ranks():
         raise InputError(
             "--memory starts fresh processes for each engine. Run it without torchrun."
@@ -58,7 +61,7 @@ def bench(
     from isoshard.cli.bench import measure
 
     cases = [
-        spec.Case(name, tokens or SHAPES.get(name, SHAPES["wide"]).tokens, ranks, threads)
+        spec.Case(name, tokens or SHAPES.get(name, SHAPES["wide"]).tokens, ranks, threads, device)
         for name in model or ("wide", "deep")
     ]
     for case in cases:

@@ -38,7 +38,9 @@ def describe(case: Case, chosen: Sequence[Engine]) -> Result:
 
 
 def add_speed(result: Result, case: Case, chosen: Sequence[Engine], turns: Turns) -> None:
-    timed = launch.run(_take_turns, case, chosen, turns, ranks=case.ranks, threads=case.threads)
+    timed = launch.run(
+        _take_turns, case, chosen, turns, ranks=case.ranks, threads=case.threads, device=case.device
+    )
     result.engines.update(timed)
 
 
@@ -51,7 +53,9 @@ def add_memory(result: Result, case: Case, chosen: Sequence[Engine]) -> None:
             if threshold:
                 launcher.environment[_MMAP_THRESHOLD] = threshold
             for engine in chosen:
-                peak, *_ = isoshard.spawn(_peak, case.ranks, case, engine, threads=case.threads)
+                peak, *_ = isoshard.spawn(
+                    _peak, case.ranks, case, engine, threads=case.threads, device=case.device
+                )
                 result.engines[engine.name].peak_bytes[allocator] = peak
 
 

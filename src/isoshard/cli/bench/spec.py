@@ -19,6 +19,7 @@ class Case:
     tokens: int
     ranks: int
     threads: int
+    device: str
 
 
 @dataclass(frozen=True)
@@ -69,11 +70,11 @@ HELP = (
 )
 
 
-def parse(text: str, optimizer: Optimizer, *, one_host: bool) -> list[Engine]:
+def parse(text: str, optimizer: Optimizer, *, shared_memory: bool) -> list[Engine]:
     """The engines that `text` names. A set leaves out those that can't run here."""
     obstacles = {}
-    if not one_host:
-        obstacles["shared"] = "needs all ranks on one host. Use p2p"
+    if not shared_memory:
+        obstacles["shared"] = "needs CPU ranks, all on one host. Use p2p"
     if find_spec("deepspeed") is None:
         obstacles["deepspeed"] = "is not installed. Run: pip install deepspeed"
     chosen: dict[str, Engine] = {}

@@ -2,7 +2,8 @@
 
 import signal
 import tempfile
-from contextlib import closing
+from contextlib import closing, nullcontext
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -68,6 +69,7 @@ def train(
         int | None, _layout(min=1, max=256, help="Local ranks.", show_default="1, or torchrun's")
     ] = None,
     threads: launch.Threads = 1,
+    device: launch.Device = None,
     replicate: Annotated[int, _layout(min=1, help="Replicas. The ranks left over shard.")] = 1,
     context: Annotated[int, _layout(min=1, help="Ranks that split each sequence.")] = 1,
     tensor: Annotated[int, _layout(min=1, help="Ranks that split each layer.")] = 1,
@@ -75,7 +77,9 @@ def train(
         int, _layout(min=0, max=3, help="Shard nothing, then moments, gradients and weights.")
     ] = 3,
     transport: Annotated[Transport, _layout(help="How bytes move.")] = Transport.auto,
-    exact: Annotated[bool, _layout(help="Add gradients in one process's order.")] = True,
+    exact: Annotated[
+        bool, _layout(help="Add gradients in one process's order, with deterministic kernels.")
+    ] = True,
     dtype: Annotated[Dtype, _precision(help="Of compute. Weights stay fp32.")] = Dtype.float32,
     gather_format: Annotated[Format | None, _precision(help="Compress gathered weights.")] = None,
     reduce_format: Annotated[Format | None, _precision(help="Compress gradients.")] = None,
@@ -83,18 +87,21 @@ def train(
     """Train a causal language model, to the same weights on any number of ranks."""
     lr = (3e-3 if model in SHAPES else 5e-4 if lora else 5e-5) if lr is None else lr
     warmup = steps // 20 if warmup is None else warmup
-    options = {name: value for name, value in locals().items() if name not in ("ranks", "threads")}
-    recipe = Recipe(**options)
+    options = locals()
+    recipe = Recipe(**{field.name: options[field.name] for field in fields(Recipe)})
     ranks = launch.count_ranks(ranks, default=1)
     _check(recipe, ranks)
-    if not launch.run(_fit, recipe, ranks=ranks, threads=threads, grace=_GRACE_SECONDS):
+    if not launch.run(
+        _fit, recipe, ranks=ranks, threads=threads, device=device, grace=_GRACE_SECONDS
+    ):
         raise typer.Exit(128 + signal.SIGTERM)
 
 
 def _fit(recipe: Recipe) -> bool:
-    from isoshard.cli.train.loop import fit
+    from isoshard.cli.train.loop import deterministic_kernels, fit
 
-    return fit(recipe)
+    with deterministic_kernels() if recipe.exact else nullcontext():
+        return fit(recipe)
 
 
 def _check(recipe: Recipe, ranks: int) -> None:

@@ -1,6 +1,7 @@
 """The trainer, as each rank runs it. It uses only isoshard's public names."""
 
 import math
+import os
 import signal
 import tempfile
 from collections.abc import Callable, Iterator
@@ -57,6 +58,30 @@ def fit(recipe: Recipe) -> bool:
                     return False
             _export(recipe, model, tokenizer)
     return True
+
+
+@contextmanager
+def deterministic_kernels() -> Iterator[None]:
+    """Ask for kernels that give the same bits on every run."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    settings: Any = torch.utils.deterministic
+    mode, fill = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
+    # Not "warn", under which attention keeps its nondeterministic backward kernels.
+    torch.set_deterministic_debug_mode("error")
+    settings.fill_uninitialized_memory = False  # It would write every new tensor twice.
+    try:
+        yield
+    except RuntimeError as error:
+        kernel, found, _ = str(error).partition(" does not have a deterministic implementation")
+        if not found:
+            raise
+        raise InputError(
+            f"The model uses {kernel}, which has no deterministic kernel on this device. Pass "
+            "--no-exact, and runs will differ by rounding."
+        ) from error
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        settings.fill_uninitialized_memory = fill
 
 
 def _build(recipe: Recipe) -> nn.Module:
