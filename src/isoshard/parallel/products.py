@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from isoshard import quant
 from isoshard.quant import Float8Tensor, MXFP8Tensor, QuantizedTensor
+from isoshard.quant.formats import E4M3
 
 Operand = Tensor | QuantizedTensor
 
@@ -58,11 +59,11 @@ def _has_scaled_product(left: Operand, right: Operand) -> bool:
     sizes = [size for x in (left, right) for size in (math.prod(x.shape[:-1]), x.shape[-1])]
     if any(size % _TILE or not size for size in sizes):
         return False
-    if left.fp8_dtype == right.fp8_dtype == torch.float8_e5m2:  # no kernel takes this pair
-        return False
-    if isinstance(left, Float8Tensor):
-        return bool(quant.is_fp8_matmul_available(device=left.device))
-    return bool(quant.is_mxfp8_matmul_available(device=left.device))
+    formats = {left.fp8_dtype, right.fp8_dtype}
+    if isinstance(left, Float8Tensor):  # one operand may be e5m2, but not both
+        return E4M3 in formats and bool(quant.is_fp8_matmul_available(device=left.device))
+    # torch's block-scaled product takes only e4m3.
+    return formats == {E4M3} and bool(quant.is_mxfp8_matmul_available(device=left.device))
 
 
 def _dense(operand: Operand, contracted: int) -> Tensor:

@@ -4,9 +4,9 @@ Seeds derive from the generators' states alone, so a checkpoint that restores th
 masks again. A model that draws nothing leaves the generators as one process would.
 """
 
-import functools
 import zlib
-from types import ModuleType
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,27 +20,27 @@ class ForkedRng:
 
     def __init__(self, group: Group, *, common: bool) -> None:
         self._saved = _states()
-        seed = digest(self._saved)
+        seed = digest(self._saved.values())
         self._seed = group.table(seed)[0][0] if common else zlib.crc32(b"%d" % group.index, seed)
-        if self._saved:
-            torch.default_generator.manual_seed(self._seed)
-        if len(self._saved) > 1:
-            _generators()[1][0].manual_seed(self._seed)
+        for kind in self._saved:
+            # torch.manual_seed would seed every device of the host.
+            (torch.default_generator if kind == "cpu" else _module(kind)).manual_seed(self._seed)
         self._start = _states()
 
     @property
     def running(self) -> bool:
-        """False too if a checkpoint stopped recomputing midway, and put the generators back."""
+        """False too if a checkpoint stopped recomputing midway, and restored the generators."""
         return bool(self._saved) and torch.initial_seed() == self._seed
 
     def end(self) -> None:
         if not self.running:
             return
-        drew = any(not torch.equal(*pair) for pair in zip(_states(), self._start, strict=True))
-        for (module, device), state in zip(_generators(), self._saved, strict=True):
-            module.set_rng_state(state)
+        now = _states()
+        drew = any(not torch.equal(now[kind], start) for kind, start in self._start.items())
+        for kind, state in self._saved.items():
+            _module(kind).set_rng_state(state)
             if drew:  # advance, or the next fork would get the same seed
-                torch.rand((), device=device)
+                torch.rand((), device=kind)
 
     def __enter__(self) -> None:
         pass
@@ -52,22 +52,25 @@ class ForkedRng:
 def agree(group: Group) -> None:
     """Give all ranks the first rank's generator states."""
     states = _states()
-    if len(set(group.table(digest(states))[0])) > 1:
-        for (module, _), state in zip(_generators(), group.broadcast(states), strict=True):
-            module.set_rng_state(state)
+    if len(set(group.table(digest(states.values()))[0])) > 1:
+        for kind, state in group.broadcast(states).items():
+            _module(kind).set_rng_state(state)
 
 
-def digest(tensors: list[Tensor]) -> int:
+def digest(tensors: Iterable[Tensor]) -> int:
     """A checksum of contiguous byte tensors on the host."""
     return zlib.crc32(b"".join(tensor.numpy().tobytes() for tensor in tensors))
 
 
-def _states() -> list[Tensor]:
-    return [] if internals.faking() else [module.get_rng_state() for module, _ in _generators()]
+def _states() -> dict[str, Tensor]:
+    """By device type. Asking an unused accelerator would initialize it, on CPU ranks too."""
+    if internals.faking():
+        return {}
+    device = torch.accelerator.current_accelerator()
+    used = device is not None and getattr(_module(device.type), "is_initialized", bool)()
+    kinds = ["cpu", device.type] if device and used else ["cpu"]
+    return {kind: _module(kind).get_rng_state() for kind in kinds}
 
 
-@functools.cache
-def _generators() -> list[tuple[ModuleType, str]]:
-    device = torch.accelerator.current_accelerator(check_available=True)
-    on_device = [] if device is None else [(torch.get_device_module(device), device.type)]
-    return [(torch.random, "cpu"), *on_device]
+def _module(kind: str) -> Any:
+    return torch.random if kind == "cpu" else torch.get_device_module(kind)
