@@ -3,6 +3,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from support.fp8 import noise
 
 from isoshard import comm
 from isoshard.parallel import collectives
@@ -15,8 +16,7 @@ FP8, MX = Float8CurrentScalingQuantizer(), MXFP8Quantizer()
 
 def values(rank, shape=(6, 12, 3)):
     """Integers, so that sums are exact, in memory that is not contiguous."""
-    drawn = torch.randint(-9, 9, shape[::-1], generator=torch.Generator().manual_seed(rank))
-    return drawn.float().permute(*reversed(range(len(shape))))
+    return (noise(*shape[::-1], seed=rank) * 4).round().permute(*reversed(range(len(shape))))
 
 
 def result(call, *args, async_op, **kwargs):
@@ -64,15 +64,15 @@ def test_subgroups(rank):
 
 @pytest.mark.ranks(2)
 def test_handles_return_before_the_peer_has_started(rank):
-    x = values(rank)
+    x, host = values(rank), dist.new_group(backend="gloo")
     calls = [comm.allreduce, comm.gather_along_dim, comm.reduce_scatter_along_dim] * 2
     calls.append(comm.symmetric_all_reduce)
     expected = [result(call, x, async_op=True) for call in calls]
     if rank == 1:
-        dist.barrier()
+        dist.all_reduce(torch.zeros(1, device="cpu"), group=host)
     started = [call(x, async_op=True) for call in calls]
     if rank == 0:
-        dist.barrier()
+        dist.all_reduce(torch.zeros(1, device="cpu"), group=host)
     for (tensor, handle), wanted in zip(reversed(started), reversed(expected), strict=True):
         handle.wait()
         assert torch.equal(tensor, wanted)
@@ -96,13 +96,16 @@ def test_bad_arguments(rank):
         comm.allreduce([1.0])
     with pytest.raises(TypeError, match="must be a quantizer"):
         comm.gather_along_first_dim(values(rank), quantizer="fp8")
+
+
+@pytest.mark.ranks(2, device="cpu")
+def test_shared_memory_notices_unequal_sizes(rank):
     with pytest.raises(MismatchError, match="equal sizes"):
         comm.allreduce(torch.ones(1 + rank))
 
 
 def shards(world_size, shape, dtype=torch.float32):
-    generator = torch.Generator().manual_seed(0)
-    return [(torch.randn(shape, generator=generator) * 3**r).to(dtype) for r in range(world_size)]
+    return [(noise(*shape, seed=r) * 3**r).to(dtype) for r in range(world_size)]
 
 
 @pytest.mark.ranks(2, 3)

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from support.fp8 import E4M3
 from support.models import build, data
 from support.parallel import everyone
 from torch import nn
@@ -33,6 +34,12 @@ def run(layer, x, gradient):
     output = layer(x)
     output.backward(gradient)
     return [output, x.grad, *(param.grad for param in layer.parameters())]
+
+
+def assert_same_product(actual, expected):
+    """FP8 matrix units accumulate with fewer bits than fp32 has."""
+    tolerance = {} if actual.is_cpu else {"rtol": 0, "atol": 2e-3 * expected.abs().max().item()}
+    torch.testing.assert_close(actual, expected, **tolerance)
 
 
 def beside(dense, x, gradient, mode, sequence, **options):
@@ -71,17 +78,19 @@ def test_one_seed_gives_slices_of_one_dense_layer():
     for mode in None, "column", "row":
         make = partial(BasicLinear, 11, 14, bias=True, tensor_parallel_mode=mode)
         state = isoshard.full_state_dict(copy.deepcopy(build(make)))
-        torch.testing.assert_close(state, dense.state_dict(), rtol=0, atol=0)
+        torch.testing.assert_close(state, dense.state_dict(), rtol=0, atol=0, check_device=False)
         filled, reference = make(device="meta"), nn.Linear(11, 14, device="meta")
         isoshard.materialize(filled)
         isoshard.materialize(reference)
         state = isoshard.full_state_dict(filled)
-        torch.testing.assert_close(state, reference.state_dict(), rtol=0, atol=0)
+        torch.testing.assert_close(
+            state, reference.state_dict(), rtol=0, atol=0, check_device=False
+        )
 
 
 @pytest.mark.ranks(2)
-def test_marks_survive_when_torch_replaces_parameters():
-    layer = BasicLinear(4, 6, tensor_parallel_mode="column", device="meta").to_empty(device="cpu")
+def test_marks_survive_when_torch_replaces_parameters(device):
+    layer = BasicLinear(4, 6, tensor_parallel_mode="column", device="meta").to_empty(device=device)
     assert marks.global_shape(layer.weight) == (6, 4)
     layer.load_state_dict({"weight": torch.ones(3, 4)}, assign=True)
     assert marks.global_shape(layer.weight) == (6, 4)
@@ -110,16 +119,36 @@ def test_backward_keeps_local_tokens_and_overlaps_its_products(monkeypatch):
 
 
 @pytest.mark.ranks(2)
-def test_autocast_frozen_weights_and_edits_in_place():
+def test_autocast_frozen_weights_and_edits_in_place(device):
     up = BasicLinear(6, 8, tensor_parallel_mode="column").requires_grad_(False)
     down = BasicLinear(8, 6, bias=True, tensor_parallel_mode="row")
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(device.type, torch.bfloat16):
         output = down(up(data(0, (2, 3, 6))).relu_()).relu_()
     output.sum().backward()
     assert output.dtype == torch.bfloat16 and down.weight.grad.dtype == torch.float32
     assert up.weight.grad is None
     with pytest.raises(ValueError, match="takes 4 features; got the shape"):
         down(torch.ones(3, 8))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("sequence", [False, True], ids=["whole", "sequence"])
+def test_second_derivatives(sequence, rank):
+    def penalty(modes, x):
+        layer = partial(BasicLinear, bias=True, sequence_parallel=sequence and any(modes))
+        up = build(partial(layer, 5, 7, tensor_parallel_mode=modes[0]), seed=1)
+        down = build(partial(layer, 7, 3, tensor_parallel_mode=modes[1]), seed=2)
+        x = x.clone().requires_grad_()
+        (slope,) = torch.autograd.grad(down(up(x).tanh()).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [x, up.weight])
+
+    def own(tensor, split=True):
+        return tensor.tensor_split(2)[rank] if split else tensor
+
+    x = data(0, (5, 5))
+    for_input, for_weight = penalty([None, None], x)
+    expected = own(for_input, sequence), own(for_weight)
+    torch.testing.assert_close(penalty(["column", "row"], own(x, sequence)), expected)
 
 
 def test_bad_arguments():
@@ -139,7 +168,8 @@ def test_quantized_products_multiply_the_rounded_operands(recipe):
         rows.append(quantizer(tensor).dequantize())
         columns.append(quantizer(tensor.t()).dequantize().t())
     expected = [rows[0] @ rows[1].t(), rows[2] @ columns[1], columns[2].t() @ columns[0]]
-    torch.testing.assert_close(run(layer, x, gradient), expected)
+    for pair in zip(run(layer, x, gradient), expected, strict=True):
+        assert_same_product(*pair)
 
 
 @pytest.mark.ranks(2)
@@ -151,44 +181,65 @@ def test_quantized_layers_round_as_one_rank_does_and_gather_fp8(recipe, monkeypa
     x, gradient = data(0, (64, 64)), data(1, (64, 128))
     for mode, sequence in MODES:
         for actual, expected in beside(dense, x, gradient, mode, sequence, **recipe):
-            torch.testing.assert_close(actual, expected)
+            assert_same_product(actual, expected)
     assert {tensor.dtype for tensor in sent if tensor.numel() > 1} == {torch.uint8}
 
 
-@pytest.mark.parametrize("layout", ["tensorwise", "swizzled", "plain"])
-def test_a_devices_scaled_product_is_used(layout, monkeypatch):
-    """CPUs have torch's kernel for one scale a tensor. For blocks, a stand-in reads the scales."""
-    from torchao.prototype.mx_formats.utils import from_blocked
-
-    recipe, calls, scaled_mm = RECIPES[layout != "tensorwise"], [], F.scaled_mm
+@pytest.mark.parametrize(
+    ("layout", "formats", "scaled_products"),
+    [
+        ("tensorwise", ("e4m3", "e4m3", "e5m2"), 3),
+        ("tensorwise", ("e5m2", "e4m3", "e5m2"), 2),
+        ("swizzled", ("e4m3", "e4m3", "e4m3"), 3),
+        ("swizzled", ("e4m3", "e4m3", "e5m2"), 1),
+        ("plain", ("e5m2", "e4m3", "e4m3"), 1),
+    ],
+)
+def test_a_scaled_product_is_used_where_torch_has_one(
+    layout, formats, scaled_products, monkeypatch
+):
+    """The stand-in has the rules of torch's CUDA kernels, and reads the scales as they do."""
+    kind = Float8CurrentScalingQuantizer if layout == "tensorwise" else MXFP8Quantizer
+    recipe, calls = dict(zip(RECIPES[0], map(kind, formats), strict=True)), []
 
     def unpack(codes, scales, swizzle):
         if (swizzle == F.SwizzleType.SWIZZLE_32_4_4) != (layout == "swizzled"):
             raise ValueError("This vendor lays out its scales the other way.")
-        scales = scales.view(torch.uint8)
+        assert codes.dtype == E4M3 and scales.is_contiguous()
+        scales, (rows, columns) = scales.view(torch.uint8), codes.shape
         if layout == "swizzled":
-            scales = from_blocked(scales, len(codes), codes.shape[1] // 32)
+            order = products.swizzled(torch.arange(1, codes.numel() // 32 + 1).view(rows, -1))
+            scales = scales[order > 0][order[order > 0].argsort()].view(rows, columns // 32)
         return codes.float() * (scales.float() - 127).exp2().repeat_interleave(32, 1)
 
     def kernel(a, b, scale_a, kind_a, scale_b, kind_b, *swizzles, output_dtype):
-        assert a.is_contiguous() and b.t().is_contiguous()
+        assert a.is_contiguous() and b.t().is_contiguous() and E4M3 in (a.dtype, b.dtype)
+        assert all(size % 16 == 0 for size in b.shape)
         if swizzles:
             calls.append(unpack(a, scale_a, swizzles[0]) @ unpack(b.t(), scale_b, swizzles[1]).t())
-            return calls[-1]
-        try:
-            found = scaled_mm(a, b, scale_a, kind_a, scale_b, kind_b, output_dtype=output_dtype)
-        except NotImplementedError:  # on CPUs in torch 2.11
-            found = (a.float() * scale_a) @ (b.float() * scale_b)
-        calls.append(found)
-        return calls[-1]
+        else:
+            assert scale_a.dtype == scale_b.dtype == torch.float32
+            calls.append((a.float() * scale_a.item()) @ (b.float() * scale_b.item()))
+        return calls[-1].to(output_dtype, copy=True)
 
-    layer, x, gradient = BasicLinear(160, 64, **recipe), data(0, (3, 32, 160)), data(1, (3, 32, 64))
-    expected = run(copy.deepcopy(layer), x, gradient)
+    layer = BasicLinear(160, 64, bias=True, **recipe)
+    x, gradient, results = data(0, (3, 32, 160)), data(1, (3, 32, 64)), []
     monkeypatch.setattr(F, "scaled_mm", kernel)
+    for available in False, True:
+        monkeypatch.setattr(quant, "is_fp8_matmul_available", lambda device, a=available: a)
+        monkeypatch.setattr(quant, "is_mxfp8_matmul_available", lambda device, a=available: a)
+        results.append(run(copy.deepcopy(layer), x, gradient))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    assert len(calls) == scaled_products
+
+
+def test_torchs_own_scaled_product_takes_our_operands(monkeypatch):
+    """The meta device checks the arguments, on any host."""
     monkeypatch.setattr(quant, "is_fp8_matmul_available", lambda device: True)
-    monkeypatch.setattr(quant, "is_mxfp8_matmul_available", lambda device: True)
-    torch.testing.assert_close(run(layer, x, gradient), expected, rtol=1e-4, atol=1e-4)
-    assert len(calls) == 3
+    quantize = Float8CurrentScalingQuantizer(device="meta")
+    tokens, weight = quantize(torch.empty(3, 16, 32)), quantize(torch.empty(64, 32))
+    assert products.product(tokens, 1, weight, 1).shape == (48, 64)
+    assert products.product(tokens, 0, tokens, 0).shape == (32, 32)
 
 
 def test_swizzled_scales_match_torchaos():

@@ -63,7 +63,7 @@ def test_a_marked_parameter_is_one_parameter_in_copies_too(rank):
     mark_sharded(model["w"], -1)
     twin = copy.deepcopy(copy.deepcopy(model))
     assert type(twin["w"]) is nn.Parameter and twin["w"].data_ptr() != model["w"].data_ptr()
-    assert torch.equal(isoshard.full_state_dict(twin)["w"], whole)
+    assert torch.equal(isoshard.full_state_dict(twin)["w"].cpu(), whole.cpu())
     with pytest.raises(TypeError, match=r"plain nn\.Parameter"):
         mark_sharded(whole, 0)
 
@@ -76,7 +76,7 @@ def test_shard_keeps_marked_slices_apart(rank):
     mark_sharded(model.weight, 0, mesh.get_group("tensor"))
     isoshard.shard(model, mesh=mesh)
     assert marks.global_shape(model.weight) == (6, 7)
-    assert torch.equal(isoshard.full_state_dict(model)["weight"], dense.weight)
+    assert torch.equal(isoshard.full_state_dict(model)["weight"].cpu(), dense.weight.cpu())
 
 
 @pytest.mark.ranks(1, 3)
@@ -105,8 +105,12 @@ def test_cross_entropy_at_the_edges(rank):
     whole[:, 2:] = -torch.inf  # all that rank 1 has
     part, target = whole.chunk(2, 1)[rank], torch.tensor([0, 1, 0])
     torch.testing.assert_close(cross_entropy(part, target), F.cross_entropy(whole.float(), target))
-    for outside in 4, -1:
-        with pytest.raises(IndexError):
-            cross_entropy(part, torch.tensor([0, 1, outside]))
     with pytest.raises(ValueError, match=r"int64 target of shape \[3\]"):
         cross_entropy(part, target[:2])
+
+
+@pytest.mark.ranks(2, device="cpu")  # on an accelerator it is a device assertion, as in torch
+def test_classes_outside_the_vocabulary_fail_on_every_rank():
+    for outside in 4, -1:
+        with pytest.raises(IndexError):
+            cross_entropy(torch.ones(3, 2), torch.tensor([0, 1, outside]))

@@ -74,9 +74,9 @@ def test_a_lone_strided_token_is_compared_too(rank):
     model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 4))
     isoshard.tensor_parallel(model, plan={"1": "colwise"})
     prompt = torch.tensor([[0, rank, 2]])
-    model(prompt[:, 2])
     with pytest.raises(MismatchError, match="were given different inputs"):
         model(prompt[:, 1])
+    model(prompt[:, 2])
 
 
 def test_an_output_that_would_stay_split():
@@ -103,6 +103,7 @@ def test_a_module_that_stops_returning_its_row_layers_output():
     assert model(tokens(0)).shape == (2, 7, 23)
 
 
+@pytest.mark.ranks(2, device="cpu")
 def test_torchs_clipping_is_noticed():
     model = isoshard.tensor_parallel(build(Transformer), plan=PLAN)
     backward(model, 0)

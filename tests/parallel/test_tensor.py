@@ -4,6 +4,7 @@ import copy
 import gc
 import weakref
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -195,9 +196,33 @@ def test_dropout_agrees_where_replicated_and_differs_where_split(sequence, rank)
 @either_way
 def test_a_model_without_dropout_leaves_the_generator_alone(sequence):
     model, _ = converted(sequence=sequence)
-    before = torch.get_rng_state()
+    torch.manual_seed(0)
+    expected = torch.rand(4), torch.rand(4, device="cpu")
+    torch.manual_seed(0)
     backward(model, 0)
-    assert torch.equal(torch.get_rng_state(), before)
+    assert all(map(torch.equal, (torch.rand(4), torch.rand(4, device="cpu")), expected))
+
+
+@pytest.mark.ranks(2, device="cpu")
+@pytest.mark.parametrize("in_use", [False, True])
+def test_an_accelerators_generator_is_forked_only_if_it_is_in_use(in_use, rank, monkeypatch):
+    model, _ = converted()
+    generator = torch.Generator().manual_seed(rank)
+    accelerator = SimpleNamespace(
+        is_initialized=lambda: in_use,
+        get_rng_state=generator.get_state,
+        set_rng_state=generator.set_state,
+        manual_seed=generator.manual_seed,
+    )
+    seeds = []
+    model.blocks[0].mlp.down.register_forward_pre_hook(
+        lambda *_: seeds.append(generator.initial_seed())
+    )
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("xpu"))
+    monkeypatch.setattr(torch, "get_device_module", lambda _: accelerator)
+    model(tokens(0))
+    assert (seeds != [rank], generator.initial_seed()) == ((True, 0) if in_use else (False, rank))
+    assert len(set(everyone().gather(seeds[0]))) == 2
 
 
 @pytest.mark.ranks(2)
@@ -231,7 +256,7 @@ def test_logits_can_stay_split_for_the_loss():
     assert_gradients(model, plain)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, device="cpu")  # on an accelerator it is a device assertion, as in torch
 def test_tokens_outside_the_vocabulary_fail_on_every_rank():
     model, _ = converted()
     for token in -1, VOCABULARY:

@@ -58,7 +58,7 @@ def test_every_byte_dequantizes(fp8_dtype, dtype):
 @given(st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False), min_size=1))
 def test_scale_is_the_maximum_over_the_largest_magnitude(fp8_dtype, values):
     x = torch.tensor(values)
-    amax, scale = np.float32(x.abs().max()), np.float32(1)
+    amax, scale = np.float32(x.abs().max().item()), np.float32(1)
     if amax:
         with np.errstate(over="ignore"):
             scale = min(np.float32(torch.finfo(fp8_dtype).max) / amax, np.finfo(np.float32).max)

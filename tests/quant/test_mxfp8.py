@@ -6,25 +6,28 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.fp8 import DTYPES, FP8_DTYPES, assert_same, every_value, nearest_codes, noise
-from torchao.prototype.mx_formats.config import ScaleCalculationMode
-from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
 
 from isoshard.quant import MXFP8Quantizer, MXFP8Tensor
 
 pytestmark = pytest.mark.usefixtures("each_backend")
 each_format = pytest.mark.parametrize("fp8_dtype", FP8_DTYPES)
 each_rule = pytest.mark.parametrize("rule", ["ceil", "floor"])
-MODES = {"ceil": ScaleCalculationMode.RCEIL, "floor": ScaleCalculationMode.FLOOR}
 
 
 def assert_matches_torchao(x, fp8_dtype, rule):
+    from torchao.prototype.mx_formats.config import ScaleCalculationMode
+    from torchao.prototype.mx_formats.mx_tensor import to_mx
+
+    mode = ScaleCalculationMode.RCEIL if rule == "ceil" else ScaleCalculationMode.FLOOR
     q = MXFP8Quantizer(fp8_dtype, scale_rounding=rule)(x)
     x = x.float() if x.dtype == torch.float16 else x
     for data, scales, source in [
         (q.rowwise_data, q.rowwise_scale_inv, x),
         (q.columnwise_data.t(), q.columnwise_scale_inv.t(), x.t().contiguous()),
     ]:
-        their_scales, their_data = to_mx(source, fp8_dtype, 32, MODES[rule])
+        with torch.device("cpu"):  # one oracle for every device
+            theirs = to_mx(source.cpu(), fp8_dtype, 32, mode)
+        their_scales, their_data = (each.to(x.device) for each in theirs)
         expected = their_data.view(torch.uint8)
         if rule == "floor":  # torchao divides by 2**-126 where its scale byte says 2**-127
             lowest = (scales == 0).repeat_interleave(32, dim=1)
@@ -72,6 +75,8 @@ def test_ceil_takes_the_smallest_scale_at_which_nothing_saturates(fp8_dtype):
 @each_format
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_byte_under_every_scale_dequantizes_as_in_torchao(fp8_dtype, dtype):
+    from torchao.prototype.mx_formats.mx_tensor import to_dtype
+
     data = torch.arange(256).to(torch.uint8).repeat(256, 1)
     scales = data.t()[:, :8].contiguous()
     expected = to_dtype(data.view(fp8_dtype), scales, fp8_dtype, 32, torch.float32).to(dtype)

@@ -117,7 +117,9 @@ def hugging_face(name, **settings):
 
 
 def tokens(item, length=7):
-    return torch.randint(VOCABULARY, (2, length), generator=torch.Generator().manual_seed(item))
+    generator = torch.Generator().manual_seed(item)
+    drawn = torch.randint(VOCABULARY, (2, length), generator=generator, device="cpu")
+    return drawn.to(torch.get_default_device())
 
 
 def loss(model, item, length=7):
@@ -142,7 +144,7 @@ def twins(make):
 def assert_close(actual, expected, name=""):
     tolerance = 1e-9 if expected.dtype == torch.float64 else 2e-5
     options = {"rtol": 10 * tolerance, "atol": tolerance, "msg": lambda text: f"{name}: {text}"}
-    torch.testing.assert_close(actual, expected, **options)
+    torch.testing.assert_close(actual, expected, check_device=False, **options)
 
 
 def assert_gradients(model, plain):
