@@ -4,13 +4,18 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --no-compile
 
-.PHONY: demo test lint
+.PHONY: demo test test-gpu test-gpu-short lint
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
+# On CPU ranks, and so the same on every host.
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist loadfile --ranks-device=cpu
+
+# These install nothing if you name an interpreter that has the packages: GPU_PYTHON=python3.
+test-gpu test-gpu-short: $(if $(GPU_PYTHON),,.venv/installed-dev)
+	$(or $(GPU_PYTHON),$(BIN)/python) benchmarks/gpu_report.py $(if $(findstring short,$@),--short) $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
