@@ -122,6 +122,21 @@ def test_with_tensor_parallelism(sequence):
     assert_alike(isoshard.shard(model), plain)
 
 
+@pytest.mark.ranks(4, timeout=120)
+def test_checkpoints_when_tokens_are_split_on_two_axes_and_a_rank_has_none():
+    class Recomputing(Transformer):
+        def forward(self, tokens):
+            x = self.embed(tokens)
+            for block in self.blocks:
+                x = checkpoint(block, x, self.rate, use_reentrant=False)
+            return self.head(x)
+
+    model, plain = twins(Recomputing)
+    mesh = isoshard.mesh(context=2, tensor=2)
+    isoshard.tensor_parallel(model, mesh=mesh, plan=PLAN, sequence_parallel=True)
+    assert_alike(copy.deepcopy(isoshard.context_parallel(model)), plain, lengths=(3, 1, 2, 5, 3))
+
+
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize(
     ("replicate", "context"),

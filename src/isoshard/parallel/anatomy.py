@@ -122,6 +122,16 @@ def stacks(
         yield from stacks(child, targets, owner)
 
 
+def block_lists(model: nn.Module) -> list[str]:
+    """The names of the containers that could hold a model's blocks, largest first."""
+    sizes = {
+        name: sum(param.numel() for param in module.parameters())
+        for name, module in model.named_modules()
+        if isinstance(module, nn.ModuleList | nn.Sequential)
+    }
+    return sorted(sizes, key=lambda name: -sizes[name])
+
+
 def _in_order(blocks: Iterable[nn.Module]) -> Iterator[nn.Module]:
     for block in blocks:
         yield from _in_order(block.children()) if is_list(block) else [block]

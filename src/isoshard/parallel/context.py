@@ -59,7 +59,11 @@ def _planned(model: nn.Module, plan: Plan | None) -> dict[str, Entry]:
 def _convert(model: nn.Module, entries: dict[str, Entry], group: Group) -> None:
     names = {module: name for name, module in model.named_modules()}
     stacks = list(anatomy.stacks(model, set(filter(anatomy.is_attention, names))))
-    sequence.check_stacks(stacks, "context_parallel, which looks for attention,")
+    remedy = (
+        "An attention is recognized as a module of its own with linear layers, and with "
+        "`num_heads` or `head_dim` among its attributes, or Attention in its class's name."
+    )
+    sequence.check_stacks(model, stacks, "context_parallel", "attention", remedy)
     mixers = [m for _, blocks in stacks for block in blocks for m in anatomy.mixers(block)]
     layers = {mixer: _projections(mixer, plans.within(mixer, entries)) for mixer in mixers}
     for mixer, found in layers.items():
@@ -76,9 +80,10 @@ def _convert(model: nn.Module, entries: dict[str, Entry], group: Group) -> None:
         )
 
     root.broadcast(model, group)
+    border = Border(group, mean=True)
     for mixer, found in layers.items():
         if not found:
-            Region(names[mixer], group, gathers=True).attach(mixer, innermost=True)
+            Region(names[mixer], border, gathers=True).attach(mixer, innermost=True)
             continue
         attention = _Attention(names[mixer], group)
         wrap(mixer, attention, innermost=True)
@@ -88,7 +93,7 @@ def _convert(model: nn.Module, entries: dict[str, Entry], group: Group) -> None:
                 entry.target, exchange.to_heads if entry.style == "colwise" else exchange.to_tokens
             )
         anatomy.divide_heads(mixer, group.size)
-    sequence.split_tokens(stacks, names, Border(group, mean=True))
+    sequence.split_tokens(stacks, names, border)
     root.check_calls(model, group, "context")
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from isoshard.runtime import internals
+from isoshard.runtime.device import accelerator_in_use
 from isoshard.transport import Group
 
 
@@ -66,9 +67,8 @@ def _states() -> dict[str, Tensor]:
     """By device type. Asking an unused accelerator would initialize it, on CPU ranks too."""
     if internals.faking():
         return {}
-    device = torch.accelerator.current_accelerator()
-    used = device is not None and getattr(_module(device.type), "is_initialized", bool)()
-    kinds = ["cpu", device.type] if device and used else ["cpu"]
+    device = torch.accelerator.current_accelerator() if accelerator_in_use() else None
+    kinds = ["cpu"] if device is None else ["cpu", device.type]
     return {kind: _module(kind).get_rng_state() for kind in kinds}
 
 

@@ -57,19 +57,29 @@ def replace(tree: Any, change: Callable[[Tensor], Tensor]) -> Any:
     return trees.map_tensors(once, tree)
 
 
-@dataclass(frozen=True)
 class Border:
     """See Note [Partial gradients]. With `mean`, the true gradient is the mean over the ranks.
 
     The context axis uses that, since `shard` averages over it.
     """
 
-    group: Group
-    mean: bool = False
+    def __init__(self, group: Group, *, mean: bool = False) -> None:
+        self.group, self.mean = group, mean
+        self.token_group = group  # the ranks that split the tokens, on this axis or another
 
     @property
     def weight(self) -> int:
         return self.group.size if self.mean else 1
+
+    @torch.compiler.disable
+    def token_counts(self, part: Tensor) -> tuple[list[int], bool]:
+        """Each rank's number of tokens, and whether any rank has none, on any axis.
+
+        If so, all must call `force_recompute`: a recomputation has collectives on both axes.
+        """
+        counts = lengths_of(part, self.token_group, TOKENS)
+        by_rank = dict(zip(self.token_group.ranks, counts, strict=True))
+        return [by_rank[rank] for rank in self.group.ranks], not all(counts)
 
     def enter(self, tensor: Tensor) -> Tensor:
         return functional.copy(functional.scale_gradient(tensor, 1 / self.weight), self.group)
@@ -166,8 +176,9 @@ class Region:
     keeps its own share of the result. Otherwise it is its own border.
     """
 
-    def __init__(self, name: str, group: Group, *, gathers: bool) -> None:
-        self._name, self._group, self._gathers = name or "the model", group, gathers
+    def __init__(self, name: str, border: Border, *, gathers: bool) -> None:
+        self._name, self._gathers = name or "the model", gathers
+        self._border, self._group = border, border.group
         self._run: _Run | None = None
         self._fork: ForkedRng | None = None
         # The (training, grad enabled) modes in which it returned its row layer's output unchanged.
@@ -175,7 +186,7 @@ class Region:
 
     def attach(self, module: nn.Module, *, innermost: bool = False) -> None:
         if not self._gathers:
-            Border(self._group).sum_parameter_gradients(module)
+            self._border.sum_parameter_gradients(module)
         wrap(module, self._gathering if self._gathers else self._whole, innermost=innermost)
 
     @torch.compiler.disable
@@ -202,7 +213,7 @@ class Region:
         return total
 
     def _whole(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        border, run = Border(self._group), _Run()
+        border, run = self._border, _Run()
         output = self._call(run, call, *replace((args, kwargs), border.enter))
         results = list(trees.tensors(output))
         if len(results) == 1 and run.ends_with(results[0]) and results[0].requires_grad:
@@ -214,7 +225,7 @@ class Region:
     def _gathering(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         group, mode = self._group, (module.training, torch.is_grad_enabled())
         part = hidden_states(self._name, (args, kwargs))
-        lengths = lengths_of(part, group, TOKENS)
+        lengths, any_empty = self._border.token_counts(part)
         whole = functional.all_gather(part, group, TOKENS, lengths, partial=True)
         run = _Run(lengths if mode in self._direct else None)
         with ForkedRng(group, common=True):
@@ -224,7 +235,7 @@ class Region:
         direct = run.rows == 1 and run.ends_with(result)
         if run.lengths is not None and run.rows:
             if direct:
-                own = result if all(lengths) else functional.force_recompute(result)
+                own = functional.force_recompute(result) if any_empty else result
                 return replace(output, lambda t: own if t is result else t)
             self._direct.clear()
             raise RuntimeError(
@@ -241,7 +252,7 @@ class Region:
         own = collectives.own_part(result, group, TOKENS, lengths).clone(
             memory_format=torch.contiguous_format
         )
-        own = own if all(lengths) else functional.force_recompute(own)
+        own = functional.force_recompute(own) if any_empty else own
         return replace(output, lambda t: own if t is result else t)
 
     def _call(self, run: "_Run", call: Call, args: Any, kwargs: Any) -> Any:

@@ -1,24 +1,32 @@
 """Splitting the tokens between ranks from the first of a model's blocks to the last."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
-from isoshard.parallel import functional, randomness
-from isoshard.parallel.collectives import divide, lengths_of
+from isoshard.parallel import anatomy, functional, randomness
+from isoshard.parallel.collectives import divide
 from isoshard.parallel.regions import TOKENS, Border, hidden_states, recomputing, replace
 from isoshard.parallel.root import refuse_outputs
 from isoshard.runtime.wrapping import Call, handlers, wrap
+from isoshard.transport import Group
 
 Stacks = list[tuple[nn.Module, list[nn.Module]]]
 
 
-def check_stacks(stacks: Stacks, option: str) -> None:
+def check_stacks(model: nn.Module, stacks: Stacks, option: str, wanted: str, remedy: str) -> None:
+    """`wanted` is what makes a module a block, and `remedy` what to do if none has it."""
     if not stacks:
+        lists = [f"`{name}`" if name else "the model" for name in anatomy.block_lists(model)]
         raise ValueError(
-            f"{option} splits the tokens over a model's blocks, and found none. Keep the blocks in "
-            "an nn.ModuleList or an nn.Sequential."
+            f"{option} splits the tokens over the blocks that have {wanted}, and found none "
+            + (
+                f"among the children of {lists[0]}. {remedy}"
+                if lists
+                else "in a list. Keep the blocks in an nn.ModuleList or an nn.Sequential."
+            )
         )
     blocks = [block for _, stack in stacks for block in stack]
     if len(set(blocks)) < len(blocks):
@@ -33,6 +41,9 @@ def check_stacks(stacks: Stacks, option: str) -> None:
 
 
 def split_tokens(stacks: Stacks, names: dict[nn.Module, str], border: Border) -> None:
+    if others := [b.stack.border for _, blocks in stacks for b in _earlier(blocks[0])]:
+        rows = border.group.gather(others[0].group.ranks)
+        others[0].token_group = border.token_group = Group.of(sorted(itertools.chain(*rows)))
     for owner, blocks in stacks:
         stack = _Stack(border, names[blocks[0]], names[blocks[-1]])
         for block in blocks:
@@ -113,8 +124,8 @@ class _Block:
 
     def _leave(self, part: Tensor) -> Tensor:
         stack, group = self.stack, self.stack.border.group
-        lengths = lengths_of(part, group, TOKENS)
-        part = part if all(lengths) else functional.force_recompute(part)
+        lengths, any_empty = stack.border.token_counts(part)
+        part = functional.force_recompute(part) if any_empty else part
         if self.name != stack.last:
             return part
         stack.lengths = None

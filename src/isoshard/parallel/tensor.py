@@ -66,14 +66,17 @@ def _convert(model: nn.Module, entries: dict[str, Entry], group: Group, split_to
     cuts = _cuts(model, entries, shares, group)
     stacks = list(anatomy.stacks(model, paired or _targets(entries))) if split_tokens else []
     if split_tokens:
-        sequence.check_stacks(stacks, "sequence_parallel")
+        wanted = "a colwise and a rowwise layer"
+        remedy = "Pass a plan that cuts both within each block, or leave sequence_parallel off."
+        sequence.check_stacks(model, stacks, "sequence_parallel", wanted, remedy)
     blocks = [block for _, stack in stacks for block in stack]
     gathering = [
         m for block in blocks for m in anatomy.mixers(block, {*paired, *_targets(entries)})
     ]
     in_blocks = {module for block in blocks for module in block.modules()}
+    border = Border(group)
     regions = {
-        module: Region(names[module], group, gathers=module in in_blocks)
+        module: Region(names[module], border, gathers=module in in_blocks)
         for module in (*gathering, *(module for module in paired if module not in in_blocks))
     }
     inside = {part: region for module, region in regions.items() for part in module.modules()}
@@ -98,7 +101,7 @@ def _convert(model: nn.Module, entries: dict[str, Entry], group: Group, split_to
             anatomy.divide_heads(attention, group.size)
     for module, region in regions.items():
         region.attach(module)
-    sequence.split_tokens(stacks, names, Border(group))
+    sequence.split_tokens(stacks, names, border)
     root.check_calls(model, group, "tensor")
 
 
