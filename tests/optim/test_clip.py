@@ -11,9 +11,11 @@ from support.optimizers import ODD, Bag, backward
 from support.parity import assert_same_gradients, whole
 from torch import nn
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import isoshard
 from isoshard import clip_grad_norm_
+from isoshard.optim import clip
 
 ORDERS = (2.0, 1.0, 2.5, math.inf)
 
@@ -56,9 +58,77 @@ def test_replicas_count_once(replicate, stage):
     assert_clips_alike(Bag, (2.0, math.inf), mesh=isoshard.mesh(replicate=replicate), stage=stage)
 
 
-@pytest.mark.ranks(2, threads=2)
+@pytest.mark.ranks(2, threads=2, device="cpu")
 def test_a_shard_of_one_long_row():
     assert_clips_alike(partial(Bag, [(2, 70_001), (3,)], torch.float64))
+
+
+class AcceleratorSums(TorchDispatchMode):
+    """Like CUDA's, these reductions order a row's sum by the number of rows and by alignment."""
+
+    def __init__(self):
+        super().__init__()
+        self.launches = self.largest = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        assert name != "_local_scalar_dense", "the host waited for the device"
+        if name in ("sum", "linalg_vector_norm") and args[0].ndim == 2:
+            rows = args[0]
+            args = rows.roll(len(rows) + rows.data_ptr() % 16, 1), *args[1:]
+        result = func(*args, **(kwargs or {}))
+        self.launches += not func.is_view
+        if name in ("cat", "pow", "_to_copy", "abs"):
+            self.largest = max(self.largest, result.numel())
+        return result
+
+
+@pytest.fixture
+def as_on_an_accelerator(monkeypatch):
+    monkeypatch.setattr(clip, "_FIXED_ORDER", ())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.usefixtures("as_on_an_accelerator")
+def test_the_bits_do_not_depend_on_a_kernels_order(rank):
+    for shape in [(4096, 4096), (1024, 14336), (8, 8192), (6, 100_000), (64, 1001), (8, 128, 2048)]:
+        torch.manual_seed(0)
+        gradient = torch.randn(shape)
+        model = isoshard.shard(nn.ParameterList([torch.zeros(shape)]))
+        model[0].grad = torch.empty_like(model[0].detach())
+        mine = model[0].grad.to_local().copy_(gradient.chunk(2)[rank])
+        misaligned = torch.empty(mine.numel() + 1)[1:].view_as(mine).copy_(mine)
+        plain, expected = with_gradient(gradient), gradient.double().norm().item()
+        with AcceleratorSums():
+            rows = [clip._row_norms(each, 2.0) for each in (gradient, mine, misaligned)]
+            norms = [clip_grad_norm_(each, 1.0) for each in (plain, model[0])]
+        assert torch.equal(rows[0].chunk(2)[rank], rows[1]) and torch.equal(*rows[1:]), shape
+        assert norms[0].item() == norms[1].item() == pytest.approx(expected, rel=2e-7)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.usefixtures("as_on_an_accelerator")
+def test_an_accelerators_sum_on_every_shape_and_dtype(monkeypatch):
+    monkeypatch.setattr(clip, "_BATCH", 256)
+    for dtype in (torch.float32, torch.float64, torch.bfloat16):
+        shapes = [*ODD, (50, 333), (9, 13), (2, 700), (1000,)]
+        assert_clips_alike(partial(Bag, shapes, dtype), (2.0, 1.0, math.inf))
+    for gradient in torch.randn(5, 3, dtype=torch.complex64), torch.randn(4, 9).t():
+        expected = torch.linalg.vector_norm(gradient, 2.5)
+        torch.testing.assert_close(clip_grad_norm_(with_gradient(gradient), 1.0, 2.5), expected)
+
+
+@pytest.mark.usefixtures("as_on_an_accelerator")
+def test_an_accelerators_sum_takes_few_launches_and_bounded_memory(monkeypatch):
+    def cost(shapes):
+        params = [with_gradient(torch.ones(shape)) for shape in shapes]
+        with AcceleratorSums() as mode:
+            clip_grad_norm_(params, 1.0)
+        return mode
+
+    assert cost([(8, 64), (64,)] * 100).launches == cost([(8, 64), (64,)] * 2).launches
+    monkeypatch.setattr(clip, "_BATCH", 4096)
+    assert cost([(100, 1000), (2, 50_000), *[(3, 500)] * 20]).largest <= 4096
 
 
 @pytest.mark.ranks(2)
