@@ -16,7 +16,7 @@ import pytest
 import torch.distributed as dist
 from support.checkpoints import assert_equal, copy_of_state, on_first, on_meta, train
 from support.forking import fork
-from support.models import Stack, build
+from support.models import Stack, build, data
 from support.parity import ADAMW, SGD
 from torch import nn
 
@@ -31,7 +31,9 @@ OPERATIONS = ("open", "os.mkdir", "os.remove", "os.rename")
 
 
 def version(number):
-    model = build(lambda: nn.Linear(40, 6), number)
+    model = nn.Linear(40, 6)
+    for param in model.parameters():  # the same values on any device
+        param.data.copy_(data(number, param.shape))
     optimizer = SGD(model.parameters())
     optimizer.state[model.weight]["momentum_buffer"] = model.weight.detach() + 1
     return model, optimizer
@@ -58,9 +60,9 @@ def die_at(moment, path):
     tensorfile.Writer.write = lambda *args: (step(), write(*args))
 
 
-@pytest.mark.ranks(1)
+@pytest.mark.ranks(1, device="cpu")
 def test_a_kill_at_every_step_of_an_overwrite_leaves_the_old_or_the_new(tmp_path):
-    dist.destroy_process_group()  # a rank is only a process that is safe to fork
+    dist.destroy_process_group()  # a CPU rank is only a process that is safe to fork
     seen = []
     for moment in itertools.count():
         isoshard.save(tmp_path, *version(0), extra=0)
@@ -162,6 +164,7 @@ def test_a_full_disk_is_reported_on_every_rank(full, limit, file, blocking, tmp_
 def test_a_failed_export_leaves_the_earlier_one(tmp_path):
     isoshard.export(tmp_path, build(Stack))
     model = isoshard.shard(build(Stack, 1), transport="p2p")  # shared memory is a file too
+    dict(isoshard.stream_weights(model))  # and so is what a backend makes when it connects
     with file_size_limit(2500), pytest.raises(OSError, match="File too large"):
         isoshard.export(tmp_path, model)
     isoshard.load(tmp_path, model)

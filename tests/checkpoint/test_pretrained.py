@@ -13,7 +13,6 @@ from support.parity import SGD
 import isoshard
 from isoshard.checkpoint import CheckpointError, tensorfile
 
-TOKENS = torch.arange(24).view(2, 12) * 7 % 31
 SIZES = {
     "vocab_size": 31,
     "hidden_size": 16,
@@ -32,6 +31,10 @@ OPTIONS = {
 }
 
 
+def tokens():
+    return torch.arange(24).view(2, 12) * 7 % 31
+
+
 def make(kind="llama", seed=0, **changes):
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -42,9 +45,10 @@ def make(kind="llama", seed=0, **changes):
 def from_pretrained(path):
     from transformers import AutoModelForCausalLM
 
-    model, report = AutoModelForCausalLM.from_pretrained(path, output_loading_info=True)
+    with torch.device("cpu"):
+        model, report = AutoModelForCausalLM.from_pretrained(path, output_loading_info=True)
     assert not any(report.values())
-    return model
+    return model.to(torch.get_default_device())
 
 
 def with_lora(model, seed=0, **options):
@@ -56,7 +60,7 @@ def with_lora(model, seed=0, **options):
 
 @torch.no_grad()
 def logits(model):
-    return model(TOKENS).logits
+    return model(tokens()).logits
 
 
 @pytest.mark.ranks(2)
@@ -83,7 +87,7 @@ def test_tensor_parallel_models_load_resume_and_export(tmp_path):
         return on_meta(lambda: make(num_attention_heads=4, num_key_value_heads=4))
 
     def step(model, optimizer):
-        model(TOKENS, labels=TOKENS).loss.backward()
+        model(tokens(), labels=tokens()).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -155,7 +159,7 @@ def test_lora_from_meta_to_an_adapter_checkpoint(tmp_path):
     model = start()
     assert_equal(logits(model), logits(make()))
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.5)
-    model(TOKENS, labels=TOKENS).loss.backward()
+    model(tokens(), labels=tokens()).loss.backward()
     optimizer.step()
     trained = isoshard.full_state_dict(model)
     assert all(tensor.any() for name, tensor in trained.items() if "lora_B" in name)
@@ -193,7 +197,9 @@ def test_merged_adapters_give_the_adapted_logits(kind, options, tmp_path):
     rollout.load_state_dict(dict(isoshard.stream_weights(model, merge_lora=True)))
     torch.testing.assert_close(logits(rollout), expected, atol=1e-4, rtol=1e-4)
     isoshard.export(tmp_path, model)
-    assert_equal(logits(from_pretrained(tmp_path)), logits(rollout))
+    exported = from_pretrained(tmp_path)
+    assert_equal(exported.state_dict(), rollout.state_dict())
+    torch.testing.assert_close(logits(exported), logits(rollout))
     assert_equal(isoshard.full_state_dict(model), before)
     unmerged = [name for name, _ in isoshard.stream_weights(model)]
     assert {name for name in unmerged if "lora_" not in name} == set(rollout.state_dict())

@@ -45,8 +45,9 @@ def stored_bytes(folder):
     return [sum(tensor.nbytes for tensor in file.values()) for file in files]
 
 
-def test_saved_on_two_ranks_and_resumed_on_three_gives_the_same_bits(tmp_path):
+def test_saved_on_two_ranks_and_resumed_on_three_gives_the_same_bits(tmp_path, device):
     def run(steps, resume):
+        torch.set_default_device(isoshard.init())
         model = isoshard.shard(on_meta(Rich) if resume else build(Rich), exact=True)
         optimizer = ADAMW(model.parameters())
         schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 4])
@@ -57,8 +58,9 @@ def test_saved_on_two_ranks_and_resumed_on_three_gives_the_same_bits(tmp_path):
             schedule.step()
         isoshard.save(tmp_path, model, optimizer, extra={"schedule": schedule.state_dict()})
 
-    isoshard.spawn(run, 2, range(3), False, threads=torch.get_num_threads())
-    isoshard.spawn(run, 3, range(3, 6), True, threads=torch.get_num_threads())
+    alike = {"threads": torch.get_num_threads(), "device": device.type}
+    isoshard.spawn(run, 2, range(3), False, **alike)
+    isoshard.spawn(run, 3, range(3, 6), True, **alike)
     resumed, its_optimizer = pair(seed=1)
     isoshard.load(tmp_path, resumed, its_optimizer)
     model, optimizer = pair()
@@ -74,10 +76,10 @@ def test_saved_on_two_ranks_and_resumed_on_three_gives_the_same_bits(tmp_path):
 @pytest.mark.parametrize(
     ("saved", "loaded"),
     [
-        ((1, 3, "shared"), (2, 2, "p2p")),
-        ((2, 3, "collective"), (1, 0, "shared")),
-        ((1, 0, "p2p"), (1, 1, "shared")),
-        ((2, 1, "shared"), (1, 3, "collective")),
+        ((1, 3, "auto"), (2, 2, "p2p")),
+        ((2, 3, "collective"), (1, 0, "auto")),
+        ((1, 0, "p2p"), (1, 1, "auto")),
+        ((2, 1, "auto"), (1, 3, "collective")),
     ],
     ids=str,
 )
@@ -165,6 +167,7 @@ def test_memory_beyond_a_ranks_share(tmp_path, monkeypatch):
         return watch.peak
 
     monkeypatch.setattr(streaming, "BUCKET_BYTES", 0)
+    monkeypatch.setattr(tensorfile, "BLOCK_BYTES", 1 << 14)
     model = isoshard.shard(nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(12))))
     optimizer, unit = SGD(model.parameters()), 256 * 256 * 4
     model(torch.ones(256)).sum().backward()
@@ -209,7 +212,7 @@ def test_across_tensor_parallel_sizes(saved, loaded, tmp_path):
         step(*run)
     assert marks.global_shape(models[1].qkv.weight) == (14, 5)
     assert_equal(isoshard.full_state_dict(models[1]), isoshard.full_state_dict(models[0]))
-    torch.testing.assert_close(isoshard.full_state_dict(models[1]), models[2].state_dict())
+    torch.testing.assert_close(isoshard.full_state_dict(models[1]), models[2].cpu().state_dict())
     isoshard.export(tmp_path / "export", models[1])
     exported = safetensors.torch.load_file(tmp_path / "export" / "model.safetensors")
     assert_equal(exported, isoshard.full_state_dict(models[0]))
@@ -419,7 +422,7 @@ def test_a_background_save_holds_the_values_of_its_call(tmp_path, monkeypatch):
     assert optimizer.state[model.gate.weight]["step"] == 1
 
 
-def test_a_background_save_outlives_the_script_and_its_process_group(tmp_path):
+def test_a_background_save_outlives_the_script_and_its_process_group(tmp_path, device):
     def run():
         released, write = threading.Event(), tensorfile.Writer.write
         tensorfile.Writer.write = lambda *args: released.wait(60) and write(*args)
@@ -427,7 +430,7 @@ def test_a_background_save_outlives_the_script_and_its_process_group(tmp_path):
         dist.destroy_process_group()
         released.set()
 
-    isoshard.spawn(run, 2)
+    isoshard.spawn(run, 2, device=device.type)
     assert isoshard.load(tmp_path, build(Stack)) == 3
 
 

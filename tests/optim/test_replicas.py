@@ -211,12 +211,12 @@ def test_subgroups_train_apart(rank):
 
 
 @pytest.mark.ranks(2)
-def test_grad_scaler_under_ddp(rank):
+def test_grad_scaler_under_ddp(rank, device):
     models = Bag(), Bag()
     makers = partial(ZeroRedundancyOptimizer, optimizer_class=MOMENTUM), MOMENTUM
     for model, make in zip(models, makers, strict=True):
         ddp, optimizer = DistributedDataParallel(model), make(model.parameters())
-        scaler = torch.amp.GradScaler("cpu", init_scale=8.0)
+        scaler = torch.amp.GradScaler(device.type, init_scale=8.0)
         for step in range(3):
             loss = ddp(2 * step + rank) * (torch.inf if (step, rank) == (1, 1) else 1)
             scaler.scale(loss).backward()

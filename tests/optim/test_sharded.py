@@ -63,8 +63,8 @@ def test_every_elementwise_optimizer(dtype):
 
 
 @pytest.mark.ranks(2, 3)
-def test_fused_kernels_on_odd_shapes():
-    for kind in FUSED:
+def test_fused_kernels_on_odd_shapes(device):
+    for kind in FUSED if device.type == "cpu" else FUSED[:3]:  # Adagrad is fused on CPU only
         # In bfloat16, torch 2.13's fused SGD leaves its momentum uninitialised on CPU.
         for dtype in (torch.float32, torch.float64 if kind is FUSED_SGD else torch.bfloat16):
             model, optimizer = check(kind, partial(Bag, dtype=dtype))
@@ -89,7 +89,7 @@ def test_fused_kernels_on_every_short_length():
     check(FUSED_SGD, partial(Bag, [(length,) for length in range(1, 70)]))
 
 
-@pytest.mark.ranks(2, threads=2)
+@pytest.mark.ranks(2, threads=2, device="cpu")
 def test_threads_divide_a_shard_elsewhere_than_the_whole():
     for kind, dtype in [(FUSED_SGD, torch.float32), (partial(optim.SGD, lr=0.1), torch.bfloat16)]:
         check(kind, partial(Bag, [(331, 257)], dtype))
@@ -133,14 +133,44 @@ def test_optimizers_that_need_whole_tensors():
 
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize(
-    ("replicate", "stage", "transport"), [(1, 0, "p2p"), (2, 3, "shared"), (2, 1, "collective")]
+    ("replicate", "stage", "transport"), [(1, 0, "p2p"), (2, 3, "auto"), (2, 1, "collective")]
 )
 def test_layouts(replicate, stage, transport, monkeypatch):
     monkeypatch.setattr(cuts, "ALONE_BYTES", 256)
     monkeypatch.setattr(consolidation, "BATCH_BYTES", 1000)
     mesh = isoshard.mesh(replicate=replicate)
     for kind in (Lamb, FUSED_SGD):
-        check(kind, mesh=mesh, stage=stage, transport=transport, offload=stage == 1)
+        check(kind, mesh=mesh, stage=stage, transport=transport)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", [FUSED_SGD, Lamb], ids=["fused", "whole"])
+def test_offloaded_shards_are_clipped_and_stepped_on_the_host(kind):
+    model, plain = isoshard.shard(Bag(), exact=True, offload=True, reduce="sum"), Bag()
+    optimizer = ShardedOptimizer(model.parameters(), kind)
+    host = Bag().cpu()
+    stock = kind(host.parameters())
+    for step in range(2):
+        model(2 * step + dist.get_rank()).backward()
+        plain.load_state_dict(host.state_dict())
+        plain.zero_grad()
+        (plain(2 * step) + plain(2 * step + 1)).backward()
+        for param, twin in zip(host.parameters(), plain.parameters(), strict=True):
+            param.grad = twin.grad.cpu()
+        for each, stepper in (model, optimizer), (host, stock):
+            isoshard.clip_grad_norm_(each.parameters(), 1.0)
+            stepper.step()
+            stepper.zero_grad()
+    torch.testing.assert_close(isoshard.full_state_dict(model), host.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.ranks(2)
+def test_complex_weights_go_to_their_owners():
+    class Complex(Bag):
+        def forward(self, item):
+            return super().forward(item).real
+
+    check(partial(optim.SGD, lr=0.1, momentum=0.9), partial(Complex, MATRICES, torch.complex64))
 
 
 @pytest.mark.ranks(2)
@@ -208,7 +238,9 @@ def test_late_groups_schedules_and_missing_gradients(kind, monkeypatch):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("kind", [FUSED[3], Lamb], ids=["fused", "whole"])
-def test_parameters_that_get_new_memory(kind):
+def test_parameters_that_get_new_memory(kind, device):
+    if kind is not Lamb:  # Adagrad, which makes its state at once, is fused on CPU only
+        kind = partial(kind, fused=device.type == "cpu")
     model, plain = isoshard.shard(Bag(), exact=True), Bag().double()
     optimizer, stock = ShardedOptimizer(model.parameters(), kind), kind(plain.parameters())
     model.double()
@@ -268,9 +300,9 @@ def test_sharded_state_dicts_pass_to_and_from_stock_optimizers(dtype):
 
 
 @pytest.mark.ranks(2)
-def test_an_overflow_on_one_rank_makes_all_skip_the_step(rank):
+def test_an_overflow_on_one_rank_makes_all_skip_the_step(rank, device):
     model, optimizer, plain, stock = both(ADAMW, reduce="sum")
-    scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+    scaler = torch.amp.GradScaler(device.type, init_scale=4.0)
     for overflows in (True, False):
         scaler.scale(model(rank)).backward()
         if overflows and rank == 1:

@@ -41,7 +41,7 @@ def assert_holds(optimizer, model, plain, stock):
                 if entry.cut_like_param:
                     expected = marks.cut_out(expected, marks.part_of(param))
                 entry = entry.values
-            torch.testing.assert_close(entry, expected, rtol=0, atol=0)
+            torch.testing.assert_close(entry, expected, rtol=0, atol=0, check_device=False)
     holders = torch.tensor([param in held for param in model.parameters()]).int()
     torch.distributed.all_reduce(holders)
     assert (holders > 0).tolist() == [bool(stock.state.get(p)) for p in plain.parameters()]

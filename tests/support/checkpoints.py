@@ -61,10 +61,15 @@ def train(model, optimizer, steps, items=4):
 
 
 def assert_equal(actual, expected, where="value"):
-    """Equal to the bit, and in type."""
+    """Equal to the bit, and in type. Loaded values and whole copies may be on the host."""
     if isinstance(expected, torch.Tensor):
         torch.testing.assert_close(
-            whole(actual), whole(expected), rtol=0, atol=0, msg=lambda m: f"{where}: {m}"
+            whole(actual),
+            whole(expected),
+            rtol=0,
+            atol=0,
+            check_device=False,
+            msg=lambda m: f"{where}: {m}",
         )
     elif isinstance(expected, dict):
         assert actual.keys() == expected.keys(), where

@@ -16,7 +16,7 @@ class Lamb(torch.optim.Optimizer):
     """Needs whole tensors, keeps a master copy from its constructor, and counts in its groups."""
 
     def __init__(self, params, lr=0.01):
-        super().__init__(params, {"lr": lr, "count": torch.tensor(0)})
+        super().__init__(params, {"lr": lr, "count": torch.tensor(0, device="cpu")})
 
     def add_param_group(self, group):
         super().add_param_group(group)
@@ -59,7 +59,8 @@ class Bag(nn.Module):
 
     def targets(self, item):
         generator = torch.Generator().manual_seed(item)
-        return [torch.randn(shape, generator=generator) for shape in self.shapes]
+        drawn = [torch.randn(shape, generator=generator, device="cpu") for shape in self.shapes]
+        return [each.to(torch.get_default_device()) for each in drawn]
 
     def forward(self, item, skip=()):
         pairs = enumerate(zip(self.weights, self.targets(item), strict=True))
@@ -113,5 +114,6 @@ def assert_same_bits(model, plain):
 
 def assert_same_state(actual, expected):
     assert list(actual["state"]) == sorted(expected["state"])
-    torch.testing.assert_close(actual["state"], expected["state"], rtol=0, atol=0)
+    exactly = {"rtol": 0, "atol": 0, "check_device": False}  # consolidated state is on the host
+    torch.testing.assert_close(actual["state"], expected["state"], **exactly)
     assert actual["param_groups"] == expected["param_groups"]

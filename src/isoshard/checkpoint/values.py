@@ -104,7 +104,9 @@ def decode(node: Json, read: Callable[[str], Tensor], depth: int = 0) -> Any:
             return items if tag == "dict" else Counter(items)
         case "sparse", [str() as indices, str() as values, list() as shape]:
             parts = read(indices), read(values), shape
-            return torch.sparse_coo_tensor(*parts, check_invariants=True, is_coalesced=True)
+            return torch.sparse_coo_tensor(
+                *parts, device="cpu", check_invariants=True, is_coalesced=True
+            )
     raise ValueError(f"{tag!r} is not a kind of value, or its content is wrong")
 
 

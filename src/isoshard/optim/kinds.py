@@ -78,7 +78,7 @@ def _trial(factory: Factory, groups: Sequence[Mapping[str, Any]], others: float)
     ]
     params = [param for group in copies for param in group["params"]]
     device = params[0].device
-    with torch.random.fork_rng([device] if device.type != "cpu" else []):
+    with torch.random.fork_rng([device] if device.type != "cpu" else [], device_type=device.type):
         optimizer = factory(copies)
         for _ in range(_TRIAL_STEPS):
             for param in params:

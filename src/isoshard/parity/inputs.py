@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 
 from isoshard.parity import noise
 from isoshard.runtime import marks, trees
+from isoshard.runtime.device import accelerator_in_use
 
 _MODULUS = 2**64
 
@@ -92,6 +93,6 @@ def _digest(data: Tensor) -> tuple[int, int]:
 
 def _generator_state() -> bytes:
     states = [torch.get_rng_state()]
-    if accelerator := torch.accelerator.current_accelerator(check_available=True):
-        states.append(torch.get_device_module(accelerator).get_rng_state())
+    if accelerator := accelerator_in_use():
+        states.append(accelerator.get_rng_state())
     return b"".join(state.numpy().tobytes() for state in states)
