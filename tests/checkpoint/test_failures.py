@@ -11,6 +11,7 @@ import sys
 import threading
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
@@ -22,9 +23,9 @@ from torch import nn
 
 import isoshard
 from isoshard.checkpoint import CheckpointError, folder, manifest, tensorfile
-from isoshard.runtime.device import current_job
 from isoshard.runtime.errors import MismatchError, PeerError
 from isoshard.testing import RankError
+from isoshard.transport import Group
 
 # What Python's audit hooks call the operations that touch a folder.
 OPERATIONS = ("open", "os.mkdir", "os.remove", "os.rename")
@@ -109,7 +110,8 @@ def test_a_rank_is_killed_during_a_save(victim, function, blocking, survivor, tm
 def test_a_peer_that_is_stuck_in_a_background_save_is_reported(tmp_path, rank, monkeypatch):
     isoshard.save(tmp_path, *version(0), extra=0, blocking=False).result()
     dist.barrier()
-    current_job().process_group((0, 1), "background").set_timeout(timedelta(seconds=0.2))
+    link = Group.of((0, 1)).background()._tree.links[1 - rank]
+    monkeypatch.setattr(link, "_job", SimpleNamespace(timeout=timedelta(seconds=0.2)))
     released = threading.Event()
     if rank:
         monkeypatch.setattr(tensorfile.Writer, "write", lambda *args: released.wait(200))

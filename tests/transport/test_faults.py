@@ -1,78 +1,183 @@
-"""A dead or stuck rank is named on all the others."""
+"""A dead, stuck or failed rank is named on all the others, and all of them exit."""
 
 import os
 import signal
+import sys
+import threading
 import time
+from contextlib import ExitStack
+from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 from support.forking import fork
 from support.models import Stack
+from support.nccl import Device
 from support.parity import backward, sharded
 
 import isoshard
-from isoshard.runtime.errors import PeerError
-from isoshard.transport import links
+from isoshard.runtime.device import current_job
+from isoshard.transport import Group, links, open_transport, watchdog
 
 
 def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def die_leaving_a_child(*_):
+    if os.fork() == 0:
+        time.sleep(600)  # until `spawn` ends the rank's process group
+    die()
+
+
 def dawdle(*_):
     time.sleep(600)
 
 
-def train_until(fault, transport, one_host, folder):
+def fail(*_):
+    raise ValueError("bad batch")
+
+
+def as_a_script(folder, program, *args):
+    """Run `program` as Python runs a script. Return its exit status and its last output.
+
+    `spawn` ends all ranks when one dies, so each runs in a child of its own.
+    """
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if (child := fork()) == 0:
+        sys.stderr = (folder / f"{rank}.txt").open("w", buffering=1)
+        try:
+            program(rank, ranks, *args)
+        except BaseException as error:
+            sys.last_value = error
+            print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        threading._shutdown()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        os._exit(int(hasattr(sys, "last_value")))
+    if rank == ranks - 1 and dawdle in args:
+        while len(list(folder.glob("*.done"))) < ranks - 1:
+            time.sleep(0.05)
+        os.kill(child, signal.SIGKILL)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    (folder / f"{rank}.done").touch()
+    return status, (folder / f"{rank}.txt").read_text()
+
+
+def outcomes(ranks, folder, program, *args, **options):
+    """What each rank said. All but the last, which is at fault, must have exited with status 1."""
+    found = isoshard.spawn(
+        as_a_script, ranks, folder, program, *args, process_group=False, timeout=100, **options
+    )
+    assert [status for status, _ in found[:-1]] == [1] * (ranks - 1), found
+    return [said for _, said in found]
+
+
+def train(rank, ranks, fault, transport, one_host):
     isoshard.init()
     if not one_host:
-        links.host_identity = lambda: ("host", rank)
-    if fault is dawdle:
-        dist.barrier()
-        isoshard.init(timeout=5)
+        links.host_identity = lambda: str(rank)
     model = sharded(Stack, transport=transport, mesh=isoshard.mesh(replicate=ranks // 2))
     backward(model, 0)
+    if fault is dawdle:
+        isoshard.init(timeout=3)
     if rank == ranks - 1:
         model.blocks[1].register_full_backward_hook(fault)
-    with pytest.raises(PeerError) as caught:
-        backward(model, 0)
-    (folder / "partial").with_suffix(f".{rank}").write_text(str(caught.value))
-    (folder / "partial").with_suffix(f".{rank}").rename(folder / f"{rank}.txt")
-
-
-def in_a_child(fault, transport, one_host, folder):
-    """`spawn` ends all ranks when one dies, so each rank does its work in a child of its own."""
-    if (child := fork()) == 0:
-        try:
-            train_until(fault, transport, one_host, folder)
-        finally:
-            os._exit(0)
-    try:
-        while len(list(folder.glob("*.txt"))) < int(os.environ["WORLD_SIZE"]) - 1:
-            time.sleep(0.05)
-    finally:
-        os.kill(child, signal.SIGKILL)
-        os.waitpid(child, 0)
-
-
-def messages(ranks, fault, transport, one_host, folder):
-    isoshard.spawn(
-        in_a_child, ranks, fault, transport, one_host, folder, process_group=False, timeout=100
-    )
-    return [(folder / f"{rank}.txt").read_text() for rank in range(ranks - 1)]
+    backward(model, 0)
 
 
 @pytest.mark.parametrize(
-    ("transport", "one_host"), [("shared", True), ("p2p", False), ("collective", False)]
+    ("fault", "transport", "one_host"),
+    [(die, "shared", True), (die, "collective", False), (die_leaving_a_child, "p2p", True)],
 )
-def test_a_killed_rank_is_named_long_before_the_timeout(transport, one_host, tmp_path):
-    for message in messages(4, die, transport, one_host, tmp_path):
-        assert message.startswith("Lost rank 3:")
+def test_a_killed_rank_is_named_long_before_the_timeout(fault, transport, one_host, tmp_path):
+    for said in outcomes(4, tmp_path, train, fault, transport, one_host, device="cpu")[:-1]:
+        assert said.startswith("PeerError: Lost rank 3:")
 
 
-@pytest.mark.parametrize(("transport", "one_host"), [("shared", True), ("p2p", False)])
+@pytest.mark.parametrize(("transport", "one_host"), [("auto", True), ("p2p", False)])
 def test_a_stuck_rank_is_named_at_the_timeout_with_its_line(transport, one_host, tmp_path):
-    (message,) = messages(2, dawdle, transport, one_host, tmp_path)
-    assert "5 s for a stuck peer: rank 1 is at" in message
-    assert "in dawdle()" in message
+    said, _ = outcomes(2, tmp_path, train, dawdle, transport, one_host)
+    assert "3 s for a stuck peer: rank 1 is at" in said
+    assert "in dawdle()" in said
+
+
+def read_our_result(carrier, tensor):
+    carrier.all_reduce(tensor).wait()
+    print("went on with", tensor.item(), file=sys.stderr)
+
+
+def synchronize_their_collective(carrier, tensor):
+    dist.all_reduce(tensor)
+    torch.get_device_module(tensor.device).synchronize()
+    print("went on", file=sys.stderr)
+
+
+def leave(carrier, tensor):
+    carrier.all_reduce(tensor).wait()
+
+
+def run_ahead(rank, ranks, fault, survivor, one_host, stack=ExitStack()):  # noqa: B008
+    """The last rank meets `fault`, while the others' hosts run ahead of their devices."""
+    device = isoshard.init()
+    if not one_host:
+        links.host_identity = lambda: str(rank)
+    stand_in = stack.enter_context(Device().installed()) if device.type == "cpu" else mock.Mock()
+    carrier = open_transport("auto", range(ranks), device, "test")
+    tensor = torch.ones(1, device=device)
+    carrier.all_reduce(tensor).wait()
+    dist.all_reduce(tensor)
+    assert carrier.group.any(tensor.item() == ranks**2)
+    stand_in.runs_ahead = True
+    if fault is dawdle:
+        isoshard.init(timeout=3)
+    if rank == ranks - 1:
+        if fault is fail:  # with a transfer that nobody joins, as a prefetch would be
+            carrier.all_reduce(tensor).wait()
+        fault()
+    survivor(carrier, tensor)
+
+
+@pytest.mark.parametrize(
+    ("fault", "survivor", "one_host", "verdict"),
+    [
+        (die, read_our_result, True, "Lost rank 2: it has exited"),
+        (die, leave, False, "Lost rank 2: it has exited"),
+        (dawdle, synchronize_their_collective, True, "3 s for a stuck peer: rank 2 is at"),
+        (fail, synchronize_their_collective, True, "Lost rank 2: it raised ValueError: bad batch"),
+    ],
+)
+def test_a_host_that_runs_ahead_is_stopped_wherever_it_blocks(
+    fault, survivor, one_host, verdict, tmp_path
+):
+    *survivors, culprit = outcomes(3, tmp_path, run_ahead, fault, survivor, one_host)
+    for said in survivors:
+        assert said.startswith("PeerError") and verdict in said and "garbage" in said
+    assert fault is not fail or culprit == "ValueError: bad batch\n"
+
+
+def finish_at_different_times(rank, ranks):
+    """Rank 0's device is busy for long after its peer has finished."""
+    with Device().installed() as stand_in:
+        Group.of(range(ranks))
+        watchdog.TICK_SECONDS, watchdog.PATIENCE_SECONDS = 0.05, 0.1
+        if rank == 0:
+            stand_in.enqueue(mock.Mock(wait=lambda: time.sleep(3)))
+            stand_in.aborted.wait(3)
+
+
+def test_a_peer_that_has_finished_is_not_lost(tmp_path):
+    found = isoshard.spawn(
+        as_a_script, 2, tmp_path, finish_at_different_times, process_group=False, device="cpu"
+    )
+    assert found == [(0, "")] * 2
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_that_never_joins_a_group_is_named(rank):
+    dist.barrier()
+    current_job().timeout /= 10_000
+    if rank == 0:
+        with pytest.raises(isoshard.runtime.errors.PeerError, match="for rank 1 to make this"):
+            Group.of(range(2))

@@ -67,7 +67,7 @@ def test_one_host_shares_memory_and_leaves_no_file_behind(rank, tmp_path, monkey
 @pytest.mark.parametrize("reason", ["hosts", "path"])
 def test_ranks_that_cannot_link_agree_and_train_over_gloo(reason, rank, tmp_path, monkeypatch):
     if reason == "hosts":
-        monkeypatch.setattr(links, "host_identity", lambda: ("host", rank))
+        monkeypatch.setattr(links, "host_identity", lambda: str(rank))
     elif rank == 1:
         (folder := tmp_path / ("long" * 40)).mkdir()
         monkeypatch.setattr("tempfile.tempdir", str(folder))
@@ -151,6 +151,30 @@ def test_shared_memory_lets_go_of_what_it_scatters_at_once():
     handle.wait()
 
 
+@pytest.mark.ranks(2)
+@all_transports
+def test_every_call_takes_the_dtypes_that_nccl_lacks(transport, rank, device, like_nccl):
+    carrier = open_transport(transport, range(2), device, "test")
+    for dtype in torch.complex64, torch.int16, torch.uint32, torch.float8_e4m3fn:
+        exact = torch.complex64 if dtype.is_complex else torch.float32
+        first, second = (
+            torch.arange(4.0) * (1 + 2j if dtype.is_complex else 1) + r for r in (0, 1)
+        )
+        mine, whole = (first, second)[rank].to(dtype), torch.empty(8, dtype=dtype)
+        total, copy, theirs, addends = mine.clone(), mine.clone(), mine.clone(), []
+        carrier.gather([whole], [mine]).wait()
+        carrier.all_reduce(total).wait()
+        carrier.broadcast(copy, 1)
+        carrier.exchange({1 - rank: [mine]}, {1 - rank: [theirs]}).wait()
+        keep = lambda found: addends.extend(x.to(exact, copy=True) for x in found[0])  # noqa: B023, E731
+        carrier.scatter([mine], keep, Landing(Pool())).wait()
+        assert torch.equal(whole.to(exact), torch.cat([first, second]))
+        assert torch.equal(total.to(exact), first + second)
+        assert torch.equal(copy.to(exact), second)
+        assert torch.equal(theirs.to(exact), (second, first)[rank])
+        assert torch.equal(sum(addends), (first + second).chunk(2)[rank])
+
+
 @pytest.mark.ranks(1, 3)
 @all_transports
 def test_an_exchange_has_uneven_sizes_and_may_leave_ranks_out(transport, rank, world_size, device):
@@ -175,4 +199,11 @@ def test_an_exchange_has_uneven_sizes_and_may_leave_ranks_out(transport, rank, w
     carrier.exchange({peer: letter(rank, peer) for peer in ranks}, found).wait()
     first.wait()
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert note.tolist() == [2 if rank else 0] * 3
+
+
+@pytest.mark.ranks(3)
+def test_the_first_exchange_may_leave_a_rank_out(rank, device, like_nccl):
+    carrier, note = open_transport("auto", range(3), device, "test"), torch.full([3], rank)
+    carrier.exchange({1: [note]} if rank == 2 else {}, {2: [note]} if rank == 1 else {}).wait()
     assert note.tolist() == [2 if rank else 0] * 3

@@ -1,9 +1,13 @@
 """Every private or version-dependent torch name that isoshard uses, each with its reason."""
 
+import ctypes
 import gc
 import operator
+import os
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any, cast
 
@@ -49,25 +53,102 @@ def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta |
     return getattr(options, "_timeout", None)
 
 
+def store_host() -> str:
+    """Where the default group's store is served, or "" if it is not on the network."""
+    store = default_store()
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return getattr(store, "host", "")
+
+
 def new_group(
-    name: str, ranks: Sequence[int], backend: str, timeout: timedelta
+    name: str, ranks: Sequence[int], backend: str, store: dist.Store, timeout: timedelta
 ) -> dist.ProcessGroup:
     """Make a group that only its members call for.
 
     `dist.new_group` either needs every rank of the job, or names the group after the number of
     groups that this rank is in, and then hangs if the user's own subgroups make that differ.
     """
-    group, _ = c10d._new_process_group_helper(
-        len(ranks),
-        ranks.index(dist.get_rank()),
-        list(ranks),
-        dist.Backend(backend),
-        default_store(),
-        cast(Any, name),
-        timeout=timeout,
-    )
+    world = c10d._get_default_group()
+    # Under a default group that is bound to a device, torch would split the new communicator off
+    # that group's, which all ranks of the job must do together.
+    bound, world.bound_device_id = world.bound_device_id, None
+    try:
+        group, _ = c10d._new_process_group_helper(
+            len(ranks),
+            ranks.index(dist.get_rank()),
+            list(ranks),
+            dist.Backend(backend),
+            store,
+            cast(Any, name),
+            timeout=timeout,
+        )
+    finally:
+        world.bound_device_id = bound
     c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
     return group
+
+
+def all_groups() -> list[dist.ProcessGroup]:
+    return list(c10d._world.pg_names)
+
+
+def gloo_device(address: str) -> Any:
+    """Gloo's listener: on the user's chosen interface, else `address`, else the host's name."""
+    gloo: Any = dist.ProcessGroupGloo
+    if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
+        return gloo.create_device(interface=interface, lazy_init=False)
+    if address:
+        return gloo.create_device(hostname=address, lazy_init=False)
+    return gloo.create_default_device(lazy_init=False)
+
+
+def gloo_pair(store: dist.Store, rank: int, device: Any, timeout: timedelta) -> Any:
+    """A Gloo group of two on `device`, which only its private options can choose."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout, options._threads = [device], timeout, 1
+    return gloo(store, rank, 2, options)
+
+
+def abort(group: dist.ProcessGroup) -> None:
+    """End the group's transfers. Unlike `_abort_process_group`, this leaves it registered."""
+    group.abort()
+    for backend in map(group._get_backend, group._device_types):
+        if isinstance(backend, dist.ProcessGroupGloo):
+            abort_gloo(backend)
+
+
+def abort_gloo(backend: Any) -> None:
+    """Gloo's `abort` does nothing, but a receive that times out fails all pending transfers."""
+    for peer in set(range(backend.size())) - {backend.rank()}:
+        with suppress(RuntimeError):
+            nothing = torch.empty(1, device="cpu")
+            backend.recv([nothing], peer, 2**31 - 1).wait(timedelta(milliseconds=1))
+
+
+def raise_in_main_thread(error: Exception) -> None:
+    """Raise `error` there once it runs Python again. Only the C API can, and it takes a class."""
+    base, namespace = type(error), {"__module__": type(error).__module__}
+    kind: Any = type(base.__name__, (base,), namespace)
+    kind.__init__ = lambda self, *_: base.__init__(self, *error.args)
+    thread = ctypes.c_ulong(threading.main_thread().ident or 0)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(kind))
+
+
+def before_exit(method: Callable[[], None]) -> None:
+    """Call `method` when the main thread ends, if its object and process are still the same.
+
+    `atexit` is too late to start threads, and multiprocessing's forked children skip it.
+    """
+    reference, pid = weakref.WeakMethod(method), os.getpid()
+
+    def call() -> None:
+        if (alive := reference()) and os.getpid() == pid:
+            alive()
+
+    with suppress(RuntimeError):  # it has ended already
+        cast(Any, threading)._register_atexit(call)
 
 
 def forget_meshes() -> None:

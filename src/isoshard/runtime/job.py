@@ -2,6 +2,7 @@
 
 import atexit
 import hashlib
+import os
 from collections.abc import Callable, Hashable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -9,23 +10,37 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from isoshard.runtime import internals
+from isoshard.runtime.errors import name_ranks
 
 T = TypeVar("T")
 
+_VOID = b"void"
+
 
 class Job:
-    """The groups, channels and schedules that all models of this process share."""
+    """The groups, transports and schedules that all models of this process share."""
 
     def __init__(self, world: dist.ProcessGroup, timeout: timedelta) -> None:
         self.world = world
         self.timeout = timeout
         self._made: dict[Hashable, Any] = {}
+        self._pid = os.getpid()
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """The object filed under `key`, made on first use and closed with the job."""
         if key not in self._made:
             self._made[key] = make()
         return self._made[key]
+
+    def made(self) -> list[Any]:
+        return list(self._made.values())
+
+    def meet(
+        self, ranks: Sequence[int], purpose: str, entry: str = ""
+    ) -> tuple[dist.Store, list[str]]:
+        """`meet`, in the job's store. All of `ranks` call this together; other ranks need not."""
+        store = dist.PrefixStore(_name(ranks, purpose), internals.default_store())
+        return meet(store, ranks, dist.get_rank(), self.timeout, entry)
 
     def process_group(
         self, ranks: Sequence[int], purpose: str, backend: str = ""
@@ -34,19 +49,70 @@ class Job:
 
         All of `ranks` call this together; other ranks need not.
         """
-        if not backend or dist.get_backend() == "fake":
+        name, simulated = _name(ranks, purpose), dist.get_backend() == "fake"
+        if not backend or simulated:
             backend = dist.get_backend()
-        digest = hashlib.sha256(repr(tuple(ranks)).encode()).hexdigest()[:16]
-        name = f"isoshard-{purpose}-{digest}"
-        # A device backend's watchdog aborts the process: let the host name the culprit first.
-        timeout = self.timeout + timedelta(seconds=0 if backend == dist.Backend.GLOO else 30)
-        return self.once(name, lambda: internals.new_group(name, ranks, backend, timeout))
+
+        def make() -> dist.ProcessGroup:
+            store = internals.default_store() if simulated else self.meet(ranks, purpose)[0]
+            # A device backend's own watchdog kills the process: let ours name the culprit first.
+            timeout = self.timeout + timedelta(seconds=0 if backend == dist.Backend.GLOO else 30)
+            return internals.new_group(name, ranks, backend, store, timeout)
+
+        return self.once(name, make)
 
     def close(self) -> None:
-        while self._made:
+        # A forked child shares its parent's connections, and must not speak on them.
+        while self._made and os.getpid() == self._pid:
             _, made = self._made.popitem()
             if hasattr(made, "close"):
                 made.close()
+
+
+def meet(
+    store: dist.Store, ranks: Sequence[int], rank: int, timeout: timedelta, entry: str = ""
+) -> tuple[dist.Store, list[str]]:
+    """Wait for all of `ranks`. Return an unused part of `store`, and each rank's one-line `entry`.
+
+    torchrun keeps its store over a restart, with the last attempt's addresses in it, and its
+    restart count may differ between hosts. So the first rank numbers the meetings. A rank that
+    arrives before it joins the previous meeting, finds that full or void, and moves on.
+    """
+    first = rank == ranks[0]
+    number = store.add("meetings", int(first))
+    if first:
+        store.compare_set(f"{number - 1}/roster", "", _VOID.decode())
+        store.set(f"{number - 1}/over", "")
+    while True:
+        here: Any = dist.PrefixStore(str(number), store)
+        here.append("entries", f"{rank} {entry}\n")
+        if (count := here.add("count", 1)) == len(ranks):
+            here.set("full", "")
+        try:
+            if first:
+                here.wait(["full"], timeout)
+                here.set("roster", here.get("entries").decode())
+            if count <= len(ranks):
+                here.wait(["roster"], timeout)
+                if (roster := here.get("roster")) != _VOID:
+                    entries = _parse(roster)
+                    return here, [entries[each] for each in ranks]
+            here.wait(["over"], timeout)
+        except dist.DistStoreError as error:
+            absent = set(ranks) - _parse(here.get("entries")).keys() or ranks[:1]
+            raise dist.DistStoreError(
+                f"Waited {timeout.total_seconds():g} s for {name_ranks(absent)} to make this call"
+            ) from error
+        number += 1
+
+
+def _parse(roster: bytes) -> dict[int, str]:
+    lines = (line.partition(" ") for line in roster.decode().splitlines())
+    return {int(rank): entry for rank, _, entry in lines}
+
+
+def _name(ranks: Sequence[int], purpose: str) -> str:
+    return f"isoshard-{purpose}-{hashlib.sha256(repr(tuple(ranks)).encode()).hexdigest()[:16]}"
 
 
 _job: Job | None = None

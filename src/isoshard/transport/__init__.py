@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 import torch
 
-from isoshard.transport import shared
+from isoshard.transport import shared, watchdog
 from isoshard.transport.base import Alone, ByPeer, Consumer, Handle, Landing, Transport
 from isoshard.transport.collective import Collective
 from isoshard.transport.group import BUILTIN_ERRORS, Group
@@ -49,7 +49,7 @@ def open_transport(
         return Alone(group, purpose, device)
     can_share = device.type == "cpu" and shared.available(group)
     if name == "auto":
-        name = "collective" if device.type != "cpu" else "shared" if can_share else "p2p"
+        name = "collective" if watchdog.runs_ahead(device) else "shared" if can_share else "p2p"
     if name == "shared" and not can_share:
         raise ValueError(
             "transport='shared' needs at most 64 CPU ranks on one Linux host. Pass "

@@ -20,6 +20,9 @@ Consumer = Callable[[list[list[Tensor]]], None]
 # For the index of each peer, the tensors to send to it or to fill from it.
 ByPeer = Mapping[int, Sequence[Tensor]]
 
+# The dtypes that every backend can add.
+SUMMABLE = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int32, torch.int64)
+
 
 class Landing(NamedTuple):
     """How the addends of a `scatter` may arrive."""
@@ -82,7 +85,7 @@ class Transport(ABC):
         """
         if not self._connected:
             # NCCL needs all ranks in a communicator's first call, and sends may leave some out.
-            Transport.all_reduce(self, torch.zeros(1, device=self.device)).wait()
+            Transport._all_reduce(self, torch.zeros(1, device=self.device)).wait()
             self._connected = True
         own = zip(incoming.get(self.index, ()), outgoing.get(self.index, ()), strict=True)
         for place, tensor in own:
@@ -113,8 +116,18 @@ class Transport(ABC):
 
     def all_reduce(self, tensor: Tensor) -> Handle:
         """Replace `tensor` by its sum over the ranks, with the same bits on all."""
-        work = self.group.watch(dist.all_reduce, tensor, **self._asynchronous)
-        return self._handle([work], [tensor])
+        if tensor.is_complex():
+            tensor = torch.view_as_real(tensor).view(-1)
+        if tensor.dtype in SUMMABLE:
+            return self._all_reduce(tensor)
+        wide = tensor.to(torch.float32 if tensor.is_floating_point() else torch.int64)
+        handle = self._all_reduce(wide)
+
+        def narrow() -> None:
+            handle.wait()
+            tensor.copy_(wide)
+
+        return Handle(narrow)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         """Overwrite `tensor` with that of the rank with index `source`."""
@@ -125,11 +138,16 @@ class Transport(ABC):
         """Zeroed memory that all the ranks see, if this transport has any. Collective."""
         return None
 
+    def _all_reduce(self, tensor: Tensor) -> Handle:
+        work = self.group.watch(dist.all_reduce, tensor, **self._asynchronous)
+        return self._handle([work], [tensor])
+
     @cached_property
     def _process_group(self) -> dist.ProcessGroup:
         # An accelerator's backend doesn't take host tensors.
         backend = "" if self.device.type == current_device().type else dist.Backend.GLOO
-        return self.group.job.process_group(self.group.ranks, self._purpose, backend)
+        group = self.group
+        return group.watch(group.job.process_group, group.ranks, self._purpose, backend)
 
     def _travels_as_is(self, batch: Sequence[Tensor]) -> bool:
         first = batch[0]

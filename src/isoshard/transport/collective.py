@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from isoshard.runtime import internals
-from isoshard.transport.base import Consumer, Handle, Landing, Transport
+from isoshard.transport.base import SUMMABLE, Consumer, Handle, Landing, Transport
 
 # Backends know only the common dtypes, and one dtype in a launch. The rest travels as bytes.
 _KNOWN = (torch.float32, torch.bfloat16, torch.float16, torch.uint8)
@@ -22,9 +22,12 @@ class Collective(Transport):
 
     def scatter(self, wholes: Sequence[Tensor], consume: Consumer, landing: Landing) -> Handle:
         start, (pool, ordered, blanks) = self.group.watch, landing
-        if not ordered:  # a reduce-scatter adds in an order of the backend's choosing
+        # A reduce-scatter adds in an order of the backend's choosing, and takes one dtype.
+        dtype = wholes[0].dtype
+        if not ordered and dtype.to_real() in SUMMABLE and all(w.dtype == dtype for w in wholes):
             sums = blanks or [pool.like(whole, whole.numel() // self.size) for whole in wholes]
-            work = start(internals.reduce_scatter, sums, wholes, group=self._process_group)
+            outputs, inputs = _as_real(sums), _as_real(wholes)
+            work = start(internals.reduce_scatter, outputs, inputs, group=self._process_group)
             return self._handle([work], wholes, lambda: consume([[each] for each in sums]))
         received = [pool.like(whole, whole.numel()) for whole in wholes]
         works = [
@@ -37,3 +40,7 @@ class Collective(Transport):
 
 def _as_bytes(tensors: Sequence[Tensor]) -> list[Tensor]:
     return list(map(internals.as_bytes, tensors))
+
+
+def _as_real(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return [torch.view_as_real(t).view(-1) for t in tensors] if tensors[0].is_complex() else tensors

@@ -2,29 +2,31 @@
 
 import contextlib
 import hashlib
+import io
 import itertools
 import pickle
-import secrets
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
-from isoshard.runtime import internals
 from isoshard.runtime.device import current_job
 from isoshard.runtime.errors import MismatchError, PeerError, is_lost_peer, name_ranks
 from isoshard.runtime.job import Job
 from isoshard.transport import links
-from isoshard.transport.rollcall import RollCall
+from isoshard.transport.tree import Tree
+from isoshard.transport.watchdog import Watchdog
 
 T = TypeVar("T")
 Record = NDArray[Any]
 Kinds = Sequence[type[Exception]]
 
 BUILTIN_ERRORS: Kinds = (OSError, RuntimeError, TypeError, ValueError)
+# Up to this many ranks of one host send short records straight to each other, not over the tree.
+CLIQUE_RANKS = 8
 
 
 class Group:
@@ -34,20 +36,33 @@ class Group:
     meet in the engine's schedule, which does. An `index` is a position in `ranks`.
     """
 
-    def __init__(self, ranks: tuple[int, ...], purpose: str = "group") -> None:
+    def __init__(self, ranks: tuple[int, ...], *, background: bool = False) -> None:
         self.ranks = ranks
         self.size = len(ranks)
         self.index = ranks.index(dist.get_rank()) if self.size > 1 else 0
         # A fake process group stands for peers that always agree.
         self.simulated = dist.is_initialized() and dist.get_backend() == "fake"
-        self._talks = self.size > 1 and not self.simulated
-        self._links: links.Links | None = None
-        self._roll: RollCall | None = None
-        if self._talks:
-            self._process_group = self.job.process_group(ranks, purpose, dist.Backend.GLOO)
-            if purpose == "group":
-                self._roll = self._widest_roll_call()
-                self._links = links.connect(self.job, self.index, self.gather)
+        self.on_one_host = False  # and within reach of each other's Unix sockets
+        self._tree: Tree | None = None
+        self._clique: links.Clique | None = None
+        self._watchdog: Watchdog | None = None
+        self._background: Group | None = None
+        if self.size == 1 or self.simulated:
+            return
+        job = self.job
+        watchdog = job.once(Watchdog, lambda: Watchdog(job))
+        purpose = "background" if background else "group"
+        store, hosts = watchdog.watch(ranks, job.meet, ranks, purpose, links.host_identity())
+        self._tree = tree = watchdog.watch(ranks, Tree, job, store, self.index, hosts)
+        if background:
+            weakref.finalize(self, tree.close).atexit = False
+            return
+        self._watchdog = watchdog
+        watchdog.enroll(ranks, store, tree)
+        remote = any(isinstance(link, links.GlooLink) for link in tree.links.values())
+        self.on_one_host = not self.any(remote or not links.can_listen(job))
+        if self.on_one_host and self.size <= CLIQUE_RANKS:
+            self._clique = links.Clique.of(job, self.index, self.gather)
 
     @staticmethod
     def of(ranks: Sequence[int]) -> "Group":
@@ -64,9 +79,9 @@ class Group:
 
         Making it is collective, and is for the main thread.
         """
-        if not self._talks:
-            return self
-        return self.job.once(("background", *self.ranks), lambda: Group(self.ranks, "background"))
+        if self._tree is not None and self._background is None:
+            self._background = Group(self.ranks, background=True)
+        return self._background or self
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a model shares the group, whose connections can't be copied."""
@@ -76,34 +91,27 @@ class Group:
     def job(self) -> Job:
         return current_job()
 
-    @property
-    def on_one_host(self) -> bool:
-        return self._links is not None
-
     # Numbers
 
     def start_maximum(self, record: Record) -> Callable[[], Record]:
-        """Start `maximum`. Call the result to wait for it."""
-        if not self._talks:
+        """Start `maximum`, which goes on while the caller computes. Call the result to wait."""
+        if self._tree is None:
             return lambda: record
-        if self._links is not None and record.nbytes <= links.MAX_MESSAGE:
-            replies = self.watch(self._links.exchange, record.tobytes())
+
+        def merge(messages: list[bytes]) -> bytes:
+            rows = np.frombuffer(b"".join(messages), record.dtype)
+            return rows.reshape(len(messages), len(record)).max(axis=0).tobytes()
+
+        if self._clique is not None and record.nbytes <= links.MAX_MESSAGE:
+            replies = self.watch(self._clique.exchange, record.tobytes())
 
             def combine() -> Record:
                 rows = np.frombuffer(b"".join(self.watch(replies)), record.dtype)
                 return rows.reshape(self.size, len(record)).max(axis=0)
 
             return combine
-        result = record.copy()
-        with internals.real_tensors():
-            tensor = torch.from_numpy(result)
-            work = self.watch(self._process_group.allreduce, tensor, dist.ReduceOp.MAX)
-
-        def wait() -> Record:
-            self.watch(work.wait)
-            return result
-
-        return wait
+        future = self._tree.start(record.tobytes(), merge)
+        return lambda: np.frombuffer(self.watch(future.result), record.dtype).copy()
 
     def maximum(self, record: Record) -> Record:
         """The elementwise maximum of all ranks' records, which have one size and dtype."""
@@ -126,29 +134,27 @@ class Group:
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order. Its cost grows with the ranks: not for every step."""
-        if not self._talks:
-            return [value] * self.size
-        data = bytearray(pickle.dumps(value))
-        padded = data.ljust(self.highest([len(data)])[0])
-        with internals.real_tensors():
-            mine = torch.frombuffer(padded, dtype=torch.uint8)
-            parts = [torch.empty_like(mine) for _ in self.ranks]
-            self.watch(self.watch(self._process_group.allgather, [parts], [mine]).wait)
-            return [pickle.loads(part.numpy().tobytes()) for part in parts]
+        return self._collect(value, None)
 
     def gather_to(self, value: T, index: int = 0) -> list[T]:
         """On the rank with this `index`, every rank's value. On the others, an empty list."""
-        values: list[Any] = [value] * self.size * (index == self.index)
-        if self._talks:
-            group = self._process_group
-            self.watch(dist.gather_object, value, values or None, group=group, group_dst=index)
-        return values
+        return self._collect(value, index)
 
     def broadcast(self, value: T, index: int = 0) -> T:
         """The value that the rank with this `index` passes."""
-        if not self._talks:
+        if self._tree is None:
             return value
-        return self.gather([value] * (index == self.index))[index][0]
+        message = pickle.dumps(value) if index == self.index else b""
+        return pickle.loads(self.watch(self._tree.combine, message, b"".join))
+
+    def _collect(self, value: T, target: int | None) -> list[T]:
+        wanted = target in (None, self.index)
+        if self._tree is None:
+            return [value] * self.size * wanted
+        message = pickle.dumps((self.index, value))
+        stream = io.BytesIO(self.watch(self._tree.combine, message, b"".join, target))
+        values = dict(pickle.load(stream) for _ in range(self.size * wanted))
+        return [values[index] for index in sorted(values)]
 
     # Comparing
 
@@ -212,45 +218,26 @@ class Group:
 
     def watch(self, call: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Make a call that depends on these ranks. If it fails, raise who is to blame."""
-        if (roll := self._roll) is None:
-            try:
-                return call(*args, **kwargs)
-            except RuntimeError as error:
-                if not is_lost_peer(error):
-                    raise
-                raise PeerError(f"One of {name_ranks(self.ranks)} was lost.") from error
-        if roll.failure is not None:
-            raise PeerError(roll.failure)
-        roll.waiting += 1
+        if self._watchdog is not None:
+            return self._watchdog.watch(self.ranks, call, *args, **kwargs)
         try:
             return call(*args, **kwargs)
         except (RuntimeError, links.LinkError) as error:
-            if isinstance(error, PeerError) or not (
-                isinstance(error, links.LinkError) or is_lost_peer(error)
-            ):
-                raise
-            lost, silent = None, [rank for rank in self.ranks if rank != self.ranks[self.index]]
-            if isinstance(error, links.LinkError):
-                silent = [self.ranks[error.peer]]
-                lost = silent[0] if error.closed else None
-            roll.failure = roll.verdict(lost, silent, str(error).splitlines()[0])
-            raise PeerError(roll.failure) from error
-        finally:
-            roll.waiting -= 1
+            if isinstance(error, links.LinkError) or is_lost_peer(error):
+                self.abort()  # so that the peers fail too, and no later call reads a stale reply
+                raise PeerError(f"One of {name_ranks(self.ranks)} was lost.") from error
+            raise
+
+    def abort(self) -> None:
+        for part in (self._clique, self._tree):
+            if part is not None:
+                part.abort()
 
     def close(self) -> None:
-        for part in (self._roll, self._links):
+        # The watchdog goes first: it tells the peers that these links close by intent.
+        for part in (self._watchdog, self._clique, self._tree):
             if part is not None:
                 part.close()
-
-    def _widest_roll_call(self) -> RollCall:
-        """A subgroup joins the roll call of the group around it, where the culprit may be."""
-        made: list[RollCall] = self.job.once("roll calls", list)
-        if around := [roll for roll in made if set(self.ranks) <= set(roll.ranks)]:
-            return max(around, key=lambda roll: (len(roll.ranks), roll.ranks))
-        # A store outlives a restart by torchrun, and with it the last roll call.
-        made.append(RollCall(self.job, self.ranks, self.gather(secrets.token_hex(8))[0]))
-        return made[-1]
 
 
 def _describe(error: Exception, kinds: Kinds) -> tuple[type[Exception] | None, int | None, str]:

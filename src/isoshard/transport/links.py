@@ -1,26 +1,32 @@
-"""Unix sockets between all ranks of one host.
+"""Connections that carry messages between two ranks: Unix sockets on a host, Gloo between hosts.
 
-They carry short messages and file descriptors. A socket blocks without spinning, orders the
-sender's earlier writes to shared memory before the receiver's reads, and closes when its process
-dies.
+A Unix socket blocks without spinning, carries file descriptors, orders the sender's earlier writes
+to shared memory before the receiver's reads, and closes when its process dies.
 """
 
 import contextlib
 import functools
+import hashlib
+import ipaddress
 import os
+import select
 import shutil
 import socket
 import tempfile
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
+import torch.distributed as dist
+
+from isoshard.runtime import internals
 from isoshard.runtime.job import Job
 
-# Every rank sends before it receives, so a few messages must fit in a socket's buffer.
+# In a `Clique` every rank sends before it receives, so a few messages must fit in a socket.
 MAX_MESSAGE = 2048
-# Sockets grow with the square of the ranks.
+# A `Clique`'s sockets grow with the square of its ranks.
 MAX_RANKS = 64
 
 
@@ -33,27 +39,176 @@ class LinkError(ConnectionError):
         self.closed = closed
 
 
-class Links:
-    def __init__(self, job: Job, index: int, sockets: dict[int, socket.socket]) -> None:
+class UnixLink:
+    def __init__(self, job: Job, peer: int, connection: socket.socket) -> None:
+        self.socket = connection
         self._job = job
+        self._peer = peer
+        connection.settimeout(job.timeout.total_seconds())
+        _unix_links().add(self)
+
+    def send(self, message: bytes) -> None:
+        self.write(len(message).to_bytes(8) + message)
+
+    def receive(self) -> bytes:
+        return self.read(int.from_bytes(self.read(8)))
+
+    def write(self, data: bytes) -> None:
+        try:
+            self.socket.sendall(data)
+        except OSError as error:
+            raise self.blame(error) from error
+
+    def read(self, length: int) -> bytes:
+        pieces, timeout = [], self._job.timeout.total_seconds()
+        while length:
+            try:
+                if self.socket.timeout != timeout:
+                    self.socket.settimeout(timeout)
+                pieces.append(self.socket.recv(min(length, 1 << 20)))
+            except OSError as error:
+                raise self.blame(error) from error
+            if not pieces[-1]:
+                raise LinkError(self._peer, closed=True)
+            length -= len(pieces[-1])
+        return b"".join(pieces)
+
+    def blame(self, error: OSError) -> LinkError:
+        return LinkError(self._peer, closed=not isinstance(error, TimeoutError))
+
+    def is_broken(self) -> bool:
+        if (descriptor := self.socket.fileno()) < 0:
+            return False
+        (poll := select.poll()).register(descriptor, select.POLLHUP)
+        return bool(poll.poll(0))
+
+    def abort(self) -> None:
+        """Make calls on this link fail, including those that another thread is blocked in."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.socket.close()
+
+
+class GlooLink:
+    """A Gloo group of two. A larger group would connect each of its ranks to all the others."""
+
+    # A message's length and first bytes travel in a frame of this size, and the rest after it.
+    _FRAME = 512
+    _FIRST, _REST, _UNUSED = range(3)  # tags
+
+    def __init__(self, job: Job, store: dist.Store, side: int, device: Any) -> None:
+        self._job = job
+        self._peer = 1 - side
+        self._pair = internals.gloo_pair(store, side, device, job.timeout)
+        self._frame = bytearray(self._FRAME)
+        self._arrival: dist.Work | None = None
+
+    def send(self, message: bytes) -> None:
+        data = len(message).to_bytes(8) + message
+        frame, rest = data[: self._FRAME].ljust(self._FRAME), data[self._FRAME :]
+        self._start(self._pair.send, bytearray(frame), self._FIRST).wait(self._job.timeout)
+        if rest:
+            self._start(self._pair.send, bytearray(rest), self._REST).wait(self._job.timeout)
+
+    def receive(self) -> bytes:
+        arrival, self._arrival = self._arrival, None
+        (arrival or self._start(self._pair.recv, self._frame, self._FIRST)).wait(self._job.timeout)
+        length = int.from_bytes(self._frame[:8])
+        message = bytes(self._frame[8 : 8 + length])
+        if rest := bytearray(length - len(message)):
+            self._start(self._pair.recv, rest, self._REST).wait(self._job.timeout)
+        # Gloo sends only to a receiver that is ready, so being ready early saves a round trip.
+        with contextlib.suppress(RuntimeError):  # that was the peer's last message
+            self._arrival = self._start(self._pair.recv, self._frame, self._FIRST)
+        return message + rest
+
+    def is_broken(self) -> bool:
+        try:
+            self._start(self._pair.recv, bytearray(1), self._UNUSED)
+        except RuntimeError:
+            return True
+        return False
+
+    def abort(self) -> None:
+        internals.abort_gloo(self._pair)
+
+    def close(self) -> None:
+        """Gloo closes its socket when the link is collected."""
+
+    def _start(self, way: Callable[..., dist.Work], data: bytearray, tag: int) -> dist.Work:
+        return way([torch.frombuffer(data, dtype=torch.uint8)], self._peer, tag)
+
+
+Link = UnixLink | GlooLink
+
+
+def connect(
+    job: Job, store: dist.Store, index: int, peers: Sequence[int], near: Callable[[int], bool]
+) -> dict[int, Link]:
+    """A link to each of `peers`, which make the same call. Those that are `near` share this host.
+
+    Each rank takes its peers in ascending order, so no two wait for each other.
+    """
+    made: dict[int, Link] = {}
+    devices = functools.cache(internals.gloo_device)
+    with _listener(job) as (listener, path):
+        for peer in sorted(peers):
+            pair = dist.PrefixStore(f"{min(index, peer)}-{max(index, peer)}", store)
+            side, connection = int(index > peer), None
+            if near(peer) and side:
+                # Containers can share a kernel and a name, and still not see each other's files.
+                connection = _dial(pair.get("path").decode())
+                pair.set("dialled", "1" if connection else "")
+            elif near(peer):
+                pair.set("path", path)
+                connection = listener.accept()[0] if pair.get("dialled") and listener else None
+            if connection:
+                made[peer] = UnixLink(job, peer, connection)
+            else:
+                made[peer] = GlooLink(job, pair, side, devices(_address(pair, side)))
+    return made
+
+
+class Clique:
+    """Unix sockets between all pairs of ranks, which take a short message to all in one hop."""
+
+    def __init__(self, index: int, links: dict[int, UnixLink]) -> None:
         self._index = index
-        self._sockets = sockets
+        self._links = links
         self._awaited: deque[tuple[bytes, list[bytes]]] = deque()
-        _open_links().add(self)
+
+    @staticmethod
+    def of(job: Job, index: int, gather: Callable[[Any], list[Any]]) -> "Clique | None":
+        """Link the ranks of one host that `gather` spans, or return None on all if that fails."""
+        with _listener(job) as (listener, path):
+            paths = gather(path)
+            if not all(gather(all(map(os.path.exists, paths)))):
+                return None
+            links = {}
+            for peer in range(index):
+                (connection := socket.socket(socket.AF_UNIX)).connect(paths[peer])
+                links[peer] = UnixLink(job, peer, connection)
+                links[peer].write(bytes([index]))
+            while listener and len(links) < len(paths) - 1:
+                connection = listener.accept()[0]
+                peer = connection.recv(1)[0]
+                links[peer] = UnixLink(job, peer, connection)
+        return Clique(index, dict(sorted(links.items())))
 
     def exchange(self, message: bytes) -> Callable[[], list[bytes]]:
         """Send `message` to all. The result waits for theirs, of the same length, in rank order."""
-        for peer, link in self._sockets.items():
-            try:
-                link.sendall(message)
-            except OSError as error:
-                raise LinkError(peer, closed=not isinstance(error, TimeoutError)) from error
+        for link in self._links.values():
+            link.write(message)
         replies: list[bytes] = []
         self._awaited.append((message, replies))
 
         def wait() -> list[bytes]:
             while not replies:
-                self._receive(*self._awaited[0])
+                mine, theirs = self._awaited[0]
+                theirs += [link.read(len(mine)) for link in self._links.values()]
+                theirs.insert(self._index, mine)
                 self._awaited.popleft()
             return replies
 
@@ -62,74 +217,73 @@ class Links:
     def share(self, descriptor: int) -> list[int]:
         """Every rank's file descriptor, in rank order. The caller closes them all."""
         self.exchange(b"\0")()
-        descriptors = {self._index: descriptor}
-        for peer, link in self._sockets.items():
-            with _blaming(peer):
-                socket.send_fds(link, [b"\0"], [descriptor])
-        for peer, link in self._sockets.items():
-            with _blaming(peer):
-                received = socket.recv_fds(link, 1, 1, getattr(socket, "MSG_CMSG_CLOEXEC", 0))[1]
-            if not received:
-                raise LinkError(peer, closed=True)
-            descriptors[peer] = received[0]
-        return [descriptors[index] for index in sorted(descriptors)]
+        descriptors, flags = [], getattr(socket, "MSG_CMSG_CLOEXEC", 0)
+        for link in self._links.values():
+            try:
+                socket.send_fds(link.socket, [b"\0"], [descriptor])
+            except OSError as error:
+                raise link.blame(error) from error
+        for link in self._links.values():
+            try:
+                if not (received := socket.recv_fds(link.socket, 1, 1, flags)[1]):
+                    raise ConnectionResetError
+            except OSError as error:
+                raise link.blame(error) from error
+            descriptors += received
+        descriptors.insert(self._index, descriptor)
+        return descriptors
+
+    def abort(self) -> None:
+        for link in self._links.values():
+            link.abort()
 
     def close(self) -> None:
-        for link in self._sockets.values():
+        for link in self._links.values():
             link.close()
 
-    def _receive(self, mine: bytes, replies: list[bytes]) -> None:
-        messages = [mine] * (len(self._sockets) + 1)
-        timeout = self._job.timeout.total_seconds()
-        for peer, link in self._sockets.items():
-            message = b""
-            while len(message) < len(mine):
-                try:
-                    if link.timeout != timeout:
-                        link.settimeout(timeout)
-                    piece = link.recv(len(mine) - len(message))
-                except OSError as error:
-                    raise LinkError(peer, closed=not isinstance(error, TimeoutError)) from error
-                if not piece:
-                    raise LinkError(peer, closed=True)
-                message += piece
-            messages[peer] = message
-        replies += messages
+
+def can_listen(job: Job) -> bool:
+    with _listener(job) as (listener, _):
+        return listener is not None
 
 
-def connect(job: Job, index: int, gather: Callable[[Any], list[Any]]) -> Links | None:
-    """Link the ranks that `gather` spans, or return None on all of them if that can't be done."""
-    with _listener() as (listener, path):
-        hosts, paths = zip(*gather((host_identity(), path)), strict=True)
-        if len(set(hosts)) > 1 or len(hosts) > MAX_RANKS:
-            return None
-        # Containers can share a kernel and a name, and still not see each other's files.
-        if not all(gather(all(path and os.path.exists(path) for path in paths))):
-            return None
-        assert listener is not None
-        timeout = job.timeout.total_seconds()
-        listener.settimeout(timeout)
-        sockets = {}
-        for peer in range(index):
-            sockets[peer] = link = socket.socket(socket.AF_UNIX)
-            link.settimeout(timeout)
-            link.connect(paths[peer])
-            link.sendall(bytes([index]))
-        for _ in range(index + 1, len(paths)):
-            link, _ = listener.accept()
-            link.settimeout(timeout)
-            sockets[link.recv(1)[0]] = link
-    return Links(job, index, dict(sorted(sockets.items())))
-
-
-def host_identity() -> tuple[str, int]:
+def host_identity() -> str:
     """Equal on ranks of one host. Network namespaces count as hosts."""
     namespace = "/proc/self/ns/net"
-    return socket.gethostname(), os.stat(namespace).st_ino if os.path.exists(namespace) else 0
+    inode = os.stat(namespace).st_ino if os.path.exists(namespace) else 0
+    return hashlib.sha256(f"{socket.gethostname()} {inode}".encode()).hexdigest()[:12]
+
+
+def _address(pair: dist.Store, side: int) -> str:
+    """An address of this host that the peer can reach, or "" to let Gloo look up the host's name.
+
+    That name often doesn't resolve, or resolves to loopback, which NCCL doesn't mind. The route
+    to the job's store is known to work, except on the store's own host, where it may be loopback.
+    """
+    mine = _source_address(internals.store_host())
+    pair.set(f"address/{side}", mine)
+    theirs = pair.get(f"address/{1 - side}").decode()
+    return _source_address(theirs) if mine and ipaddress.ip_address(mine).is_loopback else mine
+
+
+def _source_address(host: str) -> str:
+    """The address that this host would send from, to reach `host`. Nothing is sent."""
+    for family in (socket.AF_INET, socket.AF_INET6) if host else ():
+        with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((host, 1))
+            return probe.getsockname()[0]
+    return ""
+
+
+def _dial(path: str) -> socket.socket | None:
+    if not os.path.exists(path):
+        return None
+    (connection := socket.socket(socket.AF_UNIX)).connect(path)
+    return connection
 
 
 @contextlib.contextmanager
-def _listener() -> Iterator[tuple[socket.socket | None, str | None]]:
+def _listener(job: Job) -> Iterator[tuple[socket.socket | None, str]]:
     """A socket in a folder that only this user can enter, and that is gone once ranks connect."""
     with contextlib.ExitStack() as stack:
         try:
@@ -138,24 +292,17 @@ def _listener() -> Iterator[tuple[socket.socket | None, str | None]]:
             listener = stack.enter_context(socket.socket(socket.AF_UNIX))
             listener.bind(path := os.path.join(folder, "s"))
             listener.listen(MAX_RANKS)
-            found: tuple[socket.socket | None, str | None] = listener, path
+            listener.settimeout(job.timeout.total_seconds())
+            found: tuple[socket.socket | None, str] = listener, path
         except (OSError, AttributeError):  # no Unix sockets, or a path too long for one
-            found = None, None
+            found = None, ""
         yield found
 
 
-@contextlib.contextmanager
-def _blaming(peer: int) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise LinkError(peer, closed=not isinstance(error, TimeoutError)) from error
-
-
 @functools.cache
-def _open_links() -> "weakref.WeakSet[Links]":
+def _unix_links() -> "weakref.WeakSet[UnixLink]":
     """Links that a forked child closes: a DataLoader worker must not hide its rank's death."""
-    links: weakref.WeakSet[Links] = weakref.WeakSet()
+    links: weakref.WeakSet[UnixLink] = weakref.WeakSet()
 
     def close_all() -> None:
         for each in links:

@@ -17,8 +17,6 @@ Swap = tuple[Sequence[Tensor], Sequence[Tensor]]
 
 
 class PointToPoint(Transport):
-    _tag = 0
-
     def gather(self, wholes: Sequence[Tensor], parts: Sequence[Tensor]) -> Handle:
         swaps = [
             ([part] * self.size, whole.view(self.size, -1).unbind())
@@ -49,11 +47,10 @@ class PointToPoint(Transport):
     def _start(self, swaps: Sequence[Swap]) -> list[Any]:
         # Starting at the next rank spreads the first sends over all receivers.
         peers = [(self.index + step) % self.size for step in range(1, self.size)]
-        group, receives, sends = self._process_group, [], []
+        receives, sends = [], []
         for outgoing, incoming in swaps:
-            self._tag = tag = (self._tag + 1) % (1 << 24)
             for peer in peers:
-                receives.append(dist.P2POp(dist.irecv, incoming[peer], None, group, tag, peer))
-                sends.append(dist.P2POp(dist.isend, outgoing[peer], None, group, tag, peer))
+                receives.append(self._operation(dist.irecv, incoming[peer], peer))
+                sends.append(self._operation(dist.isend, outgoing[peer], peer))
         # Gloo sends once the receiver is ready, and that notice would queue behind our own data.
         return dist.batch_isend_irecv(receives + sends)

@@ -1,122 +1,185 @@
 """Finding out who is to blame when communication fails.
 
 A backend says only that a connection closed or a wait timed out, and often of a rank that is a
-victim too. So each rank keeps a thread that answers a roll call in the job's store with what the
-rank is doing. Ranks that don't answer are gone; ranks that answer and aren't waiting are stuck.
+victim too. So the first rank to notice calls the roll in the job's store, and a thread on each
+rank answers with what that rank is doing. Ranks that don't answer are gone; ranks that answer and
+aren't waiting are stuck. Until then the thread sleeps on a key, and puts no load on the store.
 """
 
 import contextlib
+import json
 import os
-import sys
 import threading
 import time
-import traceback
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
 
-import torch
 import torch.distributed as dist
 
-from isoshard.runtime import internals
 from isoshard.runtime.errors import name_ranks
 from isoshard.runtime.job import Job
 
-POLL_SECONDS = 0.5
 ANSWER_SECONDS = 4.0
-_WAITING = "waiting"
+# A store's wait needs a limit, in milliseconds that fit an int32.
+_LONG = timedelta(days=20)
+
+# Whether a rank is waiting for its peers, and the line that it is at.
+Answer = tuple[bool, str]
 
 
 class RollCall:
-    def __init__(self, job: Job, ranks: tuple[int, ...], name: str) -> None:
-        self.waiting = 0  # how many calls of this rank are waiting for peers
-        self.failure: str | None = None
-        self._job = job
+    def __init__(
+        self,
+        job: Job,
+        store: Any,  # a `dist.Store`, whose stubs lack half of its methods
+        ranks: tuple[int, ...],
+        rank: int,
+        answer: Callable[[], Answer],
+        on_verdict: Callable[[str], None],
+    ) -> None:
         self.ranks = ranks
-        self._rank = dist.get_rank()
-        self._store = dist.PrefixStore(f"isoshard/{name}", internals.default_store())
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._listen, name="isoshard-rollcall", daemon=True)
+        self._job = job
+        self._store = store
+        self._rank = rank
+        self._answer = answer
+        self._on_verdict = on_verdict
+        self._verdict: str | None = None
+        self._heard = threading.Event()
+        self._closed = self._left = False
+        self._finished: dict[int, bool | None] = {}
+        # A waiting thread keeps its connection to the store to itself.
+        self._thread = threading.Thread(
+            target=self._listen, args=[store.clone()], name="isoshard-rollcall", daemon=True
+        )
         self._thread.start()
 
-    def verdict(self, lost: int | None, silent: Sequence[int], cause: str) -> str:
-        """Say who is at fault, in the same words on every rank that can reach the store.
+    def verdict(self, lost: int | None, cause: str) -> str | None:
+        """Who is at fault, in the same words on every rank. None if the store is out of reach.
 
-        `lost` is a rank whose process is known to have ended; `silent` are those awaited.
+        `lost` is a rank whose process is known to have ended.
         """
-        found: list[str] = []
 
         def ask() -> None:
-            with contextlib.suppress(RuntimeError):
-                if not self._store.check(["verdict"]):
-                    words = _gone([lost]) if lost is not None else self._call(cause)
-                    self._store.compare_set("verdict", "", words)
-                found.append(self._store.get("verdict").decode())
+            if self._store.add("callers", 1) == 1:
+                if lost is not None:
+                    self._store.set("verdict", gone([lost], self._farewell(lost)))
+                self._store.multi_set([f"bell/{r}" for r in self.ranks], ["1"] * len(self.ranks))
+                if lost is None:
+                    self._store.set("verdict", self._judge(cause))
+            self._heard.wait(ANSWER_SECONDS + 2)
 
-        # Over a cut link, a call to the store blocks for as long as TCP keeps trying.
-        asker = threading.Thread(target=ask, daemon=True)
-        asker.start()
-        asker.join(ANSWER_SECONDS + 2)
-        if found:
-            return found[0]
-        if lost is not None:
-            return _gone([lost])
-        return (
-            f"Lost contact with {'one of ' * (len(silent) > 1)}{name_ranks(silent)}, and with the "
-            f"host of the job's store, usually that of rank 0 ({cause}). That host is down, or "
-            "the network is cut. Restart the job from its last checkpoint."
-        )
+        _bounded(ask, ANSWER_SECONDS + 2)
+        return self._verdict
+
+    def leave(self, farewell: str = "") -> None:
+        """Say that this rank is about to exit: with an error, or with "" because it is done."""
+
+        def write() -> None:
+            self._store.set(f"farewell/{self._rank}", farewell)
+            self._store.add("departures", 1)
+
+        if not self._left:
+            self._left = True
+            _bounded(write, 1)
+
+    def has_finished(self, rank: int) -> bool | None:
+        """Whether a rank that has exited did so because it was done. None if the store has gone."""
+        if rank not in self._finished:
+            self._finished[rank] = None
+            _bounded(lambda: self._finished.update({rank: self._farewell(rank) == ""}), 3)
+        return self._finished[rank]
 
     def close(self) -> None:
-        self._closed.set()
-        self._thread.join(timeout=1)
+        def wake() -> None:
+            self._store.set(f"bell/{self._rank}", "1")
+            self._thread.join()
+            self.leave()
+            # The store may end with rank 0, and torch logs an error for each thread still waiting.
+            hosts_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+            while self._rank == 0 and hosts_store and time.monotonic() < deadline:
+                if self._store.add("departures", 0) == len(self.ranks):
+                    break
+                time.sleep(0.01)
 
-    def _call(self, cause: str) -> str:
-        self._store.set(f"answer/{self._rank}", _WAITING)
-        self._store.set("call", "")
+        self._closed, deadline = True, time.monotonic() + 1
+        if self._thread.is_alive():
+            _bounded(wake, 2)
+
+    def _farewell(self, rank: int) -> str | None:
+        key = f"farewell/{rank}"
+        return self._store.get(key).decode() if self._store.check([key]) else None
+
+    def _judge(self, cause: str) -> str:
         deadline = time.monotonic() + ANSWER_SECONDS
-        keys = {rank: f"answer/{rank}" for rank in self.ranks}
-        while not self._store.check(list(keys.values())) and time.monotonic() < deadline:
-            if self._store.check(["verdict"]):
-                break
-            time.sleep(0.05)
-        if absent := [rank for rank, key in keys.items() if not self._store.check([key])]:
-            return _gone(absent)
+        answers: list[Any] = []
+        self._store.append("answers", "")
+        while len(answers) < len(self.ranks) and time.monotonic() < deadline:
+            time.sleep(0.1)
+            answers = [json.loads(line) for line in self._store.get("answers").splitlines()]
+        if absent := sorted(set(self.ranks) - {rank for rank, _, _ in answers}):
+            return gone(absent, self._farewell(absent[0]) if len(absent) == 1 else None)
+        stuck = [answer for answer in answers if not answer[1]]
         places = defaultdict(list)
-        for rank, key in keys.items():
-            if (place := self._store.get(key).decode()) != _WAITING:
-                places[place].append(rank)
-        if not places:
+        for rank, _, place in sorted(stuck or answers):
+            places[place].append(rank)
+        where = "; ".join(f"{name_ranks(places[each])} is at {each}" for each in list(places)[:8])
+        if not stuck:
             return (
                 f"Communication between {name_ranks(self.ranks)} failed although all are alive "
-                f"and waiting ({cause}). Check the network, and that all make the same calls."
+                f"and waiting ({cause}): {where}. Check the network, and that all make the same "
+                "calls."
             )
-        stuck = "; ".join(f"{name_ranks(ranks)} is at {place}" for place, ranks in places.items())
         return (
-            f"Waited up to {self._job.timeout.total_seconds():g} s for a stuck peer: {stuck}. All "
+            f"Waited up to {self._job.timeout.total_seconds():g} s for a stuck peer: {where}. All "
             "ranks must make the same collective calls in the same order. If it is only slow, "
             "raise isoshard.init(timeout=...)."
         )
 
-    def _listen(self) -> None:
+    def _listen(self, store: Any) -> None:
         with contextlib.suppress(RuntimeError):  # the store has gone
-            while not self._closed.wait(POLL_SECONDS) and dist.group.WORLD is self._job.world:
-                if self._store.check(["call"]):
-                    answer = _WAITING if self.waiting else _whereabouts()
-                    self._store.compare_set(f"answer/{self._rank}", "", answer)
-                    return
+            while True:
+                with contextlib.suppress(dist.DistStoreError):
+                    store.wait([f"bell/{self._rank}"], _LONG)
+                    break
+            if self._closed:
+                return
+            if not store.check(["verdict"]):
+                store.append("answers", json.dumps([self._rank, *self._answer()]) + "\n")
+                store.wait(["verdict"], timedelta(seconds=2 * ANSWER_SECONDS))
+            self._verdict = store.get("verdict").decode()
+            self._on_verdict(self._verdict)
+        self._heard.set()
 
 
-def _gone(ranks: Sequence[int]) -> str:
+def gone(ranks: Sequence[int], farewell: str | None = None) -> str:
+    fate = farewell or "has exited, was killed or stopped, or is cut off"
     return (
-        f"Lost {name_ranks(ranks)}: it has exited, was killed or stopped, or is cut off. Look at "
-        "its output for the cause, and restart the job from its last checkpoint."
+        f"Lost {name_ranks(ranks)}: it {fate}. Look at its output for the cause, and restart the "
+        "job from its last checkpoint."
     )
 
 
-def _whereabouts() -> str:
-    """The main thread's innermost line outside torch, and the torch function that it called."""
-    frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
-    inside = os.path.dirname(torch.__file__) + os.sep
-    frame = next((f for f in reversed(frames) if not f.filename.startswith(inside)), frames[-1])
-    called = "" if frame is frames[-1] else f", inside {frames[-1].name}()"
-    return f"{frame.filename}:{frame.lineno} in {frame.name}(){called}"
+def cut_off(silent: Sequence[int], cause: str) -> str:
+    return (
+        f"Lost contact with {'one of ' * (len(silent) > 1)}{name_ranks(silent)}, and with the "
+        f"host of the job's store, usually that of rank 0 ({cause}). That host is down, or "
+        "the network is cut. Restart the job from its last checkpoint."
+    )
+
+
+def _bounded(call: Callable[[], object], seconds: float) -> None:
+    """Use the store for at most `seconds`. Over a cut link, a call blocks while TCP retries."""
+
+    def attempt() -> None:
+        with contextlib.suppress(RuntimeError):
+            call()
+
+    thread = threading.Thread(target=attempt, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # Python 3.12 starts no thread in an exit handler
+        attempt()
+    else:
+        thread.join(seconds)

@@ -21,7 +21,8 @@ ALIGNMENT = 64
 
 
 def available(group: Group) -> bool:
-    return group.on_one_host and hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
+    linux = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
+    return linux and group.on_one_host and group.size <= links.MAX_RANKS
 
 
 class Shared(Transport):
@@ -34,7 +35,7 @@ class Shared(Transport):
 
     def __init__(self, group: Group, purpose: str, device: torch.device) -> None:
         super().__init__(group, purpose, device)
-        connected = links.connect(group.job, self.index, group.gather)
+        connected = links.Clique.of(group.job, self.index, group.gather)
         if connected is None:
             raise OSError("Can't open Unix sockets between the ranks. Pass transport='p2p'.")
         self._links = connected
@@ -61,7 +62,7 @@ class Shared(Transport):
         consume([[part] for part in own])  # at once, so that the wholes can be freed
         return handle
 
-    def all_reduce(self, tensor: Tensor) -> Handle:
+    def _all_reduce(self, tensor: Tensor) -> Handle:
         def read(staged: list[list[Tensor]]) -> None:
             # From rank 2 on, `tensor` is overwritten before its turn to be added.
             own = tensor.clone() if self.index > 1 else tensor
@@ -80,6 +81,9 @@ class Shared(Transport):
         finally:
             for file in files:
                 os.close(file)
+
+    def abort(self) -> None:
+        self._links.abort()
 
     def close(self) -> None:
         self._links.close()
