@@ -209,6 +209,7 @@ def test_an_accelerators_generator_is_forked_only_if_it_is_in_use(in_use, rank, 
     model, _ = converted()
     generator = torch.Generator().manual_seed(rank)
     accelerator = SimpleNamespace(
+        is_available=lambda: True,
         is_initialized=lambda: in_use,
         get_rng_state=generator.get_state,
         set_rng_state=generator.set_state,
