@@ -1,6 +1,7 @@
 """`ShardedOptimizer` on sharded models gives the bits of the plain optimizer in one process."""
 
 import copy
+import weakref
 from functools import partial
 
 import pytest
@@ -249,6 +250,40 @@ def test_parameters_that_get_new_memory(kind, device):
     train(model, optimizer, [1])
     train(plain, stock, [0, 1])
     assert_same_bits(model, plain)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [0, 3])
+@pytest.mark.parametrize("kind", [ADAMW, Lamb], ids=["fused", "whole"])
+def test_the_optimizer_does_not_keep_memory_that_the_model_has_left(kind, stage):
+    model, optimizer, plain, stock = both(kind, stage=stage, transport="collective")
+    train(model, optimizer, [0])
+    memory = [weakref.ref(param.to_local().untyped_storage()) for param in model.parameters()]
+    state = {param: dict(entries) for param, entries in optimizer.state.items()}
+    model.double()
+    assert not any(each() is not None for each in memory)
+    for param, entries in state.items():  # RL trainers offload these by hand at this point
+        assert all(optimizer.state[param][key] is value for key, value in entries.items())
+    model.float()
+    train(model, optimizer, [1])
+    train(plain, stock, [0, 1])
+    assert_same_bits(model, plain)
+
+
+@pytest.mark.ranks(2)
+def test_an_owner_gets_gradients_aligned_as_in_one_process():
+    class Aligned(Lamb):
+        def step(self):
+            assert all(p.grad.data_ptr() % 64 == 0 for p in self.param_groups[0]["params"])
+
+    model = isoshard.shard(Bag(MATRICES), stage=0)
+    optimizer = ShardedOptimizer(model.parameters(), Aligned)
+    train(model, optimizer)
+    backward(model, 0)
+    for param in model.parameters():  # as if it lay in a bucket
+        local = torch.zeros(param.numel() + 1)[1:].view(param.shape)
+        param.grad = DTensor.from_local(local, param.device_mesh, param.placements)
+    optimizer.step()
 
 
 @pytest.mark.ranks(2)

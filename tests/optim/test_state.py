@@ -10,7 +10,7 @@ from torch import optim
 
 import isoshard
 from isoshard import ShardedOptimizer
-from isoshard.optim.consolidation import InMemory
+from isoshard.optim.entries import InMemory
 from isoshard.optim.kinds import options_of
 from isoshard.optim.state import Held, held_state, restore_state
 from isoshard.runtime import marks

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from isoshard.layout import cuts
 from isoshard.layout.placement import Placement
 from isoshard.optim import entries
-from isoshard.optim.entries import Held, Stored
+from isoshard.optim.entries import Held, InMemory, Stored
 from isoshard.runtime import marks
 from isoshard.runtime.marks import this_rank
 from isoshard.sharding import is_sharded, local_values, origin_of
@@ -62,6 +62,22 @@ class Binding:
             else:
                 state[key] = entries.read_whole(self.optimizer, options, key, entry, self.local)
         return state
+
+    def state_for(self, new: "Binding", options: Mapping[str, Any]) -> dict[str, Any]:
+        """A copy of the state, for the binding that replaces this one."""
+        saved = {
+            key: InMemory(x.values, self.param, x.cut_like_param) if isinstance(x, Held) else x
+            for key, x in self.held().items()
+        }
+        return new.read(saved, options)
+
+    def release(self) -> None:
+        """Let go of the parameter's old memory. The state stays readable, until `state_for`."""
+        old, self.local = self.local, torch.empty_like(self.local, device="meta")
+        if self.proxy is old:
+            self.proxy = self.local
+            if self.optimizer is not None and old in self.optimizer.state:
+                self.optimizer.state[self.proxy] = self.optimizer.state.pop(old)
 
     def open(self) -> None:
         """Give the proxy its memory, and its values if they are on this rank."""
@@ -131,8 +147,7 @@ class Owned(Binding):
         self.is_copied = placement.is_cut or self._strides != self.local.stride()
         if self.is_mine and (self.is_copied or origin is not None):
             self._placeholder = self.local.new_zeros(()).expand(placement.shape)
-            values = self._placeholder if self.is_copied else self.local
-            self.proxy = nn.Parameter(values, self.param.requires_grad)
+            self.proxy = nn.Parameter(self._placeholder, self.param.requires_grad)
             own = {k: v for k, v in vars(self.param).items() if not k.startswith("_isoshard")}
             vars(self.proxy).update(own)
         self.sources = placement.sources(owner)

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterator, Mapping, MutableMapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from isoshard.layout.placement import Placement
 from isoshard.optim.bindings import Binding
-from isoshard.optim.entries import Held, label
+from isoshard.optim.entries import Held, InMemory, label
 from isoshard.optim.stepper import Stepper, holders_of
 from isoshard.runtime import internals, marks, trees
 from isoshard.runtime.marks import this_rank
@@ -73,45 +72,10 @@ class _Elsewhere(dict[Any, Any]):
         return {}
 
 
-@dataclass(frozen=True)
-class InMemory:
-    """A `Stored` tensor that is at hand: whole, or with `is_local`, this rank's part of it."""
-
-    values: Tensor
-    param: Tensor
-    is_local: bool
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(marks.global_shape(self.param) if self.is_local else self.values.shape)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.values.dtype
-
-    def read_like_param(self) -> Tensor:
-        return (
-            self.values if self.is_local else marks.cut_out(self.values, marks.part_of(self.param))
-        )
-
-    def read_whole(self) -> Tensor:
-        return self.values
-
-
 def common_state(stepper: Stepper) -> dict[Any, Any]:
     """What some optimizers keep in `state` under keys that are not parameters."""
     state = stepper.optimizers[0].state
     return {key: value for key, value in state.items() if not isinstance(key, Tensor)}
-
-
-def as_stored(binding: Binding) -> State:
-    """A binding's present state, as another binding of the same parameter can read it."""
-    return {
-        key: InMemory(entry.values, binding.param, entry.cut_like_param)
-        if isinstance(entry, Held)
-        else entry
-        for key, entry in binding.held().items()
-    }
 
 
 def from_stock(binding: Binding, state: Mapping[str, Any]) -> State:

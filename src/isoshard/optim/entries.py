@@ -45,6 +45,31 @@ class Stored(Protocol):
     def read_whole(self) -> Tensor: ...
 
 
+@dataclass(frozen=True)
+class InMemory:
+    """A `Stored` tensor that is at hand: whole, or with `is_local`, this rank's part of it."""
+
+    values: Tensor
+    param: Tensor
+    is_local: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(marks.global_shape(self.param) if self.is_local else self.values.shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.values.dtype
+
+    def read_like_param(self) -> Tensor:
+        return (
+            self.values if self.is_local else marks.cut_out(self.values, marks.part_of(self.param))
+        )
+
+    def read_whole(self) -> Tensor:
+        return self.values
+
+
 def follows_param(key: str, shape: tuple[int, ...], param_shape: tuple[int, ...]) -> bool:
     """Whether an entry has a value for each element of its parameter."""
     return tuple(shape) == tuple(param_shape) and (bool(shape) or key not in COUNTERS)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -240,7 +241,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         self._params = self._all_params()
         self._plain = [param for param in self._params if not sharding.is_sharded(param)]
         self._samples = sharding.representatives(self._params)
-        self._locals = list(map(sharding.local_values, self._samples))
+        self._locals = [weakref.ref(sharding.local_values(sample)) for sample in self._samples]
         self._traits = self._present_traits()
 
     def _present_traits(self) -> object:
@@ -250,11 +251,11 @@ class ShardedOptimizer(Optimizer, Joinable):
         )
 
     def _refresh(self) -> None:
-        """Catch up with `model.to(dtype)`, `materialize`, and edits of the groups."""
+        """Catch up with `model.to(...)`, `materialize`, and edits of the groups."""
         params = self._all_params()
         same = len(params) == len(self._params) and all(map(operator.is_, params, self._params))
         moved = any(
-            sharding.is_sharded(sample) and sharding.local_values(sample) is not local
+            sharding.is_sharded(sample) and sharding.local_values(sample) is not local()
             for sample, local in zip(self._samples, self._locals, strict=True)
         )
         if same and not moved and self._traits == self._present_traits():
@@ -269,12 +270,9 @@ class ShardedOptimizer(Optimizer, Joinable):
         if not self._started:
             self._make_stepper()
             return
-        saved = {
-            p: consolidation.as_stored(binding) for p, binding in self._stepper.bindings.items()
-        }
         self._stepper.rebind(self.param_groups)
         self._remember()
-        self._restore(saved)
+        self._consolidated = None
 
     def _all_params(self) -> list[Tensor]:
         return functools.reduce(operator.iadd, (group["params"] for group in self.param_groups), [])

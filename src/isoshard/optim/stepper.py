@@ -22,10 +22,10 @@ from isoshard.optim.bindings import Binding, Owned, Padded
 from isoshard.optim.fused import FusedAdam
 from isoshard.optim.kinds import options_of
 from isoshard.optim.owners import Ledger, Status
-from isoshard.runtime import internals
+from isoshard.runtime import internals, marks
 from isoshard.runtime.errors import PeerError
 from isoshard.runtime.marks import this_rank
-from isoshard.sharding import is_spread, meet, placement_of, together
+from isoshard.sharding import is_sharded, is_spread, local_values, meet, placement_of, together
 from isoshard.transport import Group
 
 ParamGroup = dict[str, Any]
@@ -57,6 +57,7 @@ class Stepper:
         self._sole_owner: int | None = None  # for an optimizer that couples tensors
         self._choose_sole_owner(groups, given)
         self.extend(groups, given)
+        marks.shard_keepers.add(self)
 
     def extend(self, groups: Sequence[ParamGroup], given: Sequence[ParamGroup]) -> None:
         """Add the last of `groups`, whose own options are `given`. On failure, nothing changes."""
@@ -94,24 +95,39 @@ class Stepper:
             group.update(options_of(inner) | options_of(group))
         self._index()
 
+    def release_moved(self) -> None:
+        """Let `model.cpu()` free its memory now. The state moves only in `rebind`, if at all."""
+        moved = [
+            binding
+            for param, binding in self.bindings.items()
+            if binding.local is not param
+            and is_sharded(param)
+            and binding.local is not local_values(param)
+        ]
+        for binding in moved:
+            binding.release()
+        if moved:
+            self._list_proxies()
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
     def rebind(self, groups: Sequence[ParamGroup]) -> None:
-        """Follow parameters to their new memory. Their bindings come back without state."""
+        """Follow parameters to their new memory, converting their state one at a time."""
         for param, old in self.bindings.items():
             place = param, placement_of(param, old.placement.ranks), old.group, old.index
-            new = self.bindings[param] = (
+            new = (
                 Owned(*place, old.owner, old.round)
                 if old.owner is not None
                 else bindings.in_place(*place, groups[old.group])
             )
             if (optimizer := old.optimizer) is not None:
-                optimizer.state.pop(old.proxy, None)
                 new.optimizer = optimizer
-        for optimizer in self.optimizers.values():
-            for group in optimizer.param_groups:
-                group["params"].clear()
-        for binding in self.bindings.values():
-            if binding.optimizer is not None:
-                binding.optimizer.param_groups[binding.group]["params"].append(binding.proxy)
+                state = old.state_for(new, groups[old.group])
+                optimizer.state.pop(old.proxy, None)
+                if state:
+                    optimizer.state[new.proxy] = state
+            self.bindings[param] = new
+        self._list_proxies()
         self.copy_options(groups)
         self._index()
 
@@ -314,6 +330,14 @@ class Stepper:
                 "Pass the groups that it would make."
             )
         return optimizer
+
+    def _list_proxies(self) -> None:
+        for optimizer in self.optimizers.values():
+            for group in optimizer.param_groups:
+                group["params"].clear()
+        for binding in self.bindings.values():
+            if binding.optimizer is not None:
+                binding.optimizer.param_groups[binding.group]["params"].append(binding.proxy)
 
     def _index(self) -> None:
         everything = self.bindings.values()

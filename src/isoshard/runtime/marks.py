@@ -6,8 +6,9 @@ ranks. An unmarked parameter is the same on all tensor-parallel ranks.
 """
 
 import functools
+import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -132,6 +133,21 @@ def cut_out(whole: Tensor, part: Part) -> Tensor:
 def views_of(values: Tensor, part: Part) -> list[tuple[Box, Tensor]]:
     """The local tensor `values` as views, each with the box that it is of the whole."""
     return [(box, values[index]) for box, index in part.boxes()]
+
+
+class KeepsShards(Protocol):
+    def release_moved(self) -> None:
+        """Drop references to memory that parameters have left."""
+
+
+# Optimizers, which would otherwise keep a model's old memory alive after `model.cpu()`.
+shard_keepers: "weakref.WeakSet[KeepsShards]" = weakref.WeakSet()
+
+
+def announce_move() -> None:
+    """The engine calls this when it has given parameters new local tensors."""
+    for keeper in list(shard_keepers):
+        keeper.release_moved()
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,7 @@ def rebuild(changed: Mapping[Slot, Tensor | None], call: str) -> None:
             if gradient is not None:
                 local = torch.empty_like(slot.local).copy_(marks.local(gradient))
                 slot.param.grad = internals.wrap_local(local, internals.dtensor_spec(slot.plain))
+    marks.announce_move()
 
 
 def convert(
