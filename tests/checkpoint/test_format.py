@@ -5,6 +5,7 @@ import copy
 import itertools
 import json
 import shutil
+import tracemalloc
 import warnings
 import zlib
 from pathlib import Path
@@ -19,7 +20,7 @@ from support.checkpoints import assert_equal, copy_of_state
 from torch import nn
 
 import isoshard
-from isoshard.checkpoint import CheckpointError, PerRank, manifest
+from isoshard.checkpoint import CheckpointError, PerRank, jsonfile, manifest
 from isoshard.layout.boxes import Box, is_grid
 
 FORMATS = Path(__file__).parent / "formats"
@@ -174,6 +175,45 @@ def test_the_reader_survives_any_bytes(folder):
         (folder / "manifest.json").write_bytes(hostile)
         with pytest.raises(CheckpointError, match="is damaged"):
             isoshard.load(folder, sample(0))
+
+
+@pytest.mark.parametrize(
+    ("name", "opening", "item"),
+    [
+        ("manifest.json", b"[", b"[],"),
+        ("manifest.json", b"[", b"0,"),
+        ("manifest.json", b'{"format":"isoshard","version":1,"extra":[', b"{},"),
+        ("manifest.json", b'{"format":"isoshard","version":1,"extra":[', b"[ ],     "),
+        ("model.safetensors.index.json", b'{"weight_map":[', b"[],"),
+        ("model.safetensors.index.json", b'{"weight_map":[', b'"ab",'),
+        ("model.safetensors", b'{"weight":{"shape":[', b"1,"),
+        ("model.safetensors", b'{"weight":{"shape":[', b"[],"),
+    ],
+)
+def test_a_flood_of_small_items_is_refused_before_it_is_parsed(name, opening, item, tmp_path):
+    text = opening + item * 4_000_000 + b"0]" + b"}" * opening.count(b"{")
+    length = len(text).to_bytes(8, "little") if name.endswith(".safetensors") else b""
+    (tmp_path / name).write_bytes(length + text)
+    model = sample(0)
+    tracemalloc.start()
+    try:
+        with pytest.raises(CheckpointError, match=f"{name} is damaged: it (has|does not contain)"):
+            isoshard.load(tmp_path, model)
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_real_files_of_any_size_are_within_the_limits(tmp_path, monkeypatch):
+    monkeypatch.setattr(jsonfile, "FREE_ITEMS", 0)  # as if these were a thousand times as large
+    model = nn.Sequential(*(nn.Linear(30, 30) for _ in range(100)))
+    extra = {"mask": [0, 1] * 999, "pairs": [(n, n) for n in range(999)], "order": [*range(999)]}
+    isoshard.save(tmp_path / "save", *stepped(model), extra=extra)
+    assert isoshard.load(tmp_path / "save", *stepped(model)) == extra
+    isoshard.export(tmp_path / "export", model, max_file_bytes=200_000)
+    isoshard.load(tmp_path / "export", model)
+    with pytest.raises(ValueError, match="Keep bulk data in tensors"):  # or it could not be loaded
+        isoshard.save(tmp_path / "save", model, extra=[[]] * 100_000)
 
 
 @QUICK

@@ -237,7 +237,7 @@ def test_a_folder_for_another_model(tmp_path, rank):
         ({"weight_map": {"weight": "cut.safetensors"}}, r"cut\.safetensors is damaged"),
         ({"weight_map": {"weight": "int.safetensors"}}, "Quantized weights"),
         ({"weight_map": ["a.safetensors"]}, "no .weight_map"),
-        ([], "no .weight_map"),
+        ([], "does not contain .weight_map"),
     ],
 )
 def test_a_bad_index_is_named(index, message, tmp_path):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from isoshard.checkpoint import manifest, tensorfile
+from isoshard.checkpoint import jsonfile, tensorfile
 from isoshard.checkpoint.errors import CheckpointError, damaged
 from isoshard.checkpoint.names import unwrapped
 from isoshard.checkpoint.stored import Computed, InFiles, Source
@@ -19,6 +19,7 @@ from isoshard.layout.boxes import Box
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+_INDEX_LIMITS = jsonfile.Limits(1 << 28, word=b'"weight_map"')
 _DTYPES = {code: dtype for dtype, code in tensorfile.CODES.items()}
 
 
@@ -39,7 +40,7 @@ def sources(path: Path) -> dict[str, Source]:
     """The tensors of a folder or of one file. As in transformers, a single file comes first."""
     if path.is_file() or (path / SINGLE).exists():
         return _in_file(path if path.is_file() else path / SINGLE)
-    index = manifest.read_json(path / INDEX)
+    index = jsonfile.read(path / INDEX, _INDEX_LIMITS)
     homes = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(homes, dict) or not all(isinstance(file, str) for file in homes.values()):
         raise damaged(path / INDEX, 'it has no "weight_map" from tensors to files')

@@ -11,7 +11,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from isoshard.checkpoint import values
+from isoshard.checkpoint import jsonfile, values
 from isoshard.checkpoint.errors import CheckpointError, damaged
 from isoshard.checkpoint.values import Json
 from isoshard.layout import boxes
@@ -20,7 +20,7 @@ from isoshard.layout.boxes import Box
 NAME = "manifest.json"
 FORMAT = "isoshard"
 VERSION = 1
-MAX_BYTES = 1 << 30
+LIMITS = jsonfile.Limits(1 << 30, word=f'"{FORMAT}"'.encode(), items=b"[{")
 MAX_BLOCK_BYTES = 1 << 28
 MAX_RANKS = 1 << 20
 _FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}\.safetensors")
@@ -51,9 +51,10 @@ _SCHEMA = {
 def render(content: dict[str, Json]) -> bytes:
     content = {"format": FORMAT, "version": VERSION, **content}
     text = json.dumps({**content, "sha256": digest(content)}, separators=(",", ":")).encode()
-    if len(text) > MAX_BYTES:
+    if len(text) >= LIMITS.max_bytes or jsonfile.excess([text], LIMITS):
         raise ValueError(
-            f"The manifest would be over {MAX_BYTES} bytes. Keep bulk data in tensors or bytes."
+            "The manifest would be too large, or have too many small lists and dicts, to be "
+            "loaded. Keep bulk data in tensors or bytes."
         )
     return text + b"\n"
 
@@ -63,17 +64,6 @@ def digest(content: dict[str, Json]) -> str:
     rest = {key: value for key, value in content.items() if key != "sha256"}
     text = json.dumps(rest, sort_keys=True, separators=(",", ":"), allow_nan=False)
     return hashlib.sha256(text.encode()).hexdigest()
-
-
-def read_json(path: Path) -> Json:
-    if not path.is_file():
-        raise damaged(path, "it is not a regular file")
-    if path.stat().st_size > MAX_BYTES:
-        raise damaged(path, f"it is over {MAX_BYTES} bytes")
-    try:
-        return json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise damaged(path, f"it is not JSON ({error})") from None
 
 
 def is_foreign(folder: Path) -> bool:
@@ -86,7 +76,7 @@ def is_foreign(folder: Path) -> bool:
 
 
 def read(folder: Path) -> dict[str, Json]:
-    return parse(read_json(folder / NAME), folder / NAME)
+    return parse(jsonfile.read(folder / NAME, LIMITS), folder / NAME)
 
 
 def parse(content: Json, path: Path) -> dict[str, Json]:

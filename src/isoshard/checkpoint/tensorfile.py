@@ -20,11 +20,13 @@ import safetensors
 import torch
 from torch import Tensor
 
+from isoshard.checkpoint import jsonfile
 from isoshard.checkpoint.errors import damaged
 from isoshard.layout.boxes import Box, Shape
 
 # The span of one checksum, and about the most that is held at once on the way to or from a file.
 BLOCK_BYTES = 8 << 20
+_HEADER_LIMITS = jsonfile.Limits(100_000_000)  # the safetensors library's own limit on bytes
 
 CODES = {
     torch.float64: "F64",
@@ -120,13 +122,15 @@ def fingerprint(tensor: Tensor) -> str:
 
 
 def read_header(path: Path) -> dict[str, Entry]:
-    try:
-        with safetensors.safe_open(path, "numpy"):
-            pass
-    except safetensors.SafetensorError as error:
-        raise damaged(path, f"it is not a complete safetensors file ({error})") from None
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
+        jsonfile.check(path, file, length, _HEADER_LIMITS)
+        try:
+            with safetensors.safe_open(path, "numpy"):
+                pass
+        except safetensors.SafetensorError as error:
+            raise damaged(path, f"it is not a complete safetensors file ({error})") from None
+        file.seek(8)
         header = json.loads(file.read(length))
     return {
         key: Entry(entry["dtype"], tuple(entry["shape"]), 8 + length + entry["data_offsets"][0])
