@@ -158,6 +158,34 @@ def test_a_consumer_that_stops_early_causes_no_hang(rank):
         isoshard.full_state_dict(model)
 
 
+@pytest.mark.ranks(2)
+def test_every_call_works_in_inference_mode_and_training_goes_on(tmp_path):
+    model, plain = isoshard.shard(build(Rich), exact=True), build(Rich)
+    blank = isoshard.shard(on_meta(Rich), exact=True)
+    runs = [(each, ADAMW(each.parameters())) for each in (model, plain, blank)]
+    for run in runs[:2]:
+        train(*run, [0])
+    with torch.inference_mode():
+        assert_equal(full := isoshard.full_state_dict(model), plain.state_dict())
+        assert_equal(dict(isoshard.stream_weights(model)), tensors_of(plain))
+        isoshard.export(tmp_path / "export", model)
+        isoshard.save(tmp_path / "save", *runs[0])
+        isoshard.load(tmp_path / "export", model)
+        isoshard.load_full_state_dict(model, full)
+        isoshard.load(tmp_path / "save", *runs[2])
+    for run in runs:
+        train(*run, [1])
+    assert_equal([model.state_dict(), blank.state_dict()], [plain.state_dict()] * 2)
+
+
+def test_a_model_that_was_made_in_inference_mode_loads(tmp_path):
+    isoshard.save(tmp_path, build(Stack))
+    with torch.inference_mode():
+        model = build(Stack, 1).double()
+    isoshard.load(tmp_path, model)
+    assert_equal(model.state_dict(), build(Stack).double().state_dict())
+
+
 @pytest.mark.ranks(1)
 def test_a_plain_model_needs_no_process_group(tmp_path):
     torch.distributed.destroy_process_group()

@@ -1,10 +1,12 @@
-"""The models and optimizers that `save` and `load` are given."""
+"""The start of each public call: its folder, models and optimizers, its ranks and grad mode."""
 
+import contextlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -53,3 +55,10 @@ def meet_ranks(call: str, models: Iterable[nn.Module]) -> Group:
     params = [param for model in models for param in model.parameters()]
     sharded = any(map(is_sharded, params))
     return together(call, params if sharded else (), plain_spans_world=True) or Group.alone()
+
+
+@contextlib.contextmanager
+def without_autograd() -> Iterator[None]:
+    """`no_grad`, with inference mode off: training could not use the tensors made in that mode."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield

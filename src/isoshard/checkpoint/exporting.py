@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from isoshard.checkpoint import background, folder, huggingface, streaming, tensorfile
-from isoshard.checkpoint.arguments import StrPath, folder_at, meet_ranks
+from isoshard.checkpoint.arguments import StrPath, folder_at, meet_ranks, without_autograd
 from isoshard.checkpoint.errors import agreed
 from isoshard.checkpoint.huggingface import INDEX, SINGLE
 from isoshard.layout.boxes import Shape
@@ -24,6 +24,7 @@ Layout = dict[str, tuple[torch.dtype, Shape]]
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 
 
+@without_autograd()
 def export(
     path: StrPath,
     model: nn.Module,

@@ -114,9 +114,11 @@ class Filling:
         targets = {**contents.state, **contents.transient}
         for name, source in self.sources.items():
             target = targets[name]
-            if tuple(marks.global_shape(target)) != source.shape:  # a cache that has grown
-                target.resize_(source.shape)
-            source.read(marks.views_of(sharding.local_values(target), marks.part_of(target)))
+            # A buffer that was made in inference mode, such as a cache, can be written only there.
+            with torch.inference_mode(target.is_inference()), torch.no_grad():
+                if tuple(marks.global_shape(target)) != source.shape:  # a cache that has grown
+                    target.resize_(source.shape)
+                source.read(marks.views_of(sharding.local_values(target), marks.part_of(target)))
             increment_version(target)
         if self._others:
             state: Any = OrderedDict((self._keys[name], v) for name, v in self._others.items())

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from isoshard.checkpoint.arguments import meet_ranks
+from isoshard.checkpoint.arguments import meet_ranks, without_autograd
 from isoshard.checkpoint.errors import agreed
 from isoshard.checkpoint.filling import Filling, fill
 from isoshard.checkpoint.names import Contents, Renamer
@@ -17,6 +17,7 @@ from isoshard.sharding import is_sharded, is_spread, together, whole_of
 from isoshard.transport import Group
 
 
+@without_autograd()
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """The state dict that one process would have, as a copy on every rank's host.
 
@@ -39,6 +40,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     return state
 
 
+@without_autograd()
 def load_full_state_dict(
     model: nn.Module, state: Mapping[str, Any] | nn.Module | None, *, strict: bool = True
 ) -> None:
@@ -63,14 +65,13 @@ def load_full_state_dict(
         if isinstance(value, _Whole):
             fetch = functools.partial(_fetch, ranks, given.get(value.name), value)
             found[name] = sources.setdefault(value, Computed(value.shape, value.dtype, fetch))
-    with torch.inference_mode(False), torch.no_grad():
-        with agreed(ranks):
-            filling = Filling(model, contents, found, "the state dict", strict=strict)
-        ranks.require_equal(
-            ([*filling.sources], len(filling.tied)),
-            "Ranks passed different models to load_full_state_dict. Build the same on all.",
-        )
-        fill(ranks, [filling])
+    with agreed(ranks):
+        filling = Filling(model, contents, found, "the state dict", strict=strict)
+    ranks.require_equal(
+        ([*filling.sources], len(filling.tied)),
+        "Ranks passed different models to load_full_state_dict. Build the same on all.",
+    )
+    fill(ranks, [filling])
 
 
 class _Whole(NamedTuple):

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -19,6 +18,7 @@ from isoshard.checkpoint.arguments import (
     folder_at,
     meet_ranks,
     parameter_names,
+    without_autograd,
 )
 from isoshard.checkpoint.errors import CheckpointError, agreed, listing
 from isoshard.checkpoint.filling import Filling, fill
@@ -27,6 +27,7 @@ from isoshard.checkpoint.reader import ABSENT, Reader
 from isoshard.transport import Group
 
 
+@without_autograd()
 def load(path: StrPath, model: Models, optimizer: Optimizers = None, *, strict: bool = True) -> Any:
     """Restore what `save` wrote on any layout, and return its `extra`. All ranks call this.
 
@@ -49,27 +50,26 @@ def load(path: StrPath, model: Models, optimizer: Optimizers = None, *, strict: 
         (is_checkpoint, [*models], [*named]),
         "Ranks passed different folders, models or optimizers to load. Pass the same on all.",
     )
-    with torch.inference_mode(False), torch.no_grad():
-        if not is_checkpoint:
-            return _load_pretrained(ranks, source, models, named, strict)
-        with agreed(ranks):
-            reader = Reader(source, ranks)
-        ranks.require_equal(
-            reader.content["sha256"],
-            f"Ranks see different checkpoints at {source}. Pass one folder that they all see.",
-        )
-        with agreed(ranks):
-            models = _as_saved(models, reader, "models", single=not isinstance(model, Mapping))
-            named = _as_saved(named, reader, "optimizers", single=isinstance(optimizer, Optimizer))
-            fillings = [_filling_for(reader, label, each, strict) for label, each in models.items()]
-            names, saved = parameter_names(models), reader.content["optimizers"]
-            restores = [optimizers.prepare(k, o, saved[k], names, reader) for k, o in named.items()]
-            extra = reader.extra()
-        reader.verify()
-        fill(ranks, fillings)
-        with agreed(ranks):
-            for restore in restores:
-                restore()
+    if not is_checkpoint:
+        return _load_pretrained(ranks, source, models, named, strict)
+    with agreed(ranks):
+        reader = Reader(source, ranks)
+    ranks.require_equal(
+        reader.content["sha256"],
+        f"Ranks see different checkpoints at {source}. Pass one folder that they all see.",
+    )
+    with agreed(ranks):
+        models = _as_saved(models, reader, "models", single=not isinstance(model, Mapping))
+        named = _as_saved(named, reader, "optimizers", single=isinstance(optimizer, Optimizer))
+        fillings = [_filling_for(reader, label, each, strict) for label, each in models.items()]
+        names, saved = parameter_names(models), reader.content["optimizers"]
+        restores = [optimizers.prepare(k, o, saved[k], names, reader) for k, o in named.items()]
+        extra = reader.extra()
+    reader.verify()
+    fill(ranks, fillings)
+    with agreed(ranks):
+        for restore in restores:
+            restore()
     return extra
 
 
@@ -123,7 +123,7 @@ def _filling_for(reader: Reader, label: str, model: nn.Module, strict: bool) -> 
         warnings.warn(
             f"{listing(apart)} differed between the {reader.content['ranks']} ranks that saved "
             "them. All ranks now get the first one's values.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
     def left_out(name: str, value: Any) -> bool:
@@ -163,5 +163,5 @@ def _load_pretrained(
         filling = Filling(model, contents, found, str(path), strict=strict, optional=optional)
         spare = [name for name in spare if not huggingface.is_harmless(model, name, missing=False)]
         if strict and spare and ranks.index == 0:  # such as the head of another task
-            warnings.warn(f"The model has no use for {listing(spare)} in {path}.", stacklevel=3)
+            warnings.warn(f"The model has no use for {listing(spare)} in {path}.", stacklevel=4)
     fill(ranks, [filling])

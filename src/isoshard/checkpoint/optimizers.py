@@ -101,7 +101,7 @@ def prepare(
     if new:
         warnings.warn(
             f"The saved `{label}` did not have {listing(new)}, which start without state.",
-            stacklevel=4,
+            stacklevel=5,
         )
 
     def restore() -> None:

@@ -8,7 +8,6 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Literal, overload
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -21,6 +20,7 @@ from isoshard.checkpoint.arguments import (
     folder_at,
     meet_ranks,
     parameter_names,
+    without_autograd,
 )
 from isoshard.checkpoint.errors import agreed
 from isoshard.checkpoint.names import Contents
@@ -62,6 +62,7 @@ def save(
     blocking: bool,
     trainable_only: bool = False,
 ) -> Future[None] | None: ...
+@without_autograd()
 def save(
     path: StrPath,
     model: Models,
@@ -94,10 +95,10 @@ def save(
     )
     with contextlib.ExitStack() as claim:
         snapshot, names = Snapshot(alone=ranks.size == 1), parameter_names(models)
-        with agreed(ranks), torch.no_grad():
+        with agreed(ranks):
             states = {k: optimizers.capture(k, each, names, snapshot) for k, each in named.items()}
         frozen = _frozen(ranks, names, states) if trainable_only else set()
-        with agreed(ranks), torch.no_grad():
+        with agreed(ranks):
             report = {
                 "models": {k: _capture(k, each, frozen, snapshot) for k, each in models.items()},
                 "trainable_only": bool(trainable_only),

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from isoshard.checkpoint import adapters
+from isoshard.checkpoint.arguments import without_autograd
 from isoshard.checkpoint.errors import agreed
 from isoshard.checkpoint.names import Contents, Renamer, is_adapted
 from isoshard.checkpoint.snapshot import require_values
@@ -58,7 +59,8 @@ def stream_weights(
     if bucket_bytes < 0:
         raise ValueError(f"bucket_bytes can't be negative; got {bucket_bytes}.")
 
-    def generate() -> Iterator[tuple[str, Tensor]]:
+    @without_autograd()
+    def start() -> Iterator[tuple[str, Tensor]]:
         ranks = together("stream_weights", model.parameters()) or Group.alone()
         ranks.require_equal(
             (dtype, dst, merge_lora, bucket_bytes),
@@ -68,7 +70,10 @@ def stream_weights(
             if dst is not None and ranks.size > 1 and dst not in ranks.ranks:
                 raise ValueError(f"dst={dst} is not one of the ranks that hold this model.")
             items = items_of(model, merge=merge_lora)
-        weights = stream(ranks, "stream_weights", model, items, dtype, bucket_bytes)
+        return stream(ranks, "stream_weights", model, items, dtype, bucket_bytes)
+
+    def generate() -> Iterator[tuple[str, Tensor]]:
+        weights = start()
         try:
             if dst in (None, marks.this_rank()):
                 for pair in weights:  # noqa: UP028  # `yield from` would close it
@@ -150,6 +155,7 @@ def _buckets(items: Sequence[Item], limit: int) -> Iterator[list[Item]]:
         yield bucket
 
 
+@without_autograd()
 def _gather(
     ranks: Group, bucket: list[Item], dtype: torch.dtype | None
 ) -> list[tuple[str, Tensor]]:
@@ -160,12 +166,11 @@ def _gather(
         for i in bucket
         for t in i.inputs
     ]
-    with torch.inference_mode(False), torch.no_grad():
-        gathered, ready = iter(wholes(ranks, asked)), []
-        for item in bucket:
-            inputs = {tensor: next(gathered) for tensor in item.inputs}
-            merged = adapters.merged(item.layer, inputs) if item.layer is not None else {}
-            for name, (like, key) in item.outputs.items():
-                value = inputs[like] if key is None else merged[key].to(dtype_of(like, dtype))
-                ready.append((name, value))
+    gathered, ready = iter(wholes(ranks, asked)), []
+    for item in bucket:
+        inputs = {tensor: next(gathered) for tensor in item.inputs}
+        merged = adapters.merged(item.layer, inputs) if item.layer is not None else {}
+        for name, (like, key) in item.outputs.items():
+            value = inputs[like] if key is None else merged[key].to(dtype_of(like, dtype))
+            ready.append((name, value))
     return ready[::-1]
