@@ -18,7 +18,7 @@ from isoshard.cli import models
 from isoshard.cli.bench import spec
 from isoshard.cli.train import recipe
 from isoshard.cli.train.corpus import Corpus
-from isoshard.sharding.settings import Format
+from isoshard.sharding.core.settings import Format
 
 ROOT = Path(__file__).parents[2]
 

@@ -12,9 +12,9 @@ import torch.distributed as dist
 
 import isoshard
 from isoshard.launch.rendezvous import host_store
+from isoshard.layout.axes import NAMES, fit
 from isoshard.runtime.device import current_job, unused_part
 from isoshard.runtime.errors import PeerError
-from isoshard.runtime.mesh import fit
 
 SCRIPT = """
 import psutil, torch, isoshard
@@ -143,4 +143,4 @@ def test_a_group_is_adopted_and_meshes_have_four_named_axes(rank, device):
 )
 def test_sizes_that_do_not_fit(sizes, message):
     with pytest.raises(ValueError, match=message):
-        fit(6, sizes)
+        fit(6, dict(zip(NAMES, sizes, strict=True)))

@@ -7,18 +7,18 @@ import pytest
 import torch
 
 import isoshard
-from isoshard.sharding.crew import Crew
+from isoshard.sharding.core.executor import Executor
 
 
 @pytest.fixture
 def turns(monkeypatch):
-    taken, start = Counter(), Crew.start
+    taken, start = Counter(), Executor.start
 
-    def counting(crew, turn):
+    def counting(executor, turn):
         taken["gather" if turn.gather else "reduce"] += 1
-        return start(crew, turn)
+        return start(executor, turn)
 
-    monkeypatch.setattr(Crew, "start", counting)
+    monkeypatch.setattr(Executor, "start", counting)
     return taken
 
 

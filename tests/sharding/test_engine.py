@@ -29,7 +29,7 @@ from torch.distributed.tensor import Replicate, Shard
 import isoshard
 from isoshard.layout import cuts
 from isoshard.runtime.errors import MismatchError
-from isoshard.sharding.slot import slot_of
+from isoshard.sharding.module.managed import state_of
 from isoshard.transport import Group
 
 
@@ -245,11 +245,11 @@ def test_frozen_and_unsynced_gradients_are_not_sent():
 def test_whole_weights_exist_only_around_their_use(frozen):
     model = sharded(lambda: Stack(blocks=6), transport="collective")
     model.blocks.requires_grad_(not frozen)
-    leaves = [slot_of(block.up.weight) for block in model.blocks]
+    leaves = [state_of(block.up.weight) for block in model.blocks]
     most = []
 
     def look(*_):
-        most.append(sum(slot.leaf.untyped_storage().nbytes() > 4 for slot in leaves))
+        most.append(sum(state.unsharded.untyped_storage().nbytes() > 4 for state in leaves))
 
     for block in model.blocks:
         block.down.register_forward_hook(lambda m, x, y: (look(), y.register_hook(look), y)[2])

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from isoshard.runtime.errors import MismatchError
-from isoshard.sharding.schedule import PATIENCE, Direction, Team, Turn
+from isoshard.sharding.core.schedule import PATIENCE, Direction, Scheduler, Turn
 
 
 class Table:
@@ -18,12 +18,13 @@ class Table:
 
 
 class Rank:
-    """Both the peers and the crew of one `Team`. It logs what a real rank would block on."""
+    """Everything that one `Scheduler` calls. It logs what a real rank would block on."""
 
     def __init__(self, index, table):
         self.index, self.table, self.ranks = index, table, tuple(range(len(table.values)))
         self.log, self.in_flight = [], []
-        self.team = Team(self, self)
+        self.scheduler = Scheduler(self, self, self)
+        self.uneven = False
 
     def gather(self, value):
         self.table.values[self.index] = value
@@ -46,15 +47,15 @@ class Rank:
         self.in_flight.remove(turn)
 
     def run(self, direction, turns):
-        self.team.open(direction.name, direction, key=0)
+        self.scheduler.open(direction.name, direction, key=0, uneven=self.uneven)
         for turn in turns:
             before = len(self.log)
-            self.team.need(turn)
+            self.scheduler.need(turn)
             if turn.gather:
                 self.in_flight.remove(turn)
             else:
                 assert turn in self.log[before:]
-        self.team.close()
+        self.scheduler.close()
         assert not self.in_flight
 
     def drain(self):
@@ -95,11 +96,11 @@ passes = st.lists(st.tuples(st.sampled_from(Direction), turns), max_size=4)
 @given(st.lists(passes, min_size=1, max_size=4))
 def test_any_programs_finish_with_the_same_transfers_in_the_same_order(programs):
     def program(rank):
-        rank.team.lenient = True
+        rank.uneven = True
         for _ in range(2):
             for direction, wanted in programs[rank.index]:
                 rank.run(direction, wanted)
-            rank.team.meet("the end")
+            rank.scheduler.meet("the end", uneven=True)
 
     log = simulate(len(programs), program)
     assert {turn for each in programs for _, wanted in each for turn in wanted} <= set(log)
@@ -132,6 +133,8 @@ def test_a_new_order_is_learnt_in_one_pass():
 def test_different_calls_raise_on_every_rank():
     def program(rank):
         with pytest.raises(MismatchError, match="ranks 0-1 are in save; rank 2 is in FORWARD"):
-            rank.run(Direction.FORWARD, []) if rank.index == 2 else rank.team.meet("save")
+            rank.run(Direction.FORWARD, []) if rank.index == 2 else rank.scheduler.meet(
+                "save", uneven=False
+            )
 
     simulate(3, program)

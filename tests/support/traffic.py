@@ -3,23 +3,25 @@
 import contextlib
 from unittest import mock
 
-from isoshard.sharding.crew import Crew
+from isoshard.sharding.core.executor import Executor
 
 
 @contextlib.contextmanager
 def turns():
     """The turns taken in the block, such as "gather blocks.1" or "reduce root"."""
-    taken, start = [], Crew.start
+    taken, start = [], Executor.start
 
-    def recording(crew, turn):
-        bucket = next(bucket for bucket in crew.alive if bucket.number == turn.bucket)
+    def recording(executor, turn):
+        bucket = next(
+            bucket for bucket in executor._registry.active if bucket.number == turn.bucket
+        )
         unit = (
-            bucket.slots[0].name.rsplit(".", 2)[0] if "blocks" in bucket.slots[0].name else "root"
+            bucket.states[0].name.rsplit(".", 2)[0] if "blocks" in bucket.states[0].name else "root"
         )
         taken.append(f"{'gather' if turn.gather else 'reduce'} {unit}")
-        return start(crew, turn)
+        return start(executor, turn)
 
-    with mock.patch.object(Crew, "start", recording):
+    with mock.patch.object(Executor, "start", recording):
         yield taken
 
 

@@ -113,7 +113,7 @@ class Border:
         aliases = _Summed.apply(self, *params) if params else ()
         for param, alias in zip(params, aliases, strict=True):
             vars(alias)[_ENTERED] = (*vars(param).get(_ENTERED, ()), self)
-            vars(alias)[marks.SLOT] = vars(param).get(marks.SLOT)
+            vars(alias)[marks.MANAGED] = vars(param).get(marks.MANAGED)
             if split := marks.split_of(param):
                 marks.set_split(alias, split)
         return aliases
@@ -131,7 +131,7 @@ class Border:
                 if param is None or isinstance(param, DTensor):
                     continue
                 attributes = vars(param)
-                exempt = attributes.get(marks.SLOT) if self.mean else marks.split_of(param)
+                exempt = attributes.get(marks.MANAGED) if self.mean else marks.split_of(param)
                 exempt = exempt or self in attributes.get(_ENTERED, ())
                 if (frozen or param.requires_grad) and not exempt:
                     sites[param].append((table, key))

@@ -213,10 +213,20 @@ def profiled(name: str) -> AbstractContextManager[Any]:
     return torch.profiler.record_function(f"isoshard::{name}") if recording else nullcontext()
 
 
-def in_selective_checkpoint() -> bool:
-    return (
-        type(_python_dispatch._get_current_dispatch_mode()).__module__ == "torch.utils.checkpoint"
-    )
+def unobserved() -> AbstractContextManager[Any]:
+    """Keep our own tensor operations out of the modes that the model runs under."""
+    if torch.is_inference_mode_enabled():  # a parameter can't take an inference tensor's memory
+        return _outside_inference()
+    # A selective checkpoint expects the same operations when it recomputes.
+    if type(_python_dispatch._get_current_dispatch_mode()).__module__ == "torch.utils.checkpoint":
+        return real_tensors()
+    return nullcontext()
+
+
+@contextmanager
+def _outside_inference() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 # Suspends dispatch modes, for host-side bookkeeping that must have real values.
@@ -292,6 +302,11 @@ def saved_tensor_hooks_allowed() -> bool:
 parameter_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
 buffer_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
 child_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
+# The attribute that makes a tensor subclass pass `isinstance(..., nn.Parameter)`.
+IS_PARAMETER = "_is_param"
+# The methods with which torch's attention modules and Hugging Face models fill their weights.
+RESET_METHOD = "_reset_parameters"
+HUGGING_FACE_INIT_METHOD = "_init_weights"
 # The method behind `.to`, `.double` and `.to_empty`.
 CONVERT_METHOD = "_apply"
 # What `module(...)` calls: the hooks and `forward`, and the same after `module.compile()`.

@@ -24,7 +24,7 @@ Span = tuple[int, int]
 
 # Keys in the attributes of what `shard` has taken over.
 CLAIM = "_isoshard"  # a module's claim
-SLOT = "_isoshard_slot"  # a weak reference to a tensor's slot
+MANAGED = "_isoshard_managed"  # a weak reference to a parameter's `ManagedParam`
 
 _SPLIT = "_isoshard_split"
 _MESH = "_isoshard_mesh"

@@ -1,71 +1,120 @@
 """Running code around a module's methods, with its class and its parameters' names unchanged.
 
-Hooks would miss `module.forward(x)`, and can't hold a `with` block open across the call.
+A wrapper is an attribute of the instance. A subclass would break `type(m) is nn.Linear`. Hooks
+would miss `module.forward(x)`, slow every call, and can't hold a `with` block open across it.
 """
 
+import contextlib
 import copy
 import functools
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 Call = Callable[..., Any]
-# Called as handler(module, call, *args, **kwargs). It is copied with the module, and holds none.
+# Called as handler(module, call, *args, **kwargs). It must not keep the module alive.
 Handler = Callable[..., Any]
 
 
 def wrap(
-    module: nn.Module, handler: Handler, *, innermost: bool = False, method: str = "forward"
+    module: nn.Module,
+    handler: Handler,
+    *,
+    method: str = "forward",
+    innermost: bool = False,
+    traceable: bool = False,
 ) -> None:
-    """Put `handler` around the method: outside earlier handlers, unless `innermost`."""
-    wrapped = vars(module).get(method)
-    if not isinstance(wrapped, _Wrapped):
-        wrapped = vars(module)[method] = _Wrapped(module, method, wrapped, [])
-    wrapped.handlers.insert(0 if innermost else len(wrapped.handlers), handler)
+    """Put `handler` around a method: outside earlier handlers, unless `innermost`.
+
+    By default the wrapper breaks a compiler's graph, and is deep-copied with the module. A
+    `traceable` one is a plain function, since `torch.compile` would compile once for each callable
+    object. Functions can't be copied, so copy `untraceable_attributes(module)` and wrap again.
+    """
+    if innermost and (chain := list(_chain(vars(module).get(method)))):
+        chain[-1].inner = _Wrapper(module, method, handler, chain[-1].inner)
+        return
+    wrapper = _Wrapper(module, method, handler, vars(module).get(method))
+    vars(module)[method] = wrapper.as_function() if traceable else wrapper
 
 
 def handlers(module: nn.Module) -> list[Handler]:
-    wrapped = vars(module).get("forward")
-    return wrapped.handlers if isinstance(wrapped, _Wrapped) else []
+    """The handlers around `forward`, innermost first."""
+    return [wrapper.handler for wrapper in _chain(vars(module).get("forward"))][::-1]
 
 
-class _Wrapped:
-    def __init__(
-        self, module: nn.Module, method: str, own: Call | None, inside_out: list[Handler]
-    ) -> None:
-        self.handlers = inside_out
-        self._module = weakref.ref(module)  # no cycle, so deleting a model frees it
-        self._own = own
-        self.__name__ = method
+def untraceable_attributes(module: nn.Module) -> dict[str, Any]:
+    """`vars(module)` without the traceable wrappers."""
+    kept = dict(vars(module))
+    for name, value in vars(module).items():
+        # `functools.wraps` copies the attribute to other libraries' wrappers, hence the id.
+        while inspect.isfunction(value) and vars(value).get("_covers", (0,))[0] == id(value):
+            kept[name] = value = vars(value)["_covers"][1]
+            if value is None:
+                del kept[name]
+    return kept
+
+
+def refuse_pickle(module: nn.Module, *args: Any) -> NoReturn:
+    raise TypeError(
+        f"A sharded or parallel {type(module).__name__} can't be pickled: each rank has only a "
+        "part of it. Use isoshard.save, or save isoshard.full_state_dict(model)."
+    )
+
+
+class _Wrapper:
+    def __init__(self, module: nn.Module, name: str, handler: Handler, inner: Call | None) -> None:
+        self.handler = handler
+        self.inner = inner  # the instance attribute that this covers
+        self.module: Any = weakref.ref(module)  # no cycle, so deleting a model frees it
+        self.function: Any = getattr(type(module), name, _missing)
+        self.__name__, self.__doc__ = name, (inner or self.function).__doc__
+        # Hugging Face models, among others, decide what to pass by looking at signatures.
+        with contextlib.suppress(TypeError, ValueError):
+            self.__signature__ = inspect.signature(inner) if inner else _signature(self.function)
 
     # Not recursive: the module's own code can still be compiled.
     @torch.compiler.disable(recursive=False)
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module, call = self._module(), self._original()
-        for handler in self.handlers:
-            call = functools.partial(handler, module, call)
-        return call(*args, **kwargs)
+        module = self.module()
+        call = self.inner or functools.partial(self.function, module)
+        return self.handler(module, call, *args, **kwargs)
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        """Hugging Face models, among others, decide what to pass by looking at this."""
-        return inspect.signature(self._original())
+    def as_function(self) -> Call:
+        handler, inner, function, reference = self.handler, self.inner, self.function, self.module
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Wrapped":
-        module: Any = copy.deepcopy(self._module(), memo)
-        own, inside_out = copy.deepcopy((self._own, self.handlers), memo)
-        return _Wrapped(module, self.__name__, own, inside_out)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            module = reference()
+            call = functools.partial(function, module) if inner is None else inner
+            return handler(module, call, *args, **kwargs)
+
+        method.__name__, method.__doc__ = self.__name__, self.__doc__
+        vars(method).update(__signature__=vars(self).get("__signature__"))
+        vars(method).update(_covers=(id(method), inner))
+        return method
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Wrapper":
+        module, handler, inner = copy.deepcopy((self.module(), self.handler, self.inner), memo)
+        return _Wrapper(module, self.__name__, handler, inner)
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            f"A parallel {type(self._module()).__name__} can't be pickled: it needs the other "
-            "ranks. Use isoshard.save, or save isoshard.full_state_dict(model)."
-        )
+        refuse_pickle(self.module())
 
-    def _original(self) -> Call:
-        module = self._module()
-        return self._own or getattr(type(module), self.__name__).__get__(module)
+
+@functools.lru_cache(maxsize=4096)
+def _signature(function: Call) -> inspect.Signature:
+    return inspect.signature(functools.partial(function, None))
+
+
+def _chain(attribute: object) -> Iterator[_Wrapper]:
+    while isinstance(attribute, _Wrapper):
+        yield attribute
+        attribute = attribute.inner
+
+
+def _missing(module: nn.Module, *args: Any) -> NoReturn:
+    """Stands for a method that the class lacks, such as `__deepcopy__`."""
+    raise AttributeError(f"{type(module).__name__} has no such method.")

@@ -11,17 +11,18 @@ from isoshard.sharding.access import (
     origin_of,
     placement_of,
     representatives,
-    unsharded_attributes,
 )
 from isoshard.sharding.api import shard
-from isoshard.sharding.blocks import collect, microbatches, no_sync, uneven
-from isoshard.sharding.editing import default_initializer, fill, gathered, materialize
+from isoshard.sharding.core.settings import Precision
+from isoshard.sharding.loop import collect, microbatches, no_sync, uneven
 from isoshard.sharding.meeting import meet, together
-from isoshard.sharding.parameter import before_write
-from isoshard.sharding.rebuild import allocate
-from isoshard.sharding.settings import Precision
+from isoshard.sharding.module.editing import gathered
+from isoshard.sharding.module.initializing import default_initializer, fill, materialize
+from isoshard.sharding.module.methods import unsharded_attributes
+from isoshard.sharding.module.parameter import before_write
+from isoshard.sharding.module.rebuild import allocate
+from isoshard.sharding.module.whole import whole_of, wholes_of
 from isoshard.sharding.torch_api import fully_shard, register_fsdp_forward_method, replicate
-from isoshard.sharding.whole import whole_of, wholes_of
 
 __all__ = [
     "Precision",

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,18 +13,23 @@ from isoshard.runtime import internals, marks
 from isoshard.runtime.device import current_job
 from isoshard.runtime.errors import MismatchError
 from isoshard.runtime.marks import CLAIM
-from isoshard.sharding import units as unit_rules
-from isoshard.sharding import whole, wrappers
-from isoshard.sharding.advice import OptimizerAdvice
-from isoshard.sharding.engine import Engine, engines_of
-from isoshard.sharding.settings import DEFAULT_BUCKET_BYTES, Settings
-from isoshard.sharding.slot import Slot, slot_of
-from isoshard.sharding.topology import Topology
-from isoshard.sharding.units import Precisions, Units
+from isoshard.sharding.core.param import ParamState
+from isoshard.sharding.core.session import Session
+from isoshard.sharding.core.settings import DEFAULT_BUCKET_BYTES, STAGES, Controls, Settings
+from isoshard.sharding.core.topology import Topology
+from isoshard.sharding.module import methods, whole
+from isoshard.sharding.module import units as unit_rules
+from isoshard.sharding.module.advice import OptimizerAdvice
+from isoshard.sharding.module.engine import Engine, engines_of
+from isoshard.sharding.module.managed import state_of
+from isoshard.sharding.module.partition import Partition, join
+from isoshard.sharding.module.units import Precisions, Units
 from isoshard.transport import Group, Name
 
 Model = TypeVar("Model", bound=nn.Module)
 Ignored = Iterable[Tensor | nn.Module]
+# For each buffer, where modules hold it: their table, its key there, and its full name.
+Buffers = dict[Tensor, list[tuple[dict[str, Any], str, str]]]
 
 
 def shard(
@@ -67,19 +72,28 @@ def shard(
         bucket_bytes=bucket_bytes,
     )
     ignore = [ignore] if isinstance(ignore, nn.Module | Tensor) else list(ignore)
-    start(plan([model], unit_rules.choose(model, units), precision, ignore, mesh, settings), ignore)
+    chosen = unit_rules.choose(model, units)
+    start(prepare([model], chosen, precision, ignore, mesh, settings), Controls())
     return model
 
 
-def plan(
+class Prepared(NamedTuple):
+    """A call that all ranks have checked and agree on. The model is still unchanged."""
+
+    partition: Partition
+    topology: Topology
+    settings: Settings
+    buffers: Buffers
+
+
+def prepare(
     roots: Sequence[nn.Module],
     units: Sequence[nn.Module],
     precision: Precisions,
     ignore: Ignored,
     mesh: DeviceMesh | None,
     settings: Settings,
-) -> Engine:
-    """An engine that all ranks have checked and agree on. The model is unchanged."""
+) -> Prepared:
     for root in roots:
         if CLAIM in vars(root):
             raise ValueError(
@@ -92,25 +106,28 @@ def plan(
     precisions = {k: v for root in roots for k, v in unit_rules.precisions(root, precision).items()}
     ignored = _ignored_parameters(roots, ignore)
     topology = Topology.of(mesh if mesh is not None else marks.remembered_mesh(roots[0]))
-    Group.of(topology.all_ranks)  # first, so that any culprit in the mesh can be named
-    engine = Engine(roots, units, precisions, ignored, topology, settings)
-    engine.session.meet("shard")
-    _compare(engine, ignore)
-    for slot, original in engine.originals.items():
-        _check_parameter(slot, original, topology)
-    topology.route(settings.transport, sharded=engine.stage.shards)
-    return engine
+    Group.of(topology.grid.ranks)  # first, so that any culprit in the mesh can be named
+    partition = Partition(roots, units, precisions, ignored)
+    prepared = Prepared(partition, topology, settings, _buffers(partition, ignore))
+    session = Session.of(topology.ranks)
+    session.meet("shard")
+    _compare(prepared, session.group)
+    for spec, original in partition.originals.items():
+        _check_parameter(spec.name, original, topology)
+    topology.route(settings.transport, sharded=STAGES[settings.stage].shards)
+    return prepared
 
 
-def start(engine: Engine, ignore: Ignored) -> None:
-    device = engine.topology.device
+def start(prepared: Prepared, controls: Controls) -> None:
+    partition, topology, settings, buffers = prepared
+    device, roots = topology.device, partition.roots
 
-    def first_ranks(slot: Slot, original: Tensor) -> Tensor | None:
-        return None if slot.is_meta else slot.own_rows(whole.broadcast(slot, original, device))
+    def first_ranks(state: ParamState, original: Tensor) -> Tensor | None:
+        return None if state.is_meta else state.own_rows(whole.broadcast(state, original))
 
-    engine.take_over(first_ranks)
-    everyone = engine.topology.route(engine.settings.transport, sharded=False).everyone
-    for buffer, sites in _buffers(engine, ignore).items():
+    engine = Engine(partition, topology, settings, controls, first_ranks)
+    everyone = topology.route(settings.transport, sharded=False).everyone
+    for buffer, sites in buffers.items():
         if not buffer.is_meta:
             values = buffer.detach().to(device, copy=True, memory_format=torch.contiguous_format)
             if values.numel() and not values.is_sparse:
@@ -120,16 +137,15 @@ def start(engine: Engine, ignore: Ignored) -> None:
             else:  # an expanded buffer can't be written
                 for table, key, _ in sites:
                     table[key] = values
-    roots = engine.roots()
     for root in roots:
         for inner in engines_of(root):
             inner.is_outermost = False
-        marks.remember_mesh(root, engine.topology.mesh)
+        marks.remember_mesh(root, topology.mesh)
     if len(roots) == 1:
         for name, param in roots[0].named_parameters():
-            if slot := slot_of(param):
-                slot.name = name
-    wrappers.attach(engine)
+            if state := state_of(param):
+                state.name = name
+    methods.attach(engine)
     current_job().once("optimizer advice", OptimizerAdvice)
     _warn_if_inexact(engine)
 
@@ -146,52 +162,43 @@ def _ignored_parameters(roots: Sequence[nn.Module], ignore: Ignored) -> set[Tens
     return set(itertools.chain.from_iterable(groups))
 
 
-def _buffers(
-    engine: Engine, ignore: Ignored
-) -> dict[Tensor, list[tuple[dict[str, Any], str, str]]]:
+def _buffers(partition: Partition, ignore: Ignored) -> Buffers:
     ignored = {m for each in ignore if isinstance(each, nn.Module) for m in each.modules()}
-    names = {module: name for root in engine.roots() for name, module in root.named_modules()}
-    found: dict[Tensor, list[tuple[dict[str, Any], str, str]]] = {}
-    for module, _, _ in engine.members():
+    names = {module: name for root in partition.roots for name, module in root.named_modules()}
+    found: Buffers = {}
+    for module, name in names.items():
         table = internals.buffer_table(module)
         for key, buffer in table.items():
-            if buffer is not None and module not in ignored:
-                found.setdefault(buffer, []).append(
-                    (table, key, unit_rules.join(names[module], key))
-                )
+            if buffer is not None and module not in ignored and CLAIM not in vars(module):
+                found.setdefault(buffer, []).append((table, key, join(name, key)))
     return found
 
 
-def _compare(engine: Engine, ignore: Ignored) -> None:
+def _compare(prepared: Prepared, group: Group) -> None:
     """Raise on all ranks if they differ in anything that decides what is sent."""
 
     def tensor(name: str, values: Tensor) -> str:
         place = " on meta" * values.is_meta
         return f"`{name}` of shape {list(values.shape)} and dtype {values.dtype}{place}"
 
-    facts = [tensor(slot.name, original) for slot, original in engine.originals.items()]
-    facts += [f"the buffer {tensor(at[0][2], b)}" for b, at in _buffers(engine, ignore).items()]
-    facts += [f"`{slot.name}` with strides {slot.strides}" for slot in engine.slots]
-    facts += [f"{name}={value!r}" for name, value in vars(engine.settings).items()]
+    partition, topology, settings, buffers = prepared
+    facts = [tensor(spec.name, original) for spec, original in partition.originals.items()]
+    facts += [f"the buffer {tensor(sites[0][2], buffer)}" for buffer, sites in buffers.items()]
+    facts += [f"`{spec.name}` with strides {spec.strides}" for spec in partition.originals]
+    facts += [f"{name}={value!r}" for name, value in vars(settings).items()]
     facts += [
-        f"the unit `{u.name}` of {len(u.slots)} parameters, {u.precision}" for u in engine.units
+        f"the unit `{unit.name}` of {len(partition.uses[unit])} parameters, {unit.precision}"
+        for unit in partition.units
     ]
-    facts.append(f"the mesh {engine.topology.sizes}")
-    group = engine.session.group
-    if group.all_equal(facts):
-        return
-    first, *others = group.gather(facts)
-    for rank, theirs in zip(group.ranks[1:], others, strict=True):
-        for expected, found in itertools.zip_longest(first, theirs):
-            if expected != found:
-                raise MismatchError(
-                    f"Ranks differ in what they shard: where rank {group.ranks[0]} has "
-                    f"{expected}, rank {rank} has {found}. Build the same model, and pass the "
-                    "same arguments, on all ranks; or `ignore` the parameters that differ."
-                )
+    facts.append(f"the mesh {topology.grid.sizes}")
+    if difference := group.first_difference(facts):
+        raise MismatchError(
+            f"Ranks differ in what they shard: {difference}. Build the same model, and pass the "
+            "same arguments, on all ranks; or `ignore` the parameters that differ."
+        )
 
 
-def _check_parameter(slot: Slot, original: Tensor, topology: Topology) -> None:
+def _check_parameter(name: str, original: Tensor, topology: Topology) -> None:
     split, ordinary = marks.split_of(original), type(original) is nn.Parameter
     if isinstance(original, DTensor):
         problem = "is already a DTensor. Use isoshard.tensor_parallel, or pass it to `ignore`"
@@ -206,13 +213,13 @@ def _check_parameter(slot: Slot, original: Tensor, topology: Topology) -> None:
         )
     else:
         return
-    raise ValueError(f"Can't shard `{slot.name}`: it {problem}.")
+    raise ValueError(f"Can't shard `{name}`: it {problem}.")
 
 
 def _warn_if_inexact(engine: Engine) -> None:
-    if not engine.settings.exact:
+    if not engine.config.settings.exact:
         return
-    warn = engine.session.crew.warn_inexact
+    warn = engine.session.executor.warn_inexact
     if any(unit.precision.reduce_format for unit in engine.units):
         warn("format", "reduce_format compresses each rank's gradients its own way.")
     if not engine.session.group.all_equal((torch.__version__, torch.get_num_threads())):

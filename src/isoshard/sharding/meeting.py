@@ -6,8 +6,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from isoshard.runtime import marks
-from isoshard.sharding.session import Session
-from isoshard.sharding.slot import slot_of
+from isoshard.sharding.core.session import Session
+from isoshard.sharding.module.managed import managed_param
 from isoshard.transport import Group
 
 
@@ -23,12 +23,11 @@ def together(
     sessions: dict[Session, None] = {}
     ranks: set[int] = set()
     for param in params:
-        if (slot := slot_of(param)) is not None and (engine := slot.engine()) is not None:
-            if (bucket := slot.bucket()) is not None and bucket.shown:
-                bucket.hide()
-            if engine.session not in sessions:
-                sessions[engine.session] = None
-                ranks.update(engine.topology.all_ranks)
+        if (managed := managed_param(param)) is not None:
+            managed.unexpose()
+            if managed.session not in sessions:
+                sessions[managed.session] = None
+                ranks.update(managed.config.topology.grid.ranks)
         if (split := marks.split_of(param)) is not None:
             ranks.update(split.ranks)
     if not ranks and plain_spans_world and dist.is_initialized():

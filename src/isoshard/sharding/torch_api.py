@@ -14,10 +14,12 @@ from torch.distributed.tensor import Shard
 
 from isoshard.runtime import internals
 from isoshard.runtime.marks import CLAIM
-from isoshard.sharding import api, wrappers
-from isoshard.sharding.engine import Engine, engines_of
-from isoshard.sharding.schedule import Direction
-from isoshard.sharding.settings import Precision, Settings
+from isoshard.sharding import api
+from isoshard.sharding.core.bucket import Hold
+from isoshard.sharding.core.schedule import Direction
+from isoshard.sharding.core.settings import Controls, Precision, Settings
+from isoshard.sharding.module import methods
+from isoshard.sharding.module.engine import Engine, engines_of
 
 # These tune torch's buffers and streams, or repair what an exception left. Here every backward
 # pass finishes its own transfers, and unused parameters need no switch.
@@ -50,11 +52,9 @@ def fully_shard(
             f"reshard_after_forward takes a bool, an int or None; got {reshard_after_forward!r}."
         )
     settings = _settings(3, offload_policy, dp_mesh_dims, transport)
-    engine = _apply(module, mesh, settings, mp_policy, ignored_params, shard_placement_fn)
     # torch can reshard to fewer ranks, which saves traffic only. Here that reshards fully.
-    engine.controls.reshard_after_forward = (
-        None if reshard_after_forward is None else bool(reshard_after_forward)
-    )
+    reshards = None if reshard_after_forward is None else bool(reshard_after_forward)
+    _apply(module, mesh, settings, mp_policy, ignored_params, shard_placement_fn, reshards)
     return module
 
 
@@ -70,7 +70,7 @@ def replicate(
 ) -> Any:
     """Replicate a module, or a list of modules, as one unit. Apply it to children first."""
     settings = _settings(0, offload_policy, dp_mesh_dims, transport)
-    _apply(module, mesh, settings, mp_policy, ignored_params, None)
+    _apply(module, mesh, settings, mp_policy, ignored_params)
     return module
 
 
@@ -80,7 +80,7 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
         return
     if not callable(getattr(module, method_name, None)):
         raise ValueError(f"{type(module).__name__} has no method named {method_name!r}.")
-    wrappers.run_as_unit(module, method_name)
+    methods.run_as_unit(module, method_name)
 
 
 class UnshardHandle:
@@ -89,9 +89,9 @@ class UnshardHandle:
 
     def wait(self) -> None:
         for bucket in self._engine.buckets:
-            self._engine.session.receive(bucket)
-            if bucket.bound and bucket.trusted:
-                bucket.show(trusted=True)
+            bucket.wait()
+            if bucket.is_held(Hold.RETAINED):
+                bucket.hold(Hold.EXPOSED)
 
 
 class ShardedModule(fsdp.FSDPModule):
@@ -102,20 +102,20 @@ class ShardedModule(fsdp.FSDPModule):
         return cls.__bases__[1](*args, **kwargs) if args or kwargs else object.__new__(cls)
 
     def unshard(self, async_op: bool = False) -> Any:
-        """Put whole parameters in this unit's modules, until `reshard` or the next pass."""
+        """Put unsharded parameters in this unit's modules, until `reshard` or the next pass."""
         engine = _engine(self)
-        with engine.session.visit(engine, ("unshard", engine.number), "unshard"):
+        with engine.session.running(engine, ("unshard", engine.config.number), "unshard"):
             for bucket in engine.buckets:
-                engine.session.order(bucket)
+                engine.session.unshard(bucket, async_op=True)
+                bucket.hold(Hold.RETAINED)
         handle = UnshardHandle(engine)
         return handle if async_op else handle.wait()
 
     def reshard(self) -> None:
         engine = _engine(self)
         for bucket in engine.buckets:
-            engine.session.receive(bucket)
-            bucket.hide()
-        engine.session.evict()
+            bucket.release_kept()
+        engine.session.reshard_idle()
 
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
@@ -173,8 +173,9 @@ def _apply(
     settings: Settings,
     policy: fsdp.MixedPrecisionPolicy | None,
     ignored: set[nn.Parameter] | None,
-    placement_of: Callable[[nn.Parameter], Any] | None,
-) -> Engine:
+    placement_of: Callable[[nn.Parameter], Any] | None = None,
+    reshard_after_forward: bool | None = None,
+) -> None:
     given = [module] if isinstance(module, nn.Module) else list(module)
     if not given or not all(isinstance(each, nn.Module) for each in given):
         raise TypeError(f"Expected a module or a non-empty list of modules; got {module!r}.")
@@ -191,20 +192,18 @@ def _apply(
     )
     # Scripts pass one set for the whole model to every call.
     ignore = [p for root in roots for p in root.parameters() if p in (ignored or set())]
-    engine = api.plan(roots, [], precision, ignore, mesh, settings)
-    for slot, original in engine.originals.items() if placement_of else ():
+    prepared = api.prepare(roots, [], precision, ignore, mesh, settings)
+    for spec, original in prepared.partition.originals.items() if placement_of else ():
         assert placement_of is not None
         if (placement := placement_of(original)) not in (None, Shard(0)):  # type: ignore[arg-type]
             raise ValueError(
-                f"shard_placement_fn asks for {placement} for `{slot.name}`, and isoshard cuts "
+                f"shard_placement_fn asks for {placement} for `{spec.name}`, and isoshard cuts "
                 "along dim 0 only, at any size. Remove shard_placement_fn."
             )
-    engine.shows_weights = True
     for root in roots:
         cls: type = type(root)
         root.__class__ = _with_methods(cls)
-    api.start(engine, ignore)
-    return engine
+    api.start(prepared, Controls(exposes=True, reshard_after_forward=reshard_after_forward))
 
 
 @functools.cache
@@ -240,8 +239,9 @@ def _engine(module: Any) -> Engine:
 
 def _set(module: Any, recurse: bool, **values: Any) -> None:
     for engine in engines_of(module) if recurse else [_engine(module)]:
-        vars(engine.controls).update(values)
+        vars(engine.config.controls).update(values)
 
 
 def _prefetch(module: Any, direction: Direction, modules: Sequence[Any]) -> None:
-    _engine(module).controls.prefetch[direction] = [weakref.ref(_engine(each)) for each in modules]
+    engines = [weakref.ref(_engine(each)) for each in modules]
+    _engine(module).config.controls.prefetch[direction] = engines

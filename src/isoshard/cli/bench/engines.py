@@ -17,8 +17,8 @@ from isoshard.cli import models
 from isoshard.cli.bench.spec import TRANSPORTS, Case, Engine, Optimizer
 from isoshard.cli.shapes import SHAPES
 from isoshard.runtime.errors import ExactnessWarning
-from isoshard.sharding.settings import DEFAULT_BUCKET_BYTES
-from isoshard.sharding.units import repeated_blocks
+from isoshard.sharding.core.settings import DEFAULT_BUCKET_BYTES
+from isoshard.sharding.module.units import repeated_blocks
 
 Loss = Callable[[nn.Module], Tensor]
 Step = Callable[[], Tensor]

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from isoshard.layout.cuts import Cut, Shape, merge
-from isoshard.sharding.settings import DEFAULT_BUCKET_BYTES, STAGES
-from isoshard.sharding.units import repeated_blocks
+from isoshard.sharding.core.settings import DEFAULT_BUCKET_BYTES, STAGES
+from isoshard.sharding.module.units import repeated_blocks
 
 _FP32 = 4
 _STATE_COPIES = 4  # weights, gradients and two moments

@@ -3,19 +3,24 @@
 import contextlib
 import itertools
 import zlib
+from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from isoshard.runtime import internals, trees
-from isoshard.runtime.errors import MismatchError, PeerError
+from isoshard.runtime.device import current_job
+from isoshard.runtime.errors import MismatchError, name_ranks
 from isoshard.runtime.seeding import seeded
-from isoshard.sharding.crew import Round
-from isoshard.sharding.engine import Engine, engines_of
-from isoshard.sharding.session import Session
+from isoshard.sharding.core.block import Block
+from isoshard.sharding.core.session import Session
+from isoshard.sharding.core.topology import Topology
+from isoshard.sharding.module.engine import Engine, engines_of
+from isoshard.transport import Group
 
 T = TypeVar("T")
 
@@ -43,41 +48,46 @@ def microbatches(
         with contextlib.closing(_seed_each(items, range(len(items)), seed)) as share:
             yield share
         return
-    session, topology = engines[0].session, engines[0].topology
-    if session.block is not None:
-        raise RuntimeError(f"microbatches can't be used inside `{session.block}`. Move it outside.")
-    rounds = max(-(-len(items) // topology.data_size), 1)
-    block = _Block(session, "microbatches", rounds)
-    _check_same(session, items, seed)
+    if name := next(filter(None, (engine.session.block for engine in engines)), None):
+        raise RuntimeError(f"microbatches can't be used inside `{name}`. Move it outside.")
+    widest = _widest(engines)
+    session, topology = widest.session, widest.config.topology
+    shares, mine = len(topology.batch_ranks), topology.grid.batch_index(dist.get_rank())
+    repeats = {each: _ranks_per_item(each, topology, len(items)) for each in _sessions(engines)}
+    block = Block("microbatches", repeats, rounds=max(-(-len(items) // shares), 1))
+    _check_same(session.group, items, seed)
 
     def my_items() -> Iterator[int]:
-        for index in range(topology.data_index, len(items), topology.data_size):
-            if index >= topology.data_size:
+        for index in range(mine, len(items), shares):
+            if index >= shares:
                 block.next_round()
             yield index
 
-    watched = [
-        b for b in model.named_buffers() if engines[0].settings.exact and not b[1].is_inference()
-    ]
+    exact = widest.config.settings.exact
+    watched = [b for b in model.named_buffers() if exact and not b[1].is_inference()]
     versions = [internals.version(buffer) for _, buffer in watched]
     with block.running(), contextlib.closing(_seed_each(items, my_items(), seed)) as share:
         yield share
     for (name, buffer), version in zip(watched, versions, strict=True):
         if internals.version(buffer) != version:
-            session.crew.warn_inexact("buffer", f"a forward pass wrote to the buffer `{name}`.")
+            message = f"a forward pass wrote to the buffer `{name}`."
+            session.executor.warn_inexact("buffer", message)
 
 
 @contextlib.contextmanager
 def uneven(model: nn.Module) -> Iterator[None]:
     """Let ranks run different numbers of forward and backward passes, of any sharded models.
 
-    A rank that has finished serves the others at the end of the block. Step optimizers after it.
+    A rank that has finished joins the others' transfers until they have too. Step optimizers
+    after the block.
     """
-    engines = _engines(model)
-    if not engines or engines[0].session.block is not None:
-        yield
-        return
-    with _Block(engines[0].session, "uneven", rounds=1).running():
+    sessions = [session for session in _sessions(_engines(model)) if session.block is None]
+    if len(sessions) > 1:
+        raise ValueError(
+            "Parts of this model are sharded over different ranks, so a rank that has finished "
+            "could not tell which group to wait in. Use one mesh, or run equal numbers of passes."
+        )
+    with Block("uneven", dict.fromkeys(sessions), rounds=1).running():
         yield
 
 
@@ -88,7 +98,7 @@ def no_sync(model: nn.Module) -> Iterator[None]:
     They go with the next backward pass outside the block, or when `.grad` is next used. Under
     `exact` they are sent at once, since the order of additions matters.
     """
-    controls = [engine.controls for engine in engines_of(model)]
+    controls = [engine.config.controls for engine in engines_of(model)]
     before = [each.sync for each in controls]
     for each in controls:
         each.sync = False
@@ -107,86 +117,62 @@ def collect(model: nn.Module, values: Iterable[T]) -> list[T]:
     mine = [trees.map_tensors(lambda t: t.detach().to("cpu", copy=True), v) for v in values]
     if not (engines := _engines(model)):
         return mine
-    engines[0].session.meet("collect")
-    shares = engines[0].session.group.gather(mine)[:: engines[0].topology.context]
+    widest = _widest(engines)
+    session, grid = widest.session, widest.config.topology.grid
+    session.meet("collect")
+    shares: dict[int, list[T]] = {}
+    for rank, share in zip(session.group.ranks, session.group.gather(mine), strict=True):
+        shares.setdefault(grid.batch_index(rank), share)
     absent: Any = object()
-    rounds = itertools.zip_longest(*shares, fillvalue=absent)
+    rounds = itertools.zip_longest(*shares.values(), fillvalue=absent)
     return [value for values in rounds for value in values if value is not absent]
-
-
-class _Block:
-    """Inside a block ranks serve each other's passes. They meet only at the end of each round."""
-
-    def __init__(self, session: Session, name: str, rounds: int) -> None:
-        self._session = session
-        self._name = name
-        self._left = rounds
-        session.meet(f"the start of {name}")
-        session.flush()  # earlier gradients are scaled by the rule outside the block
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        session = self._session
-        session.block, session.team.lenient = self._name, True
-        session.renew()
-        self._begin_round()
-        try:
-            yield
-            while self._left:
-                self.next_round()
-        except BaseException:
-            if session.block is not None:  # see Note [Lazy recovery]
-                session.unfinished = self._abandon
-            raise
-
-    def next_round(self) -> None:
-        """One process finishes a round's items before the next round's, and so must we."""
-        session = self._session
-        session.recover()
-        session.crew.round.over = True
-        failed = session.meet(f"the end of {self._name}").failed
-        self._left -= 1
-        if failed or not self._left:
-            self._end()
-        else:
-            session.flush(everything=False)
-            self._begin_round()
-        if failed:
-            raise PeerError(
-                f"Another rank left `{self._name}` through an exception. Its output has the "
-                "cause. To go on, clear the gradients on all ranks."
-            )
-
-    def _begin_round(self) -> None:
-        self._session.crew.round = Round(
-            in_block=self._name == "microbatches", last=self._left == 1
-        )
-
-    def _abandon(self) -> None:
-        self._session.crew.round.over = True
-        with contextlib.suppress(MismatchError):
-            self._session.meet(f"the end of {self._name}", failed=True)
-        self._end()
-
-    def _end(self) -> None:
-        session, self._left = self._session, 0
-        session.crew.round.over = True
-        try:
-            session.flush()
-        finally:
-            session.block, session.team.lenient, session.crew.round = None, False, Round()
-        session.call_hooks()
 
 
 def _engines(model: nn.Module) -> list[Engine]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"The first argument is the model; got a {type(model).__name__}.")
     engines = engines_of(model)
-    if len({(engine.topology.ranks, engine.topology.context) for engine in engines}) > 1:
-        raise ValueError("Parts of this model are sharded over different ranks. Use one mesh.")
-    if engines and not engines[0].session.computing:
-        engines[0].session.recover()
+    for session in _sessions(engines):
+        if not session.computing:
+            session.recover()
     return engines
+
+
+def _sessions(engines: Sequence[Engine]) -> list[Session]:
+    return list(dict.fromkeys(engine.session for engine in engines))
+
+
+def _widest(engines: Sequence[Engine]) -> Engine:
+    """The engine whose mesh divides the batch: the largest, and the one with the fewest shares.
+
+    Ranks that some part needs to have the same item, such as tensor-parallel ones, then do.
+    """
+
+    def width(engine: Engine) -> tuple[int, int]:
+        topology = engine.config.topology
+        return len(topology.grid.ranks), -len(topology.batch_ranks)
+
+    return max(engines, key=width)
+
+
+def _ranks_per_item(session: Session, topology: Topology, items: int) -> int:
+    """How many of the session's ranks compute each of their items, when `topology` divides them."""
+    ranks, shares = session.group.ranks, len(topology.batch_ranks)
+    if ranks == topology.ranks:
+        return len(ranks) // shares
+    inside = set(ranks) <= set(topology.grid.ranks)
+    counts = set(Counter(map(topology.grid.batch_index, ranks)).values()) if inside else set()
+    if len(counts) != 1:
+        raise ValueError(
+            f"A part of this model is sharded over {name_ranks(ranks)}, which do not take equal "
+            "shares of the batch on the rest's mesh. Use one mesh, or slices of one."
+        )
+    if items % shares:
+        raise ValueError(
+            "Parts of this model are sharded over different ranks, so every rank needs as many "
+            f"micro-batches as the others. Pass a multiple of {shares}, not {items}."
+        )
+    return counts.pop()
 
 
 def _seed_each(
@@ -197,14 +183,13 @@ def _seed_each(
             yield items[index]
 
 
-def _check_same(session: Session, items: Sequence[Any], seed: int | None) -> None:
-    if len(session.group.ranks) == 1:
+def _check_same(group: Group, items: Sequence[Any], seed: int | None) -> None:
+    if group.size == 1:
         return
     # Reading a device's memory stalls the host, so only the first batch gets that far.
-    mine = [len(items), _fingerprint(items, read_devices=not session.batches_checked), seed or 0]
-    session.batches_checked = True
-    record = np.array(mine, np.int64)
-    highest, lowest = session.group.maximum(np.concatenate([record, -record])).reshape(2, -1)
+    first = not next(current_job().once(("batches checked", group), itertools.count))
+    record = np.array([len(items), _fingerprint(items, read_devices=first), seed or 0], np.int64)
+    highest, lowest = group.maximum(np.concatenate([record, -record])).reshape(2, -1)
     problems = "numbers of micro-batches", "batches", "seeds"
     for problem, differs in zip(problems, highest != -lowest, strict=True):
         if differs:

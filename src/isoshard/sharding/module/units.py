@@ -1,33 +1,17 @@
-"""Which modules are units, and which unit each parameter belongs to."""
+"""Reading the `units` and `precision` arguments of `shard`."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
-from isoshard.sharding.settings import Precision
-from isoshard.sharding.slot import Slot
-
-if TYPE_CHECKING:
-    from isoshard.sharding.bucket import Bucket
+from isoshard.sharding.core.settings import Precision
 
 Selector = nn.Module | type[nn.Module]
 Units = Selector | Iterable[Selector] | Callable[[nn.Module], bool] | None
 Precisions = Precision | Mapping[Any, Precision] | None
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
-
-
-@dataclass(eq=False)
-class Unit:
-    name: str
-    precision: Precision
-    owned: list[Slot] = field(default_factory=list)
-    slots: list[Slot] = field(default_factory=list)  # those, and tied ones that others own
-    buckets: list["Bucket"] = field(default_factory=list)
-    active: bool = False
-    rehearsed: bool = False
 
 
 def choose(model: nn.Module, units: Units) -> list[nn.Module]:
@@ -71,34 +55,6 @@ def repeated_blocks(module: nn.Module) -> list[nn.Module]:
             for block in (repeated_blocks(child) if _is_list(child) else [child])
         ]
     return [block for child in children for block in repeated_blocks(child)]
-
-
-def enclosing(
-    roots: Iterable[tuple[str, nn.Module]], starts: Mapping[nn.Module, Unit], outer: Unit
-) -> dict[nn.Module, tuple[str, tuple[Unit, ...]]]:
-    """Each module's name, and the units that are running whichever parent calls it."""
-    found: dict[nn.Module, tuple[str, tuple[Unit, ...]]] = {}
-    top: tuple[Unit, ...] = (outer,)
-    stack = [(name, root, top) for name, root in roots][::-1]
-    while stack:
-        name, module, around = stack.pop()
-        if module in starts and starts[module] is not outer:
-            around = (*around, starts[module])
-        if module in found:
-            name, before = found[module]
-            if (around := common(before, around)) == before:
-                continue
-        found[module] = name, around
-        stack += [(join(name, key), child, around) for key, child in module.named_children()][::-1]
-    return found
-
-
-def common(first: tuple[Unit, ...], second: tuple[Unit, ...]) -> tuple[Unit, ...]:
-    return tuple(unit for unit in first if unit in second)
-
-
-def join(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix and name else prefix or name
 
 
 def _select(model: nn.Module, selector: object, argument: str) -> list[nn.Module]:

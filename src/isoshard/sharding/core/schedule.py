@@ -3,11 +3,12 @@
 Ranks move through *passes* together. In a pass they take *turns*: all ranks join each gather or
 reduction, in one order, whether they need it or not.
 
-Note [The schedule is a prediction]: a pass replays the turns that the last pass of its kind used,
-without a word between ranks. A rank that wants a later turn takes those before it, empty-handed.
-A rank that wants a turn that isn't coming takes all the rest, and then asks. Since every rank
-finishes the schedule before it asks or closes, all ranks reach each agreement with the same
-transfers behind them. Nothing depends on timing.
+Note [The schedule is a prediction]: a pass replays the turns that the last similar pass used, with
+no agreement in between. A rank that needs a later turn first takes the earlier ones, discarding
+what it gathers and sending zero gradients. A rank that needs a turn that is not scheduled takes
+all the remaining ones, and then requests it in an agreement. Since every rank finishes the schedule
+before it requests a turn or closes the pass, all ranks have launched the same transfers at each
+agreement. Nothing depends on timing.
 """
 
 import zlib
@@ -46,15 +47,17 @@ class Outcome(NamedTuple):
     holding: bool  # some rank holds gradients that it has not sent
 
 
-class Peers(Protocol):
+class Agreement(Protocol):
+    """The part of `transport.Group` that the scheduler uses."""
+
     ranks: tuple[int, ...]
 
     def maximum(self, record: NDArray[Any]) -> NDArray[Any]: ...
     def gather(self, value: str) -> list[str]: ...
 
 
-class Crew(Protocol):
-    """Does the work that a `Team` orders."""
+class Work(Protocol):
+    """What the scheduler asks of `Executor`."""
 
     def start(self, turn: Turn) -> bool:
         """Start a transfer. True if this rank sent gradients in it."""
@@ -80,20 +83,24 @@ class Crew(Protocol):
     def publish(self, used: Sequence[bool]) -> None:
         """Take the same flags, combined over all ranks."""
 
+
+class Census(Protocol):
+    """What the scheduler asks of `Registry`."""
+
     def has_changed(self) -> bool:
         """Whether `flags` may differ from last time."""
 
     def flags(self) -> NDArray[np.uint8]:
         """Which parameters this rank trains, and which models it has deleted."""
 
-    def adopt(self, flags: NDArray[np.uint8]) -> None:
-        """Take the same flags, combined over all ranks."""
+    def adopt(self, flags: NDArray[np.uint8]) -> int:
+        """Take the same flags, combined over all ranks, and return a digest of the result."""
 
 
 @dataclass
 class _Entry:
     turn: Turn
-    idle: int = 0
+    idle: int = 0  # successive passes in which no rank used it
     started: bool = False
     used: bool = False
 
@@ -107,28 +114,32 @@ class _Pass:
     mispredicted: bool = False
 
 
-class Team:
-    """One rank's side of the agreement between data-parallel ranks."""
+class Scheduler:
+    """One rank's side of the agreement on passes and turns.
 
-    def __init__(self, peers: Peers, crew: Crew) -> None:
-        self.lenient = False  # whether ranks may run different numbers of passes
-        self._peers = peers
-        self._crew = crew
+    With `uneven`, ranks may run different numbers of passes: a rank that is in another call takes
+    the turns of the others' passes while it waits.
+    """
+
+    def __init__(self, group: Agreement, work: Work, census: Census) -> None:
+        self._group = group
+        self._work = work
+        self._census = census
         self._pass: _Pass | None = None
         self._schedules: dict[tuple[int, int], list[tuple[Turn, int]]] = {}
-        self._census = 0
+        self._census_digest = 0
 
     @property
     def in_pass(self) -> bool:
         return self._pass is not None
 
-    def open(self, call: str, direction: Direction, key: object) -> None:
+    def open(self, call: str, direction: Direction, key: object, *, uneven: bool) -> None:
         """Begin a pass. `key` says which earlier passes it is likely to resemble."""
-        self._arrive(call, direction << _KEY_BITS | _digest(key), failed=False)
+        self._arrive(call, direction << _KEY_BITS | _digest(key), uneven, failed=False)
 
-    def meet(self, call: str, *, failed: bool = False) -> Outcome:
-        """Return once all ranks are in `call`, serving their passes until then if lenient."""
-        return self._arrive(call, 0, failed)
+    def meet(self, call: str, *, uneven: bool, failed: bool = False) -> Outcome:
+        """Return once all ranks are in `call`."""
+        return self._arrive(call, 0, uneven, failed)
 
     def need(self, turn: Turn) -> None:
         """Return once `turn` has started."""
@@ -136,39 +147,39 @@ class Team:
         for index in range(current.cursor, len(current.entries)):
             if current.entries[index].turn == turn:
                 current.entries[index].used = True
-                self._serve(index + 1)
+                self._take(index + 1)
                 return
-        self._serve(len(current.entries))
-        while self._ask(turn, failed=False)[0] != turn:
+        self._take(len(current.entries))
+        while self._request(turn, failed=False)[0] != turn:
             pass
 
     def close(self, *, failed: bool = False) -> Outcome:
-        """Serve the others until all have finished the pass."""
+        """Take the turns that other ranks still need, until all have finished the pass."""
         current = self._current()
-        self._serve(len(current.entries))
-        turn, irregular, outcome = self._ask(None, failed)
+        self._take(len(current.entries))
+        turn, irregular, outcome = self._request(None, failed)
         while turn is not None:
-            turn, irregular, outcome = self._ask(None, failed)
+            turn, irregular, outcome = self._request(None, failed)
         self._pass = None
         used = self._used(current)
-        if irregular:
-            used = self._peers.maximum(np.array(used, np.uint8)).astype(bool).tolist()
+        if irregular:  # some rank left a turn or a parameter unused
+            used = self._group.maximum(np.array(used, np.uint8)).astype(bool).tolist()
         self._remember(current, used)
-        self._crew.publish(used[len(current.entries) :])
+        self._work.publish(used[len(current.entries) :])
         return outcome
 
-    def _arrive(self, call: str, wish: int, failed: bool) -> Outcome:
+    def _arrive(self, call: str, wish: int, uneven: bool, failed: bool) -> Outcome:
+        """Agree on the next pass. `wish` is this rank's direction and key, or 0 for no pass."""
         code = _digest(call)
         while True:
-            changed = self._crew.has_changed()
-            record = wish, code, -code, changed, failed, self._crew.is_holding()
+            changed = self._census.has_changed()
+            record = wish, code, -code, changed, failed, self._work.is_holding()
             chosen, highest, lowest, changed, any_failed, holding = self._agree(record)
-            if highest != -lowest and not (self.lenient and chosen):
-                raise MismatchError(_describe(self._peers.ranks, self._peers.gather(call)))
+            if highest != -lowest and not (uneven and chosen):
+                raise MismatchError(_describe(self._group.ranks, self._group.gather(call)))
             if changed:
-                flags = self._peers.maximum(self._crew.flags())
-                self._crew.adopt(flags)
-                self._census = zlib.crc32(flags.tobytes())
+                flags = self._group.maximum(self._census.flags())
+                self._census_digest = self._census.adopt(flags)
             if not chosen:
                 return Outcome(bool(any_failed), bool(holding))
             self._begin(chosen)
@@ -177,21 +188,22 @@ class Team:
             self.close()
 
     def _begin(self, chosen: int) -> None:
-        key = chosen, self._census
+        key = chosen, self._census_digest
         entries = [_Entry(turn, idle) for turn, idle in self._schedules.get(key, ())]
         self._pass = _Pass(Direction(chosen >> _KEY_BITS), key, entries)
         self._prefetch(0, ())
 
-    def _serve(self, stop: int) -> None:
+    def _take(self, stop: int) -> None:
+        """Take the scheduled turns before position `stop`."""
         current = self._current()
         while current.cursor < stop:
             entry = current.entries[current.cursor]
             current.cursor += 1
             self._start(entry)
             if entry.turn.gather:
-                self._prefetch(current.cursor, self._crew.prefetches(entry.turn, current.direction))
+                self._prefetch(current.cursor, self._work.prefetches(entry.turn, current.direction))
                 if not entry.used:
-                    self._crew.discard(entry.turn)
+                    self._work.discard(entry.turn)
 
     def _prefetch(self, first: int, asked: Collection[int]) -> None:
         """Start the next gather from `first` on, or the next one of each bucket in `asked`."""
@@ -207,27 +219,27 @@ class Team:
     def _start(self, entry: _Entry) -> None:
         if not entry.started:
             entry.started = True
-            entry.used |= self._crew.start(entry.turn)
+            entry.used |= self._work.start(entry.turn)
 
-    def _ask(self, wanted: Turn | None, failed: bool) -> tuple[Turn | None, bool, Outcome]:
+    def _request(self, wanted: Turn | None, failed: bool) -> tuple[Turn | None, bool, Outcome]:
         """Agree on one more turn and take it. Ranks that are still computing go first."""
-        current, crew = self._current(), self._crew
-        crew.drain()
+        current, work = self._current(), self._work
+        work.drain()
         closing = wanted is None
-        leftover = crew.leftover(current.direction) if closing else None
+        leftover = work.leftover(current.direction) if closing else None
         record = (
             self._priority(wanted),
             0 if leftover is None else self._priority(Turn(leftover, gather=False)),
             closing and not all(self._used(current)),
             failed,
-            closing and crew.is_holding(),
+            closing and work.is_holding(),
         )
         needed, left, irregular, any_failed, holding = self._agree(record)
         turn = self._turn(needed or left) if needed or left else None
         if turn is not None:
             current.mispredicted = True
             current.entries.append(_Entry(turn, used=turn == wanted))
-            self._serve(len(current.entries))
+            self._take(len(current.entries))
         return turn, bool(irregular), Outcome(bool(any_failed), bool(holding))
 
     def _priority(self, turn: Turn | None) -> int:
@@ -245,7 +257,7 @@ class Team:
         return _LAST_BUCKET - bucket if forward else bucket
 
     def _used(self, current: _Pass) -> list[bool]:
-        return [entry.used for entry in current.entries] + self._crew.used()
+        return [entry.used for entry in current.entries] + self._work.used()
 
     def _remember(self, current: _Pass, used: Sequence[bool]) -> None:
         # After a misprediction, the turns that were used are exactly the order that was wanted.
@@ -260,7 +272,7 @@ class Team:
             del self._schedules[next(iter(self._schedules))]
 
     def _agree(self, record: Sequence[int]) -> list[Any]:
-        return self._peers.maximum(np.array(record, np.int64)).tolist()
+        return self._group.maximum(np.array(record, np.int64)).tolist()
 
     def _current(self) -> _Pass:
         assert self._pass is not None

@@ -8,7 +8,7 @@ import copy
 import functools
 from collections.abc import Callable
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,11 +17,10 @@ from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
 from isoshard.runtime import internals, trees
-from isoshard.runtime.marks import SLOT
-from isoshard.sharding.slot import Slot, slot_of, written_whole
-
-if TYPE_CHECKING:
-    from isoshard.sharding.session import Session
+from isoshard.runtime.marks import MANAGED
+from isoshard.sharding.core.bucket import Hold
+from isoshard.sharding.core.param import ParamState, unsharded_write_error
+from isoshard.sharding.module.managed import ManagedParam, managed_param
 
 
 class Use(Enum):
@@ -86,7 +85,9 @@ class ShardedParameter(DTensor):
             if use is Use.METADATA:
                 return func(*args, **kwargs) if kwargs else func(*args)
             if use is Use.GRADIENT:
-                _complete_gradient(args[0])
+                # Whoever reads or clears `.grad` expects every backward pass so far to be in it.
+                if (managed := managed_param(args[0])) is not None:
+                    managed.complete_gradient()
                 return func(*args)
             resolved = _resolve(use, func, args, kwargs or {})
         # Autograd runs the user's code, which must not find overrides turned off.
@@ -109,13 +110,12 @@ class Retired(nn.Parameter):
         def successor(tensor: Tensor) -> Tensor:
             if not isinstance(tensor, Retired):
                 return tensor
-            slot = slot_of(tensor)
-            session = None if slot is None else _session(slot)
-            if slot and session and (session.computing or _use_of(func) is Use.METADATA):
-                return slot.param
+            managed = managed_param(tensor)
+            if managed and (managed.session.computing or _use_of(func) is Use.METADATA):
+                return managed.state.param
             raise RuntimeError(
-                f"`{slot.name if slot else 'This parameter'}` was taken from the model before "
-                "isoshard.shard replaced it. Build the optimizer, and any other list of "
+                f"`{managed.name if managed else 'This parameter'}` was taken from the model "
+                "before isoshard.shard replaced it. Build the optimizer, and any other list of "
                 "parameters, after calling shard."
             )
 
@@ -123,16 +123,20 @@ class Retired(nn.Parameter):
         return func(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        slot = slot_of(self)
-        return self if slot is None else copy.deepcopy(slot.param, memo)
+        managed = managed_param(self)
+        return self if managed is None else copy.deepcopy(managed.state.param, memo)
 
 
-def retire(original: Tensor, slot: Slot) -> None:
-    """Free the original's memory, and make sure that no optimizer trains it in vain."""
+def free_original(original: Tensor) -> None:
     if type(original) is nn.Parameter:
         original.grad = None
         original.data = original.new_empty(0)
-        vars(original)[SLOT] = slot.attributes[SLOT]
+
+
+def retire(original: Tensor, managed: ManagedParam) -> None:
+    """Make sure that no optimizer trains the original in vain."""
+    if type(original) is nn.Parameter:
+        vars(original)[MANAGED] = managed.state.attributes[MANAGED]
         original.__class__ = Retired
 
 
@@ -148,67 +152,37 @@ def _use_of(func: Any) -> Use:
     return _USES.get(name, Use.WRITE if name.endswith("_") and name[-2] != "_" else Use.READ)
 
 
-def _session(slot: Slot) -> "Session | None":
-    engine = slot.engine()
-    return None if engine is None else engine.session
-
-
-def _complete_gradient(param: Tensor) -> None:
-    """Whoever reads or clears `.grad` expects every backward pass so far to be in it."""
-    if (slot := slot_of(param)) is None or (session := _session(slot)) is None:
-        return
-    if not (session.holding or session.block or session.team.in_pass) or session.computing:
-        return
-    session.recover()
-    if session.block is not None:
-        if (
-            slot in session.crew.round.seen
-            or slot in session.crew.reached
-            or slot.pending is not None
-        ):
-            raise RuntimeError(
-                f"The gradient of `{slot.name}` is incomplete until the `{session.block}` block "
-                "ends. Read, clip or clear gradients, and step the optimizer, after it."
-            )
-    elif session.holding:
-        session.meet("a use of `.grad` after no_sync")
-        session.flush()
-
-
 def _resolve(use: Use, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     if use is Use.FUSED and _is_aligned(args):
         return _fused_step(func, args, kwargs)
     params = [t for t in trees.tensors((args, kwargs)) if isinstance(t, ShardedParameter)]
-    slot = slot_of(params[0]) if params else None
-    if slot is None or (session := _session(slot)) is None:  # its model is gone
+    if (managed := managed_param(params[0]) if params else None) is None:  # its model is gone
         call = functools.partial(_call, func, args, kwargs, _plain)
         return call if use is Use.DIFFERENTIATE else call()
     if use is Use.FREEZE:
         func(*args, **kwargs)
-        if args[0] is slot.param:
-            slot.set_trainable(slot.param.requires_grad)
-            session.crew.changed = True
+        if args[0] is managed.state.param:
+            managed.session.registry.set_trainable(managed.state, args[0].requires_grad)
         return args[0] if func is Tensor.requires_grad_ else None
     if use is Use.HOOK:
-        return _register(slot, func, *args[1:], **kwargs)
+        return _register(managed.state, func, *args[1:], **kwargs)
     if use is Use.DIFFERENTIATE:
-        return _differentiate(slot, func, args, kwargs)
+        return _differentiate(managed, func, args, kwargs)
     target = kwargs.get(
         "out", (args[0] if args else kwargs.get("tensor")) if use in _WRITES else ()
     )
     written = [t for t in trees.tensors(target) if isinstance(t, ShardedParameter)]
-    if _means_whole(use, slot, session, bool(written), (args, kwargs)):
-        if written and not session.editor:
-            raise written_whole(slot_of(written[0]) or slot)
+    if _means_whole(use, managed, bool(written), (args, kwargs)):
+        if written and not managed.suppliers.editor:
+            raise unsharded_write_error((managed_param(written[0]) or managed).name)
         return _call(func, args, kwargs, _whole)
-    return _on_shards(use, func, args, kwargs, slot, written)
+    return _on_shards(use, func, args, kwargs, managed.state, written)
 
 
-def _means_whole(use: Use, slot: Slot, session: "Session", writes: bool, operands: Any) -> bool:
-    if session.computing or session.editor:
+def _means_whole(use: Use, managed: ManagedParam, writes: bool, operands: Any) -> bool:
+    if managed.session.computing or managed.suppliers.editor:
         return True
-    bucket = slot.bucket()
-    if writes or (session.on_demand is None and not (bucket and bucket.pins)):
+    if writes or not (managed.suppliers.method or managed.is_held(Hold.GATHERED)):
         return False
     # A model's own method may as well be stepping an optimizer, or saving.
     shardwise = any(type(tensor) is DTensor for tensor in trees.tensors(operands))
@@ -220,18 +194,18 @@ def _on_shards(
     func: Callable[..., Any],
     args: Any,
     kwargs: dict[str, Any],
-    slot: Slot,
+    state: ParamState,
     written: list[ShardedParameter],
 ) -> Any:
     if use is Use.DATA:
-        return ShardedParameter.around(args[0].plain.data, {SLOT: slot.attributes[SLOT]})
-    if use is Use.INDEX and slot.route.placements[-1].is_shard():
-        raise _used_outside(slot.name, "was indexed")
+        return ShardedParameter.around(args[0].plain.data, {MANAGED: state.attributes[MANAGED]})
+    if use is Use.INDEX and state.route.placements[-1].is_shard():
+        raise _used_outside(state.name, "was indexed")
     before_write(written)
     if written and use is Use.RANDOM:
-        raise _cannot_edit(slot, "filled with random values")
+        raise _cannot_edit(state, "filled with random values")
     if written and use is Use.ASSIGN:
-        return _assign(slot, func, args, kwargs)
+        return _assign(state, func, args, kwargs)
     differentiable = torch.is_grad_enabled() and use is not Use.ALIAS
     try:
         result = _call(
@@ -239,46 +213,43 @@ def _on_shards(
         )
     except Exception as error:
         if any(t.ndim and not isinstance(t, DTensor) for t in trees.tensors((args, kwargs))):
-            raise _used_outside(slot.name, "met an ordinary tensor") from error
+            raise _used_outside(state.name, "met an ordinary tensor") from error
         raise
     return written[0] if written and result is written[0].plain else result
 
 
 def before_write(written: list[Any]) -> None:
     """Raise if these shards may not be written to now."""
-    for param in written:
-        if (slot := slot_of(param)) is None or (session := _session(slot)) is None:
-            continue
-        if session.computing:
-            raise written_whole(slot)
-        session.recover()
-        bucket = slot.bucket()
-        if session.block or (bucket and bucket.pins):
+    for managed in filter(None, map(managed_param, written)):
+        if managed.session.computing:
+            raise unsharded_write_error(managed.name)
+        managed.session.recover()
+        if block := managed.open_block():
             raise RuntimeError(
-                f"`{slot.name}` was written to inside `{session.block or 'gathered'}`, where other "
-                "ranks may be reading it. Step the optimizer, or edit weights, after the block."
+                f"`{managed.name}` was written to inside `{block}`, where other ranks may be "
+                "reading it. Step the optimizer, or edit weights, after the block."
             )
-        if bucket:
-            bucket.hide()
+        if managed.has_bucket:
+            managed.bucket.release_kept()
 
 
-def _assign(slot: Slot, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def _assign(state: ParamState, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """`p.data = x`, `p.copy_(x)` and `p[:] = x`, with `x` sharded alike or whole."""
     param, source = args[0], args[1] if len(args) > 1 else next(iter(kwargs.values()))
     if func is Tensor.__setitem__:
         if not (source is ... or (isinstance(source, slice) and source == slice(None))):
-            raise _cannot_edit(slot, "edited by index")
+            raise _cannot_edit(state, "edited by index")
         source = torch.as_tensor(args[2])
     elif func is not Tensor.copy_ and (source.shape, source.dtype) != (param.shape, param.dtype):
         raise RuntimeError(
-            f"`{slot.name}.data` can't take another shape or dtype. Change shapes before calling "
+            f"`{state.name}.data` can't take another shape or dtype. Change shapes before calling "
             "shard, and dtypes with `model.to(dtype)`."
         )
     with torch.no_grad():
         if isinstance(source, DTensor):
             param.plain.copy_(_plain(source))
         else:
-            slot.local.copy_(slot.own_rows(source.expand(slot.shape)))
+            state.local.copy_(state.own_rows(source.expand(state.shape)))
             increment_version(param.plain)
     return param if func is Tensor.copy_ else None
 
@@ -295,9 +266,12 @@ def _is_aligned(args: Any) -> bool:
 
 def _fused_step(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
     before_write(args[0])
-    if (slot := slot_of(args[0][0])) and (engine := slot.engine()) and engine.settings.exact:
-        advice = "Use isoshard.ShardedOptimizer, or fused=False."
-        engine.session.crew.warn_inexact("fused", f"a stock fused optimizer cuts corners. {advice}")
+    if (managed := managed_param(args[0][0])) and managed.config.settings.exact:
+        managed.session.executor.warn_inexact(
+            "fused",
+            "fused optimizers round a shard's last elements differently. Use "
+            "isoshard.ShardedOptimizer, or fused=False.",
+        )
     local = [
         list(map(internals.local_tensor, tensors))
         if isinstance(tensors, list | tuple) and tensors and isinstance(tensors[0], DTensor)
@@ -308,25 +282,29 @@ def _fused_step(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> 
     increment_version(args[0])
 
 
-def _register(slot: Slot, func: Callable[..., Any], hook: Callable[..., Any]) -> RemovableHandle:
+def _register(
+    state: ParamState, func: Callable[..., Any], hook: Callable[..., Any]
+) -> RemovableHandle:
     if func is Tensor.register_hook:  # sees this rank's whole gradient, as under DDP
-        return slot.leaf.register_hook(hook)
-    handle = RemovableHandle(slot.after_hooks)
-    slot.after_hooks[handle.id] = hook
+        return state.unsharded.register_hook(hook)
+    handle = RemovableHandle(state.after_hooks)
+    state.after_hooks[handle.id] = hook
     return handle
 
 
 def _differentiate(
-    slot: Slot, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    managed: ManagedParam, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 ) -> Callable[[], Any]:
-    bucket = slot.bucket()
-    if func is torch.autograd.grad and not (bucket and bucket.holds):
+    in_modules = managed.is_held(Hold.RUNNING, Hold.GATHERED, Hold.EXPOSED)
+    if func is torch.autograd.grad and not in_modules:
         raise RuntimeError(
-            f"torch.autograd.grad can't return a reduced gradient for `{slot.name}`. Call "
+            f"torch.autograd.grad can't return a reduced gradient for `{managed.name}`. Call "
             "`loss.backward(inputs=...)` and read `.grad`; or, for this rank's own whole "
             "gradients, call it inside `with isoshard.gathered(model):`."
         )
-    return lambda: _call(func, args, kwargs, lambda param: (slot_of(param) or slot).leaf)
+    return lambda: _call(
+        func, args, kwargs, lambda p: (managed_param(p) or managed).state.unsharded
+    )
 
 
 def _call(func: Callable[..., Any], args: Any, kwargs: Any, form: Callable[[Any], Tensor]) -> Any:
@@ -343,20 +321,20 @@ def _plain(tensor: Tensor) -> Tensor:
 
 def _whole(param: ShardedParameter) -> Tensor:
     """The whole weight, for code that reached a parameter from outside its own unit."""
-    if (slot := slot_of(param)) is None or (engine := slot.engine()) is None:
+    if (managed := managed_param(param)) is None:
         return param.plain
-    session, bucket = engine.session, slot.bucket()
-    if session.editor:
-        whole = session.editor.open(slot.param)
-    elif session.computing:
-        whole = engine.demand(slot)
-    elif bucket and bucket.pins:
-        whole = slot.leaf
-    elif session.on_demand is not None:
-        whole = session.on_demand(slot)
+    state, suppliers = managed.state, managed.suppliers
+    if suppliers.editor:
+        whole = suppliers.editor.open(state.param)
+    elif managed.session.computing:
+        whole = managed.unshard()
+    elif managed.is_held(Hold.GATHERED):
+        whole = state.unsharded
+    elif suppliers.method:
+        whole = suppliers.method(managed)
     else:
-        raise _used_outside(slot.name, "met a whole weight")
-    return whole if param is slot.param else whole.detach()
+        raise _used_outside(state.name, "met a whole weight")
+    return whole if param is state.param else whole.detach()
 
 
 def _used_outside(name: str, how: str) -> RuntimeError:
@@ -366,8 +344,8 @@ def _used_outside(name: str, how: str) -> RuntimeError:
     )
 
 
-def _cannot_edit(slot: Slot, how: str) -> RuntimeError:
+def _cannot_edit(state: ParamState, how: str) -> RuntimeError:
     return RuntimeError(
-        f"`{slot.name}` is sharded, so it can't be {how} in place. Do this before calling shard, "
+        f"`{state.name}` is sharded, so it can't be {how} in place. Do this before calling shard, "
         "in `model.apply(fn)`, or inside `with isoshard.gathered(module, write=True):`."
     )

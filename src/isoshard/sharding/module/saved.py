@@ -1,26 +1,24 @@
 """Letting autograd ask for the weights that it saved, so that they can be freed meanwhile."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from isoshard.runtime import internals
-from isoshard.runtime.marks import SLOT
-from isoshard.sharding.bucket import Bucket
-from isoshard.sharding.slot import Slot
-
-if TYPE_CHECKING:
-    from isoshard.sharding.session import Session
+from isoshard.sharding.core.bucket import Bucket
+from isoshard.sharding.core.param import ParamState
+from isoshard.sharding.core.session import Session
+from isoshard.sharding.module.managed import managed_param
 
 
 class _Weight(NamedTuple):
     """A weight, or a view of one, saved as a reference."""
 
-    slot: Slot
+    state: ParamState
     bucket: Bucket
-    session: "Session"
+    session: Session
     geometry: tuple[Any, ...]
     version: int
 
@@ -29,7 +27,7 @@ def hooks_for(*, whole_unit: bool) -> saved_tensors_hooks | None:
     """The hooks for a call that starts now, if it should have any.
 
     A checkpoint must see the same tensors saved when it recomputes, perhaps starting from the
-    middle of a unit. So there our hooks stay out; the checkpoint keeps no weights anyway.
+    middle of a unit. So we install none under a checkpoint, which keeps no weights anyway.
     """
     outer = internals.outer_saved_tensor_hooks()
     if outer is None:
@@ -56,30 +54,29 @@ def _pack(tensor: Tensor) -> Any:
 def _as_weight(tensor: Tensor) -> _Weight | None:
     base = internals.view_base(tensor)
     leaf = tensor if base is None else base
-    if (reference := getattr(leaf, SLOT, None)) is None or (slot := reference()) is None:
+    if (managed := managed_param(leaf)) is None or leaf is not managed.state.unsharded:
         return None
-    bucket, engine = slot.bucket(), slot.engine()
-    if bucket is None or engine is None or bucket.is_resident or leaf is not slot.leaf:
-        return None
-    if tensor.dtype != leaf.dtype or tensor.is_conj():
+    if managed.bucket.is_resident or tensor.dtype != leaf.dtype or tensor.is_conj():
         return None
     geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
-    return _Weight(slot, bucket, engine.session, geometry, internals.version(leaf))
+    return _Weight(
+        managed.state, managed.bucket, managed.session, geometry, internals.version(leaf)
+    )
 
 
 def _unpack(packed: Any) -> Tensor:
-    # With hooks in place, autograd leaves this check to them.
+    # Autograd does not check the versions of tensors that hooks have saved.
     if type(packed) is not _Weight:
         tensor, version = packed
         if internals.version(tensor) != version:
             raise _modified(f"a {tensor.dtype} tensor of shape {list(tensor.shape)}")
         return tensor
-    slot, bucket, session, geometry, version = packed
-    session.backward_begins()
-    if internals.version(slot.leaf) != version:
-        raise _modified(f"`{slot.name}`")
-    session.demand(bucket)
-    return slot.leaf.as_strided(*geometry)
+    state, bucket, session, geometry, version = packed
+    session.begin_backward()
+    if internals.version(state.unsharded) != version:
+        raise _modified(f"`{state.name}`")
+    session.unshard(bucket)
+    return state.unsharded.as_strided(*geometry)
 
 
 def _modified(what: str) -> RuntimeError:

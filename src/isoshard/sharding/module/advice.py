@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from isoshard.sharding.parameter import ShardedParameter
+from isoshard.sharding.module.parameter import ShardedParameter
 
 _NEED_WHOLE_TENSORS = (torch.optim.Adafactor, torch.optim.Muon)
 

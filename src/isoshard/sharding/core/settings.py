@@ -1,11 +1,13 @@
 """What the user chose, validated."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
 
 from isoshard import transport
+from isoshard.sharding.core.topology import Topology
 
 Format = Literal["fp8", "mxfp8"]
 DEFAULT_BUCKET_BYTES = 4 << 20
@@ -42,8 +44,8 @@ class Precision:
 @dataclass(frozen=True)
 class Stage:
     shards: bool  # parameters at rest, and so the optimizer's state
-    frees_gradients: bool  # whole gradients are reduced after every micro-batch
-    frees_weights: bool  # whole weights exist only while their unit runs
+    frees_gradients: bool  # unsharded gradients are reduced after every micro-batch
+    frees_weights: bool  # unsharded weights exist only while their unit runs
 
 
 STAGES = {
@@ -77,8 +79,9 @@ class Settings:
 
 @dataclass
 class Controls:
-    """What torch's setters change between steps."""
+    """What torch's API chooses, and its setters change between steps."""
 
+    exposes: bool = False  # units that stay unsharded keep plain tensors between passes
     sync: bool = True
     all_reduce: bool = True
     reshard_after_forward: bool | None = None  # None: all but the outermost unit
@@ -87,6 +90,33 @@ class Controls:
     divide_factor: float | None = None
     # For each direction, weak references to the engines to gather along with this one.
     prefetch: dict[int, list[Any]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Config:
+    """What all buckets of one `shard` call have in common."""
+
+    number: int  # of the call, the same on all ranks
+    settings: Settings
+    controls: Controls
+    topology: Topology
+    pool: transport.Pool
+
+    @cached_property
+    def stage(self) -> Stage:
+        return STAGES[self.settings.stage]
+
+    @cached_property
+    def device(self) -> torch.device:
+        return self.topology.device
+
+    @property
+    def divisor(self) -> float:
+        """What the sum of the ranks' gradients is divided by, outside `microbatches`."""
+        ranks = len(self.topology.ranks)
+        if self.settings.reduce == "sum":  # context-parallel ranks share one loss
+            return ranks // len(self.topology.batch_ranks)
+        return self.controls.divide_factor or ranks
 
 
 def _require(name: str, value: object, allowed: tuple[object, ...]) -> None:

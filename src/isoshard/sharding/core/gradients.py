@@ -1,4 +1,4 @@
-"""A bucket's gradients, from autograd's whole tensors to the shards in `.grad`.
+"""A bucket's gradients, from autograd's unsharded tensors to the shards in `.grad`.
 
 Note [Ordered reduction]: each element of a gradient has one owner. Under `exact` it receives every
 rank's value and adds them one by one, in rank order, onto the gradient so far. That is the order
@@ -7,7 +7,6 @@ each, and then gather it, so they hold the same bits.
 """
 
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -15,33 +14,31 @@ from torch import Tensor
 from isoshard.layout import cuts
 from isoshard.quant import wire
 from isoshard.runtime import internals
-from isoshard.sharding.segment import Segment, encoded, reduce_format
-from isoshard.sharding.slot import Slot
+from isoshard.sharding.core.param import ParamState
+from isoshard.sharding.core.segment import Segment, encoded, reduce_format
+from isoshard.sharding.core.settings import Config
 from isoshard.transport import Consumer, Landing, Transport
-
-if TYPE_CHECKING:
-    from isoshard.sharding.bucket import Context
 
 # A reduction. It yields whenever it has started a transfer that compute can overlap.
 Reduction = Generator[None, None, None]
 
 
 class Gradients:
-    def __init__(self, slots: list[Slot], context: "Context") -> None:
-        self._all = slots
-        self._context = context
-        self._route = slots[0].route
-        first = slots[0]
+    def __init__(self, states: list[ParamState], config: Config) -> None:
+        self._all = states
+        self._config = config
+        self._route = states[0].route
+        first = states[0]
         reduce = first.precision.reduce if first.dtype.is_floating_point else None
         self._wire_dtype = reduce or first.compute_dtype
-        self.slots: list[Slot] = []  # those that some rank trains
-        self.awaited: set[Slot] = set()  # those that this backward pass has yet to reach
-        self.has_pending = False
+        self.awaited: set[ParamState] = set()  # that this backward pass has yet to reach
+        self.pending: dict[ParamState, Tensor] = {}  # unsharded gradients that have not been sent
+        self._trained: list[ParamState] = []  # by some rank
         self._segments: list[Segment] = []
-        self._used: set[Slot] = set()
+        self._used: set[ParamState] = set()
         self._totals: list[Tensor] = []  # the sums that are being built, one for each segment
         self._blank = False  # nothing has been written to them
-        self._published = False  # `.grad` already shows them
+        self._published = False  # `.grad` is already made of views of them
         self._partial: list[Tensor] = []  # sums over this replica that other replicas lack
 
     @property
@@ -53,9 +50,14 @@ class Gradients:
     def has_partial(self) -> bool:
         return bool(self._partial)
 
+    def wanted(self) -> list[bool]:
+        """For each parameter, whether this rank needs a place for it in reductions."""
+        return [state.trainable or state in self.pending for state in self._all]
+
     def plan(self, trained: Sequence[bool]) -> None:
-        slots = [slot for slot, flag in zip(self._all, trained, strict=True) if flag]
-        if slots == self.slots:
+        """Lay out the transfers for the parameters that some rank wants."""
+        states = [state for state, flag in zip(self._all, trained, strict=True) if flag]
+        if states == self._trained:
             return
         if self._partial:
             raise RuntimeError(
@@ -64,33 +66,42 @@ class Gradients:
             )
         replicas, itemsize = self._route.replicas.size, self._wire_dtype.itemsize
         groups = cuts.segments(
-            [slot.cut.part * itemsize // replicas for slot in slots],
-            [reduce_format(slot) is not None for slot in slots],
+            [state.cut.part * itemsize // replicas for state in states],
+            [reduce_format(state) is not None for state in states],
         )
-        self.slots = slots
+        self._trained = states
         self._segments = [
-            Segment([slots[index] for index in group], self._wire_dtype, self._context)
+            Segment([states[index] for index in group], self._wire_dtype, self._config)
             for group in groups
         ]
 
-    def keep(self, slot: Slot, gradient: Tensor) -> None:
-        """Take a whole gradient, to be sent with the next reduction."""
+    def expect(self, states: set[ParamState]) -> None:
+        self.awaited = states
+
+    def add(self, state: ParamState, gradient: Tensor) -> bool:
+        """Keep a gradient for the next reduction, and say whether it was awaited."""
+        if expected := state in self.awaited:
+            self.awaited.remove(state)
+        elif state not in self._trained:
+            raise RuntimeError(
+                f"`{state.name}` was unfrozen during a pass. Set requires_grad between passes."
+            )
         if gradient.requires_grad or gradient.is_sparse:
             gradient = gradient.detach().to_dense().clone()
-        if slot.pending is not None:
-            gradient = slot.pending.to(slot.dtype).add_(gradient)
-        slot.pending = gradient
-        self.has_pending = True
+        self._keep(state, gradient)
+        return expected
 
     def reduce(
-        self, *, send: bool, scale: float, cross_replicas: bool, accepted: Callable[[], int]
+        self, *, send: bool, scale: float, cross_replicas: bool, accepted: Callable[[], int] | None
     ) -> Reduction:
         """Add all ranks' pending gradients, times `scale`, onto their owners' totals.
 
-        Only the first `accepted()` ranks count; the others get their gradients back.
+        Under `exact` only the first `accepted()` ranks count, and the others keep their gradients.
         """
-        route, exact = self._route, self._context.settings.exact
-        sent = self._take() if send else {}
+        route, exact = self._route, self._config.settings.exact
+        sent: dict[ParamState, Tensor] = {}
+        if send:
+            sent, self.pending = self.pending, sent
         wholes = [segment.pack(sent) for segment in self._segments]
         if not exact:
             self._used.update(sent)
@@ -115,7 +126,7 @@ class Gradients:
         blanks = pieces if self._blank and same else []
 
         def add(addends: list[list[Tensor]]) -> None:
-            count = accepted()
+            count = accepted() if accepted else route.everyone.size
             if addends[0][0] is pieces[0]:  # the first addends landed in the totals
                 addends, self._blank = [terms[1:] for terms in addends], False
                 if scale != 1:
@@ -126,8 +137,8 @@ class Gradients:
             if route.everyone.index < count:
                 self._used.update(sent)
             else:
-                for slot, gradient in sent.items():
-                    self.keep(slot, gradient)
+                for state, gradient in sent.items():
+                    self._keep(state, gradient)
 
         yield from self._scatter(carrier, wholes, add, blanks)
         sent.clear()
@@ -135,36 +146,34 @@ class Gradients:
             yield from self._share(pieces)
 
     def used(self) -> list[bool]:
-        return [slot in self._used for slot in self.slots]
+        return [state in self._used for state in self._trained]
 
-    def publish(self, used: Iterator[bool]) -> list[Slot]:
-        """Show the totals in `.grad`, and return the slots that got a gradient.
+    def publish(self, used: Iterator[bool]) -> list[ParamState]:
+        """Put the totals in `.grad`, and return the parameters that got a gradient.
 
         One that no rank used keeps `None`, so that the optimizer leaves it alone.
         """
-        reached = [slot for slot in self.slots if next(used)]
+        reached = [state for state in self._trained if next(used)]
         if not self._published:
-            shown = set(reached)
+            used_now = set(reached)
             for segment, total in zip(self._segments, self._totals, strict=True):
-                for slot, gradient in zip(segment.slots, segment.gradients(total), strict=True):
-                    if slot in shown or slot.param.grad is not None:
-                        slot.param.grad = gradient
+                for state, gradient in zip(segment.states, segment.gradients(total), strict=True):
+                    if state in used_now or state.param.grad is not None:
+                        state.param.grad = gradient
         self._totals = []
         self._used.clear()
         return reached
 
-    def _take(self) -> dict[Slot, Tensor]:
-        taken = {}
-        for slot in self.slots:
-            if slot.pending is not None:
-                taken[slot], slot.pending = slot.pending, None
-        self.has_pending = False
-        return taken
+    def _keep(self, state: ParamState, gradient: Tensor) -> None:
+        if (earlier := self.pending.get(state)) is not None:
+            # In the parameter's dtype, as `.grad` accumulates in one process.
+            gradient = earlier.to(state.dtype).add_(gradient)
+        self.pending[state] = gradient
 
     def _scatter(
         self, carrier: Transport, wholes: list[Tensor], add: Consumer, blanks: Sequence[Tensor] = ()
     ) -> Reduction:
-        pool, ordered = self._context.pool, self._context.settings.exact
+        pool, ordered = self._config.pool, self._config.settings.exact
         for index, segment in enumerate(self._segments):
             if segment.format:
                 wholes[index] = encoded(wholes[index].view(carrier.size, -1), segment.format, pool)
@@ -175,16 +184,16 @@ class Gradients:
         handle.wait()
 
     def _add_to_partial(self, addends: list[list[Tensor]]) -> None:
-        blank, take = not self._partial, self._context.pool.take
+        blank, take = not self._partial, self._config.pool.take
         if blank:
-            dtype, device = self._all[0].dtype, self._context.device
+            dtype, device = self._all[0].dtype, self._config.device
             self._partial = [take(segment.length, dtype, device) for segment in self._segments]
         for segment, partial, terms in zip(self._segments, self._partial, addends, strict=True):
             _accumulate(partial, terms, 1.0, segment.format, blank)
 
     def _share(self, pieces: list[Tensor]) -> Reduction:
         """Give each replica the pieces that the others own, through the device if offloaded."""
-        device, totals = self._context.device, self._totals
+        device, totals = self._config.device, self._totals
         offloaded = totals[0].device != device
         wholes = (
             [torch.empty_like(total, device=device) for total in totals] if offloaded else totals
@@ -202,8 +211,10 @@ class Gradients:
         if self._totals:
             return
         with internals.without_overrides():
-            existing = {slot: slot.param.grad for slot in self.slots if slot.param.grad is not None}
-        existing = {slot: internals.local_tensor(grad) for slot, grad in existing.items()}
+            existing = {
+                state: state.param.grad for state in self._trained if state.param.grad is not None
+            }
+        existing = {state: internals.local_tensor(grad) for state, grad in existing.items()}
         found = [segment.total_behind(existing) for segment in self._segments]
         self._totals = [total for total in found if total is not None]
         self._published = len(self._totals) == len(found)
@@ -213,9 +224,9 @@ class Gradients:
         self._totals = [segment.new_total() for segment in self._segments]
         if existing:
             for segment, total in zip(self._segments, self._totals, strict=True):
-                for slot, view in zip(segment.slots, segment.views(total.zero_()), strict=True):
-                    if slot in existing:
-                        view.copy_(existing[slot])
+                for state, view in zip(segment.states, segment.views(total.zero_()), strict=True):
+                    if state in existing:
+                        view.copy_(existing[state])
 
 
 def _accumulate(

@@ -1,5 +1,6 @@
 """What a device mesh means to this rank."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,10 +9,13 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Replicate, Shard
 
+from isoshard.layout.axes import AXES, NAMES, Grid, Role
 from isoshard.runtime import internals
 from isoshard.runtime.device import current_job, init
-from isoshard.runtime.mesh import AXES
 from isoshard.transport import Transport, open_transport
+
+# The axes of torch's FSDP, whose meshes have the last of them or both.
+_FSDP_AXES = ("replicate", "shard")
 
 
 @dataclass(frozen=True)
@@ -25,30 +29,19 @@ class Route:
 
 
 class Topology:
-    """The ranks that train this rank's parameters: those with its index on the tensor axis."""
+    """This rank's place in a mesh. `ranks` are those with which it reduces gradients."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
         self.mesh = mesh
         self.device = init() if mesh.device_type != "cpu" else torch.device("cpu")
         with internals.real_tensors():
-            grid = _on_four_axes(mesh)
-            mine = (grid == dist.get_rank()).nonzero().tolist()
-            if not mine:
-                raise ValueError(
-                    f"Rank {dist.get_rank()} is not in the mesh. Pass one that has it."
-                )
-            replica, shard, context, tensor = mine[0]
-            self.all_ranks: tuple[int, ...] = tuple(grid.flatten().tolist())
-            # Context ranks shard parameters too.
-            self._grid: list[list[int]] = grid[..., tensor].flatten(1).tolist()
-        self.ranks = tuple(rank for row in self._grid for rank in row)
-        self.sizes = dict(zip(AXES, grid.shape, strict=True))
-        self.context = grid.shape[2]
-        # Data-parallel ranks are those that take different items of a batch.
-        self.data_size = len(self.ranks) // self.context
-        self.data_index = replica * grid.shape[1] + shard
-        self._shard_ranks = self._grid[replica]
-        self._replica_ranks = [row[shard * self.context + context] for row in self._grid]
+            self.grid = grid = Grid(mesh.mesh.numpy(), _axis_names(mesh))
+        if (rank := dist.get_rank()) not in grid.ranks:
+            raise ValueError(f"Rank {rank} is not in the mesh. Pass one that has it.")
+        self.ranks = grid.along(rank, lambda axis: axis.role is not Role.SEPARATE)
+        self.shard_ranks = grid.along(rank, lambda axis: axis.role is Role.SHARD)
+        self.replica_ranks = grid.along(rank, lambda axis: axis.role is Role.REPLICATE)
+        self.batch_ranks = grid.along(rank, lambda axis: axis.divides_batch)
 
     @staticmethod
     def of(mesh: DeviceMesh | None) -> "Topology":
@@ -62,30 +55,30 @@ class Topology:
     def route(self, transport: str, *, sharded: bool) -> Route:
         """Replicating is hybrid sharding with a shard axis of one."""
 
-        def among(ranks: tuple[int, ...] | list[int]) -> Transport:
+        def among(ranks: Sequence[int]) -> Transport:
             return open_transport(transport, ranks, self.device, "engine")
 
         everyone = among(self.ranks)
         leading = (Replicate(),) * (self.parameter_mesh.ndim - 1)
         if not sharded:
             return Route(among([dist.get_rank()]), everyone, everyone, (*leading, Replicate()))
-        shards, replicas = among(self._shard_ranks), among(self._replica_ranks)
+        shards, replicas = among(self.shard_ranks), among(self.replica_ranks)
         return Route(shards, replicas, everyone, (*leading, Shard(0)))
 
     @cached_property
     def parameter_mesh(self) -> DeviceMesh:
         """The mesh of the parameters' DTensors: (shard), or (replicate, shard)."""
-        names = self.mesh.mesh_dim_names or ()
-        if not _has_our_names(self.mesh) or names in (("shard",), ("replicate", "shard")):
+        if _axis_names(self.mesh) in (_FSDP_AXES, _FSDP_AXES[1:]):
             return self.mesh
-        axes = ("replicate", "shard") if len(self._grid) > 1 else ("shard",)
+        names = _FSDP_AXES[len(self.replica_ranks) == 1 :]
+        others = (a.name for a in AXES if a.role is not Role.SEPARATE and a.name not in _FSDP_AXES)
         with internals.real_tensors():
-            if self.context == 1 and names == AXES:
-                return self.mesh[axes]
-            rows = (self._replica_ranks, self._shard_ranks)[-len(axes) :]
+            if self.mesh.mesh_dim_names == NAMES and all(self.grid.sizes[a] == 1 for a in others):
+                return self.mesh[names]
+            rows = (self.replica_ranks, self.shard_ranks)[-len(names) :]
             groups = [current_job().process_group(ranks, "dtensor") for ranks in rows]
-            grid = torch.tensor(self._grid if len(axes) == 2 else self._grid[0])
-            return DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=axes)
+            grid = torch.tensor(self.ranks, device="cpu").view([len(ranks) for ranks in rows])
+            return DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=names)
 
 
 def _flat_mesh(world: dist.ProcessGroup) -> DeviceMesh:
@@ -93,21 +86,13 @@ def _flat_mesh(world: dist.ProcessGroup) -> DeviceMesh:
         return DeviceMesh.from_group(world, init().type, mesh_dim_names=("shard",))
 
 
-def _has_our_names(mesh: DeviceMesh) -> bool:
-    return bool(mesh.mesh_dim_names) and set(mesh.mesh_dim_names or ()) <= set(AXES)
-
-
-def _on_four_axes(mesh: DeviceMesh) -> torch.Tensor:
-    """The mesh's ranks, arranged on `AXES`. Other meshes mean what they do to torch's FSDP."""
-    names: tuple[str, ...]
-    if _has_our_names(mesh):
-        names = mesh.mesh_dim_names or ()
-    elif mesh.ndim <= 2:
-        names = ("replicate", "shard")[-mesh.ndim :]
-    else:
+def _axis_names(mesh: DeviceMesh) -> tuple[str, ...]:
+    """A mesh without our names means what it does to torch's FSDP."""
+    if mesh.mesh_dim_names and set(mesh.mesh_dim_names) <= set(NAMES):
+        return mesh.mesh_dim_names
+    if mesh.ndim > len(_FSDP_AXES):
         raise ValueError(
             f"Can't tell what the {mesh.ndim} axes of this mesh are for. Make it with "
             "isoshard.mesh(...), or pass a slice with one axis (shard) or two (replicate, shard)."
         )
-    grid = mesh.mesh.permute([names.index(axis) for axis in AXES if axis in names])
-    return grid.reshape([mesh.size(names.index(axis)) if axis in names else 1 for axis in AXES])
+    return _FSDP_AXES[-mesh.ndim :]

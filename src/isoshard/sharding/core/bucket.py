@@ -1,0 +1,147 @@
+"""Parameters that travel together, and the life of their unsharded weights."""
+
+from collections import deque
+from enum import Enum, auto
+
+from torch.autograd.graph import increment_version
+
+from isoshard.runtime import internals
+from isoshard.sharding.core.gradients import Gradients
+from isoshard.sharding.core.param import ParamState, unsharded_write_error
+from isoshard.sharding.core.settings import Config
+from isoshard.sharding.core.weights import Gather, Weights
+
+
+class State(Enum):
+    SHARDED = auto()  # there are no unsharded weights
+    UNSHARDING = auto()  # the gather of `unshard(async_op=True)` is in flight
+    UNSHARDED = auto()  # gathered since the weights could last have changed
+    EXPIRED = auto()  # gathered for an earlier forward pass: good for backward, not for forward
+    STALE = auto()  # a shard has been written to since the gather
+    RESIDENT = auto()  # the unsharded weights are the shards' own memory, so always current
+
+
+class Hold(Enum):
+    """A reason not to reshard. The first two nest, and the rest are on or off."""
+
+    RUNNING = auto()  # one of its units is running
+    GATHERED = auto()  # a `gathered` block is open
+    BACKWARD = auto()  # until backward first uses it, which saves a gather
+    OUTERMOST = auto()  # until backward ends: it has the first and the last weights of a pass
+    EXPOSED = auto()  # its modules hold unsharded parameters between passes, as torch's do
+    RETAINED = auto()  # torch's API asked that the next pass use it without a gather
+
+
+class Bucket:
+    """Parameters of one dtype, route and precision: those of one unit, or of small neighbours."""
+
+    def __init__(self, number: int, name: str, states: list[ParamState], config: Config) -> None:
+        self.number = number
+        self.name = name
+        self.states = states
+        self.config = config
+        self.gradients = Gradients(states, config)
+        self._weights = Weights(states, config)
+        self.is_local, self.is_resident = self._weights.is_local, self._weights.is_resident
+        self._state = State.RESIDENT if self.is_resident else State.SHARDED
+        self._holds: list[Hold] = []
+        self._gathers: deque[Gather] = deque()  # in flight, oldest first
+        self._awaited: Gather | None = None  # while UNSHARDING
+        self._shards = [state.plain for state in states]
+        self._unsharded = [state.unsharded for state in states]
+        self._shard_versions = list(map(internals.version, self._shards))
+        self._unsharded_versions = list(map(internals.version, self._unsharded))
+        for state in states:
+            state.record_references()
+        if self.is_resident:
+            self._weights.fill(None)
+
+    @property
+    def state(self) -> State:
+        return self._state
+
+    def is_current(self, *, backward: bool) -> bool:
+        """Whether a pass can use the unsharded weights as they are."""
+        if self._state is State.EXPIRED:
+            return backward or self.is_held(Hold.GATHERED, Hold.RETAINED)
+        return self._state is State.UNSHARDED or self._state is State.RESIDENT
+
+    def start_gather(self) -> None:
+        with internals.profiled(f"gather {self.name}"):
+            self._gathers.append(self._weights.start_gather())
+
+    def discard_gather(self) -> None:
+        self._gathers.popleft().handle.wait()
+
+    def unshard(self, *, async_op: bool = False) -> None:
+        """Use the oldest gather in flight, or local memory. With `async_op`, call `wait` later."""
+        gather = None if self.is_local else self._gathers.popleft()
+        if async_op and gather is not None:
+            self._state, self._awaited = State.UNSHARDING, gather
+        else:
+            self._fill(gather, State.UNSHARDED)
+
+    def wait(self) -> None:
+        if self._state is State.UNSHARDING:
+            gather, self._awaited = self._awaited, None
+            self._fill(gather, State.EXPIRED)
+
+    def reshard(self) -> None:
+        self.wait()
+        self._weights.free()
+        self._state = State.SHARDED
+
+    def expire(self) -> None:
+        """Assume that the weights have changed. Version counters miss some writes."""
+        if self._state is State.UNSHARDED:
+            self._state = State.EXPIRED
+
+    def is_held(self, *reasons: Hold) -> bool:
+        """Whether it is held for one of these reasons, or for any if none is given."""
+        return any(map(self._holds.__contains__, reasons)) if reasons else bool(self._holds)
+
+    def hold(self, reason: Hold) -> None:
+        if reason is Hold.RUNNING or reason is Hold.GATHERED or reason not in self._holds:
+            self._holds.append(reason)
+            for state in self.states if reason is Hold.EXPOSED else ():
+                state.swap_in()
+
+    def release(self, reason: Hold) -> None:
+        if reason in self._holds:
+            self._holds.remove(reason)
+            for state in self.states if reason is Hold.EXPOSED else ():
+                state.swap_out()
+
+    def release_kept(self) -> None:
+        """Release the holds that outlast a call."""
+        if self._holds:
+            for reason in Hold.BACKWARD, Hold.OUTERMOST, Hold.EXPOSED, Hold.RETAINED:
+                self.release(reason)
+
+    def notice_updates(self) -> None:
+        """Pass on writes to the shards, so that autograd refuses a graph made before them."""
+        versions = list(map(internals.version, self._shards))
+        if versions == self._shard_versions:
+            return
+        self.refuse_writes()
+        changes = zip(self._unsharded, versions, self._shard_versions, strict=True)
+        increment_version([weight for weight, new, old in changes if new != old])
+        self._shard_versions = versions
+        self._unsharded_versions = list(map(internals.version, self._unsharded))
+        self.wait()
+        self.release(Hold.RETAINED)
+        if self._state is State.UNSHARDED or self._state is State.EXPIRED:
+            self._state = State.STALE
+
+    def refuse_writes(self) -> None:
+        """Raise if an unsharded weight has been edited."""
+        before, versions = self._unsharded_versions, list(map(internals.version, self._unsharded))
+        if versions != before:
+            self._unsharded_versions = versions
+            changes = zip(self.states, before, versions, strict=True)
+            raise unsharded_write_error(next(s.name for s, old, new in changes if old != new))
+
+    def _fill(self, gather: Gather | None, state: State) -> None:
+        with internals.profiled(f"unshard {self.name}"), internals.unobserved():
+            self._weights.fill(gather)
+        self._state = state

@@ -1,0 +1,239 @@
+"""Carries out the turns that the scheduler orders, and decides when gradients are sent.
+
+Note [Not yet]: under `exact`, a rank must not add its gradient before a lower rank that will have
+one later. So at a reduction's turn each rank says whether its gradient is *not yet* there. Ranks
+from the first such one on keep their gradients, and send them with a later turn. The answers
+travel beside the data, so nobody waits for them.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
+
+from isoshard.runtime import internals
+from isoshard.runtime.errors import ExactnessWarning
+from isoshard.sharding.core.bucket import Bucket
+from isoshard.sharding.core.gradients import Reduction
+from isoshard.sharding.core.param import ParamState
+from isoshard.sharding.core.registry import Registry
+from isoshard.sharding.core.schedule import Direction, Turn
+from isoshard.transport import Group
+
+
+@dataclass
+class _Round:
+    """One micro-batch a rank: an item of `microbatches`, or else one backward pass."""
+
+    # Inside `microbatches`, how many of the ranks compute each item. None outside.
+    ranks_per_item: int | None = None
+    last: bool = True  # of its block
+    over: bool = False  # this rank has no more gradients to add
+    in_backward: bool = False
+    engines: set[int] = field(default_factory=set)  # that the running backward pass reaches
+    params: set[ParamState] = field(default_factory=set)  # that have had a gradient
+    # Numbers of buckets:
+    used: set[int] = field(default_factory=set)  # by a forward pass
+    sent: set[int] = field(default_factory=set)
+    skipped: set[int] = field(default_factory=set)  # this rank said that no gradient would come
+    returned: set[int] = field(default_factory=set)  # sent too early, and kept for a later turn
+
+
+class Executor:
+    def __init__(self, group: Group, registry: Registry) -> None:
+        self._group = group
+        self._registry = registry
+        self._round = _Round()
+        self._flushing = False  # send even what `no_sync` holds back
+        self._gradients_in_forward = False
+        self._published: list[ParamState] = []  # whose `.grad` changed, for the user's hooks
+        self._reductions: dict[int, Reduction] = {}
+        self._warned: set[str] = set()
+
+    def warn_inexact(self, condition: str, message: str) -> None:
+        if condition not in self._warned:
+            self._warned.add(condition)
+            ending = "Results are right, but their last bits may depend on the layout."
+            warnings.warn(f"exact=True: {message} {ending}", ExactnessWarning, stacklevel=2)
+
+    # What the session calls.
+
+    def begin_round(self, ranks_per_item: int | None = None, *, last: bool = True) -> None:
+        self._round = _Round(ranks_per_item, last)
+
+    def end_round(self) -> None:
+        self._round.over = True
+
+    def record_use(self, buckets: Iterable[Bucket]) -> None:
+        self._round.used.update(bucket.number for bucket in buckets)
+
+    def expect_gradients(self) -> object:
+        """Note which parameters the backward pass will reach. Returns what decides its turns."""
+        buckets = self._registry.buckets()
+        for bucket in buckets:
+            bucket.notice_updates()
+            self._registry.notice_freezing(bucket.states)
+            bucket.gradients.expect(
+                {s for s in bucket.states if s.trainable and internals.will_run(s.accumulator)}
+            )
+        reached = [bucket for bucket in buckets if bucket.gradients.awaited]
+        self._round.engines = {bucket.config.number for bucket in reached}
+        return sorted({(bucket.config.number, self._defers(bucket)) for bucket in reached})
+
+    def begin_backward(self) -> None:
+        self._round.in_backward = True
+
+    def stop_expecting(self) -> None:
+        self._round.in_backward = False
+        for bucket in self._registry.buckets():
+            bucket.gradients.expect(set())
+
+    def end_backward(self) -> None:
+        self._round.engines = set()
+        if self._round.ranks_per_item is None:
+            self.begin_round()
+
+    def add_gradient(self, state: ParamState, bucket: Bucket, gradient: Tensor) -> bool:
+        """Take a gradient from autograd, and say whether the bucket has all that will come."""
+        gradients, now = bucket.gradients, self._round
+        if bucket.config.settings.exact:
+            if state in now.params:
+                self.warn_inexact("twice", f"`{state.name}` got two gradients in one micro-batch.")
+            elif bucket.number in now.skipped:
+                self.warn_inexact("late", f"`{state.name}` got its gradient after other ranks'.")
+        expected = gradients.add(state, gradient)
+        now.params.add(state)
+        if not now.in_backward:
+            self._gradients_in_forward = True
+            return False
+        if not expected:  # from a reentrant checkpoint, whose graph was hidden: more may follow
+            gradients.expect({s for s in bucket.states if s.trainable and s not in now.params})
+        return not gradients.awaited
+
+    def is_ready(self, bucket: Bucket) -> bool:
+        """Whether this rank would send the bucket's gradients in a reduction that started now."""
+        gradients = bucket.gradients
+        return bool(gradients.pending) and not gradients.awaited and not self._defers(bucket)
+
+    def has_gradient(self, state: ParamState, bucket: Bucket) -> bool:
+        """Whether the open block has made a gradient for this parameter."""
+        places = self._round.params, self._published, bucket.gradients.pending
+        return any(state in place for place in places)
+
+    def take_published(self) -> list[ParamState]:
+        published, self._published = self._published, []
+        return published
+
+    @contextlib.contextmanager
+    def flushing(self, everything: bool) -> Iterator[None]:
+        self._round.returned.clear()
+        self._flushing = everything
+        try:
+            yield
+        finally:
+            self._flushing = False
+
+    # What the scheduler calls.
+
+    def start(self, turn: Turn) -> bool:
+        bucket = self._registry[turn.bucket]
+        if turn.gather:
+            bucket.start_gather()
+            return False
+        with internals.profiled(f"reduce {bucket.name}"):
+            if bucket.number in self._reductions:
+                self.drain()
+            self._advance()
+            return self._reduce(bucket)
+
+    def discard(self, turn: Turn) -> None:
+        self._registry[turn.bucket].discard_gather()
+
+    def drain(self) -> None:
+        while self._reductions:
+            self._advance()
+
+    def prefetches(self, turn: Turn, direction: Direction) -> Collection[int]:
+        asked = self._registry[turn.bucket].config.controls.prefetch.get(direction, ())
+        return [b.number for reference in asked if (engine := reference()) for b in engine.buckets]
+
+    def leftover(self, direction: Direction) -> int | None:
+        if direction is Direction.FORWARD and not self._gradients_in_forward:
+            return None  # what `no_sync` kept goes with the next backward pass
+        for bucket in reversed(self._registry.active):
+            waits = bucket.number in self._round.returned and self._round.ranks_per_item
+            if (self.is_ready(bucket) and not waits) or self._owes_replicas(bucket):
+                return bucket.number
+        return None
+
+    def is_holding(self) -> bool:
+        return any(b.gradients.pending or b.gradients.has_partial for b in self._registry.active)
+
+    def used(self) -> list[bool]:
+        buckets = self._registry.active
+        return [flag for b in buckets if b.gradients.is_open for flag in b.gradients.used()]
+
+    def publish(self, used: Sequence[bool]) -> None:
+        flags, self._gradients_in_forward = iter(used), False
+        with internals.without_overrides():
+            for bucket in self._registry.active:
+                if bucket.gradients.is_open:
+                    self._published += bucket.gradients.publish(flags)
+
+    def _advance(self) -> None:
+        """Take each reduction in flight through its next transfer."""
+        for number, reduction in list(self._reductions.items()):
+            if next(reduction, self) is self:
+                del self._reductions[number]
+
+    def _reduce(self, bucket: Bucket) -> bool:
+        config, send = bucket.config, self.is_ready(bucket)
+        sends = send or self._owes_replicas(bucket)
+        reduction = bucket.gradients.reduce(
+            send=send,
+            scale=1 / (self._round.ranks_per_item or config.divisor),
+            cross_replicas=self._flushing or config.controls.all_reduce,
+            accepted=self._answer(bucket, send) if config.settings.exact else None,
+        )
+        if send:
+            self._round.sent.add(bucket.number)
+        next(reduction)
+        self._reductions[bucket.number] = reduction
+        return sends
+
+    def _answer(self, bucket: Bucket, sending: bool) -> Callable[[], int]:
+        """Say whether this rank's gradient is still to come. See Note [Not yet]."""
+        now, number = self._round, bucket.number
+        if sending or now.over or (number in now.sent and not bucket.gradients.pending):
+            not_yet = False
+        elif bucket.gradients.awaited or (now.in_backward and number in now.used):
+            not_yet = True
+        else:  # another backward pass of this micro-batch may reach the model
+            not_yet = bool(now.ranks_per_item) and bucket.config.number not in now.engines
+        if not (sending or not_yet or number in now.sent):
+            now.skipped.add(number)
+        size, index = self._group.size, self._group.index
+        answers = self._group.start_maximum(np.array([(size - index) * not_yet], np.int64))
+
+        def accepted() -> int:
+            count = size - int(answers()[0])
+            if sending and index >= count:
+                now.returned.add(number)
+            return count
+
+        return accepted
+
+    def _defers(self, bucket: Bucket) -> bool:
+        """Whether unsharded gradients pile up on this rank, to be sent later."""
+        config = bucket.config
+        if self._flushing or config.settings.exact:
+            return False
+        return not config.controls.sync or not (self._round.last or config.stage.frees_gradients)
+
+    def _owes_replicas(self, bucket: Bucket) -> bool:
+        controls = bucket.config.controls
+        allowed = self._flushing or (controls.sync and controls.all_reduce)
+        return bucket.gradients.has_partial and allowed

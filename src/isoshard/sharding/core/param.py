@@ -1,0 +1,135 @@
+"""One parameter, in its two forms: sharded at rest, and unsharded during compute."""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isoshard.layout import cuts
+from isoshard.runtime import internals
+from isoshard.sharding.core.settings import Precision
+from isoshard.sharding.core.topology import Route
+
+# Smaller tensors, and vectors such as norm scales and biases, are never compressed.
+COMPRESS_NUMEL = 4096
+COMPRESS_WIDTH = 32
+
+set_data: Callable[[Tensor, Tensor], None] = Tensor.data.__set__  # type: ignore[attr-defined]
+
+# A module's table of parameters, and a key in it.
+Site = tuple[dict[str, Any], str]
+
+
+@dataclass(eq=False)
+class ParamSpec:
+    """A parameter as the user made it."""
+
+    name: str
+    shape: cuts.Shape
+    strides: cuts.Shape
+    dtype: torch.dtype
+    is_meta: bool
+    trainable: bool
+    precision: Precision
+    sites: list[Site]  # several, if it is tied
+    attributes: dict[str, Any]  # the `__dict__` of both forms, so what users set on either stays
+    after_hooks: OrderedDict[int, Callable[[Tensor], None]]  # post-accumulate hooks
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return (self.precision.compute if self.dtype.is_floating_point else None) or self.dtype
+
+    def changed(self, **changes: Any) -> "ParamSpec":
+        kept = {field.name: getattr(self, field.name) for field in fields(ParamSpec)}
+        return ParamSpec(**kept | changes)
+
+
+@dataclass(eq=False)
+class ParamState(ParamSpec):
+    """A parameter and its memory on this rank. A conversion of the model makes a new one."""
+
+    route: Route
+    cut: cuts.Cut
+    param: Any  # the ShardedParameter that modules hold at rest
+    plain: Any  # the same as a plain DTensor, which dispatches faster
+    local: Tensor  # this rank's rows
+    padded: Tensor  # the same memory, flat, with the length of the longest shard
+    whole: Tensor | None  # all the rows, if they are in memory that this rank sees
+    unsharded: Tensor  # the autograd leaf that modules hold during compute
+    accumulator: Any  # its node in the autograd graph
+
+    def __post_init__(self) -> None:
+        self._placeholder = self.unsharded.detach()
+        self._swaps = 0
+        self._own_references = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.cut.numel * self.dtype.itemsize
+
+    @property
+    def compressible(self) -> bool:
+        large = self.cut.numel >= COMPRESS_NUMEL and self.cut.width >= COMPRESS_WIDTH
+        return large and self.dtype.is_floating_point
+
+    def own_rows(self, whole: Tensor) -> Tensor:
+        start, stop = self.cut.span(self.route.shards.index)
+        return whole[start:stop] if self.shape else whole
+
+    def set_trainable(self, trainable: bool) -> None:
+        self.trainable = trainable
+        with internals.without_overrides():
+            self.param.requires_grad_(trainable)
+        self.unsharded.requires_grad_(trainable)
+
+    def record_references(self) -> None:
+        """Record the current reference count. A higher one later means that user code has one."""
+        self._own_references = self._references()
+
+    def set_values(self, whole: Tensor) -> None:
+        """Point the unsharded parameter at these values."""
+        # A transposed weight: kernels round differently unless they get the user's own strides.
+        if self.strides != self.cut.strides:
+            whole = whole.new_empty_strided(self.shape, self.strides).copy_(whole)
+        set_data(self.unsharded, whole)
+
+    def drop_values(self) -> None:
+        """Let go of the unsharded values.
+
+        Note [Nobody sees a freed weight]: a weight that something else refers to (a closure, a
+        custom Function's context, a graph saved without our hooks) keeps its values. That costs
+        memory where freeing would cost a wrong gradient.
+        """
+        if self._references() <= self._own_references:
+            set_data(self.unsharded, self._placeholder)
+
+    def swap_in(self) -> None:
+        """Put the unsharded parameter in its modules, unless `functional_call` has put another."""
+        self._swaps += 1
+        for table, key in self.sites:
+            if table.get(key) is self.param:
+                table[key] = self.unsharded
+
+    def swap_out(self) -> None:
+        """Undo one `swap_in`. The last one puts the sharded parameter back."""
+        self._swaps -= 1
+        if not self._swaps:
+            for table, key in self.sites:
+                if table.get(key) is self.unsharded:
+                    table[key] = self.param
+
+    def _references(self) -> int:
+        return sys.getrefcount(self.unsharded) + internals.tensor_users(self.unsharded)
+
+
+def unsharded_write_error(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"`{name}` was written to during a forward or backward pass, or inside a read-only "
+        "`gathered`. Such a write is lost, or applied once per rank. Edit weights between steps, "
+        "inside `with isoshard.gathered(module, write=True):`, or pass this parameter to "
+        "`shard(..., ignore=...)`."
+    )

@@ -1,0 +1,320 @@
+"""Where this rank is in a step: in which pass and block, and with which buckets unsharded.
+
+Note [Lazy recovery]: a rank that leaves a pass through an exception does not stop to take its
+remaining turns. Its peers may be blocked in a collective of the user's, and then the traceback
+would never be seen. It finishes the pass at its next isoshard call or use of a parameter.
+"""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from isoshard.runtime import internals
+from isoshard.runtime.device import current_job
+from isoshard.runtime.errors import PeerError
+from isoshard.sharding.core.bucket import Bucket, Hold, State
+from isoshard.sharding.core.executor import Executor
+from isoshard.sharding.core.param import ParamState
+from isoshard.sharding.core.registry import Registry
+from isoshard.sharding.core.schedule import Direction, Outcome, Scheduler, Turn
+from isoshard.sharding.core.settings import Config
+from isoshard.transport import Group, Pool
+
+
+class Phase(Enum):
+    IDLE = auto()
+    FORWARD = auto()  # from the start of the outermost module's call to its end
+    BACKWARD = auto()  # modules that run now are being recomputed for a checkpoint
+
+
+class Model(Protocol):
+    """What the session asks of an `Engine`."""
+
+    config: Config
+    buckets: list[Bucket]
+
+    def check(self) -> None: ...
+
+
+class Session:
+    """The state that all models on the same ranks share. Only its own methods write to it."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.registry = Registry()
+        self.executor = Executor(group, self.registry)
+        self.engine_numbers = itertools.count(1)
+        self.phase = Phase.IDLE
+        self.depth = 0  # of nested calls of modules
+        self.differentiating = False  # the last forward pass began with gradients enabled
+        self.block: str | None = None  # "microbatches" or "uneven"
+        self._scheduler = Scheduler(group, self.executor, self.registry)
+        self._holding = False  # some rank has gradients that it has not sent
+        self._unfinished: Callable[[], None] | None = None  # ends a block that failed
+        self._last_forward: object = None
+        self._backward_end: Callable[[], object] = lambda: None  # weak: dead once backward fails
+        self._calling_hooks = False
+        self._entered: dict[int, Model] = {}
+        self._unsharded: weakref.WeakSet[Bucket] = weakref.WeakSet()
+        self._pool: Callable[[], Pool | None] = lambda: None
+
+    @staticmethod
+    def of(ranks: tuple[int, ...]) -> "Session":
+        return current_job().once(("session", *ranks), lambda: Session(Group.of(ranks)))
+
+    def pool(self) -> Pool:
+        """One pool for all models, which is freed with the last of them."""
+        pool = self._pool() or Pool()
+        self._pool = weakref.ref(pool)
+        return pool
+
+    @property
+    def computing(self) -> bool:
+        """Whether a forward or backward pass is running on this rank."""
+        return self.depth > 0 or (internals.graph_task() != -1 and not self._calling_hooks)
+
+    # Between passes
+
+    def meet(self, call: str, *, failed: bool = False) -> Outcome:
+        """Wait for all ranks to make this call. If some make another, all raise."""
+        if self.computing:
+            raise RuntimeError(f"{call} can't be called during a forward or backward pass.")
+        self.recover()
+        with internals.unobserved():
+            outcome = self._scheduler.meet(call, uneven=self.block is not None, failed=failed)
+        self._after_agreement(outcome)
+        return outcome
+
+    def flush(self, *, everything: bool = True) -> None:
+        """Send gradients that have been held back. All ranks call this, after `meet`."""
+        if self._holding:
+            with self.executor.flushing(everything), internals.unobserved():
+                self._open("a flush", Direction.BACKWARD, ("flush", everything))
+                outcome = self._scheduler.close()
+            self._after_agreement(outcome)
+
+    def complete_gradient(self, state: ParamState, bucket: Bucket) -> None:
+        """Bring `.grad` up to date with every backward pass so far, or raise."""
+        if not (self._holding or self.block or self._scheduler.in_pass) or self.computing:
+            return
+        self.recover()
+        if self.block is None and self._holding:
+            self.meet("a use of `.grad` after no_sync")
+            self.flush()
+        elif self.block is not None and self.executor.has_gradient(state, bucket):
+            raise RuntimeError(
+                f"The gradient of `{state.name}` is incomplete until the `{self.block}` block "
+                "ends. Read, clip or clear gradients, and step the optimizer, after it."
+            )
+
+    def recover(self) -> None:
+        """Finish what an exception cut short. See Note [Lazy recovery]."""
+        if self._scheduler.in_pass:
+            self._close(failed=True)
+        if self._unfinished is not None:
+            finish, self._unfinished = self._unfinished, None
+            finish()
+
+    def enter_block(self, name: str) -> None:
+        self.block = name
+        self._expire()
+
+    def abandon_block(self, finish: Callable[[], None]) -> None:
+        """An exception has left the block. `recover` will call `finish`."""
+        self._unfinished = finish
+
+    def leave_block(self) -> None:
+        self.executor.end_round()
+        try:
+            self.flush()
+        finally:
+            self.block = None
+            self.executor.begin_round()
+        self._call_hooks()
+
+    # Forward
+
+    def begin(self, model: Model, key: object, call: str = "a forward pass") -> None:
+        """Note that a module of `model` starts to run. Pair with `end`, unless this raises."""
+        if not self.depth:
+            if self.computing:
+                self.begin_backward()  # a checkpoint's recomputation
+            else:
+                self.recover()
+                if self.block is None:  # weights can't change inside a block
+                    self._expire()
+                self._last_forward, self.differentiating = key, torch.is_grad_enabled()
+        if model.config.number not in self._entered:
+            model.check()
+            self._entered[model.config.number] = model
+        self.depth += 1
+        if self.phase is Phase.IDLE:
+            self.phase = Phase.FORWARD
+        if model.config.stage.shards and not self._scheduler.in_pass:
+            try:
+                self._open(call, Direction.FORWARD, self._situation())
+            except BaseException:
+                self.end(failed=True)
+                raise
+
+    def end(self, *, failed: bool) -> None:
+        self.depth -= 1
+        if self.depth or self.phase is Phase.BACKWARD:
+            return
+        self.phase, entered, self._entered = Phase.IDLE, self._entered, {}
+        if failed:
+            return
+        if self._scheduler.in_pass:
+            self._close(failed=False)
+        else:
+            self.reshard_idle()
+        _refuse_writes(entered)
+
+    @contextlib.contextmanager
+    def running(self, model: Model, key: object, call: str = "a forward pass") -> Iterator[None]:
+        self.begin(model, key, call)
+        try:
+            yield
+        except BaseException:
+            self.end(failed=True)
+            raise
+        self.end(failed=False)
+
+    def unshard(self, bucket: Bucket, *, async_op: bool = False) -> None:
+        """Make the bucket's unsharded weights current, gathering them if they are not."""
+        backward = self.phase is Phase.BACKWARD
+        if backward:
+            bucket.release(Hold.BACKWARD)
+        if bucket.is_resident:
+            return
+        bucket.wait()
+        if bucket.is_current(backward=backward):
+            return
+        if backward and not self.depth and not bucket.config.controls.unshard_in_backward:
+            raise RuntimeError(
+                f"The backward pass needs the weights of `{bucket.name}`, which "
+                "set_unshard_in_backward(False) said it would not. Remove that call."
+            )
+        self.reshard_idle()
+        if not bucket.is_local:
+            self._need(Turn(bucket.number, gather=True))
+        bucket.unshard(async_op=async_op)
+        if bucket.config.stage.frees_weights:
+            self._unsharded.add(bucket)
+
+    def reshard_idle(self) -> None:
+        """Reshard what nothing holds. It waits for the next gather, so neighbours can share one."""
+        backward = self.phase is Phase.BACKWARD
+        for bucket in list(self._unsharded) if self._unsharded else ():
+            stays = backward and not bucket.config.controls.reshard_after_backward
+            if not (bucket.is_held() or bucket.gradients.awaited or stays):
+                bucket.reshard()
+                self._unsharded.remove(bucket)
+
+    # Backward
+
+    def begin_backward(self) -> None:
+        """Called by whatever autograd reaches first, and harmlessly by everything after."""
+        if self.depth or (self.phase is Phase.BACKWARD and self._backward_end() is not None):
+            return
+        if internals.graph_task() == -1:
+            raise RuntimeError("A weight saved for backward can be read only during backward.")
+        self.recover()
+        sending = self.executor.expect_gradients()
+        try:
+            self._open("a backward pass", Direction.BACKWARD, (self._situation(), sending))
+        except BaseException:
+            self.executor.stop_expecting()
+            raise
+        self.phase = Phase.BACKWARD
+        self.executor.begin_backward()
+        # Autograd drops this callback when the pass fails, which kills the weak reference.
+        end = self._end_backward
+        self._backward_end = weakref.ref(end)
+        internals.after_backward(end)
+
+    def add_gradient(self, state: ParamState, bucket: Bucket, gradient: Tensor) -> None:
+        self.begin_backward()
+        if not self._scheduler.in_pass:  # a backward pass inside a replicated model's forward
+            self._open("a forward pass", Direction.FORWARD, self._situation())
+        if self.executor.add_gradient(state, bucket, gradient):
+            bucket.release(Hold.BACKWARD)
+            if self.executor.is_ready(bucket):
+                self._need(Turn(bucket.number, gather=False))
+
+    def _end_backward(self) -> None:
+        self._close(failed=False)
+
+    def _open(self, call: str, direction: Direction, key: object) -> None:
+        with internals.unobserved():
+            self._scheduler.open(call, direction, key, uneven=self.block is not None)
+
+    def _need(self, turn: Turn) -> None:
+        with internals.unobserved():
+            self._scheduler.need(turn)
+
+    def _close(self, *, failed: bool) -> None:
+        if backward := self.phase is Phase.BACKWARD:
+            self.phase = Phase.IDLE
+            self.executor.stop_expecting()
+        with internals.unobserved():
+            outcome = self._scheduler.close(failed=failed)
+        if backward:
+            entered, self._entered = self._entered, {}
+            self._release_after_backward()
+            self.executor.end_backward()
+            _refuse_writes(entered)
+        self.reshard_idle()
+        self._after_agreement(outcome)
+        if outcome.failed and not failed and self.block is None:
+            raise PeerError(
+                f"Another rank raised an exception in this {'backward' if backward else 'forward'} "
+                "pass. Its output has the cause. To go on, clear the gradients on all ranks."
+            )
+
+    def _situation(self) -> object:
+        """What decides the gathers of a pass: where it starts, and what is unsharded already."""
+        gathered = (bucket for bucket in self.registry.buckets() if not bucket.is_resident)
+        return self._last_forward, [b.number for b in gathered if b.is_current(backward=False)]
+
+    def _expire(self) -> None:
+        for bucket in self.registry.buckets():
+            bucket.expire()
+
+    def _release_after_backward(self) -> None:
+        for bucket in self.registry.buckets():
+            if bucket.config.controls.reshard_after_backward:
+                bucket.release_kept()
+            elif bucket.state is not State.SHARDED:
+                bucket.wait()
+                bucket.hold(Hold.RETAINED)
+                bucket.hold(Hold.EXPOSED)
+
+    def _after_agreement(self, outcome: Outcome) -> None:
+        self._holding = outcome.holding
+        self.registry.deactivate()
+        if self.block is None:
+            self._call_hooks()
+
+    def _call_hooks(self) -> None:
+        published = self.executor.take_published()
+        self._calling_hooks = True
+        try:
+            for state in dict.fromkeys(state for state in published if state.after_hooks):
+                with torch.no_grad():
+                    for hook in list(state.after_hooks.values()):
+                        hook(state.param)
+        finally:
+            self._calling_hooks = False
+
+
+def _refuse_writes(models: dict[int, Model]) -> None:
+    for model in models.values():
+        for bucket in model.buckets:
+            bucket.refuse_writes()

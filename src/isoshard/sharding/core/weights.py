@@ -1,0 +1,148 @@
+"""A bucket's weights, from shards to unsharded tensors: packing, the gather and unpacking."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from isoshard.layout import cuts
+from isoshard.quant import wire
+from isoshard.sharding.core.param import ParamState
+from isoshard.sharding.core.segment import encoded
+from isoshard.sharding.core.settings import Config
+from isoshard.transport import Buffer, Handle, Loan
+
+
+class Gather(NamedTuple):
+    """A gather in flight."""
+
+    handle: Handle
+    outputs: list[Loan]
+
+
+class Weights:
+    def __init__(self, states: list[ParamState], config: Config) -> None:
+        self._states = states
+        self._config = config
+        # Local weights need nothing from other ranks. Resident ones need no copy either.
+        self.is_local = states[0].whole is not None
+        self.is_resident = self.is_local and all(map(self._usable_as_is, states))
+        self._segments = [
+            _WeightSegment([states[index] for index in indices], config)
+            for indices in cuts.segments(
+                [state.cut.part * state.compute_dtype.itemsize for state in states],
+                [_format(state) is not None for state in states],
+            )
+        ]
+
+    def start_gather(self) -> Gather:
+        parts = [segment.pack() for segment in self._segments]
+        outputs = [segment.output.take() for segment in self._segments]
+        shards = self._states[0].route.shards
+        return Gather(shards.gather([output.flat for output in outputs], parts), outputs)
+
+    def fill(self, gather: Gather | None) -> None:
+        """Give the unsharded parameters their values: those of a gather, unless they are local."""
+        if gather is None:
+            for state in self._states:
+                state.set_values(self._convert(state))
+            return
+        gather.handle.wait()
+        for segment, output in zip(self._segments, gather.outputs, strict=True):
+            segment.unpack(output)
+
+    def free(self) -> None:
+        for state in self._states:
+            state.drop_values()
+        for segment in self._segments:
+            segment.free()
+
+    def _usable_as_is(self, state: ParamState) -> bool:
+        assert state.whole is not None
+        same = state.whole.device == self._config.device and state.dtype == state.compute_dtype
+        return same and state.strides == state.cut.strides and _format(state) is None
+
+    def _convert(self, state: ParamState) -> Tensor:
+        assert state.whole is not None
+        if self._usable_as_is(state):
+            return state.whole
+        cut, device = state.cut, self._config.device
+        source = state.whole.as_strided((cut.rows, cut.width), (cut.width, 1))
+        flat = self._config.pool.take(cut.numel, state.compute_dtype, device)
+        if compression := _format(state):  # the values that a gather would have brought
+            sent = wire.encode(source.to(device), compression)
+            wire.decode(sent, compression, out=flat.view(source.shape))
+        else:
+            flat.view(source.shape).copy_(source)
+        return flat.as_strided(cut.shape, cut.strides)
+
+
+class _WeightSegment:
+    """One tensor of a gather: a large or compressed weight, or many small ones packed together."""
+
+    def __init__(self, states: list[ParamState], config: Config) -> None:
+        self._states = states
+        self._config = config
+        self._dtype = dtype = states[0].compute_dtype
+        self._format = _format(states[0])
+        self._parts = [state.cut.part for state in states]
+        self._in_use: Loan | None = None
+        pool, device, cut = config.pool, config.device, states[0].cut
+        size, row = cut.parts, sum(self._parts)
+        starts, length = cuts.offsets(
+            [part * size for part in self._parts], cuts.ALIGNMENT // dtype.itemsize
+        )
+        # The weights' views come first, and then those into which they are unpacked.
+        views = [(s.shape, s.cut.strides, start) for s, start in zip(states, starts, strict=True)]
+        if self._format:
+            rows, width = cut.part_rows * size, wire.encoded_width(cut.width, self._format)
+            views.append(_matrix(rows, cut.width))
+            self.output = Buffer(pool, rows * width, torch.uint8, device, [_matrix(rows, width)])
+            self._weights = Buffer(pool, length, dtype, device, views)
+        elif len(states) > 1:
+            views += [_matrix(size, *place) for place in zip(self._parts, starts, strict=True)]
+            self.output = Buffer(pool, size * row, dtype, device, [_matrix(size, row)])
+            self._weights = Buffer(pool, length, dtype, device, views)
+        else:
+            self.output = self._weights = Buffer(pool, size * row, dtype, device, views)
+
+    def pack(self) -> Tensor:
+        pool, device = self._config.pool, self._config.device
+        first = self._states[0]
+        part = first.padded
+        if len(self._states) > 1:
+            part = pool.like(part, sum(self._parts))
+            torch.cat([state.padded for state in self._states], out=part)
+        if self._format:
+            rows = part.to(device, non_blocking=True).view(-1, first.cut.width)
+            part = encoded(rows, self._format, pool)
+        elif part.dtype != self._dtype or part.device != device:
+            part = pool.take(part.numel(), self._dtype, device).copy_(part, non_blocking=True)
+        return part
+
+    def unpack(self, received: Loan) -> None:
+        weights = received
+        if self.output is not self._weights:
+            weights = self._weights.take()
+            (rows,), places = received.views, weights.views[len(self._states) :]
+            if self._format:
+                wire.decode(rows, self._format, out=places[0])
+            else:
+                torch.split_with_sizes_copy(rows, self._parts, 1, out=places)
+            self.output.give_back(received)
+        for state, whole in zip(self._states, weights.views, strict=False):
+            state.set_values(whole)
+        self._in_use = weights
+
+    def free(self) -> None:
+        if self._in_use is not None:
+            self._weights.give_back(self._in_use)
+            self._in_use = None
+
+
+def _format(state: ParamState) -> str | None:
+    return state.precision.gather_format if state.compressible else None
+
+
+def _matrix(rows: int, width: int, start: int = 0) -> tuple[cuts.Shape, cuts.Shape, int]:
+    return (rows, width), (width, 1), start

@@ -1,0 +1,1 @@
+"""What ties the core to `nn.Module` and to autograd."""

@@ -1,0 +1,181 @@
+"""What happens when one of a model's methods is called.
+
+Every module's `forward` runs its unit, so a child can be called alone. Other methods start nothing
+until they touch a weight, since many never do and are called on one rank only.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isoshard.runtime import trees
+from isoshard.sharding.core.bucket import Hold
+from isoshard.sharding.core.session import Phase
+from isoshard.sharding.module import saved
+from isoshard.sharding.module.engine import Claim, Engine
+from isoshard.sharding.module.managed import ManagedParam
+
+_FUNC_ADVICE = (
+    "At stage 3, isoshard frees weights with saved-tensor hooks. To use torch.func inside a "
+    "forward pass, run it inside `with isoshard.gathered(model):`, or shard with stage=2."
+)
+
+
+# Not recursive: a compiler that gets here goes on to compile the module's own code.
+@torch.compiler.disable(recursive=False)
+def run_unit(
+    claim: Claim, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    frame = _Frame(claim)
+    args, kwargs = frame.enter(args, kwargs)
+    try:
+        output = call(*args, **kwargs)
+    except BaseException as error:
+        frame.fail(error)
+        raise
+    return frame.leave(output)
+
+
+class _Frame:
+    """One call of a unit, or of a module inside a unit that isn't running."""
+
+    def __init__(self, claim: Claim) -> None:
+        self._claim = claim
+        self._hooks: Any = None
+
+    @torch.compiler.disable
+    def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """Swap the unit's parameters for unsharded ones, and gather their values."""
+        engine, unit = self._claim.engine, self._claim.unit
+        session, config = engine.session, engine.config
+        session.begin(engine, self._claim.key)
+        self._buckets = unit.buckets
+        unit.running = True
+        for bucket in self._buckets:
+            bucket.hold(Hold.RUNNING)
+        for state in unit.states:
+            state.swap_in()
+        try:
+            for bucket in self._buckets:
+                session.unshard(bucket)
+            if config.settings.exact and session.differentiating:
+                session.executor.record_use(self._buckets)
+            if config.stage.frees_weights and torch.is_grad_enabled():
+                self._push_hooks()
+            return self._prepare((args, kwargs))
+        except BaseException as error:
+            self.fail(error)
+            raise
+
+    @torch.compiler.disable
+    def leave(self, output: Any) -> Any:
+        engine, unit = self._claim.engine, self._claim.unit
+        session = engine.session
+        unit.has_had_hooks |= self._hooks is not None
+        if forward := session.phase is Phase.FORWARD:
+            self._keep()
+        self._release()
+        if self._claim.starts_unit and unit.precision.output is not None:
+            output = _cast(output, unit.precision.output)
+        if forward and session.depth == 1:
+            _watch(output, engine)
+        session.end(failed=False)
+        return output
+
+    @torch.compiler.disable
+    def fail(self, error: BaseException) -> None:
+        if self._hooks is not None and "saved tensor hooks" in str(error):
+            error.add_note(_FUNC_ADVICE)
+        self._release()
+        self._claim.engine.session.end(failed=True)
+
+    def _push_hooks(self) -> None:
+        # Resident weights need no hooks. `torch.func` rejects hooks, so we install them once on
+        # shared memory too: such a program then fails on a laptop as it would on a cluster.
+        freed = [bucket for bucket in self._buckets if not bucket.is_held(Hold.GATHERED)]
+        if freed and not (self._claim.unit.has_had_hooks and all(b.is_resident for b in freed)):
+            self._hooks = saved.hooks_for(whole_unit=self._claim.starts_unit)
+        if self._hooks is not None:
+            self._hooks.__enter__()
+
+    def _prepare(self, inputs: Any) -> Any:
+        device, precision = self._claim.engine.config.device, self._claim.unit.precision
+        if device.type != "cpu" and self._is_outermost():
+            inputs = trees.map_tensors(lambda tensor: tensor.to(device), inputs)
+        if precision.cast_inputs and precision.compute is not None:
+            inputs = _cast(inputs, precision.compute)
+        return inputs
+
+    def _keep(self) -> None:
+        """Hold the weights that are not resharded after forward.
+
+        By default those are the outermost unit's, which are the first that backward needs.
+        """
+        engine, outermost = self._claim.engine, self._is_outermost()
+        controls = engine.config.controls
+        reshards = controls.reshard_after_forward
+        if engine.config.stage.frees_weights and (not outermost if reshards is None else reshards):
+            for bucket in self._buckets if controls.exposes else ():
+                bucket.release_kept()
+            return
+        for bucket in self._buckets:
+            if engine.session.differentiating:
+                bucket.hold(Hold.OUTERMOST if outermost else Hold.BACKWARD)
+            if controls.exposes:
+                bucket.hold(Hold.EXPOSED)
+                if controls.reshard_after_backward:
+                    bucket.release(Hold.RETAINED)
+
+    def _release(self) -> None:
+        if self._hooks is not None:
+            self._hooks.__exit__()
+        self._claim.unit.running = False
+        for bucket in self._buckets:
+            bucket.release(Hold.RUNNING)
+        for state in self._claim.unit.states:
+            state.swap_out()
+
+    def _is_outermost(self) -> bool:
+        engine = self._claim.engine
+        return engine.is_outermost and self._claim.unit is engine.root
+
+
+@torch.compiler.disable(recursive=False)
+def run_method(
+    engine: Engine, key: object, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """Call a method other than `forward`. Its first use of a weight opens a pass, to its end."""
+    session, suppliers, opened = engine.session, engine.suppliers, False
+    if session.depth or suppliers.method is not None:
+        return call(*args, **kwargs)
+
+    def supply(managed: ManagedParam) -> Tensor:
+        nonlocal opened
+        session.begin(engine, key)
+        opened = True
+        return managed.unshard()
+
+    suppliers.method, failed = supply, True
+    try:
+        output = call(*args, **kwargs)
+        if opened:
+            _watch(output, engine)
+        failed = False
+        return output
+    finally:
+        suppliers.method = None
+        if opened:
+            session.end(failed=failed)
+
+
+def _watch(output: object, engine: Engine) -> None:
+    """Open the backward pass as soon as it reaches `output`, so that it can prefetch."""
+    for tensor in trees.tensors(output):
+        if tensor.grad_fn is not None:
+            tensor.register_hook(lambda _: engine.session.begin_backward())
+
+
+def _cast(tree: Any, dtype: torch.dtype) -> Any:
+    return trees.map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, tree)

@@ -1,0 +1,138 @@
+"""Making the tensors that stand for one parameter."""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from isoshard.layout import cuts
+from isoshard.runtime import internals
+from isoshard.sharding.core.param import (
+    ParamSpec,
+    ParamState,
+    Site,
+    set_data,
+    unsharded_write_error,
+)
+from isoshard.sharding.core.settings import Precision
+from isoshard.sharding.core.storage import Memory
+from isoshard.sharding.core.topology import Route, Topology
+from isoshard.sharding.module.managed import managed_param
+from isoshard.sharding.module.parameter import ShardedParameter, refuse_outside_gradient
+
+# Keys for the hooks that a parameter had before `shard`, clear of those that torch hands out.
+_FIRST_HOOK_ID = 1 << 40
+
+
+class UnshardedParameter(nn.Parameter):
+    """An ordinary parameter, except that `.data` can't hide a write."""
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if (managed := managed_param(self)) is not None:
+            raise unsharded_write_error(managed.name)
+        set_data(self, value)
+
+
+def describe(name: str, original: Tensor, precision: Precision, sites: list[Site]) -> ParamSpec:
+    shape, strides = tuple(original.shape), tuple(original.stride())
+    own = vars(original.detach())  # a FakeTensor's, which describe the tensor itself
+    attributes = {key: value for key, value in vars(original).items() if key not in own}
+    return ParamSpec(
+        name=name,
+        shape=shape,
+        strides=strides if cuts.is_dense(shape, strides) else cuts.contiguous(shape),
+        dtype=original.dtype,
+        is_meta=original.is_meta,
+        trainable=original.requires_grad,
+        precision=precision,
+        sites=sites,
+        attributes=attributes | {internals.IS_PARAMETER: True},
+        after_hooks=OrderedDict(enumerate(internals.accumulation_hooks(original), _FIRST_HOOK_ID)),
+    )
+
+
+def new_state(
+    spec: ParamSpec, route: Route, memory: Memory, topology: Topology, old: Tensor | ParamState
+) -> ParamState:
+    """`old` is the user's own parameter, or the state that this one replaces."""
+    earlier, hooked = (old.param, old.unsharded) if isinstance(old, ParamState) else (None, old)
+    param = _sharded(spec, route, memory, topology.parameter_mesh, earlier)
+    unsharded, accumulator = _unsharded(spec, topology.device, internals.tensor_hooks(hooked))
+    return ParamState(
+        **vars(spec),
+        route=route,
+        cut=memory.cut,
+        param=param,
+        plain=param.plain,
+        local=internals.local_tensor(param.plain),
+        padded=memory.padded,
+        whole=memory.whole,
+        unsharded=unsharded,
+        accumulator=accumulator,
+    )
+
+
+def _sharded(
+    spec: ParamSpec, route: Route, memory: Memory, mesh: DeviceMesh, earlier: Tensor | None
+) -> Any:
+    shape, strides = torch.Size(spec.shape), memory.cut.strides
+    layout = internals.new_spec(mesh, route.placements, shape, strides, spec.dtype)
+    param: Any = ShardedParameter.around(
+        internals.wrap_local(memory.local, layout), spec.attributes
+    )
+    with internals.without_overrides():
+        if earlier is not None:  # optimizers hold the old object
+            earlier.grad = None
+            torch.utils.swap_tensors(earlier, param)
+            param = earlier
+        # Detached, it shares the version counter that tells of writes.
+        param.plain = DTensor.detach(param)
+        if _is_differentiable(spec):
+            param.requires_grad_(True)
+            param.register_hook(functools.partial(refuse_outside_gradient, spec.name))
+        param.requires_grad_(spec.trainable)
+    return param
+
+
+def _unsharded(
+    spec: ParamSpec, device: torch.device, hooks: Sequence[Callable[..., Any]]
+) -> tuple[Tensor, Any]:
+    """The autograd leaf, and its gradient accumulator."""
+    # Of the right shape for autograd's checks, in the memory of one element.
+    placeholder = torch.zeros((), dtype=spec.compute_dtype, device=device).expand(spec.shape)
+    kind = nn.Parameter if internals.faking() else UnshardedParameter
+    leaf, accumulator = kind(placeholder.detach(), requires_grad=_is_differentiable(spec)), None
+    if kind is UnshardedParameter:
+        leaf.__dict__ = spec.attributes
+    else:
+        vars(leaf).update(spec.attributes)
+    if leaf.requires_grad:
+        accumulator = get_gradient_edge(leaf).node
+        for hook in hooks:
+            leaf.register_hook(hook)
+        leaf.register_post_accumulate_grad_hook(_take_gradient)
+    return leaf.requires_grad_(spec.trainable), accumulator
+
+
+def _take_gradient(leaf: Tensor) -> None:
+    gradient, leaf.grad = leaf.grad, None
+    if gradient is not None and (managed := managed_param(leaf)) is not None:
+        managed.session.add_gradient(managed.state, managed.bucket, gradient)
+
+
+def _is_differentiable(spec: ParamSpec) -> bool:
+    return spec.dtype.is_floating_point or spec.dtype.is_complex
+
+
+internals.allow_foreach(ShardedParameter)

@@ -1,0 +1,116 @@
+"""From a tensor to the engine's record of it.
+
+Note [Who owns what]: modules hold their engine, which holds units, buckets and parameters' records.
+Every reference back is weak, so deleting a model frees it without the cycle collector.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from isoshard.runtime.device import current_job
+from isoshard.runtime.marks import MANAGED
+from isoshard.sharding.core.bucket import Bucket, Hold
+from isoshard.sharding.core.param import ParamState
+from isoshard.sharding.core.session import Model, Session
+
+
+class Editor(Protocol):
+    def open(self, param: Tensor) -> Tensor:
+        """A writable whole copy of the parameter."""
+
+
+@dataclass
+class Suppliers:
+    """What supplies whole weights outside a pass, for all the models of a session."""
+
+    editor: Editor | None = None  # set by `editing`
+    method: Callable[["ManagedParam"], Tensor] | None = None  # set by `entry.run_method`
+
+    @staticmethod
+    def of(session: Session) -> "Suppliers":
+        return current_job().once(("suppliers", session), Suppliers)
+
+
+class ManagedParam:
+    """A parameter that `shard` has taken over. It stays the same object when its memory moves."""
+
+    def __init__(
+        self, state: ParamState, bucket: Bucket | None, session: Session, engine: Model
+    ) -> None:
+        self.state = state
+        self._bucket = bucket  # None while the model is on `meta`
+        self.session = session
+        self.suppliers = Suppliers.of(session)
+        self.config = engine.config
+        self._engine: Any = weakref.ref(engine)
+        # Fake tensors don't share the state's attributes.
+        state.attributes[MANAGED] = vars(state.unsharded)[MANAGED] = weakref.ref(self)
+
+    def move_to(self, state: ParamState, bucket: Bucket | None) -> None:
+        self.state, self._bucket = state, bucket
+
+    @property
+    def name(self) -> str:
+        return self.state.name
+
+    @property
+    def engine(self) -> Model:
+        return self._engine()
+
+    @property
+    def has_bucket(self) -> bool:
+        return self._bucket is not None
+
+    @property
+    def bucket(self) -> Bucket:
+        if self._bucket is None:
+            raise meta_error(self.name)
+        return self._bucket
+
+    def is_held(self, *reasons: Hold) -> bool:
+        return self._bucket is not None and self._bucket.is_held(*reasons)
+
+    def unshard(self) -> Tensor:
+        """The unsharded weight, for a running pass that reached it from outside its unit."""
+        with self.session.running(self.engine, (self.config.number, self.name)):
+            self.session.unshard(self.bucket)
+        return self.state.unsharded
+
+    def unexpose(self) -> None:
+        """Put the sharded parameter back, if torch's API has left the unsharded one in modules."""
+        if self.is_held(Hold.EXPOSED):
+            self.bucket.release_kept()
+
+    def complete_gradient(self) -> None:
+        if self._bucket is not None:
+            self.session.complete_gradient(self.state, self._bucket)
+
+    def open_block(self) -> str | None:
+        """The name of a block in which other ranks may be reading this weight."""
+        return self.session.block or ("gathered" if self.is_held(Hold.GATHERED) else None)
+
+
+def managed_param(tensor: Any) -> ManagedParam | None:
+    """The record behind any form of a parameter, if `shard` has taken it and its model lives."""
+    reference = getattr(tensor, MANAGED, None)
+    return None if reference is None else reference()
+
+
+def state_of(tensor: Any) -> ParamState | None:
+    managed = managed_param(tensor)
+    return None if managed is None else managed.state
+
+
+def managed_params(tensors: Iterable[Tensor]) -> list[ManagedParam]:
+    return list(dict.fromkeys(filter(None, map(managed_param, tensors))))
+
+
+def meta_error(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"`{name}` is still on the meta device. Fill the model with isoshard.materialize, "
+        "isoshard.load or isoshard.load_full_state_dict before running it."
+    )

@@ -1,0 +1,124 @@
+"""The methods that `shard` wraps on a model's modules."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from isoshard.runtime import internals, wrapping
+from isoshard.runtime.marks import CLAIM
+from isoshard.runtime.wrapping import Call, Handler
+from isoshard.sharding.module import batchnorm, editing, rebuild
+from isoshard.sharding.module.engine import Claim, Engine
+from isoshard.sharding.module.entry import run_method, run_unit
+
+
+def attach(engine: Engine) -> None:
+    for index, (module, unit, starts_unit) in enumerate(engine.members()):
+        vars(module)[CLAIM] = Claim(engine, unit, starts_unit, (engine.config.number, index))
+        _wrap(module, "__deepcopy__", _deepcopy)
+        _wrap(module, "__reduce_ex__", wrapping.refuse_pickle)
+        if type(module).forward is nn.SyncBatchNorm.forward:
+            _wrap(module, "forward", batchnorm.forward)
+        if not starts_unit and next(module.parameters(), None) is None:
+            continue
+        run_as_unit(module, "forward")
+        if starts_unit:  # around its hooks too, and outside what is compiled
+            run_as_unit(module, internals.CALL_METHOD)
+            if vars(module).get(internals.COMPILED_CALL) is not None:
+                run_as_unit(module, internals.COMPILED_CALL)
+            _wrap(module, "compile", _compile)
+        cls: type = type(module)
+        for name in _own_methods(cls):
+            if name not in vars(module):
+                _run_as_method(module, name)
+        _wrap(module, "apply", editing.apply)
+        _wrap(module, internals.CONVERT_METHOD, rebuild.convert)
+        _wrap(module, "load_state_dict", rebuild.load_state_dict)
+        if engine.config.controls.exposes:
+            for name in "state_dict", "zero_grad":
+                _wrap(module, name, _on_shards)
+
+
+def run_as_unit(module: nn.Module, name: str) -> None:
+    """Unshard the module's unit while the method runs."""
+    claim: Claim = vars(module)[CLAIM]
+    unit = claim.unit
+
+    def handler(_: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        return call(*args, **kwargs) if unit.running else run_unit(claim, call, args, kwargs)
+
+    _wrap(module, name, handler)
+
+
+def unsharded_attributes(module: nn.Module) -> dict[str, Any]:
+    """`vars(module)` without what `shard` added."""
+    attributes = wrapping.untraceable_attributes(module)
+    attributes.pop(CLAIM, None)
+    return attributes
+
+
+def _run_as_method(module: nn.Module, name: str) -> None:
+    claim: Claim = vars(module)[CLAIM]
+    engine, unit, key = claim.engine, claim.unit, (claim.key, name)
+
+    def handler(_: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if unit.running:
+            return call(*args, **kwargs)
+        return run_method(engine, key, call, args, kwargs)
+
+    _wrap(module, name, handler)
+
+
+def _wrap(module: nn.Module, name: str, handler: Handler) -> None:
+    wrapping.wrap(module, handler, method=name, traceable=True)
+
+
+@functools.lru_cache(maxsize=1024)
+def _own_methods(cls: type) -> list[str]:
+    """Public methods that torch did not write."""
+    members = {name: inspect.getattr_static(cls, name) for name in dir(cls)}
+    return [
+        name
+        for name, member in members.items()
+        if inspect.isfunction(member)
+        and not (name.startswith("_") or hasattr(nn.Module, name))
+        and not (member.__module__ or "").startswith(("torch.", "isoshard."))
+    ]
+
+
+def _compile(module: nn.Module, original: Call, /, *args: Any, **kwargs: Any) -> None:
+    """Compile what is inside our wrapper, which would otherwise break the graph."""
+    inside = getattr(type(module), internals.CALL_METHOD).__get__(module)
+    vars(module)[internals.COMPILED_CALL] = torch.compile(inside, *args, **kwargs)
+    run_as_unit(module, internals.COMPILED_CALL)
+
+
+def _on_shards(module: nn.Module, original: Call, /, *args: Any, **kwargs: Any) -> Any:
+    rebuild.unexpose(module)
+    return original(*args, **kwargs)
+
+
+def _deepcopy(module: nn.Module, original: Call, memo: dict[int, Any]) -> nn.Module:
+    rebuild.unexpose(module)
+    copied, engines = rebuild.copy_model(module, memo, _detached)
+    for engine in engines:
+        attach(engine)
+    return copied
+
+
+@contextlib.contextmanager
+def _detached(model: nn.Module) -> Iterator[None]:
+    """Take our attributes off the model's modules for a while."""
+    before = {module: vars(module) for module in model.modules() if CLAIM in vars(module)}
+    for module in before:
+        object.__setattr__(module, "__dict__", unsharded_attributes(module))
+    try:
+        yield
+    finally:
+        for module, attributes in before.items():
+            object.__setattr__(module, "__dict__", attributes)

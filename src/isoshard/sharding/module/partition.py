@@ -1,0 +1,134 @@
+"""Dividing a model's modules and parameters between units."""
+
+import functools
+import itertools
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from isoshard.runtime import internals
+from isoshard.runtime.marks import CLAIM
+from isoshard.sharding.core.bucket import Bucket
+from isoshard.sharding.core.param import ParamSpec, ParamState, Site
+from isoshard.sharding.core.settings import Precision
+from isoshard.sharding.module import forms
+from isoshard.sharding.module.managed import ManagedParam, managed_param
+
+
+@dataclass(eq=False)
+class Unit:
+    """A module whose parameters are unsharded together while it runs."""
+
+    name: str
+    precision: Precision
+    params: list[ManagedParam] = field(default_factory=list)  # tied ones of other units too
+    states: list[ParamState] = field(default_factory=list)
+    buckets: list[Bucket] = field(default_factory=list)
+    running: bool = False
+    has_had_hooks: bool = False
+
+    def refresh(self) -> None:
+        """Look up the parameters' states and buckets, which a conversion replaces."""
+        self.states = [param.state for param in self.params]
+        self.buckets = list(dict.fromkeys(p.bucket for p in self.params if p.has_bucket))
+
+
+class Member(NamedTuple):
+    module: "weakref.ref[nn.Module]"
+    unit: Unit
+    starts_unit: bool
+
+
+class Partition:
+    """Making one changes nothing, so that a refused call leaves the model as it was."""
+
+    def __init__(
+        self,
+        roots: Sequence[nn.Module],
+        chosen: Sequence[nn.Module],
+        precisions: Mapping[nn.Module, Precision],
+        ignored: set[Tensor],
+    ) -> None:
+        self.roots = roots
+        self.units = [root := Unit("", precisions[roots[0]])]
+        self.members: list[Member] = []  # the modules that no earlier call has claimed
+        self.originals: dict[ParamSpec, Tensor] = {}
+        self.owners: dict[ParamSpec, Unit] = {}
+        self.uses: dict[Unit, list[ParamSpec | ManagedParam]] = defaultdict(list)
+        self.borrowed: list[tuple[ManagedParam, Site]] = []  # ties to an earlier call's parameters
+        self.ignored: set[tuple[int, str]] = set()  # sites, by the id of their table
+        free = [module for module in (*chosen, *precisions) if CLAIM not in vars(module)]
+        starts = {module: Unit("", Precision()) for module in free} | dict.fromkeys(roots, root)
+        names = [f"{index}" if len(roots) > 1 else "" for index in range(len(roots))]
+        found = _enclosing(zip(names, roots, strict=True), starts, root)
+        holders: dict[Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)
+        for module, (name, around) in found.items():
+            if CLAIM not in vars(module):
+                if (unit := around[-1]) is starts.get(module) and unit is not root:
+                    unit.name = name
+                    unit.precision = precisions.get(module, around[-2].precision)
+                    self.units.append(unit)
+                self.members.append(Member(weakref.ref(module), unit, unit is starts.get(module)))
+            table = internals.parameter_table(module)
+            for key, param in table.items():
+                if param in ignored:
+                    self.ignored.add((id(table), key))
+                elif param is not None:
+                    holders[param].append((module, key))
+        for param, places in holders.items():
+            name = join(found[places[0][0]][0], places[0][1])
+            self._assign(name, param, places, [found[module][1] for module, _ in places])
+
+    def _assign(
+        self,
+        name: str,
+        param: Tensor,
+        places: list[tuple[nn.Module, str]],
+        paths: list[tuple[Unit, ...]],
+    ) -> None:
+        """A tied parameter belongs to the innermost unit around all of its modules."""
+        sites = [(internals.parameter_table(module), key) for module, key in places]
+        used: ParamSpec | ManagedParam
+        if (managed := managed_param(param)) is None:
+            owner = functools.reduce(_common, paths)[-1]
+            used = forms.describe(name, param, owner.precision, sites)
+            self.originals[used], self.owners[used] = param, owner
+            users = [owner, *(path[-1] for path in paths)]
+        else:
+            used, ours = managed, [CLAIM not in vars(module) for module, _ in places]
+            self.borrowed += [(managed, site) for site in itertools.compress(sites, ours)]
+            users = [path[-1] for path in itertools.compress(paths, ours)]
+        for unit in dict.fromkeys(users):
+            self.uses[unit].append(used)
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+def _enclosing(
+    roots: Iterable[tuple[str, nn.Module]], starts: Mapping[nn.Module, Unit], outer: Unit
+) -> dict[nn.Module, tuple[str, tuple[Unit, ...]]]:
+    """Each module's name, and the units that are running whichever parent calls it."""
+    found: dict[nn.Module, tuple[str, tuple[Unit, ...]]] = {}
+    top: tuple[Unit, ...] = (outer,)
+    stack = [(name, root, top) for name, root in roots][::-1]
+    while stack:
+        name, module, around = stack.pop()
+        if module in starts and starts[module] is not outer:
+            around = (*around, starts[module])
+        if module in found:
+            name, before = found[module]
+            if (around := _common(before, around)) == before:
+                continue
+        found[module] = name, around
+        stack += [(join(name, key), child, around) for key, child in module.named_children()][::-1]
+    return found
+
+
+def _common(first: tuple[Unit, ...], second: tuple[Unit, ...]) -> tuple[Unit, ...]:
+    return tuple(unit for unit in first if unit in second)

@@ -1,0 +1,175 @@
+"""Changes that give parameters new memory: `.to(dtype)`, leaving `meta`, and `deepcopy`."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from isoshard.runtime import internals, marks
+from isoshard.runtime.device import init
+from isoshard.runtime.wrapping import Call
+from isoshard.sharding.core.param import ParamSpec, ParamState
+from isoshard.sharding.module.engine import Engine, engine_of, engines_of
+from isoshard.sharding.module.managed import ManagedParam, managed_param, managed_params
+from isoshard.sharding.module.partition import Partition
+
+
+def unexpose(module: nn.Module) -> list[ManagedParam]:
+    """Make sure that the module holds its sharded parameters, and return them."""
+    params = managed_params(module.parameters())
+    for managed in params:
+        managed.unexpose()
+    return params
+
+
+def rebuild(
+    call: str, specs: Mapping[ManagedParam, ParamSpec], rows: Mapping[ParamState, Tensor]
+) -> None:
+    """Give these parameters new specs, and any new rows. Their gradients are kept."""
+    by_state = {managed.state: spec for managed, spec in specs.items()}
+    for engine in sorted(dict.fromkeys(map(engine_of, specs)), key=lambda e: e.config.number):
+        engine.session.meet(call)
+        if block := next(filter(None, (managed.open_block() for managed in engine.params)), None):
+            raise RuntimeError(f"{call} can't be called inside `{block}`.")
+        engine.session.flush()
+        gradients = [managed.state.param.grad for managed in engine.params]
+        engine.rebuild(by_state, rows)
+        for managed, gradient in zip(engine.params, gradients, strict=True):
+            if gradient is not None:
+                state = managed.state
+                local = torch.empty_like(state.local).copy_(marks.local(gradient))
+                state.param.grad = internals.wrap_local(local, internals.dtensor_spec(state.plain))
+        marks.announce_move()
+
+
+def convert(module: nn.Module, original: Call, /, *args: Any, **kwargs: Any) -> nn.Module:
+    """`module.to(...)` and its kin. They convert small stand-ins, which show what was asked."""
+    params = unexpose(module)  # none, in the calls that `original` makes on children
+    before = {managed: _stand_in(managed.state) for managed in params}
+    strides = {managed: stand_in.stride() for managed, stand_in in before.items()}
+    tables = {id(internals.parameter_table(each)) for each in module.modules()} if params else ()
+    sites = [(m, table, key) for m in params for table, key in m.state.sites if id(table) in tables]
+    previous = [table[key] for _, table, key in sites]
+    for managed, table, key in sites:
+        table[key] = before[managed]
+    try:
+        original(*args, **kwargs)
+        after = {managed: table[key] for managed, table, key in sites}
+    finally:
+        for (_, table, key), tensor in zip(sites, previous, strict=True):
+            table[key] = tensor
+    specs = {}
+    for managed, result in after.items():
+        _check_device(managed, result.device)
+        state, restrided = managed.state, result.stride() != strides[managed]
+        if restrided or (result.dtype, result.is_meta) != (state.dtype, state.is_meta):
+            new_strides = result.stride() if restrided else state.strides
+            specs[managed] = state.changed(
+                dtype=result.dtype, is_meta=result.is_meta, strides=new_strides
+            )
+    rebuild("a conversion of the model", specs, {})
+    return module
+
+
+def allocate(model: nn.Module) -> None:
+    """Give zeroed memory to whatever is on `meta`, keeping ties and all other values."""
+    device = init()
+    on_meta = [managed for managed in managed_params(model.parameters()) if managed.state.is_meta]
+    rebuild("the allocation of a model", {m: m.state.changed(is_meta=False) for m in on_meta}, {})
+    for param in model.parameters():
+        if param.is_meta:
+            real = nn.Parameter(torch.zeros_like(param, device=device), param.requires_grad)
+            vars(real).update(vars(param))
+            torch.utils.swap_tensors(param, real)
+    made: dict[Tensor, Tensor] = {}
+    for table in map(internals.buffer_table, model.modules()):
+        for key, buffer in table.items():
+            if buffer is not None and buffer.is_meta:
+                table[key] = made.setdefault(buffer, torch.zeros_like(buffer, device=device))
+
+
+def load_state_dict(module: nn.Module, original: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """With `assign=True` torch replaces parameters. Take their values, and put ours back."""
+    sites = [(m, table, key, table[key]) for m in unexpose(module) for table, key in m.state.sites]
+    try:
+        return original(*args, **kwargs)
+    finally:
+        specs, rows = {}, {}
+        for managed, table, key, before in sites:
+            if table[key] is not before:
+                state, value, table[key] = managed.state, table[key].detach(), before
+                specs[managed] = state.changed(dtype=value.dtype, is_meta=value.is_meta)
+                if isinstance(value, DTensor):
+                    mesh = state.plain.device_mesh
+                    rows[state] = marks.local(value.redistribute(mesh, state.route.placements))
+                else:
+                    rows[state] = state.own_rows(value)
+        rebuild("load_state_dict(assign=True)", specs, rows)
+
+
+def copy_model(
+    model: nn.Module, memo: dict[int, Any], detached: Callable[[nn.Module], Any]
+) -> tuple[nn.Module, Iterator[Engine]]:
+    """A deep copy, sharded alike, that never has a whole weight. Attach each engine in turn."""
+    engines = engines_of(model)
+    for session in dict.fromkeys(engine.session for engine in engines):
+        session.meet("copy.deepcopy(model)")
+    sources: dict[int, ParamState] = {}
+    for state in (managed.state for managed in managed_params(model.parameters())):
+        shell = torch.empty_strided(state.shape, state.strides, dtype=state.dtype, device="meta")
+        blank = nn.Parameter(shell, state.trainable)
+        vars(blank).update({k: v for k, v in state.attributes.items() if k != marks.MANAGED})
+        memo[id(state.param)] = memo[id(state.unsharded)] = blank
+        sources[id(blank)] = state
+    inside = set(model.modules())
+    members = {e: [entry for entry in e.members() if entry[0] in inside] for e in engines}
+    with detached(model):
+        copied = copy.deepcopy(model, memo)
+    return copied, (_copy_engine(engine, members[engine], memo, sources) for engine in engines)
+
+
+def _copy_engine(
+    engine: Engine, members: list[Any], memo: dict[int, Any], sources: dict[int, ParamState]
+) -> Engine:
+    children = {child for module, _, _ in members for child in module.children()}
+    roots = [memo[id(module)] for module, _, _ in members if module not in children]
+    precisions = {
+        memo[id(module)]: unit.precision
+        for module, unit, starts_unit in members
+        if starts_unit or module not in children
+    }
+    ignored = {
+        param
+        for root in roots
+        for param in root.parameters()
+        if id(param) not in sources and managed_param(param) is None
+    }
+    partition, config = Partition(roots, list(precisions), precisions, ignored), engine.config
+    for spec, blank in partition.originals.items():
+        spec.is_meta = sources[id(blank)].is_meta
+    controls = dataclasses.replace(config.controls, prefetch={})
+    twin = Engine(
+        partition, config.topology, config.settings, controls, lambda _, b: sources[id(b)].local
+    )
+    twin.is_outermost = engine.is_outermost
+    return twin
+
+
+def _stand_in(state: ParamState) -> nn.Parameter:
+    shape = (min(state.shape[0], 2), *state.shape[1:]) if state.shape else ()
+    small = state.local.new_empty_strided(shape, state.cut.strides)
+    return nn.Parameter(small, requires_grad=False)
+
+
+def _check_device(managed: ManagedParam, device: torch.device) -> None:
+    config = managed.config
+    on_host = device.type == "cpu" and config.settings.offload
+    if device not in (config.device, torch.device("meta")) and not on_host:
+        raise RuntimeError(
+            f"`{managed.name}` is sharded on {config.device}, and can't move to {device}. "
+            "Use isoshard.full_state_dict for a copy, or shard with offload=True."
+        )
