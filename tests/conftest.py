@@ -7,12 +7,17 @@ ON_DEVICE = {"sharding", "optim", "parallel", "checkpoint", "transport", "quant"
 
 @pytest.fixture(autouse=True)
 def default_device(request):
-    """New tensors go to the test's device, unless the test names another."""
-    if request.path.parent.name not in ON_DEVICE:
+    """On an accelerator, new tensors go to it, and its kernels give the same bits every time."""
+    on_device = request.path.parent.name in ON_DEVICE
+    # Naming the CPU would leave a mode on, which slows every torch call.
+    if not on_device or (device := request.getfixturevalue("device")).type == "cpu":
         yield
         return
-    device = request.getfixturevalue("device")
-    # Naming the CPU would leave a mode on, which slows every torch call.
-    torch.set_default_device(None if device.type == "cpu" else device)
-    yield
-    torch.set_default_device(None)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        patch.setattr(torch.backends.cudnn, "allow_tf32", False)
+        torch.use_deterministic_algorithms(True)
+        torch.set_default_device(device)
+        yield
+        torch.set_default_device(None)
+        torch.use_deterministic_algorithms(False)

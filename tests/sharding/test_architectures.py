@@ -21,7 +21,7 @@ TOKENS = {"vocab_size": 37, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id"
 
 
 def tokens(item):
-    return torch.randint(3, 37, (2, 5), generator=torch.Generator().manual_seed(item))
+    return (data(item, (2, 5)).abs() * 1000).long() % 34 + 3
 
 
 def text(item):

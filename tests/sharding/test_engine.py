@@ -156,10 +156,10 @@ def test_meshes_agree_and_replicas_stay_bit_equal(transport, rank):
 
 
 @pytest.mark.ranks(4)
-def test_torchs_own_meshes_mean_what_they_do_to_fsdp():
-    model, _ = assert_trains_alike(Stack, mesh=init_device_mesh("cpu", (2, 2)))
+def test_torchs_own_meshes_mean_what_they_do_to_fsdp(device):
+    model, _ = assert_trains_alike(Stack, mesh=init_device_mesh(device.type, (2, 2)))
     assert model.stem.weight.placements == (Replicate(), Shard(0))
-    half = init_device_mesh("cpu", (2, 2), mesh_dim_names=("other", "dp"))["dp"]
+    half = init_device_mesh(device.type, (2, 2), mesh_dim_names=("other", "dp"))["dp"]
     model, _ = assert_trains_alike(Stack, mesh=half)
     assert model.stem.weight.device_mesh == half
 

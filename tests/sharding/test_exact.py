@@ -38,7 +38,7 @@ def test_every_stage_and_transport(stage, transport):
 @pytest.mark.ranks(8)
 @pytest.mark.parametrize(
     ("replicate", "stage", "transport"),
-    [(1, 3, "shared"), (2, 3, "p2p"), (4, 2, "collective"), (2, 1, "shared"), (1, 0, "p2p")],
+    [(1, 3, "auto"), (2, 3, "p2p"), (4, 2, "collective"), (2, 1, "auto"), (1, 0, "p2p")],
 )
 def test_eight_ranks(replicate, stage, transport):
     mesh = isoshard.mesh(replicate=replicate)

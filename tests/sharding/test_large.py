@@ -91,9 +91,9 @@ def test_materialize_keeps_real_weights_and_names_what_it_cannot_fill():
 
 
 @pytest.mark.ranks(2)
-def test_to_empty_and_reset_parameters_as_under_fsdp():
+def test_to_empty_and_reset_parameters_as_under_fsdp(device):
     model, plain = isoshard.shard(on_meta(Stack), exact=True), build(Stack)
-    model.to_empty(device="cpu").load_state_dict(plain.state_dict())
+    model.to_empty(device=device).load_state_dict(plain.state_dict())
     train_both(model, plain)
 
 

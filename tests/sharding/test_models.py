@@ -337,7 +337,7 @@ def saved_on_the_host(model, item):
 
 
 def under_autocast(model, item):
-    with torch.autocast("cpu"):
+    with torch.autocast(torch.get_default_device().type):
         loss = model(data(item))
     loss.backward()
 

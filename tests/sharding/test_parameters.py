@@ -217,11 +217,11 @@ def test_torchs_averaged_model(model, plain):
     torch.testing.assert_close(averages[model](data(0)), averages[plain](data(0)))
 
 
-def test_to_float64_keeps_parameters_and_gradients(model, plain):
+def test_to_float64_keeps_parameters_and_gradients(model, plain, device):
     before = list(model.parameters())
     for each in model, plain:
         backward(each, 0)
-        each.to(torch.float64).to("cpu")
+        each.to(torch.float64).to(device)
     assert all(old is new for old, new in zip(before, model.parameters(), strict=True))
     assert_same_gradients(model, plain, exact=True)
     train_both(model, plain, lambda each, item: each(data(item).double()).backward())

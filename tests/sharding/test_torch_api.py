@@ -117,7 +117,8 @@ def optimizer_in_hooks(api, rank):
 
 def gradient_scaler(api, rank):
     model = wrap(api.fully_shard)
-    optimizer, scaler = SGD(model.parameters()), torch.amp.GradScaler("cpu", init_scale=8.0)
+    optimizer = SGD(model.parameters())
+    scaler = torch.amp.GradScaler(torch.get_default_device().type, init_scale=8.0)
     for step in range(3):
         scaler.scale(model(data(2 * step + rank))).backward()
         if step == 1 and rank == 1:
@@ -186,9 +187,9 @@ def test_registration_is_torchs(kind, options, several, transport):
 
 
 @pytest.mark.ranks(4)
-def test_hybrid_accumulation_without_all_reduce(rank):
+def test_hybrid_accumulation_without_all_reduce(rank, device):
     def script(api):
-        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp_replicate", "dp_shard"))
+        mesh = init_device_mesh(device.type, (2, 2), mesh_dim_names=("dp_replicate", "dp_shard"))
         model = wrap(api.fully_shard, mesh=mesh)
         for index in range(3):
             model.set_requires_all_reduce(index == 2)

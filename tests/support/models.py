@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from isoshard.runtime.device import accelerator_in_use
+
 
 class Block(nn.Module):
     def __init__(self, width=7, hidden=13):
@@ -61,10 +63,19 @@ class Tied(nn.Module):
         return nn.functional.cross_entropy(logits.flatten(0, 1), tokens.roll(1, 1).flatten())
 
 
-def build(make, seed=0):
+def manual_seed(seed):
+    """`torch.manual_seed`, which takes far longer as it visits every kind of device."""
     torch.default_generator.manual_seed(seed)
+    if accelerator := accelerator_in_use():
+        accelerator.manual_seed(seed)
+
+
+def build(make, seed=0):
+    torch.empty(0)  # starts the default device, or it would not be seeded
+    manual_seed(seed)
     return make()
 
 
 def data(item, shape=(4, 7)):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(item))
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(item), device="cpu")
+    return values.to(torch.get_default_device())

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from support.models import build, data
+from support.models import build, data, manual_seed
 from torch.distributed.tensor import DTensor
 
 import isoshard
@@ -15,8 +15,10 @@ SGD = partial(torch.optim.SGD, lr=0.02, momentum=0.9, weight_decay=0.01)
 STATELESS = partial(SGD, momentum=0)
 ADAMW = partial(torch.optim.AdamW, lr=0.01)
 
-all_transports = pytest.mark.parametrize("transport", ["shared", "p2p", "collective"])
-both_transports = pytest.mark.parametrize("transport", ["shared", "collective"])
+ON_CPU = pytest.mark.ranks(device="cpu")
+SHARED = pytest.param("shared", marks=ON_CPU)
+all_transports = pytest.mark.parametrize("transport", [SHARED, "p2p", "collective"])
+both_transports = pytest.mark.parametrize("transport", [SHARED, "collective"])
 
 
 def whole(tensor):
@@ -85,7 +87,7 @@ def train_both(
     for step in range(steps):
         batch = list(range(step * items, (step + 1) * items))
         for index, item in enumerate(batch):
-            torch.default_generator.manual_seed(step * 1_000_003 + index)
+            manual_seed(step * 1_000_003 + index)
             work(plain, item)
         with warnings.catch_warnings():
             warnings.filterwarnings("error" if exact else "ignore", "exact=True")
