@@ -179,5 +179,5 @@ def test_a_rank_that_never_joins_a_group_is_named(rank):
     dist.barrier()
     current_job().timeout /= 10_000
     if rank == 0:
-        with pytest.raises(isoshard.runtime.errors.PeerError, match="for rank 1 to make this"):
+        with pytest.raises(isoshard.runtime.errors.PeerError, match="rank 1 did not join"):
             Group.of(range(2))

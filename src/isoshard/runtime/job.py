@@ -101,7 +101,7 @@ def meet(
         except dist.DistStoreError as error:
             absent = set(ranks) - _parse(here.get("entries")).keys() or ranks[:1]
             raise dist.DistStoreError(
-                f"Waited {timeout.total_seconds():g} s for {name_ranks(absent)} to make this call"
+                f"{name_ranks(absent)} did not join in {timeout.total_seconds():g} s"
             ) from error
         number += 1
 

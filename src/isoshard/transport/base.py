@@ -80,7 +80,7 @@ class Transport(ABC):
         """Send `outgoing[i]` to the rank with index i, and fill `incoming[i]` from it.
 
         Both ends list tensors of the same sizes and dtypes, in the same order. They may have any
-        shape, strides and device, and may be empty. A rank may be its own peer. One that has
+        shape, strides and device, and be empty. A rank may be its own peer. One that has
         nothing to move makes the call too.
         """
         if not self._connected:

@@ -97,21 +97,11 @@ class Group:
         """Start `maximum`, which goes on while the caller computes. Call the result to wait."""
         if self._tree is None:
             return lambda: record
-
-        def merge(messages: list[bytes]) -> bytes:
-            rows = np.frombuffer(b"".join(messages), record.dtype)
-            return rows.reshape(len(messages), len(record)).max(axis=0).tobytes()
-
         if self._clique is not None and record.nbytes <= links.MAX_MESSAGE:
             replies = self.watch(self._clique.exchange, record.tobytes())
-
-            def combine() -> Record:
-                rows = np.frombuffer(b"".join(self.watch(replies)), record.dtype)
-                return rows.reshape(self.size, len(record)).max(axis=0)
-
-            return combine
-        future = self._tree.start(record.tobytes(), merge)
-        return lambda: np.frombuffer(self.watch(future.result), record.dtype).copy()
+            return lambda: _maximum(self.watch(replies), record)
+        future = self._tree.start(record.tobytes(), lambda each: _maximum(each, record).tobytes())
+        return lambda: _maximum([self.watch(future.result)], record)
 
     def maximum(self, record: Record) -> Record:
         """The elementwise maximum of all ranks' records, which have one size and dtype."""
@@ -238,6 +228,11 @@ class Group:
         for part in (self._watchdog, self._clique, self._tree):
             if part is not None:
                 part.close()
+
+
+def _maximum(messages: list[bytes], like: Record) -> Record:
+    rows = np.frombuffer(b"".join(messages), like.dtype)
+    return rows.reshape(len(messages), len(like)).max(axis=0)
 
 
 def _describe(error: Exception, kinds: Kinds) -> tuple[type[Exception] | None, int | None, str]:

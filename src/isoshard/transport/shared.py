@@ -14,7 +14,7 @@ from torch import Tensor
 
 from isoshard.runtime.errors import MismatchError
 from isoshard.transport import links
-from isoshard.transport.base import Consumer, Handle, Landing, Transport
+from isoshard.transport.base import ByPeer, Consumer, Handle, Landing, Transport
 from isoshard.transport.group import Group
 
 ALIGNMENT = 64
@@ -62,6 +62,35 @@ class Shared(Transport):
         consume([[part] for part in own])  # at once, so that the wholes can be freed
         return handle
 
+    def exchange(self, outgoing: ByPeer, incoming: ByPeer) -> Handle:
+        self._previous.wait()  # see Note [Two buffers]
+        self._buffers.reverse()
+        buffers, mine = self._buffers[0], self._buffers[0][self.index]
+        table = _aligned(8 * (self.size + 1))  # the buffer begins with its `edges`
+        lengths = (_offsets(outgoing.get(peer, ()), 0)[-1] for peer in range(self.size))
+        edges = list(itertools.accumulate(lengths, initial=table))
+        mine.reserve(edges[-1], grow=True)
+        mine.at(0, len(edges), torch.int64).numpy()[:] = edges
+        for peer, tensors in outgoing.items():
+            for tensor, offset in zip(tensors, _offsets(tensors, edges[peer]), strict=False):
+                mine.like(offset, tensor).copy_(tensor.detach())
+        announced = self.group.watch(self._links.exchange, edges[-1].to_bytes(8))
+        incoming = {peer: list(incoming.get(peer, ())) for peer in range(self.size)}
+
+        def finish() -> None:
+            for peer, nbytes in enumerate(self.group.watch(announced)):
+                buffers[peer].reserve(int.from_bytes(nbytes))
+                start, end = buffers[peer].at(8 * self.index, 2, torch.int64).tolist()
+                *offsets, expected = _offsets(incoming[peer], start)
+                if end != expected:
+                    sender = self.group.ranks[peer]
+                    raise MismatchError(f"Rank {sender} sent other sizes than this rank expects.")
+                for tensor, offset in zip(incoming[peer], offsets, strict=True):
+                    tensor.detach().copy_(buffers[peer].like(offset, tensor))
+
+        self._previous = Handle(finish)
+        return self._previous
+
     def _all_reduce(self, tensor: Tensor) -> Handle:
         def read(staged: list[list[Tensor]]) -> None:
             # From rank 2 on, `tensor` is overwritten before its turn to be added.
@@ -105,7 +134,7 @@ class Shared(Transport):
         self._buffers.reverse()
         buffers = self._buffers[0]
         kinds = [(pieces[0].numel(), pieces[0].dtype) for pieces in outgoing]
-        strides = [-(-pieces[0].nbytes // ALIGNMENT) * ALIGNMENT for pieces in outgoing]
+        strides = [_aligned(pieces[0].nbytes) for pieces in outgoing]
         lengths = (stride * len(pieces) for stride, pieces in zip(strides, outgoing, strict=True))
         *starts, nbytes = itertools.accumulate(lengths, initial=0)
         places = list(zip(starts, strides, kinds, strict=True))
@@ -150,6 +179,18 @@ class _Staging:
     def at(self, offset: int, numel: int, dtype: torch.dtype) -> Tensor:
         empty = torch.empty(0, dtype=dtype, device="cpu")
         return empty.set_(self._memory, offset // dtype.itemsize, (numel,), (1,))
+
+    def like(self, offset: int, tensor: Tensor) -> Tensor:
+        return self.at(offset, tensor.numel(), tensor.dtype).view(tensor.shape)
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def _offsets(tensors: Sequence[Tensor], start: int) -> list[int]:
+    """Where each tensor is staged, and where the last one ends."""
+    return list(itertools.accumulate((_aligned(t.nbytes) for t in tensors), initial=start))
 
 
 def _map(file: int, nbytes: int) -> torch.UntypedStorage:

@@ -39,7 +39,6 @@ class Tree:
         peers = self._children if self._parent is None else [self._parent, *self._children]
         self.links = links.connect(job, store, index, peers, lambda i: hosts[i] == hosts[index])
         self._calls: SimpleQueue[tuple[Future[bytes], Callable[[], bytes]] | None] = SimpleQueue()
-        self._last: Future[bytes] | None = None
         # Not an executor, whose thread the interpreter would wait for at exit.
         self._thread = threading.Thread(target=self._serve, name="isoshard-tree", daemon=True)
         self._thread.start()
@@ -49,15 +48,14 @@ class Tree:
 
         `merge` is associative and commutative. With a `target`, only that index needs the result.
         """
-        self._last = Future()
-        self._calls.put((self._last, partial(self._combine, message, merge, target)))
-        return self._last
+        if not self.links:
+            raise RuntimeError("These ranks' process group was destroyed. Shard the model again.")
+        future: Future[bytes] = Future()
+        self._calls.put((future, partial(self._combine, message, merge, target)))
+        return future
 
     def combine(self, message: bytes, merge: Merge, target: int | None = None) -> bytes:
-        """`start`, and wait. The caller's own thread does the work, if no call is ahead of it."""
-        if self._last is not None:
-            self._last.result()
-        return self._combine(message, merge, target)
+        return self.start(message, merge, target).result()
 
     def abort(self) -> None:
         for link in self.links.values():

@@ -24,7 +24,7 @@ import torch.distributed as dist
 
 from isoshard.runtime import internals
 from isoshard.runtime.device import current_device
-from isoshard.runtime.errors import PeerError, is_lost_peer
+from isoshard.runtime.errors import PeerError, is_lost_peer, name_ranks
 from isoshard.runtime.job import Job
 from isoshard.transport import rollcall
 from isoshard.transport.links import LinkError, UnixLink
@@ -187,13 +187,16 @@ class Watchdog:
     ) -> None:
         if self._failure is not None:
             return
-        if (roll := self._roll_over(ranks)) is None:
-            self._fail(f"{cause}. Look at that rank's output, and make the same calls on all.")
-        elif verdict := roll.verdict(peer if dead else None, cause):
+        roll = self._roll_over(ranks)
+        silent = [rank for rank in ranks if rank != self._rank] if peer is None else [peer]
+        if roll is not None and (verdict := roll.verdict(peer if dead else None, cause)):
             self._fail(verdict)
+        elif dead:
+            self._fail(rollcall.gone(silent))
+        elif roll is not None:
+            self._fail(rollcall.cut_off(silent, cause))
         else:
-            silent = [rank for rank in ranks if rank != self._rank] if peer is None else [peer]
-            self._fail(rollcall.gone(silent) if dead else rollcall.cut_off(silent, cause))
+            self._fail(f"Could not connect {name_ranks(ranks)}: {cause}. All must make this call.")
 
     def _answer(self) -> rollcall.Answer:
         waiting = bool(self._waits or self._stalled_seconds(1))
