@@ -2,6 +2,7 @@ import errno
 import threading
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from isoshard.runtime.errors import MismatchError, PeerError
@@ -70,3 +71,12 @@ def test_an_error_in_a_block_is_raised_on_all_ranks(rank):
             assert caught.value is error
         else:
             assert (caught.type, str(caught.value)) == (kind, f"{text} (on ranks 1-2)")
+
+
+@pytest.mark.ranks(2)
+def test_a_tensor_in_a_value_arrives_on_the_receivers_device(rank, device, monkeypatch):
+    group = Group.of(range(2))
+    monkeypatch.setattr("isoshard.transport.watchdog.runs_ahead", lambda its: its == device)
+    monkeypatch.setattr("isoshard.transport.group.current_device", lambda: [device, "meta"][rank])
+    found = group.broadcast({"lr": torch.tensor(0.5)})["lr"]
+    assert found.is_meta if rank else (found.device, found.item()) == (device, 0.5)

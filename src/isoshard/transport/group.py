@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
-from isoshard.runtime.device import current_job
+from isoshard.runtime.device import current_device, current_job
 from isoshard.runtime.errors import MismatchError, PeerError, is_lost_peer, name_ranks
 from isoshard.runtime.job import Job
-from isoshard.transport import links
+from isoshard.transport import links, watchdog
 from isoshard.transport.tree import Tree
-from isoshard.transport.watchdog import Watchdog
 
 T = TypeVar("T")
 Record = NDArray[Any]
@@ -45,20 +45,20 @@ class Group:
         self.on_one_host = False  # and within reach of each other's Unix sockets
         self._tree: Tree | None = None
         self._clique: links.Clique | None = None
-        self._watchdog: Watchdog | None = None
+        self._watchdog: watchdog.Watchdog | None = None
         self._background: Group | None = None
         if self.size == 1 or self.simulated:
             return
         job = self.job
-        watchdog = job.once(Watchdog, lambda: Watchdog(job))
+        guard = job.once("watchdog", lambda: watchdog.Watchdog(job))
         purpose = "background" if background else "group"
-        store, hosts = watchdog.watch(ranks, job.meet, ranks, purpose, links.host_identity())
-        self._tree = tree = watchdog.watch(ranks, Tree, job, store, self.index, hosts)
+        store, hosts = guard.watch(ranks, job.meet, ranks, purpose, links.host_identity())
+        self._tree = tree = guard.watch(ranks, Tree, job, store, self.index, hosts)
         if background:
             weakref.finalize(self, tree.close).atexit = False
             return
-        self._watchdog = watchdog
-        watchdog.enroll(ranks, store, tree)
+        self._watchdog = guard
+        guard.enroll(ranks, store, tree)
         remote = any(isinstance(link, links.GlooLink) for link in tree.links.values())
         self.on_one_host = not self.any(remote or not links.can_listen(job))
         if self.on_one_host and self.size <= CLIQUE_RANKS:
@@ -134,14 +134,14 @@ class Group:
         """The value that the rank with this `index` passes."""
         if self._tree is None:
             return value
-        message = pickle.dumps(value) if index == self.index else b""
+        message = _dumps(value) if index == self.index else b""
         return pickle.loads(self.watch(self._tree.combine, message, b"".join))
 
     def _collect(self, value: T, target: int | None) -> list[T]:
         wanted = target in (None, self.index)
         if self._tree is None:
             return [value] * self.size * wanted
-        message = pickle.dumps((self.index, value))
+        message = _dumps((self.index, value))
         stream = io.BytesIO(self.watch(self._tree.combine, message, b"".join, target))
         values = dict(pickle.load(stream) for _ in range(self.size * wanted))
         return [values[index] for index in sorted(values)]
@@ -228,6 +228,24 @@ class Group:
         for part in (self._watchdog, self._clique, self._tree):
             if part is not None:
                 part.close()
+
+
+class _Pickler(pickle.Pickler):
+    """An accelerator's tensor arrives on the receiver's device. Pickle would name the sender's."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor and watchdog.runs_ahead(value.device) and not value.is_meta:
+            return _to_own_device, (pickle.dumps(value.detach().cpu()),)
+        return NotImplemented
+
+
+def _to_own_device(data: bytes) -> torch.Tensor:
+    return pickle.loads(data).to(current_device())
+
+
+def _dumps(value: object) -> bytes:
+    _Pickler(stream := io.BytesIO()).dump(value)
+    return stream.getvalue()
 
 
 def _maximum(messages: list[bytes], like: Record) -> Record:
