@@ -104,6 +104,7 @@ def test_any_mesh_and_stage_to_any_other(saved, loaded, tmp_path, monkeypatch):
 
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adafactor])
+@pytest.mark.usefixtures("like_nccl")
 def test_a_sharded_optimizer_resumes_on_another_mesh_and_as_a_plain_one(kind, tmp_path):
     def make(seed, **options):
         model = isoshard.shard(build(Tied, seed), exact=True, **options)
@@ -188,6 +189,7 @@ def fused(seed):
 
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize(("saved", "loaded"), [(2, 4), (4, 1), (1, 2)])
+@pytest.mark.usefixtures("like_nccl")
 def test_across_tensor_parallel_sizes(saved, loaded, tmp_path):
     def spread(model, size):
         mesh = isoshard.mesh(tensor=size)

@@ -159,6 +159,24 @@ def test_a_consumer_that_stops_early_causes_no_hang(rank):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.usefixtures("like_nccl")
+@pytest.mark.parametrize("offload", [False, True])
+def test_complex_and_offloaded_weights_go_in_and_out(offload, tmp_path, rank):
+    def make(seed):
+        model = build(lambda: nn.Linear(9, 5, dtype=torch.complex64), seed)
+        model.register_buffer("phase", torch.full((3,), 1j * seed))
+        return model
+
+    expected = make(0).state_dict()
+    model, other = (isoshard.shard(make(seed), offload=offload) for seed in (1, 2))
+    isoshard.load_full_state_dict(model, None if rank else expected)
+    isoshard.save(tmp_path, model)
+    isoshard.load(tmp_path, other)
+    assert_equal(isoshard.full_state_dict(other), expected)
+    assert_equal(dict(isoshard.stream_weights(other)), expected)
+
+
+@pytest.mark.ranks(2)
 def test_every_call_works_in_inference_mode_and_training_goes_on(tmp_path):
     model, plain = isoshard.shard(build(Rich), exact=True), build(Rich)
     blank = isoshard.shard(on_meta(Rich), exact=True)

@@ -54,6 +54,7 @@ def test_the_bits_of_one_process():
 
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize(("replicate", "stage"), [(1, 0), (2, 3), (4, 1)])
+@pytest.mark.usefixtures("like_nccl")
 def test_replicas_count_once(replicate, stage):
     assert_clips_alike(Bag, (2.0, math.inf), mesh=isoshard.mesh(replicate=replicate), stage=stage)
 

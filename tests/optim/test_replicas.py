@@ -71,6 +71,7 @@ def test_one_process_needs_no_process_group():
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.usefixtures("like_nccl")
 def test_state_loads_both_ways():
     model, optimizer, plain, stock = both(optim.Adam, Bag)
     train(model, optimizer, [0])
@@ -142,6 +143,7 @@ def test_loads_differ_by_at_most_one_tensor(sizes, ranks):
 
 
 @pytest.mark.ranks(3)
+@pytest.mark.usefixtures("like_nccl")
 def test_late_groups_schedules_and_freezing():
     models = Bag(), Bag()
     makers = partial(ZeroRedundancyOptimizer, optimizer_class=optim.AdamW), optim.AdamW

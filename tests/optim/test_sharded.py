@@ -25,7 +25,6 @@ from torch.distributed.tensor import DTensor
 
 import isoshard
 from isoshard import ShardedOptimizer
-from isoshard.layout import cuts
 from isoshard.optim import consolidation, kinds, owners
 from isoshard.runtime.errors import MismatchError, PeerError
 
@@ -136,8 +135,8 @@ def test_optimizers_that_need_whole_tensors():
 @pytest.mark.parametrize(
     ("replicate", "stage", "transport"), [(1, 0, "p2p"), (2, 3, "auto"), (2, 1, "collective")]
 )
+@pytest.mark.usefixtures("like_nccl")
 def test_layouts(replicate, stage, transport, monkeypatch):
-    monkeypatch.setattr(cuts, "ALONE_BYTES", 256)
     monkeypatch.setattr(consolidation, "BATCH_BYTES", 1000)
     mesh = isoshard.mesh(replicate=replicate)
     for kind in (Lamb, FUSED_SGD):
@@ -146,6 +145,7 @@ def test_layouts(replicate, stage, transport, monkeypatch):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("kind", [FUSED_SGD, Lamb], ids=["fused", "whole"])
+@pytest.mark.usefixtures("like_nccl")
 def test_offloaded_shards_are_clipped_and_stepped_on_the_host(kind):
     model, plain = isoshard.shard(Bag(), exact=True, offload=True, reduce="sum"), Bag()
     optimizer = ShardedOptimizer(model.parameters(), kind)
@@ -166,6 +166,7 @@ def test_offloaded_shards_are_clipped_and_stepped_on_the_host(kind):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.usefixtures("like_nccl")
 def test_complex_weights_go_to_their_owners():
     class Complex(Bag):
         def forward(self, item):
@@ -175,6 +176,7 @@ def test_complex_weights_go_to_their_owners():
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.usefixtures("like_nccl")
 def test_a_real_model():
     for kind in (ADAMW, optim.Adafactor):
 
@@ -218,6 +220,7 @@ def test_an_optimizer_that_couples_tensors_gets_them_all():
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("kind", [ADAMW, Lamb], ids=["fused", "whole"])
+@pytest.mark.usefixtures("like_nccl")
 def test_late_groups_schedules_and_missing_gradients(kind, monkeypatch):
     monkeypatch.setattr(owners, "ROUND_BYTES", 200)
     models = isoshard.shard(Bag(), exact=True), Bag()

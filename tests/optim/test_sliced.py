@@ -36,6 +36,7 @@ def models(stage):
 
 
 @layouts
+@pytest.mark.usefixtures("like_nccl")
 def test_updates_and_state(stage, rank):
     fused = [] if stage is None else [partial(optim.SGD, lr=0.1, momentum=0.9, fused=True)]
     for kind in (Lamb, optim.Adafactor, optim.AdamW, *fused):
