@@ -59,7 +59,7 @@ def explain(gaps: Gaps, first: Gap) -> Finding:
 
 
 def replicas_apart(gaps: Gaps, gap: Gap) -> Finding:
-    """Word a difference between ranks without appeal to one process."""
+    """Describe a difference between replicas, which needs no one-process run to show."""
     if gap.key.kind == "initial":
         return explain(gaps, gap)
     message = f"`{gap.key.name}` differs between ranks: never synchronised."
@@ -219,7 +219,7 @@ def _inputs(gaps: Gaps, gap: Gap) -> Explanation:
 
 
 def _some(gaps: Gaps, gap: Gap) -> Explanation:
-    """Few gradients are wrong, or all up to some layer."""
+    """Explain a difference in only a few gradients, or in all those up to some layer."""
     beside = [each for each in gaps.beside(gap) if each.status == "different" or not each.noisy]
     wrong = [each for each in beside if each.status == "different"]
     right = [each for each in beside if each.excess < 0.2]
@@ -321,7 +321,7 @@ def _update(gaps: Gaps, gap: Gap) -> Explanation:
 
 def _common_factor(gaps: Sequence[Gap]) -> float | None:
     factor = sum((gap.fit for gap in gaps if gap.fit), Fit()).factor
-    # Noisy gradients are as much a multiple of one factor as of another.
+    # With this much noise, any factor would fit the gradients equally well.
     fits = factor > 0 and all(gap.is_multiple(factor) or gap.noisy for gap in gaps)
     return factor if fits else None
 

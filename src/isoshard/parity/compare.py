@@ -172,7 +172,7 @@ class Gaps:
         return gap
 
     def _allow_for_cancellation(self) -> None:
-        """A gradient that cancels to nothing keeps the error of terms as large as the others."""
+        """A gradient whose terms cancel to zero still has their rounding error: allow for it."""
         steps: dict[int, list[Gap]] = defaultdict(list)
         for gap in self.all:
             if gap.key.kind == "gradient" and gap.fit:
@@ -201,7 +201,7 @@ class Gaps:
         return names
 
     def _set_tolerances(self) -> None:
-        # A small tensor's noise is one draw, and may be low by luck: its other steps vouch for it.
+        # One measurement of a small tensor's noise may be low by chance, so use its median too.
         draws: dict[tuple[str, str], list[float]] = defaultdict(list)
         for gap in self.all:
             draws[gap.key.kind, gap.key.name].append(gap.noise)

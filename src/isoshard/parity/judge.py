@@ -1,4 +1,4 @@
-"""Which runs a verdict on one rank count takes, and what they add up to."""
+"""Making the runs for one number of ranks, and deriving a verdict from them."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ from isoshard.parity.runs import Run, Runner, Train
 # More perturbed runs only widen tolerances, so one is enough for a pass. After each further one, a
 # difference stands if it is this many times its tolerance.
 _BEYOND_DOUBT = (math.inf, 30, 30, 3, 3, 2, 2, 1)
-# Two like runs may differ by this many roundings, as with kernels that add in any order.
+# Two identical runs may differ by this many roundings, as with kernels that add in any order.
 _REPEATABLE = 10
 
 
@@ -47,7 +47,7 @@ class Judge:
         )
 
     def _obstacle(self, ranks: Run, alone: Run) -> Finding | None:
-        """What leaves nothing to compare."""
+        """The reason, if any, why there is nothing to compare."""
         for run in (ranks, alone):
             if run.recording_failed:
                 message = (
@@ -75,7 +75,7 @@ class Judge:
         return None
 
     def _failure(self, ranks: Run, alone: Run) -> Finding | None:
-        """How the ranks fell short of a one-process run that went well."""
+        """How the ranks failed or stopped early, given that the one-process run succeeded."""
         theirs, ours = ranks.record.steps_by_rank, alone.record.completed
         if alone.failure or ranks.recording_failed or not ours:
             return None

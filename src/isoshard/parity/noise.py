@@ -64,7 +64,7 @@ class Shaker:
         dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
         if not (dense and tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel()):
             return tensor
-        # A sum that nearly cancels keeps the error of its terms. Exact zeros are no sums.
+        # A sum that nearly cancels keeps its terms' error. Exact zeros are left as they are.
         plain = tensor.detach()
         typical = plain.flatten()[:_SAMPLE].abs().nan_to_num(0, 0, 0).median()
         offsets = self._uniform(plain) * (typical * sum_roughness(plain.dtype)) * (plain != 0)

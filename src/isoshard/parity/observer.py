@@ -27,7 +27,7 @@ _SETTINGS = ("lr", "weight_decay", "momentum", "betas", "eps")
 
 
 class Enough(BaseException):
-    """Ends the script. It is no Exception, so that the script's own handlers let it through."""
+    """Ends the script. It is not an Exception, so the script's own handlers let it through."""
 
 
 class RecordingError(BaseException):

@@ -1,4 +1,4 @@
-"""Where a rank's values sit in the tensor that one process has, and putting that together again."""
+"""Joining the pieces that ranks recorded into whole tensors, and distances between tensors."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +16,7 @@ _CHUNK = 1 << 15
 
 @dataclass(frozen=True)
 class Place:
-    """Ranks whose places are equal hold replicas."""
+    """A rank's part of a tensor, or of a term of a sum. Ranks with equal places are replicas."""
 
     part: Part
     term: tuple[int, ...] = ()  # which term this is, of a DTensor's pending sum
@@ -102,7 +102,7 @@ def finite(chunk: Tensor) -> tuple[Tensor, float]:
 
 
 def chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Like parts of the tensors, in double precision, each small enough to stay in the cache."""
+    """Matching chunks of the tensors, in double precision, each small enough for the cache."""
     for parts in zip(*(tensor.flatten().split(_CHUNK) for tensor in tensors), strict=True):
         yield tuple(map(widen, parts))
 
