@@ -82,7 +82,9 @@ def test_the_command_reports_a_difference_in_three_forms(folder):
     command = [sys.executable, "-c", "from isoshard.cli import main; main()", "check"]
     command += ["code/train.py", *options, "--", "--reduce", "sum"]
     done = subprocess.run(command, capture_output=True, encoding="utf-8")
-    assert (done.returncode, done.stderr) == (1, "")
+    # torch warns on a host without DNS.
+    assert [line for line in done.stderr.splitlines() if "[c10d]" not in line] == []
+    assert done.returncode == 1
     cause = "Every gradient is 2.00× too large: summed over ranks instead of averaged."
     assert done.stdout.splitlines()[:2] == ["DIFFERENT on 2 ranks: step 1, `weight`", cause]
     assert "chatter" not in done.stdout

@@ -3,6 +3,7 @@ import importlib.util
 import os
 import pickle
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -118,7 +119,8 @@ def test_output_reaches_the_callers_streams_in_whole_lines(capfd):
 
     spawn(talk, 2)
     output = capfd.readouterr()
-    assert (sorted(output.out.splitlines()), output.err) == (["out 0", "out 1"], "errerr")
+    errors = re.sub(r"\[W.*\[c10d\].*\n", "", output.err)  # torch's, on a host without DNS.
+    assert (sorted(output.out.splitlines()), errors) == (["out 0", "out 1"], "errerr")
 
 
 def test_everything_listens_on_loopback():

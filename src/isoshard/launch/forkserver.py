@@ -2,6 +2,10 @@
 
 It runs no tensor work and no threads, so forking it is safe. As the ranks' parent, it also
 reports how each one ended, and ends them all when its own parent is gone.
+
+`multiprocessing`'s fork server is one per process, with preloads and an environment fixed at first
+use, and its children import the caller's script again. torch's elastic launcher imports torch anew
+in every rank, which takes seconds, and cannot keep ranks for the next test.
 """
 
 import atexit

@@ -1,4 +1,8 @@
-"""When coverage.py measures the parent, it measures the ranks too."""
+"""When coverage.py measures the parent, it measures the ranks too.
+
+coverage's own support for subprocesses needs settings in the user's project, and saves at exit,
+which a killed rank never reaches.
+"""
 
 import os
 import shutil

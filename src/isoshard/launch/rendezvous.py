@@ -1,14 +1,11 @@
 """How local ranks find each other: a store in the parent, and torchrun's variables."""
 
-import ctypes
 import math
 import os
-import platform
 import random
 import socket
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import cache
 
 import numpy as np
 import torch
@@ -34,43 +31,12 @@ _SHARING = {
 
 def host_store() -> dist.TCPStore:
     """A new store on a free loopback port. It serves for as long as it is referenced."""
-    _stop_name_lookups()
-    return _new_store()
-
-
-def _new_store() -> dist.TCPStore:
     # Left to itself, the store would listen on every interface.
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
     return dist.TCPStore(
         _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-
-
-@cache
-def _stop_name_lookups() -> None:
-    """Keep torch from asking DNS for the name of the loopback address at every connection.
-
-    It wants the name for its logs, and a lost query stalls it for five seconds. After one lookup
-    has failed it warns and asks no more, so make one fail, on this thread alone and unheard.
-    """
-    if platform.libc_ver()[0] != "glibc":
-        return
-    libc = ctypes.CDLL(None)
-    libc["__res_init"]()
-    find_resolver = libc["__res_state"]
-    find_resolver.restype = ctypes.POINTER(ctypes.c_int)
-    resolver = find_resolver()  # <resolv.h>'s `_res`, whose second field is the number of tries.
-    tries, stderr = resolver[1], os.dup(2)
-    try:
-        resolver[1] = 0
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        _new_store()
-    finally:
-        resolver[1] = tries
-        os.dup2(stderr, 2)
-        os.close(stderr)
 
 
 def accelerators() -> tuple[str, int]:
@@ -181,7 +147,6 @@ class World:
         }
         os.environ.update({name: str(value) for name, value in variables.items()})
         devices.prefer_loopback()
-        _stop_name_lookups()
         # Also rebuilds torch's thread pool after the fork, before autograd's threads can race to.
         torch.set_num_threads(self.threads)
 

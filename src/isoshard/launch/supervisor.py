@@ -1,4 +1,8 @@
-"""Watch ranks until all are done, one has failed or time is up."""
+"""Watch ranks until all are done, one has failed or time is up.
+
+torch's elastic agent ends all ranks at the first failure. This waits a moment, to tell the cause
+from the ranks that only lost a peer, and collects the stacks of the rest.
+"""
 
 import math
 import time

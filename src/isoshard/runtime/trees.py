@@ -1,4 +1,8 @@
-"""Tensors inside the containers and dataclasses that models take and return."""
+"""Tensors inside the containers and dataclasses that models take and return.
+
+torch's pytree would miss tensors, since it takes unregistered dataclasses and mappings for leaves.
+It also rebuilds every container, and a model may count on getting the caller's own list or dict.
+"""
 
 import copy
 import dataclasses
