@@ -24,7 +24,7 @@ def written(path, content):
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 def test_every_way_of_saving_gives_the_same_text(tmp_path, encoding, mark, newline):
     def saved(name, content):
         return written(tmp_path / name, (mark + content.replace("\n", newline)).encode(encoding))
@@ -76,6 +76,8 @@ def test_a_bad_line_is_named(tmp_path, monkeypatch, line, complaint):
         ("a.txt", "", "has no text"),
         ("a.txt", "\ufeff \r\n", "has no text"),
         ("a.jsonl", '{"text": ""}', "has no text"),
+        ("a.txt", "世界\n".encode("utf-16-le"), "is not utf-8 text.*--encoding"),
+        ("a.txt", "cut".encode("utf-16")[:-1], "is not utf-16 text.*--encoding"),
         ("a.gz", gzip.compress(b"words", mtime=0), "line 1, is not utf-8 text.*Unpack"),
     ],
 )

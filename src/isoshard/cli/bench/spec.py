@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import Any
 
 from isoshard.cli.errors import InputError
+from isoshard.cli.train.recipe import Format, Transport
 
 
 class Optimizer(StrEnum):
@@ -38,17 +39,16 @@ class Engine:
     optimizer: Optimizer
     stage: int = 3
     exact: bool = False
-    format: Literal["fp8", "mxfp8"] | None = None
+    format: Format | None = None
     grouped: bool = False
 
 
-TRANSPORTS = ("shared", "p2p", "collective")
+TRANSPORTS = tuple(each.value for each in Transport if each is not Transport.auto)
 _OPTIONS: dict[str, dict[str, Any]] = {
     **{f"stage{stage}": {"stage": stage} for stage in range(4)},
     **{each.value: {"optimizer": each} for each in Optimizer},
     "exact": {"exact": True},
-    "fp8": {"format": "fp8"},
-    "mxfp8": {"format": "mxfp8"},
+    **{each.value: {"format": each} for each in Format},
     "grouped": {"grouped": True},
 }
 _KINDS: dict[str, tuple[str, ...]] = {

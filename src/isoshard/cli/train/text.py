@@ -1,7 +1,8 @@
 """Read plain text and JSON Lines, as editors save them, a piece at a time."""
 
-import codecs
+import io
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
@@ -11,17 +12,11 @@ from isoshard.cli.errors import InputError, blaming_input
 PIECE = 1 << 16  # characters
 MAX_RECORD = 1 << 26
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json")
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # It begins with UTF-16's mark, so it comes first.
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 _BOM = "\ufeff"
-
-# A decoder reads ahead, so its errors can't name a line. This leaves a NUL for `_lines` to find.
-codecs.register_error("isoshard.nul", lambda error: ("\0", getattr(error, "end", 0)))
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # A NUL, or a byte that did not decode.
+_ENCODING_REMEDY = (
+    "Unpack the file if it is compressed, or name its encoding, as in --encoding cp1252."
+)
 
 
 def pieces(path: Path, encoding: str | None = None) -> Iterator[str | None]:
@@ -31,28 +26,21 @@ def pieces(path: Path, encoding: str | None = None) -> Iterator[str | None]:
     """
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a regular file. Put the text in one, and pass that.")
-    with blaming_input(f"read {path}", OSError, LookupError, UnicodeError):
-        with path.open(encoding=_encoding(path, encoding), errors="isoshard.nul") as file:
-            is_json = path.suffix.lower() in _JSON_SUFFIXES or _starts_with_record(file)
-            file.seek(0)
-            blank = True
-            for piece in _records(file) if is_json else _plain(file):
-                blank = blank and not (piece and piece.strip())
-                yield piece
+    with blaming_input(f"read {path}", OSError, LookupError), path.open("rb") as raw:
+        encoding = encoding or json.detect_encoding(raw.peek(4))
+        # A decoder reads ahead, so its errors can't name a line. `_lines` finds the escapes.
+        with io.TextIOWrapper(raw, encoding, errors="surrogateescape") as file:
+            try:
+                is_json = path.suffix.lower() in _JSON_SUFFIXES or _starts_with_record(file)
+                file.seek(0)
+                blank = True
+                for piece in _records(file) if is_json else _plain(file):
+                    blank = blank and not (piece and piece.strip())
+                    yield piece
+            except UnicodeError:  # Not all of UTF-16's and UTF-32's errors can be escaped.
+                raise InputError(f"{path} is not {encoding} text. {_ENCODING_REMEDY}") from None
     if blank:
         raise InputError(f"{path} has no text to train on.")
-
-
-def _encoding(path: Path, asked: str | None) -> str:
-    with path.open("rb") as file:
-        head = file.read(4096)
-    for mark, name in _MARKS.items():
-        if head.startswith(mark):
-            return name
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if asked is None and abs(even - odd) > len(head) / 8:  # ASCII characters, in two bytes each
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return asked or "utf-8"
 
 
 def _lines(file: TextIO, limit: int) -> Iterator[tuple[str, str]]:
@@ -60,11 +48,9 @@ def _lines(file: TextIO, limit: int) -> Iterator[tuple[str, str]]:
     number = 1
     while line := file.readline(limit):
         where = f"{file.name}, line {number}"
-        if "\0" in line:
-            raise InputError(
-                f"{where}, is not {file.encoding} text, or has a NUL. Unpack the file if it is "
-                "compressed, or name its encoding, as in --encoding cp1252."
-            )
+        if _NOT_TEXT.search(line):
+            problem = f"is not {file.encoding} text, or has a NUL"
+            raise InputError(f"{where}, {problem}. {_ENCODING_REMEDY}")
         yield where, line.removeprefix(_BOM)  # Files that were joined have a mark each.
         number += line.endswith("\n")
 
