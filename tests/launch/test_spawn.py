@@ -55,6 +55,24 @@ def test_a_function_may_use_dist_beside_an_attribute_named_config():
     assert spawn(lambda: model.config + dist.get_rank(), 1) == [5]
 
 
+WIDTH, DEPTH, unsendable = 3, 4, threading.Lock()
+
+
+def test_globals_that_only_a_class_body_uses_travel_too():
+    def build():
+        class Config:
+            width: int = WIDTH
+            unsendable = 5
+            heads = unsendable
+
+            class Inner:
+                DEPTH = DEPTH
+
+        return Config.width, Config.Inner.DEPTH, Config.heads
+
+    assert spawn(build, 1) == [(3, 4, 5)]
+
+
 def test_tensors_travel_by_value_and_may_be_large():
     given = torch.zeros(2_000_000)
     first, second = spawn(lambda tensor: tensor.add_(dist.get_rank() + 1), 2, given)

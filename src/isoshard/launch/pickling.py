@@ -1,16 +1,18 @@
 """Pickle work for a rank, including code that the rank could not import."""
 
+import dis
 import io
 import marshal
 import sys
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from importlib import import_module
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
+_CLASS_READS = ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _registry_lock = threading.Lock()  # cloudpickle keeps one list of by-value modules per process.
 
 
@@ -49,7 +51,32 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if module and module.__name__ == name and (name in self._by_value or _hidden(name)):
                 cloudpickle.register_pickle_by_value(module)
                 self.registered.append(module)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if isinstance(value, FunctionType) and reduced is not NotImplemented:
+            # cloudpickle sends the globals that functions read, but not those that class bodies do.
+            names = sorted(set(_read_by_class_bodies(value.__code__)) & set(value.__globals__))
+            if missed := {name: value.__globals__[name] for name in names}:
+                make, arguments, state, *_, set_state = reduced
+                return make, arguments, (set_state, state, missed), None, None, _restore
+        return reduced
+
+
+def _read_by_class_bodies(code: CodeType) -> Iterator[str]:
+    """The names that class bodies within `code` read before they have assigned them."""
+    for inner in (each for each in code.co_consts if isinstance(each, CodeType)):
+        assigned = {"__name__", "__annotations__"}
+        for instruction in dis.get_instructions(inner):
+            if instruction.opname == "STORE_NAME":
+                assigned.add(instruction.argval)
+            elif instruction.opname in _CLASS_READS and instruction.argval not in assigned:
+                yield instruction.argval
+        yield from _read_by_class_bodies(inner)
+
+
+def _restore(function: FunctionType, parts: tuple[Any, Any, dict[str, Any]]) -> None:
+    set_state, state, missed = parts
+    set_state(function, state)
+    function.__globals__.update(missed)
 
 
 def _hidden(name: str) -> bool:
