@@ -70,6 +70,20 @@ def test_a_bad_line_is_named(tmp_path, monkeypatch, line, complaint):
         read(path)
 
 
+@pytest.mark.parametrize("item", ["{}", "[]", '"ab"', "0"])
+def test_a_line_of_many_values_is_refused_before_it_is_parsed(tmp_path, monkeypatch, item):
+    monkeypatch.setattr(text, "MAX_STRUCTURE", 1000)
+    many = ",".join([item] * 100_000)
+    assert read(written(tmp_path / "a.jsonl", json.dumps({"text": many}))) == many + "|"
+    path = written(tmp_path / "a.jsonl", f'{{"text": "a", "more": [{many}]}}')
+    tracemalloc.start()
+    with pytest.raises(InputError, match="line 1, has over 1,000 characters outside its strings"):
+        read(path)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 5 * len(many)
+
+
 @pytest.mark.parametrize(
     ("name", "content", "complaint"),
     [

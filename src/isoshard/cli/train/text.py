@@ -11,6 +11,9 @@ from isoshard.cli.errors import InputError, blaming_input
 
 PIECE = 1 << 16  # characters
 MAX_RECORD = 1 << 26
+# Characters of a record that are outside its strings. Parsed, each can take 25 bytes or more.
+MAX_STRUCTURE = 1 << 22
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json")
 _BOM = "\ufeff"
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # A NUL, or a byte that did not decode.
@@ -74,6 +77,11 @@ def _records(file: TextIO) -> Iterator[str | None]:
     for where, line in _lines(file, MAX_RECORD + 1):
         if len(line) >= MAX_RECORD:
             raise InputError(f"{where}, has {MAX_RECORD:,} characters or more. Split the record.")
+        if len(line) > MAX_STRUCTURE and len(_STRING.sub("", line, MAX_STRUCTURE)) > MAX_STRUCTURE:
+            raise InputError(
+                f"{where}, has over {MAX_STRUCTURE:,} characters outside its strings. Give each "
+                'record a line of its own, and keep only its "text".'
+            )
         if line.strip() and (text := _text_of(line, where)):
             yield from (text[start : start + PIECE] for start in range(0, len(text), PIECE))
             yield None
