@@ -4,17 +4,13 @@ import os
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
 
 import isoshard
-from isoshard.launch.rendezvous import host_store
 from isoshard.layout.axes import NAMES, fit
-from isoshard.runtime.device import current_job, unused_part
-from isoshard.runtime.errors import PeerError
+from isoshard.runtime.device import current_job
 
 SCRIPT = """
 import psutil, torch, isoshard
@@ -104,21 +100,6 @@ def test_a_restarted_rank_does_not_read_the_last_attempts_addresses(late):
         return visits
 
     assert isoshard.spawn(attempts, 2, device="cpu", process_group=False, timeout=60) == [1, 1]
-
-
-@pytest.mark.parametrize("survivor", [0, 1])
-def test_an_attempt_that_not_all_ranks_reached_is_not_reused(survivor):
-    server = host_store()
-
-    def arrive(rank, delay=0, seconds=60):
-        time.sleep(delay)
-        store = dist.TCPStore("127.0.0.1", server.port)
-        return unused_part(store, rank, 2, timedelta(seconds=seconds)).add("arrived", 1)
-
-    with pytest.raises((PeerError, dist.DistStoreError)):
-        arrive(survivor, seconds=0.1)
-    with ThreadPoolExecutor(2) as threads:
-        assert sorted(threads.map(arrive, [0, 1], [0.2, 0])) == [1, 2]
 
 
 @pytest.mark.ranks(4)

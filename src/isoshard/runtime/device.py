@@ -3,7 +3,6 @@
 import atexit
 import os
 import socket
-import time
 import warnings
 from datetime import timedelta
 from types import ModuleType
@@ -12,8 +11,7 @@ import torch
 import torch.distributed as dist
 
 from isoshard.runtime import environment, internals
-from isoshard.runtime.errors import PeerError
-from isoshard.runtime.job import Job, job_of
+from isoshard.runtime.job import Job, job_of, meet
 
 DEFAULT_TIMEOUT = timedelta(minutes=10)
 # The variables that limit which accelerators a process sees. A driver reads them only once.
@@ -153,8 +151,8 @@ def _join(kind: str, timeout: timedelta) -> None:
     if size > 1:
         store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
         store.set_timeout(timeout)
-        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-            store = unused_part(store, rank, size, timeout)
+        # torchrun keeps its store when it restarts the ranks, with their old addresses in it.
+        store, _ = meet(dist.PrefixStore(f"isoshard-{size}", store), range(size), rank, timeout)
     backend = dist.get_default_backend_for_device(kind)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     atexit.register(_leave)
@@ -176,29 +174,6 @@ def _rank_and_size() -> tuple[int, int]:
         f"{launch.launcher} started {launch.size} tasks. To make them one job, set MASTER_ADDR to "
         "the first task's host and MASTER_PORT to a free port. To run each alone, set WORLD_SIZE=1."
     )
-
-
-def unused_part(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.Store:
-    """`store` under a prefix that no earlier group has used. All ranks call this together.
-
-    torchrun keeps its store when it restarts the ranks, and with it their old addresses. Its
-    restart count can't be the prefix, because each host counts only its own failures. So rank 0
-    opens a new attempt, and confirms it once every other rank has signed in to it.
-    """
-    store = dist.PrefixStore(f"isoshard-attempts-of-{size}", store)
-    if rank == 0:
-        attempt = store.add("latest", 1)
-        store.wait([f"{attempt}/{peer}" for peer in range(1, size)], timeout)
-        store.set(f"{attempt}/0", "")
-        return dist.PrefixStore(f"group-{attempt}", store)
-    start, attempt, first_visit = time.monotonic(), 0, False
-    while not (first_visit and store.check([f"{attempt}/0"])):
-        if (waited := time.monotonic() - start) > timeout.total_seconds():
-            raise PeerError(f"Not all {size} ranks had called isoshard.init after {waited:.0f} s.")
-        time.sleep(min(waited / 4, 1))
-        if (latest := store.add("latest", 0)) != attempt:
-            attempt, first_visit = latest, store.add(f"{latest}/{rank}", 1) == 1
-    return dist.PrefixStore(f"group-{attempt}", store)
 
 
 def _leave() -> None:
