@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 from html.parser import HTMLParser
 
 from isoshard.parity.findings import Cell, Comparison, Finding
@@ -44,6 +45,8 @@ def test_text_cannot_steer_the_terminal():
     text = str(Report((WRONG,)))
     assert "\x1b" not in text
     assert "\\x1b[2J" in text
+    cell = replace(WRONG.cells[-1], parameter="a\u202eb\nEQUAL")
+    assert "a\\u202eb\\nEQUAL" in str(Report((replace(WRONG, cells=(cell,)),)))
 
 
 def test_json_is_strict():

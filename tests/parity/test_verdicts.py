@@ -180,7 +180,8 @@ def test_a_full_disk_is_not_blamed_on_the_training(tmp_path, monkeypatch):
             resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    assert "File too large" in finding(train, "inconclusive", "recording").details
+    details = finding(train, "inconclusive", "recording").details
+    assert "File too large" in details and "Traceback" not in details
     assert not list(tmp_path.iterdir())
 
 

@@ -1,15 +1,17 @@
 """The command line. Commands import torch only once they run, so that `--help` is quick."""
 
 import io
+import os
 import sys
 
 import typer
 
 from isoshard.cli.bench import bench
 from isoshard.cli.check import check
-from isoshard.cli.errors import InputError
+from isoshard.cli.errors import InputError, message, no_room
 from isoshard.cli.plan import plan
 from isoshard.cli.train import train
+from isoshard.runtime.errors import PeerError
 
 app = typer.Typer(
     add_completion=False,
@@ -32,9 +34,23 @@ def main() -> None:
     from isoshard.launch.failure import RankError
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # An ASCII terminal must not cost a run's results.
-        sys.stdout.reconfigure(errors="replace")
+        sys.stdout.reconfigure(errors="replace", line_buffering=True)
     try:
         app(prog_name="isoshard")
-    except (InputError, RankError) as error:
-        cause = error.__cause__ if isinstance(error.__cause__, InputError) else error
-        sys.exit(f"error: {cause}")
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, RankError) else error
+        if cause and (isinstance(cause, InputError) or no_room(cause)):
+            sys.exit(message(cause))
+        if isinstance(error, RankError | PeerError):
+            sys.exit(message(error))
+        raise
+    finally:
+        _drop_unwritable_output()
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try again at exit, and print a second error."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,6 +1,7 @@
 """`isoshard check`: whether a script trains on several ranks as it does in one process."""
 
 import signal
+import traceback
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,8 @@ from rich.console import Console
 from rich.text import Text
 
 from isoshard.cli import display, launch
+from isoshard.cli.errors import message, no_room
+from isoshard.runtime.terminal import printable
 
 _STATUS = {"equal": 0, "different": 1, "inconclusive": 2}
 _HEADLINES = {"EQUAL": "bold green", "DIFFERENT": "bold red", "COULD NOT TELL": "bold yellow"}
@@ -78,11 +81,9 @@ def check(
         for path, render in ((json_file, report.to_json), (html_file, report.to_html)):
             if path:
                 path.write_text(render(), encoding="utf-8")
-    except (ValueError, OSError) as error:
-        typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(_STATUS["inconclusive"]) from None
-    except Exception:
-        errors.print_exception()
+    except Exception as error:
+        expected = isinstance(error, ValueError | OSError) or no_room(error)
+        typer.echo(message(error) if expected else printable(traceback.format_exc()), err=True)
         raise typer.Exit(_STATUS["inconclusive"]) from None
     finally:
         signal.signal(signal.SIGTERM, on_sigterm)
@@ -93,21 +94,22 @@ def _counts(ranks: str) -> list[int]:
     try:
         return [int(count) for count in ranks.split(",")]
     except ValueError:
-        message = f"{ranks!r} is not a list of rank counts, such as 2,4."
-        raise typer.BadParameter(message, param_hint="--ranks") from None
+        problem = f"{ranks!r} is not a list of rank counts, such as 2,4."
+        raise typer.BadParameter(problem, param_hint="--ranks") from None
 
 
 def _check_output(option: str, path: Path | None, scripts: list[Path | None]) -> None:
     """Refuse before the runs, not after them."""
     if path is None:
         return
+    name = printable(str(path), keep="")
     if path.exists() and any(script and path.samefile(script) for script in scripts):
-        raise typer.BadParameter(f"That would overwrite the script {path}.", param_hint=option)
+        raise typer.BadParameter(f"That would overwrite the script {name}.", param_hint=option)
     try:
         path.touch()
     except OSError as error:
-        message = f"Can't write {path}: {error.strerror}."
-        raise typer.BadParameter(message, param_hint=option) from None
+        problem = f"Can't write {name}: {error.strerror}."
+        raise typer.BadParameter(problem, param_hint=option) from None
 
 
 def _show(report: str) -> None:

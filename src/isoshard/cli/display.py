@@ -6,6 +6,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from isoshard.runtime.terminal import printable
+
 
 def console() -> Console:
     """Standard output, on which names and paths are never read as markup."""
@@ -21,4 +23,4 @@ def print_table(title: str, rows: Sequence[Mapping[str, str]]) -> None:
         table.add_row(*row.values())
     output = console()
     output.width = 1000
-    output.print(title, table)
+    output.print(printable(title, keep=""), table)

@@ -1,7 +1,13 @@
 """Mistakes that the user can mend."""
 
+import errno
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from isoshard.runtime.terminal import printable
+
+_NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 
 class InputError(Exception):
@@ -17,3 +23,19 @@ def blaming_input(what: str, *kinds: type[Exception]) -> Iterator[None]:
         named = isinstance(error, OSError) and error.strerror and str(error.filename) in what
         reason = getattr(error, "strerror", None) if named else error
         raise InputError(f"Can't {what}: {reason}") from error
+
+
+def no_room(error: BaseException) -> str | None:
+    """The system's words, if `error` is about a full disk. Libraries raise any type for that."""
+    return next((words for words in _NO_ROOM if words in str(error)), None)
+
+
+def message(error: BaseException) -> str:
+    """What to show for an error that ends a command."""
+    text = str(error)
+    if not isinstance(error, InputError) and (words := no_room(error)):
+        name = getattr(error, "filename", None)
+        text = f"Can't write{f' {name}' if name else ''}: {words}"
+    if no_room(error):
+        text = f"{text.removesuffix('.')}. Free some space, or choose another place for the output."
+    return f"error: {printable(text)}"

@@ -48,6 +48,8 @@ class Run:
 
     def account(self) -> str:
         """How the run failed, and the last that it printed."""
+        if self.failure and self.recording_failed:
+            return str(self.failure.__cause__)
         parts = [str(self.failure)] if self.failure else []
         rank = (self.failure and self.failure.rank) or 0
         with contextlib.suppress(OSError), (self.record.folder / f"{rank}.log").open("rb") as log:

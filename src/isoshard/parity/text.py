@@ -1,25 +1,19 @@
 """The report as text."""
 
-import re
 import textwrap
 from collections.abc import Sequence
 
 from isoshard.parity.findings import Cell, Comparison, Finding
+from isoshard.runtime.terminal import printable
 
 _WIDTH = 100
 _ROWS = 12
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _KINDS = {"initial": "initial weights", "gradient": "gradient", "weight": "weights"}
 
 
 def render(comparisons: Sequence[Comparison]) -> str:
     sections = [section for each in comparisons for section in _sections(each)]
     return printable("\n\n".join(sections))
-
-
-def printable(text: str) -> str:
-    """Names and output are the user's, and must not steer a terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def headline(comparison: Comparison) -> str:
@@ -39,7 +33,8 @@ def _where(finding: Finding) -> str:
     if finding.step is None:
         return ""
     when = f"step {finding.step}" if finding.step else "before the first step"
-    return f": {when}, `{finding.parameter}`" if finding.parameter else f": {when}"
+    name = printable(finding.parameter or "", keep="")
+    return f": {when}, `{name}`" if name else f": {when}"
 
 
 def _sections(comparison: Comparison) -> list[str]:
@@ -67,7 +62,7 @@ def _table(cells: Sequence[Cell]) -> str:
     rows = [["parameter", "at", "error", "between ranks", "tolerance", ""]]
     for cell in chosen[:_ROWS]:
         figures = (f"{x:.1e}" if x else "0" for x in (cell.error, cell.spread, cell.tolerance))
-        rows.append([cell.parameter, describe(cell), *figures, cell.status])
+        rows.append([printable(cell.parameter, keep=""), describe(cell), *figures, cell.status])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         "  ".join(f"{v:{side}{n}}" for v, side, n in zip(row, "<<>>><", widths, strict=True))

@@ -78,4 +78,5 @@ def bench(
             results.append(result)
             if json_file:
                 record = report.record(results, measure.setup())
-                json_file.write_text(json.dumps(record, indent=2) + "\n")
+                with blaming_input(f"write {json_file}", OSError):
+                    json_file.write_text(json.dumps(record, indent=2) + "\n")

@@ -11,13 +11,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from isoshard.cli.errors import blaming_input
 from isoshard.cli.train.corpus import Corpus
 from isoshard.cli.train.recipe import Recipe
+from isoshard.runtime.terminal import printable
 
 
 def say(message: str) -> None:
     if dist.get_rank() == 0:
-        print(message, flush=True)
+        print(printable(message, keep=""), flush=True)
 
 
 def memory(device: torch.device) -> int:
@@ -54,7 +56,7 @@ class Progress:
         if dist.get_rank() != 0:
             return
         recipe = self._recipe
-        with self._log.open("a") as log:
+        with blaming_input(f"write {self._log}", OSError), self._log.open("a") as log:
             print(json.dumps({"step": step, "loss": loss, "norm": norm, "lr": lr}), file=log)
         if step % recipe.log_every == 0 or step in (self._first, recipe.steps):
             (since, then), now = self._shown, time.perf_counter()
