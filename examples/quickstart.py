@@ -16,6 +16,7 @@ class Autoencoder(nn.Module):
 
 
 torch.set_num_threads(1)  # as under torchrun, since the thread count affects rounding
+torch.use_deterministic_algorithms(True)  # a GPU's kernels may otherwise vary from run to run
 torch.manual_seed(0)
 model, loader = Autoencoder(), torch.randn(20, 48, 10)
 

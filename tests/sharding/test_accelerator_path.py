@@ -1,16 +1,19 @@
-"""What CPU ranks can show about accelerators: late transfers, host syncs, devices and scale."""
+"""What CPU ranks can show about accelerators: NCCL's rules, host syncs, devices and scale."""
 
 import contextlib
+import warnings
 from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from support.models import Routed, Stack, Tied, build
-from support.parity import assert_trains_alike, backward, sharded
+from support.models import Routed, Stack, Tied, build, data
+from support.parity import assert_same_gradients, assert_trains_alike, backward, sharded, train_both
 from support.traffic import turns
+from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.device_mesh import DeviceMesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -18,46 +21,9 @@ from torch.utils._pytree import tree_leaves
 import isoshard
 from isoshard.layout import cuts
 from isoshard.runtime import internals
+from isoshard.runtime.errors import ExactnessWarning
+from isoshard.sharding.core import weights
 from isoshard.transport import Group
-
-
-class Late:
-    """A transfer that reads its input and writes its output only in `wait`, and poisons it first.
-
-    A backend runs a group's transfers in order, so waiting for one runs those before it.
-    """
-
-    def __init__(self, queue, start, outputs, sources, *, group, **options):
-        self.queue = queue.setdefault(group, [])
-        self.start = partial(start, outputs, sources, group=group, **options)
-        self.sources = [source.view(torch.uint8) for source in tree_leaves(sources)]
-        self.before = [source.clone() for source in self.sources]
-        for output in tree_leaves(outputs):
-            output.view(torch.uint8).fill_(255)
-        for source, before in zip(self.sources, self.before, strict=True):
-            source.copy_(before)  # it may lie in the output
-        self.queue.append(self)
-
-    def wait(self):
-        while self in self.queue:
-            first = self.queue.pop(0)
-            assert all(map(torch.equal, first.sources, first.before)), "an input was reused early"
-            first.start().wait()
-
-
-@pytest.fixture
-def late_transfers(monkeypatch):
-    queue = {}
-    for module, name in (
-        (internals, "all_gather"),
-        (internals, "reduce_scatter"),
-        (dist, "all_to_all_single"),
-    ):
-        monkeypatch.setattr(module, name, partial(Late, queue, getattr(module, name)))
-    monkeypatch.setattr("isoshard.transport.pool.SMALLEST_BYTES", 0)
-    monkeypatch.setattr(cuts, "ALONE_BYTES", 64)
-    yield
-    assert queue and not any(queue.values())
 
 
 def skipping(model, item):
@@ -68,7 +34,7 @@ def skipping(model, item):
 @pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize(("stage", "replicate"), [(3, 1), (3, 2), (1, 2), (0, 1)])
 def test_every_transfer_is_waited_for_and_its_buffers_left_alone(
-    stage, replicate, exact, late_transfers
+    stage, replicate, exact, like_nccl
 ):
     mesh = isoshard.mesh(replicate=replicate)
     options = {"stage": stage, "mesh": mesh, "bits": exact, "transport": "collective"}
@@ -127,27 +93,40 @@ def test_a_step_reads_no_tensor_and_its_calls_do_not_grow_with_the_ranks():
     assert counts[0] == counts[1] == counts[2]
 
 
-def placements(offload, replicate):
-    """Train on a made-up accelerator. It can't be unregistered, so this needs its own process."""
+@contextlib.contextmanager
+def on_a_made_up_accelerator():
+    """It can't be unregistered, so this needs a process of its own."""
     torch.utils.backend_registration._setup_privateuseone_for_python_backend("chip")
     torch.chip.get_rng_state = torch.chip.set_rng_state = torch.chip.manual_seed = lambda *_: None
     torch.chip.device_count, torch.chip.set_device = lambda: 1, lambda _: None
     dist.Backend.default_device_backend_map["chip"] = "fake"
     dist.Backend.backend_capability["fake"].append("chip")
     with one_rank_of(4), torch.autograd.set_multithreading_enabled(False):
-        with internals.real_tensors():
-            mesh = isoshard.mesh(replicate=replicate)
-        model = isoshard.shard(build(Stack), mesh=mesh, offload=offload, bucket_bytes=0)
-        optimizer, inside = torch.optim.AdamW(model.parameters()), set()
-        model.head.register_forward_hook(lambda m, x, y: inside.update({m.weight.device, y.device}))
-        with Operations() as operations:
-            step(model, optimizer)
-        model(torch.ones(4, 7)).backward()
-        at_rest = {
-            tensor.to_local().device.type
-            for param in model.parameters()
-            for tensor in (param.detach(), param.grad, optimizer.state[param]["exp_avg"])
-        }
+        yield
+
+
+def run_on_chip(function, *args):
+    def main():
+        with on_a_made_up_accelerator():
+            return function(*args)
+
+    return isoshard.spawn(main, 1, process_group=False, device="cpu")[0]
+
+
+def placements(offload, replicate):
+    with internals.real_tensors():
+        mesh = isoshard.mesh(replicate=replicate)
+    model = isoshard.shard(build(Stack), mesh=mesh, offload=offload, bucket_bytes=0)
+    optimizer, inside = torch.optim.AdamW(model.parameters()), set()
+    model.head.register_forward_hook(lambda m, x, y: inside.update({m.weight.device, y.device}))
+    with Operations() as operations:
+        step(model, optimizer)
+    model(torch.ones(4, 7)).backward()
+    at_rest = {
+        tensor.to_local().device.type
+        for param in model.parameters()
+        for tensor in (param.detach(), param.grad, optimizer.state[param]["exp_avg"])
+    }
     return {
         "computing": {device.type for device in inside},
         "at rest": at_rest,
@@ -161,8 +140,7 @@ def placements(offload, replicate):
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("replicate", [1, 2])
 def test_tensors_stay_on_their_device(offload, replicate):
-    (found,) = isoshard.spawn(placements, 1, offload, replicate, process_group=False)
-    assert found == {
+    assert run_on_chip(placements, offload, replicate) == {
         "computing": {"chip"},
         "at rest": {"cpu" if offload else "chip"},
         "sent": {"chip"},
@@ -178,3 +156,199 @@ def test_a_unit_takes_one_launch_however_many_tensors_travel_alone(monkeypatch):
     with turns() as taken, Operations() as operations:
         backward(model, 1)
     assert sum(op.namespace == "c10d" for op, _ in operations.devices) == len(taken)
+
+
+def to_the_host_and_back():
+    model = isoshard.shard(build(Stack), bucket_bytes=0)
+    optimizer, params = torch.optim.AdamW(model.parameters()), list(model.parameters())
+    step(model, optimizer)
+    model(torch.ones(4, 7)).backward()
+    places = []
+    for move in model.cpu, partial(model.to, "chip:0"):
+        move()
+        assert all(a is b for a, b in zip(params, model.parameters(), strict=True))
+        places.append({t.to_local().device.type for p in params for t in (p.detach(), p.grad)})
+        if move == model.cpu:
+            with pytest.raises(RuntimeError, match=r"`stem.weight` has been moved to the CPU"):
+                model(torch.ones(4, 7))
+    step(model, optimizer)
+    return places
+
+
+def test_a_model_moves_to_the_host_and_back():
+    assert run_on_chip(to_the_host_and_back) == [{"cpu"}, {"chip"}]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [0, 3])
+def test_training_goes_on_after_a_trip_to_the_host(stage, device):
+    def trip(model, step):
+        model.cpu()
+        assert {param.device.type for param in model.parameters()} == {"cpu"}
+        model.to(device)
+
+    assert_trains_alike(Tied, stage=stage, train={"each_step": trip})
+
+
+def unfinished_uploads():
+    """How many copies from the host a forward pass starts, and how many may outlive it."""
+    started, finished = [], []
+
+    class Stream:
+        def record_event(self):
+            before = len(started)
+            return mock.Mock(synchronize=lambda: finished.append(before))
+
+    class Uploads(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.copy_.default and args[1].is_cpu and args[2:] == (True,):
+                started.append(args[1])
+            return func(*args, **(kwargs or {}))
+
+    model = isoshard.shard(build(Stack), offload=True, bucket_bytes=0)
+    with mock.patch("torch.accelerator.current_stream", Stream), Uploads(), torch.no_grad():
+        with mock.patch.object(weights, "internals", faking=bool):
+            model(torch.ones(4, 7))
+    return len(started), len(started) - max(finished, default=0)
+
+
+def test_a_pass_ends_only_when_the_device_has_read_the_offloaded_weights():
+    assert run_on_chip(unfinished_uploads) == (4, 0)
+
+
+@pytest.mark.ranks(2)
+def test_stock_clipping_of_offloaded_gradients(device, rank):
+    # On CPU ranks, a group that serves only an accelerator stands in for NCCL's.
+    group = dist.new_group(backend="cuda:gloo" if device.type == "cpu" else None)
+    model = sharded(Stack, mesh=DeviceMesh.from_group(group, device.type), offload=True)
+    plain = build(Stack)
+    for each in model, plain:
+        backward(each, 0)
+        nn.utils.clip_grad_norm_(each.parameters(), 0.01)
+    for param, expected in zip(model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(param.grad.full_tensor(), expected.grad.cpu())
+
+
+def warnings_about_kernels(mode):
+    torch.set_deterministic_debug_mode(mode)
+    torch.utils.deterministic.fill_uninitialized_memory = False
+    model = isoshard.shard(build(Stack), exact=True)
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        model(torch.ones(4, 7)), model(torch.ones(4, 7))
+    return [str(each.message) for each in seen if each.category is ExactnessWarning]
+
+
+@pytest.mark.parametrize(("mode", "count"), [("default", 1), ("warn", 1), ("error", 0)])
+def test_exact_warns_once_of_an_accelerators_nondeterministic_kernels(mode, count):
+    found = run_on_chip(warnings_about_kernels, mode)
+    assert ["use_deterministic_algorithms(True)" in text for text in found] == [True] * count
+
+
+@pytest.mark.ranks(2)
+def test_capturing_a_step_in_a_graph_is_refused_by_name(device):
+    model, module = sharded(Stack, exact=True), torch.get_device_module(device)
+    capture = mock.patch.object(module, "is_current_stream_capturing", lambda: True, create=True)
+    item = data(0)
+    with pytest.raises(RuntimeError, match="can't be captured in a CUDA graph"):
+        with capture if device.type == "cpu" else module.graph(module.CUDAGraph()):
+            model(item)
+    train_both(model, build(Stack))
+
+
+class Flattening(nn.Module):
+    """Moves its weights into one buffer behind autograd's back, as cuDNN does for an RNN."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(7, 16), nn.Linear(16, 7)
+
+    def forward(self, x):
+        weights = self.first.weight, self.second.weight
+        with torch.no_grad(), torch.autograd._unsafe_preserve_version_counter(weights):
+            flat = torch.cat([weight.flatten() for weight in reversed(weights)])
+            for weight, place in zip(reversed(weights), flat.chunk(2), strict=True):
+                weight.set_(place.view_as(weight))
+        return self.second(self.first(x).tanh())
+
+
+class Recurrent(nn.LSTM):
+    def __init__(self):
+        super().__init__(7, 7)
+
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("block", [Flattening, Recurrent])
+@pytest.mark.parametrize(("stage", "transport"), [(0, "auto"), (3, "auto"), (3, "collective")])
+def test_weights_that_a_kernel_moves_still_learn(block, stage, transport, device):
+    make = partial(Stack, block=block)
+    model, plain = sharded(make, stage=stage, transport=transport).to(device), build(make)
+    train_both(model, plain, steps=3, exact=False)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("stage", [0, 3])
+def test_complex_parameters(stage, exact, like_nccl):
+    class Spectral(nn.Linear):
+        def __init__(self):
+            super().__init__(7, 7, dtype=torch.complex64)
+
+        def forward(self, x):
+            return super().forward(x + 0j).abs()
+
+    assert_trains_alike(partial(Stack, block=Spectral), stage=stage, bits=exact)
+
+
+class Synchronised(Stack):
+    """Runs some of its blocks, and between all of them a collective of its own."""
+
+    def forward(self, x, running, collective):
+        x = self.stem(x)
+        for index, block in enumerate(self.blocks):
+            x = (block(x) if running >> index & 1 else x).clone()
+            x.register_hook(lambda _: collective())
+            collective()
+        return self.head(x).square().mean()
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("functional", [False, True])
+def test_ranks_may_diverge_around_their_own_collectives(functional, rank, request):
+    if not functional:  # the stand-in can't see those
+        request.getfixturevalue("like_nccl")
+    model = sharded(Synchronised, transport="collective", reduce="sum")
+    plain = build(Synchronised)
+
+    def collective():
+        total = torch.ones(1)
+        if functional:
+            total = torch.distributed._functional_collectives.all_reduce(total, "sum", world)
+        else:
+            dist.all_reduce(total)
+        assert total.item() == 3
+
+    world = dist.group.WORLD
+    for step in range(8):
+        model(data(rank), step + 3 * rank, collective).backward()
+        for each in range(3):
+            plain(data(each), step + 3 * each, lambda: None).backward()
+    assert_same_gradients(model, plain)
+
+
+@pytest.mark.ranks(3)
+def test_a_subgroups_collective_has_one_place_among_the_prefetches(rank, like_nccl):
+    pair = dist.new_group([0, 1])
+    model = sharded(Synchronised, transport="collective")
+
+    def collective():
+        if rank < 2:
+            dist.all_reduce(torch.ones(1), group=pair)
+
+    with torch.no_grad(), mock.patch.object(torch.Tensor, "register_hook"):
+        for running in 0b111, 0b111, 0b101 if rank else 0b111:
+            found = model(data(0), running, collective)
+        torch.testing.assert_close(found, build(Synchronised)(data(0), running, lambda: None))

@@ -48,3 +48,13 @@ def test_gradients_kept_by_no_sync_go_with_the_next_backward_pass(stage, turns, 
                 model(torch.ones(4, device=device)).sum().backward()
         assert turns["reduce"] == step
         assert model.bias.grad.full_tensor().tolist() == [2 * step] * 4
+
+
+@pytest.mark.ranks(2)
+def test_gradients_that_are_held_back_add_up_in_the_parameters_dtype():
+    precision = isoshard.Precision(compute=torch.bfloat16, reduce=torch.float32)
+    model = isoshard.shard(torch.nn.Linear(1, 2), precision=precision)
+    with isoshard.no_sync(model):
+        for value in 256.0, 1.0, 1.0, 1.0:  # in bf16, 256 + 1 is 256
+            model(torch.tensor([value])).sum().backward()
+    assert model.weight.grad.full_tensor().tolist() == [[259.0], [259.0]]

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 import isoshard
 from isoshard.runtime.errors import MismatchError, PeerError
 
-pytestmark = both_transports
+pytestmark = [both_transports, pytest.mark.usefixtures("collectives_like_nccl")]
 
 
 def skipping(model, item):

@@ -373,3 +373,44 @@ def test_a_child_sharded_first_keeps_its_own_stage():
     model = isoshard.shard(make(), exact=True, transport="p2p")
     assert model.head.weight.placements == (Replicate(),)
     train_both(model, build(Tied))
+
+
+@pytest.mark.ranks(3)
+@all_transports
+def test_unsharded_weights_are_aligned_as_an_allocator_aligns_them(transport):
+    """Matrix kernels choose their code path, and so their rounding, by alignment."""
+    model = sharded(Stack, transport=transport)
+    with isoshard.gathered(model):
+        assert {param.data_ptr() % 64 for param in model.parameters()} == {0}
+
+
+def in_two_groups(**options):
+    """Each pair of ranks has a head of its own, and all ranks share the rest."""
+    model = build(Stack)
+    pairs = init_device_mesh(isoshard.init().type, (2, 2), mesh_dim_names=("pair", "within"))
+    isoshard.shard(model.head, mesh=pairs["within"], **options)
+    return isoshard.shard(model, **options)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("exact", [False, True])
+def test_parts_of_a_model_on_different_groups_of_ranks(exact, rank):
+    model, plain = in_two_groups(exact=exact), build(Stack)
+    heads = [copy.deepcopy(plain.head) for _ in range(2)]
+    with isoshard.microbatches(model, range(8)) as share:
+        items = [backward(model, item) or item for item in share]
+    for item in range(8):
+        plain.head = heads[item % 4 // 2]
+        backward(plain, item)
+    plain.head = heads[rank // 2]
+    assert_same_gradients(model, plain, exact)
+    assert isoshard.collect(model, items) == list(range(8))
+
+
+@pytest.mark.ranks(4)
+def test_parts_on_different_groups_refuse_what_would_leave_a_rank_idle():
+    model = in_two_groups()
+    with pytest.raises(ValueError, match="Pass a multiple of 4, not 6"):
+        isoshard.microbatches(model, range(6)).__enter__()
+    with pytest.raises(ValueError, match="sharded over different ranks"):
+        isoshard.uneven(model).__enter__()

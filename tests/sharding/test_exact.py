@@ -27,6 +27,7 @@ def test_a_hundred_steps_leave_no_weight_different(optimizer):
 
 
 @pytest.mark.ranks(3)
+@pytest.mark.usefixtures("collectives_like_nccl")
 @all_transports
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 def test_every_stage_and_transport(stage, transport):

@@ -15,7 +15,11 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import isoshard
 
-pytestmark = [pytest.mark.ranks(2), both_transports]
+pytestmark = [
+    pytest.mark.ranks(2),
+    both_transports,
+    pytest.mark.usefixtures("collectives_like_nccl"),
+]
 
 
 def stack_of(block):

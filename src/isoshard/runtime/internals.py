@@ -1,6 +1,7 @@
 """Every private or version-dependent torch name that isoshard uses, each with its reason."""
 
 import ctypes
+import functools
 import gc
 import operator
 import os
@@ -151,6 +152,47 @@ def before_exit(method: Callable[[], None]) -> None:
         cast(Any, threading)._register_atexit(call)
 
 
+def serve_host_tensors(group: dist.ProcessGroup, gloo: Callable[[], dist.ProcessGroup]) -> None:
+    """If `group` has no backend for CPU tensors, give it that of a Gloo group of its ranks."""
+    if (cpu := torch.device("cpu")) not in group._device_types:
+        group._register_backend(cpu, dist.ProcessGroup.BackendType.GLOO, gloo()._get_backend(cpu))
+
+
+def registered_name(group: dist.ProcessGroup) -> str | None:
+    """None for a group that `torch.distributed` did not make."""
+    return c10d._world.pg_names.get(group)
+
+
+# The methods of ProcessGroup through which `torch.distributed` launches, in any version.
+COLLECTIVE_METHODS = """
+    allreduce allreduce_coalesced barrier broadcast gather reduce scatter allgather _allgather_base
+    allgather_coalesced allgather_into_tensor_coalesced all_gather_single
+    all_gather_single_coalesced reduce_scatter _reduce_scatter_base reduce_scatter_tensor_coalesced
+    reduce_scatter_single reduce_scatter_single_coalesced alltoall alltoall_base all_to_all_single
+""".split()  # noqa: SIM905
+
+
+def before_functional_collectives(notify: Callable[[dist.ProcessGroup], None]) -> object:
+    """Call `notify` before each collective of DTensor or of compiled code, while the result lives.
+
+    Those launch from C++. Every call passes the dispatch key BackendSelect, which they don't use.
+    """
+    library, keys = torch.library.Library("_c10d_functional", "IMPL"), torch._C.DispatchKey
+
+    def kernel(op: Any, keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        if not keyset.has(keys.Meta):  # a compiler's trace
+            group = args[-1]
+            notify(c10d._resolve_process_group(group) if isinstance(group, str) else group)  # type: ignore[arg-type]
+        return op.redispatch(keyset.remove(keys.BackendSelect), *args, **kwargs)
+
+    for name in torch._C._dispatch_get_all_op_names():
+        space, _, short = name.partition("::")
+        if space == library.ns and short.startswith(("all_", "reduce_scatter", "broadcast")):
+            op = getattr(torch.ops._c10d_functional, short).default
+            library.impl(op, functools.partial(kernel, op), "BackendSelect", with_keyset=True)
+    return library
+
+
 def forget_meshes() -> None:
     """Clear what DTensor remembers of meshes, after their process groups were destroyed.
 
@@ -189,6 +231,8 @@ def on_default_group_use(notify: Callable[[], object]) -> Iterator[None]:
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
 view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 tensor_users: Callable[[Tensor], int] = operator.methodcaller("_use_count")
+# Fake tensors have no data pointer, but do have this.
+storage_address: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 # Runs torch calls as if no tensor subclass overrode them.
 without_overrides = torch._C.DisableTorchFunctionSubclass
 # One call for a list of tensors. torch documents it under this name, and has no other.

@@ -125,6 +125,8 @@ def start(prepared: Prepared, controls: Controls) -> None:
     def first_ranks(state: ParamState, original: Tensor) -> Tensor | None:
         return None if state.is_meta else state.own_rows(whole.broadcast(state, original))
 
+    if settings.offload:
+        topology.serve_host_tensors()
     engine = Engine(partition, topology, settings, controls, first_ranks)
     everyone = topology.route(settings.transport, sharded=False).everyone
     for buffer, sites in buffers.items():

@@ -70,6 +70,9 @@ class Bucket:
         with internals.profiled(f"gather {self.name}"):
             self._gathers.append(self._weights.start_gather())
 
+    def wait_for_uploads(self) -> None:
+        self._weights.wait_for_uploads()
+
     def discard_gather(self) -> None:
         self._gathers.popleft().handle.wait()
 
@@ -120,6 +123,8 @@ class Bucket:
 
     def notice_updates(self) -> None:
         """Pass on writes to the shards, so that autograd refuses a graph made before them."""
+        if self.is_resident and not all(map(ParamState.has_values, self.states, self._unsharded)):
+            self._weights.fill(None)  # a weight that has moved would miss the optimizer's steps
         versions = list(map(internals.version, self._shards))
         if versions == self._shard_versions:
             return

@@ -176,10 +176,11 @@ class Executor:
         buckets = self._registry.active
         return [flag for b in buckets if b.gradients.is_open for flag in b.gradients.used()]
 
-    def publish(self, used: Sequence[bool]) -> None:
+    def finish(self, used: Sequence[bool]) -> None:
         flags, self._gradients_in_forward = iter(used), False
         with internals.without_overrides():
             for bucket in self._registry.active:
+                bucket.wait_for_uploads()
                 if bucket.gradients.is_open:
                     self._published += bucket.gradients.publish(flags)
 

@@ -9,10 +9,16 @@ what it gathers and sending zero gradients. A rank that needs a turn that is not
 all the remaining ones, and then requests it in an agreement. Since every rank finishes the schedule
 before it requests a turn or closes the pass, all ranks have launched the same transfers at each
 agreement. Nothing depends on timing.
+
+Note [One launch order]: NCCL needs all ranks to launch in one order over all communicators, and a
+rank that skips a unit reaches the user's next collective with fewer of our turns behind it. So a
+collective that all the ranks join ends a *leg* of the pass: they finish that leg's schedule, as at
+the end of a pass, before it is launched. Ranks of a smaller group catch up with the furthest.
 """
 
+import itertools
 import zlib
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -80,8 +86,8 @@ class Work(Protocol):
     def used(self) -> list[bool]:
         """For each parameter reduced in this pass, whether this rank contributed."""
 
-    def publish(self, used: Sequence[bool]) -> None:
-        """Take the same flags, combined over all ranks."""
+    def finish(self, used: Sequence[bool]) -> None:
+        """End the pass, given the same flags combined over all ranks."""
 
 
 class Census(Protocol):
@@ -100,16 +106,29 @@ class Census(Protocol):
 @dataclass
 class _Entry:
     turn: Turn
-    idle: int = 0  # successive passes in which no rank used it
+    idle: int = 0
     started: bool = False
     used: bool = False
+
+
+# Turns, each with the number of successive passes in which no rank used it.
+_Leg = list[tuple[Turn, int]]
+
+
+class _Reply(NamedTuple):
+    turn: Turn | None
+    paused: bool  # some rank is at the end of a leg, and not of the pass
+    irregular: bool  # some rank left a turn or a parameter unused
+    outcome: Outcome
 
 
 @dataclass
 class _Pass:
     direction: Direction
     key: tuple[int, int]
-    entries: list[_Entry] = field(default_factory=list)
+    legs: deque[_Leg]  # the predicted ones that have not begun
+    entries: list[_Entry] = field(default_factory=list)  # of the legs that have
+    starts: list[int] = field(default_factory=list)  # of those legs, in `entries`
     cursor: int = 0
     mispredicted: bool = False
 
@@ -126,7 +145,7 @@ class Scheduler:
         self._work = work
         self._census = census
         self._pass: _Pass | None = None
-        self._schedules: dict[tuple[int, int], list[tuple[Turn, int]]] = {}
+        self._schedules: dict[tuple[int, int], list[_Leg]] = {}
         self._census_digest = 0
 
     @property
@@ -150,23 +169,30 @@ class Scheduler:
                 self._take(index + 1)
                 return
         self._take(len(current.entries))
-        while self._request(turn, failed=False)[0] != turn:
+        while self._request(turn).turn != turn:
             pass
+
+    def pause(self) -> None:
+        """End a leg, before a collective of all the ranks. See Note [One launch order]."""
+        self._end_leg(pausing=True, failed=False)
+        self._begin_leg()
+
+    def align(self, some: Agreement) -> None:
+        """Before a collective of `some` of the ranks, take the turns that any of them has taken."""
+        self._take(int(some.maximum(np.array([self._current().cursor], np.int64))[0]))
 
     def close(self, *, failed: bool = False) -> Outcome:
         """Take the turns that other ranks still need, until all have finished the pass."""
         current = self._current()
-        self._take(len(current.entries))
-        turn, irregular, outcome = self._request(None, failed)
-        while turn is not None:
-            turn, irregular, outcome = self._request(None, failed)
+        while (reply := self._end_leg(pausing=False, failed=failed)).paused:
+            self._begin_leg()
         self._pass = None
         used = self._used(current)
-        if irregular:  # some rank left a turn or a parameter unused
+        if reply.irregular:
             used = self._group.maximum(np.array(used, np.uint8)).astype(bool).tolist()
         self._remember(current, used)
-        self._work.publish(used[len(current.entries) :])
-        return outcome
+        self._work.finish(used[len(current.entries) :])
+        return reply.outcome
 
     def _arrive(self, call: str, wish: int, uneven: bool, failed: bool) -> Outcome:
         """Agree on the next pass. `wish` is this rank's direction and key, or 0 for no pass."""
@@ -189,9 +215,21 @@ class Scheduler:
 
     def _begin(self, chosen: int) -> None:
         key = chosen, self._census_digest
-        entries = [_Entry(turn, idle) for turn, idle in self._schedules.get(key, ())]
-        self._pass = _Pass(Direction(chosen >> _KEY_BITS), key, entries)
-        self._prefetch(0, ())
+        self._pass = _Pass(Direction(chosen >> _KEY_BITS), key, deque(self._schedules.get(key, ())))
+        self._begin_leg()
+
+    def _begin_leg(self) -> None:
+        current = self._current()
+        current.starts.append(len(current.entries))
+        if current.legs:
+            current.entries += itertools.starmap(_Entry, current.legs.popleft())
+        self._prefetch(current.cursor, ())
+
+    def _end_leg(self, *, pausing: bool, failed: bool) -> _Reply:
+        self._take(len(self._current().entries))
+        while (reply := self._request(None, pausing, failed)).turn is not None:
+            pass
+        return reply
 
     def _take(self, stop: int) -> None:
         """Take the scheduled turns before position `stop`."""
@@ -221,26 +259,27 @@ class Scheduler:
             entry.started = True
             entry.used |= self._work.start(entry.turn)
 
-    def _request(self, wanted: Turn | None, failed: bool) -> tuple[Turn | None, bool, Outcome]:
+    def _request(self, wanted: Turn | None, pausing: bool = False, failed: bool = False) -> _Reply:
         """Agree on one more turn and take it. Ranks that are still computing go first."""
         current, work = self._current(), self._work
         work.drain()
-        closing = wanted is None
+        closing = wanted is None and not pausing
         leftover = work.leftover(current.direction) if closing else None
         record = (
             self._priority(wanted),
             0 if leftover is None else self._priority(Turn(leftover, gather=False)),
+            pausing,
             closing and not all(self._used(current)),
             failed,
             closing and work.is_holding(),
         )
-        needed, left, irregular, any_failed, holding = self._agree(record)
+        needed, left, paused, irregular, any_failed, holding = self._agree(record)
         turn = self._turn(needed or left) if needed or left else None
         if turn is not None:
             current.mispredicted = True
             current.entries.append(_Entry(turn, used=turn == wanted))
             self._take(len(current.entries))
-        return turn, bool(irregular), Outcome(bool(any_failed), bool(holding))
+        return _Reply(turn, bool(paused), bool(irregular), Outcome(bool(any_failed), bool(holding)))
 
     def _priority(self, turn: Turn | None) -> int:
         """The rank that is furthest behind goes first, so that ranks fall back into step."""
@@ -262,12 +301,15 @@ class Scheduler:
     def _remember(self, current: _Pass, used: Sequence[bool]) -> None:
         # After a misprediction, the turns that were used are exactly the order that was wanted.
         patience = 1 if current.mispredicted else PATIENCE
-        aged = (
+        aged = [
             (entry.turn, 0 if was_used else entry.idle + 1)
             for entry, was_used in zip(current.entries, used, strict=False)
-        )
+        ]
+        legs = (aged[start:stop] for start, stop in itertools.pairwise([*current.starts, None]))
         self._schedules.pop(current.key, None)
-        self._schedules[current.key] = [(turn, idle) for turn, idle in aged if idle < patience]
+        self._schedules[current.key] = [
+            [each for each in leg if each[1] < patience] for leg in legs
+        ]
         if len(self._schedules) > MAX_SCHEDULES:
             del self._schedules[next(iter(self._schedules))]
 

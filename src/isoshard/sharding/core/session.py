@@ -7,6 +7,7 @@ would never be seen. It finishes the pass at its next isoshard call or use of a 
 
 import contextlib
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 
 from isoshard.runtime import internals
+from isoshard.runtime.collectives import CollectiveHooks
 from isoshard.runtime.device import current_job
 from isoshard.runtime.errors import PeerError
 from isoshard.sharding.core.bucket import Bucket, Hold, State
@@ -58,11 +60,15 @@ class Session:
         self._holding = False  # some rank has gradients that it has not sent
         self._unfinished: Callable[[], None] | None = None  # ends a block that failed
         self._last_forward: object = None
+        self._overlaps: dict[frozenset[int], list[int]] = {}  # of the user's groups with ours
+        self._thread = 0  # that runs the forward pass
         self._backward_end: Callable[[], object] = lambda: None  # weak: dead once backward fails
         self._calling_hooks = False
         self._entered: dict[int, Model] = {}
         self._unsharded: weakref.WeakSet[Bucket] = weakref.WeakSet()
         self._pool: Callable[[], Pool | None] = lambda: None
+        if group.size > 1:
+            current_job().once("collectives", CollectiveHooks).hooks.append(self._before_collective)
 
     @staticmethod
     def of(ranks: tuple[int, ...]) -> "Session":
@@ -155,7 +161,7 @@ class Session:
             self._entered[model.config.number] = model
         self.depth += 1
         if self.phase is Phase.IDLE:
-            self.phase = Phase.FORWARD
+            self.phase, self._thread = Phase.FORWARD, threading.get_ident()
         if model.config.stage.shards and not self._scheduler.in_pass:
             try:
                 self._open(call, Direction.FORWARD, self._situation())
@@ -247,6 +253,20 @@ class Session:
             bucket.release(Hold.BACKWARD)
             if self.executor.is_ready(bucket):
                 self._need(Turn(bucket.number, gather=False))
+
+    def _before_collective(self, ranks: frozenset[int]) -> None:
+        """The user's code is about to launch on these global ranks. See Note [One launch order]."""
+        in_forward = self.phase is Phase.FORWARD and self._thread == threading.get_ident()
+        in_backward = self.phase is Phase.BACKWARD and internals.graph_task() != -1
+        if not (self._scheduler.in_pass and (in_forward or in_backward)):
+            return
+        if (common := self._overlaps.get(ranks)) is None:
+            common = self._overlaps[ranks] = [rank for rank in self.group.ranks if rank in ranks]
+        with internals.unobserved():
+            if len(common) == self.group.size:
+                self._scheduler.pause()
+            elif len(common) > 1:
+                self._scheduler.align(Group.of(common))
 
     def _end_backward(self) -> None:
         self._close(failed=False)

@@ -80,8 +80,9 @@ def _own_storage(
 
 
 def _in_private(spec: ParamSpec, cut: cuts.Cut, index: int, config: Config) -> Memory:
-    device = "meta" if spec.is_meta else "cpu" if config.settings.offload else config.device
-    pinned = device == "cpu" and config.device.type != "cpu" and not internals.faking()
+    on_host = (config.settings.offload or spec.parked) and not spec.is_meta
+    device = "meta" if spec.is_meta else "cpu" if on_host else config.device
+    pinned = on_host and not spec.parked and config.device.type != "cpu" and not internals.faking()
     padded = torch.zeros(cut.part, dtype=spec.dtype, device=device, pin_memory=pinned)
     local = padded.as_strided(cut.shape_of(index), cut.strides).detach()
     return Memory(cut, local, padded, local if cut.parts == 1 else None)

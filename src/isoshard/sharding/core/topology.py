@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 import torch.distributed as dist
@@ -64,6 +64,13 @@ class Topology:
             return Route(among([dist.get_rank()]), everyone, everyone, (*leading, Replicate()))
         shards, replicas = among(self.shard_ranks), among(self.replica_ranks)
         return Route(shards, replicas, everyone, (*leading, Shard(0)))
+
+    def serve_host_tensors(self) -> None:
+        """Let DTensor's collectives, as in stock clipping, take offloaded shards. Collective."""
+        for group in self.parameter_mesh.get_all_groups():
+            ranks = dist.get_process_group_ranks(group)
+            gloo = partial(current_job().process_group, ranks, "offload", dist.Backend.GLOO)
+            internals.serve_host_tensors(group, gloo)
 
     @cached_property
     def parameter_mesh(self) -> DeviceMesh:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from isoshard.layout import cuts
 from isoshard.quant import wire
+from isoshard.runtime import internals
 from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.core.segment import encoded
 from isoshard.sharding.core.settings import Config
@@ -27,6 +28,8 @@ class Weights:
         # Local weights need nothing from other ranks. Resident ones need no copy either.
         self.is_local = states[0].whole is not None
         self.is_resident = self.is_local and all(map(self._usable_as_is, states))
+        self._offloaded = config.settings.offload and config.device.type != "cpu"
+        self._uploaded: torch.Event | None = None
         self._segments = [
             _WeightSegment([states[index] for index in indices], config)
             for indices in cuts.segments(
@@ -37,9 +40,17 @@ class Weights:
 
     def start_gather(self) -> Gather:
         parts = [segment.pack() for segment in self._segments]
+        if self._offloaded and not internals.faking():
+            self._uploaded = torch.accelerator.current_stream().record_event()
         outputs = [segment.output.take() for segment in self._segments]
         shards = self._states[0].route.shards
         return Gather(shards.gather([output.flat for output in outputs], parts), outputs)
+
+    def wait_for_uploads(self) -> None:
+        """Block until the device has read the offloaded shards, so that the host may write them."""
+        if self._uploaded is not None:
+            self._uploaded.synchronize()
+            self._uploaded = None
 
     def fill(self, gather: Gather | None) -> None:
         """Give the unsharded parameters their values: those of a gather, unless they are local."""

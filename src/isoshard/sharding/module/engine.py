@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar, cast
 
+import torch
 from torch import Tensor, nn
 
 from isoshard.layout import cuts
@@ -22,6 +23,9 @@ from isoshard.sharding.module import forms
 from isoshard.sharding.module.managed import ManagedParam, Suppliers, managed_param, meta_error
 from isoshard.sharding.module.parameter import free_original, retire
 from isoshard.sharding.module.partition import Partition, Unit
+
+# The debug mode of `use_deterministic_algorithms(True)`. With warn_only, attention still varies.
+_DETERMINISTIC = 2
 
 # What a new state replaces: the user's own parameter, or an earlier state.
 Old = TypeVar("Old", Tensor, ParamState)
@@ -123,6 +127,7 @@ class Engine:
             bucket.notice_updates()
         while self.before_forward:
             self.before_forward.pop()()
+        self._check_device()
 
     def ignores(self, module: nn.Module, key: str) -> bool:
         return (id(internals.parameter_table(module)), key) in self._ignored
@@ -167,9 +172,32 @@ class Engine:
             buckets.append(self.session.registry.add(name, members, self.config))
         return buckets
 
+    def _check_device(self) -> None:
+        device, training = self.config.device, torch.is_grad_enabled()
+        module = torch.get_device_module(device)
+        capturing = getattr(module, "is_current_stream_capturing", bool)()
+        if capturing and (training or not all(bucket.is_local for bucket in self.buckets)):
+            raise RuntimeError(
+                "A sharded model's pass can't be captured in a CUDA graph: ranks agree on the host "
+                "in every pass, and a replay would skip that. Run it outside the capture, and "
+                "compile the blocks with `block.compile()` to cut the host's work."
+            )
+        repeatable = device.type == "cpu" or torch.get_deterministic_debug_mode() == _DETERMINISTIC
+        if self.config.settings.exact and training and not repeatable:
+            self.session.executor.warn_inexact(
+                "kernels",
+                f"kernels on {device.type} may differ from run to run. Call "
+                "torch.use_deterministic_algorithms(True), without warn_only.",
+            )
+
     def _inspect(self) -> None:
         if managed := next((each for each in self.params if each.state.is_meta), None):
             raise meta_error(managed.name)
+        if managed := next((each for each in self.params if each.state.parked), None):
+            raise RuntimeError(
+                f"`{managed.name}` has been moved to the CPU, and its ranks compute on "
+                f"{self.config.device}. Move the model back first, or shard it with offload=True."
+            )
         known = {module for module, _, _ in self.members()}
         for module, unit, _ in self.members():
             strangers = [child for child in module.children() if child not in known]

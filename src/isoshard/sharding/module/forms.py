@@ -54,6 +54,7 @@ def describe(name: str, original: Tensor, precision: Precision, sites: list[Site
         strides=strides if cuts.is_dense(shape, strides) else cuts.contiguous(shape),
         dtype=original.dtype,
         is_meta=original.is_meta,
+        parked=False,
         trainable=original.requires_grad,
         precision=precision,
         sites=sites,

@@ -1,5 +1,6 @@
-"""Changes that give parameters new memory: `.to(dtype)`, leaving `meta`, and `deepcopy`."""
+"""Changes that give parameters new memory: `.to(...)`, leaving `meta`, and `deepcopy`."""
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
@@ -57,20 +58,20 @@ def convert(module: nn.Module, original: Call, /, *args: Any, **kwargs: Any) -> 
     for managed, table, key in sites:
         table[key] = before[managed]
     try:
-        original(*args, **kwargs)
+        with _without_cudnn():
+            original(*args, **kwargs)
         after = {managed: table[key] for managed, table, key in sites}
     finally:
         for (_, table, key), tensor in zip(sites, previous, strict=True):
             table[key] = tensor
     specs = {}
     for managed, result in after.items():
-        _check_device(managed, result.device)
         state, restrided = managed.state, result.stride() != strides[managed]
-        if restrided or (result.dtype, result.is_meta) != (state.dtype, state.is_meta):
+        parked = _parks(managed, result.device)
+        changes = {"dtype": result.dtype, "is_meta": result.is_meta, "parked": parked}
+        if restrided or any(getattr(state, name) != value for name, value in changes.items()):
             new_strides = result.stride() if restrided else state.strides
-            specs[managed] = state.changed(
-                dtype=result.dtype, is_meta=result.is_meta, strides=new_strides
-            )
+            specs[managed] = state.changed(strides=new_strides, **changes)
     rebuild("a conversion of the model", specs, {})
     return module
 
@@ -150,7 +151,7 @@ def _copy_engine(
     }
     partition, config = Partition(roots, list(precisions), precisions, ignored), engine.config
     for spec, blank in partition.originals.items():
-        spec.is_meta = sources[id(blank)].is_meta
+        spec.is_meta, spec.parked = sources[id(blank)].is_meta, sources[id(blank)].parked
     controls = dataclasses.replace(config.controls, prefetch={})
     twin = Engine(
         partition, config.topology, config.settings, controls, lambda _, b: sources[id(b)].local
@@ -165,11 +166,24 @@ def _stand_in(state: ParamState) -> nn.Parameter:
     return nn.Parameter(small, requires_grad=False)
 
 
-def _check_device(managed: ManagedParam, device: torch.device) -> None:
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """A converted RNN packs its weights for cuDNN, which would reject the stand-ins' shapes."""
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
+
+
+def _parks(managed: ManagedParam, device: torch.device) -> bool:
+    """Whether a move to `device` takes the shard off the accelerator that it computes on."""
     config = managed.config
-    on_host = device.type == "cpu" and config.settings.offload
-    if device not in (config.device, torch.device("meta")) and not on_host:
+    if device in (config.device, torch.device("meta")):
+        return False
+    if device.type != "cpu":
         raise RuntimeError(
-            f"`{managed.name}` is sharded on {config.device}, and can't move to {device}. "
-            "Use isoshard.full_state_dict for a copy, or shard with offload=True."
+            f"`{managed.name}` is sharded on {config.device}, and can move only between it and the "
+            f"CPU, not to {device}. Use isoshard.full_state_dict for a copy."
         )
+    return not config.settings.offload

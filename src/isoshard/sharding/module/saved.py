@@ -58,6 +58,8 @@ def _as_weight(tensor: Tensor) -> _Weight | None:
         return None
     if managed.bucket.is_resident or tensor.dtype != leaf.dtype or tensor.is_conj():
         return None
+    if not managed.state.has_values(tensor):
+        return None
     geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
     return _Weight(
         managed.state, managed.bucket, managed.session, geometry, internals.version(leaf)
