@@ -62,7 +62,7 @@ def test_a_marked_parameter_is_one_parameter_in_copies_too(rank):
     model = nn.ParameterDict({"w": whole.tensor_split(3, 1)[rank].clone()})
     mark_sharded(model["w"], -1)
     twin = copy.deepcopy(copy.deepcopy(model))
-    assert type(twin["w"]) is nn.Parameter and twin["w"].data_ptr() != model["w"].data_ptr()
+    assert isinstance(twin["w"], nn.Parameter) and twin["w"].data_ptr() != model["w"].data_ptr()
     assert torch.equal(isoshard.full_state_dict(twin)["w"].cpu(), whole.cpu())
     with pytest.raises(TypeError, match=r"plain nn\.Parameter"):
         mark_sharded(whole, 0)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import models
 from support.models import build, data
-from support.parallel import PLAN, FusedAttention, Transformer, backward, tokens
+from support.parallel import PLAN, FusedAttention, Transformer, tokens
 from torch import nn
 
 import isoshard
@@ -103,13 +103,3 @@ def test_a_module_that_stops_returning_its_row_layers_output():
     with pytest.raises(RuntimeError, match="Run this forward pass again"):
         model(tokens(0))
     assert model(tokens(0)).shape == (2, 7, 23)
-
-
-@pytest.mark.ranks(2, device="cpu")
-def test_torchs_clipping_is_noticed():
-    model = isoshard.tensor_parallel(build(Transformer), plan=PLAN)
-    backward(model, 0)
-    nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-    torch.optim.SGD(model.parameters(), lr=0.1).step()
-    with pytest.warns(RuntimeWarning, match=r"use isoshard\.clip_grad_norm_"):
-        model(tokens(0))

@@ -57,7 +57,12 @@ def apply(tensor: Tensor, forward: Step, backward: Step) -> Tensor:
 def skip_backward(result: Tensor) -> None:
     """Make the collective that gave this tensor pass its gradient on unchanged."""
     node: Any = result.grad_fn
-    node.steps = _identity, node.steps[1]
+    node.steps, node.skipped = (_identity, node.steps[1]), True
+
+
+def is_skipped(node: Any) -> bool:
+    """Whether `skip_backward` has been applied to the result of this autograd node."""
+    return getattr(node, "skipped", False)
 
 
 def copy(tensor: Tensor, group: Group) -> Tensor:

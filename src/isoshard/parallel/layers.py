@@ -4,9 +4,10 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from isoshard.parallel import collectives, functional
+from isoshard.parallel import collectives, functional, slices
 from isoshard.parallel.anatomy import is_transposed
 from isoshard.parallel.linear import ParallelLinear
 from isoshard.parallel.regions import Region
@@ -27,15 +28,17 @@ class Layer:
     sections: list[list[int]]
     region: Region | None
 
+    @torch.compiler.disable
     def column(self, module: Any, call: Call, /, input: Tensor) -> Tensor:
         region = self.region
         if region is not None and self.style == "colwise":
             region.fan_out(self.name)
         # A region's border sums the input's gradient, once for all its column layers.
         layer = ParallelLinear(self.group.ranks, "column" if region is None else None)
-        output = layer(input, _matrix(module), module.bias)
+        output = layer(input, _matrix(module), slices.unwrap(module.bias))
         return self._gathered(output) if self.style == "colwise_gather_output" else output
 
+    @torch.compiler.disable
     def row(self, module: Any, call: Call, /, input: Tensor) -> Tensor:
         region, lengths = self.region, self.sections[0]
         if input.shape[-1] == sum(lengths):
@@ -44,9 +47,12 @@ class Layer:
         reduce = None if region is None else functools.partial(region.fan_in, self.name)
         return ParallelLinear(self.group.ranks, "row")(input, _matrix(module), module.bias, reduce)
 
+    @torch.compiler.disable
     def embedding_columns(self, module: nn.Module, call: Call, /, input: Tensor) -> Tensor:
-        return self._gathered(call(input))
+        with slices.scope("layer"):
+            return self._gathered(call(input))
 
+    @torch.compiler.disable
     def embedding_rows(self, module: Any, call: Call, /, input: Tensor) -> Tensor:
         lengths, padding = self.sections[0], module.padding_idx
         start, count = sum(lengths[: self.group.index]), lengths[self.group.index]
@@ -56,9 +62,11 @@ class Layer:
         here = padding is not None and 0 <= padding - start < count
         module.padding_idx = padding - start if here else None
         try:
-            addend = call(local.masked_fill(elsewhere, 0)).masked_fill(elsewhere.unsqueeze(-1), 0)
+            with slices.scope("layer"):
+                addend = call(local.masked_fill(elsewhere, 0))
         finally:
             module.padding_idx = padding
+        addend = addend.masked_fill(elsewhere.unsqueeze(-1), 0)
         return functional.all_reduce(addend, self.group, partial=self.region is not None)
 
     def _gathered(self, output: Tensor) -> Tensor:
@@ -67,4 +75,5 @@ class Layer:
 
 
 def _matrix(module: Any) -> Tensor:
-    return module.weight.t() if is_transposed(module) else module.weight
+    weight = slices.unwrap(module.weight)
+    return weight.t() if is_transposed(module) else weight

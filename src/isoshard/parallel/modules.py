@@ -90,13 +90,13 @@ class BasicLinear(nn.Module):
 
     @torch.compiler.disable
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight
+        weight = slices.unwrap(self.weight)
         if input.ndim < 1 + self.sequence_parallel or input.shape[-1] != weight.shape[1]:
             raise ValueError(
                 f"This rank's part of {self} takes {'tokens of ' * self.sequence_parallel}"
                 f"{weight.shape[1]} features; got the shape {list(input.shape)}."
             )
-        return self._layer(input, weight, self.bias)
+        return self._layer(input, weight, slices.unwrap(self.bias))
 
     def extra_repr(self) -> str:
         names = "in_features", "out_features", "tensor_parallel_mode", "sequence_parallel"
@@ -112,7 +112,8 @@ class BasicLinear(nn.Module):
         lengths = divide(shape[dim], len(ranks))
         shape[dim] = lengths[ranks.index(dist.get_rank())]
         param = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-        marks.set_split(param, split_between(ranks, dim, [lengths]))
+        name = f"BasicLinear.{'weight' if len(shape) == 2 else 'bias'}"
+        slices.make_slice(param, split_between(ranks, dim, [lengths]), name, role="manual")
         return param
 
 

@@ -7,6 +7,7 @@ all that enters, parameters included, and counts those of its outputs once. Outs
 complete on every rank.
 """
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor
 
-from isoshard.parallel import collectives, functional
+from isoshard.parallel import collectives, functional, leaks, slices
 from isoshard.parallel.collectives import lengths_of, wait
 from isoshard.parallel.randomness import ForkedRng
 from isoshard.runtime import internals, marks, trees
@@ -110,12 +111,13 @@ class Border:
 
     @torch.compiler.disable
     def _aliases(self, params: list[Tensor]) -> tuple[Tensor, ...]:
-        aliases = _Summed.apply(self, *params) if params else ()
+        with internals.without_overrides():
+            aliases = _Summed.apply(self, *params) if params else ()
         for param, alias in zip(params, aliases, strict=True):
             vars(alias)[_ENTERED] = (*vars(param).get(_ENTERED, ()), self)
             vars(alias)[marks.MANAGED] = vars(param).get(marks.MANAGED)
             if split := marks.split_of(param):
-                marks.set_split(alias, split)
+                marks.set_split(slices.mark_like(alias, param), split)
         return aliases
 
     @torch.compiler.disable
@@ -189,7 +191,6 @@ class Region:
             self._border.sum_parameter_gradients(module)
         wrap(module, self._gathering if self._gathers else self._whole, innermost=innermost)
 
-    @torch.compiler.disable
     def fan_out(self, layer: str) -> None:
         """A column layer runs: from here on, ranks hold different features."""
         self._check_running(layer)
@@ -198,7 +199,6 @@ class Region:
         if not (self._fork and self._fork.running):
             self._fork = ForkedRng(self._group, common=False)
 
-    @torch.compiler.disable
     def fan_in(self, layer: str, addend: Tensor) -> Tensor:
         """Add up a row layer's output."""
         self._check_running(layer)
@@ -218,7 +218,7 @@ class Region:
         results = list(trees.tensors(output))
         if len(results) == 1 and run.ends_with(results[0]) and results[0].requires_grad:
             # The gradient arrives complete, so there is no need to count it once and sum it.
-            functional.skip_backward(results[0])
+            functional.skip_backward(leaks.original(results[0]))
             return output
         return replace(output, border.leave)
 
@@ -258,7 +258,8 @@ class Region:
     def _call(self, run: "_Run", call: Call, args: Any, kwargs: Any) -> Any:
         outer, self._run = self._run, run
         try:
-            output = call(*args, **kwargs)
+            with contextlib.nullcontext() if self._border.mean else slices.scope(self):
+                output = call(*args, **kwargs)
         finally:
             self._run = outer
             self._end_fork()
@@ -293,6 +294,7 @@ class _Run:
     last: tuple[Tensor, object] | None = None  # the last one's output, and its `_history`
 
     def ends_with(self, tensor: Tensor) -> bool:
+        tensor = leaks.original(tensor)
         return self.last is not None and self.last[0] is tensor and self.last[1] == _history(tensor)
 
 

@@ -1,6 +1,5 @@
 """What `tensor_parallel` and `context_parallel` both do to the model as a whole."""
 
-import warnings
 import zlib
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from isoshard.parallel import collectives, randomness
+from isoshard.parallel import collectives, randomness, slices
 from isoshard.runtime import internals, marks, trees
 from isoshard.runtime.device import current_job, init
 from isoshard.runtime.errors import MismatchError
@@ -66,16 +65,15 @@ def broadcast(model: nn.Module, group: Group) -> None:
         split = marks.split_of(tensor)
         if tensor.is_meta or not tensor.numel() or (split and split.ranks == group.ranks):
             continue
-        values = tensor.detach().to(device).contiguous()
+        local = marks.local(tensor).detach()
+        values = local.to(device).contiguous()
         transport.broadcast(values.view(-1))
-        tensor.detach().copy_(values)
+        local.copy_(values)
 
 
 def check_calls(model: nn.Module, group: Group, axis: str) -> None:
     """From now on, check at each call that the ranks were given the same inputs."""
-    whole = [(p.numel(), n) for n, p in model.named_parameters() if not marks.split_of(p)]
-    trained = [each for each in whole if model.get_parameter(each[1]).requires_grad]
-    wrap(model, _Root(group, axis, min(trained)[1] if trained and axis == "tensor" else None))
+    wrap(model, _Root(group, axis))
 
 
 def refuse_outputs(module: nn.Module, kwargs: dict[str, Any], *options: str) -> None:
@@ -91,44 +89,34 @@ def refuse_outputs(module: nn.Module, kwargs: dict[str, Any], *options: str) -> 
 
 
 class _Root:
-    def __init__(self, group: Group, axis: str, witness: str | None) -> None:
+    def __init__(self, group: Group, axis: str) -> None:
         self.axis = axis
         self._group = group
-        self._witness = witness  # a replicated parameter
         self._called = False
 
     def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         refuse_outputs(module, kwargs, "output_attentions")
-        self._check(module, list(trees.tensors((args, kwargs))))
+        self._check(list(trees.tensors((args, kwargs))))
         return call(*args, **kwargs)
 
     @torch.compiler.disable
-    def _check(self, module: nn.Module, inputs: list[Tensor]) -> None:
+    def _check(self, inputs: list[Tensor]) -> None:
         group = self._group
-        batches, replicas = group.table(self._digest(inputs), self._digest(self._replica(module)))
+        batches, _ = group.table(self._digest(inputs), 0)
+        if slices.GATHERING in batches:
+            raise MismatchError(
+                f"Rank {group.ranks[batches.index(slices.GATHERING)]} is computing with a whole "
+                "tensor-parallel weight or gradient, such as its norm, and this rank is not. Do "
+                "that on every rank, and print or save on one."
+            )
         if len(set(batches)) > 1:
             raise MismatchError(
                 f"The {self.axis}-parallel ranks {list(group.ranks)} were given different inputs. "
                 "They share one computation: choose the batch by the data-parallel rank alone, "
                 "as isoshard.microbatches does."
             )
-        if len(set(replicas)) > 1:
-            warnings.warn(
-                f"`{self._witness}` should be the same on all tensor-parallel ranks, and is not. "
-                "If gradients are clipped, use isoshard.clip_grad_norm_: torch's sees only this "
-                "rank's slices, and so scales each rank differently.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
         self._called = True
         randomness.agree(group)
-
-    def _replica(self, module: nn.Module) -> list[Tensor]:
-        try:
-            *path, key = (self._witness or "").split(".")
-            return [marks.local(getattr(module.get_submodule(".".join(path)), key))]
-        except AttributeError:  # there is none, or the model has been edited since
-            return []
 
     def _digest(self, tensors: list[Tensor]) -> int:
         """Reading values would synchronize with an accelerator, so there it is done only once."""
@@ -142,5 +130,5 @@ class _Root:
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    values = tensor.detach().flatten()[:: tensor.numel() // _SAMPLE + 1].cpu()
+    values = marks.local(tensor).detach().flatten()[:: tensor.numel() // _SAMPLE + 1].cpu()
     return internals.as_bytes(values.contiguous())

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from isoshard.parallel import anatomy, functional, randomness
+from isoshard.parallel import anatomy, functional, leaks, randomness, slices
 from isoshard.parallel.collectives import divide
 from isoshard.parallel.regions import TOKENS, Border, hidden_states, recomputing, replace
 from isoshard.parallel.root import refuse_outputs
@@ -49,10 +49,12 @@ def split_tokens(stacks: Stacks, names: dict[nn.Module, str], border: Border) ->
         for block in blocks:
             border.sum_parameter_gradients(block)
             wrap(block, _Block(stack, names[block], innermost=not _earlier(block)))
+            leaks.watch(block, names[block], list(block.modules())[1:])
             for module in block.modules():
                 if isinstance(module, nn.Dropout):
                     wrap(module, _dropout)
         wrap(owner, stack.check_call)
+        leaks.watch(owner, names[owner], blocks, inputs=blocks[0], outputs=blocks[-1])
 
 
 def _earlier(block: nn.Module) -> list["_Block"]:
@@ -101,7 +103,8 @@ class _Block:
         given = hidden_states(self.name, (args, kwargs))
         part = self._enter(given)
         args, kwargs = replace((args, kwargs), lambda t: part if t is given else border.enter(t))
-        with randomness.ForkedRng(border.group, common=False):
+        inside = slices.scope(None if border.mean else "block")
+        with inside, randomness.ForkedRng(border.group, common=False):
             output = call(*args, **kwargs)
         result = hidden_states(self.name, output)
         passed = self._leave(result)

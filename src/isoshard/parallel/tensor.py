@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
+import warnings
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from isoshard.parallel import anatomy, plans, root, sequence, slices
+from isoshard.parallel import anatomy, leaks, plans, root, sequence, slices
 from isoshard.parallel.collectives import divide, split_between
 from isoshard.parallel.layers import Layer
 from isoshard.parallel.loss import CausalLoss
@@ -20,6 +21,7 @@ from isoshard.transport import Group
 Model = TypeVar("Model", bound=nn.Module)
 Shares = list[list[int]]  # for each section of a layer, each rank's length
 
+_ROLES = {"colwise": "column", "rowwise": "row", "colwise_split_output": "logits"}
 _UNPAIRED = {
     "colwise": "colwise_gather_output",
     "packed_colwise": "colwise_gather_output",
@@ -55,6 +57,7 @@ def tensor_parallel(
         )
     if group.size > 1:
         _convert(model, _with_ties(model, entries), group, sequence_parallel)
+        _warn_if_blocks_stay_whole(model, entries)
     marks.remember_mesh(model, mesh)
     return model
 
@@ -83,13 +86,17 @@ def _convert(model: nn.Module, entries: dict[str, Entry], group: Group, split_to
     _check_borders(entries, [*blocks, *regions], names)
 
     root.broadcast(model, group)
-    for param, split in cuts.items():
-        param.grad = None
-        param.data = split.cut(param.detach())
-        marks.set_split(param, split)
+    details = _mark_details(entries)
+    for name, param in model.named_parameters():
+        if split := cuts.get(param):
+            param.grad = None
+            param.data = split.cut(marks.local(param).detach())
+            slices.make_slice(param, split, name, **details.get(param, {}))
     for module in names:
         if any(param in cuts for param in module.parameters(recurse=False)):
             slices.keep_marks(module)
+        if hasattr(type(module), "save_pretrained"):
+            wrap(module, slices.save_pretrained, method="save_pretrained")
     for name, entry in entries.items():
         if isinstance(entry.target, nn.Module):
             layer = Layer(name, entry.style, group, shares[name], inside.get(entry.target))
@@ -101,6 +108,8 @@ def _convert(model: nn.Module, entries: dict[str, Entry], group: Group, split_to
             anatomy.divide_heads(attention, group.size)
     for module, region in regions.items():
         region.attach(module)
+        if module not in in_blocks:
+            leaks.watch(module, names[module], list(module.modules())[1:])
     sequence.split_tokens(stacks, names, border)
     root.check_calls(model, group, "tensor")
 
@@ -202,6 +211,31 @@ def _cuts(
                     "Give both layers the same style, or leave both out."
                 )
     return {param: wanted[name] for param, name in seen.items() if name in wanted}
+
+
+def _mark_details(entries: dict[str, Entry]) -> dict[Tensor, dict[str, Any]]:
+    """What a direct use of each parameter by the model's code must know of its layer."""
+    details: dict[Tensor, dict[str, Any]] = {}
+    for entry in entries.values():
+        if role := _ROLES.get(entry.style):
+            layer = entry.target
+            has_bias = role == "row" and layer.bias is not None
+            params = layer.parameters() if isinstance(layer, nn.Module) else [layer]
+            details |= {param: {"role": role, "has_bias": has_bias} for param in params}
+    return details
+
+
+def _warn_if_blocks_stay_whole(model: nn.Module, entries: dict[str, Entry]) -> None:
+    """A Hugging Face model may carry a plan for its output layer alone."""
+    for name in anatomy.block_lists(model)[:1]:
+        blocks = model.get_submodule(name)
+        if not plans.within(blocks, entries) and any(map(anatomy.is_linear, blocks.modules())):
+            warnings.warn(
+                f"The plan cuts {', '.join(f'`{key}`' for key in list(entries)[:3])} but no layer "
+                f"in `{name}`, so every rank will hold and run all of those blocks. Pass `plan=` "
+                "with their colwise and rowwise layers.",
+                stacklevel=3,
+            )
 
 
 def _check_borders(

@@ -239,6 +239,14 @@ without_overrides = torch._C.DisableTorchFunctionSubclass
 multiply_each_ = torch._foreach_mul_
 # Pads tensors, cuts each into chunks, and joins the nth chunks in row n: one kernel for all.
 join_chunks = torch._chunk_cat
+# Names that `__torch_function__` is called with. Optimizers, clipping and GradScaler use them.
+FOREACH_PREFIX = "_foreach_"
+FUSED_STEP_PREFIXES = ("_fused_adagrad", "_fused_adam", "_fused_sgd")
+NORMS_CALL = "_foreach_norm"
+UNSCALE_CALL = "_amp_foreach_non_finite_check_and_unscale_"
+METADATA_CALLS = ("_has_compatible_shallow_copy_type", "_is_view", "_is_zerotensor", "_use_count")
+# Turns overrides back on, inside `without_overrides`.
+with_overrides = torch._C._EnableTorchFunction
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -319,6 +327,11 @@ def allow_foreach(cls: type[Tensor]) -> None:
 graph_task: Callable[[], int] = torch._C._current_graph_task_id
 
 
+def in_custom_function() -> bool:
+    """Whether the `forward` of an autograd Function is running, which turns off forward AD."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Call `callback` when the running backward pass ends. It is dropped if the pass fails."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -345,6 +358,7 @@ def saved_tensor_hooks_allowed() -> bool:
 
 parameter_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
 buffer_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
+forward_hooks = operator.attrgetter("_forward_pre_hooks", "_forward_hooks")
 child_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
 # The attribute that makes a tensor subclass pass `isinstance(..., nn.Parameter)`.
 IS_PARAMETER = "_is_param"

@@ -26,6 +26,8 @@ Span = tuple[int, int]
 CLAIM = "_isoshard"  # a module's claim
 MANAGED = "_isoshard_managed"  # a weak reference to a parameter's `ManagedParam`
 
+SLICE = "_isoshard_slice"  # the mark of a tensor-parallel slice, or of a tensor made from one
+
 _SPLIT = "_isoshard_split"
 _MESH = "_isoshard_mesh"
 
@@ -76,19 +78,21 @@ def global_shape(param: Tensor) -> torch.Size:
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's values, outside autograd if `tensor` is a DTensor."""
-    return internals.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+    if isinstance(tensor, DTensor):
+        return internals.local_tensor(tensor)
+    return tensor.as_subclass(Tensor) if SLICE in vars(tensor) else tensor
 
 
 def this_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def part_of(tensor: Tensor, param: Tensor | None = None) -> Part:
+def part_of(tensor: Tensor, param: Tensor | None = None, split: Split | None = None) -> Part:
     """This rank's part of `tensor`, which may be the gradient of `param`. Nothing is sent.
 
     It serves for any DTensor, FSDP2's included.
     """
-    part, split = Part.whole(tensor.shape), split_of(tensor if param is None else param)
+    part, split = Part.whole(tensor.shape), split or split_of(tensor if param is None else param)
     if split is not None:
         shape = (*part.shape[: split.dim], split.size, *part.shape[split.dim + 1 :])
         part = Part.whole(shape).select(split.dim, split.mine)

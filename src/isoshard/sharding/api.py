@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from isoshard.parallel import slices
 from isoshard.runtime import internals, marks
 from isoshard.runtime.device import current_job
 from isoshard.runtime.errors import MismatchError
@@ -201,7 +202,8 @@ def _compare(prepared: Prepared, group: Group) -> None:
 
 
 def _check_parameter(name: str, original: Tensor, topology: Topology) -> None:
-    split, ordinary = marks.split_of(original), type(original) is nn.Parameter
+    split = marks.split_of(original)
+    ordinary = type(original) is nn.Parameter or isinstance(original, slices.Slice)
     if isinstance(original, DTensor):
         problem = "is already a DTensor. Use isoshard.tensor_parallel, or pass it to `ignore`"
     elif not (ordinary or internals.faking()) or original.layout is not torch.strided:

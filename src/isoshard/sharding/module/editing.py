@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
+from isoshard.parallel import slices
 from isoshard.runtime import internals, marks
 from isoshard.runtime.device import init as current_device
 from isoshard.sharding.core.bucket import Hold
@@ -144,7 +145,7 @@ class WeightEditor:
         copy.__dict__ = vars(param)
         if copy.requires_grad:
             copy.register_hook(_refuse_gradient)
-        self._open[param] = copy
+        self._open[param] = copy if split else slices.mark_like(copy, param)
         self._place(param, copy)
         return copy
 

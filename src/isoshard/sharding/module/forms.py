@@ -12,7 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from isoshard.layout import cuts
-from isoshard.runtime import internals
+from isoshard.parallel import slices
+from isoshard.runtime import internals, marks
 from isoshard.sharding.core.param import (
     ParamSpec,
     ParamState,
@@ -44,9 +45,15 @@ class UnshardedParameter(nn.Parameter):
         set_data(self, value)
 
 
+class UnshardedSlice(slices.Slice, UnshardedParameter):
+    """The same for a tensor-parallel slice. Only the engine reads its `.grad`."""
+
+    marks_gradient = False
+
+
 def describe(name: str, original: Tensor, precision: Precision, sites: list[Site]) -> ParamSpec:
     shape, strides = tuple(original.shape), tuple(original.stride())
-    own = vars(original.detach())  # a FakeTensor's, which describe the tensor itself
+    own = vars(marks.local(original).detach())  # a FakeTensor's, which describe the tensor itself
     attributes = {key: value for key, value in vars(original).items() if key not in own}
     return ParamSpec(
         name=name,
@@ -123,6 +130,8 @@ def _unsharded(
         for hook in hooks:
             leaf.register_hook(hook)
         leaf.register_post_accumulate_grad_hook(_take_gradient)
+    if kind is UnshardedParameter and slices.mark_of(leaf):
+        leaf.__class__ = UnshardedSlice
     return leaf.requires_grad_(spec.trainable), accumulator
 
 

@@ -16,6 +16,7 @@ from torch.autograd.graph import increment_version
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
+from isoshard.parallel import slices
 from isoshard.runtime import internals, trees
 from isoshard.runtime.marks import MANAGED
 from isoshard.sharding.core.bucket import Hold
@@ -88,10 +89,13 @@ class ShardedParameter(DTensor):
                 # Whoever reads or clears `.grad` expects every backward pass so far to be in it.
                 if (managed := managed_param(args[0])) is not None:
                     managed.complete_gradient()
-                return func(*args)
+                return slices.mark_gradient(func(*args), args[0])
             resolved = _resolve(use, func, args, kwargs or {})
         # Autograd runs the user's code, which must not find overrides turned off.
         return resolved() if use is Use.DIFFERENTIATE else resolved
+
+    def full_tensor(self, **options: Any) -> Tensor:
+        return slices.mark_like(super().full_tensor(**options), self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return nn.Parameter(copy.deepcopy(self.plain, memo), self.requires_grad)
@@ -128,14 +132,14 @@ class Retired(nn.Parameter):
 
 
 def free_original(original: Tensor) -> None:
-    if type(original) is nn.Parameter:
+    if type(original) in (nn.Parameter, slices.SliceParameter):
         original.grad = None
         original.data = original.new_empty(0)
 
 
 def retire(original: Tensor, managed: ManagedParam) -> None:
     """Make sure that no optimizer trains the original in vain."""
-    if type(original) is nn.Parameter:
+    if type(original) in (nn.Parameter, slices.SliceParameter):
         vars(original)[MANAGED] = managed.state.attributes[MANAGED]
         original.__class__ = Retired
 
@@ -172,11 +176,16 @@ def _resolve(use: Use, func: Callable[..., Any], args: Any, kwargs: dict[str, An
         "out", (args[0] if args else kwargs.get("tensor")) if use in _WRITES else ()
     )
     written = [t for t in trees.tensors(target) if isinstance(t, ShardedParameter)]
+    sliced = any(map(slices.mark_of, params))  # the tensor-parallel ranks hold other parts
     if _means_whole(use, managed, bool(written), (args, kwargs)):
         if written and not managed.suppliers.editor:
             raise unsharded_write_error((managed_param(written[0]) or managed).name)
-        return _call(func, args, kwargs, _whole)
-    return _on_shards(use, func, args, kwargs, managed.state, written)
+        return _call(slices.with_overrides(func) if sliced else func, args, kwargs, _whole)
+
+    def run(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        return _on_shards(_use_of(func), func, args, kwargs, managed.state, written)
+
+    return slices.dispatch(func, args, kwargs, run) if sliced else run(func, args, kwargs)
 
 
 def _means_whole(use: Use, managed: ManagedParam, writes: bool, operands: Any) -> bool:
@@ -185,7 +194,7 @@ def _means_whole(use: Use, managed: ManagedParam, writes: bool, operands: Any) -
     if writes or not (managed.suppliers.method or managed.is_held(Hold.GATHERED)):
         return False
     # A model's own method may as well be stepping an optimizer, or saving.
-    shardwise = any(type(tensor) is DTensor for tensor in trees.tensors(operands))
+    shardwise = any(type(t) in (DTensor, slices.ShardedSlice) for t in trees.tensors(operands))
     return not shardwise and use not in (Use.ALIAS, Use.DATA)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from isoshard.parallel import slices
 from isoshard.runtime import internals, marks
 from isoshard.runtime.device import init
 from isoshard.runtime.wrapping import Call
@@ -83,9 +84,10 @@ def allocate(model: nn.Module) -> None:
     rebuild("the allocation of a model", {m: m.state.changed(is_meta=False) for m in on_meta}, {})
     for param in model.parameters():
         if param.is_meta:
-            real = nn.Parameter(torch.zeros_like(param, device=device), param.requires_grad)
+            zeros = torch.zeros_like(slices.unwrap(param), device=device)
+            real = nn.Parameter(zeros, param.requires_grad)
             vars(real).update(vars(param))
-            torch.utils.swap_tensors(param, real)
+            torch.utils.swap_tensors(param, slices.mark_like(real, param))
     made: dict[Tensor, Tensor] = {}
     for table in map(internals.buffer_table, model.modules()):
         for key, buffer in table.items():
@@ -108,7 +110,7 @@ def load_state_dict(module: nn.Module, original: Call, /, *args: Any, **kwargs: 
                     mesh = state.plain.device_mesh
                     rows[state] = marks.local(value.redistribute(mesh, state.route.placements))
                 else:
-                    rows[state] = state.own_rows(value)
+                    rows[state] = state.own_rows(marks.local(value))
         rebuild("load_state_dict(assign=True)", specs, rows)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from isoshard.runtime import internals
+from isoshard.runtime import internals, marks
 from isoshard.sharding.core.bucket import Bucket
 from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.core.session import Session
@@ -78,7 +78,7 @@ def _unpack(packed: Any) -> Tensor:
     if internals.version(state.unsharded) != version:
         raise _modified(f"`{state.name}`")
     session.unshard(bucket)
-    return state.unsharded.as_strided(*geometry)
+    return marks.local(state.unsharded).as_strided(*geometry)
 
 
 def _modified(what: str) -> RuntimeError:

@@ -22,7 +22,7 @@ def whole_of(param: Tensor, values: Tensor | None = None) -> Tensor:
     if (state := state_of(param)) is not None and isinstance(values, DTensor):
         values = gather_rows(state, marks.local(values))
     elif isinstance(values, DTensor):
-        values = values.full_tensor().clone()
+        values = marks.local(values.full_tensor()).clone()
     elif marks.split_of(param) is None:
         return values.clone()
     split = marks.split_of(param)
@@ -66,7 +66,7 @@ def gather_rows(state: ParamState, rows: Tensor) -> Tensor:
 def broadcast(state: ParamState, values: Tensor) -> Tensor:
     """The first data-parallel rank's `values`. This rank's own may be overwritten."""
     strides = tuple(values.stride())
-    values = values.detach().to(state.unsharded.device)
+    values = marks.local(values).detach().to(state.unsharded.device)
     if not cuts.is_dense(tuple(values.shape), strides) or strides != state.strides:
         values = values.new_empty_strided(state.shape, state.strides).copy_(values)
     if values.numel():
@@ -78,7 +78,7 @@ def join(mine: Tensor, split: marks.Split) -> Tensor:
     """Join tensor-parallel ranks' slices, on the compute device."""
     device = init()
     lengths = [sum(stop - start for start, stop in spans) for spans in split.spans]
-    mine = mine.movedim(split.dim, 0)
+    mine = marks.local(mine).movedim(split.dim, 0)
     part = torch.zeros(max(lengths), *mine.shape[1:], dtype=mine.dtype, device=device)
     part[: len(mine)] = mine
     parts = part.new_empty(len(split.ranks), *part.shape)

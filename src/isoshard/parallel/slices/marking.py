@@ -1,4 +1,4 @@
-"""Marking parameters as slices, and keeping the marks when torch replaces parameters."""
+"""Making parameters slices, and keeping them so when torch replaces parameters."""
 
 from typing import Any
 
@@ -7,6 +7,9 @@ from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 from isoshard.parallel.collectives import lengths_of, ranks_of, split_between
+from isoshard.parallel.slices.dispatch import Slice, SliceParameter, set_mark
+from isoshard.parallel.slices.mark import Mark, mark_of
+from isoshard.parallel.slices.saving import fit_state
 from isoshard.runtime import internals, marks
 from isoshard.runtime.wrapping import Call, wrap
 from isoshard.transport import Group
@@ -24,7 +27,18 @@ def mark_sharded(param: Tensor, dim: int, group: ProcessGroup | None = None) -> 
         )
     ranks, dim = ranks_of(group), checked_dim(param, dim)
     if len(ranks) > 1:
-        marks.set_split(param, split_between(ranks, dim, [lengths_of(param, Group.of(ranks), dim)]))
+        split = split_between(ranks, dim, [lengths_of(param, Group.of(ranks), dim)])
+        make_slice(param, split, "a parameter given to mark_sharded", role="manual")
+
+
+def make_slice(param: Tensor, split: marks.Split, name: str, **details: Any) -> None:
+    _mark_parameter(param, Mark(name, split, split.dim - param.ndim, **details))
+
+
+def _mark_parameter(param: Tensor, mark: Mark) -> None:
+    marks.set_split(param, mark.split)
+    if type(set_mark(param, mark)) is Slice:  # `nn.Parameter(a_slice)` keeps the class
+        param.__class__ = SliceParameter
 
 
 def checked_dim(tensor: Tensor, dim: int) -> int:
@@ -37,15 +51,16 @@ def checked_dim(tensor: Tensor, dim: int) -> int:
 
 def keep_marks(module: nn.Module) -> None:
     """Carry the module's marks through `to_empty` and `load_state_dict(assign=True)`."""
-    found = {name: marks.split_of(p) for name, p in module.named_parameters(recurse=False)}
-    keeper = _Marks({name: split for name, split in found.items() if split is not None})
+    found = {name: mark_of(param) for name, param in module.named_parameters(recurse=False)}
+    keeper = _Keeper({name: mark for name, mark in found.items() if mark is not None})
     wrap(module, keeper.convert, method=internals.CONVERT_METHOD)
+    module.register_load_state_dict_pre_hook(fit_state)
     module.register_load_state_dict_post_hook(keeper.restore)
 
 
-class _Marks:
-    def __init__(self, splits: dict[str, marks.Split]) -> None:
-        self._splits = splits
+class _Keeper:
+    def __init__(self, by_name: dict[str, Mark]) -> None:
+        self._by_name = by_name
 
     def convert(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         result = call(*args, **kwargs)
@@ -54,5 +69,5 @@ class _Marks:
 
     def restore(self, module: nn.Module, incompatible: object = None) -> None:
         for name, param in module.named_parameters(recurse=False):
-            if name in self._splits:
-                marks.set_split(param, self._splits[name])
+            if mark := self._by_name.get(name):
+                _mark_parameter(param, mark)

@@ -1,0 +1,39 @@
+"""Keeping tensor-parallel slices from being taken for whole tensors.
+
+A slice has this rank's shape, a `Mark`, and a class that sees every torch call on it. So have its
+gradient, and tensors computed from either element by element. `ops.py` sorts the calls into kinds,
+and `dispatch.py` makes each kind give the one-process result or raise.
+"""
+
+from isoshard.parallel.slices.dispatch import (
+    ShardedSlice,
+    Slice,
+    SliceParameter,
+    dispatch,
+    mark_gradient,
+    mark_like,
+    unwrap,
+    with_overrides,
+)
+from isoshard.parallel.slices.mark import GATHERING, mark_of, scope
+from isoshard.parallel.slices.marking import checked_dim, keep_marks, make_slice, mark_sharded
+from isoshard.parallel.slices.saving import save_pretrained
+
+__all__ = [
+    "GATHERING",
+    "ShardedSlice",
+    "Slice",
+    "SliceParameter",
+    "checked_dim",
+    "dispatch",
+    "keep_marks",
+    "make_slice",
+    "mark_gradient",
+    "mark_like",
+    "mark_of",
+    "mark_sharded",
+    "save_pretrained",
+    "scope",
+    "unwrap",
+    "with_overrides",
+]
