@@ -1,6 +1,7 @@
 """Gradients in a plain per-rank loop, the transfers behind them, and the checks in `shard`."""
 
 import contextlib
+import copy
 import random
 import weakref
 from unittest import mock
