@@ -4,17 +4,9 @@ import os
 
 import pytorch_lightning as lightning
 import torch
-from pytorch_lightning.strategies import DDPStrategy
 from torch import nn
 
-import isoshard
-
-
-class Sharded(DDPStrategy):
-    """Lightning calls this once the process group is ready, and builds optimizers afterwards."""
-
-    def configure_ddp(self):
-        isoshard.shard(self.lightning_module.network)
+from isoshard.integrations.lightning import Strategy
 
 
 class Regression(lightning.LightningModule):
@@ -35,11 +27,12 @@ class Regression(lightning.LightningModule):
 torch.manual_seed(0)
 task = Regression()
 trainer = lightning.Trainer(
-    strategy=Sharded(),
+    strategy=Strategy(stage=3),
     devices=int(os.environ.get("LOCAL_WORLD_SIZE", "1")),
     num_nodes=int(os.environ.get("GROUP_WORLD_SIZE", "1")),
     max_epochs=3,
-    barebones=True,  # Lightning's checkpoints would hold one rank's shards: call isoshard.save
+    gradient_clip_val=1.0,
+    barebones=True,  # writes no logs or checkpoints
 )
 trainer.fit(task, torch.utils.data.DataLoader(torch.randn(64, 8), batch_size=4))
 print(f"loss {task.losses[0]:.3f} -> {task.losses[-1]:.3f}")

@@ -61,6 +61,13 @@ def test_lora(tmp_path):
     assert any((tmp_path / "out").iterdir())
 
 
+def test_grpo_learns_the_same_on_any_ranks(device):
+    (alone,) = isoshard.spawn(output, 1, "grpo.py", device=device.type, threads=1)
+    first, last = map(float, re.fullmatch(r"reward (\S+) -> (\S+)\n", alone).groups())
+    assert last > first + 0.3
+    assert isoshard.spawn(output, 2, "grpo.py", device=device.type, threads=1) == [alone] * 2
+
+
 def test_rollout():
     assert isoshard.spawn(output, 2, "rollout.py") == ["in step: True\n"] * 2
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from isoshard import checkpoint as checkpoint
     from isoshard import comm as comm
+    from isoshard import integrations as integrations
     from isoshard import nn as nn
     from isoshard import quant as quant
     from isoshard import testing as testing
@@ -68,7 +69,7 @@ _HOMES = {
     "replicate": "sharding",
     "register_fsdp_forward_method": "sharding",
 }
-_SUBMODULES = ("checkpoint", "comm", "nn", "quant", "testing")
+_SUBMODULES = ("checkpoint", "comm", "integrations", "nn", "quant", "testing")
 
 __all__ = [*_HOMES, *_SUBMODULES]
 

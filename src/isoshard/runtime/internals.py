@@ -376,6 +376,19 @@ WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module")
 EXTRA_STATE_KEY = "_extra_state"
 
 
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module that `torch.compile` wrapped, or else `module`."""
+    return child_table(module).get("_orig_mod", module)
+
+
+def unfuse(optimizer: torch.optim.Optimizer) -> None:
+    """Make a stock optimizer step as if it had been built with `fused=False`."""
+    for group in optimizer.defaults, *optimizer.param_groups:
+        if group.get("fused"):
+            group["fused"] = False
+            vars(optimizer).pop("_step_supports_amp_scaling", None)
+
+
 def copy_state_versions(source: Any, state: Any) -> None:
     """Without its modules' versions, `load_state_dict` takes a state dict for an ancient one."""
     state._metadata = getattr(source, "_metadata", None)

@@ -13,7 +13,7 @@ from isoshard.sharding.access import (
     representatives,
 )
 from isoshard.sharding.api import shard
-from isoshard.sharding.core.settings import Precision
+from isoshard.sharding.core.settings import Precision, Settings
 from isoshard.sharding.loop import collect, microbatches, no_sync, uneven
 from isoshard.sharding.meeting import meet, together
 from isoshard.sharding.module.editing import gathered
@@ -22,7 +22,12 @@ from isoshard.sharding.module.methods import unsharded_attributes
 from isoshard.sharding.module.parameter import before_write
 from isoshard.sharding.module.rebuild import allocate
 from isoshard.sharding.module.whole import whole_of, wholes_of
-from isoshard.sharding.torch_api import fully_shard, register_fsdp_forward_method, replicate
+from isoshard.sharding.torch_api import (
+    fully_shard,
+    precision_of,
+    register_fsdp_forward_method,
+    replicate,
+)
 
 __all__ = [
     "Precision",
@@ -37,8 +42,9 @@ __all__ = [
     "shard",
     "uneven",
 ]
-# Not public: all that `optim`, `checkpoint` and `parity` may use of the engine.
+# Not public: all that the other packages may use of the engine.
 __all__ += [
+    "Settings",
     "allocate",
     "as_parameter",
     "before_write",
@@ -53,6 +59,7 @@ __all__ += [
     "open_block",
     "origin_of",
     "placement_of",
+    "precision_of",
     "representatives",
     "together",
     "unsharded_attributes",

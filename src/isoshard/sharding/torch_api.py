@@ -83,6 +83,15 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
     methods.run_as_unit(module, method_name)
 
 
+def precision_of(policy: fsdp.MixedPrecisionPolicy) -> Precision:
+    return Precision(
+        compute=policy.param_dtype,
+        reduce=policy.reduce_dtype,
+        output=policy.output_dtype,
+        cast_inputs=policy.cast_forward_inputs,
+    )
+
+
 class UnshardHandle:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -183,13 +192,7 @@ def _apply(
         raise ValueError("A ModuleList or ModuleDict has no forward. Pass the modules inside it.")
     inner = {each for outer in given for each in outer.modules() if each is not outer}
     roots = [each for each in dict.fromkeys(given) if each not in inner]
-    policy = policy or fsdp.MixedPrecisionPolicy()
-    precision = Precision(
-        compute=policy.param_dtype,
-        reduce=policy.reduce_dtype,
-        output=policy.output_dtype,
-        cast_inputs=policy.cast_forward_inputs,
-    )
+    precision = precision_of(policy or fsdp.MixedPrecisionPolicy())
     # Scripts pass one set for the whole model to every call.
     ignore = [p for root in roots for p in root.parameters() if p in (ignored or set())]
     prepared = api.prepare(roots, [], precision, ignore, mesh, settings)

@@ -16,6 +16,9 @@ from isoshard.sharding.module import batchnorm, editing, rebuild
 from isoshard.sharding.module.engine import Claim, Engine
 from isoshard.sharding.module.entry import run_method, run_unit
 
+# Lightning would take a wrapped hook of its own for one that the user has overridden.
+_FRAMEWORKS = ("torch.", "isoshard.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
+
 
 def attach(engine: Engine) -> None:
     for index, (module, unit, starts_unit) in enumerate(engine.members()):
@@ -80,14 +83,14 @@ def _wrap(module: nn.Module, name: str, handler: Handler) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _own_methods(cls: type) -> list[str]:
-    """Public methods that torch did not write."""
+    """Public methods that no framework wrote."""
     members = {name: inspect.getattr_static(cls, name) for name in dir(cls)}
     return [
         name
         for name, member in members.items()
         if inspect.isfunction(member)
         and not (name.startswith("_") or hasattr(nn.Module, name))
-        and not (member.__module__ or "").startswith(("torch.", "isoshard."))
+        and not (member.__module__ or "").startswith(_FRAMEWORKS)
     ]
 
 

@@ -1,0 +1,274 @@
+"""accelerate and transformers' Trainer, after `enable`."""
+
+import os
+import re
+import warnings
+from pathlib import Path
+
+import accelerate
+import peft
+import pytest
+import torch
+import transformers
+from accelerate import Accelerator, FullyShardedDataParallelPlugin, ParallelismConfig
+from support.trainers import (
+    assert_close,
+    engine_of,
+    examples,
+    isolated,
+    llama,
+    on_fsdp2,
+    on_isoshard,
+    options,
+    outcome,
+)
+from torch import nn
+from torch.distributed import fsdp
+
+import isoshard
+from isoshard.integrations import seams
+from isoshard.integrations.accelerate import enable
+from isoshard.runtime.errors import ExactnessWarning
+
+ROOT = Path(__file__).parents[2]
+
+
+def trainer_for(model, folder, device, **changes):
+    arguments = transformers.TrainingArguments(**options(folder, device, **changes))
+    return transformers.Trainer(model, arguments, None, examples(24), examples(4))
+
+
+def train(model, folder, device, *, resume=None, **changes):
+    trainer = trainer_for(model, folder, device, **changes)
+    trainer.train(resume_from_checkpoint=resume)
+    return outcome(trainer, ("loss", "grad_norm"))
+
+
+def test_exact_gives_the_same_weights_on_any_ranks_and_across_a_resume(tmp_path, device):
+    def run(name, settings, resume=None):
+        if device.type != "cpu":
+            os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+            torch.use_deterministic_algorithms(True)
+        warnings.simplefilter("error", ExactnessWarning)
+        with on_isoshard(exact=True, **settings):
+            (logs, weights) = train(
+                llama(tie_word_embeddings=True),
+                tmp_path / name,
+                device,
+                resume=resume and str(tmp_path / resume / "checkpoint-2"),
+                optim="adamw_torch_fused",  # the default
+                gradient_accumulation_steps=4 // int(os.environ.get("WORLD_SIZE", "1")),
+                save_strategy="steps",
+                save_steps=2,
+            )
+        weights.pop("lm_head.weight", None)  # accelerate's gather unties it
+        return logs["grad_norm"], weights
+
+    def alone():
+        """With no launcher, and no FSDP configuration."""
+        for name in "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE":
+            os.environ.pop(name, None)
+        return run("alone", {})
+
+    def together():
+        first = [run(f"stage{stage}", {"stage": stage}) for stage in (0, 3)]
+        return [*first, run("resumed", {"transport": "collective"}, resume="alone")]
+
+    (expected,) = isoshard.spawn(alone, 1, process_group=False, device=device.type, threads=1)
+    assert min(expected[0]) > 0.05, "every step is clipped"
+    for result in isoshard.spawn(together, 2, device=device.type, threads=1)[0]:
+        torch.testing.assert_close(result, expected, rtol=0, atol=0)
+
+
+@pytest.mark.ranks(2, timeout=300)
+def test_trainer_gives_fsdp2s_results(tmp_path, device):
+    def run(name, model=None, *, resume=None, **config):
+        model = llama() if model is None else model
+        trainer = trainer_for(
+            model,
+            tmp_path / name,
+            device,
+            fsdp=True,
+            fsdp_config=config,
+            optim_args="momentum=0.9",
+            save_strategy="steps",
+            save_steps=2,
+        )
+        before = trainer.evaluate()["eval_loss"]
+        trainer.train(resume_from_checkpoint=resume and str(tmp_path / resume / "checkpoint-2"))
+        engines.append(engine_of(model))
+        losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+        state = trainer.accelerator.get_state_dict(model)
+        return {"loss": [before, *losses]}, state
+
+    engines, sharded = [], {"state_dict_type": "SHARDED_STATE_DICT"}
+    with on_fsdp2():
+        expected = run("theirs", **sharded)
+    with on_isoshard():
+        assert_close(run("resumed", resume="theirs", **sharded), expected)
+        model = llama()
+        config = {"activation_checkpointing": True, "reshard_after_forward": False}
+        assert_close(run("checkpointed", model, cpu_offload=True, **config), expected)
+        wrappers = [name for name, _ in model.named_modules() if name.endswith("wrapped_module")]
+        assert len(wrappers) == 2
+        assert_close(run("by shard", isoshard.shard(llama(), stage=1)), expected)
+        model = llama()
+        for module in *model.model.layers, model:
+            isoshard.fully_shard(module)
+        assert_close(run("by fully_shard", model), expected)
+    assert engines == ["torch"] + ["isoshard"] * 4
+
+
+@pytest.mark.ranks(2, timeout=300)
+def test_precision_comes_from_the_trainer_and_from_the_settings(tmp_path, device):
+    def run(name):
+        model, seen = llama(hidden_size=64, intermediate_size=64).bfloat16(), []
+        layer = model.model.layers[0].mlp.up_proj
+        layer.register_forward_hook(lambda module, *_: seen.append(module.weight.detach().clone()))
+        result = train(model, tmp_path / name, device, fsdp=True, bf16=True, max_steps=1)
+        assert (layer.weight.dtype, seen[0].dtype) == (torch.float32, torch.bfloat16)
+        return result, seen[0]
+
+    with on_fsdp2():
+        expected, weight = run("theirs")
+    with on_isoshard():
+        assert_close(run("ours")[0], expected, 1e-2)
+    with on_isoshard(precision=isoshard.Precision(gather_format="fp8")):
+        _, rounded = run("fp8")
+    assert 0 < (rounded - weight).norm() < 0.05 * weight.norm()
+
+
+@pytest.mark.ranks(2, timeout=300)
+def test_adapters_on_a_sharded_model_and_compilation(tmp_path, device):
+    def adapted(model):
+        torch.manual_seed(3)
+        config = peft.LoraConfig(r=1, target_modules=["q_proj"], init_lora_weights=False)
+        return peft.get_peft_model(model, config)
+
+    with on_fsdp2():
+        expected = train(adapted(llama()), tmp_path / "theirs", device, fsdp=True)
+    with on_isoshard():
+        assert_close(train(adapted(isoshard.shard(llama())), tmp_path / "a", device), expected)
+        compiled = {"torch_compile": True, "torch_compile_backend": "eager"}
+        assert_close(train(adapted(llama()), tmp_path / "b", device, **compiled), expected)
+
+
+def network(seed):
+    """On the last ranks, several shards are empty."""
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(3, 1), nn.Linear(1, 1), nn.Linear(1, 4), nn.Linear(4, 1))
+
+
+def steps(model, optimizer, batches, accelerator=None):
+    for pair in batches:
+        if accelerator is None:
+            model(pair).square().mean().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+            continue
+        for batch in pair[:, accelerator.process_index]:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(batch).square().mean())
+                if accelerator.sync_gradients:
+                    accelerator.clip_grad_norm_(model.parameters(), 0.1)
+                optimizer.step()
+                optimizer.zero_grad()
+
+
+@pytest.mark.ranks(4)
+def test_a_loop_of_ones_own(rank, tmp_path, device):
+    def optimizer_of(model):
+        groups = [{"params": m.parameters(), "lr": 0.1 * (i + 1)} for i, m in enumerate(model)]
+        return torch.optim.SGD(groups, momentum=0.9)
+
+    plain = network(0).to(device)
+    batches = torch.randn(3, 2, 4, 5, 3).to(device)  # step, micro-batch, rank, row
+    steps(plain, optimizer_of(plain), batches)
+    hybrid = ParallelismConfig(dp_replicate_size=2, dp_shard_size=2)
+    for index, (config, wrap) in enumerate([(hybrid, lambda m: m), (None, isoshard.shard)]):
+        with on_isoshard():
+            accelerator = Accelerator(gradient_accumulation_steps=2, parallelism_config=config)
+            model = wrap(network(rank))
+            model, optimizer = accelerator.prepare(model, optimizer_of(model))
+            assert model[2].weight.to_local().shape == (2 if config else 1, 1)
+            steps(model, optimizer, batches[:1], accelerator)
+            accelerator.save_state(tmp_path / str(index))
+            steps(model, optimizer, batches[:1], accelerator)
+            accelerator.load_state(tmp_path / str(index))
+            steps(model, optimizer, batches[1:], accelerator)
+        torch.testing.assert_close(
+            isoshard.full_state_dict(model), plain.state_dict(), check_device=False
+        )
+
+
+@pytest.mark.ranks(3)
+def test_ignored_weights_are_loaded_and_three_ranks_are_not_exact(rank):
+    with on_isoshard(exact=True):
+        with torch.device("meta" if rank else "cpu"):
+            model = network(0)
+        config = FullyShardedDataParallelPlugin(
+            fsdp_version=2, cpu_ram_efficient_loading=True, ignored_modules="3"
+        )
+        with pytest.warns(ExactnessWarning, match="dividing by 3"):
+            Accelerator(fsdp_plugin=config).prepare(model, torch.optim.SGD(model.parameters()))
+    assert type(model[3].weight) is nn.Parameter
+    torch.testing.assert_close(isoshard.full_state_dict(model), network(0).state_dict())
+
+
+@pytest.mark.ranks(2)
+def test_refusals_and_undoing(monkeypatch):
+    def functions():
+        owners = Accelerator, accelerate.accelerator, accelerate.PartialState
+        return [dict(vars(owner)) for owner in (*owners, accelerate.state.AcceleratorState)]
+
+    before = functions()
+    for settings, error, message in [
+        ({"stages": 2}, TypeError, "`stages`"),
+        ({"stage": 4}, ValueError, "stage must be"),
+        ({"reduce": "sum"}, ValueError, "average over the ranks"),
+    ]:
+        with pytest.raises(error, match=message):
+            enable(**settings)
+    for make, message in [
+        (lambda: Accelerator(fsdp_plugin=FullyShardedDataParallelPlugin(1)), "not FSDP1"),
+        (lambda: Accelerator(parallelism_config=ParallelismConfig(tp_size=2)), "tensor, context"),
+        (lambda: Accelerator().prepare(fsdp.fully_shard(network(0))), "torch's fully_shard"),
+    ]:
+        with on_isoshard(), pytest.raises(ValueError, match=message):
+            make()
+    with isolated():
+        Accelerator()
+        with pytest.raises(RuntimeError, match="before making one"):
+            enable()
+    with isolated(), monkeypatch.context() as patch:
+        patch.delenv("LOCAL_RANK")
+        accelerate.PartialState()
+        with enable(), pytest.raises(RuntimeError, match="before making TrainingArguments"):
+            Accelerator()
+    with monkeypatch.context() as patch:
+        patch.setattr(accelerate.accelerator, "fsdp2_prepare_model", lambda model: model)
+        with pytest.raises(RuntimeError, match=r"fsdp2_prepare_model.*accelerate==1\."):
+            enable()
+    assert functions() == before
+
+
+def test_the_page_runs(tmp_path, device):
+    def run():
+        os.chdir(tmp_path)
+        (script,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+        with isolated():
+            exec(script, namespace := {})
+        losses = [entry["loss"] for entry in namespace["trainer"].state.log_history[:-1]]
+        assert losses[-1] < losses[0]
+        return engine_of(namespace["model"])
+
+    page = (ROOT / "docs/trainers.md").read_text()
+    assert isoshard.spawn(run, 2, process_group=False, device=device.type) == ["isoshard"] * 2
+    transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert all(f"{name} {version}" in page for name, version in seams.TESTED.items())
+
+
+def test_the_tested_versions_are_the_pinned_ones():
+    pins = dict(re.findall(r"(\S+)==(\S+)", (ROOT / "requirements-dev.txt").read_text()))
+    assert seams.TESTED.items() <= pins.items()
