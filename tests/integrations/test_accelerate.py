@@ -237,6 +237,9 @@ def test_refusals_and_undoing(monkeypatch):
     ]:
         with on_isoshard(), pytest.raises(ValueError, match=message):
             make()
+    with on_isoshard(), pytest.raises(TypeError, match="Pass a stock one"):
+        model = network(0)
+        Accelerator().prepare(model, isoshard.ShardedOptimizer(model.parameters(), torch.optim.SGD))
     with isolated():
         Accelerator()
         with pytest.raises(RuntimeError, match="before making one"):

@@ -135,6 +135,11 @@ def _start(settings: Mapping[str, Any], original: Call, *args: Any, **kwargs: An
 
 
 def _prepare(original: Call, accelerator: Accelerator, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(each, optim.ShardedOptimizer) for each in args):
+        raise TypeError(
+            "accelerate copies and saves an optimizer's state as if all ranks had a part of each "
+            "tensor, which is not so in a ShardedOptimizer. Pass a stock one, such as AdamW."
+        )
     result = original(accelerator, *args, **kwargs)
     prepared = result if len(args) > 1 else [result]
     optimizers = [each.optimizer for each in prepared if isinstance(each, AcceleratedOptimizer)]
