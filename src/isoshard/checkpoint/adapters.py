@@ -1,7 +1,6 @@
-"""peft's adapters: which weights are theirs, how they start, and how they merge."""
+"""peft's adapters: which weights are theirs, and how they start."""
 
 import copy
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -9,20 +8,32 @@ import torch
 from torch import Tensor, nn
 
 from isoshard import sharding
-from isoshard.checkpoint.names import Renamer, is_adapted, is_replaced
+from isoshard.checkpoint.names import Renamer, is_adapted, is_peft, is_replaced
 from isoshard.runtime import internals
 
 
 def adapter_names(model: nn.Module) -> set[str]:
-    """The state that adapters add to the layers they wrap. A base model's files lack it."""
-    layers = {path: layer for path, layer in model.named_modules() if is_adapted(layer)}
-    rename = Renamer(model) if layers else str
-    return {
-        rename(f"{path}.{key}")
-        for path, layer in layers.items()
-        for key in layer.state_dict(keep_vars=True)
-        if not key.startswith("base_layer.")
+    """The state that peft adds to layers and beside the model. A base model's files lack it."""
+    added = {
+        f"{path}.{key}".lstrip(".")
+        for path, module in model.named_modules(remove_duplicate=False)
+        if (wrapped := _wrapped_by(module))
+        for key in _keys_beside(module, wrapped)
     }
+    return set(map(Renamer(model), added)) if added else set()
+
+
+def _wrapped_by(module: nn.Module) -> str | None:
+    if is_adapted(module):
+        return "base_layer"
+    if is_peft(module, "peft_model", "PeftModel"):  # which holds learned prompts
+        return "base_model"
+    # A tuner holds what its layers share, such as VeRA's projections.
+    return "model" if is_peft(module, "tuners.tuners_utils", "BaseTuner") else None
+
+
+def _keys_beside(module: nn.Module, child: str) -> list[str]:
+    return [key for key in module.state_dict(keep_vars=True) if not key.startswith(f"{child}.")]
 
 
 def copies_of_originals(model: nn.Module, found: Mapping[str, Any]) -> dict[str, Any]:
@@ -82,31 +93,34 @@ def initializer(model: nn.Module, modules: Collection[nn.Module]) -> Callable[[n
     return initialize
 
 
-def merged(layer: nn.Module, wholes: Mapping[Tensor, Tensor]) -> dict[str, Tensor]:
-    """The parameters of the layer's base with its active adapters folded in, by peft's own rule.
+def twin(module: nn.Module, wholes: Mapping[Tensor, Tensor]) -> Any:
+    """An unsharded copy of the module's structure, in eval mode, around the given tensors.
 
-    `wholes` has a private copy of each of the layer's parameters, and is overwritten.
+    It has no wrappers of torch's. Parameters and buffers that `wholes` lacks are shared.
     """
-    twin: Any = _twin(layer, wholes)
-    with torch.no_grad(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "All adapters are already merged")
-        for each in reversed([each for each in twin.modules() if is_adapted(each)]):
-            if not each.disable_adapters:
-                each.merge()
-    return {key: param.detach() for key, param in base_of(twin).named_parameters()}
+    copies: dict[int, Any] = {}
 
+    def copy_of(original: Any) -> Any:
+        if original is not None and id(original) not in copies:
+            copies[id(original)] = (of_tensor if torch.is_tensor(original) else of_module)(original)
+        return copies.get(id(original))
 
-def _twin(module: nn.Module, wholes: Mapping[Tensor, Tensor]) -> nn.Module:
-    """An unsharded copy of the module's structure, around the given tensors."""
-    twin = object.__new__(type(module))
-    for key, value in sharding.unsharded_attributes(module).items():
-        vars(twin)[key] = copy.copy(value) if isinstance(value, dict | list | set) else value
-    parameters, children = internals.parameter_table(twin), internals.child_table(twin)
-    for key, param in parameters.items():
-        if param is not None:
-            parameters[key] = nn.Parameter(
-                wholes[sharding.as_parameter(param)], requires_grad=False
-            )
-    for key, child in children.items():
-        children[key] = None if child is None else _twin(child, wholes)
-    return twin
+    def of_tensor(tensor: Any) -> Tensor:
+        whole = wholes.get(sharding.as_parameter(tensor), tensor)
+        is_copy = isinstance(tensor, nn.Parameter) and whole is not tensor
+        return nn.Parameter(whole, requires_grad=False) if is_copy else whole
+
+    def of_module(original: Any) -> nn.Module:
+        for name, child in original.named_children():
+            if name in internals.WRAPPER_ATTRIBUTES:
+                return copy_of(child)
+        new = object.__new__(type(original))
+        for key, value in sharding.unsharded_attributes(original).items():
+            vars(new)[key] = copy.copy(value) if isinstance(value, dict | list | set) else value
+        vars(new)["training"] = False  # some adapters draw dropout masks as they merge
+        for table_of in internals.parameter_table, internals.buffer_table, internals.child_table:
+            table: Any = table_of(new)
+            table.update({key: copy_of(value) for key, value in table.items()})
+        return new
+
+    return copy_of(module)

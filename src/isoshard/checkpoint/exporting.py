@@ -1,27 +1,32 @@
 """`export`: a folder in Hugging Face's layout."""
 
 import contextlib
-import copy
 import itertools
 import json
-import re
-import shutil
-from collections.abc import Generator
+import warnings
+from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from isoshard.checkpoint import background, folder, huggingface, streaming, tensorfile
+from isoshard.checkpoint import background, folder, huggingface, publishing, streaming, tensorfile
 from isoshard.checkpoint.arguments import StrPath, folder_at, meet_ranks, without_autograd
 from isoshard.checkpoint.errors import agreed
-from isoshard.checkpoint.huggingface import INDEX, SINGLE
+from isoshard.checkpoint.extracting import Adapter
+from isoshard.checkpoint.huggingface import WHOLE_MODELS, Stem
 from isoshard.layout.boxes import Shape
-from isoshard.runtime import marks
+from isoshard.transport import Group
 
 Layout = dict[str, tuple[torch.dtype, Shape]]
-_SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
+
+
+class _Content(NamedTuple):
+    stem: Stem
+    files: dict[str, Layout]
+    weights: Iterator[tuple[str, Tensor]]  # all ranks exhaust this, and the first gets the files'
+    write_config: Callable[[Path], None]
 
 
 @without_autograd()
@@ -31,16 +36,20 @@ def export(
     *,
     dtype: torch.dtype | None = None,
     max_file_bytes: int = 5_000_000_000,
+    original_format: bool = True,
+    adapter: str | None = None,
 ) -> None:
     """Write the model's weights as safetensors files that `from_pretrained` and `load` open.
 
-    All ranks call this. The first one writes, a bucket at a time. LoRA adapters are merged into
-    the written weights, and a transformers model's config goes with them.
+    All ranks call this. The first one writes, a bucket at a time. peft's adapters are merged into
+    the written weights, and the config of a transformers or diffusers model goes with them.
 
     Args:
         path: A folder. Weights and configs in it are replaced, and other files stay.
         dtype: Cast floating-point tensors to this.
         max_file_bytes: Start a new file rather than put more tensor data than this in one.
+        original_format: Write the names and shapes that `save_pretrained` does, not the model's.
+        adapter: Write only the peft adapter of this name, for `PeftModel.from_pretrained`.
     """
     target = folder_at(path)
     streaming.check_arguments(model, dtype)
@@ -48,18 +57,21 @@ def export(
         raise ValueError(f"max_file_bytes must be positive; got {max_file_bytes}.")
     background.wait()
     ranks = meet_ranks("export", [model])
-    ranks.require_equal(dtype, "Ranks passed different dtypes to export. Pass the same on all.")
+    ranks.require_equal(
+        (dtype, original_format, adapter),
+        "Ranks passed different dtypes, formats or adapters to export. Pass the same on all.",
+    )
+    if adapter is None:
+        content = _whole_model(ranks, model, dtype, max_file_bytes, original_format)
+    else:
+        content = _adapter_alone(ranks, model, dtype, adapter)
     with contextlib.ExitStack() as claim:
         with agreed(ranks):
-            items = streaming.items_of(model, merge=True)
-            still_tied = _drop_tied(model, items)
-            files = _divide(_layout(items, dtype), max_file_bytes)
             if ranks.index == 0:
                 claim.enter_context(folder.claimed(target))
         failure, staging = None, target / f"{folder.new_prefix()}-export.tmp"
-        writers = claim.enter_context(contextlib.closing(_writers(staging, files)))
-        weights = streaming.stream(ranks, "export", model, items, dtype, streaming.BUCKET_BYTES)
-        for name, tensor in weights:
+        writers = claim.enter_context(contextlib.closing(_writers(staging, content)))
+        for name, tensor in content.weights:
             if ranks.index == 0 and failure is None:
                 try:
                     next(writers).write(name, tensor)
@@ -70,39 +82,58 @@ def export(
                 raise failure
             if ranks.index == 0:
                 next(writers, None)
-                _write_config(staging, model, dtype, still_tied)
-                _publish(staging, target)
+                content.write_config(staging)
+                replaced = WHOLE_MODELS if adapter is None else [Stem.peft]
+                publishing.publish(staging, target, content.stem, replaced)
+    if ranks.index == 0 and (target / Stem.peft.config).exists() and huggingface.entry_of(target):
+        warnings.warn(
+            f"{target} holds both a model and an adapter, so `from_pretrained` will apply the "
+            "adapter even if it is merged already. Give each a folder of its own.",
+            stacklevel=3,
+        )
 
 
-def _drop_tied(model: nn.Module, items: list[streaming.Item]) -> bool:
-    """Leave out the weights that `from_pretrained` ties again, unless an adapter untied any."""
-    ties = getattr(huggingface.pretrained(model), "all_tied_weights_keys", None) or {}
-    homes = {name: item for item in items for name in item.outputs}
-    ties = {name: source for name, source in ties.items() if name in homes and source in homes}
-    if any(homes[name] is not homes[source] for name, source in ties.items()):
-        return False
-    for name in ties:
-        del homes[name].outputs[name]
-    return True
+def _whole_model(
+    ranks: Group, model: nn.Module, dtype: torch.dtype | None, limit: int, original_format: bool
+) -> _Content:
+    is_diffusion = original_format and huggingface.diffusion(model) is not None
+    stem = Stem.diffusers if is_diffusion else Stem.transformers
+    with agreed(ranks):
+        saved = streaming.AsSaved(model, convert=original_format)
+        files = _divide(_layout(saved.blanks(dtype)), limit, stem)
+    weights = streaming.stream(ranks, "export", model, saved.items, dtype, streaming.BUCKET_BYTES)
+    return _Content(
+        stem,
+        files,
+        saved.convert(weights) if ranks.index == 0 else weights,
+        lambda path: huggingface.write_config(path, model, dtype, tied=saved.tied),
+    )
 
 
-def _layout(items: list[streaming.Item], dtype: torch.dtype | None) -> Layout:
-    layout = {
-        name: (streaming.dtype_of(like, dtype), tuple(marks.global_shape(like)))
-        for item in items
-        for name, (like, _) in item.outputs.items()
-    }
-    for name, (each, _) in layout.items():
-        if each not in tensorfile.CODES:
-            raise TypeError(f"Can't export `{name}` as {each}. Cast it, or use isoshard.save.")
-    return layout
+def _adapter_alone(
+    ranks: Group, model: nn.Module, dtype: torch.dtype | None, name: str
+) -> _Content:
+    adapter = Adapter(ranks, model, name)
+    state = {key: t.to(streaming.dtype_of(t, dtype)) for key, t in adapter.state.items()}
+    with agreed(ranks):
+        files = {Stem.peft.single: _layout(state)}  # peft reads no index
+    return _Content(Stem.peft, files, iter(state.items()), adapter.write_config)
+
+
+def _layout(tensors: Mapping[str, Tensor]) -> Layout:
+    for name, tensor in tensors.items():
+        if tensor.dtype not in tensorfile.CODES:
+            raise TypeError(
+                f"Can't export `{name}` as {tensor.dtype}. Cast it, or use isoshard.save."
+            )
+    return {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
 
 
 def _nbytes(dtype: torch.dtype, shape: Shape) -> int:
     return torch.Size(shape).numel() * dtype.itemsize
 
 
-def _divide(layout: Layout, limit: int) -> dict[str, Layout]:
+def _divide(layout: Layout, limit: int, stem: Stem) -> dict[str, Layout]:
     files: list[Layout] = [{}]
     total = 0
     for name, entry in layout.items():
@@ -112,57 +143,19 @@ def _divide(layout: Layout, limit: int) -> dict[str, Layout]:
         files[-1][name] = entry
         total += _nbytes(*entry)
     if len(files) == 1:
-        return {SINGLE: files[0]}
-    return {f"model-{i:05}-of-{len(files):05}.safetensors": f for i, f in enumerate(files, 1)}
+        return {stem.single: files[0]}
+    return {f"{stem}-{i:05}-of-{len(files):05}.safetensors": f for i, f in enumerate(files, 1)}
 
 
-def _writers(staging: Path, files: dict[str, Layout]) -> Generator[tensorfile.Writer, None, None]:
+def _writers(staging: Path, content: _Content) -> Generator[tensorfile.Writer, None, None]:
     """Yield each tensor's writer in turn. Exhausting the generator completes the files."""
     staging.mkdir()
+    stem, files = content.stem, content.files
     for file, layout in files.items():
         with tensorfile.Writer(staging / file, layout) as writer:
             yield from itertools.repeat(writer, len(layout))
-    if SINGLE not in files:
+    if stem.single not in files:
         total = sum(_nbytes(*entry) for layout in files.values() for entry in layout.values())
         homes = {name: file for file, layout in files.items() for name in layout}
         index = {"metadata": {"total_size": total}, "weight_map": homes}
-        folder.write_synced(staging / INDEX, json.dumps(index, indent=2).encode() + b"\n")
-
-
-def _write_config(staging: Path, model: nn.Module, dtype: torch.dtype | None, tied: bool) -> None:
-    if (inner := huggingface.pretrained(model)) is None:
-        return
-    config: Any = copy.deepcopy(inner.config)
-    config.architectures = [type(inner).__name__.removeprefix("FSDP")]
-    for each in config, *(getattr(config, key, None) for key in config.sub_configs):
-        if each is not None:
-            each.dtype = dtype or inner.dtype
-            if not tied:
-                each.tie_word_embeddings = False
-    if inner.is_remote_code():
-        from transformers.dynamic_module_utils import custom_object_save
-
-        custom_object_save(inner, staging, config=config)
-    config.save_pretrained(staging)
-    if inner.can_generate() and inner.generation_config is not None:
-        # Not `save_pretrained`, which refuses settings that many published models have.
-        inner.generation_config.to_json_file(staging / "generation_config.json")
-
-
-def _publish(staging: Path, target: Path) -> None:
-    """The file that readers open first is removed first and added last, so none sees a mix."""
-    new = sorted(staging.iterdir(), key=lambda path: path.name in (SINGLE, INDEX))
-    for path in new:
-        folder.sync(path)
-    for name in INDEX, SINGLE:
-        (target / name).unlink(missing_ok=True)
-    folder.sync(target)
-    for path in target.iterdir():
-        if _SHARD.fullmatch(path.name):
-            path.unlink()
-    for path in new:
-        if path is new[-1]:
-            folder.sync(target)
-        path.replace(target / path.name)
-    shutil.rmtree(staging)
-    folder.sync(target)
+        folder.write_synced(staging / stem.index_file, json.dumps(index, indent=2).encode() + b"\n")

@@ -1,58 +1,94 @@
-"""Reading a Hugging Face folder of safetensors files."""
+"""Folders of transformers and diffusers: their files, their configs, and the tensors they omit."""
 
 import copy
 import functools
 import re
 import sys
 from collections.abc import Collection
+from enum import StrEnum
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from isoshard.checkpoint import jsonfile, tensorfile
 from isoshard.checkpoint.errors import CheckpointError, damaged
 from isoshard.checkpoint.names import unwrapped
-from isoshard.checkpoint.stored import Computed, InFiles, Source
+from isoshard.checkpoint.stored import InFiles, Source
 from isoshard.layout.boxes import Box
 
-SINGLE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
 _INDEX_LIMITS = jsonfile.Limits(1 << 28, word=b'"weight_map"')
 _DTYPES = {code: dtype for dtype, code in tensorfile.CODES.items()}
 
 
+class Stem(StrEnum):
+    """How each library's weight files begin."""
+
+    transformers = "model"
+    diffusers = "diffusion_pytorch_model"
+    peft = "adapter_model"
+
+    @property
+    def single(self) -> str:
+        return f"{self}.safetensors"
+
+    @property
+    def index_file(self) -> str:
+        return f"{self}.safetensors.index.json"
+
+    @property
+    def config(self) -> str:
+        return "adapter_config.json" if self is Stem.peft else "config.json"
+
+
+WHOLE_MODELS = Stem.transformers, Stem.diffusers
+
+
 def pretrained(model: nn.Module) -> Any:
     """The transformers model inside any wrappers, or None."""
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
-    inner = unwrapped(model)
+    return _inside(model, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def diffusion(model: nn.Module) -> Any:
+    """The diffusers model inside any wrappers, or None."""
+    return _inside(model, "diffusers.models.modeling_utils", "ModelMixin")
+
+
+def _inside(model: nn.Module, home: str, name: str) -> Any:
+    base, inner = getattr(sys.modules.get(home), name, None), unwrapped(model)
     return inner if base is not None and isinstance(inner, base) else None
 
 
-def holds_weights(path: Path) -> bool:
+def entry_of(path: Path) -> Path | None:
+    """The file at which a reader of `path` starts: a single one, or else an index."""
     if path.is_file():
-        return path.suffix == ".safetensors"
-    return (path / SINGLE).exists() or (path / INDEX).exists()
+        return path if path.suffix == ".safetensors" or _is_index(path) else None
+    names = (name for stem in WHOLE_MODELS for name in (stem.single, stem.index_file))
+    return next((path / name for name in names if (path / name).exists()), None)
 
 
-def sources(path: Path) -> dict[str, Source]:
-    """The tensors of a folder or of one file. As in transformers, a single file comes first."""
-    if path.is_file() or (path / SINGLE).exists():
-        return _in_file(path if path.is_file() else path / SINGLE)
-    index = jsonfile.read(path / INDEX, _INDEX_LIMITS)
+def _is_index(path: Path) -> bool:
+    return path.suffix == ".json" and ".safetensors.index." in path.name  # a variant may follow
+
+
+def sources(entry: Path) -> dict[str, Source]:
+    """The tensors of one file, or of the files that an index lists."""
+    if not _is_index(entry):
+        return _in_file(entry)
+    index = jsonfile.read(entry, _INDEX_LIMITS)
     homes = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(homes, dict) or not all(isinstance(file, str) for file in homes.values()):
-        raise damaged(path / INDEX, 'it has no "weight_map" from tensors to files')
+        raise damaged(entry, 'it has no "weight_map" from tensors to files')
     files = {}
     for file in dict.fromkeys(homes.values()):
         # Links are followed: the Hub's cache is made of them.
         if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts or "\0" in file:
-            raise damaged(path / INDEX, f"it points to {file!r}, which is outside its folder")
-        files[file] = _in_file(path / file)
+            raise damaged(entry, f"it points to {file!r}, which is outside its folder")
+        files[file] = _in_file(entry.parent / file)
     for name, file in homes.items():
         if name not in files[file]:
-            raise damaged(path / file, f"it lacks {name!r}, which the index says it has")
+            raise damaged(entry.parent / file, f"it lacks {name!r}, which the index says it has")
     return {name: files[file][name] for name, file in homes.items()}
 
 
@@ -68,61 +104,37 @@ def _in_file(path: Path) -> dict[str, Source]:
     return found
 
 
-def translate(
-    model: nn.Module, found: dict[str, Source], names: Collection[str]
-) -> dict[str, Source]:
-    """`found` under the model's `names`, by the rules that `from_pretrained` would apply.
-
-    Most rules rename. The others, such as the one that stacks a layer's experts, need the
-    tensors that they combine whole.
-    """
-    if (inner := pretrained(model)) is None or all(key in names for key in found):
-        return found
-    from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
-    rules = get_model_conversion_mapping(inner)
-    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    known, prefix = dict.fromkeys(names, True), inner.base_model_prefix
-    result: dict[str, Source] = {}
-    inputs: dict[str, list[tuple[str, str, Source]]] = {}
-    for key in sorted(found, key=loading.dot_natural_key):
-        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, known)
-        if name not in known:
-            result[key] = found[key]
-        elif pattern is None:
-            result[name] = found[key]
-        else:
-            inputs.setdefault(name, []).append((key, pattern, found[key]))
-    for name, group in inputs.items():
-        rule = next(rule for rule in converters if group[0][1] in rule.source_patterns)
-        convert = functools.partial(_convert, rule, inner, name, group)
-        for output, blank in convert(on_meta=True).items():
-            compute = functools.partial(_pick, convert, output)
-            result[output] = Computed(tuple(blank.shape), blank.dtype, compute)
-    return result
-
-
-def _convert(
-    rule: Any, model: Any, name: str, group: list[tuple[str, str, Source]], *, on_meta: bool
-) -> dict[str, Tensor]:
-    rule = copy.deepcopy(rule)
-    for key, pattern, source in group:
-        blank = torch.empty(source.shape, dtype=source.dtype, device="meta")
-        rule.add_tensor(name, key, pattern, blank if on_meta else source.read_whole())
-    outputs = rule.convert(name, model=model, config=model.config)
-    return {key: value[0] if isinstance(value, list) else value for key, value in outputs.items()}
-
-
-def _pick(convert: Any, output: str) -> Tensor:
-    return convert(on_meta=False)[output]
-
-
 def is_harmless(model: nn.Module, key: str, *, missing: bool) -> bool:
     """Whether the model says that files may lack this key, or have it to spare."""
-    kind = "missing" if missing else "unexpected"
-    patterns = getattr(pretrained(model), f"_keys_to_ignore_on_load_{kind}", None) or ()
+    kind, inner = "missing" if missing else "unexpected", pretrained(model) or diffusion(model)
+    patterns = getattr(inner, f"_keys_to_ignore_on_load_{kind}", None) or ()
     # Old files hold tables that models now compute.
     stale = not missing and key.endswith(("rotary_emb.inv_freq", ".position_ids"))
-    return stale or any(re.search(pattern, key) for pattern in patterns)
+    omitted = missing and key in never_saved(model)
+    return stale or omitted or any(re.search(pattern, key) for pattern in patterns)
+
+
+def never_saved(model: nn.Module) -> Collection[str]:
+    return getattr(pretrained(model), "_keys_to_ignore_on_save", None) or ()
+
+
+def write_config(folder: Path, model: nn.Module, dtype: torch.dtype | None, *, tied: bool) -> None:
+    if (inner := diffusion(model)) is not None:
+        inner.save_config(folder)
+    if (inner := pretrained(model)) is None:
+        return
+    config: Any = copy.deepcopy(inner.config)
+    config.architectures = [type(inner).__name__.removeprefix("FSDP")]
+    for each in config, *(getattr(config, key, None) for key in config.sub_configs):
+        if each is not None:
+            each.dtype = dtype or inner.dtype
+            if not tied:
+                each.tie_word_embeddings = False
+    if inner.is_remote_code():
+        from transformers.dynamic_module_utils import custom_object_save
+
+        custom_object_save(inner, folder, config=config)
+    config.save_pretrained(folder)
+    if inner.can_generate() and inner.generation_config is not None:
+        # Not `save_pretrained`, which refuses settings that many published models have.
+        inner.generation_config.to_json_file(folder / "generation_config.json")

@@ -1,6 +1,7 @@
 """`load`: open, check everything, and only then change the models."""
 
 import errno
+import itertools
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from isoshard.checkpoint import background, huggingface, manifest, optimizers, values
+from isoshard.checkpoint import background, conversions, huggingface, manifest, optimizers, values
 from isoshard.checkpoint.arguments import (
     Models,
     Optimizers,
@@ -22,9 +23,13 @@ from isoshard.checkpoint.arguments import (
 )
 from isoshard.checkpoint.errors import CheckpointError, agreed, listing
 from isoshard.checkpoint.filling import Filling, fill
+from isoshard.checkpoint.huggingface import Stem
 from isoshard.checkpoint.names import Contents
 from isoshard.checkpoint.reader import ABSENT, Reader
+from isoshard.runtime import internals
 from isoshard.transport import Group
+
+_VARIANTS = "safetensors.index.*.json", "*.safetensors"
 
 
 @without_autograd()
@@ -35,7 +40,7 @@ def load(path: StrPath, model: Models, optimizer: Optimizers = None, *, strict: 
     not fit, all ranks raise and nothing has changed.
 
     Args:
-        path: A checkpoint, or a Hugging Face folder of safetensors files, or one such file.
+        path: A checkpoint, or a transformers or diffusers folder, or a safetensors file or index.
         model: A model, sharded or not, or a dict with some of the names that were saved.
         optimizer: An optimizer, or a dict of them. None loads only weights.
         strict: Whether tensors that only the model or only the checkpoint has are an error.
@@ -75,27 +80,31 @@ def load(path: StrPath, model: Models, optimizer: Optimizers = None, *, strict: 
 
 def _is_checkpoint(path: Path) -> bool:
     if (path / manifest.NAME).exists():
-        return not (huggingface.holds_weights(path) and manifest.is_foreign(path))
-    if huggingface.holds_weights(path):
+        return not (huggingface.entry_of(path) and manifest.is_foreign(path))
+    if huggingface.entry_of(path):
         return False
+    if (path / "model_index.json").exists():
+        raise CheckpointError(f"{path} is a diffusers pipeline. Pass one model's subfolder.")
     if (path / ".metadata").exists():
         raise CheckpointError(
             f"{path} was written by torch.distributed.checkpoint, whose files are pickles. If you "
             "trust it, read it with `torch.distributed.checkpoint.load`, which takes our models."
         )
-    if (path / "adapter_model.safetensors").exists():
+    if (path / Stem.peft.single).exists():
         raise CheckpointError(
             f"{path} holds only a peft adapter. Add it with `PeftModel.from_pretrained` before "
             "calling shard, and load the base model's folder."
         )
-    if path.is_file() or (path.is_dir() and any(path.glob("pytorch_model*.bin"))):
+    if path.is_file() or (path.is_dir() and any(path.glob("*pytorch_model*.bin"))):
         raise CheckpointError(
             f"{path} is neither a checkpoint's folder nor safetensors. Read a pickle that you "
             "trust with `torch.load`, and pass the result to isoshard.load_full_state_dict."
         )
-    raise FileNotFoundError(
-        errno.ENOENT, f"No checkpoint ({manifest.NAME}) or {huggingface.SINGLE} in", str(path)
-    )
+    variants = (sorted(path.glob(f"*model.{name}")) for name in _VARIANTS)
+    if variant := next(itertools.chain(*variants), None):
+        raise CheckpointError(f"{path} has only variants. Pass the file of one, such as {variant}.")
+    problem = f"No checkpoint ({manifest.NAME}) or {Stem.transformers.single} in"
+    raise FileNotFoundError(errno.ENOENT, problem, str(path))
 
 
 def _as_saved(given: dict[str, Any], reader: Reader, kind: str, *, single: bool) -> dict[str, Any]:
@@ -147,7 +156,11 @@ def _load_pretrained(
             raise CheckpointError(f"{path} holds only weights. Pass one model and no optimizer.")
         (model,) = models.values()
         contents = Contents.of(model)
-        found = huggingface.translate(model, huggingface.sources(path), contents.state)
+        found = huggingface.sources(huggingface.entry_of(path) or path)
+        if (inner := huggingface.diffusion(model)) is not None:
+            getattr(inner, internals.DIFFUSERS_RENAME_METHOD)(found)
+        if (inner := huggingface.pretrained(model)) is not None:
+            found, rules = conversions.from_files(inner, contents.state, found)
         spare = [name for name in found if name not in contents.state]
         found = {name: source for name, source in found.items() if name in contents.state}
         if not found:
@@ -165,3 +178,5 @@ def _load_pretrained(
         if strict and spare and ranks.index == 0:  # such as the head of another task
             warnings.warn(f"The model has no use for {listing(spare)} in {path}.", stacklevel=4)
     fill(ranks, [filling])
+    if inner is not None:
+        conversions.remember(inner, rules)

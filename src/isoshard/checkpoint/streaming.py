@@ -1,16 +1,17 @@
 """Whole weights, a bucket at a time."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from isoshard.checkpoint import adapters
+from isoshard.checkpoint import adapters, conversions, huggingface, merging
 from isoshard.checkpoint.arguments import without_autograd
 from isoshard.checkpoint.errors import agreed
-from isoshard.checkpoint.names import Contents, Renamer, is_adapted
+from isoshard.checkpoint.names import Contents, Renamer
 from isoshard.checkpoint.snapshot import require_values
 from isoshard.checkpoint.transfer import wholes
 from isoshard.runtime import internals, marks
@@ -27,11 +28,45 @@ class Item:
     inputs: list[Tensor]
     # By name: the input whose shape and dtype it has, and its key in a merged layer, if any.
     outputs: dict[str, tuple[Tensor, str | None]] = field(default_factory=dict)
-    layer: nn.Module | None = None  # whose adapters are merged
+    layer: tuple[str, nn.Module] | None = None  # whose adapters are merged, after its path
 
     @property
     def nbytes(self) -> int:
         return sum(marks.global_shape(t).numel() * t.dtype.itemsize for t in self.inputs)
+
+
+class AsSaved:
+    """The weights that `save_pretrained` writes, or without `convert` the model's own."""
+
+    def __init__(self, model: nn.Module, *, convert: bool) -> None:
+        self.items = items_of(model, merge=True)
+        homes = {name: item for item in self.items for name in item.outputs}
+        inner = huggingface.pretrained(model)
+        ties = getattr(inner, "all_tied_weights_keys", None) or {}
+        ties = {name: source for name, source in ties.items() if name in homes and source in homes}
+        # `from_pretrained` ties weights again, unless an adapter has parted any.
+        self.tied = all(homes[name] is homes[source] for name, source in ties.items())
+        omitted = {
+            *(ties if self.tied else ()),
+            *(huggingface.never_saved(model) if convert else ()),
+        }
+        for name in omitted & homes.keys():
+            del homes[name].outputs[name]
+        self._state = {n: like for item in self.items for n, (like, _) in item.outputs.items()}
+        self._to_files = conversions.ToFiles(inner, self._state) if inner and convert else iter
+
+    def convert(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """From the stream of `items`."""
+        return self._to_files(weights)
+
+    def blanks(self, dtype: torch.dtype | None) -> dict[str, Tensor]:
+        """What `convert` will yield, in its order, on `meta`."""
+        return dict(
+            self.convert(
+                (name, torch.empty(marks.global_shape(t), dtype=dtype_of(t, dtype), device="meta"))
+                for name, t in self._state.items()
+            )
+        )
 
 
 def stream_weights(
@@ -40,6 +75,7 @@ def stream_weights(
     dtype: torch.dtype | None = None,
     dst: int | None = None,
     merge_lora: bool = False,
+    original_format: bool = False,
     bucket_bytes: int = BUCKET_BYTES,
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield each parameter and persistent buffer, whole, as `(name, tensor)`.
@@ -51,6 +87,7 @@ def stream_weights(
         dtype: Cast floating-point tensors to this.
         dst: Yield only on this rank. The others still iterate, and get nothing.
         merge_lora: Yield the base model's weights with the active adapters folded in.
+        original_format: Yield the tensors that `export` writes, and so merge adapters too.
         bucket_bytes: Gather this much at a time, or one tensor if that is larger.
     """
     check_arguments(model, dtype)
@@ -60,23 +97,25 @@ def stream_weights(
         raise ValueError(f"bucket_bytes can't be negative; got {bucket_bytes}.")
 
     @without_autograd()
-    def start() -> Iterator[tuple[str, Tensor]]:
+    def start() -> tuple[Iterator[tuple[str, Tensor]], AsSaved | None]:
         ranks = together("stream_weights", model.parameters()) or Group.alone()
         ranks.require_equal(
-            (dtype, dst, merge_lora, bucket_bytes),
+            (dtype, dst, merge_lora, original_format, bucket_bytes),
             "Ranks passed different arguments to stream_weights. Pass the same on all.",
         )
         with agreed(ranks):
             if dst is not None and ranks.size > 1 and dst not in ranks.ranks:
                 raise ValueError(f"dst={dst} is not one of the ranks that hold this model.")
-            items = items_of(model, merge=merge_lora)
-        return stream(ranks, "stream_weights", model, items, dtype, bucket_bytes)
+            saved = AsSaved(model, convert=True) if original_format else None
+            items = saved.items if saved else items_of(model, merge=merge_lora)
+        return stream(ranks, "stream_weights", model, items, dtype, bucket_bytes), saved
 
     def generate() -> Iterator[tuple[str, Tensor]]:
-        weights = start()
+        weights, saved = start()
         try:
             if dst in (None, marks.this_rank()):
-                for pair in weights:  # noqa: UP028  # `yield from` would close it
+                # Not `yield from`, which would close `weights`.
+                for pair in saved.convert(weights) if saved else weights:  # noqa: UP028
                     yield pair
         except GeneratorExit:
             if dst is None:
@@ -95,30 +134,30 @@ def check_arguments(model: nn.Module, dtype: torch.dtype | None) -> None:
 
 
 def items_of(model: nn.Module, *, merge: bool) -> list[Item]:
+    layers = merging.layers(model) if merge else {}
     contents, rename = Contents.of(model), Renamer(model)
-    state = {
-        name: value
-        for name, value in adapters.active_state(model, contents.state).items()
-        if isinstance(value, Tensor) and not name.endswith(internals.EXTRA_STATE_KEY)
-    }
-    merging: dict[str, tuple[Item, str]] = {}
-    if merge:
-        for path, layer in model.named_modules(remove_duplicate=False):
-            if not is_adapted(layer) or path.endswith("base_layer"):
-                continue
-            item = Item([as_parameter(param) for param in layer.parameters()], layer=layer)
-            for key, _ in adapters.base_of(layer).named_parameters():
-                merging[f"{rename(path)}.{key}"] = item, key
-        added = adapters.adapter_names(model)
-        state = {name: value for name, value in state.items() if name not in added}
+    added = adapters.adapter_names(model) if merge else ()
+    homes = {rename(path): _merged_item(path, rename(path), each) for path, each in layers.items()}
     items: dict[object, Item] = {}
-    for name, value in state.items():
-        item, inner = merging.get(name) or (Item([value]), None)
-        item = items.setdefault(id(value) if inner is None else item, item)
-        item.outputs[name] = value, inner
+    for name, value in adapters.active_state(model, contents.state).items():
+        if not isinstance(value, Tensor) or name.endswith(internals.EXTRA_STATE_KEY):
+            continue
+        ancestors = itertools.accumulate(name.split("."), "{}.{}".format)
+        if item := next((homes[path] for path in ancestors if path in homes), None):
+            items[item] = item
+        elif name not in added:
+            items.setdefault(id(value), Item([value])).outputs[name] = value, None
+    for item in items.values():
         for tensor in item.inputs:
-            require_values(local_values(tensor), name)
+            require_values(local_values(tensor), next(iter(item.outputs), ""))
     return list(items.values())
+
+
+def _merged_item(path: str, name: str, layer: nn.Module) -> Item:
+    inputs = [as_parameter(tensor) for tensor in (*layer.parameters(), *layer.buffers())]
+    state = merging.base_state(layer)
+    outputs = {f"{name}.{key}": (as_parameter(value), key) for key, value in state.items()}
+    return Item(inputs, {**outputs}, (path, layer))
 
 
 def dtype_of(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
@@ -169,7 +208,7 @@ def _gather(
     gathered, ready = iter(wholes(ranks, asked)), []
     for item in bucket:
         inputs = {tensor: next(gathered) for tensor in item.inputs}
-        merged = adapters.merged(item.layer, inputs) if item.layer is not None else {}
+        merged = merging.merged(*item.layer, inputs) if item.layer is not None else {}
         for name, (like, key) in item.outputs.items():
             value = inputs[like] if key is None else merged[key].to(dtype_of(like, dtype))
             ready.append((name, value))

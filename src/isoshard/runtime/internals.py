@@ -365,6 +365,10 @@ IS_PARAMETER = "_is_param"
 # The methods with which torch's attention modules and Hugging Face models fill their weights.
 RESET_METHOD = "_reset_parameters"
 HUGGING_FACE_INIT_METHOD = "_init_weights"
+# How transformers, diffusers and peft keep or apply their rules for weights in files.
+HUGGING_FACE_CONVERSIONS = "_weight_conversions"
+DIFFUSERS_RENAME_METHOD = "_fix_state_dict_keys_on_load"
+PEFT_MERGE_CHECK = "_check_merge_allowed"
 # The method behind `.to`, `.double` and `.to_empty`.
 CONVERT_METHOD = "_apply"
 # What `module(...)` calls: the hooks and `forward`, and the same after `module.compile()`.
