@@ -165,7 +165,8 @@ def to_the_host_and_back():
     model(torch.ones(4, 7)).backward()
     places = []
     for move in model.cpu, partial(model.to, "chip:0"):
-        move()
+        with mock.patch("weakref.getweakrefs", return_value=[]):  # fake mode's own would stop it
+            move()
         assert all(a is b for a, b in zip(params, model.parameters(), strict=True))
         places.append({t.to_local().device.type for p in params for t in (p.detach(), p.grad)})
         if move == model.cpu:

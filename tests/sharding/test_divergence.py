@@ -226,3 +226,18 @@ def test_random_models_units_and_control_flow(seed, transport):
             model(data(item).requires_grad_(), item % 7).square().mean().backward()
 
     train_both(model, build(partial(grow, seed)), work, items=choose.randint(3, 9), exact=exact)
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_may_skip_the_sharded_part_of_a_replicated_model(rank, transport):
+    model, plain = build(Routed), build(Routed)
+    isoshard.shard(model.blocks[0], transport=transport)
+    isoshard.shard(model, stage=0)
+    with torch.no_grad():
+        assert torch.equal(model(data(0), range(rank)), plain(data(0), range(rank)))
+        if rank == 0:  # a replicated part is still this rank's alone
+            model.head(data(0))
+    model(data(0), range(rank)).backward()
+    for each in range(2):
+        (plain(data(0), range(each)) / 2).backward()
+    assert_same_gradients(model, plain)

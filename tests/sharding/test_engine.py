@@ -390,7 +390,7 @@ def in_two_groups(**options):
     model = build(Stack)
     pairs = init_device_mesh(isoshard.init().type, (2, 2), mesh_dim_names=("pair", "within"))
     isoshard.shard(model.head, mesh=pairs["within"], **options)
-    return isoshard.shard(model, **options)
+    return isoshard.shard(model, mesh=isoshard.mesh(), **options)
 
 
 @pytest.mark.ranks(4)

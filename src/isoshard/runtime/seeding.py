@@ -7,7 +7,18 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from isoshard.runtime import internals
 from isoshard.runtime.device import accelerator_in_use
+
+
+def generator_states() -> tuple[object, ...]:
+    """A value that changes when any generator that `seeded` seeds is drawn from."""
+    modules = torch, accelerator_in_use() or torch
+    _, key, *position = np.random.get_state()
+    with internals.real_tensors():
+        arrays = key, *(module.get_rng_state() for module in modules)
+        data = [np.asarray(array).tobytes() for array in arrays]
+    return random.getstate(), position, data
 
 
 @contextlib.contextmanager

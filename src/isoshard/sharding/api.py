@@ -52,7 +52,8 @@ def shard(
     Args:
         units: The modules whose parameters are gathered together: modules, classes or a
             predicate. By default, the repeated blocks. The model itself holds the rest.
-        mesh: From `isoshard.mesh`. By default all ranks shard.
+        mesh: From `isoshard.mesh`. By default that of the model's converted or sharded parts, or
+            else all ranks shard.
         stage: 0 replicates; 1 shards the optimizer's state; 2 also gradients; 3 also parameters.
         reduce: Whether ranks' gradients are averaged or summed, outside `microbatches`.
         exact: Add gradients in the order that one process would, to get its bits.

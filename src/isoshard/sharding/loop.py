@@ -2,30 +2,27 @@
 
 import contextlib
 import itertools
-import zlib
-from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from isoshard.runtime import internals, trees
 from isoshard.runtime.device import current_job
-from isoshard.runtime.errors import MismatchError, name_ranks
-from isoshard.runtime.seeding import seeded
+from isoshard.runtime.errors import MismatchError
+from isoshard.runtime.seeding import generator_states, seeded
 from isoshard.sharding.core.block import Block
+from isoshard.sharding.core.division import Division, OpenDivision
 from isoshard.sharding.core.session import Session
-from isoshard.sharding.core.topology import Topology
+from isoshard.sharding.fingerprint import fingerprint
 from isoshard.sharding.module.engine import Engine, engines_of
 from isoshard.transport import Group
 
 T = TypeVar("T")
 
 SEED_STRIDE = 1_000_003
-_SAMPLE = 4096
 
 
 @contextlib.contextmanager
@@ -52,8 +49,11 @@ def microbatches(
         raise RuntimeError(f"microbatches can't be used inside `{name}`. Move it outside.")
     widest = _widest(engines)
     session, topology = widest.session, widest.config.topology
-    shares, mine = len(topology.batch_ranks), topology.grid.batch_index(dist.get_rank())
-    repeats = {each: _ranks_per_item(each, topology, len(items)) for each in _sessions(engines)}
+    division = Division(topology, len(items))
+    shares, mine = division.shares, topology.grid.batch_index(dist.get_rank())
+    repeats = {each: division.ranks_per_item(each.group.ranks) for each in _sessions(engines)}
+    for each in repeats:
+        division.require_equal_passes(each.group.ranks)
     block = Block("microbatches", repeats, rounds=max(-(-len(items) // shares), 1))
     _check_same(session.group, items, seed)
 
@@ -61,13 +61,23 @@ def microbatches(
         for index in range(mine, len(items), shares):
             if index >= shares:
                 block.next_round()
+            division.in_item = True
             yield index
+            division.in_item = False
 
     exact = widest.config.settings.exact
     watched = [b for b in model.named_buffers() if exact and not b[1].is_inference()]
     versions = [internals.version(buffer) for _, buffer in watched]
-    with block.running(), contextlib.closing(_seed_each(items, my_items(), seed)) as share:
-        yield share
+    unseeded = None if seed is None else generator_states()
+    with block.running(), _dividing(division):
+        with contextlib.closing(_seed_each(items, my_items(), seed)) as share:
+            yield share
+        if unseeded and division.stray_passes and generator_states() != unseeded:
+            raise RuntimeError(
+                "A forward pass ran outside `for item in share:`, as after `list(share)`, and "
+                "random numbers were drawn without an item's seed. Run each item in its own turn "
+                "of that loop, and anything else after the block; or leave `seed` out."
+            )
     for (name, buffer), version in zip(watched, versions, strict=True):
         if internals.version(buffer) != version:
             message = f"a forward pass wrote to the buffer `{name}`."
@@ -155,24 +165,15 @@ def _widest(engines: Sequence[Engine]) -> Engine:
     return max(engines, key=width)
 
 
-def _ranks_per_item(session: Session, topology: Topology, items: int) -> int:
-    """How many of the session's ranks compute each of their items, when `topology` divides them."""
-    ranks, shares = session.group.ranks, len(topology.batch_ranks)
-    if ranks == topology.ranks:
-        return len(ranks) // shares
-    inside = set(ranks) <= set(topology.grid.ranks)
-    counts = set(Counter(map(topology.grid.batch_index, ranks)).values()) if inside else set()
-    if len(counts) != 1:
-        raise ValueError(
-            f"A part of this model is sharded over {name_ranks(ranks)}, which do not take equal "
-            "shares of the batch on the rest's mesh. Use one mesh, or slices of one."
-        )
-    if items % shares:
-        raise ValueError(
-            "Parts of this model are sharded over different ranks, so every rank needs as many "
-            f"micro-batches as the others. Pass a multiple of {shares}, not {items}."
-        )
-    return counts.pop()
+@contextlib.contextmanager
+def _dividing(division: Division) -> Iterator[None]:
+    """Let every model see the division, whichever ranks it is sharded over."""
+    current = OpenDivision.of_job()
+    outer, current.division = current.division, division
+    try:
+        yield
+    finally:
+        current.division = outer
 
 
 def _seed_each(
@@ -188,7 +189,7 @@ def _check_same(group: Group, items: Sequence[Any], seed: int | None) -> None:
         return
     # Reading a device's memory stalls the host, so only the first batch gets that far.
     first = not next(current_job().once(("batches checked", group), itertools.count))
-    record = np.array([len(items), _fingerprint(items, read_devices=first), seed or 0], np.int64)
+    record = np.array([len(items), fingerprint(items, read_devices=first), seed or 0], np.int64)
     highest, lowest = group.maximum(np.concatenate([record, -record])).reshape(2, -1)
     problems = "numbers of micro-batches", "batches", "seeds"
     for problem, differs in zip(problems, highest != -lowest, strict=True):
@@ -198,22 +199,3 @@ def _check_same(group: Group, items: Sequence[Any], seed: int | None) -> None:
                 "of one global batch and would drop the rest. Load the same data on all ranks (no "
                 "DistributedSampler), or loop over per-rank batches without microbatches."
             )
-
-
-def _fingerprint(items: Sequence[Any], *, read_devices: bool) -> int:
-    digest = 0
-    for leaf in trees.leaves(items):
-        if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
-            data = leaf.flat[:: max(leaf.size // _SAMPLE, 1) | 1].tobytes()
-        elif isinstance(leaf, Tensor):
-            data = repr(leaf.shape).encode() if not leaf.is_nested else b""
-            plain = type(leaf) is Tensor and leaf.layout is torch.strided and not leaf.is_nested
-            if plain and not leaf.is_meta and (leaf.is_cpu or read_devices):
-                sample = leaf.detach().reshape(-1)[:: max(leaf.numel() // _SAMPLE, 1) | 1]
-                copy = torch.empty(len(sample), dtype=leaf.dtype, device="cpu").copy_(sample)
-                data += copy.view(torch.uint8).numpy().tobytes()
-        else:
-            simple = isinstance(leaf, str | bytes | int | float | range | slice | np.generic)
-            data = (repr(leaf) if simple else type(leaf).__name__).encode()
-        digest = zlib.crc32(data, digest)
-    return digest

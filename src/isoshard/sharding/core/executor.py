@@ -96,9 +96,17 @@ class Executor:
         if self._round.ranks_per_item is None:
             self.begin_round()
 
-    def add_gradient(self, state: ParamState, bucket: Bucket, gradient: Tensor) -> bool:
+    def add_gradient(
+        self, state: ParamState, bucket: Bucket, gradient: Tensor, ranks_per_item: int | None
+    ) -> bool:
         """Take a gradient from autograd, and say whether the bucket has all that will come."""
         gradients, now = bucket.gradients, self._round
+        # An item's gradient in a round that is not the block's. See Note [Scale].
+        if ranks_per_item and not now.ranks_per_item and bucket.config.divisor != ranks_per_item:
+            gradient = gradient * (bucket.config.divisor / ranks_per_item)
+            if bucket.config.settings.exact:
+                why = "after `microbatches`, or on other ranks than the model passed to it."
+                self.warn_inexact("outside", f"`{state.name}` got an item's gradient {why}")
         if bucket.config.settings.exact:
             if state in now.params:
                 self.warn_inexact("twice", f"`{state.name}` got two gradients in one micro-batch.")

@@ -3,6 +3,10 @@
 Note [Lazy recovery]: a rank that leaves a pass through an exception does not stop to take its
 remaining turns. Its peers may be blocked in a collective of the user's, and then the traceback
 would never be seen. It finishes the pass at its next isoshard call or use of a parameter.
+
+Note [Threads]: one pass runs at a time, and another thread's waits for it. A thread that calls a
+part of a model joins the open forward pass instead, which may be waiting for that thread. `lock`
+is held while state changes, and never while the model's own code runs.
 """
 
 import contextlib
@@ -11,16 +15,17 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from isoshard.runtime import internals
 from isoshard.runtime.collectives import CollectiveHooks
-from isoshard.runtime.device import current_job
+from isoshard.runtime.device import accelerator_in_use, current_job
 from isoshard.runtime.errors import PeerError
 from isoshard.sharding.core.bucket import Bucket, Hold, State
+from isoshard.sharding.core.division import Division, Scaling
 from isoshard.sharding.core.executor import Executor
 from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.core.registry import Registry
@@ -28,11 +33,23 @@ from isoshard.sharding.core.schedule import Direction, Outcome, Scheduler, Turn
 from isoshard.sharding.core.settings import Config
 from isoshard.transport import Group, Pool
 
+# A backward pass that fails tells nobody, so a waiting thread looks again this often.
+_POLL_SECONDS = 0.05
+
 
 class Phase(Enum):
     IDLE = auto()
     FORWARD = auto()  # from the start of the outermost module's call to its end
     BACKWARD = auto()  # modules that run now are being recomputed for a checkpoint
+
+
+class Entry(NamedTuple):
+    """A way into a model: a module, or one of its methods."""
+
+    key: object  # names it alike on all ranks
+    outermost: bool = False  # it is the whole model's, or lies inside a method's call
+    has_shards: bool = False  # some module below is sharded, even if this one is replicated
+    call: str = "a forward pass"
 
 
 class Model(Protocol):
@@ -51,6 +68,8 @@ class Session:
         self.group = group
         self.registry = Registry()
         self.executor = Executor(group, self.registry)
+        self.scaling = Scaling(group.ranks)
+        self.lock = threading.Condition()
         self.engine_numbers = itertools.count(1)
         self.phase = Phase.IDLE
         self.depth = 0  # of nested calls of modules
@@ -61,7 +80,7 @@ class Session:
         self._unfinished: Callable[[], None] | None = None  # ends a block that failed
         self._last_forward: object = None
         self._overlaps: dict[frozenset[int], list[int]] = {}  # of the user's groups with ours
-        self._thread = 0  # that runs the forward pass
+        self._thread = 0  # that began the pass
         self._backward_end: Callable[[], object] = lambda: None  # weak: dead once backward fails
         self._calling_hooks = False
         self._entered: dict[int, Model] = {}
@@ -89,12 +108,14 @@ class Session:
 
     def meet(self, call: str, *, failed: bool = False) -> Outcome:
         """Wait for all ranks to make this call. If some make another, all raise."""
-        if self.computing:
-            raise RuntimeError(f"{call} can't be called during a forward or backward pass.")
-        self.recover()
-        with internals.unobserved():
-            outcome = self._scheduler.meet(call, uneven=self.block is not None, failed=failed)
-        self._after_agreement(outcome)
+        with self.lock:
+            self._wait_for_other_threads()
+            if self.computing:
+                raise RuntimeError(f"{call} can't be called during a forward or backward pass.")
+            self.recover()
+            with internals.unobserved():
+                outcome = self._scheduler.meet(call, uneven=self.block is not None, failed=failed)
+            self._after_agreement(outcome)
         return outcome
 
     def flush(self, *, everything: bool = True) -> None:
@@ -121,11 +142,13 @@ class Session:
 
     def recover(self) -> None:
         """Finish what an exception cut short. See Note [Lazy recovery]."""
-        if self._scheduler.in_pass:
-            self._close(failed=True)
-        if self._unfinished is not None:
-            finish, self._unfinished = self._unfinished, None
-            finish()
+        with self.lock:
+            self._wait_for_other_threads()
+            if self._scheduler.in_pass:
+                self._close(failed=True)
+            if self._unfinished is not None:
+                finish, self._unfinished = self._unfinished, None
+                finish()
 
     def enter_block(self, name: str) -> None:
         self.block = name
@@ -146,8 +169,15 @@ class Session:
 
     # Forward
 
-    def begin(self, model: Model, key: object, call: str = "a forward pass") -> None:
+    def joins(self, entry: Entry) -> bool:
+        """Whether a call on this thread is part of the open forward pass. See Note [Threads]."""
+        is_part = not entry.outermost and entry.key != self._last_forward
+        return is_part or self._thread == threading.get_ident()
+
+    def begin(self, model: Model, entry: Entry) -> None:
         """Note that a module of `model` starts to run. Pair with `end`, unless this raises."""
+        if self.depth and not self.joins(entry):
+            self._wait_for_other_threads()
         if not self.depth:
             if self.computing:
                 self.begin_backward()  # a checkpoint's recomputation
@@ -155,36 +185,40 @@ class Session:
                 self.recover()
                 if self.block is None:  # weights can't change inside a block
                     self._expire()
-                self._last_forward, self.differentiating = key, torch.is_grad_enabled()
+                self._last_forward, self.differentiating = entry.key, torch.is_grad_enabled()
+                self.scaling.begin_forward(differentiating=self.differentiating)
         if model.config.number not in self._entered:
             model.check()
             self._entered[model.config.number] = model
         self.depth += 1
         if self.phase is Phase.IDLE:
             self.phase, self._thread = Phase.FORWARD, threading.get_ident()
-        if model.config.stage.shards and not self._scheduler.in_pass:
+        if (model.config.stage.shards or entry.has_shards) and not self._scheduler.in_pass:
             try:
-                self._open(call, Direction.FORWARD, self._situation())
+                self._open(entry.call, Direction.FORWARD, self._situation())
             except BaseException:
                 self.end(failed=True)
                 raise
 
     def end(self, *, failed: bool) -> None:
-        self.depth -= 1
-        if self.depth or self.phase is Phase.BACKWARD:
-            return
-        self.phase, entered, self._entered = Phase.IDLE, self._entered, {}
-        if failed:
-            return
-        if self._scheduler.in_pass:
-            self._close(failed=False)
-        else:
-            self.reshard_idle()
-        _refuse_writes(entered)
+        with self.lock:
+            self.depth -= 1
+            if self.depth or self.phase is Phase.BACKWARD:
+                return
+            self.phase, entered, self._entered = Phase.IDLE, self._entered, {}
+            self.lock.notify_all()
+            if failed:
+                return
+            if self._scheduler.in_pass:
+                self._close(failed=False)
+            else:
+                self.reshard_idle()
+            _refuse_writes(entered)
 
     @contextlib.contextmanager
     def running(self, model: Model, key: object, call: str = "a forward pass") -> Iterator[None]:
-        self.begin(model, key, call)
+        with self.lock:
+            self.begin(model, Entry(key, call=call))
         try:
             yield
         except BaseException:
@@ -225,34 +259,68 @@ class Session:
 
     # Backward
 
+    def reach_output(self, origin: Division | None) -> None:
+        """Autograd has reached an output of a forward pass, made in the block of `origin`."""
+        with self.lock:
+            self._wait_for_other_threads()
+            if not self._is_running():
+                self._begin_backward(origin)
+            elif not self.depth:
+                self.scaling.reach(origin)
+
     def begin_backward(self) -> None:
         """Called by whatever autograd reaches first, and harmlessly by everything after."""
-        if self.depth or (self.phase is Phase.BACKWARD and self._backward_end() is not None):
-            return
+        with self.lock:
+            self._wait_for_other_threads()
+            if not self._is_running():
+                self._begin_backward(self.scaling.origin)
+
+    def add_gradient(self, state: ParamState, bucket: Bucket, gradient: Tensor) -> None:
+        with self.lock:
+            self.begin_backward()
+            if self.phase is Phase.FORWARD:  # a backward pass inside the model's own code
+                self.scaling.begin_backward(self.scaling.origin)
+                if not self._scheduler.in_pass:
+                    self._open("a forward pass", Direction.FORWARD, self._situation())
+            if self.executor.add_gradient(state, bucket, gradient, self.scaling.ranks_per_item):
+                bucket.release(Hold.BACKWARD)
+                if self.executor.is_ready(bucket):
+                    self._need(Turn(bucket.number, gather=False))
+
+    def _is_running(self) -> bool:
+        return self.depth > 0 or (self.phase is Phase.BACKWARD and self._backward_end() is not None)
+
+    def _wait_for_other_threads(self) -> None:
+        """See Note [Threads]."""
+        waited = 0.0
+        while self._thread != threading.get_ident() and self._is_running():
+            if internals.graph_task() != -1 and accelerator_in_use():
+                return  # autograd's thread for the device, which works for all callers
+            waited += _POLL_SECONDS * (not self.lock.wait(_POLL_SECONDS))
+            if waited > current_job().timeout.total_seconds():
+                raise RuntimeError(
+                    f"This thread has waited {waited:.0f} s for another thread's pass to end. "
+                    "Sharded models run one at a time, so a pass can't wait for a thread that "
+                    "runs a whole model or a backward pass. Make that call on the pass's thread."
+                )
+
+    def _begin_backward(self, origin: Division | None) -> None:
         if internals.graph_task() == -1:
             raise RuntimeError("A weight saved for backward can be read only during backward.")
         self.recover()
+        self.scaling.begin_backward(origin)
         sending = self.executor.expect_gradients()
         try:
             self._open("a backward pass", Direction.BACKWARD, (self._situation(), sending))
         except BaseException:
             self.executor.stop_expecting()
             raise
-        self.phase = Phase.BACKWARD
+        self.phase, self._thread = Phase.BACKWARD, threading.get_ident()
         self.executor.begin_backward()
         # Autograd drops this callback when the pass fails, which kills the weak reference.
         end = self._end_backward
         self._backward_end = weakref.ref(end)
         internals.after_backward(end)
-
-    def add_gradient(self, state: ParamState, bucket: Bucket, gradient: Tensor) -> None:
-        self.begin_backward()
-        if not self._scheduler.in_pass:  # a backward pass inside a replicated model's forward
-            self._open("a forward pass", Direction.FORWARD, self._situation())
-        if self.executor.add_gradient(state, bucket, gradient):
-            bucket.release(Hold.BACKWARD)
-            if self.executor.is_ready(bucket):
-                self._need(Turn(bucket.number, gather=False))
 
     def _before_collective(self, ranks: frozenset[int]) -> None:
         """The user's code is about to launch on these global ranks. See Note [One launch order]."""
@@ -269,9 +337,13 @@ class Session:
                 self._scheduler.align(Group.of(common))
 
     def _end_backward(self) -> None:
-        self._close(failed=False)
+        with self.lock:
+            self.lock.notify_all()
+            self._close(failed=False)
 
     def _open(self, call: str, direction: Direction, key: object) -> None:
+        if self.block != "microbatches":
+            self.scaling.require_equal_passes()
         with internals.unobserved():
             self._scheduler.open(call, direction, key, uneven=self.block is not None)
 

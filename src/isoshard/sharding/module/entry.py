@@ -4,6 +4,7 @@ Every module's `forward` runs its unit, so a child can be called alone. Other me
 until they touch a weight, since many never do and are called on one rank only.
 """
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +13,9 @@ from torch import Tensor
 
 from isoshard.runtime import trees
 from isoshard.sharding.core.bucket import Hold
-from isoshard.sharding.core.session import Phase
+from isoshard.sharding.core.session import Phase, Session
 from isoshard.sharding.module import saved
-from isoshard.sharding.module.engine import Claim, Engine
+from isoshard.sharding.module.engine import Claim
 from isoshard.sharding.module.managed import ManagedParam
 
 _FUNC_ADVICE = (
@@ -48,48 +49,57 @@ class _Frame:
     @torch.compiler.disable
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """Swap the unit's parameters for unsharded ones, and gather their values."""
-        engine, unit = self._claim.engine, self._claim.unit
-        session, config = engine.session, engine.config
-        session.begin(engine, self._claim.key)
-        self._buckets = unit.buckets
-        unit.running = True
-        for bucket in self._buckets:
-            bucket.hold(Hold.RUNNING)
-        for state in unit.states:
-            state.swap_in()
-        try:
-            for bucket in self._buckets:
-                session.unshard(bucket)
-            if config.settings.exact and session.differentiating:
-                session.executor.record_use(self._buckets)
-            if config.stage.frees_weights and torch.is_grad_enabled():
-                self._push_hooks()
-            return self._prepare((args, kwargs))
-        except BaseException as error:
-            self.fail(error)
-            raise
+        with self._claim.engine.session.lock:
+            self._hold()
+            try:
+                self._unshard()
+                return self._prepare((args, kwargs))
+            except BaseException as error:
+                self.fail(error)
+                raise
 
     @torch.compiler.disable
     def leave(self, output: Any) -> Any:
         engine, unit = self._claim.engine, self._claim.unit
         session = engine.session
-        unit.has_had_hooks |= self._hooks is not None
-        if forward := session.phase is Phase.FORWARD:
-            self._keep()
-        self._release()
-        if self._claim.starts_unit and unit.precision.output is not None:
-            output = _cast(output, unit.precision.output)
-        if forward and session.depth == 1:
-            _watch(output, engine)
-        session.end(failed=False)
+        with session.lock:
+            unit.has_had_hooks |= self._hooks is not None
+            if forward := session.phase is Phase.FORWARD:
+                self._keep()
+            self._release()
+            if self._claim.starts_unit and unit.precision.output is not None:
+                output = _cast(output, unit.precision.output)
+            if forward and session.depth == 1:
+                _watch(output, session)
+            session.end(failed=False)
         return output
 
     @torch.compiler.disable
     def fail(self, error: BaseException) -> None:
         if self._hooks is not None and "saved tensor hooks" in str(error):
             error.add_note(_FUNC_ADVICE)
-        self._release()
-        self._claim.engine.session.end(failed=True)
+        with self._claim.engine.session.lock:
+            self._release()
+            self._claim.engine.session.end(failed=True)
+
+    def _hold(self) -> None:
+        engine, unit = self._claim.engine, self._claim.unit
+        engine.session.begin(engine, self._claim.entry())
+        self._buckets = unit.buckets
+        unit.threads.append(threading.get_ident())
+        for bucket in self._buckets:
+            bucket.hold(Hold.RUNNING)
+        for state in unit.states:
+            state.swap_in()
+
+    def _unshard(self) -> None:
+        session, config = self._claim.engine.session, self._claim.engine.config
+        for bucket in self._buckets:
+            session.unshard(bucket)
+        if config.settings.exact and session.differentiating:
+            session.executor.record_use(self._buckets)
+        if config.stage.frees_weights and torch.is_grad_enabled():
+            self._push_hooks()
 
     def _push_hooks(self) -> None:
         # Resident weights need no hooks. `torch.func` rejects hooks, so we install them once on
@@ -131,7 +141,7 @@ class _Frame:
     def _release(self) -> None:
         if self._hooks is not None:
             self._hooks.__exit__()
-        self._claim.unit.running = False
+        self._claim.unit.threads.remove(threading.get_ident())
         for bucket in self._buckets:
             bucket.release(Hold.RUNNING)
         for state in self._claim.unit.states:
@@ -144,16 +154,18 @@ class _Frame:
 
 @torch.compiler.disable(recursive=False)
 def run_method(
-    engine: Engine, key: object, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    claim: Claim, name: str, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 ) -> Any:
     """Call a method other than `forward`. Its first use of a weight opens a pass, to its end."""
-    session, suppliers, opened = engine.session, engine.suppliers, False
-    if session.depth or suppliers.method is not None:
+    engine, opened = claim.engine, False
+    session, suppliers = engine.session, engine.suppliers
+    if suppliers.method is not None or (session.depth and session.joins(claim.entry())):
         return call(*args, **kwargs)
 
     def supply(managed: ManagedParam) -> Tensor:
         nonlocal opened
-        session.begin(engine, key)
+        with session.lock:
+            session.begin(engine, claim.entry()._replace(key=(claim.key, name)))
         opened = True
         return managed.unshard()
 
@@ -161,7 +173,7 @@ def run_method(
     try:
         output = call(*args, **kwargs)
         if opened:
-            _watch(output, engine)
+            _watch(output, session)
         failed = False
         return output
     finally:
@@ -170,11 +182,12 @@ def run_method(
             session.end(failed=failed)
 
 
-def _watch(output: object, engine: Engine) -> None:
+def _watch(output: object, session: Session) -> None:
     """Open the backward pass as soon as it reaches `output`, so that it can prefetch."""
+    origin = session.scaling.origin
     for tensor in trees.tensors(output):
         if tensor.grad_fn is not None:
-            tensor.register_hook(lambda _: engine.session.begin_backward())
+            tensor.register_hook(lambda _: session.reach_output(origin))
 
 
 def _cast(tree: Any, dtype: torch.dtype) -> Any:

@@ -4,9 +4,9 @@ Note [Who owns what]: modules hold their engine, which holds units, buckets and 
 Every reference back is weak, so deleting a model frees it without the cycle collector.
 """
 
+import threading
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -23,9 +23,8 @@ class Editor(Protocol):
         """A writable whole copy of the parameter."""
 
 
-@dataclass
-class Suppliers:
-    """What supplies whole weights outside a pass, for all the models of a session."""
+class Suppliers(threading.local):
+    """What supplies whole weights outside a pass, for a session's models on one thread."""
 
     editor: Editor | None = None  # set by `editing`
     method: Callable[["ManagedParam"], Tensor] | None = None  # set by `entry.run_method`
@@ -76,8 +75,9 @@ class ManagedParam:
 
     def unshard(self) -> Tensor:
         """The unsharded weight, for a running pass that reached it from outside its unit."""
-        with self.session.running(self.engine, (self.config.number, self.name)):
-            self.session.unshard(self.bucket)
+        session = self.session
+        with session.lock, session.running(self.engine, (self.config.number, self.name)):
+            session.unshard(self.bucket)
         return self.state.unsharded
 
     def unexpose(self) -> None:

@@ -13,7 +13,7 @@ from isoshard.runtime import internals, wrapping
 from isoshard.runtime.marks import CLAIM
 from isoshard.runtime.wrapping import Call, Handler
 from isoshard.sharding.module import batchnorm, editing, rebuild
-from isoshard.sharding.module.engine import Claim, Engine
+from isoshard.sharding.module.engine import Claim, Engine, engines_of
 from isoshard.sharding.module.entry import run_method, run_unit
 
 # Lightning would take a wrapped hook of its own for one that the user has overridden.
@@ -22,7 +22,12 @@ _FRAMEWORKS = ("torch.", "isoshard.", "lightning.", "lightning_fabric.", "pytorc
 
 def attach(engine: Engine) -> None:
     for index, (module, unit, starts_unit) in enumerate(engine.members()):
-        vars(module)[CLAIM] = Claim(engine, unit, starts_unit, (engine.config.number, index))
+        has_shards = not engine.config.stage.shards and any(
+            inner.session is engine.session and inner.config.stage.shards
+            for inner in engines_of(module)
+        )
+        key = engine.config.number, index
+        vars(module)[CLAIM] = Claim(engine, unit, starts_unit, key, has_shards)
         _wrap(module, "__deepcopy__", _deepcopy)
         _wrap(module, "__reduce_ex__", wrapping.refuse_pickle)
         if type(module).forward is nn.SyncBatchNorm.forward:
@@ -53,7 +58,7 @@ def run_as_unit(module: nn.Module, name: str) -> None:
     unit = claim.unit
 
     def handler(_: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        return call(*args, **kwargs) if unit.running else run_unit(claim, call, args, kwargs)
+        return call(*args, **kwargs) if unit.is_running() else run_unit(claim, call, args, kwargs)
 
     _wrap(module, name, handler)
 
@@ -67,12 +72,11 @@ def unsharded_attributes(module: nn.Module) -> dict[str, Any]:
 
 def _run_as_method(module: nn.Module, name: str) -> None:
     claim: Claim = vars(module)[CLAIM]
-    engine, unit, key = claim.engine, claim.unit, (claim.key, name)
 
     def handler(_: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        if unit.running:
+        if claim.unit.is_running():
             return call(*args, **kwargs)
-        return run_method(engine, key, call, args, kwargs)
+        return run_method(claim, name, call, args, kwargs)
 
     _wrap(module, name, handler)
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from isoshard.runtime import internals
 from isoshard.runtime.marks import CLAIM
@@ -28,8 +30,12 @@ class Unit:
     params: list[ManagedParam] = field(default_factory=list)  # tied ones of other units too
     states: list[ParamState] = field(default_factory=list)
     buckets: list[Bucket] = field(default_factory=list)
-    running: bool = False
+    threads: list[int] = field(default_factory=list)  # that are running it
     has_had_hooks: bool = False
+
+    def is_running(self) -> bool:
+        """Whether the calling thread is inside this unit. A compiler can't trace which it is."""
+        return bool(self.threads) and (is_compiling() or threading.get_ident() in self.threads)
 
     def refresh(self) -> None:
         """Look up the parameters' states and buckets, which a conversion replaces."""

@@ -77,8 +77,9 @@ def _unpack(packed: Any) -> Tensor:
     session.begin_backward()
     if internals.version(state.unsharded) != version:
         raise _modified(f"`{state.name}`")
-    session.unshard(bucket)
-    return marks.local(state.unsharded).as_strided(*geometry)
+    with session.lock:
+        session.unshard(bucket)
+        return marks.local(state.unsharded).as_strided(*geometry)
 
 
 def _modified(what: str) -> RuntimeError:

@@ -1,0 +1,102 @@
+"""How `microbatches` divides a batch between ranks, which decides the scale of every gradient.
+
+Note [Scale]: a gradient of an item counts once, however many ranks compute that item. Any other
+gradient is averaged or summed as `shard` was told. A backward pass inside the block belongs to its
+items, whichever model it reaches. One after the block belongs to them if its forward pass did.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from isoshard.runtime.device import current_job
+from isoshard.runtime.errors import name_ranks
+from isoshard.sharding.core.topology import Topology
+
+
+class Division:
+    """The items of one `microbatches` block, dealt in turn to the shares of a mesh."""
+
+    def __init__(self, topology: Topology, items: int) -> None:
+        self.shares = len(topology.batch_ranks)
+        self.in_item = False  # the user's loop is between two calls of `next`
+        self.stray_passes = 0  # forward passes that began while it was not
+        self._topology, self._items = topology, items
+
+    def ranks_per_item(self, ranks: tuple[int, ...]) -> int:
+        """How many of `ranks` compute each item that they are dealt."""
+        if ranks == self._topology.ranks:
+            return len(ranks) // self.shares
+        if len(counts := set(self._ranks_per_share(ranks).values())) != 1:
+            raise ValueError(
+                f"A model, or a part of one, is sharded over {name_ranks(ranks)}, which do not "
+                "take equal shares of the batch on the mesh of microbatches. Use one mesh, or "
+                "slices of one."
+            )
+        return counts.pop()
+
+    def require_equal_passes(self, ranks: tuple[int, ...]) -> None:
+        """A rank without an item waits in one group, so another group's ranks can't do without."""
+        uneven = self._items % self.shares and ranks != self._topology.ranks
+        if uneven and len(self._ranks_per_share(ranks)) > 1:
+            raise ValueError(
+                "Models, or parts of one, are sharded over different ranks, so every rank needs as "
+                f"many micro-batches as the others. Pass a multiple of {self.shares}, not "
+                f"{self._items}, or shard them all on one mesh."
+            )
+
+    def _ranks_per_share(self, ranks: tuple[int, ...]) -> Counter[int]:
+        grid = self._topology.grid
+        return Counter(map(grid.batch_index, ranks) if set(ranks) <= set(grid.ranks) else ())
+
+
+@dataclass
+class OpenDivision:
+    """The division of the `microbatches` block that this process is in, if any."""
+
+    division: Division | None = None
+
+    @staticmethod
+    def of_job() -> "OpenDivision":
+        return current_job().once("division", OpenDivision)
+
+
+class Scaling:
+    """Which division, if any, the gradients of a session's backward pass belong to."""
+
+    def __init__(self, ranks: tuple[int, ...]) -> None:
+        self._ranks, self._open = ranks, OpenDivision.of_job()
+        self.origin: Division | None = None  # of the last forward pass that built a graph
+        self.ranks_per_item: int | None = None  # of the running backward pass; None if no item's
+
+    def begin_forward(self, *, differentiating: bool) -> None:
+        if (division := self._open.division) is not None:
+            division.stray_passes += not division.in_item
+        if differentiating:
+            self.origin = division
+
+    def begin_backward(self, origin: Division | None) -> None:
+        """`origin` is that of the first output that autograd reached, which was made last."""
+        division = self._open.division
+        if division is not None and origin is None and not division.in_item:
+            raise RuntimeError(
+                "This loss was computed before `microbatches` and is differentiated inside it, "
+                "where the ranks' gradients are added and not averaged. Call backward before the "
+                "block or after it."
+            )
+        self.ranks_per_item = self._count(division or origin)
+
+    def reach(self, origin: Division | None) -> None:
+        """The running backward pass has reached an output of another forward pass."""
+        if self._open.division is None and self._count(origin) != self.ranks_per_item:
+            raise RuntimeError(
+                "This loss mixes forward passes from inside `microbatches`, whose gradients are "
+                "added over the ranks, with ones from outside, whose gradients are averaged. Clear "
+                "the gradients, and call backward on each part by itself, or inside the block."
+            )
+
+    def require_equal_passes(self) -> None:
+        if (division := self._open.division) is not None and division.in_item:
+            division.require_equal_passes(self._ranks)
+
+    def _count(self, division: Division | None) -> int | None:
+        return None if division is None else division.ranks_per_item(self._ranks)
