@@ -1,4 +1,4 @@
-"""Every private or version-dependent torch name that isoshard uses, each with its reason."""
+"""Private or version-dependent torch names, each with its reason."""
 
 import ctypes
 import functools
