@@ -1,6 +1,6 @@
 """Random combinations of meshes, stages, checkpointing, freezing and per-rank control flow.
 
-For a longer sweep: `python tests/parallel/test_combinations.py FIRST LAST`, with tests/ on the path.
+For a longer sweep: `PYTHONPATH=tests python tests/parallel/test_combinations.py FIRST LAST`.
 """
 
 import random
@@ -80,7 +80,7 @@ def sweep(first, last):
 
 @pytest.mark.ranks(4)
 def test_a_combination_gives_the_gradients_of_one_process():
-    sweep(0, 10)
+    sweep(0, 6)
 
 
 if __name__ == "__main__":

@@ -54,6 +54,7 @@ def test_three_axes(axis):
     ],
     ids=["replicated", "stage2", "norm-units", "leaf-units"],
 )
+@pytest.mark.usefixtures("like_nccl")
 def test_any_stage_and_units(sequence, options):
     model, plain = twins(Transformer)
     mesh = isoshard.mesh(tensor=2)
@@ -63,6 +64,7 @@ def test_any_stage_and_units(sequence, options):
 
 
 @pytest.mark.ranks(2, 4)
+@pytest.mark.usefixtures("like_nccl")
 def test_sharded_optimizer(world_size):
     model, plain = twins(Transformer)
     isoshard.tensor_parallel(model, mesh=isoshard.mesh(tensor=2), plan=PLAN)

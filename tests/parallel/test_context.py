@@ -98,6 +98,7 @@ def test_an_attention_that_edits_its_input_is_refused():
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("reentrant", [False, True], ids=["saved", "reentrant"])
+@pytest.mark.usefixtures("like_nccl")
 def test_checkpointed_blocks_and_ignored_parameters(reentrant):
     class Recomputing(Transformer):
         def forward(self, tokens):
@@ -113,6 +114,7 @@ def test_checkpointed_blocks_and_ignored_parameters(reentrant):
 
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("sequence", [False, True], ids=["whole", "sequence"])
+@pytest.mark.usefixtures("like_nccl")
 def test_with_tensor_parallelism(sequence):
     model, plain = twins(FUSED)
     mesh = isoshard.mesh(context=2, tensor=2)
@@ -123,6 +125,7 @@ def test_with_tensor_parallelism(sequence):
 
 
 @pytest.mark.ranks(4, timeout=120)
+@pytest.mark.usefixtures("like_nccl")
 def test_checkpoints_when_tokens_are_split_on_two_axes_and_a_rank_has_none():
     class Recomputing(Transformer):
         def forward(self, tokens):

@@ -64,6 +64,7 @@ def test_every_transport(transport):
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("style", ["packed_colwise", (48, 24, 24)], ids=["inferred", "given"])
+@pytest.mark.usefixtures("like_nccl")
 def test_a_fused_projection_with_unequal_sections(style):
     plan = {"qkv": style, "out": "rowwise"}
     model, plain = converted(partial(Transformer, attention=FusedAttention), plan)
@@ -105,6 +106,7 @@ class Odd(models.Block):
 @pytest.mark.ranks(2)
 @either_way
 @pytest.mark.parametrize("frozen", [[], ["stem", "up", "norm"]], ids=["all", "some"])
+@pytest.mark.usefixtures("like_nccl")
 def test_parameters_get_their_gradient_whatever_they_see(sequence, frozen):
     model, plain = converted(lambda: models.Stack(block=Odd).double(), PAIR, sequence)
     for name, param in (*model.named_parameters(), *plain.named_parameters()):
@@ -229,6 +231,7 @@ def test_an_accelerators_generator_is_forked_only_if_it_is_in_use(in_use, rank, 
 @pytest.mark.ranks(2)
 @either_way
 @pytest.mark.parametrize("reentrant", [False, True], ids=["saved", "reentrant"])
+@pytest.mark.usefixtures("like_nccl")
 def test_checkpoints_anywhere_change_no_gradient(sequence, reentrant):
     def gradients(*paths):
         model = build(lambda: models.Stack(block=NoisyBlock).double())
@@ -248,6 +251,7 @@ def test_checkpoints_anywhere_change_no_gradient(sequence, reentrant):
 
 
 @pytest.mark.ranks(3)
+@pytest.mark.usefixtures("like_nccl")
 def test_logits_can_stay_split_for_the_loss():
     model, plain = converted(plan=PLAN | {"head": "colwise_split_output"})
     logits, target = model(tokens(0)), tokens(1)
