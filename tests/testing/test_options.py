@@ -2,8 +2,8 @@
 
 import pytest
 
-from isoshard.testing.pool import Pool
 from isoshard.testing.verdict import Verdict
+from isoshard.testing.warm import WarmRanks
 
 SUITE = """
 import pytest
@@ -39,7 +39,7 @@ def worlds(monkeypatch):
     monkeypatch.setattr("isoshard.launch.rendezvous.accelerators", lambda: ("cuda", 2))
     monkeypatch.setattr("isoshard.launch.launcher.Launcher.warm_up", lambda _: None)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    monkeypatch.setattr(Pool, "run", run)
+    monkeypatch.setattr(WarmRanks, "run", run)
     return worlds
 
 

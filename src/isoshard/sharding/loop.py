@@ -13,8 +13,8 @@ from isoshard.runtime import internals, trees
 from isoshard.runtime.device import current_job
 from isoshard.runtime.errors import MismatchError
 from isoshard.runtime.seeding import generator_states, seeded
+from isoshard.sharding.core.assignment import Assignment, OpenAssignment
 from isoshard.sharding.core.block import Block
-from isoshard.sharding.core.division import Division, OpenDivision
 from isoshard.sharding.core.session import Session
 from isoshard.sharding.fingerprint import fingerprint
 from isoshard.sharding.module.engine import Engine, engines_of
@@ -49,11 +49,11 @@ def microbatches(
         raise RuntimeError(f"microbatches can't be used inside `{name}`. Move it outside.")
     widest = _widest(engines)
     session, topology = widest.session, widest.config.topology
-    division = Division(topology, len(items))
-    shares, mine = division.shares, topology.grid.batch_index(dist.get_rank())
-    repeats = {each: division.ranks_per_item(each.group.ranks) for each in _sessions(engines)}
+    assignment = Assignment(topology, len(items))
+    shares, mine = assignment.shares, topology.grid.batch_index(dist.get_rank())
+    repeats = {each: assignment.ranks_per_item(each.group.ranks) for each in _sessions(engines)}
     for each in repeats:
-        division.require_equal_passes(each.group.ranks)
+        assignment.require_equal_passes(each.group.ranks)
     block = Block("microbatches", repeats, rounds=max(-(-len(items) // shares), 1))
     _check_same(session.group, items, seed)
 
@@ -61,18 +61,18 @@ def microbatches(
         for index in range(mine, len(items), shares):
             if index >= shares:
                 block.next_round()
-            division.in_item = True
+            assignment.in_item = True
             yield index
-            division.in_item = False
+            assignment.in_item = False
 
     exact = widest.config.settings.exact
     watched = [b for b in model.named_buffers() if exact and not b[1].is_inference()]
     versions = [internals.version(buffer) for _, buffer in watched]
     unseeded = None if seed is None else generator_states()
-    with block.running(), _dividing(division):
+    with block.running(), _assigning(assignment):
         with contextlib.closing(_seed_each(items, my_items(), seed)) as share:
             yield share
-        if unseeded and division.stray_passes and generator_states() != unseeded:
+        if unseeded and assignment.stray_passes and generator_states() != unseeded:
             raise RuntimeError(
                 "A forward pass ran outside `for item in share:`, as after `list(share)`, and "
                 "random numbers were drawn without an item's seed. Run each item in its own turn "
@@ -166,14 +166,14 @@ def _widest(engines: Sequence[Engine]) -> Engine:
 
 
 @contextlib.contextmanager
-def _dividing(division: Division) -> Iterator[None]:
-    """Let every model see the division, whichever ranks it is sharded over."""
-    current = OpenDivision.of_job()
-    outer, current.division = current.division, division
+def _assigning(assignment: Assignment) -> Iterator[None]:
+    """Let every model see the assignment, whichever ranks it is sharded over."""
+    current = OpenAssignment.of_job()
+    outer, current.assignment = current.assignment, assignment
     try:
         yield
     finally:
-        current.division = outer
+        current.assignment = outer
 
 
 def _seed_each(

@@ -13,14 +13,14 @@ import pytest
 from isoshard.launch.spawn import check_seconds
 from isoshard.testing import settings
 from isoshard.testing.devices import SessionLauncher
-from isoshard.testing.pool import Pool
 from isoshard.testing.verdict import Verdict
+from isoshard.testing.warm import WarmRanks
 
 
 class Dispatcher:
     def __init__(self, config: pytest.Config, launcher: SessionLauncher) -> None:
         self._launcher = launcher
-        self._pool = Pool(config, launcher)
+        self._warm = WarmRanks(config, launcher)
         self._verdict: Verdict | None = None
         self._refusal: BaseException | None = None
         text = config.getini("ranks_timeout")
@@ -34,15 +34,15 @@ class Dispatcher:
     # Innermost, so that the ranks' coverage is merged before pytest-cov reports it.
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        self._pool.files = sorted(
+        self._warm.files = sorted(
             {str(item.path) for item in session.items if settings.is_multi_rank(item)}
         )
-        if self._pool.files and not session.config.getoption("collectonly"):
+        if self._warm.files and not session.config.getoption("collectonly"):
             self._launcher.warm_up()
         try:
             return (yield)
         finally:
-            self._pool.close()
+            self._warm.close()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(
@@ -84,7 +84,7 @@ class Dispatcher:
             return
         asked = settings.of_item(item)
         with self._refusal_postponed():
-            self._verdict = self._pool.run(item, nextitem, asked, asked.timeout or self._timeout)
+            self._verdict = self._warm.run(item, nextitem, asked, asked.timeout or self._timeout)
         self._replay("setup")
 
     @contextmanager

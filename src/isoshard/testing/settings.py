@@ -13,7 +13,7 @@ COUNT = "_rank_count"
 
 
 @dataclass(frozen=True)
-class Settings:
+class Options:
     """The arguments of a `ranks` mark."""
 
     counts: tuple[int, ...]
@@ -38,7 +38,7 @@ def is_multi_rank(node: pytest.Item) -> bool:
     return node.get_closest_marker("ranks") is not None or _class_of(node) is not None
 
 
-def read(node: pytest.Item) -> Settings:
+def read(node: pytest.Item) -> Options:
     """The settings of a multi-rank test. Fails the test, or its collection, if they are bad."""
     given: dict[str, Any] = {}
     # Outermost first, so that a test can set its timeout and keep its module's counts.
@@ -50,17 +50,17 @@ def read(node: pytest.Item) -> Settings:
             if mark.name == "ranks":
                 given |= mark.kwargs
                 given |= {"counts": _flatten(mark.args)} if mark.args else {}
-    options = [field.name for field in fields(Settings)]
+    options = [field.name for field in fields(Options)]
     try:
         if unknown := sorted(set(given) - set(options)):
             raise TypeError(f"{unknown[0]!r} is not one of {', '.join(options[1:])}.")
-        return Settings(**{"counts": (), **given})
+        return Options(**{"counts": (), **given})
     except (TypeError, ValueError) as error:
         problem = f"Bad ranks for {node.name}: {error}"
     pytest.fail(problem, pytrace=False)
 
 
-def of_item(item: pytest.Item) -> Settings:
+def of_item(item: pytest.Item) -> Options:
     """The settings of one item, which has one count."""
     settings = read(item)
     callspec = getattr(item, "callspec", None)

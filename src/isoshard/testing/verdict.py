@@ -12,7 +12,7 @@ from isoshard.runtime.errors import name_ranks
 
 
 @dataclass(frozen=True)
-class Phase:
+class RankReport:
     """A rank's report on its setup, call or teardown."""
 
     rank: int
@@ -51,7 +51,7 @@ class Verdict:
     def __init__(
         self,
         item: pytest.Item,
-        notes: list[Phase | Warned],
+        notes: list[RankReport | Warned],
         error: RankError | None,
         output: list[dict[str, str]],
     ) -> None:
@@ -60,7 +60,7 @@ class Verdict:
         findings = [
             _Finding(note.rank, load(config=config, data=note.report), note.failure)
             for note in notes
-            if isinstance(note, Phase)
+            if isinstance(note, RankReport)
         ]
         blame = error.failures if error else []
         findings.sort(

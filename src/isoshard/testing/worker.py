@@ -22,7 +22,7 @@ from isoshard.launch.rendezvous import World, seed_all
 from isoshard.launch.supervisor import Done, Started
 from isoshard.runtime import internals
 from isoshard.testing import DistributedTest, isolation
-from isoshard.testing.verdict import Phase, Warned
+from isoshard.testing.verdict import RankReport, Warned
 
 # Each test starts from this plus its rank: repeatable, and unlike its peers, as on a cluster.
 _SEED = 0x5EED_0000
@@ -49,7 +49,7 @@ _REPORT_FIELDS = (
 
 
 @dataclass(frozen=True)
-class Job:
+class Task:
     """One item to run."""
 
     address: tuple[str, ...]
@@ -58,7 +58,9 @@ class Job:
     tmp_path: Path
 
     @classmethod
-    def of(cls, item: pytest.Item, nextitem: pytest.Item | None, world: World, path: Path) -> "Job":
+    def of(
+        cls, item: pytest.Item, nextitem: pytest.Item | None, world: World, path: Path
+    ) -> "Task":
         around = set(item.listchain()[:-1])
         ending = len(around - set(nextitem.listchain())) if nextitem else None
         return cls(_address(item), ending, world, path)
@@ -99,7 +101,7 @@ class Worker:
         self._deferred: dict[str, list[pytest.File]] = {}
         self._items: dict[tuple[str, ...], pytest.Item] = {}
         self._collection_errors: list[str] = []
-        self._job: Job | None = None
+        self._task: Task | None = None
         self._raised: BaseException | None = None
         self._cut_short = False
         self._fixture_holds_group = False
@@ -151,27 +153,27 @@ class Worker:
                 channel.send(Done())
         return True
 
-    def _run(self, session: pytest.Session, job: Job) -> bool:
+    def _run(self, session: pytest.Session, task: Task) -> bool:
         """Run one item, and say whether this session is fit to run another."""
-        self._job, self._cut_short = job, False
+        self._task, self._cut_short = task, False
         try:
-            job.world.enter(self._rank)
-            item = self._find(session, job.address)
+            task.world.enter(self._rank)
+            item = self._find(session, task.address)
             # What is left from the last test that ran on this rank may not be needed now.
             session._setupstate.teardown_exact(item)
-            self.device = job.world.join()
+            self.device = task.world.join()
             seed_all(_SEED + self._rank)
             self._link.channel.send(Started())
             nextitem = None
-            if job.ending is not None:
+            if task.ending is not None:
                 around = [node for node in item.listchain() if isinstance(node, pytest.Collector)]
-                nextitem = _Next.from_parent(around[-1 - job.ending], name="next")
+                nextitem = _Next.from_parent(around[-1 - task.ending], name="next")
             item.ihook.pytest_runtest_protocol(item=item, nextitem=nextitem)
         except BaseException as error:
             self._link.channel.send(Failure.from_exception(self._rank, error))
             return False
         finally:
-            self._job = None
+            self._task = None
             save_work()
             self._link.channel.send(Done(linger=_LINGER_SECONDS) if self._cut_short else Done())
         return True
@@ -232,10 +234,10 @@ class Worker:
         data = {name: whole[name] for name in _REPORT_FIELDS if name in whole}
         data["$report_type"] = "TestReport"
         data["user_properties"] = [(name, _plain(value)) for name, value in report.user_properties]
-        self._link.channel.send(Phase(self._rank, data, failure))
+        self._link.channel.send(RankReport(self._rank, data, failure))
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
-        if when == "runtest" and self._job:
+        if when == "runtest" and self._task:
             seen = warning_message
             warned = Warned(seen.category.__name__, str(seen.message), seen.filename, seen.lineno)
             self._link.channel.send(warned)
@@ -243,15 +245,15 @@ class Worker:
     @pytest.fixture
     def tmp_path(self) -> Path:
         """The test's temporary folder, which is the same on all ranks."""
-        assert self._job
-        return self._job.tmp_path
+        assert self._task
+        return self._task.tmp_path
 
     @pytest.fixture(autouse=True)
     def _isolated(self, request: pytest.FixtureRequest) -> Iterator[None]:
         # Fixtures of a wider scope come before this one, so what they set lasts, as usual.
-        assert self._job
+        assert self._task
         if isinstance(request.instance, DistributedTest):
-            request.instance.world_size = self._job.world.size
+            request.instance.world_size = self._task.world.size
         with isolation.settings_restored():
             yield
 

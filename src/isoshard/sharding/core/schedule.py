@@ -104,7 +104,7 @@ class Census(Protocol):
 
 
 @dataclass
-class _Entry:
+class _Scheduled:
     turn: Turn
     idle: int = 0
     started: bool = False
@@ -127,7 +127,7 @@ class _Pass:
     direction: Direction
     key: tuple[int, int]
     legs: deque[_Leg]  # the predicted ones that have not begun
-    entries: list[_Entry] = field(default_factory=list)  # of the legs that have
+    entries: list[_Scheduled] = field(default_factory=list)  # of the legs that have
     starts: list[int] = field(default_factory=list)  # of those legs, in `entries`
     cursor: int = 0
     mispredicted: bool = False
@@ -222,7 +222,7 @@ class Scheduler:
         current = self._current()
         current.starts.append(len(current.entries))
         if current.legs:
-            current.entries += itertools.starmap(_Entry, current.legs.popleft())
+            current.entries += itertools.starmap(_Scheduled, current.legs.popleft())
         self._prefetch(current.cursor, ())
 
     def _end_leg(self, *, pausing: bool, failed: bool) -> _Reply:
@@ -254,7 +254,7 @@ class Scheduler:
                 if not remaining:
                     return
 
-    def _start(self, entry: _Entry) -> None:
+    def _start(self, entry: _Scheduled) -> None:
         if not entry.started:
             entry.started = True
             entry.used |= self._work.start(entry.turn)
@@ -277,7 +277,7 @@ class Scheduler:
         turn = self._turn(needed or left) if needed or left else None
         if turn is not None:
             current.mispredicted = True
-            current.entries.append(_Entry(turn, used=turn == wanted))
+            current.entries.append(_Scheduled(turn, used=turn == wanted))
             self._take(len(current.entries))
         return _Reply(turn, bool(paused), bool(irregular), Outcome(bool(any_failed), bool(holding)))
 

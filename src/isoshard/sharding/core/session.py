@@ -24,8 +24,8 @@ from isoshard.runtime import internals
 from isoshard.runtime.collectives import CollectiveHooks
 from isoshard.runtime.device import accelerator_in_use, current_job
 from isoshard.runtime.errors import PeerError
+from isoshard.sharding.core.assignment import Assignment, Scaling
 from isoshard.sharding.core.bucket import Bucket, Hold, State
-from isoshard.sharding.core.division import Division, Scaling
 from isoshard.sharding.core.executor import Executor
 from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.core.registry import Registry
@@ -43,7 +43,7 @@ class Phase(Enum):
     BACKWARD = auto()  # modules that run now are being recomputed for a checkpoint
 
 
-class Entry(NamedTuple):
+class EntryPoint(NamedTuple):
     """A way into a model: a module, or one of its methods."""
 
     key: object  # names it alike on all ranks
@@ -169,12 +169,12 @@ class Session:
 
     # Forward
 
-    def joins(self, entry: Entry) -> bool:
+    def joins(self, entry: EntryPoint) -> bool:
         """Whether a call on this thread is part of the open forward pass. See Note [Threads]."""
         is_part = not entry.outermost and entry.key != self._last_forward
         return is_part or self._thread == threading.get_ident()
 
-    def begin(self, model: Model, entry: Entry) -> None:
+    def begin(self, model: Model, entry: EntryPoint) -> None:
         """Note that a module of `model` starts to run. Pair with `end`, unless this raises."""
         if self.depth and not self.joins(entry):
             self._wait_for_other_threads()
@@ -218,7 +218,7 @@ class Session:
     @contextlib.contextmanager
     def running(self, model: Model, key: object, call: str = "a forward pass") -> Iterator[None]:
         with self.lock:
-            self.begin(model, Entry(key, call=call))
+            self.begin(model, EntryPoint(key, call=call))
         try:
             yield
         except BaseException:
@@ -259,7 +259,7 @@ class Session:
 
     # Backward
 
-    def reach_output(self, origin: Division | None) -> None:
+    def reach_output(self, origin: Assignment | None) -> None:
         """Autograd has reached an output of a forward pass, made in the block of `origin`."""
         with self.lock:
             self._wait_for_other_threads()
@@ -304,7 +304,7 @@ class Session:
                     "runs a whole model or a backward pass. Make that call on the pass's thread."
                 )
 
-    def _begin_backward(self, origin: Division | None) -> None:
+    def _begin_backward(self, origin: Assignment | None) -> None:
         if internals.graph_task() == -1:
             raise RuntimeError("A weight saved for backward can be read only during backward.")
         self.recover()

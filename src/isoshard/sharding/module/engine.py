@@ -16,7 +16,7 @@ from isoshard.runtime.marks import CLAIM
 from isoshard.sharding.core import storage
 from isoshard.sharding.core.bucket import Bucket
 from isoshard.sharding.core.param import ParamSpec, ParamState
-from isoshard.sharding.core.session import Entry, Session
+from isoshard.sharding.core.session import EntryPoint, Session
 from isoshard.sharding.core.settings import Config, Controls, Settings
 from isoshard.sharding.core.topology import Topology
 from isoshard.sharding.module import forms
@@ -43,10 +43,12 @@ class Claim:
     key: tuple[int, int]  # names the module alike on all ranks
     has_shards: bool  # it is replicated, and has a sharded part that any rank may run
 
-    def entry(self) -> Entry:
+    def entry(self) -> EntryPoint:
         engine = self.engine
         is_model = self.starts_unit and self.unit is engine.root and engine.is_outermost
-        return Entry(self.key, is_model or engine.suppliers.method is not None, self.has_shards)
+        return EntryPoint(
+            self.key, is_model or engine.suppliers.method is not None, self.has_shards
+        )
 
 
 class Engine:

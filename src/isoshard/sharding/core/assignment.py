@@ -13,7 +13,7 @@ from isoshard.runtime.errors import name_ranks
 from isoshard.sharding.core.topology import Topology
 
 
-class Division:
+class Assignment:
     """The items of one `microbatches` block, dealt in turn to the shares of a mesh."""
 
     def __init__(self, topology: Topology, items: int) -> None:
@@ -50,44 +50,44 @@ class Division:
 
 
 @dataclass
-class OpenDivision:
-    """The division of the `microbatches` block that this process is in, if any."""
+class OpenAssignment:
+    """The assignment of the `microbatches` block that this process is in, if any."""
 
-    division: Division | None = None
+    assignment: Assignment | None = None
 
     @staticmethod
-    def of_job() -> "OpenDivision":
-        return current_job().once("division", OpenDivision)
+    def of_job() -> "OpenAssignment":
+        return current_job().once("assignment", OpenAssignment)
 
 
 class Scaling:
-    """Which division, if any, the gradients of a session's backward pass belong to."""
+    """Which assignment, if any, the gradients of a session's backward pass belong to."""
 
     def __init__(self, ranks: tuple[int, ...]) -> None:
-        self._ranks, self._open = ranks, OpenDivision.of_job()
-        self.origin: Division | None = None  # of the last forward pass that built a graph
+        self._ranks, self._open = ranks, OpenAssignment.of_job()
+        self.origin: Assignment | None = None  # of the last forward pass that built a graph
         self.ranks_per_item: int | None = None  # of the running backward pass; None if no item's
 
     def begin_forward(self, *, differentiating: bool) -> None:
-        if (division := self._open.division) is not None:
-            division.stray_passes += not division.in_item
+        if (assignment := self._open.assignment) is not None:
+            assignment.stray_passes += not assignment.in_item
         if differentiating:
-            self.origin = division
+            self.origin = assignment
 
-    def begin_backward(self, origin: Division | None) -> None:
+    def begin_backward(self, origin: Assignment | None) -> None:
         """`origin` is that of the first output that autograd reached, which was made last."""
-        division = self._open.division
-        if division is not None and origin is None and not division.in_item:
+        assignment = self._open.assignment
+        if assignment is not None and origin is None and not assignment.in_item:
             raise RuntimeError(
                 "This loss was computed before `microbatches` and is differentiated inside it, "
                 "where the ranks' gradients are added and not averaged. Call backward before the "
                 "block or after it."
             )
-        self.ranks_per_item = self._count(division or origin)
+        self.ranks_per_item = self._count(assignment or origin)
 
-    def reach(self, origin: Division | None) -> None:
+    def reach(self, origin: Assignment | None) -> None:
         """The running backward pass has reached an output of another forward pass."""
-        if self._open.division is None and self._count(origin) != self.ranks_per_item:
+        if self._open.assignment is None and self._count(origin) != self.ranks_per_item:
             raise RuntimeError(
                 "This loss mixes forward passes from inside `microbatches`, whose gradients are "
                 "added over the ranks, with ones from outside, whose gradients are averaged. Clear "
@@ -95,8 +95,8 @@ class Scaling:
             )
 
     def require_equal_passes(self) -> None:
-        if (division := self._open.division) is not None and division.in_item:
-            division.require_equal_passes(self._ranks)
+        if (assignment := self._open.assignment) is not None and assignment.in_item:
+            assignment.require_equal_passes(self._ranks)
 
-    def _count(self, division: Division | None) -> int | None:
-        return None if division is None else division.ranks_per_item(self._ranks)
+    def _count(self, assignment: Assignment | None) -> int | None:
+        return None if assignment is None else assignment.ranks_per_item(self._ranks)

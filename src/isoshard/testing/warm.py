@@ -12,7 +12,7 @@ import pytest
 from isoshard.launch.launcher import Rank, end
 from isoshard.launch.supervisor import Supervisor
 from isoshard.testing.devices import SessionLauncher
-from isoshard.testing.settings import Settings
+from isoshard.testing.settings import Options
 from isoshard.testing.verdict import Verdict
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _RELEASE_SECONDS = 10.0
 _EXIT_SECONDS = 30.0
 
 
-class _Member:
+class _Process:
     """A rank that runs a pytest session, and the files that catch its output."""
 
     def __init__(self, rank: Rank, output: dict[str, int]) -> None:
@@ -43,15 +43,15 @@ class _Member:
             os.close(self._output.popitem()[1])
 
 
-class Pool:
+class WarmRanks:
     def __init__(self, config: pytest.Config, launcher: SessionLauncher) -> None:
         self.files: list[str] = []  # Those that have multi-rank tests.
         self._config, self._launcher = config, launcher
         # By device type and sharing, which a process cannot change once it has started.
-        self._warm: dict[tuple[str, bool], dict[int, _Member]] = {}
+        self._warm: dict[tuple[str, bool], dict[int, _Process]] = {}
 
     def run(
-        self, item: pytest.Item, nextitem: pytest.Item | None, asked: Settings, timeout: float
+        self, item: pytest.Item, nextitem: pytest.Item | None, asked: Options, timeout: float
     ) -> Verdict:
         from isoshard.launch import rendezvous
         from isoshard.testing import worker
@@ -59,7 +59,7 @@ class Pool:
         store = rendezvous.host_store()
         world = self._world(asked, store.port, timeout)
         folder = self._new_folder(re.sub(r"\W", "_", item.name)[:30])
-        job = worker.Job.of(item, None if asked.fresh else nextitem, world, folder)
+        task = worker.Task.of(item, None if asked.fresh else nextitem, world, folder)
         members = {} if asked.fresh else self._warm.setdefault((world.device, world.sharing), {})
         try:
             gone = [number for number, member in members.items() if not member.rank.available]
@@ -69,7 +69,7 @@ class Pool:
                     members[number] = self._start(number, world)
             ranks = [members[number].rank for number in range(world.size)]
             for rank in ranks:
-                rank.send(job)
+                rank.send(task)
             supervisor = Supervisor(ranks, timeout)
             error = supervisor.run()
             # An error on an accelerator can poison the process for good.
@@ -89,7 +89,7 @@ class Pool:
         for members in self._warm.values():
             _retire(members, list(members), _EXIT_SECONDS)
 
-    def _world(self, asked: Settings, port: int, timeout: float) -> "World":
+    def _world(self, asked: Options, port: int, timeout: float) -> "World":
         from isoshard.launch import rendezvous
 
         (size,), backend = asked.counts, asked.backend
@@ -105,7 +105,7 @@ class Pool:
         # pytest offers its factory only as a fixture, and no fixture runs in this process.
         return self._config._tmp_path_factory.mktemp(name)  # type: ignore[attr-defined]
 
-    def _start(self, number: int, world: "World") -> _Member:
+    def _start(self, number: int, world: "World") -> _Process:
         from isoshard.testing import worker
 
         main = partial(
@@ -118,10 +118,10 @@ class Pool:
             self._new_folder(f"rank{number}-"),
         )
         if self._config.getoption("capture", "no") == "no":
-            return _Member(self._launcher.start(number, main), {})
+            return _Process(self._launcher.start(number, main), {})
         with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
             rank = self._launcher.start(number, main, (out.fileno(), err.fileno()))
-            return _Member(rank, {"stdout": os.dup(out.fileno()), "stderr": os.dup(err.fileno())})
+            return _Process(rank, {"stdout": os.dup(out.fileno()), "stderr": os.dup(err.fileno())})
 
 
 def _release(ranks: list[Rank]) -> None:
@@ -131,7 +131,7 @@ def _release(ranks: list[Rank]) -> None:
     Supervisor(ranks, _RELEASE_SECONDS).run()
 
 
-def _retire(members: dict[int, _Member], numbers: list[int], patience: float = 0) -> None:
+def _retire(members: dict[int, _Process], numbers: list[int], patience: float = 0) -> None:
     leaving = [members.pop(number) for number in numbers]
     end([member.rank for member in leaving], patience)
     for member in leaving:
