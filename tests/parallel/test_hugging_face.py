@@ -10,6 +10,8 @@ import isoshard
 
 pytestmark = pytest.mark.ranks(2)
 
+LATENT = {"q_lora_rank": 6, "kv_lora_rank": 5, "num_key_value_heads": 4, "head_dim": 2}
+LATENT |= {"qk_rope_head_dim": 2, "qk_nope_head_dim": 4, "v_head_dim": 4}
 # Each with whether context parallelism can divide its attention by heads.
 MODELS = {
     "llama": ({"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}, True),
@@ -18,6 +20,7 @@ MODELS = {
     "gpt2": ({"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}, True),
     "gpt_neox": ({}, True),
     "mixtral": ({"num_local_experts": 3, "intermediate_size": 8}, False),
+    "deepseek_v3": (LATENT, False),
     "olmo2": ({}, False),
     "phi3": ({}, False),
 }

@@ -55,7 +55,8 @@ def check_heads(name: str, module: nn.Module, widths: Sequence[int], ranks: int,
     """Refuse to cut through a head, or to part query heads from their key-value head."""
     counts = {count for _, _, count in _numbers(module, _HEAD_COUNT)}
     size = head_size(module) or (max(widths) // max(counts) if counts and widths else None)
-    if size and all(width % size == 0 for width in widths):
+    # In latent attention, heads differ in size from layer to layer, and are never grouped.
+    if size and not hasattr(module, "kv_lora_rank") and all(width % size == 0 for width in widths):
         counts |= {width // size for width in widths}
     if (groups := math.gcd(*counts)) % ranks:
         fitting = ", ".join(str(count) for count in range(1, groups + 1) if groups % count == 0)
