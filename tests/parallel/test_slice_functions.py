@@ -32,7 +32,14 @@ def functions():
     spaces = torch, torch.Tensor, torch.linalg, torch.fft, torch.special, F
     every = {f for space in spaces for f in found.get(space, ())}
     every |= {getattr(torch.Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "data")}
-    local = (ops.Op.LOCAL, ops.Op.SIZE, ops.Op.NEW, ops.Op.DIFFERENTIATE, ops.Op.HOOK)
+    local = (
+        ops.Op.LOCAL,
+        ops.Op.POINTER,
+        ops.Op.SIZE,
+        ops.Op.NEW,
+        ops.Op.DIFFERENTIATE,
+        ops.Op.HOOK,
+    )
     # These leave memory uninitialized, index by the values, or crash on arbitrary arguments.
     unsafe = "empty", "resize", "fbgemm", "mkldnn", "cudnn", "miopen", "batch_norm", "as_strided"
     unsafe += "quantize", "map_", "apply_", "map2_", "embedding", "segment_reduce", "_sym", "sym_"

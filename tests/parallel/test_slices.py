@@ -261,6 +261,13 @@ def test_weights_that_the_models_code_uses_itself(sequence):
         assert_alike(model, plain, lengths=(5, 1), loss=vector_loss)
 
 
+@pytest.mark.ranks(2)
+def test_compiled_code_that_uses_weights_itself():
+    model, plain = spread(stack(Fused), PAIR)
+    model.blocks[0].compile(backend="eager")
+    assert_alike(model, plain, lengths=[3], loss=vector_loss)
+
+
 @with_and_without_shard
 def test_an_output_layers_weight_and_a_penalty_on_weights():
     class Direct(Transformer):
@@ -279,8 +286,14 @@ def test_uses_that_cannot_be_completed_are_refused():
         def forward(ctx, hidden, weight):
             return F.linear(hidden, weight)
 
+    class Compiled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, weight):
+            return torch.tensor(weight.contiguous().data_ptr())
+
     uses = [
         lambda hidden, down: Kernel.apply(hidden, down.weight),
+        lambda hidden, down: Compiled.apply(down.weight),
         lambda hidden, down: torch.einsum("ti,oi->to", hidden, down.weight),
         lambda hidden, down: hidden @ down.weight.T + down.bias,
     ]
@@ -292,6 +305,40 @@ def test_uses_that_cannot_be_completed_are_refused():
 
         with pytest.raises(RuntimeError, match=r"`blocks\.0\.down\.weight` .* Call its layer"):
             vector_loss(spread(stack(Block), PAIR)[0], 0, 4)
+
+
+@pytest.mark.ranks(2)
+def test_a_column_weight_in_other_products():
+    def block(product):
+        class Block(models.Block):
+            def forward(self, x):
+                return self.down(product(x, self.up))
+
+        return stack(Block)
+
+    for product in (
+        lambda x, up: torch.einsum("...i,oi->...o", x, up.weight) + up.bias,
+        lambda x, up: torch.addmm(up.bias, x, up.weight.t()),
+    ):
+        assert_alike(*spread(block(product), PAIR), lengths=[3], loss=vector_loss)
+    for decode in (
+        lambda hidden, weight: hidden @ weight,
+        lambda hidden, weight: torch.einsum("to,o...->t...", hidden, weight),
+        lambda hidden, weight: torch.einsum("to,oi", hidden, weight),
+        lambda hidden, weight: torch.addmm(hidden.new_ones(7), hidden, weight),
+    ):
+        model, _ = spread(block(lambda x, up, decode=decode: up(decode(up(x), up.weight))), PAIR)
+        with pytest.raises(RuntimeError, match=r"`blocks\.0\.up\.weight` .* this rank's share"):
+            vector_loss(model, 0, 4)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("sequence", [False, True], ids=["whole", "sequence"])
+def test_an_uncut_part_called_from_outside(sequence):
+    def loss(model, item, length):
+        return vector_loss(model, item, length) + model.blocks[0].norm(data(1).double()).sin().sum()
+
+    assert_alike(*spread(stack(), PAIR, sequence_parallel=sequence), lengths=[3], loss=loss)
 
 
 @pytest.mark.ranks(2)

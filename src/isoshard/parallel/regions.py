@@ -98,7 +98,10 @@ class Border:
                 wrap(part, self._with_aliases)
 
     def _with_aliases(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        sites = self._sites(module) if torch.is_grad_enabled() else {}
+        # A part that is called from outside the border gets complete gradients.
+        inside = self.mean or slices.running.where is not None or recomputing()
+        if not (sites := self._sites(module) if inside and torch.is_grad_enabled() else {}):
+            return call(*args, **kwargs)
         try:
             for param, alias in zip(sites, self._aliases(list(sites)), strict=True):
                 for table, key in sites[param]:
@@ -112,7 +115,7 @@ class Border:
     @torch.compiler.disable
     def _aliases(self, params: list[Tensor]) -> tuple[Tensor, ...]:
         with internals.without_overrides():
-            aliases = _Summed.apply(self, *params) if params else ()
+            aliases = _Summed.apply(self, *params)
         for param, alias in zip(params, aliases, strict=True):
             vars(alias)[_ENTERED] = (*vars(param).get(_ENTERED, ()), self)
             vars(alias)[marks.MANAGED] = vars(param).get(marks.MANAGED)

@@ -15,7 +15,7 @@ from isoshard.parallel.slices.dispatch import (
     unwrap,
     with_overrides,
 )
-from isoshard.parallel.slices.mark import GATHERING, mark_of, scope
+from isoshard.parallel.slices.mark import GATHERING, mark_of, running, scope
 from isoshard.parallel.slices.marking import checked_dim, keep_marks, make_slice, mark_sharded
 from isoshard.parallel.slices.saving import save_pretrained
 
@@ -32,6 +32,7 @@ __all__ = [
     "mark_like",
     "mark_of",
     "mark_sharded",
+    "running",
     "save_pretrained",
     "scope",
     "unwrap",

@@ -29,7 +29,7 @@ class Call:
     ) -> None:
         self.func, self.args, self.kwargs, self.run = func, args, kwargs, run
         self.op, self.name = ops.op_of(func), ops.name_of(func)
-        tensors = list(trees.tensors((args, kwargs)))
+        self.tensors = tensors = list(trees.tensors((args, kwargs)))
         self.slices = [tensor for tensor in tensors if mark_of(tensor)]
         self.others = [tensor for tensor in tensors if not mark_of(tensor)]
         self.marks: list[Mark] = list(filter(None, map(mark_of, self.slices)))

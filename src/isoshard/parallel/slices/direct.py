@@ -11,16 +11,20 @@ from isoshard.parallel.slices.mark import Mark, Scope, mark_of
 from isoshard.parallel.slices.ops import Op
 from isoshard.runtime import internals
 
+# Other products, whose last two tensors are the factors.
+_FACTORS = ("addmm", "addmv", "baddbmm", "bmm", "inner", "mv")
+
 
 def use_in_region(call: Call, region: Scope) -> Any:
     """A column weight goes with the region's split features. A row weight's product is a sum."""
     mark = next((each for each in call.marks if each.role == "row"), call.mark)
-    contracted = call.op is Op.PRODUCT and any(_contracts_cut_dim(call, i) for i in (0, 1))
+    contracted = _sums_over_cut(call)
     if mark.role == "column" and not contracted:
-        if call.op is Op.PRODUCT:
+        if call.op is Op.PRODUCT or call.name in _FACTORS or call.name == "einsum":
             region.fan_out(_layer(mark))
         return call.locally()
-    if mark.role == "row" and contracted and not internals.in_custom_function():
+    differentiable = call.op is Op.PRODUCT and not internals.in_custom_function()
+    if mark.role == "row" and contracted and differentiable:
         return _row_product(call, mark, region)
     raise mark.error(
         f"the model's code passes it to `{call.name}`, which would give only this rank's share",
@@ -47,12 +51,28 @@ def _row_product(call: Call, mark: Mark, region: Scope) -> Tensor:
     return reduce(call.locally())
 
 
-def _contracts_cut_dim(call: Call, position: int) -> bool:
-    operand = _operands(call)[position]
-    if (mark := mark_of(operand)) is None:
+def _sums_over_cut(call: Call) -> bool:
+    """Whether the call is a product that adds up terms along a slice's cut dimension."""
+    if call.name == "einsum" and isinstance(call.args[0], str):
+        inputs, arrow, output = call.args[0].replace(" ", "").partition("->")
+        cut = [
+            _letter(term, tensor.ndim, mark.dim)
+            for term, tensor in zip(inputs.split(","), call.tensors, strict=False)
+            if (mark := mark_of(tensor)) and mark.dim
+        ]
+        return any(c and (c not in output if arrow else inputs.count(c) > 1) for c in cut)
+    if call.op is not Op.PRODUCT and call.name not in _FACTORS:
         return False
-    last = position == 0 or call.name == "linear" or operand.ndim == 1
-    return mark.dim == (-1 if last else -2)
+    left, right = call.tensors[-2:] if call.name in _FACTORS else _operands(call)[:2]
+    dims = -1, -1 if call.name in ("linear", "inner") or right.ndim == 1 else -2
+    return any(
+        (m := mark_of(t)) and m.dim == dim for t, dim in zip((left, right), dims, strict=True)
+    )
+
+
+def _letter(term: str, ndim: int, dim: int) -> str:
+    """The subscript of an einsum's operand for `dim`, or "" if an ellipsis covers it."""
+    return term.replace("...", "." * (ndim - len(term) + 3))[dim].strip(".")
 
 
 def _operands(call: Call) -> tuple[Any, Any, Any]:

@@ -9,12 +9,14 @@ writes is cut again. There are three exceptions:
 """
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
+from torch.compiler import is_dynamo_compiling
 from torch.distributed.tensor import DTensor
 
 from isoshard.parallel.slices import ops, whole
@@ -29,6 +31,7 @@ T = TypeVar("T")
 
 # torch's code that takes what it is given for whole tensors, slices cut by hand included.
 _NEED_WHOLE = ("torch.nn.utils.clip_grad", "torch.optim.")
+_LOCAL, _ELEMENTWISE, _GRADIENT = Op.LOCAL, Op.ELEMENTWISE, Op.GRADIENT  # faster to look up
 
 
 class Slice(Checkpointable, Tensor):
@@ -40,12 +43,22 @@ class Slice(Checkpointable, Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if is_dynamo_compiling():  # a traced graph would lose the marks and the collectives
+            return _uncompiled(cls, func, types, args, kwargs)
         if len(types) > 1 and any(map(_is_other_dtensor, types)):
             return NotImplemented  # the engine's classes call `dispatch` themselves
+        op, kwargs = ops.op_of(func), kwargs or {}
         with internals.without_overrides():
-            if ops.op_of(func) is Op.LOCAL:
-                return func(*args, **kwargs) if kwargs else func(*args)
-            return dispatch(func, args, kwargs or {})
+            # An optimizer makes twenty calls of these three kinds for each parameter.
+            if op is _LOCAL:
+                return func(*args, **kwargs)
+            if op is _ELEMENTWISE and (mark := _common_mark(args, kwargs)):
+                result = func(*args, **kwargs)
+                return result if result is args[0] else set_mark(result, mark)
+            if op is _GRADIENT:
+                gradient = func(*args)
+                return mark_gradient(gradient, args[0]) if cls.marks_gradient else gradient
+            return dispatch(func, args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         result = copy.deepcopy(_unmarked(self), memo)
@@ -77,7 +90,7 @@ for _class in _CLASSES.values():
 def set_mark(tensor: T, mark: Mark) -> T:
     """Mark a tensor in place. One of another subclass keeps it, and must call `dispatch` itself."""
     if isinstance(tensor, Tensor):
-        vars(tensor)[marks.SLICE] = mark
+        setattr(tensor, marks.SLICE, mark)
         if (kind := _CLASSES.get(type(tensor))) is not None:
             tensor.__class__ = kind
     return tensor
@@ -117,19 +130,15 @@ def dispatch(
 ) -> Any:
     """Make a call that has slices among its arguments. Overrides must be turned off."""
     op = ops.op_of(func)
-    if op is Op.GRADIENT:
-        gradient = run(func, args, kwargs)
-        return mark_gradient(gradient, args[0]) if args[0].marks_gradient else gradient
     if op is Op.SET_DATA:
         return run(func, (args[0], _fitted(args[1], args[0])), kwargs)
     if op is Op.FOREACH:
         return _foreach(run(func, args, kwargs), args)
     if op is Op.LOCAL or running.where == "layer":
         return run(func, args, kwargs)
-    if op is Op.ELEMENTWISE and (mark := _common_mark(args, kwargs)):  # an optimizer's step
+    if op is Op.ELEMENTWISE and (mark := _common_mark(args, kwargs)):
         result = run(func, args, kwargs)
-        if isinstance(result, Tensor):
-            return result if result is args[0] else set_mark(result, mark)
+        return result if result is args[0] else set_mark(result, mark)
     call = Call(func, args, kwargs, run)
     if handler := _ANYWHERE.get(op):
         return handler(call)
@@ -154,11 +163,16 @@ def dispatch(
     return whole.on_whole(call)
 
 
+@torch.compiler.disable
+def _uncompiled(kind: type[Slice], *call: Any) -> Any:
+    return kind.__torch_function__(*call)
+
+
 def _common_mark(args: Any, kwargs: dict[str, Any]) -> Mark | None:
     """The mark of the first argument, if all other tensors have it too or are scalars."""
-    mark = mark_of(args[0]) if args else None
-    for other in (*args[1:], *kwargs.values()):
-        if isinstance(other, Tensor) and vars(other).get(marks.SLICE) is not mark and other.ndim:
+    mark = getattr(args[0], marks.SLICE, None) if args else None
+    for other in (*args, *kwargs.values()) if kwargs else args:
+        if getattr(other, marks.SLICE, None) is not mark and getattr(other, "ndim", None):
             return None
     return mark
 
@@ -267,6 +281,14 @@ def _size(call: Call) -> Any:
     return call.func(like, *call.args[1:], **call.kwargs)
 
 
+def _pointer(call: Call) -> Any:
+    """A kernel, such as Triton's, is about to multiply by a row weight without summing."""
+    call.where = running.where
+    if call.mark.role == "row" and (region := call.region) and internals.in_custom_function():
+        return use_in_region(call, region)
+    return call.locally()
+
+
 def _new(call: Call) -> Any:
     staging = ops.caller().startswith("torch.distributed.checkpoint")  # it is making a copy
     return set_mark(call.locally(), call.mark) if staging else call.locally()
@@ -326,6 +348,7 @@ def _differentiate(call: Call) -> Any:
 
 
 _ANYWHERE: dict[Op, Callable[[Call], Any]] = {
+    Op.POINTER: _pointer,
     Op.SIZE: _size,
     Op.NEW: _new,
     Op.CAST: lambda call: mark_like(call.locally(), call.args[0]),
@@ -356,5 +379,6 @@ def _restore(values: Tensor, requires_grad: bool, attributes: dict[str, Any]) ->
     return mark_like(param, param)
 
 
+@functools.cache
 def _is_other_dtensor(kind: type) -> bool:
     return issubclass(kind, DTensor) and kind is not DTensor and not issubclass(kind, Slice)

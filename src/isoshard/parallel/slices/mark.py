@@ -115,7 +115,7 @@ class Mark:
 
 
 def mark_of(value: object) -> Mark | None:
-    return vars(value).get(marks.SLICE) if isinstance(value, Tensor) else None
+    return getattr(value, marks.SLICE, None)
 
 
 def meet(mark: Mark, call: str) -> None:
