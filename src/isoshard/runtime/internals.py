@@ -3,9 +3,12 @@
 import ctypes
 import functools
 import gc
+import inspect
 import operator
 import os
+import sys
 import threading
+import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -396,3 +399,42 @@ def unfuse(optimizer: torch.optim.Optimizer) -> None:
 def copy_state_versions(source: Any, state: Any) -> None:
     """Without its modules' versions, `load_state_dict` takes a state dict for an ancient one."""
     state._metadata = getattr(source, "_metadata", None)
+
+
+# torch's FSDP, for the functions of torch that reach into an `FSDPModule`.
+
+FSDP_STATE_METHOD = "_get_fsdp_state"
+
+
+class FSDPStateShape:
+    """The names that pipelining and `share_comm_ctx` use of a state with no parameter groups."""
+
+    _state_ctx = types.SimpleNamespace(all_states=())
+    _fsdp_param_groups = ()
+    _comm_ctx = None
+    end_step: Callable[[], None]
+
+    def _root_post_backward_final_callback(self) -> None:
+        self.end_step()
+
+
+def fsdp_states(module: nn.Module) -> tuple[dict[Any, Any], object]:
+    """The table in which `fully_shard.state(module)` looks, and its key there."""
+    from torch.distributed._composable.contract import STATE_KEY
+    from torch.distributed.fsdp import fully_shard
+
+    return vars(module).setdefault(STATE_KEY, {}), inspect.unwrap(fully_shard)
+
+
+def is_fsdp_forward_method(value: object) -> bool:
+    """Whether this is the wrapper that torch's `register_fsdp_forward_method` sets on a module."""
+    from torch.distributed.fsdp import register_fsdp_forward_method as register
+
+    if not isinstance(value, types.MethodType):
+        return False
+    return getattr(value.__func__, "__code__", value) in register.__code__.co_consts
+
+
+def called_by_pipelining() -> bool:
+    """Whether the caller's caller is a pipeline stage. It calls only setters that users do too."""
+    return sys._getframe(2).f_globals.get("__name__") == "torch.distributed.pipelining.stage"

@@ -4,7 +4,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import nn
@@ -14,7 +14,7 @@ from torch.distributed.tensor import Shard
 
 from isoshard.runtime import internals
 from isoshard.runtime.marks import CLAIM
-from isoshard.sharding import api
+from isoshard.sharding import api, torch_state
 from isoshard.sharding.core.bucket import Hold
 from isoshard.sharding.core.schedule import Direction
 from isoshard.sharding.core.settings import Controls, Precision, Settings
@@ -110,6 +110,13 @@ class ShardedModule(fsdp.FSDPModule):
         # Slicing an nn.Sequential makes a new one of its class, which is not a unit.
         return cls.__bases__[1](*args, **kwargs) if args or kwargs else object.__new__(cls)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # torch's wrapper could not close our pass if the method raised, so ours takes its place.
+        if internals.is_fsdp_forward_method(value):
+            register_fsdp_forward_method(cast(nn.Module, self), name)
+        else:
+            super().__setattr__(name, value)
+
     def unshard(self, async_op: bool = False) -> Any:
         """Put unsharded parameters in this unit's modules, until `reshard` or the next pass."""
         engine = _engine(self)
@@ -145,6 +152,8 @@ class ShardedModule(fsdp.FSDPModule):
         self, reshard_after_backward: bool, *, recurse: bool = True
     ) -> None:
         _set(self, recurse, reshard_after_backward=reshard_after_backward)
+        if not reshard_after_backward and internals.called_by_pipelining():
+            torch_state.unshard_for_backward(cast(nn.Module, self))
 
     def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
         _set(self, False, unshard_in_backward=unshard_in_backward)
@@ -207,6 +216,12 @@ def _apply(
         cls: type = type(root)
         root.__class__ = _with_methods(cls)
     api.start(prepared, Controls(exposes=True, reshard_after_forward=reshard_after_forward))
+    for root in roots:
+        table, key = internals.fsdp_states(root)
+        table[key] = torch_state.State(root)
+        # Under FSDP, transformers lets ranks generate different lengths. One pass does that here.
+        if hasattr(root, "generation_config") and hasattr(root, "generate"):
+            register_fsdp_forward_method(root, "generate")
 
 
 @functools.cache
@@ -219,8 +234,16 @@ def _with_methods(cls: type) -> type:
         for name in theirs
         if name not in vars(ShardedModule)
     }
-    convert = {internals.CONVERT_METHOD: getattr(cls, internals.CONVERT_METHOD)}
-    return type(cls.__name__, (ShardedModule, cls), names | others | convert)
+    private = {
+        internals.CONVERT_METHOD: getattr(cls, internals.CONVERT_METHOD),
+        internals.FSDP_STATE_METHOD: _state,
+    }
+    return type(cls.__name__, (ShardedModule, cls), names | others | private)
+
+
+def _state(module: nn.Module) -> torch_state.State:
+    table, key = internals.fsdp_states(module)
+    return table[key]
 
 
 def _accept(module: Any, *args: Any, **kwargs: Any) -> None:

@@ -50,6 +50,7 @@ class EntryPoint(NamedTuple):
     outermost: bool = False  # it is the whole model's, or lies inside a method's call
     has_shards: bool = False  # some module below is sharded, even if this one is replicated
     call: str = "a forward pass"
+    local: bool = False  # `gathered` holds all its weights, so other ranks need not run it
 
 
 class Model(Protocol):
@@ -193,7 +194,8 @@ class Session:
         self.depth += 1
         if self.phase is Phase.IDLE:
             self.phase, self._thread = Phase.FORWARD, threading.get_ident()
-        if (model.config.stage.shards or entry.has_shards) and not self._scheduler.in_pass:
+        collective = (model.config.stage.shards or entry.has_shards) and not entry.local
+        if collective and not self._scheduler.in_pass:
             try:
                 self._open(entry.call, Direction.FORWARD, self._situation())
             except BaseException:

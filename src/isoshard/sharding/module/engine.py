@@ -43,12 +43,11 @@ class Claim:
     key: tuple[int, int]  # names the module alike on all ranks
     has_shards: bool  # it is replicated, and has a sharded part that any rank may run
 
-    def entry(self) -> EntryPoint:
+    def entry(self, *, local: bool = False) -> EntryPoint:
         engine = self.engine
         is_model = self.starts_unit and self.unit is engine.root and engine.is_outermost
-        return EntryPoint(
-            self.key, is_model or engine.suppliers.method is not None, self.has_shards
-        )
+        outermost = is_model or engine.suppliers.method is not None
+        return EntryPoint(self.key, outermost, self.has_shards, local=local)
 
 
 class Engine:

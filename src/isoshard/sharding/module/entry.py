@@ -9,14 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from isoshard.runtime import trees
 from isoshard.sharding.core.bucket import Hold
 from isoshard.sharding.core.session import Phase, Session
 from isoshard.sharding.module import saved
 from isoshard.sharding.module.engine import Claim
-from isoshard.sharding.module.managed import ManagedParam
+from isoshard.sharding.module.managed import ManagedParam, managed_param
 
 _FUNC_ADVICE = (
     "At stage 3, isoshard frees weights with saved-tensor hooks. To use torch.func inside a "
@@ -27,10 +27,10 @@ _FUNC_ADVICE = (
 # Not recursive: a compiler that gets here goes on to compile the module's own code.
 @torch.compiler.disable(recursive=False)
 def run_unit(
-    claim: Claim, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    module: nn.Module, claim: Claim, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 ) -> Any:
     frame = _Frame(claim)
-    args, kwargs = frame.enter(args, kwargs)
+    args, kwargs = frame.enter(module, args, kwargs)
     try:
         output = call(*args, **kwargs)
     except BaseException as error:
@@ -47,10 +47,10 @@ class _Frame:
         self._hooks: Any = None
 
     @torch.compiler.disable
-    def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    def enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """Swap the unit's parameters for unsharded ones, and gather their values."""
         with self._claim.engine.session.lock:
-            self._hold()
+            self._hold(module)
             try:
                 self._unshard()
                 return self._prepare((args, kwargs))
@@ -82,9 +82,9 @@ class _Frame:
             self._release()
             self._claim.engine.session.end(failed=True)
 
-    def _hold(self) -> None:
+    def _hold(self, module: nn.Module) -> None:
         engine, unit = self._claim.engine, self._claim.unit
-        engine.session.begin(engine, self._claim.entry())
+        engine.session.begin(engine, self._claim.entry(local=self._is_gathered(module)))
         self._buckets = unit.buckets
         unit.threads.append(threading.get_ident())
         for bucket in self._buckets:
@@ -146,6 +146,13 @@ class _Frame:
             bucket.release(Hold.RUNNING)
         for state in self._claim.unit.states:
             state.swap_out()
+
+    def _is_gathered(self, module: nn.Module) -> bool:
+        """Whether `gathered` holds the unit's weights and, in the outermost call, all below."""
+        if not all(bucket.is_held(Hold.GATHERED) for bucket in self._claim.unit.buckets):
+            return False
+        params = () if self._claim.engine.session.depth else map(managed_param, module.parameters())
+        return all(managed.is_held(Hold.GATHERED) for managed in params if managed)
 
     def _is_outermost(self) -> bool:
         engine = self._claim.engine

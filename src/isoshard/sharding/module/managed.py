@@ -76,8 +76,9 @@ class ManagedParam:
     def unshard(self) -> Tensor:
         """The unsharded weight, for a running pass that reached it from outside its unit."""
         session = self.session
-        with session.lock, session.running(self.engine, (self.config.number, self.name)):
-            session.unshard(self.bucket)
+        if not self.is_held(Hold.GATHERED):
+            with session.lock, session.running(self.engine, (self.config.number, self.name)):
+                session.unshard(self.bucket)
         return self.state.unsharded
 
     def unexpose(self) -> None:

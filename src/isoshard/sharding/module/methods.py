@@ -44,6 +44,9 @@ def attach(engine: Engine) -> None:
         for name in _own_methods(cls):
             if name not in vars(module):
                 _run_as_method(module, name)
+        if _is_adapter(cls):
+            for name in "merge", "unmerge":
+                _wrap(module, name, _on_whole_weights)
         _wrap(module, "apply", editing.apply)
         _wrap(module, internals.CONVERT_METHOD, rebuild.convert)
         _wrap(module, "load_state_dict", rebuild.load_state_dict)
@@ -57,8 +60,10 @@ def run_as_unit(module: nn.Module, name: str) -> None:
     claim: Claim = vars(module)[CLAIM]
     unit = claim.unit
 
-    def handler(_: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        return call(*args, **kwargs) if unit.is_running() else run_unit(claim, call, args, kwargs)
+    def handler(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if unit.is_running():
+            return call(*args, **kwargs)
+        return run_unit(module, claim, call, args, kwargs)
 
     _wrap(module, name, handler)
 
@@ -96,6 +101,17 @@ def _own_methods(cls: type) -> list[str]:
         and not (name.startswith("_") or hasattr(nn.Module, name))
         and not (member.__module__ or "").startswith(_FRAMEWORKS)
     ]
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_adapter(cls: type) -> bool:
+    """Whether this is one of peft's layers, which merge by editing their base layer's weight."""
+    return any(b.__name__ == "BaseTunerLayer" and "peft." in b.__module__ for b in cls.__mro__)
+
+
+def _on_whole_weights(module: nn.Module, original: Call, /, *args: Any, **kwargs: Any) -> Any:
+    with editing.gathered(module, write=True):
+        return original(*args, **kwargs)
 
 
 def _compile(module: nn.Module, original: Call, /, *args: Any, **kwargs: Any) -> None:
