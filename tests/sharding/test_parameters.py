@@ -99,12 +99,7 @@ def test_edits_through_data_are_seen(stage, transport):
 @pytest.mark.parametrize(
     "misuse",
     [
-        lambda weight: F.linear(data(0), weight),
-        lambda weight: nn.init.normal_(weight),
-        lambda weight: nn.init.xavier_uniform_(weight),
-        lambda weight: weight.data.normal_(),
-        lambda weight: weight.data[1].zero_(),
-        lambda weight: weight.data.__setitem__(1, 0.0),
+        lambda weight: F.linear(data(0), weight).sum().backward(),
         lambda weight: weight.full_tensor().sum().backward(),
         lambda weight: weight.square().sum().backward(),
     ],

@@ -12,9 +12,9 @@ from isoshard.layout.placement import Placement
 from isoshard.optim.bindings import Binding
 from isoshard.optim.entries import Held, InMemory, label
 from isoshard.optim.stepper import Stepper, holders_of
-from isoshard.runtime import internals, marks, trees
+from isoshard.runtime import marks, trees
 from isoshard.runtime.marks import this_rank
-from isoshard.sharding import whole_of
+from isoshard.sharding import from_local_values, whole_of
 from isoshard.transport import Group
 
 # Parameters are consolidated about this many bytes at a time, to bound the copies in transit.
@@ -105,7 +105,7 @@ def as_stock(binding: Binding) -> State:
     def plain(entry: Held) -> Tensor:
         if not (entry.cut_like_param and isinstance(binding.param, DTensor)):
             return entry.values
-        return internals.wrap_local(entry.values, internals.dtensor_spec(binding.param))
+        return from_local_values(entry.values, binding.param)
 
     return {key: plain(x) if isinstance(x, Held) else x for key, x in binding.held().items()}
 

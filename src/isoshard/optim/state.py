@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from isoshard import sharding
 from isoshard.optim import entries
 from isoshard.optim.entries import Held, Stored
 from isoshard.optim.optimizer import ShardedOptimizer
-from isoshard.runtime import internals, marks
+from isoshard.runtime import marks
 
 __all__ = ["Held", "Stored", "held_state", "restore_state"]
 
@@ -74,7 +75,4 @@ def _read(
     values = torch.empty_like(like, dtype=dtype).copy_(entry.read_like_param())
     if not isinstance(param, DTensor):
         return values
-    spec = internals.new_spec(
-        param.device_mesh, param.placements, param.shape, param.stride(), dtype
-    )
-    return internals.wrap_local(values, spec)
+    return sharding.from_local_values(values, param)

@@ -286,6 +286,21 @@ def _outside_inference() -> Iterator[None]:
 
 # Suspends dispatch modes, for host-side bookkeeping that must have real values.
 real_tensors = _python_dispatch._disable_current_modes
+DispatchMode = _python_dispatch.TorchDispatchMode
+
+
+def written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Those that an operator writes to. The schema of batch norm omits its running statistics."""
+    return [
+        args[index] if index < len(args) else kwargs.get(each.name)
+        for index, each in enumerate(op._schema.arguments)
+        if (each.alias_info and each.alias_info.is_write) or each.name.startswith("running_")
+    ]
+
+
+def storage_identity(tensor: Tensor) -> int:
+    """Unlike an address, it tells empty and meta tensors apart."""
+    return tensor.untyped_storage()._cdata
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:
@@ -317,12 +332,18 @@ def wrap_local(local: Tensor, spec: Any, cls: Any = DTensor) -> Any:
     return cls.__new__(cls, local, spec, requires_grad=False)
 
 
-def allow_foreach(cls: type[Tensor]) -> None:
-    """Stock optimizers choose their multi-tensor kernels by the exact type of a parameter."""
-    from torch.optim.optimizer import _foreach_supported_types
+def set_local(tensor: DTensor, local: Tensor, spec: Any) -> None:
+    tensor._local_tensor, tensor._spec = local, spec
 
-    if cls not in _foreach_supported_types:
-        _foreach_supported_types.append(cls)
+
+def allow_foreach(cls: type[Tensor]) -> None:
+    """Stock optimizers choose their multi-tensor kernels by exact type, and so does clipping."""
+    from torch.optim import optimizer
+    from torch.utils import _foreach_utils
+
+    for types in optimizer._foreach_supported_types, _foreach_utils._foreach_supported_types:
+        if cls not in types:
+            types.append(cls)
 
 
 # Autograd

@@ -10,6 +10,7 @@ from isoshard.layout.placement import Division, Placement
 from isoshard.runtime import internals, marks
 from isoshard.sharding.module.managed import managed_param, managed_params, state_of
 from isoshard.sharding.module.parameter import Retired
+from isoshard.sharding.tensors import adopt, rows
 
 
 class Origin(NamedTuple):
@@ -51,6 +52,15 @@ def local_values(tensor: Tensor) -> Tensor:
     """This rank's values, detached. A sharded parameter's are one object until they move."""
     state = state_of(tensor)
     return marks.local(tensor).detach() if state is None else state.local
+
+
+def from_local_values(values: Tensor, like: DTensor) -> Tensor:
+    """This rank's `values`, as its part of a tensor that is placed as `like` is."""
+    spec = internals.dtensor_spec(like)
+    if rows.is_labelled(spec):
+        return adopt(rows.from_rows(values, spec))
+    spec = internals.new_spec(spec.mesh, spec.placements, spec.shape, spec.stride, values.dtype)
+    return internals.wrap_local(values, spec)
 
 
 def placement_of(param: Tensor, replicas: tuple[int, ...]) -> Placement:

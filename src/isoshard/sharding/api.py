@@ -20,9 +20,9 @@ from isoshard.sharding.core.settings import DEFAULT_BUCKET_BYTES, STAGES, Contro
 from isoshard.sharding.core.topology import Topology
 from isoshard.sharding.module import methods, whole
 from isoshard.sharding.module import units as unit_rules
-from isoshard.sharding.module.advice import OptimizerAdvice
 from isoshard.sharding.module.engine import Engine, engines_of
 from isoshard.sharding.module.managed import state_of
+from isoshard.sharding.module.optimizers import OptimizerHook
 from isoshard.sharding.module.partition import Partition, join
 from isoshard.sharding.module.units import Precisions, Units
 from isoshard.transport import Group, Name
@@ -150,7 +150,7 @@ def start(prepared: Prepared, controls: Controls) -> None:
             if state := state_of(param):
                 state.name = name
     methods.attach(engine)
-    current_job().once("optimizer advice", OptimizerAdvice)
+    current_job().once("optimizer hook", OptimizerHook)
     _warn_if_inexact(engine)
 
 

@@ -6,14 +6,13 @@ and `dispatch.py` makes each kind give the one-process result or raise.
 """
 
 from isoshard.parallel.slices.dispatch import (
-    ShardedSlice,
     Slice,
     SliceParameter,
     dispatch,
     mark_gradient,
     mark_like,
+    register_class,
     unwrap,
-    with_overrides,
 )
 from isoshard.parallel.slices.mark import GATHERING, mark_of, running, scope
 from isoshard.parallel.slices.marking import checked_dim, keep_marks, make_slice, mark_sharded
@@ -21,7 +20,6 @@ from isoshard.parallel.slices.saving import save_pretrained
 
 __all__ = [
     "GATHERING",
-    "ShardedSlice",
     "Slice",
     "SliceParameter",
     "checked_dim",
@@ -32,9 +30,9 @@ __all__ = [
     "mark_like",
     "mark_of",
     "mark_sharded",
+    "register_class",
     "running",
     "save_pretrained",
     "scope",
     "unwrap",
-    "with_overrides",
 ]

@@ -74,17 +74,17 @@ class SliceParameter(Slice, nn.Parameter):
         return _restore, (_unmarked(self).detach(), self.requires_grad, vars(self))
 
 
-class ShardedSlice(Slice, DTensor):
-    """A slice's gradient, optimizer state or `state_dict` value after `shard`."""
-
-    def full_tensor(self, **options: Any) -> Tensor:
-        with internals.without_overrides():
-            return mark_like(super().full_tensor(**options), self)
+_CLASSES: dict[type, Any] = {}
 
 
-_CLASSES: dict[type, Any] = {Tensor: Slice, nn.Parameter: SliceParameter, DTensor: ShardedSlice}
-for _class in _CLASSES.values():
-    internals.allow_foreach(_class)
+def register_class(kind: type[Tensor], marked: type[Slice]) -> None:
+    """Tensors of the class `kind` take the class `marked` when they are marked."""
+    _CLASSES[kind] = marked
+    internals.allow_foreach(marked)
+
+
+register_class(Tensor, Slice)
+register_class(nn.Parameter, SliceParameter)
 
 
 def set_mark(tensor: T, mark: Mark) -> T:
@@ -381,4 +381,4 @@ def _restore(values: Tensor, requires_grad: bool, attributes: dict[str, Any]) ->
 
 @functools.cache
 def _is_other_dtensor(kind: type) -> bool:
-    return issubclass(kind, DTensor) and kind is not DTensor and not issubclass(kind, Slice)
+    return issubclass(kind, DTensor) and kind is not DTensor

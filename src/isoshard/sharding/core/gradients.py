@@ -13,7 +13,7 @@ from torch import Tensor
 
 from isoshard.layout import cuts
 from isoshard.quant import wire
-from isoshard.runtime import internals
+from isoshard.runtime import internals, marks
 from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.core.segment import Segment, encoded, reduce_format
 from isoshard.sharding.core.settings import Config
@@ -156,10 +156,9 @@ class Gradients:
         reached = [state for state in self._trained if next(used)]
         if not self._published:
             used_now = set(reached)
-            for segment, total in zip(self._segments, self._totals, strict=True):
-                for state, gradient in zip(segment.states, segment.gradients(total), strict=True):
-                    if state in used_now or state.param.grad is not None:
-                        state.param.grad = gradient
+            with internals.without_overrides():
+                for segment, total in zip(self._segments, self._totals, strict=True):
+                    _publish(segment, total, used_now)
         self._totals = []
         self._used.clear()
         return reached
@@ -227,6 +226,17 @@ class Gradients:
                 for state, view in zip(segment.states, segment.views(total.zero_()), strict=True):
                     if state in existing:
                         view.copy_(existing[state])
+
+
+def _publish(segment: Segment, total: Tensor, reached: set[ParamState]) -> None:
+    """A gradient that exists is written in place, since the user may hold a reference to it."""
+    for state, gradient in zip(segment.states, segment.gradients(total), strict=True):
+        if (held := state.param.grad) is None and state in reached:
+            state.param.grad = gradient
+        elif held is not None and state in reached:
+            with torch.no_grad():
+                marks.local(held).copy_(marks.local(gradient))
+            segment.forget()
 
 
 def _accumulate(

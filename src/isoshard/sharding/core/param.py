@@ -56,7 +56,8 @@ class ParamState(ParamSpec):
     route: Route
     cut: cuts.Cut
     param: Any  # the ShardedParameter that modules hold at rest
-    plain: Any  # the same as a plain DTensor, which dispatches faster
+    plain: Any  # the same as a plain DTensor, whose attributes are quicker to read
+    gradient_class: type  # the DTensor subclass of its `.grad`
     local: Tensor  # this rank's rows
     padded: Tensor  # the same memory, flat, with the length of the longest shard
     whole: Tensor | None  # all the rows, if they are in memory that this rank sees

@@ -1,5 +1,6 @@
 """The memory of one gradient transfer: the matrix that is sent, and the total in `.grad`."""
 
+import operator
 import sys
 from collections.abc import Mapping
 
@@ -72,6 +73,10 @@ class Segment:
                 return None
         return base
 
+    def forget(self) -> None:
+        """Don't keep the last total for the next step."""
+        self._last = None
+
     def views(self, total: Tensor) -> list[Tensor]:
         """Each parameter's rows in `total`."""
         places = zip(self.states, self._shapes, self._starts, strict=True)
@@ -82,7 +87,8 @@ class Segment:
         if self._last is not None and self._last.total is total:
             return self._last.gradients
         specs = (internals.dtensor_spec(state.plain) for state in self.states)
-        gradients = list(map(internals.wrap_local, self.views(total), specs))
+        kinds = (state.gradient_class for state in self.states)
+        gradients = list(map(internals.wrap_local, self.views(total), specs, kinds))
         if len(self.states) > 1 or is_worth_keeping(total.nbytes, total.device):
             self._last = _Published(total, gradients)
         return gradients
@@ -103,7 +109,9 @@ class _Published:
         self._own_references = self._references()
 
     def is_abandoned(self) -> bool:
-        return self._references() == self._own_references
+        locals_ = map(internals.local_tensor, self.gradients)  # type: ignore[arg-type]
+        intact = all(map(operator.is_, locals_, self._tensors[len(self.gradients) :]))
+        return intact and self._references() == self._own_references
 
     def _references(self) -> tuple[int, int, Usage]:
         return (

@@ -398,14 +398,14 @@ class Session:
 
     def _call_hooks(self) -> None:
         published = self.executor.take_published()
-        self._calling_hooks = True
+        outer, self._calling_hooks = self._calling_hooks, True  # a hook may call `meet`
         try:
             for state in dict.fromkeys(state for state in published if state.after_hooks):
                 with torch.no_grad():
                     for hook in list(state.after_hooks.values()):
                         hook(state.param)
         finally:
-            self._calling_hooks = False
+            self._calling_hooks = outer
 
 
 def _refuse_writes(models: dict[int, Model]) -> None:

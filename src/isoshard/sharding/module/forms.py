@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from isoshard.layout import cuts
@@ -24,8 +23,9 @@ from isoshard.sharding.core.param import (
 from isoshard.sharding.core.settings import Precision
 from isoshard.sharding.core.storage import Memory
 from isoshard.sharding.core.topology import Route, Topology
-from isoshard.sharding.module.managed import managed_param
+from isoshard.sharding.module.managed import managed_param, refuse_resize
 from isoshard.sharding.module.parameter import ShardedParameter, refuse_outside_gradient
+from isoshard.sharding.tensors import ShardedTensor, rows
 
 # Keys for the hooks that a parameter had before `shard`, clear of those that torch hands out.
 _FIRST_HOOK_ID = 1 << 40
@@ -41,6 +41,7 @@ class UnshardedParameter(nn.Parameter):
     @data.setter
     def data(self, value: Tensor) -> None:
         if (managed := managed_param(self)) is not None:
+            refuse_resize(managed, value)
             raise unsharded_write_error(managed.name)
         set_data(self, value)
 
@@ -75,15 +76,16 @@ def new_state(
 ) -> ParamState:
     """`old` is the user's own parameter, or the state that this one replaces."""
     earlier, hooked = (old.param, old.unsharded) if isinstance(old, ParamState) else (None, old)
-    param = _sharded(spec, route, memory, topology.parameter_mesh, earlier)
+    param, plain = _sharded(spec, route, memory, topology, earlier)
     unsharded, accumulator = _unsharded(spec, topology.device, internals.tensor_hooks(hooked))
     return ParamState(
         **vars(spec),
         route=route,
         cut=memory.cut,
         param=param,
-        plain=param.plain,
-        local=internals.local_tensor(param.plain),
+        plain=plain,
+        gradient_class=ShardedTensor,
+        local=internals.local_tensor(plain),
         padded=memory.padded,
         whole=memory.whole,
         unsharded=unsharded,
@@ -92,25 +94,26 @@ def new_state(
 
 
 def _sharded(
-    spec: ParamSpec, route: Route, memory: Memory, mesh: DeviceMesh, earlier: Tensor | None
-) -> Any:
-    shape, strides = torch.Size(spec.shape), memory.cut.strides
+    spec: ParamSpec, route: Route, memory: Memory, topology: Topology, earlier: Tensor | None
+) -> tuple[Any, Any]:
+    """The parameter, and the same as a plain DTensor."""
+    mesh, shape, strides = topology.parameter_mesh, torch.Size(spec.shape), memory.cut.strides
     layout = internals.new_spec(mesh, route.placements, shape, strides, spec.dtype)
-    param: Any = ShardedParameter.around(
-        internals.wrap_local(memory.local, layout), spec.attributes
-    )
+    rows.set_label(layout, spec.name, topology.ranks)
+    param: Any = ShardedParameter.around(memory.local, layout, spec.attributes)
     with internals.without_overrides():
         if earlier is not None:  # optimizers hold the old object
             earlier.grad = None
             torch.utils.swap_tensors(earlier, param)
             param = earlier
         # Detached, it shares the version counter that tells of writes.
-        param.plain = DTensor.detach(param)
+        plain: Any = DTensor.detach(param)
+        internals.set_local(plain, memory.local, layout)
         if _is_differentiable(spec):
             param.requires_grad_(True)
             param.register_hook(functools.partial(refuse_outside_gradient, spec.name))
         param.requires_grad_(spec.trainable)
-    return param
+    return param, plain
 
 
 def _unsharded(

@@ -10,11 +10,13 @@ from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
+from isoshard.runtime import internals
 from isoshard.runtime.device import current_job
 from isoshard.runtime.marks import MANAGED
 from isoshard.sharding.core.bucket import Bucket, Hold
-from isoshard.sharding.core.param import ParamState
+from isoshard.sharding.core.param import ParamState, unsharded_write_error
 from isoshard.sharding.core.session import Model, Session
 
 
@@ -45,6 +47,7 @@ class ManagedParam:
         self.session = session
         self.suppliers = Suppliers.of(session)
         self.config = engine.config
+        self.aliases: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._engine: Any = weakref.ref(engine)
         # Fake tensors don't share the state's attributes.
         state.attributes[MANAGED] = vars(state.unsharded)[MANAGED] = weakref.ref(self)
@@ -90,6 +93,26 @@ class ManagedParam:
         if self._bucket is not None:
             self.session.complete_gradient(self.state, self._bucket)
 
+    @property
+    def version(self) -> int:
+        return internals.version(self.state.plain)
+
+    def before_write(self) -> None:
+        """Raise if the shard may not be written to now."""
+        if self.session.computing:
+            raise unsharded_write_error(self.name)
+        self.session.recover()
+        if block := self.open_block():
+            raise RuntimeError(
+                f"`{self.name}` was written to inside `{block}`, where other ranks may be "
+                "reading it. Step the optimizer, or edit weights, after the block."
+            )
+        if self._bucket is not None:
+            self._bucket.release_kept()
+
+    def after_write(self) -> None:
+        increment_version(self.state.plain)
+
     def open_block(self) -> str | None:
         """The name of a block in which other ranks may be reading this weight."""
         return self.session.block or ("gathered" if self.is_held(Hold.GATHERED) else None)
@@ -108,6 +131,17 @@ def state_of(tensor: Any) -> ParamState | None:
 
 def managed_params(tensors: Iterable[Tensor]) -> list[ManagedParam]:
     return list(dict.fromkeys(filter(None, map(managed_param, tensors))))
+
+
+def refuse_resize(managed: ManagedParam, value: Tensor) -> None:
+    """`param.data = value`, as in Hugging Face's `resize_token_embeddings`."""
+    if tuple(value.shape) != managed.state.shape:
+        raise RuntimeError(
+            f"`{managed.name}` can't be resized from {list(managed.state.shape)} to "
+            f"{list(value.shape)}, because isoshard.shard has fixed its shape. Resize it before "
+            "calling shard. To resize a trained model, load isoshard.full_state_dict(model) into "
+            "a new one, resize that, and shard it."
+        )
 
 
 def meta_error(name: str) -> RuntimeError:

@@ -1,18 +1,16 @@
 """The parameter that a module holds at rest, and what each use of it means.
 
-It is a DTensor, so optimizers and checkpoints work on shards. A bare DTensor would also accept
-uses that go silently wrong; here each of them works or raises.
+Between passes it is a `ShardedTensor`. While its model runs, and inside `gathered`, a reference to
+it stands for the whole weight.
 """
 
 import copy
 import functools
 from collections.abc import Callable
-from enum import Enum, auto
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import increment_version
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
@@ -21,67 +19,41 @@ from isoshard.runtime import internals, trees
 from isoshard.runtime.marks import MANAGED
 from isoshard.sharding.core.bucket import Hold
 from isoshard.sharding.core.param import ParamState, unsharded_write_error
-from isoshard.sharding.module.managed import ManagedParam, managed_param
+from isoshard.sharding.module.managed import ManagedParam, managed_param, refuse_resize
+from isoshard.sharding.tensors import (
+    ShardedTensor,
+    Use,
+    aliases,
+    call_of,
+    dispatch,
+    dispatch_slices,
+    rows,
+    untraced,
+)
+
+Func = Callable[..., Any]
+
+# What bookkeeping does, such as `state_dict` and the making of an optimizer's state.
+_ALIASES = (Use.DETACH, Use.LIKE)
+_GET_DATA: Func = Tensor.data.__get__  # type: ignore[attr-defined]
 
 
-class Use(Enum):
-    METADATA = auto()
-    GRADIENT = auto()  # getting or setting `.grad`
-    FREEZE = auto()
-    HOOK = auto()
-    DATA = auto()  # getting `.data`
-    ALIAS = auto()  # a read that bookkeeping makes, such as `state_dict`
-    READ = auto()
-    INDEX = auto()
-    DIFFERENTIATE = auto()  # as the `inputs` of autograd
-    WRITE = auto()
-    ASSIGN = auto()  # a write of another tensor's values
-    RANDOM = auto()
-    FUSED = auto()  # a fused optimizer's step
-
-
-_WRITES = (Use.WRITE, Use.ASSIGN, Use.RANDOM, Use.FUSED)
-_USES = {
-    name: use
-    for use, names in {
-        Use.METADATA: """__dir__ __format__ __hash__ __len__ data_ptr dim element_size get_device
-            is_complex is_conj is_contiguous is_floating_point is_inference is_neg is_pinned
-            is_shared ndimension nelement numel share_memory_ size storage_offset stride
-            untyped_storage""",
-        Use.GRADIENT: "grad.__get__ grad.__set__ grad.__delete__",
-        Use.FREEZE: "requires_grad_ requires_grad.__set__",
-        Use.HOOK: "register_hook register_post_accumulate_grad_hook",
-        Use.DATA: "data.__get__",
-        Use.ALIAS: "detach empty_like full_like ones_like zeros_like",
-        Use.READ: "H.__get__ T.__get__ imag.__get__ mH.__get__ mT.__get__ real.__get__",
-        Use.INDEX: "__getitem__ __iter__ chunk narrow select split unbind",
-        Use.DIFFERENTIATE: "backward grad",
-        Use.WRITE: "__iadd__ __idiv__ __imul__ __ipow__ __isub__ __itruediv__",
-        Use.ASSIGN: "__setitem__ copy_ data.__set__",
-        Use.RANDOM: """bernoulli_ cauchy_ exponential_ geometric_ kaiming_uniform_ log_normal_
-            normal_ random_ uniform_""",
-        Use.FUSED: "_fused_adagrad_ _fused_adam_ _fused_adamw_ _fused_sgd_",
-    }.items()
-    for name in names.split()
-}
-
-
-class ShardedParameter(DTensor):
-    __slots__ = ("plain",)
-    plain: DTensor
-
+class ShardedParameter(ShardedTensor):
     @staticmethod
-    def around(plain: DTensor, attributes: dict[str, Any]) -> "ShardedParameter":
-        local, spec = internals.local_tensor(plain), internals.dtensor_spec(plain)
+    def around(local: Tensor, spec: Any, attributes: dict[str, Any]) -> "ShardedParameter":
         param = internals.wrap_local(local, spec, ShardedParameter)
-        param.plain, param.__dict__ = plain, attributes
+        param.__dict__ = attributes
         return param
 
+    @property
+    def _isoshard_weight(self) -> Any:
+        return vars(self).get(MANAGED)
+
     @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        use = _use_of(func)
+    def __torch_function__(cls, func: Func, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return untraced(func, *args, **kwargs or {})
+        use = call_of(func).use
         with internals.without_overrides():
             if use is Use.METADATA:
                 return func(*args, **kwargs) if kwargs else func(*args)
@@ -89,7 +61,9 @@ class ShardedParameter(DTensor):
                 # Whoever reads or clears `.grad` expects every backward pass so far to be in it.
                 if (managed := managed_param(args[0])) is not None:
                     managed.complete_gradient()
-                return slices.mark_gradient(func(*args), args[0])
+                if len(args) == 1:
+                    return slices.mark_gradient(func(*args), args[0])
+                return func(*args) if args[1] is None else dispatch(func, args, {})
             resolved = _resolve(use, func, args, kwargs or {})
         # Autograd runs the user's code, which must not find overrides turned off.
         return resolved() if use is Use.DIFFERENTIATE else resolved
@@ -98,10 +72,9 @@ class ShardedParameter(DTensor):
         return slices.mark_like(super().full_tensor(**options), self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return nn.Parameter(copy.deepcopy(self.plain, memo), self.requires_grad)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.plain.__reduce_ex__(protocol)
+        with internals.without_overrides():
+            shard = dispatch(Tensor.detach, (self,), {})
+        return nn.Parameter(slices.mark_like(shard, self).clone(), self.requires_grad)
 
 
 class Retired(nn.Parameter):
@@ -115,7 +88,7 @@ class Retired(nn.Parameter):
             if not isinstance(tensor, Retired):
                 return tensor
             managed = managed_param(tensor)
-            if managed and (managed.session.computing or _use_of(func) is Use.METADATA):
+            if managed and (managed.session.computing or call_of(func).use is Use.METADATA):
                 return managed.state.param
             raise RuntimeError(
                 f"`{managed.name if managed else 'This parameter'}` was taken from the model "
@@ -148,21 +121,17 @@ def refuse_outside_gradient(name: str, gradient: Tensor) -> None:
     raise _used_outside(name, "was differentiated through")
 
 
-@functools.lru_cache(maxsize=4096)
-def _use_of(func: Any) -> Use:
-    name = getattr(func, "__name__", "")
-    if name in ("__get__", "__set__", "__delete__"):
-        return _USES.get(f"{getattr(func.__self__, '__name__', '')}.{name}", Use.METADATA)
-    return _USES.get(name, Use.WRITE if name.endswith("_") and name[-2] != "_" else Use.READ)
+def before_write(written: list[Any]) -> None:
+    """Raise if these shards may not be written to now."""
+    for managed in filter(None, map(managed_param, written)):
+        managed.before_write()
 
 
-def _resolve(use: Use, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    if use is Use.FUSED and _is_aligned(args):
-        return _fused_step(func, args, kwargs)
-    params = [t for t in trees.tensors((args, kwargs)) if isinstance(t, ShardedParameter)]
-    if (managed := managed_param(params[0]) if params else None) is None:  # its model is gone
-        call = functools.partial(_call, func, args, kwargs, _plain)
-        return call if use is Use.DIFFERENTIATE else call()
+def _resolve(use: Use, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+    if (managed := managed_param(_first_parameter(args, kwargs))) is None:  # its model is gone
+        if use is Use.DIFFERENTIATE:
+            return functools.partial(ShardedTensor.__torch_function__, func, (), args, kwargs)
+        return dispatch(func, args, kwargs)
     if use is Use.FREEZE:
         func(*args, **kwargs)
         if args[0] is managed.state.param:
@@ -172,123 +141,101 @@ def _resolve(use: Use, func: Callable[..., Any], args: Any, kwargs: dict[str, An
         return _register(managed.state, func, *args[1:], **kwargs)
     if use is Use.DIFFERENTIATE:
         return _differentiate(managed, func, args, kwargs)
-    target = kwargs.get(
-        "out", (args[0] if args else kwargs.get("tensor")) if use in _WRITES else ()
-    )
-    written = [t for t in trees.tensors(target) if isinstance(t, ShardedParameter)]
-    sliced = any(map(slices.mark_of, params))  # the tensor-parallel ranks hold other parts
-    if _means_whole(use, managed, bool(written), (args, kwargs)):
-        if written and not managed.suppliers.editor:
-            raise unsharded_write_error((managed_param(written[0]) or managed).name)
-        return _call(slices.with_overrides(func) if sliced else func, args, kwargs, _whole)
-
-    def run(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        return _on_shards(_use_of(func), func, args, kwargs, managed.state, written)
-
-    return slices.dispatch(func, args, kwargs, run) if sliced else run(func, args, kwargs)
+    if use is Use.SET_DATA and args[0] is managed.state.param:
+        refuse_resize(managed, args[1])
+    if _means_whole(use, managed, func, args, kwargs):
+        return _call(func, args, kwargs, _whole)
+    run = functools.partial(_on_shards, managed)
+    if use in (Use.FOREACH, Use.FUSED) and call_of(func).in_place:  # the same on slices
+        return run(func, args, kwargs)
+    sliced = any(map(slices.mark_of, trees.tensors((args, kwargs))))
+    return dispatch_slices(func, args, kwargs, run) if sliced else run(func, args, kwargs)
 
 
-def _means_whole(use: Use, managed: ManagedParam, writes: bool, operands: Any) -> bool:
-    if managed.session.computing or managed.suppliers.editor:
+def _first_parameter(args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    first = args[0] if args else None
+    if type(first) is list and first:
+        first = first[0]
+    if isinstance(first, ShardedParameter):
+        return first
+    return next((t for t in trees.tensors((args, kwargs)) if isinstance(t, ShardedParameter)), None)
+
+
+def _means_whole(
+    use: Use, managed: ManagedParam, func: Func, args: Any, kwargs: dict[str, Any]
+) -> bool:
+    suppliers, computing = managed.suppliers, managed.session.computing
+    if suppliers.editor:
         return True
-    if writes or not (managed.suppliers.method or managed.is_held(Hold.GATHERED)):
+    if not (computing or suppliers.method or managed.is_held(Hold.GATHERED)):
+        return False
+    first = args[0] if args else kwargs.get("tensor")
+    target = kwargs.get("out", first if call_of(func).in_place else ())
+    if written := [t for t in trees.tensors(target) if isinstance(t, ShardedParameter)]:
+        if computing:
+            raise unsharded_write_error((managed_param(written[0]) or managed).name)
         return False
     # A model's own method may as well be stepping an optimizer, or saving.
-    shardwise = any(type(t) in (DTensor, slices.ShardedSlice) for t in trees.tensors(operands))
-    return not shardwise and use not in (Use.ALIAS, Use.DATA)
+    shardwise = any(
+        isinstance(tensor, DTensor) and not isinstance(tensor, ShardedParameter)
+        for tensor in trees.tensors((args, kwargs))
+    )
+    return computing or not (shardwise or use in _ALIASES)
 
 
-def _on_shards(
-    use: Use,
-    func: Callable[..., Any],
-    args: Any,
-    kwargs: dict[str, Any],
-    state: ParamState,
-    written: list[ShardedParameter],
-) -> Any:
-    if use is Use.DATA:
-        return ShardedParameter.around(args[0].plain.data, {MANAGED: state.attributes[MANAGED]})
-    if use is Use.INDEX and state.route.placements[-1].is_shard():
-        raise _used_outside(state.name, "was indexed")
-    before_write(written)
-    if written and use is Use.RANDOM:
-        raise _cannot_edit(state, "filled with random values")
-    if written and use is Use.ASSIGN:
-        return _assign(state, func, args, kwargs)
-    differentiable = torch.is_grad_enabled() and use is not Use.ALIAS
-    try:
-        result = _call(
-            func, args, kwargs, lambda p: p if differentiable and p.requires_grad else p.plain
-        )
-    except Exception as error:
-        if any(t.ndim and not isinstance(t, DTensor) for t in trees.tensors((args, kwargs))):
-            raise _used_outside(state.name, "met an ordinary tensor") from error
-        raise
-    return written[0] if written and result is written[0].plain else result
-
-
-def before_write(written: list[Any]) -> None:
-    """Raise if these shards may not be written to now."""
-    for managed in filter(None, map(managed_param, written)):
-        if managed.session.computing:
-            raise unsharded_write_error(managed.name)
-        managed.session.recover()
-        if block := managed.open_block():
-            raise RuntimeError(
-                f"`{managed.name}` was written to inside `{block}`, where other ranks may be "
-                "reading it. Step the optimizer, or edit weights, after the block."
-            )
-        if managed.has_bucket:
-            managed.bucket.release_kept()
-
-
-def _assign(state: ParamState, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """`p.data = x`, `p.copy_(x)` and `p[:] = x`, with `x` sharded alike or whole."""
-    param, source = args[0], args[1] if len(args) > 1 else next(iter(kwargs.values()))
-    if func is Tensor.__setitem__:
-        if not (source is ... or (isinstance(source, slice) and source == slice(None))):
-            raise _cannot_edit(state, "edited by index")
-        source = torch.as_tensor(args[2])
-    elif func is not Tensor.copy_ and (source.shape, source.dtype) != (param.shape, param.dtype):
-        raise RuntimeError(
-            f"`{state.name}.data` can't take another shape or dtype. Change shapes before calling "
-            "shard, and dtypes with `model.to(dtype)`."
-        )
-    with torch.no_grad():
-        if isinstance(source, DTensor):
-            param.plain.copy_(_plain(source))
-        else:
-            state.local.copy_(state.own_rows(source.expand(state.shape)))
-            increment_version(param.plain)
-    return param if func is Tensor.copy_ else None
-
-
-def _is_aligned(args: Any) -> bool:
-    """Whether a fused step's lists are cut alike, so that it can skip DTensor's dispatch."""
-    placements = [
-        [internals.dtensor_spec(tensor).placements for tensor in tensors]
-        for tensors in args
-        if isinstance(tensors, list | tuple) and tensors and isinstance(tensors[0], DTensor)
-    ]
-    return len(placements) > 1 and all(each == placements[0] for each in placements)
-
-
-def _fused_step(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
-    before_write(args[0])
-    if (managed := managed_param(args[0][0])) and managed.config.settings.exact:
+def _on_shards(managed: ManagedParam, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+    call = call_of(func)
+    if func == _GET_DATA and isinstance(param := args[0], ShardedParameter):
+        local, attributes = rows.local_of(param).detach(), {MANAGED: vars(param)[MANAGED]}
+        alias = ShardedParameter.around(local, rows.spec_of(param), attributes)
+        managed.aliases[id(alias)] = alias
+        return alias
+    if call.use is Use.SET_DATA and args[0] is managed.state.param:
+        return _set_data(managed, args[1])
+    if func is Tensor.copy_ and len(args) > 1 and _is_loading(managed, *args[:2]):
+        _assign(managed, args[1])
+        return args[0]
+    if call.use is Use.FUSED and managed.config.settings.exact:
         managed.session.executor.warn_inexact(
             "fused",
             "fused optimizers round a shard's last elements differently. Use "
             "isoshard.ShardedOptimizer, or fused=False.",
         )
-    local = [
-        list(map(internals.local_tensor, tensors))
-        if isinstance(tensors, list | tuple) and tensors and isinstance(tensors[0], DTensor)
-        else tensors
-        for tensors in args
-    ]
-    func(*local, **kwargs)
-    increment_version(args[0])
+    return dispatch(func, args, kwargs)
+
+
+def _is_loading(managed: ManagedParam, target: Tensor, source: Any) -> bool:
+    whole = isinstance(source, Tensor) and not isinstance(source, DTensor)
+    return whole and isinstance(target, ShardedParameter) and managed_param(target) is managed
+
+
+def _set_data(managed: ManagedParam, value: Tensor) -> None:
+    """The shard's memory belongs to the engine, so the values move and the old aliases leave."""
+    state = managed.state
+    if value.dtype != state.dtype:
+        raise RuntimeError(f"`{state.name}.data` can't take another dtype. Use `model.to(dtype)`.")
+    managed.before_write()
+    if isinstance(value, DTensor) and rows.local_of(value).is_set_to(state.local):
+        return
+    aliases.leave_behind(managed, state.local)
+    with torch.no_grad():
+        if isinstance(value, DTensor):
+            dispatch(Tensor.copy_, (state.param, value), {})
+        else:
+            _assign(managed, value)
+
+
+def _assign(managed: ManagedParam, whole: Tensor) -> None:
+    """Load this rank's rows of a whole tensor. Only replicas, which take the first's, send any."""
+    state, spec = managed.state, rows.spec_of(managed.state.plain)
+    managed.before_write()
+    if replicas := rows.has_replicas(spec):
+        rows.meet(spec, "copy_")
+    with torch.no_grad():
+        state.local.copy_(state.own_rows(whole.expand(state.shape)))
+    if replicas:
+        rows.equalize(state.plain)
+    managed.after_write()
 
 
 def _register(
@@ -321,17 +268,14 @@ def _call(func: Callable[..., Any], args: Any, kwargs: Any, form: Callable[[Any]
         lambda tensor: form(tensor) if isinstance(tensor, ShardedParameter) else tensor,
         (args, kwargs),
     )
-    return func(*args, **kwargs)
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    return tensor.plain if isinstance(tensor, ShardedParameter) else tensor
+    with internals.with_overrides():  # for other sharded tensors among the arguments
+        return func(*args, **kwargs)
 
 
 def _whole(param: ShardedParameter) -> Tensor:
     """The whole weight, for code that reached a parameter from outside its own unit."""
     if (managed := managed_param(param)) is None:
-        return param.plain
+        return dispatch(Tensor.detach, (param,), {})
     state, suppliers = managed.state, managed.suppliers
     if suppliers.editor:
         whole = suppliers.editor.open(state.param)
@@ -350,11 +294,4 @@ def _used_outside(name: str, how: str) -> RuntimeError:
     return RuntimeError(
         f"`{name}` is sharded, and {how} outside the model's own methods. Call its module, or use "
         "it inside `with isoshard.gathered(module):` (with write=True to edit it)."
-    )
-
-
-def _cannot_edit(state: ParamState, how: str) -> RuntimeError:
-    return RuntimeError(
-        f"`{state.name}` is sharded, so it can't be {how} in place. Do this before calling shard, "
-        "in `model.apply(fn)`, or inside `with isoshard.gathered(module, write=True):`."
     )

@@ -1,0 +1,278 @@
+"""The class of sharded tensors, and the route that each torch call on one takes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+from torch.distributed.tensor import DTensor
+
+from isoshard.runtime import internals, trees
+from isoshard.sharding.core.param import set_data
+from isoshard.sharding.tensors import aliases, elementwise, gathering, reductions, rows
+from isoshard.sharding.tensors.rows import is_alike, local_of, spec_of
+from isoshard.sharding.tensors.uses import UNFIT, Call, Use, call_of
+
+Func = Callable[..., Any]
+
+
+class ShardedTensor(DTensor):
+    # No `__slots__`: torch's checkpoint stager would miss those of DTensor.
+    _isoshard_weight: Any = None  # see `aliases`
+    _isoshard_counted = False
+    _isoshard_copy: Any = None
+    is_sparse = False  # optimizers ask every gradient, and this is quicker than dispatch
+
+    @classmethod
+    def __torch_function__(cls, func: Func, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # it knows DTensor's dispatch, and not ours
+            with internals.without_overrides():
+                return func(*args, **kwargs or {})
+        use = call_of(func).use
+        with internals.without_overrides():
+            if use is Use.METADATA:
+                return func(*args, **kwargs) if kwargs else func(*args)
+            if use is not Use.DIFFERENTIATE:
+                return dispatch(func, args, kwargs or {})
+            args, kwargs = _for_autograd(func, args, kwargs or {})
+        # Autograd runs the user's code, which must not find overrides turned off.
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __tensor_unflatten__(cls, *args: Any) -> Any:
+        """The compiler's fake tensors must have the class of the real ones."""
+        tensor = DTensor.__tensor_unflatten__(*args)
+        tensor.__class__ = cls
+        return tensor
+
+    def full_tensor(self, **options: Any) -> Tensor:
+        self._refresh("full_tensor")
+        with internals.without_overrides():
+            return super().full_tensor(**options)
+
+    def __format__(self, spec: str) -> str:
+        return object.__format__(self, spec) if self.ndim else format(self.item(), spec)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        result = self.detach().clone().requires_grad_(self.requires_grad)
+        if getattr(self, internals.IS_PARAMETER, False):
+            return torch.nn.Parameter(result, self.requires_grad)
+        return result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """As a plain DTensor, so that loading it needs only torch."""
+        self._refresh("pickle")
+        local, spec = local_of(self).detach(), spec_of(self)
+        bare = internals.new_spec(spec.mesh, spec.placements, *spec.tensor_meta)
+        return internals.wrap_local(local, bare).__reduce_ex__(protocol)
+
+    def __copy__(self) -> Tensor:
+        return self.detach().requires_grad_(self.requires_grad)
+
+    def _refresh(self, call: str) -> None:
+        if (whole := aliases.copy_of(self)) is not None:
+            with internals.without_overrides():
+                whole.refresh(call)
+
+
+internals.allow_foreach(ShardedTensor)
+
+
+def dispatch(func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Make a call that has sharded tensors among its arguments. Overrides must be turned off."""
+    call = call_of(func)
+    result = _ROUTES.get(call.use, _no_route)(call, func, args, kwargs)
+    if result is UNFIT:
+        result = gathering.on_whole(call, func, args, kwargs)
+    if isinstance(result, Tensor):
+        return adopt(result)
+    if isinstance(result, list | tuple) and not (args and result is args[0]):
+        for each in result:
+            adopt(each)
+    return result
+
+
+@torch.compiler.disable
+def untraced(func: Func, /, *args: Any, **kwargs: Any) -> Any:
+    """A break in the compiler's graph, for a call whose meaning depends on the engine's state."""
+    return func(*args, **kwargs)
+
+
+def adopt(value: Any) -> Any:
+    """Give our class to a DTensor that this package has made."""
+    if type(value) is DTensor and rows.is_ours(value):
+        value.__class__ = ShardedTensor
+    return value
+
+
+def shard_like(value: Tensor, like: DTensor, call: str) -> Tensor:
+    """`value`, which has the shape of `like`, placed as that is. Overrides must be turned off."""
+    spec, local = spec_of(like), local_of(like)
+    if isinstance(value, DTensor) and is_alike(spec_of(value), spec) and not aliases.copy_of(value):
+        ours = isinstance(value, ShardedTensor)
+        return value if ours else adopt(rows.from_rows(local_of(value), spec))
+    result = rows.from_rows(torch.empty_like(local, dtype=value.dtype), spec)
+    with torch.no_grad():
+        source = value.to_dense() if value.layout is not torch.strided else value
+        if not isinstance(source, DTensor):
+            rows.require_equal([source], spec, call)
+            local_of(result).copy_(rows.own_rows(source, spec))
+            return adopt(result)
+        return dispatch(Tensor.copy_, (result, source), {})
+
+
+def _no_route(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+    return UNFIT
+
+
+def _plainly(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+    return func(*args, **kwargs)
+
+
+def _elementwise(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+    if call.name == "where" and len(args) + len(kwargs) == 1:  # it is `nonzero`
+        return UNFIT
+    return elementwise.on_rows(call, func, args, kwargs)
+
+
+def _lists(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+    """If the lists don't fit, take their entries one by one, and so gather as few as possible."""
+    route = reductions.norms if call.use is Use.NORMS else elementwise.on_lists
+    result = route(call, func, args, kwargs)
+    if result is not UNFIT or not args or len(args[0]) == 1:
+        return result
+    if any(isinstance(each, Tensor) and each.numel() > 1 for each in args):  # one scalar an entry
+        return UNFIT
+    results = [
+        dispatch(func, [x[at : at + 1] if isinstance(x, list | tuple) else x for x in args], kwargs)
+        for at in range(len(args[0]))
+    ]
+    return args[0] if call.in_place else tuple(each[0] for each in results)
+
+
+def _reduction(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+    if call.name in ("max", "min") and len(args) == 2 and isinstance(args[1], Tensor):
+        return _elementwise(call, func, args, kwargs)
+    return reductions.reduce(call, func, args, kwargs)
+
+
+def _cast(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`x.to(like)` reads no value of `like`."""
+    to_device = len(args) == 2 and not kwargs and isinstance(args[1], torch.device)
+    if to_device and args[1] == args[0].device:  # stock clipping asks this of every norm
+        return args[0]
+    rest, kwargs = trees.map_tensors(_scalar_like, (args[1:], kwargs))
+    if not isinstance(args[0], DTensor):
+        return func(args[0], *rest, **kwargs)
+    result = _elementwise(call, func, (args[0], *rest), kwargs)
+    if result is UNFIT:
+        return gathering.on_whole(call, func, (args[0], *rest), kwargs)
+    return result
+
+
+def _new(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Only a constant of the same shape is sharded, as optimizers expect of their state."""
+    if any(isinstance(each, DTensor) for each in trees.tensors((args[1:], kwargs))):
+        return UNFIT
+    spec, whole = spec_of(args[0]), func(local_of(args[0]), *args[1:], **kwargs)
+    constant = (
+        call.name not in ("new", "new_tensor", "new_empty_strided") and not whole.requires_grad
+    )
+    if constant and whole.shape == spec.shape:
+        return rows.cut_like(whole, spec) if rows.is_cut(spec) else rows.replicated(whole, spec)
+    return whole
+
+
+def _detach(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+    tensor = args[0] if args else kwargs["input"]
+    if aliases.copy_of(tensor):
+        return UNFIT
+    with internals.unobserved():
+        return aliases.detached(tensor)
+
+
+def _gradient(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+    if len(args) == 1 and type(args[0].grad) is DTensor:  # autograd's, for a leaf of the user's
+        args[0].grad = shard_like(args[0].grad, args[0], "grad")
+    if len(args) == 1 or args[1] is None:
+        return func(*args)
+    tensor, gradient = args
+    fits = isinstance(tensor, DTensor) and isinstance(gradient, Tensor)
+    if fits and gradient.shape == tensor.shape:
+        gradient = shard_like(gradient, tensor, ".grad = ...")
+    return func(tensor, gradient)
+
+
+def _set_data(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+    tensor, value = args
+    if not isinstance(tensor, DTensor):
+        return func(tensor, _whole(value).detach())
+    if value.shape != tensor.shape or aliases.copy_of(tensor):
+        raise RuntimeError(
+            f"The `.data` of {rows.describe(spec_of(tensor))} can't take another shape, or be set "
+            "through a view. Assign the new tensor itself."
+        )
+    ours: Any = shard_like(value, tensor, ".data = ...")
+    set_data(tensor, ours)
+    internals.set_local(tensor, local_of(ours).detach(), spec_of(ours))
+    if (weight := aliases.weight_of(tensor)) is not None:
+        weight.aliases.pop(id(tensor), None)
+        del vars(tensor)[aliases.WEIGHT]
+    aliases.follow(tensor, ours)
+    return None
+
+
+def _collective(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+    tensor = next(t for t in trees.tensors((args, kwargs)) if isinstance(t, ShardedTensor))
+    raise RuntimeError(
+        f"`{call.name}` was given {rows.describe(spec_of(tensor))}, or a result computed from one. "
+        "That already stands for all ranks' values, so remove the call; or pass `.to_local()`."
+    )
+
+
+_ROUTES: dict[Use, Callable[[Call, Func, Any, dict[str, Any]], Any]] = {
+    Use.METADATA: _plainly,
+    Use.FREEZE: _plainly,
+    Use.HOOK: _plainly,
+    Use.GRADIENT: _gradient,
+    Use.DETACH: _detach,
+    Use.SET_DATA: _set_data,
+    Use.CAST: _cast,
+    Use.LIKE: _elementwise,
+    Use.NEW: _new,
+    Use.ELEMENTWISE: _elementwise,
+    Use.FOREACH: _lists,
+    Use.FUSED: _lists,
+    Use.NORMS: _lists,
+    Use.UNSCALE: reductions.unscale,
+    Use.REDUCTION: _reduction,
+    Use.RESHAPE: elementwise.reshape,
+    Use.JOIN: elementwise.join,
+    Use.COLLECTIVE: _collective,
+}
+
+
+def _scalar_like(tensor: Tensor) -> Tensor:
+    return torch.empty((), dtype=tensor.dtype, device=tensor.device)
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, ShardedTensor):
+        return tensor
+    if rows.is_cut(spec := spec_of(tensor)):
+        rows.meet(spec, "a use of the whole")
+    return tensor.full_tensor()
+
+
+def _for_autograd(func: Func, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The arguments of `backward` or `grad`, in forms that don't come back to this class."""
+
+    def edge(tensor: Tensor) -> Any:
+        return get_gradient_edge(tensor) if isinstance(tensor, ShardedTensor) else tensor
+
+    kwargs = kwargs | {key: trees.map_tensors(edge, kwargs[key]) for key in {"inputs"} & {*kwargs}}
+    if func is torch.autograd.grad:
+        args = args[0], trees.map_tensors(edge, args[1]), *args[2:]
+    with torch.enable_grad():
+        return trees.map_tensors(_whole, (args, kwargs))

@@ -1,0 +1,155 @@
+"""Any call, made on whole tensors. Each rank keeps its rows of what the call writes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from isoshard.runtime import internals, trees
+from isoshard.sharding.tensors import aliases, rows
+from isoshard.sharding.tensors.rows import Spec, local_of, spec_of
+from isoshard.sharding.tensors.uses import Call, Use
+
+
+def on_whole(call: Call, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    tensors = list({id(t): t for t in trees.tensors((args, kwargs))}.values())
+    sharded = [tensor for tensor in tensors if isinstance(tensor, DTensor)]
+    like = next((spec for spec in map(spec_of, sharded) if rows.is_labelled(spec)), None)
+    if like is None:
+        return func(*args, **kwargs)
+    # A draw reads only the shape of its first tensor.
+    blank = sharded[0] if call.use is Use.DRAW and sharded[0] is tensors[0] else None
+    needed = (spec_of(tensor) for tensor in sharded if tensor is not blank)
+    for spec in {id(spec.mesh): spec for spec in needed if not spec.is_replicated()}.values():
+        rows.meet(spec if rows.is_labelled(spec) else like, call.name)
+    opened = {id(tensor): _Opened(tensor, call.name, blank=tensor is blank) for tensor in sharded}
+    args, kwargs = trees.map_tensors(
+        lambda t: opened[id(t)].whole if id(t) in opened else t, (args, kwargs)
+    )
+    with _Effects() as effects:
+        result = func(*args, **kwargs)
+
+    ordinary = [tensor for tensor in tensors if not isinstance(tensor, DTensor)]
+    # With these, ranks may have computed different things.
+    private = [t for t in ordinary if t.ndim or rows.is_differentiable(t)]
+    for each in opened.values():
+        each.refuse_new_shape()
+    if written := [each for each in opened.values() if effects.wrote(each.whole)]:
+        if private and not effects.random:
+            rows.require_equal([each.whole for each in written], like, call.name)
+        for each in written:
+            each.write_back(equalize=effects.random)
+    if isinstance(result, np.ndarray) and any(each.is_copy for each in opened.values()):
+        result.flags.writeable = False  # a write would be lost
+    returned = {id(t): t for t in ordinary} | {id(x.whole): x.tensor for x in opened.values()}
+
+    def close(value: Tensor) -> Tensor:
+        if id(value) in returned or value.layout is not torch.strided or value.is_quantized:
+            return returned.get(id(value), value)
+        if base := next((x for x in opened.values() if _shares_memory(value, x.whole)), None):
+            return base.view(value, like)
+        return value if private else _result(value, like, call.name, equalize=effects.random)
+
+    return trees.map_tensors(close, result)
+
+
+def _result(whole: Tensor, like: Spec, call: str, *, equalize: bool) -> Tensor:
+    # Autograd needs all rows of the result on each rank, to give it its rows of the gradient.
+    if rows.is_cut(like) and whole.shape == like.shape and not whole.requires_grad:
+        result = rows.cut_like(whole, like)
+    else:
+        result = rows.replicated(whole, like)
+    if equalize:
+        _equalize(result, call)
+    return result
+
+
+def _equalize(tensor: DTensor, call: str) -> None:
+    """Ranks may have different seeds."""
+    if rows.is_labelled(spec := spec_of(tensor)) and rows.has_replicas(spec):
+        rows.meet(spec, call)
+        rows.equalize(tensor)
+
+
+class _Opened:
+    """An operand, and the whole tensor that stands for it in one call."""
+
+    def __init__(self, tensor: DTensor, call: str, *, blank: bool) -> None:
+        self.tensor, self._call = tensor, call
+        self._copy = aliases.copy_of(tensor)
+        # A call may write to its operand, which autograd allows only for a copy.
+        self._gathered = rows.is_differentiable(tensor) or not spec_of(tensor).is_replicated()
+        self.is_copy = self._gathered or self._copy is not None
+        if self._copy is not None:
+            self._copy.refresh(call)
+        if not self._gathered:
+            self.whole = local_of(tensor).detach()
+        elif blank:
+            self.whole = local_of(tensor).new_empty_strided(tensor.shape, tensor.stride())
+        else:
+            self.whole = rows.gather(tensor)
+        self._geometry, self._history = self._current_geometry(), self.whole.grad_fn
+        self._views = None if self._gathered else self._copy
+
+    def refuse_new_shape(self) -> None:
+        if self._current_geometry() != self._geometry:
+            raise RuntimeError(
+                f"`{self._call}` would change the shape or the memory of "
+                f"{rows.describe(spec_of(self.tensor))} in place. Use the form of the call that "
+                "returns a new tensor, or edit weights inside `isoshard.gathered(module, "
+                "write=True)`."
+            )
+
+    def write_back(self, *, equalize: bool) -> None:
+        tensor, spec = self.tensor, spec_of(self.tensor)
+        aliases.before_write([tensor])
+        if self.whole.grad_fn is not self._history or not rows.is_labelled(spec):
+            tensor.copy_(rows.replicated(self.whole, spec))  # inside autograd
+        elif self._gathered:
+            local_of(tensor).copy_(rows.own_rows(self.whole.detach(), spec))
+        if equalize:
+            _equalize(tensor, self._call)
+        if self._copy is not None:
+            self._copy.write_back()
+        aliases.after_write([tensor])
+
+    def view(self, view: Tensor, like: Spec) -> Tensor:
+        result = rows.replicated(view, like)
+        if not self.is_copy:
+            return aliases.follow(result, self.tensor)
+        if rows.is_labelled(spec_of(self.tensor)):
+            self._views = self._views or aliases.Copy(self.tensor, self.whole)
+            vars(result)[aliases.COPY] = self._views
+        return result
+
+    def _current_geometry(self) -> object:
+        whole = self.whole
+        return whole.shape, whole.stride(), whole.storage_offset(), _memory(whole)
+
+
+class _Effects(internals.DispatchMode):
+    """What the operators of a call did. Its name doesn't tell: think of `dropout(inplace=True)`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.random = False
+        self._written: list[Tensor] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.random |= torch.Tag.nondeterministic_seeded in op.tags
+        self._written += trees.tensors(internals.written_arguments(op, args, kwargs or {}))
+        return op(*args, **kwargs or {})
+
+    def wrote(self, tensor: Tensor) -> bool:
+        return any(_shares_memory(each, tensor) for each in self._written)
+
+
+def _shares_memory(first: Tensor, second: Tensor) -> bool:
+    return first.layout is torch.strided and _memory(first) == _memory(second)
+
+
+def _memory(tensor: Tensor) -> int:
+    return internals.storage_identity(tensor)
