@@ -94,6 +94,9 @@ def _convert(model: nn.Module, entries: dict[str, Entry], group: Group) -> None:
             )
         anatomy.divide_heads(mixer, group.size)
     sequence.split_tokens(stacks, names, border)
+    inside = {part for _, blocks in stacks for block in blocks for part in block.modules()}
+    for layer in filter(anatomy.is_linear, names.keys() - inside):
+        vars(layer)[marks.CONTEXT_RANKS] = group.ranks
     root.check_calls(model, group, "context")
 
 

@@ -32,10 +32,7 @@ def cross_entropy(
         logits: Of shape (..., this rank's classes).
         target: Class numbers in the whole vocabulary, of shape (...), the same on all ranks.
     """
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"reduction is 'mean', 'sum' or 'none'; got {reduction!r}.")
-    if not 0 <= label_smoothing <= 1:
-        raise ValueError(f"label_smoothing must be from 0 to 1; got {label_smoothing!r}.")
+    check_options(label_smoothing, reduction)
     if logits.ndim == 0 or target.shape != logits.shape[:-1] or target.dtype != torch.int64:
         raise ValueError(
             f"Logits of shape {list(logits.shape)}, classes last, need an int64 target of shape "
@@ -43,6 +40,13 @@ def cross_entropy(
         )
     ranks = ranks_of(group)
     return _loss(logits, target, Group.of(ranks), ignore_index, label_smoothing, reduction)
+
+
+def check_options(label_smoothing: float, reduction: str) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction is 'mean', 'sum' or 'none'; got {reduction!r}.")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1; got {label_smoothing!r}.")
 
 
 class CausalLoss:

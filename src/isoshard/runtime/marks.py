@@ -27,6 +27,8 @@ CLAIM = "_isoshard"  # a module's claim
 MANAGED = "_isoshard_managed"  # a weak reference to a parameter's `ManagedParam`
 
 SLICE = "_isoshard_slice"  # the mark of a tensor-parallel slice, or of a tensor made from one
+# On a linear layer outside context-parallel blocks: the ranks that all give it the same tokens.
+CONTEXT_RANKS = "_isoshard_context_ranks"
 
 _SPLIT = "_isoshard_split"
 _MESH = "_isoshard_mesh"

@@ -19,7 +19,7 @@ from isoshard.sharding.loop import collect, microbatches, no_sync, uneven
 from isoshard.sharding.meeting import meet, together
 from isoshard.sharding.module.editing import gathered
 from isoshard.sharding.module.initializing import default_initializer, fill, materialize
-from isoshard.sharding.module.methods import unsharded_attributes
+from isoshard.sharding.module.methods import call_unsharded, unsharded_attributes
 from isoshard.sharding.module.parameter import before_write
 from isoshard.sharding.module.rebuild import allocate
 from isoshard.sharding.module.whole import whole_of, wholes_of
@@ -50,6 +50,7 @@ __all__ += [
     "as_parameter",
     "before_write",
     "by_placement",
+    "call_unsharded",
     "complete_gradients",
     "default_initializer",
     "fill",

@@ -68,6 +68,14 @@ def run_as_unit(module: nn.Module, name: str) -> None:
     _wrap(module, name, handler)
 
 
+def call_unsharded(module: nn.Module, function: Call, *args: Any) -> Any:
+    """Call `function` in place of the module's `forward`. Its result keeps its own dtype."""
+    claim: Claim | None = vars(module).get(CLAIM)
+    if claim is None or claim.unit.running:
+        return function(*args)
+    return run_unit(Claim(claim.engine, claim.unit, False, claim.key), function, args, {})
+
+
 def unsharded_attributes(module: nn.Module) -> dict[str, Any]:
     """`vars(module)` without what `shard` added."""
     attributes = wrapping.untraceable_attributes(module)
