@@ -5,16 +5,15 @@ import tempfile
 from pydoc_data.topics import topics
 
 import pytest
-import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file
+from support.language_models import write_model
 
 import isoshard
 from isoshard.cli.train.corpus import Corpus
 
 DOCUMENTS = topics["assignment"].split("\n\n")
-SIZES = {"vocab_size": 257, "bos_token_id": 256, "eos_token_id": 256}
 CONFIGS = {
     "gpt2": {"n_layer": 2, "n_embd": 12, "n_head": 2, "n_positions": 16},
     "llama": {
@@ -37,17 +36,8 @@ def files(tmp_path, rank, world_size):
 
 
 def write_files(folder):
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    core = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
-    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>")
     for kind, config in CONFIGS.items():
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(kind, **config, **SIZES)
-        model = transformers.AutoModelForCausalLM.from_config(config)
-        model.generation_config.max_new_tokens = 7
-        model.save_pretrained(folder / kind)
-        tokenizer.save_pretrained(folder / kind)
+        write_model(folder / kind, kind, **config)
     (folder / "data.jsonl").write_text("\n".join(json.dumps({"text": d}) for d in DOCUMENTS))
 
 

@@ -4,6 +4,8 @@ import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
 
 from isoshard.runtime.terminal import printable
 
@@ -23,6 +25,14 @@ def blaming_input(what: str, *kinds: type[Exception]) -> Iterator[None]:
         named = isinstance(error, OSError) and error.strerror and str(error.filename) in what
         reason = getattr(error, "strerror", None) if named else error
         raise InputError(f"Can't {what}: {reason}") from error
+
+
+def optional(library: str, purpose: str, extra: str = "hf") -> Any:
+    try:
+        return import_module(library)
+    except ImportError as error:
+        remedy = f"Run: pip install 'isoshard[{extra}]'"
+        raise InputError(f"{purpose} needs {library}. {remedy}") from error
 
 
 def no_room(error: BaseException) -> str | None:

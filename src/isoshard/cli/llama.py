@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from isoshard.cli.shapes import Shape
 
@@ -30,16 +31,26 @@ class Llama(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
+        self.recompute = False  # whether blocks are checkpointed
         self.embed_tokens = nn.Embedding(shape.vocabulary, shape.width)
         self.layers = nn.ModuleList(Block(shape) for _ in range(shape.blocks))
         self.norm = nn.RMSNorm(shape.width, _EPSILON)
         self.lm_head = nn.Linear(shape.width, shape.vocabulary, bias=False)
 
-    def forward(self, input_ids: Tensor, position_ids: Tensor | None = None) -> Tensor:
-        x = self.embed_tokens(input_ids)
+    def forward(
+        self, input_ids: Tensor, position_ids: Tensor | None = None, *, packed: bool = False
+    ) -> Tensor:
+        """If `packed`, each position 0 starts an example, which attends to no other."""
+        x, mask = self.embed_tokens(input_ids), None
         rotation = self._rotation(x, position_ids)
+        if packed and position_ids is not None:
+            example = (position_ids == 0).cumsum(-1)
+            mask = (example[:, None, :, None] == example[:, None, None, :]).tril()
         for layer in self.layers:
-            x = layer(x, rotation)
+            if self.recompute:
+                x = checkpoint(layer, x, rotation, mask, use_reentrant=False)
+            else:
+                x = layer(x, rotation, mask)
         return self.lm_head(self.norm(x))
 
     def _rotation(self, x: Tensor, positions: Tensor | None) -> Rotation | None:
@@ -61,8 +72,10 @@ class Block(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(shape.width, _EPSILON)
         self.mlp = SwiGLU(shape)
 
-    def forward(self, x: Tensor, rotation: Rotation | None = None) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), rotation)
+    def forward(
+        self, x: Tensor, rotation: Rotation | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), rotation, mask)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
@@ -75,7 +88,7 @@ class Attention(nn.Module):
         self.v_proj = nn.Linear(shape.width, shape.kv_heads * self.head_dim, bias=False)
         self.o_proj = nn.Linear(shape.width, shape.width, bias=False)
 
-    def forward(self, x: Tensor, rotation: Rotation | None) -> Tensor:
+    def forward(self, x: Tensor, rotation: Rotation | None, mask: Tensor | None = None) -> Tensor:
         # Head counts are inferred, because tensor parallelism leaves each rank only some.
         q, k, v = (
             projection(x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
@@ -84,7 +97,9 @@ class Attention(nn.Module):
         if rotation is not None:
             q, k = _rotate(q, *rotation), _rotate(k, *rotation)
         grouped = q.shape[1] != k.shape[1]
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped)
+        mixed = F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=mask is None, enable_gqa=grouped
+        )
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
 

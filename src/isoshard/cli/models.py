@@ -9,16 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from isoshard.cli.errors import InputError, blaming_input
+from isoshard.cli.errors import InputError, blaming_input, optional
 from isoshard.cli.llama import Llama
 from isoshard.cli.shapes import SHAPES
-
-
-def optional(library: str, purpose: str) -> Any:
-    try:
-        return import_module(library)
-    except ImportError as error:
-        raise InputError(f"{purpose} needs {library}. Run: pip install 'isoshard[hf]'") from error
 
 
 def transformers(name: str) -> Any:
@@ -56,6 +49,23 @@ def with_lora(model: nn.Module, rank: int) -> nn.Module:
     return peft.get_peft_model(model, config)
 
 
+def blocks(module: nn.Module) -> list[nn.Module]:
+    """The children of the outermost lists of modules."""
+    if isinstance(module, nn.ModuleList):
+        return list(module)
+    return [block for child in module.children() for block in blocks(child)]
+
+
+def checkpoint_activations(model: Any) -> None:
+    if isinstance(model, Llama):
+        model.recompute = True
+        return
+    # transformers 5 has renamed the method along the way.
+    enable = getattr(model, "activation_checkpointing_enable", None)
+    with blaming_input("checkpoint the model's activations", ValueError):
+        (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+
+
 def weights_folder(name: str) -> Path:
     """Where a Hugging Face model's safetensors files are, after downloading them if need be."""
     if Path(name).is_dir():
@@ -67,7 +77,7 @@ def weights_folder(name: str) -> Path:
         )
 
 
-def tokenizer_of(name: str) -> Any:
+def tokenizer_of(name: str, chat_template: Path | None = None) -> Any:
     """A Hugging Face model's tokenizer, or None for a built-in model, which reads bytes."""
     if name in SHAPES:
         return None
@@ -80,6 +90,9 @@ def tokenizer_of(name: str) -> Any:
             f"The tokenizer of {name!r} has {len(tokenizer)} tokens, and its model {most}. Save "
             "the model's own tokenizer beside it."
         )
+    if chat_template is not None:
+        with blaming_input(f"read {chat_template}", OSError, UnicodeError):
+            tokenizer.chat_template = chat_template.read_text(encoding="utf-8-sig")
     return tokenizer
 
 

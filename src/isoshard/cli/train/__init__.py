@@ -11,36 +11,60 @@ from typing import Annotated
 import typer
 
 from isoshard.cli import launch
-from isoshard.cli.errors import InputError, blaming_input
+from isoshard.cli.errors import InputError, blaming_input, optional
 from isoshard.cli.shapes import MODEL_HELP, SHAPES
 from isoshard.cli.train import text
-from isoshard.cli.train.recipe import Dtype, Format, Recipe, Schedule, Transport
+from isoshard.cli.train.recipe import Dtype, Format, Packing, Recipe, Schedule, Transport
 
 # After a SIGTERM, ranks finish their step and save. Whoever sent it may lose patience sooner.
 _GRACE_SECONDS = 3600
 
+_evaluation = partial(typer.Option, rich_help_panel="Evaluation and logs")
 _batches = partial(typer.Option, rich_help_panel="Batches")
 _optimizer = partial(typer.Option, rich_help_panel="Optimizer (AdamW)")
 _saving = partial(typer.Option, rich_help_panel="Checkpoints")
 _layout = partial(typer.Option, rich_help_panel="Layout")
+_memory = partial(typer.Option, rich_help_panel="Memory and speed")
 _precision = partial(typer.Option, rich_help_panel="Precision")
 
 
 def train(
     *,
-    data: Annotated[Path, typer.Option(help='Plain text, or JSON Lines with a "text" field.')],
+    data: Annotated[
+        list[Path],
+        typer.Option(help="Chats, pairs or text, in JSON, Parquet or plain text. May be repeated."),
+    ],
     out: Annotated[Path, typer.Option(help="The folder for the model, the log and checkpoints.")],
     model: Annotated[str, typer.Option(help=MODEL_HELP)] = "small",
     steps: Annotated[int, typer.Option(min=1, max=2**22, help="Optimizer steps in all.")] = 100,
     lora: Annotated[
         int | None, typer.Option(min=1, help="Train only LoRA adapters, of this rank.")
     ] = None,
+    adapter_only: Annotated[
+        bool, typer.Option("--adapter-only", help="Write the adapters, not the merged model.")
+    ] = False,
     seed: Annotated[
         int, typer.Option(min=0, max=2**20, help="For new weights, data order and dropout.")
     ] = 0,
-    log_every: Annotated[int, typer.Option(min=1, help="Steps between progress lines.")] = 10,
+    eval_data: Annotated[
+        list[Path] | None, _evaluation(help="Report the loss on this data. May be repeated.")
+    ] = None,
+    eval_every: Annotated[
+        int | None, _evaluation(min=1, help="Steps between evaluations.", show_default="--steps")
+    ] = None,
+    log_every: Annotated[int, _evaluation(min=1, help="Steps between progress lines.")] = 10,
+    tensorboard: Annotated[
+        bool, _evaluation("--tensorboard", help="Also write the log for TensorBoard.")
+    ] = False,
     encoding: Annotated[
         str | None, _batches(help="The data's, if it is not UTF-8, UTF-16 or UTF-32.")
+    ] = None,
+    chat_template: Annotated[
+        Path | None, _batches(help="A Jinja file, to replace the tokenizer's own template.")
+    ] = None,
+    packing: Annotated[
+        Packing | None,
+        _batches(help="How records fill sequences.", show_default="text joined; others apart"),
     ] = None,
     length: Annotated[int, _batches(min=1, help="Tokens in a sequence.")] = 128,
     batch_size: Annotated[
@@ -62,6 +86,9 @@ def train(
     save_every: Annotated[
         int | None, _saving(min=1, help="Steps between saves. SIGTERM always saves.")
     ] = None,
+    keep: Annotated[
+        int | None, _saving(min=1, help="Keep this many saves, in folders named by their step.")
+    ] = None,
     resume: Annotated[
         bool, _saving("--resume", help="Go on from the checkpoint in --out, if there is one.")
     ] = False,
@@ -80,6 +107,16 @@ def train(
     exact: Annotated[
         bool, _layout(help="Add gradients in one process's order, with deterministic kernels.")
     ] = True,
+    fused_loss: Annotated[
+        bool | None, _memory(help="Never hold all the logits.", show_default="unless joined")
+    ] = None,
+    checkpoint_activations: Annotated[
+        bool, _memory("--checkpoint-activations", help="Recompute each block in backward.")
+    ] = False,
+    compile: Annotated[bool, _memory("--compile", help="torch.compile each block.")] = False,
+    offload: Annotated[
+        bool, _memory("--offload", help="Keep shards, gradients and moments on the host.")
+    ] = False,
     dtype: Annotated[Dtype, _precision(help="Of compute. Weights stay fp32.")] = Dtype.float32,
     gather_format: Annotated[Format | None, _precision(help="Compress gathered weights.")] = None,
     reduce_format: Annotated[Format | None, _precision(help="Compress gradients.")] = None,
@@ -87,6 +124,11 @@ def train(
     """Train a causal language model, to the same weights on any number of ranks."""
     lr = (3e-3 if model in SHAPES else 5e-4 if lora else 5e-5) if lr is None else lr
     warmup = steps // 20 if warmup is None else warmup
+    eval_data = eval_data or []
+    firsts = [next(text.records(path, encoding)) for path in (*data, *eval_data)]
+    is_text = all("text" in record.fields for record in firsts)
+    packing = packing or (Packing.joined if is_text else Packing.apart)
+    fused_loss = packing is not Packing.joined if fused_loss is None else fused_loss
     options = locals()
     recipe = Recipe(**{field.name: options[field.name] for field in fields(Recipe)})
     ranks = launch.count_ranks(ranks, default=1)
@@ -110,13 +152,20 @@ def _check(recipe: Recipe, ranks: int) -> None:
             f"--replicate × --context × --tensor is {needed}, so the number of ranks must be a "
             f"multiple of that, not {ranks}."
         )
-    next(text.pieces(recipe.data, recipe.encoding))
+    if recipe.tensorboard:
+        optional("tensorboard", "--tensorboard", "tensorboard")
     if not recipe.built_in and Path(recipe.model).resolve() == recipe.out.resolve():
         raise InputError("--out would overwrite the model that --model names. Choose another.")
     with blaming_input(f"write to the folder {recipe.out}", OSError):
         recipe.out.mkdir(parents=True, exist_ok=True)
         with closing(tempfile.TemporaryFile(dir=recipe.out, buffering=0)) as probe:
             probe.write(b"\0")
+    other = "config.json" if recipe.adapter_only else "adapter_config.json"
+    if (recipe.out / other).exists():
+        raise InputError(
+            f"{recipe.out / other} exists, and from_pretrained would mix a model with an adapter "
+            "beside it. Remove the earlier output, or choose another --out."
+        )
     if recipe.has_checkpoint() and not recipe.resume:
         raise InputError(
             f"{recipe.checkpoint} holds an earlier run. Pass --resume to go on with it, or choose "

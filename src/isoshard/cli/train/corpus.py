@@ -3,7 +3,8 @@
 import math
 import random
 import zlib
-from collections.abc import Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -11,41 +12,38 @@ import torch
 from torch import Tensor
 
 from isoshard.cli.errors import InputError
+from isoshard.cli.train.examples import Example
+
+IGNORED = -100
+_OPEN_SEQUENCES = 64  # among which packing looks for room
 
 
-class Corpus:
-    """A text's tokens, kept in the file `scratch` and cut into sequences of `length`.
+class Sequences(ABC):
+    """Sequences of `length` tokens, kept in the file `scratch`."""
 
-    Without a Hugging Face `tokenizer`, the tokens are the text's UTF-8 bytes.
-    """
-
-    def __init__(
-        self, pieces: Iterable[str | None], tokenizer: Any, length: int, scratch: IO[bytes]
-    ) -> None:
+    def __init__(self, length: int, scratch: IO[bytes]) -> None:
         self._file, self._length = scratch, length
-        self._dtype = np.dtype("u1" if tokenizer is None else "<i4")
-        self.tokens = self.checksum = 0
-        for piece in pieces:
-            data = np.array(_encode(piece, tokenizer), self._dtype)
-            scratch.write(data.tobytes())
-            self.tokens += len(data)
-            self.checksum = zlib.crc32(data.tobytes(), self.checksum)
-        # A sequence's last target is the next one's first input.
-        self.sequences = (self.tokens - 1) // length
-        if self.sequences < 1:
-            raise InputError(
-                f"The data has {self.tokens} tokens, and one sequence needs {length + 1}. "
-                "Give more text, or lower --length."
-            )
+        self.sequences = self.tokens = self.checksum = 0
+
+    @abstractmethod
+    def _read(self, index: int) -> Any:
+        """One sequence, as an array."""
 
     def batch(self, step: int, size: int, seed: int) -> Tensor:
-        """The sequences [size, length + 1] of a step, counted from 0."""
-        rows = []
-        for position in range(step * size, (step + 1) * size):
-            self._file.seek(self._shuffled(position, seed) * self._length * self._dtype.itemsize)
-            data = self._file.read((self._length + 1) * self._dtype.itemsize)
-            rows.append(np.frombuffer(data, self._dtype))
-        return torch.from_numpy(np.array(rows, np.int64))
+        """The sequences of a step, counted from 0."""
+        positions = range(step * size, (step + 1) * size)
+        return self._stacked(self._shuffled(position, seed) for position in positions)
+
+    def in_order(self, size: int) -> Iterator[Tensor]:
+        for start in range(0, self.sequences, size):
+            yield self._stacked(range(start, min(start + size, self.sequences)))
+
+    def _stacked(self, indices: Iterable[int]) -> Tensor:
+        return torch.from_numpy(np.array([self._read(index) for index in indices], np.int64))
+
+    def _write(self, data: Any) -> None:
+        self._file.write(data.tobytes())
+        self.checksum = zlib.crc32(data.tobytes(), self.checksum)
 
     def _shuffled(self, position: int, seed: int) -> int:
         """Each epoch visits every sequence once, by a random stride, which needs no table."""
@@ -55,6 +53,90 @@ class Corpus:
         while math.gcd(stride, self.sequences) != 1:
             stride += 1
         return (start + index * stride) % self.sequences
+
+
+class Corpus(Sequences):
+    """Documents that are joined, and cut anywhere. A sequence is [length + 1] tokens.
+
+    Without a Hugging Face `tokenizer`, the tokens are the text's UTF-8 bytes.
+    """
+
+    def __init__(
+        self, pieces: Iterable[str | None], tokenizer: Any, length: int, scratch: IO[bytes]
+    ) -> None:
+        super().__init__(length, scratch)
+        self._dtype = np.dtype("u1" if tokenizer is None else "<i4")
+        for piece in pieces:
+            self._write(data := np.array(_encode(piece, tokenizer), self._dtype))
+            self.tokens += len(data)
+        # A sequence's last target is the next one's first input.
+        self.sequences = (self.tokens - 1) // length
+        if self.sequences < 1:
+            raise InputError(
+                f"The data has {self.tokens} tokens, and one sequence needs {length + 1}. "
+                "Give more text, or lower --length."
+            )
+
+    def _read(self, index: int) -> Any:
+        self._file.seek(index * self._length * self._dtype.itemsize)
+        data = self._file.read((self._length + 1) * self._dtype.itemsize)
+        return np.frombuffer(data, self._dtype)
+
+
+class Packed(Sequences):
+    """Whole examples, one to a sequence or, with `several`, as many as fit.
+
+    A sequence is [3, length]: inputs, targets, and positions, which start at 0 in each example.
+    """
+
+    def __init__(
+        self, examples: Iterable[Example], length: int, scratch: IO[bytes], *, several: bool
+    ) -> None:
+        super().__init__(length, scratch)
+        self.examples = self.counted = self.cut = self.dropped = 0
+        unfinished: list[Any] = []
+        for part in (part for example in examples for part in self._parts(example)):
+            room = (i for i, row in enumerate(unfinished) if row.shape[1] + part.shape[1] <= length)
+            if (index := next(room, None)) is None:
+                unfinished.append(part)
+            else:
+                unfinished[index] = np.hstack([unfinished[index], part])
+            if len(unfinished) > _OPEN_SEQUENCES * several:
+                self._finish(unfinished.pop(0))
+        for row in unfinished:
+            self._finish(row)
+        if not self.sequences:
+            raise InputError(
+                f"No example has a token to learn in its first {length}. Raise --length."
+            )
+
+    def _parts(self, example: Example) -> Iterator[Any]:
+        """Text takes as many sequences as it needs. Other examples lose what does not fit."""
+        length, targets = self._length, np.where(example.counted, example.tokens, IGNORED)[1:]
+        stop = int(np.flatnonzero(targets != IGNORED).max(initial=-1)) + 1
+        self.examples += 1
+        if not example.is_text and (targets[:length] == IGNORED).all():
+            self.dropped += 1
+            return
+        self.cut += stop > length and not example.is_text
+        for start in range(0, stop if example.is_text else 1, length):
+            span = slice(start, min(start + length, stop))
+            yield np.array([example.tokens[span], targets[span], range(span.stop - start)], "<i4")
+
+    def _finish(self, row: Any) -> None:
+        """Padding continues the last example. It comes after, so no token attends to it."""
+        used = row.shape[1]
+        padded = np.zeros((3, self._length), "<i4")
+        padded[1], padded[2] = IGNORED, np.arange(self._length) + row[2, -1] + 1 - used
+        padded[:, :used] = row
+        self._write(padded)
+        self.sequences, self.tokens = self.sequences + 1, self.tokens + used
+        self.counted += int((row[1] != IGNORED).sum())
+
+    def _read(self, index: int) -> Any:
+        size = 3 * self._length * 4
+        self._file.seek(index * size)
+        return np.frombuffer(self._file.read(size), "<i4").reshape(3, -1)
 
 
 def _encode(piece: str | None, tokenizer: Any) -> Sequence[int]:

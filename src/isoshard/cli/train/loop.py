@@ -1,11 +1,13 @@
 """The trainer, as each rank runs it. It uses only isoshard's public names."""
 
+import itertools
 import math
 import os
 import signal
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,51 +15,56 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import isoshard
-from isoshard.checkpoint import CheckpointError
 from isoshard.cli import llama, models
 from isoshard.cli.errors import InputError, blaming_input
-from isoshard.cli.train import progress, text
-from isoshard.cli.train.corpus import Corpus
-from isoshard.cli.train.recipe import Recipe
-
-_FILE_ERRORS = (OSError, CheckpointError)
+from isoshard.cli.train import progress, saving, text
+from isoshard.cli.train.corpus import Corpus, Packed, Sequences
+from isoshard.cli.train.examples import Encoder
+from isoshard.cli.train.loss import Loss, count
+from isoshard.cli.train.recipe import Packing, Recipe
 
 
 def fit(recipe: Recipe) -> bool:
     """Train, and write the model. False if a SIGTERM ended the run early, after a save."""
-    device, tokenizer = isoshard.init(), models.tokenizer_of(recipe.model)
-    with tempfile.TemporaryFile(dir=recipe.out) as scratch:
-        corpus = Corpus(
-            text.pieces(recipe.data, recipe.encoding), tokenizer, recipe.length, scratch
-        )
+    device, tokenizer = isoshard.init(), models.tokenizer_of(recipe.model, recipe.chat_template)
+    with ExitStack() as stack:
+        corpus = _read(recipe, recipe.data, tokenizer, stack)
+        held_out = _read(recipe, recipe.eval_data, tokenizer, stack) if recipe.eval_data else None
         model = _build(recipe)
+        loss_of = Loss(recipe, model)
+        for block in models.blocks(model) if recipe.compile else ():
+            block.compile(dynamic=False)  # or a rank's kernels would depend on the shapes it saw
         trained = [param for param in model.parameters() if param.requires_grad]
         optimizer = isoshard.ShardedOptimizer(trained, torch.optim.AdamW, fused=True)
-        identity = recipe.identity(corpus.checksum)
-        done = _restore(recipe, model, optimizer, identity)
+        identity, resumes = recipe.identity(corpus.checksum), any(_largest(recipe.has_checkpoint()))
+        done = saving.restore(recipe, model, optimizer, identity) if resumes else 0
         optimizer.param_groups[0]["weight_decay"] = recipe.weight_decay  # not the checkpoint's
-        report = progress.Progress(recipe, corpus, trained, done)
-        with _noting_sigterm() as terminated:
-            while done < recipe.steps:
-                optimizer.param_groups[0]["lr"] = lr = recipe.learning_rate(done)
-                batch = corpus.batch(done, recipe.batch_size, recipe.seed).to(device)
-                loss = _backward(recipe, model, batch, seed=recipe.seed << 22 | done)
-                norm = isoshard.clip_grad_norm_(trained, recipe.clip or math.inf).item()
-                if not math.isfinite(loss + norm):
-                    raise InputError(f"Step {done + 1} diverged, to a loss of {loss}. Lower --lr.")
-                optimizer.step()
-                optimizer.zero_grad()
-                done += 1
-                # Ranks get the signal at different moments, and must stop after the same step.
-                stop, memory = _largest(terminated(), progress.memory(device))
-                report.record(done, loss=loss, norm=norm, lr=lr, memory=memory)
-                if stop or recipe.saves_after(done):
-                    _save(recipe, model, optimizer, {"step": done, "identity": identity})
-                if stop and done < recipe.steps:
-                    progress.say("Stopped by SIGTERM. Pass --resume to go on.")
-                    return False
-            _export(recipe, model, tokenizer)
-    return True
+        report = stack.enter_context(closing(progress.Progress(recipe, corpus, trained, done)))
+        terminated = stack.enter_context(_noting_sigterm())
+        while True:
+            if held_out and recipe.evaluates_after(done):
+                with report.evaluating(done) as note:
+                    note(_evaluate(recipe, model, loss_of, held_out))
+            if done == recipe.steps:
+                saving.export(recipe, model, tokenizer)
+                return True
+            optimizer.param_groups[0]["lr"] = lr = recipe.learning_rate(done)
+            batch = corpus.batch(done, recipe.batch_size, recipe.seed)
+            loss = _run(recipe, model, loss_of, batch, seed=recipe.seed << 22 | done)
+            norm = isoshard.clip_grad_norm_(trained, recipe.clip or math.inf).item()
+            if not math.isfinite(loss + norm):
+                raise InputError(f"Step {done + 1} diverged, to a loss of {loss}. Lower --lr.")
+            optimizer.step()
+            optimizer.zero_grad()
+            done += 1
+            # Ranks get the signal at different moments, and must stop after the same step.
+            stop, memory = _largest(terminated(), progress.memory(device))
+            report.record(done, loss=loss, norm=norm, lr=lr, memory=memory)
+            if stop or recipe.saves_after(done):
+                saving.save(recipe, model, optimizer, {"step": done, "identity": identity})
+            if stop and done < recipe.steps:
+                progress.say("Stopped by SIGTERM. Pass --resume to go on.")
+                return False
 
 
 @contextmanager
@@ -84,11 +91,25 @@ def deterministic_kernels() -> Iterator[None]:
         settings.fill_uninitialized_memory = fill
 
 
+def _read(recipe: Recipe, paths: Sequence[Path], tokenizer: Any, stack: ExitStack) -> Sequences:
+    scratch = stack.enter_context(tempfile.TemporaryFile(dir=recipe.out))  # noqa: SIM115
+    if recipe.packing is Packing.joined:
+        pieces = (piece for path in paths for piece in text.pieces(path, recipe.encoding))
+        return Corpus(pieces, tokenizer, recipe.length, scratch)
+    records = (record for path in paths for record in text.records(path, recipe.encoding))
+    examples = itertools.chain.from_iterable(map(Encoder(tokenizer).examples, records))
+    packed = Packed(examples, recipe.length, scratch, several=recipe.packing is Packing.apart)
+    progress.describe(packed, paths)
+    return packed
+
+
 def _build(recipe: Recipe) -> nn.Module:
     """The model in its layout. No rank ever holds all of it, unless the stage says so."""
     models.check_length(recipe.model, recipe.length, "--length")
     with torch.device("meta"):
         model = models.build(recipe.model)
+        if recipe.checkpoint_activations:
+            models.checkpoint_activations(model)
         if recipe.lora:
             model = models.with_lora(model, recipe.lora)
     mesh = isoshard.mesh(replicate=recipe.replicate, context=recipe.context, tensor=recipe.tensor)
@@ -110,56 +131,39 @@ def _build(recipe: Recipe) -> nn.Module:
             exact=recipe.exact,
             transport=recipe.transport.value,
             precision=precision,
+            offload=recipe.offload,
         )
     if recipe.built_in:
         isoshard.materialize(model, seed=recipe.seed)
     else:
         folder = models.weights_folder(recipe.model)
-        with blaming_input(f"load {recipe.model!r}", *_FILE_ERRORS):
+        with blaming_input(f"load {recipe.model!r}", *saving.FILE_ERRORS):
             isoshard.load(folder, model)
     return model.train()
 
 
-def _backward(recipe: Recipe, model: nn.Module, batch: Tensor, seed: int) -> float:
-    """Add up the gradient of a global batch, and return its mean loss."""
-    losses = []
-    with isoshard.microbatches(model, batch.split(recipe.micro_batch_size), seed=seed) as share:
+def _run(recipe: Recipe, model: nn.Module, loss_of: Loss, batch: Tensor, seed: int) -> float:
+    """A global batch's mean loss. Unless gradients are off, add up its gradient too."""
+    losses, total = [], count(batch)
+    items = batch.to(isoshard.init()).split(recipe.micro_batch_size)
+    with isoshard.microbatches(model, items, seed=seed) as share:
         for micro in share:
-            loss = models.loss(model, micro, built_in=recipe.built_in) * (len(micro) / len(batch))
-            loss.backward()
+            loss = loss_of(micro, total)
+            if torch.is_grad_enabled():
+                loss.backward()
             losses.append(loss.detach())
     return sum(loss.item() for loss in isoshard.collect(model, losses))
 
 
-def _restore(recipe: Recipe, model: nn.Module, optimizer: Any, identity: dict[str, Any]) -> int:
-    """Load the checkpoint, if there is one, and return the number of steps behind it."""
-    if not any(_largest(recipe.has_checkpoint())):
-        return 0
-    with blaming_input(f"resume from {recipe.checkpoint}", *_FILE_ERRORS):
-        extra = isoshard.load(recipe.checkpoint, model, optimizer)
-    for option, value in identity.items():
-        if extra["identity"][option] != value:
-            raise InputError(
-                f"{recipe.checkpoint} was trained with {option} {extra['identity'][option]}, not "
-                f"{value}. Pass the same again, or choose another --out."
-            )
-    if extra["step"] > recipe.steps:
-        raise InputError(f"{recipe.checkpoint} is already at step {extra['step']}. Raise --steps.")
-    return extra["step"]
-
-
-def _save(recipe: Recipe, model: nn.Module, optimizer: Any, extra: dict[str, Any]) -> None:
-    with blaming_input(f"write {recipe.checkpoint}", *_FILE_ERRORS):
-        isoshard.save(recipe.checkpoint, model, optimizer, extra=extra, trainable_only=True)
-    progress.say(f"Saved step {extra['step']} in {recipe.checkpoint}")
-
-
-def _export(recipe: Recipe, model: nn.Module, tokenizer: Any) -> None:
-    with blaming_input(f"write the model to {recipe.out}", *_FILE_ERRORS):
-        isoshard.export(recipe.out, model)
-        if tokenizer is not None and dist.get_rank() == 0:
-            tokenizer.save_pretrained(recipe.out)
-    progress.say(f"Wrote the model to {recipe.out}")
+@torch.no_grad()
+def _evaluate(recipe: Recipe, model: nn.Module, loss_of: Loss, held_out: Sequences) -> float:
+    model.eval()
+    total, tokens = 0.0, 0
+    for batch in held_out.in_order(recipe.batch_size):
+        total += _run(recipe, model, loss_of, batch, seed=0) * count(batch)
+        tokens += count(batch)
+    model.train()
+    return total / tokens
 
 
 def _largest(*values: int) -> list[int]:

@@ -15,6 +15,12 @@ class Schedule(StrEnum):
     constant = "constant"
 
 
+class Packing(StrEnum):
+    joined = "joined"
+    apart = "apart"
+    none = "none"
+
+
 class Dtype(StrEnum):
     float32 = "float32"
     bfloat16 = "bfloat16"
@@ -33,15 +39,22 @@ class Transport(StrEnum):
     collective = "collective"
 
 
+_NEEDS = {"adapter_only": "lora", "eval_every": "eval_data"}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     """The options of `isoshard train`, which has their meanings and defaults."""
 
-    data: Path
+    data: list[Path]
+    eval_data: list[Path]
+    eval_every: int | None
     out: Path
     model: str
     steps: int
     encoding: str | None
+    chat_template: Path | None
+    packing: Packing
     length: int
     batch_size: int
     micro_batch_size: int
@@ -52,15 +65,22 @@ class Recipe:
     weight_decay: float
     clip: float
     lora: int | None
+    adapter_only: bool
     save_every: int | None
+    keep: int | None
     resume: bool
     log_every: int
+    tensorboard: bool
     replicate: int
     context: int
     tensor: int
     stage: int
     transport: Transport
     exact: bool
+    fused_loss: bool
+    checkpoint_activations: bool
+    compile: bool
+    offload: bool
     dtype: Dtype
     gather_format: Format | None
     reduce_format: Format | None
@@ -71,6 +91,11 @@ class Recipe:
                 raise InputError(f"--{name.replace('_', '-')} must be finite, not {value}.")
         if self.lora and self.built_in:
             raise InputError("--lora adapts a pretrained model. Name one with --model.")
+        if self.chat_template and self.built_in:
+            raise InputError("--chat-template needs a tokenizer. Name a pretrained --model.")
+        for option, needed in _NEEDS.items():
+            if getattr(self, option) and not getattr(self, needed):
+                raise InputError(f"--{option} needs --{needed}.".replace("_", "-"))
 
     @property
     def built_in(self) -> bool:
@@ -87,6 +112,7 @@ class Recipe:
     def identity(self, checksum: int) -> dict[str, object]:
         """What a resumed run must repeat, or it would skip some data and see some twice."""
         return {
+            "--packing": self.packing.value,
             "--data of checksum": checksum,
             "--length": self.length,
             "--batch-size": self.batch_size,
@@ -97,6 +123,11 @@ class Recipe:
 
     def saves_after(self, done: int) -> bool:
         return self.save_every is not None and (done % self.save_every == 0 or done == self.steps)
+
+    def evaluates_after(self, done: int) -> bool:
+        return bool(self.eval_data) and (
+            done % (self.eval_every or self.steps) == 0 or done == self.steps
+        )
 
     def learning_rate(self, step: int) -> float:
         """The rate of a step, counted from 0: up to `lr`, and then down to a tenth of it."""

@@ -1,0 +1,147 @@
+"""Turning records into tokens, and marking those that the loss counts."""
+
+import datetime
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jinja2
+
+from isoshard.cli.train.text import Record, check_characters
+
+Messages = list[dict[str, Any]]
+
+_MARKS_TURNS = re.compile(r"\{%-?\s*generation\s*-?%\}")
+# Some templates print today's date, which would change the data between a run and its resumption.
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_TODAY = datetime.date(2025, 1, 1)
+
+
+class Example(NamedTuple):
+    tokens: list[int]
+    counted: list[bool]
+    is_text: bool = False  # and so may be cut anywhere
+
+
+class Encoder:
+    """Without a Hugging Face `tokenizer`, tokens are UTF-8 bytes, and a blank line ends a text."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self._start, self._end = tokenizer, [], [*b"\n\n"]
+        self._inside_text = False
+        if tokenizer is not None:
+            self._start = [t for t in tokenizer.encode("a")[:1] if t == tokenizer.bos_token_id]
+            self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+
+    def examples(self, record: Record) -> Iterator[Example]:
+        fields = record.fields
+        if "text" in fields:
+            start = [] if self._inside_text else self._start
+            tokens = start + self._encode(fields["text"]) + ([] if record.continued else self._end)
+            self._inside_text = record.continued
+            yield Example(tokens, [True] * len(tokens), is_text=True)
+        elif "messages" in fields:
+            yield from self._chat(record, _messages(record, "messages"), 1)
+        elif isinstance(fields["prompt"], str) and isinstance(fields["completion"], str):
+            yield self._pair(record, fields["prompt"], fields["completion"])
+        else:
+            prompt, completion = _messages(record, "prompt"), _messages(record, "completion")
+            yield from self._chat(record, prompt + completion, len(prompt))
+
+    def _pair(self, record: Record, prompt: str, completion: str) -> Example:
+        text = prompt + completion
+        tokens, counted, _ = self._marked(record, text, [(len(prompt), len(text))])
+        start = self._start if tokens[:1] != self._start else []
+        end = self._end if tokens[-len(self._end) :] != self._end else []
+        return Example(start + tokens + end, [False] * len(start) + counted + [True] * len(end))
+
+    def _chat(self, record: Record, messages: Messages, first: int) -> Iterator[Example]:
+        """The assistant's turns count, from the message `first` on."""
+        turns = [i for i in range(first, len(messages)) if messages[i]["role"] == "assistant"]
+        if not turns:
+            raise record.error('has no answer to learn: a later message of the role "assistant".')
+        if not getattr(self._tokenizer, "chat_template", None):
+            raise record.error(
+                "is a chat, and the model has no chat template. Name an instruction-tuned model "
+                "with --model, or pass --chat-template with a pretrained one."
+            )
+        whole, spans = self._render(record, messages), []
+        check_characters(whole, record)
+        if _MARKS_TURNS.search(self._template(record)):
+            marked = self._render(
+                record, messages, tokenize=True, return_assistant_tokens_mask=True
+            )
+            tokens, mask = marked["input_ids"], marked["assistant_masks"]
+            asked = self._boundary(tokens, self._render(record, messages[:first]))
+            yield Example(tokens, [bool(each) and i >= asked for i, each in enumerate(mask)])
+            return
+        for turn in turns:
+            asked = self._render(record, messages[:turn], add_generation_prompt=True)
+            answered = self._render(record, messages[: turn + 1])
+            if not answered.startswith(asked):
+                raise record.error(
+                    f"has a message, number {turn + 1}, that the chat template does not write "
+                    "after its generation prompt. Pass a --chat-template that marks the "
+                    "assistant's text with {% generation %}."
+                )
+            span = len(asked), self._end_of_turn(answered)
+            if whole.startswith(answered[: span[1]]):
+                spans.append(span)
+            else:  # The template rewrites a turn once it is past, as by dropping its reasoning.
+                yield self._marked(record, answered, [span])
+        if spans:
+            yield self._marked(record, whole, spans)
+
+    def _end_of_turn(self, text: str) -> int:
+        """White space after an end token is the template's: the model has stopped by then."""
+        stripped = text.rstrip()
+        last = self._encode(stripped[-64:])[-1:]
+        return len(stripped if last and last[0] in self._tokenizer.added_tokens_decoder else text)
+
+    def _marked(self, record: Record, text: str, spans: Sequence[tuple[int, int]]) -> Example:
+        """`spans` are ranges of characters. A token that begins one may begin before it."""
+        check_characters(text, record)
+        tokens = self._encode(text)
+        counted = [False] * len(tokens)
+        for span in spans:
+            start, stop = (self._boundary(tokens, text[:edge]) for edge in span)
+            counted[start:stop] = [True] * (stop - start)
+        return Example(tokens, counted)
+
+    def _boundary(self, tokens: list[int], beginning: str) -> int:
+        """How many of `tokens` lie wholly in the `beginning` of their text."""
+        own = self._encode(beginning)[: len(tokens)]
+        return next((i for i, token in enumerate(own) if token != tokens[i]), len(own))
+
+    def _encode(self, text: str) -> list[int]:
+        if self._tokenizer is None:
+            return [*text.encode()]
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def _template(self, record: Record) -> str:
+        template = self._tokenizer.get_chat_template(tools=record.fields.get("tools"))
+        return _DATE_CALL.sub(lambda call: json.dumps(_TODAY.strftime(call[2])), template)
+
+    def _render(self, record: Record, messages: Messages, **options: Any) -> Any:
+        options = {"tokenize": False, "tools": record.fields.get("tools"), **options}
+        try:
+            template = self._template(record)
+            return self._tokenizer.apply_chat_template(messages, chat_template=template, **options)
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, RecursionError) as error:
+            raise record.error(f"does not fit the chat template: {error}") from error
+
+
+def _messages(record: Record, field: str) -> Messages:
+    remedy = 'A message is an object such as {"role": "user", "content": "..."}.'
+    if not isinstance(given := record.fields[field], list) or not given:
+        pair = " A prompt and its completion are both strings, or both such lists."
+        problem = f'has a "{field}" that is not a list of messages. {remedy}'
+        raise record.error(problem + pair * (field != "messages"))
+    for number, message in enumerate(given, 1):
+        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+            raise record.error(f'has no "role" in message {number}. {remedy}')
+        if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
+            raise record.error(f'has no string for "content" in message {number}. {remedy}')
+    # Parquet gives every message every field, and templates test for a field's presence.
+    return [{"content": ""} | {k: v for k, v in m.items() if v is not None} for m in given]

@@ -1,0 +1,163 @@
+"""`isoshard train` on chats, against a plain loop over one chat at a time."""
+
+import json
+import os
+import shutil
+from functools import partial
+
+import pytest
+import torch
+import transformers
+from support.language_models import byte_tokenizer, write_model
+from torch.nn import functional as F
+
+from isoshard.cli import llama
+
+CHATS = [(f"{n}?" * (n % 3 + 1), "yes " * (n % 4) + "!") for n in range(7)]
+LLAMA = {
+    "num_hidden_layers": 2,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": True,
+    "initializer_range": 0.3,
+}
+
+
+@pytest.fixture
+def train(isoshard_command, tmp_path, rank, world_size):
+    if rank == 0:
+        write_model(tmp_path / "llama", "llama", **LLAMA)
+        roles = "user", "assistant"
+        records = [
+            {"messages": [{"role": r, "content": c} for r, c in zip(roles, each, strict=True)]}
+            for each in CHATS
+        ]
+        (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records[:3])))
+        (tmp_path / "b.json").write_text(json.dumps(records[3:]))
+    if world_size > 1:
+        torch.distributed.barrier()
+
+    def run(out, *more, model="llama", batch=3):
+        paths = [tmp_path / "a.jsonl", tmp_path / "b.json"]
+        data = [f"--{option}={path}" for option in ("data", "eval-data") for path in paths]
+        sizes = "--steps", 2, "--length", 48, "--batch-size", batch, "--lr", 1e-3, "--clip", 0
+        places = "--model", tmp_path / model, "--out", tmp_path / out
+        return isoshard_command("train", *data, *sizes, *places, *more)
+
+    return run
+
+
+def logged(path, key):
+    return [json.loads(line)[key] for line in path.read_text().splitlines()]
+
+
+def plain_loss_and_norm(model):
+    tokenizer, total, count = byte_tokenizer(), 0, 0
+    for question, answer in CHATS:
+        asked, answered = map(tokenizer.encode, (f"u:{question}<end>\na:", f"{answer}<end>"))
+        logits = model(input_ids=torch.tensor([asked + answered])).logits[0, len(asked) - 1 : -1]
+        total = total + F.cross_entropy(logits, torch.tensor(answered), reduction="sum")
+        count += len(answered)
+    gradients = torch.autograd.grad(total / count, list(model.requires_grad_().parameters()))
+    return (total / count).item(), torch.nn.utils.get_total_norm(gradients).item()
+
+
+def assert_trained_as_a_plain_loop(out, base):
+    """The first batch has all the data."""
+    before, after = map(transformers.AutoModelForCausalLM.from_pretrained, (base, out))
+    (loss, norm), (final, _) = map(plain_loss_and_norm, (before, after))
+    first = [logged(out / "log.jsonl", key)[0] for key in ("loss", "norm")]
+    assert first == pytest.approx([loss, norm], rel=1e-5), out
+    assert logged(out / "eval.jsonl", "loss") == pytest.approx([loss, final], rel=1e-5), out
+    assert final < loss
+
+
+@pytest.mark.ranks(2, device="cpu")
+def test_the_loss_is_the_mean_over_answers_that_see_no_other_chat(train, tmp_path, rank):
+    for number, (batch, *options) in enumerate(
+        [
+            (3, "--micro-batch-size", 2),
+            (3, "--no-fused-loss"),
+            (7, "--packing", "none"),
+            (3, "--tensor", 2, "--checkpoint-activations"),
+            (3, "--context", 2, "--offload"),
+        ]
+    ):
+        assert train(f"{number}", *options, batch=batch) == 0
+        torch.distributed.barrier()
+        if rank == 0:
+            assert_trained_as_a_plain_loop(tmp_path / f"{number}", tmp_path / "llama")
+
+
+def test_ranks_resuming_and_recomputation_change_no_bit(train, tmp_path, device):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    common = "--steps", 4, "--eval-every", 2, "--device", device.type, "--tensorboard"
+    assert train("one", *common, "--save-every", 1, "--keep", 3) == 0
+    kept = sorted(path.name for path in (tmp_path / "one").glob("checkpoint*"))
+    assert kept == ["checkpoint", "checkpoint-2", "checkpoint-3", "checkpoint-4"]
+    two = shutil.copytree(tmp_path / "one", tmp_path / "two")
+    shutil.rmtree(two / "checkpoint")
+    (two / "model.safetensors").unlink()
+    (two / "checkpoint-2").rename(two / "checkpoint")
+    assert "--packing apart, not none" in train("two", *common, "--resume", "--packing", "none")
+    assert train("two", *common, "--resume", "--ranks", 2, "--checkpoint-activations") == 0
+    for name in "model.safetensors", "log.jsonl", "eval.jsonl":
+        assert (two / name).read_bytes() == (tmp_path / "one" / name).read_bytes(), name
+    assert logged(two / "eval.jsonl", "step") == [0, 2, 4]
+    board = EventAccumulator(str(tmp_path / "one" / "tensorboard")).Reload()
+    for tag, name in ("train/loss", "log.jsonl"), ("eval/loss", "eval.jsonl"):
+        values = [event.value for event in board.Scalars(tag)]
+        assert values == pytest.approx(logged(two / name, "loss"))
+
+
+def test_an_adapter_alone(train, tmp_path):
+    import peft
+
+    assert "--adapter-only needs --lora" in train("out", "--adapter-only")
+    assert train("out", "--lora", 2, "--adapter-only", "--checkpoint-activations") == 0
+    assert "model.safetensors" not in os.listdir(tmp_path / "out")
+    model = peft.AutoPeftModel.from_pretrained(tmp_path / "out").requires_grad_()
+    first, last = logged(tmp_path / "out" / "eval.jsonl", "loss")
+    assert plain_loss_and_norm(model)[0] == pytest.approx(last, rel=1e-5) and last < first - 1e-3
+    assert "would mix a model with an adapter" in train("out", "--lora", 2)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_models_that_scale_logits_or_cannot_keep_examples_apart(train, tmp_path, capfd):
+    write_model(tmp_path / "granite", "granite", **LLAMA, logits_scaling=3.0)
+    assert train("scaled", "--device", "cpu", model="granite") == 0
+    assert "the loss holds all logits" in capfd.readouterr().out
+    assert_trained_as_a_plain_loop(tmp_path / "scaled", tmp_path / "granite")
+    write_model(tmp_path / "mamba", "mamba", num_hidden_layers=1, hidden_size=8, state_size=2)
+    assert "Pass --packing none" in train("recurrent", model="mamba")
+
+
+def test_a_built_in_model_on_pairs(isoshard_command, tmp_path, monkeypatch):
+    def counting(*args, **kwargs):
+        calls.append(None)
+        return forward(*args, **kwargs)
+
+    def train(out, batch, *more):
+        calls.clear()
+        paths = "--data", tmp_path / "pairs.jsonl", "--out", tmp_path / out
+        sizes = "--steps", 1, "--length", 80, "--batch-size", batch, "--micro-batch-size", batch
+        assert isoshard_command("train", *paths, *sizes, *more) == 0
+        return [logged(tmp_path / out / "log.jsonl", key)[0] for key in ("loss", "norm")]
+
+    pairs = [{"prompt": prompt, "completion": completion} for prompt, completion in CHATS[:4]]
+    (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    calls, graphs, forward = [], [], llama.SwiGLU.forward
+    with monkeypatch.context() as patch:
+        patch.setattr(llama.SwiGLU, "forward", counting)
+        alone = train(
+            "alone", 4, "--packing", "none", "--no-fused-loss", "--checkpoint-activations"
+        )
+    assert len(calls) == 2 * 4
+    assert train("packed", 1) == pytest.approx(alone, rel=1e-5)
+    backend = lambda graph, inputs: graphs.append(graph) or graph  # noqa: E731
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    assert train("compiled", 1, "--compile") == pytest.approx(alone, rel=1e-5)
+    assert len(graphs) == 1

@@ -1,0 +1,154 @@
+"""From records to packed sequences, and which tokens count."""
+
+import io
+import itertools
+import json
+import random
+
+import pytest
+from support.language_models import TEMPLATE, byte_tokenizer
+
+from isoshard.cli.errors import InputError
+from isoshard.cli.train import text
+from isoshard.cli.train.corpus import IGNORED, Packed
+from isoshard.cli.train.examples import Encoder, Example
+
+
+def chat(*turns):
+    roles = itertools.cycle(["user", "assistant"])
+    return [{"role": next(roles), "content": turn} for turn in turns]
+
+
+def shown(fields, template=TEMPLATE):
+    """The examples' text, with what counts in brackets."""
+    tokenizer = byte_tokenizer(template)
+
+    def show(example):
+        runs = itertools.groupby(zip(*example[:2], strict=True), key=lambda pair: pair[1])
+        texts = ((counts, tokenizer.decode([token for token, _ in run])) for counts, run in runs)
+        return "".join(f"[{each}]" if counts else each for counts, each in texts)
+
+    return list(map(show, Encoder(tokenizer).examples(text.Record("a, line 3", fields))))
+
+
+MARKED = TEMPLATE.replace(
+    "{{ m.content }}<end>",
+    "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<end>{% endgeneration %}"
+    "{% else %}{{ m.content }}<end>{% endif %}",
+)
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, MARKED], ids=["plain", "marked"])
+def test_only_answers_count(template):
+    turns = chat("Hi", "Grüße", "a:", "Hi")
+    assert shown({"messages": turns}, template) == [
+        "u:Hi<end>\na:[Grüße<end>]\nu:a:<end>\na:[Hi<end>]\n"
+    ]
+    assert shown({"prompt": turns[:3], "completion": turns[3:]}, template) == [
+        "u:Hi<end>\na:Grüße<end>\nu:a:<end>\na:[Hi<end>]\n"
+    ]
+    assert shown({"prompt": "1+1=", "completion": "2"}, template) == ["1+1=[2<end>]"]
+    assert shown({"text": "All"}, template) == ["[All<end>]"]
+
+
+def test_templates_that_rewrite_past_turns_or_read_the_date():
+    forgetful = TEMPLATE.replace(
+        "m.content", "m.content if loop.last else m.content.split('|')[-1]"
+    )
+    assert shown({"messages": chat("1", "hm|x", "2", "so|y")}, forgetful) == [
+        "u:1<end>\na:[hm|x<end>]\n",
+        "u:1<end>\na:x<end>\nu:2<end>\na:[so|y<end>]\n",
+    ]
+    dated = "{{ strftime_now('%Y') }}{{ tools[0].name }}" + TEMPLATE
+    fields = {"messages": chat("1", "x"), "tools": [{"name": "f"}]}
+    assert shown(fields, dated) == ["2025fu:1<end>\na:[x<end>]\n"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "template", "complaint"),
+    [
+        ({"messages": "Hi"}, TEMPLATE, "not a list of messages"),
+        ({"messages": [{"from": "human"}]}, TEMPLATE, 'no "role" in message 1'),
+        ({"messages": chat("Hi", 3)}, TEMPLATE, '"content" in message 2'),
+        ({"messages": chat("Hi")}, TEMPLATE, "no answer"),
+        ({"messages": chat("Hi", "\ud83d")}, TEMPLATE, "half of a character"),
+        ({"prompt": "Hi", "completion": chat("x")}, TEMPLATE, "both strings"),
+        ({"messages": chat("a", "b")}, None, "no chat template"),
+        ({"messages": chat("a", "b")}, "{{ raise_exception('No users') }}", "template: No users"),
+        ({"messages": chat("a", "b")}, TEMPLATE.replace("a:", "a:hm"), "generation prompt"),
+    ],
+    ids=range(9),
+)
+def test_a_bad_record_is_named(fields, template, complaint):
+    with pytest.raises(InputError, match=f"a, line 3, .*{complaint}"):
+        shown(fields, template)
+
+
+@pytest.mark.parametrize("piece", [1, 7, 1 << 16])
+def test_every_format_gives_the_same_records(tmp_path, monkeypatch, piece):
+    import pyarrow
+    import pyarrow.parquet
+
+    rows = [{"messages": chat('"}],\\', "é\\"), "id": [1]}, {"prompt": "[", "completion": "]"}] * 3
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    (tmp_path / "b.json").write_text(json.dumps(rows, indent=2), encoding="utf-16")
+    pyarrow.parquet.write_table(pyarrow.table(pyarrow.array(rows)), tmp_path / "a.parquet")
+    (tmp_path / "unnamed").write_bytes((tmp_path / "a.parquet").read_bytes())
+    monkeypatch.setattr(text, "PIECE", piece)
+    places = dict.fromkeys(["a.json", "b.json"], "record") | {"a.jsonl": "line"}
+    for path in tmp_path.iterdir():
+        records = list(text.records(path))
+        assert [r.fields for r in records] == [{k: r[k] for k in r if k != "id"} for r in rows]
+        assert records[4].where == f"{path}, {places.get(path.name, 'row')} 5"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "complaint"),
+    [
+        ("a.json", '[{"text": "a"}, {"text": b}]', "record 2, is not JSON"),
+        ("a.json", '[{"text": "a"},]', "record 2, is not JSON"),
+        ("a.json", '[{"text": "a"}, {"prompt": "b"}]', 'record 2, has no "text"'),
+        ("a.json", '[{"text": "a"}, {"text": "]', "record 2, is cut short"),
+        ("a.json", '[{"text": "a"}]\n[]', "not one JSON array"),
+        ("a.json", '[{"text": "' + "a" * 300_000, "record 1, has 200,000 characters or more"),
+        ("a.json", " [ ] ", "has no text"),
+        ("a.parquet", "words", "Can't read"),
+        ("a", '{"prompt": "a", "completion": "b"}', "line 1, .* Pass --packing apart"),
+    ],
+    ids=range(9),
+)
+def test_a_bad_file_is_named(tmp_path, monkeypatch, name, content, complaint):
+    monkeypatch.setattr(text, "MAX_RECORD", 200_000)
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=complaint):
+        list(text.pieces(tmp_path / name))
+
+
+@pytest.mark.parametrize("several", [False, True])
+def test_packing_keeps_each_example_whole_and_once(several):
+    draw, numbers, examples = random.Random(0), itertools.count(1), []
+    for _ in range(300):
+        tokens = list(itertools.islice(numbers, draw.randint(3, 12)))
+        examples.append(Example(tokens, [i > 1 for i in range(len(tokens))]))
+    long = list(range(5000, 5040))
+    others = [Example(long, [t > first for t in long]) for first in (5001, 5020)]
+    others.append(Example(long, [True] * 40, is_text=True))
+    packed, found = Packed(examples + others, 16, io.BytesIO(), several=several), []
+    for inputs, targets, positions in packed.batch(0, packed.sequences, seed=0).tolist():
+        for token, target, position in zip(inputs, targets, positions, strict=True):
+            found += [[]] * (position == 0)
+            assert position < 16
+            if token:
+                assert position == len(found[-1])
+                found[-1].append((token, target))
+            else:
+                assert target == IGNORED
+    expected = [
+        [(t, t + 1 if i else IGNORED) for i, t in enumerate(e.tokens[:-1])] for e in examples
+    ]
+    expected.append([(t, t + 1 if t > 5000 else IGNORED) for t in long[:16]])
+    expected += [[(t, t + 1) for t in long[:-1][start : start + 16]] for start in (0, 16, 32)]
+    assert sorted(found) == sorted(expected)
+    assert (packed.cut, packed.dropped) == (1, 1)
+    assert (packed.tokens > 0.9 * 16 * packed.sequences) == several
