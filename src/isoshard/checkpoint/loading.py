@@ -69,7 +69,7 @@ def load(path: StrPath, model: Models, optimizer: Optimizers = None, *, strict: 
         fillings = [_filling_for(reader, label, each, strict) for label, each in models.items()]
         names, saved = parameter_names(models), reader.content["optimizers"]
         restores = [optimizers.prepare(k, o, saved[k], names, reader) for k, o in named.items()]
-        extra = reader.extra()
+        extra = reader.extra(names)
     reader.verify()
     fill(ranks, fillings)
     with agreed(ranks):

@@ -15,7 +15,7 @@ from isoshard.checkpoint.reader import ABSENT, Reader
 from isoshard.checkpoint.snapshot import Snapshot
 from isoshard.checkpoint.stored import Source
 from isoshard.checkpoint.values import Json
-from isoshard.optim.state import Held, held_state, restore_state
+from isoshard.optim.state import Deferred, Held, held_state, restore_state
 from isoshard.runtime import marks
 
 Names = Mapping[Tensor, list[str]]
@@ -143,6 +143,10 @@ def _entry(node: Json, param: Tensor, name: str, reader: Reader) -> Any:
             "Load it on the layout that saved it, or train with isoshard.ShardedOptimizer."
         )
     node = reader.mine(node)
+    if ids := values.inner_ids(node):
+        for inner in ids:
+            reader.source(inner)  # so that its file is checked
+        return Deferred(lambda: reader.decode(node))
     tensor = values.tensor_id(node)
     return reader.decode(node) if tensor is None else _Stored(reader.source(tensor), param)
 

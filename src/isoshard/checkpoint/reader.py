@@ -3,15 +3,19 @@
 import functools
 import zlib
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from isoshard.checkpoint import manifest, tensorfile, values
 from isoshard.checkpoint.errors import CheckpointError, agreed, damaged
 from isoshard.checkpoint.stored import InFiles, Source
 from isoshard.checkpoint.values import Json
+from isoshard.runtime import marks
 from isoshard.transport import Group
 
 ABSENT = object()
@@ -56,22 +60,32 @@ class Reader:
             self._sources[name] = InFiles(tuple(tensor["shape"]), dtype, places)
         return self._sources[name]
 
-    def decode(self, node: Json) -> Any:
+    def decode(self, node: Json, params: Mapping[str, Tensor] | None = None) -> Any:
+        """A tensor that was cut like one of `params` is cut as that is now. Others are whole."""
+
+        def read(name: str, like: str = "") -> Tensor:
+            source, param = self.source(name), (params or {}).get(like)
+            if not isinstance(param, DTensor) or marks.global_shape(param) != source.shape:
+                return source.read_whole()
+            result = torch.empty_like(param, dtype=source.dtype, requires_grad=False)
+            marks.local(result).copy_(source.read_like(param))
+            return result
+
         try:
-            return values.decode(node, lambda name: self.source(name).read_whole())
+            return values.decode(node, read)
         except (CheckpointError, torch.OutOfMemoryError):
             raise
         except (ValueError, TypeError, KeyError, RuntimeError) as error:
             raise damaged(self.folder / manifest.NAME, f"a value is malformed ({error})") from None
 
-    def extra(self) -> Any:
-        found = {}
+    def extra(self, names: Mapping[Tensor, list[str]]) -> Any:
+        found, params = {}, {name: param for param, each in names.items() for name in each}
         for key, node in self.content["extra"]["values"].items():
             if (nodes := values.by_rank(node)) is not None and not self.same_ranks:
                 each = (nodes.get(str(rank)) for rank in range(self.content["ranks"]))
                 found[key] = values.PerRank(map(self.decode, each))
             elif (mine := self.mine(node)) is not ABSENT:
-                found[key] = self.decode(mine)
+                found[key] = self.decode(mine, params)
         return found if self.content["extra"]["keyed"] else found.get("")
 
     def verify(self) -> None:

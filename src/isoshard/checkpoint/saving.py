@@ -94,7 +94,8 @@ def save(
         "Ranks passed different models, optimizers or options to save. Pass the same on all.",
     )
     with contextlib.ExitStack() as claim:
-        snapshot, names = Snapshot(alone=ranks.size == 1), parameter_names(models)
+        names = parameter_names(models)
+        snapshot = Snapshot(names, alone=ranks.size == 1)
         with agreed(ranks):
             states = {k: optimizers.capture(k, each, names, snapshot) for k, each in named.items()}
         frozen = _frozen(ranks, names, states) if trainable_only else set()

@@ -1,11 +1,13 @@
 """What one rank has to save, and which rank writes each piece."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from isoshard.checkpoint import tensorfile, values
 from isoshard.checkpoint.values import Json
@@ -28,14 +30,16 @@ class Offer:
 class Snapshot:
     """Views of this rank's tensors, by id. Equal ids on different ranks mean one tensor."""
 
-    def __init__(self, *, alone: bool) -> None:
+    def __init__(self, names: Mapping[Tensor, list[str]], *, alone: bool) -> None:
         self.offers: dict[str, Offer] = {}
         self.views: dict[tuple[str, Box], Tensor] = {}
+        self._names = names  # of the saved parameters
         self._alone = alone
         self._seen: dict[int, tuple[Tensor, str]] = {}
 
     def value(self, value: object, name: str, part: str = "weights") -> Json:
-        return values.encode(value, name, lambda tensor, name: self._keep(tensor, name, part))
+        keep = functools.partial(self._keep, part=part)
+        return values.encode(value, name, keep, self._cut_like)
 
     def state(self, value: object, name: str) -> Json:
         """An entry of a model's state dict."""
@@ -48,6 +52,19 @@ class Snapshot:
         if not is_spread(param):
             return self.value(local, name, part)
         return {"tensor": self._add(name, part, param, marks.local(local).detach())}
+
+    def _cut_like(self, tensor: Tensor, name: str) -> str | None:
+        """Parameters that are cut alike here may not be on another layout, so names count too."""
+        alike = self._by_cut.get(_cut_of(tensor), [])
+        named = (each for each in alike if repr(each.partition("/")[2]) in name)
+        return next(named, alike[0] if alike else None)
+
+    @functools.cached_property
+    def _by_cut(self) -> dict[object, list[str]]:
+        found: dict[object, list[str]] = defaultdict(list)
+        for param, names in self._names.items():
+            found[_cut_of(param)] += names
+        return found
 
     def _keep(self, tensor: Tensor, name: str, part: str) -> str:
         if id(tensor) not in self._seen:
@@ -66,6 +83,11 @@ class Snapshot:
             offer.boxes.append(box)
             self.views[name, box] = view
         return name
+
+
+def _cut_of(tensor: Tensor) -> object:
+    spread = isinstance(tensor, DTensor) and (tensor.device_mesh, tensor.placements)
+    return tensor.shape, spread, marks.split_of(tensor)
 
 
 def require_values(local: Tensor, name: str) -> None:

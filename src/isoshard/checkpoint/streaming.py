@@ -15,7 +15,7 @@ from isoshard.checkpoint.names import Contents, Renamer
 from isoshard.checkpoint.snapshot import require_values
 from isoshard.checkpoint.transfer import wholes
 from isoshard.runtime import internals, marks
-from isoshard.sharding import as_parameter, by_placement, local_values, together
+from isoshard.sharding import as_parameter, by_placement, local_values, refuse_packed, together
 from isoshard.transport import Group
 
 BUCKET_BYTES = 64 << 20
@@ -134,6 +134,7 @@ def check_arguments(model: nn.Module, dtype: torch.dtype | None) -> None:
 
 
 def items_of(model: nn.Module, *, merge: bool) -> list[Item]:
+    refuse_packed(model, "Writing or streaming whole weights")
     layers = merging.layers(model) if merge else {}
     contents, rename = Contents.of(model), Renamer(model)
     added = adapters.adapter_names(model) if merge else ()

@@ -10,11 +10,18 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from isoshard.checkpoint.errors import CheckpointError
+from isoshard.runtime import subclasses
+
 # Keeps JSON parsers well within their stack, and ends the walk of a value that contains itself.
 MAX_DEPTH = 64
 Json = Any
 # Takes a tensor and a name for it, and returns the id under which it is stored.
 Keep = Callable[[Tensor, str], str]
+# Takes the same for a DTensor, and returns the name of a parameter that is cut alike, if any.
+CutLike = Callable[[Tensor, str], str | None]
+# Takes an id, and the name of a parameter if the tensor is to be cut as that is.
+Read = Callable[..., Tensor]
 
 
 class PerRank(list[Any]):
@@ -23,9 +30,9 @@ class PerRank(list[Any]):
     """
 
 
-def encode(value: Any, name: str, keep: Keep, depth: int = 0) -> Json:
+def encode(value: Any, name: str, keep: Keep, cut_like: CutLike, depth: int = 0) -> Json:
     def inner(item: Any, suffix: str) -> Json:
-        return encode(item, name + suffix, keep, depth + 1)
+        return encode(item, name + suffix, keep, cut_like, depth + 1)
 
     if depth > MAX_DEPTH:
         raise ValueError(f"{name[:80]}... contains itself, or is nested over {MAX_DEPTH} deep.")
@@ -36,8 +43,12 @@ def encode(value: Any, name: str, keep: Keep, depth: int = 0) -> Json:
         return value
     if type(value) is float:
         return value if math.isfinite(value) else {"float": repr(value)}
+    if subclasses.is_wrapper(value):
+        parts, rest = subclasses.flatten(value)
+        ids = {key: keep(part, f"{name}.{key}") for key, part in parts.items()}
+        return {"subclass": [subclasses.name_of(type(value)), ids, inner(rest, "'s context")]}
     if isinstance(value, Tensor):
-        return _encode_tensor(value, name, keep)
+        return _encode_tensor(value, name, keep, cut_like)
     if isinstance(value, bytes | bytearray):
         return {"bytes": keep(torch.from_numpy(np.frombuffer(value, np.uint8).copy()), name)}
     if isinstance(value, list | tuple):
@@ -60,12 +71,14 @@ def encode(value: Any, name: str, keep: Keep, depth: int = 0) -> Json:
     )
 
 
-def _encode_tensor(tensor: Tensor, name: str, keep: Keep) -> Json:
+def _encode_tensor(tensor: Tensor, name: str, keep: Keep, cut_like: CutLike) -> Json:
     if isinstance(tensor, DTensor):
-        raise TypeError(
-            f"Can't save {name}, a DTensor that is not a parameter or buffer. Keep it in a module "
-            "and pass that as another model, or save its `full_tensor()`."
-        )
+        if (param := cut_like(tensor, name)) is None:
+            raise TypeError(
+                f"Can't save {name}, a DTensor that is not cut as any parameter of the saved "
+                "models is. Pass its model too, or save its `full_tensor()`."
+            )
+        return {"sharded": [keep(tensor, name), param]}
     if tensor.is_sparse:
         tensor = tensor.detach().coalesce()
         indices = keep(tensor.indices(), f"{name}.indices")
@@ -73,7 +86,7 @@ def _encode_tensor(tensor: Tensor, name: str, keep: Keep) -> Json:
     return {"tensor": keep(tensor, name)}
 
 
-def decode(node: Json, read: Callable[[str], Tensor], depth: int = 0) -> Any:
+def decode(node: Json, read: Read, depth: int = 0) -> Any:
     """Raises ValueError, TypeError, KeyError or RuntimeError if `node` is malformed."""
     if depth > MAX_DEPTH:
         raise ValueError("a value is nested too deeply")
@@ -85,6 +98,8 @@ def decode(node: Json, read: Callable[[str], Tensor], depth: int = 0) -> Any:
     match tag, body:
         case "tensor", str():
             return read(body)
+        case "sharded", [str() as name, str() as param]:
+            return read(name, param)
         case "ndarray", str():
             return read(body).numpy()
         case "numpy", str():
@@ -102,6 +117,9 @@ def decode(node: Json, read: Callable[[str], Tensor], depth: int = 0) -> Any:
         case "dict" | "counter", list():
             items = dict(decode(pair, read, depth) for pair in body)
             return items if tag == "dict" else Counter(items)
+        case "subclass", [str() as name, dict() as ids, list() as rest]:
+            inner = {key: read(each) for key, each in ids.items()}
+            return subclasses.unflatten(subclass_named(name), inner, decode(rest, read, depth))
         case "sparse", [str() as indices, str() as values, list() as shape]:
             parts = read(indices), read(values), shape
             return torch.sparse_coo_tensor(
@@ -113,6 +131,24 @@ def decode(node: Json, read: Callable[[str], Tensor], depth: int = 0) -> Any:
 def tensor_id(node: Json) -> str | None:
     found = node.get("tensor") if isinstance(node, dict) else None
     return found if isinstance(found, str) else None
+
+
+def subclass_named(name: str) -> type:
+    if (cls := subclasses.named(name)) is None:
+        raise CheckpointError(
+            f"The checkpoint has a tensor of the class {name[:200]!r}, which this program has not "
+            "defined. Import its library first."
+        )
+    return cls
+
+
+def inner_ids(node: Json) -> list[str]:
+    """If this is a tensor subclass, the ids of its inner tensors. Its class must be known."""
+    match node:
+        case {"subclass": [str() as name, dict() as ids, _]}:
+            subclass_named(name)
+            return list(map(str, ids.values()))
+    return []
 
 
 def merge(tables: Sequence[Mapping[str, Json]]) -> dict[str, Json]:

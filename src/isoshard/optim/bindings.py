@@ -45,7 +45,7 @@ class Binding:
     def held(self) -> dict[str, Any]:
         return {
             key: Held(self._own_part(value).detach(), self.placement.shape, cut_like_param=True)
-            if isinstance(value, Tensor)
+            if entries.is_ordinary(value)
             and entries.follows_param(key, value.shape, self.proxy.shape)
             else entries.held_whole(value)
             for key, value in self.state.items()

@@ -10,9 +10,9 @@ from torch.distributed.tensor import DTensor
 
 from isoshard.layout.placement import Placement
 from isoshard.optim.bindings import Binding
-from isoshard.optim.entries import Held, InMemory, label
+from isoshard.optim.entries import Held, InMemory, copied, is_ordinary, label
 from isoshard.optim.stepper import Stepper, holders_of
-from isoshard.runtime import marks, trees
+from isoshard.runtime import marks
 from isoshard.runtime.marks import this_rank
 from isoshard.sharding import from_local_values, whole_of
 from isoshard.transport import Group
@@ -96,7 +96,7 @@ def from_stock(binding: Binding, state: Mapping[str, Any]) -> State:
         joined = whole_of(param, values)
         return InMemory(joined if binding.optimizer else joined.to("meta"), param, is_local=False)
 
-    return {key: stored(x) if isinstance(x, Tensor) else x for key, x in state.items()}
+    return {key: stored(x) if is_ordinary(x) else x for key, x in state.items()}
 
 
 def as_stock(binding: Binding) -> State:
@@ -140,7 +140,7 @@ def _must_send(binding: Binding, receiver: int) -> bool:
 
 
 def _on_host(binding: Binding) -> State:
-    return trees.map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), binding.held())
+    return copied(binding.held(), "cpu")
 
 
 def _joined(placement: Placement, parts: Mapping[int, State]) -> State:

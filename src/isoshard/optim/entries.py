@@ -1,14 +1,14 @@
 """The entries of a parameter's optimizer state, on their way out of an optimizer and back in."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeGuard, runtime_checkable
 
 import torch
 from torch import Tensor
 
-from isoshard.runtime import marks, trees
+from isoshard.runtime import marks, subclasses, trees
 from isoshard.sharding import origin_of
 
 # The entries of torch's optimizers that are one number, whatever the parameter's shape.
@@ -70,6 +70,27 @@ class InMemory:
         return self.values
 
 
+@dataclass(frozen=True)
+class Deferred:
+    """A saved value that only the ranks which need it read."""
+
+    read: Callable[[], Any]
+
+
+def is_ordinary(value: object) -> TypeGuard[Tensor]:
+    """Whether this is a tensor that may be cut. Quantized state is kept whole, as it is."""
+    return isinstance(value, Tensor) and not subclasses.is_wrapper(value)
+
+
+def copied(value: Any, device: torch.device | str) -> Any:
+    """`value`, with its tensors copied to `device`."""
+
+    def copy_of(tensor: Tensor) -> Tensor:
+        return tensor.detach().to(device, copy=True)
+
+    return trees.map_tensors(lambda tensor: subclasses.map_inner(copy_of, tensor), value)
+
+
 def follows_param(key: str, shape: tuple[int, ...], param_shape: tuple[int, ...]) -> bool:
     """Whether an entry has a value for each element of its parameter."""
     return tuple(shape) == tuple(param_shape) and (bool(shape) or key not in COUNTERS)
@@ -92,7 +113,7 @@ def require_elementwise(state: Mapping[str, object], param: Tensor) -> None:
 
 
 def held_whole(value: object) -> object:
-    if not isinstance(value, Tensor):
+    if not is_ordinary(value):
         return value
     return Held(value.detach(), tuple(value.shape), cut_like_param=False)
 
@@ -107,8 +128,10 @@ def read_whole(
     optimizer: object, group: Mapping[str, Any], key: str, entry: object, like: Tensor
 ) -> Any:
     """A copy of an entry that is not cut, in the form that `optimizer` keeps for `like`."""
+    if isinstance(entry, Deferred):
+        entry = entry.read()
     if not isinstance(entry, Stored):
-        return trees.map_tensors(lambda tensor: tensor.to(like.device), copy.deepcopy(entry))
+        return copied(entry if isinstance(entry, Tensor) else copy.deepcopy(entry), like.device)
     values = entry.read_whole()
     if values.ndim or key not in COUNTERS:
         return values.to(like.device, dtype_for(optimizer, entry, like), copy=True)

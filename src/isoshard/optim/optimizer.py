@@ -168,6 +168,18 @@ class ShardedOptimizer(Optimizer, Joinable):
     def join_process_group(self) -> Any:
         return self.process_group or dist.group.WORLD
 
+    def __getattr__(self, name: str) -> Callable[[], None]:
+        """`train` and `eval`, if the wrapped class has them, as schedule-free optimizers do."""
+        if name not in ("train", "eval") or not hasattr(self.optim, name):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+        def switch() -> None:
+            self._refresh()
+            sharding.before_write(self._samples)
+            self._stepper.call(self.param_groups, name)
+
+        return switch
+
     def __getstate__(self) -> NoReturn:
         raise TypeError(
             "A ShardedOptimizer can't be pickled or copied, since other ranks hold part of it. Use "

@@ -10,11 +10,11 @@ from torch.optim import Optimizer
 
 from isoshard import sharding
 from isoshard.optim import entries
-from isoshard.optim.entries import Held, Stored
+from isoshard.optim.entries import Deferred, Held, Stored
 from isoshard.optim.optimizer import ShardedOptimizer
 from isoshard.runtime import marks
 
-__all__ = ["Held", "Stored", "held_state", "restore_state"]
+__all__ = ["Deferred", "Held", "Stored", "held_state", "restore_state"]
 
 
 def held_state(optimizer: Optimizer) -> dict[Tensor, dict[str, Any]]:
@@ -50,7 +50,12 @@ def restore_state(optimizer: Optimizer, saved: Mapping[Tensor, Mapping[str, Any]
 
 
 def _held(param: Tensor, key: str, value: object) -> object:
-    if isinstance(value, Tensor) and entries.follows_param(key, value.shape, param.shape):
+    if isinstance(value, DTensor) and not entries.is_ordinary(marks.local(value)):
+        raise ValueError(
+            f"The optimizer's `{key}` is quantized shard by shard, so it has no form that another "
+            "layout could load. Run this optimizer through isoshard.ShardedOptimizer."
+        )
+    if entries.is_ordinary(value) and entries.follows_param(key, value.shape, param.shape):
         alike = getattr(value, "placements", None) == getattr(param, "placements", None)
         if alike:
             shape = tuple(marks.global_shape(param))

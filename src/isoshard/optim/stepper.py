@@ -6,9 +6,10 @@ counts steps in its groups or in itself still counts right.
 """
 
 import copy
+import itertools
 import math
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -143,6 +144,39 @@ class Stepper:
         statuses = {
             holders: self._agree_on_gradients(holders, groups, joined) for holders in self.owned
         }
+
+        def step(number: int) -> None:
+            if number == 0:
+                self._step_first(kwargs)
+            elif number in self.optimizers:
+                self.optimizers[number].step(**kwargs)
+
+        self._in_rounds(groups, statuses, step)
+
+    @torch.no_grad()
+    def call(self, groups: Sequence[ParamGroup], method: str) -> None:
+        """Call another method that edits the weights which have state."""
+        self.meet(f"optimizer.{method}", self.owned)
+        statuses = {}
+        for holders, owned in self.owned.items():
+            flags = holders.highest(bool(binding.state) for binding in owned)
+            statuses[holders] = [(p, Status.UNUSED) for p in itertools.compress(owned, flags)]
+
+        def call(number: int) -> None:
+            if number in self.optimizers:
+                getattr(self.optimizers[number], method)()
+
+        self._in_rounds(groups, statuses, call)
+        with internals.without_overrides():
+            increment_version([binding.param for binding in self._direct])
+
+    def _in_rounds(
+        self,
+        groups: Sequence[ParamGroup],
+        statuses: Mapping[Group, list[tuple[Owned, Status]]],
+        run: Callable[[int], None],
+    ) -> None:
+        """Call `run` with each round's number, while that round's tensors are whole."""
         self.copy_options(groups)
         error: Exception | None = None
         for number in range(self._rounds):
@@ -153,10 +187,7 @@ class Stepper:
             for holders, found in due.items():
                 owners.gather(holders, found)
             try:
-                if number == 0:
-                    self._step_first(kwargs)
-                elif number in self.optimizers:
-                    self.optimizers[number].step(**kwargs)
+                run(number)
             except Exception as raised:  # the other ranks are waiting for our tensors
                 error = error or raised
             for holders, found in due.items():

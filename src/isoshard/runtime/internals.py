@@ -341,9 +341,9 @@ def allow_foreach(cls: type[Tensor]) -> None:
     from torch.optim import optimizer
     from torch.utils import _foreach_utils
 
-    for types in optimizer._foreach_supported_types, _foreach_utils._foreach_supported_types:
-        if cls not in types:
-            types.append(cls)
+    for known in optimizer._foreach_supported_types, _foreach_utils._foreach_supported_types:
+        if cls not in known:
+            known.append(cls)
 
 
 # Autograd
@@ -402,6 +402,11 @@ COMPILED_CALL = "_compiled_call_impl"
 WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module")
 # The last part of the key under which a state dict has a module's `get_extra_state()`.
 EXTRA_STATE_KEY = "_extra_state"
+
+
+def with_tables(module: nn.Module, parameters: Any, buffers: Any) -> dict[str, Any]:
+    """A copy of the module's attributes, with other tables of parameters and buffers."""
+    return {**vars(module), "_parameters": parameters, "_buffers": buffers}
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

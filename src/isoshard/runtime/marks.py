@@ -25,6 +25,7 @@ Span = tuple[int, int]
 # Keys in the attributes of what `shard` has taken over.
 CLAIM = "_isoshard"  # a module's claim
 MANAGED = "_isoshard_managed"  # a weak reference to a parameter's `ManagedParam`
+PACKED = "_isoshard_packed"  # on the codes of a quantized weight, and on one rebuilt from them
 
 SLICE = "_isoshard_slice"  # the mark of a tensor-parallel slice, or of a tensor made from one
 # On a linear layer outside context-parallel blocks: the ranks that all give it the same tokens.

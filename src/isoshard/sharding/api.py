@@ -18,7 +18,7 @@ from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.core.session import Session
 from isoshard.sharding.core.settings import DEFAULT_BUCKET_BYTES, STAGES, Controls, Settings
 from isoshard.sharding.core.topology import Topology
-from isoshard.sharding.module import methods, whole
+from isoshard.sharding.module import methods, packed, whole
 from isoshard.sharding.module import units as unit_rules
 from isoshard.sharding.module.engine import Engine, engines_of
 from isoshard.sharding.module.managed import state_of
@@ -80,7 +80,7 @@ def shard(
 
 
 class Prepared(NamedTuple):
-    """A call that all ranks have checked and agree on. The model is still unchanged."""
+    """A call that all ranks have checked and agree on. No weight has been sharded yet."""
 
     partition: Partition
     topology: Topology
@@ -109,14 +109,15 @@ def prepare(
     ignored = _ignored_parameters(roots, ignore)
     topology = Topology.of(mesh if mesh is not None else marks.remembered_mesh(roots[0]))
     Group.of(topology.grid.ranks)  # first, so that any culprit in the mesh can be named
-    partition = Partition(roots, units, precisions, ignored)
-    prepared = Prepared(partition, topology, settings, _buffers(partition, ignore))
-    session = Session.of(topology.ranks)
-    session.meet("shard")
-    _compare(prepared, session.group)
-    for spec, original in partition.originals.items():
-        _check_parameter(spec.name, original, topology)
-    topology.route(settings.transport, sharded=STAGES[settings.stage].shards)
+    with packed.packing(roots, ignored, topology.device):
+        partition = Partition(roots, units, precisions, ignored)
+        prepared = Prepared(partition, topology, settings, _buffers(partition, ignore))
+        session = Session.of(topology.ranks)
+        session.meet("shard")
+        _compare(prepared, session.group)
+        for spec, original in partition.originals.items():
+            _check_parameter(spec.name, original, topology)
+        topology.route(settings.transport, sharded=STAGES[settings.stage].shards)
     return prepared
 
 

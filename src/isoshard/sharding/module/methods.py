@@ -12,7 +12,7 @@ from torch import nn
 from isoshard.runtime import internals, wrapping
 from isoshard.runtime.marks import CLAIM
 from isoshard.runtime.wrapping import Call, Handler
-from isoshard.sharding.module import batchnorm, editing, rebuild
+from isoshard.sharding.module import batchnorm, editing, packed, rebuild
 from isoshard.sharding.module.engine import Claim, Engine, engines_of
 from isoshard.sharding.module.entry import run_method, run_unit
 
@@ -118,6 +118,7 @@ def _is_adapter(cls: type) -> bool:
 
 
 def _on_whole_weights(module: nn.Module, original: Call, /, *args: Any, **kwargs: Any) -> Any:
+    packed.refuse_packed(module, "Merging an adapter")
     with editing.gathered(module, write=True):
         return original(*args, **kwargs)
 

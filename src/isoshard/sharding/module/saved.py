@@ -11,6 +11,7 @@ from isoshard.sharding.core.bucket import Bucket
 from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.core.session import Session
 from isoshard.sharding.module.managed import managed_param
+from isoshard.sharding.module.packed import Origin
 
 
 class _Weight(NamedTuple):
@@ -21,6 +22,7 @@ class _Weight(NamedTuple):
     session: Session
     geometry: tuple[Any, ...]
     version: int
+    rebuild: Callable[[Tensor], Tensor] | None = None  # a quantized weight, from these codes
 
 
 def hooks_for(*, whole_unit: bool) -> saved_tensors_hooks | None:
@@ -52,6 +54,9 @@ def _pack(tensor: Tensor) -> Any:
 
 
 def _as_weight(tensor: Tensor) -> _Weight | None:
+    if type(origin := vars(tensor).get(marks.PACKED)) is Origin:
+        weight = _as_weight(origin.codes)
+        return weight and weight._replace(rebuild=origin.rebuild)
     base = internals.view_base(tensor)
     leaf = tensor if base is None else base
     if (managed := managed_param(leaf)) is None or leaf is not managed.state.unsharded:
@@ -73,13 +78,14 @@ def _unpack(packed: Any) -> Tensor:
         if internals.version(tensor) != version:
             raise _modified(f"a {tensor.dtype} tensor of shape {list(tensor.shape)}")
         return tensor
-    state, bucket, session, geometry, version = packed
+    state, bucket, session, geometry, version, rebuild = packed
     session.begin_backward()
     if internals.version(state.unsharded) != version:
         raise _modified(f"`{state.name}`")
     with session.lock:
         session.unshard(bucket)
-        return marks.local(state.unsharded).as_strided(*geometry)
+        values = marks.local(state.unsharded).as_strided(*geometry)
+    return values if rebuild is None else rebuild(values)
 
 
 def _modified(what: str) -> RuntimeError:
