@@ -157,7 +157,8 @@ def test_memory_beyond_a_ranks_share(tmp_path, monkeypatch):
 
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = func(*args, **(kwargs or {}))
-            if type(result) is torch.Tensor and func._schema.returns[0].alias_info is None:
+            real = type(result) is torch.Tensor and not result.is_meta
+            if real and func._schema.returns[0].alias_info is None:
                 self.made.add(result.untyped_storage())
                 self.peak = max(self.peak, sum(storage.nbytes() for storage in self.made))
             return result

@@ -10,7 +10,7 @@ import isoshard
 from isoshard.parity.inputs import Inputs, Passes
 from isoshard.parity.pieces import distance
 from isoshard.parity.record import Key, Record, Writer
-from isoshard.runtime.marks import Split, set_split
+from isoshard.runtime.marks import Slicing, set_split
 
 WHOLE = torch.arange(18.0).view(3, 6).bfloat16()
 LAYOUTS = {
@@ -27,7 +27,7 @@ def write_pieces(folder):
     tensors["sum"] = DTensor.from_local(WHOLE * (2 - 3 * row), mesh, (Partial(), Replicate()))
     tensors["mean"] = DTensor.from_local(WHOLE * 2 * row, mesh, (Partial("avg"), Replicate()))
     tensors["transposed"] = WHOLE.T.contiguous().T
-    fused = Split(1, (2 * row, 2 * row + 1), (((0, 1), (2, 4)), ((1, 2), (4, 6))))
+    fused = Slicing(1, (2 * row, 2 * row + 1), (((0, 1), (2, 4)), ((1, 2), (4, 6))))
     tensors["slice"] = fused.cut(WHOLE)
     tensors["sharded slice"] = distribute_tensor(
         fused.cut(WHOLE), mesh, (Shard(0), Replicate()), src_data_rank=None

@@ -435,6 +435,7 @@ def test_autograd_still_refuses_what_was_modified_in_place(what, transport):
             model.blocks[1].up.weight.mul_(2 if what == "weight" else 1)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
+    model.zero_grad()  # ends the failed pass
 
 
 def test_torch_func_is_refused_with_a_way_out(transport):

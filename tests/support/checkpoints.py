@@ -106,7 +106,7 @@ def split_by_hand(module, key, dim, ranks, sections):
         )
         for index in range(len(ranks))
     )
-    split = marks.Split(dim, tuple(ranks), spans)
+    split = marks.Slicing(dim, tuple(ranks), spans)
     param = nn.Parameter(split.cut(getattr(module, key).detach()))
     marks.set_split(param, split)
     setattr(module, key, param)

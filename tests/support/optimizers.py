@@ -80,7 +80,7 @@ class Sliced(Bag):
     def __init__(self):
         super().__init__(self.SHAPES)
         first = dist.get_rank() // 2 * 2
-        self.splits = [marks.Split(dim, (first, first + 1), x) for dim, x in self.SPANS]
+        self.splits = [marks.Slicing(dim, (first, first + 1), x) for dim, x in self.SPANS]
         for index, split in enumerate(self.splits):
             self.weights[index] = nn.Parameter(split.cut(self.weights[index].detach()))
             marks.set_split(self.weights[index], split)
@@ -89,7 +89,7 @@ class Sliced(Bag):
         return self.slices(super().targets(item))
 
     def slices(self, wholes):
-        return [*map(marks.Split.cut, self.splits, wholes), *wholes[len(self.splits) :]]
+        return [*map(marks.Slicing.cut, self.splits, wholes), *wholes[len(self.splits) :]]
 
 
 def backward(model, step, **kwargs):

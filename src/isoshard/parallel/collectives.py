@@ -12,7 +12,7 @@ from torch import Tensor
 
 from isoshard.runtime.device import current_job
 from isoshard.runtime.errors import MismatchError
-from isoshard.runtime.marks import Span, Split
+from isoshard.runtime.marks import Slicing, Span
 from isoshard.transport import Group, Handle, Landing, Pool, Transport, open_transport
 
 # A result that holds its values once the handle has been waited for.
@@ -42,11 +42,11 @@ def divide(length: int, parts: int) -> list[int]:
     return [length // parts + (index < length % parts) for index in range(parts)]
 
 
-def split_between(ranks: tuple[int, ...], dim: int, sections: Sequence[Sequence[int]]) -> Split:
+def split_between(ranks: tuple[int, ...], dim: int, sections: Sequence[Sequence[int]]) -> Slicing:
     """The cut that gives `ranks[r]` the length `sections[i][r]` of each section i of `dim`."""
     edges = itertools.accumulate(itertools.chain(*sections), initial=0)
     spans: list[Span] = list(itertools.pairwise(edges))
-    return Split(dim, ranks, tuple(tuple(spans[r :: len(ranks)]) for r in range(len(ranks))))
+    return Slicing(dim, ranks, tuple(tuple(spans[r :: len(ranks)]) for r in range(len(ranks))))
 
 
 @torch.compiler.disable

@@ -72,7 +72,7 @@ def _for_tokens(param: Tensor, context: Group | None) -> Tensor:
 
 @dataclass(frozen=True)
 class _Head:
-    split: marks.Split | None
+    split: marks.Slicing | None
     classes: int  # on all ranks
     smoothing: float
 

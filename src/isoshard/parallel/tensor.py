@@ -189,8 +189,8 @@ def _head_widths(entries: dict[str, Entry]) -> list[int]:
 
 def _cuts(
     model: nn.Module, entries: dict[str, Entry], shares: dict[str, Shares], group: Group
-) -> dict[Tensor, marks.Split]:
-    wanted: dict[str, marks.Split] = {}
+) -> dict[Tensor, marks.Slicing]:
+    wanted: dict[str, marks.Slicing] = {}
     for name, entry in entries.items():
         if isinstance(entry.target, nn.Parameter):
             wanted[name] = split_between(group.ranks, 0, shares[name])

@@ -1,6 +1,6 @@
 """Where a parameter's local values sit in the tensor that one process would have.
 
-Two cuts compose. Tensor parallelism makes a parameter a plain slice and marks it with a `Split`.
+Two cuts compose. Tensor parallelism makes a parameter a plain slice and marks it with a `Slicing`.
 `shard` then treats that slice as the whole tensor, and makes it a DTensor over the data-parallel
 ranks. An unmarked parameter is the same on all tensor-parallel ranks.
 """
@@ -36,7 +36,7 @@ _MESH = "_isoshard_mesh"
 
 
 @dataclass(frozen=True)
-class Split:
+class Slicing:
     """How tensor-parallel `ranks` (global numbers) divide dimension `dim` of a parameter.
 
     `spans[i]` lists the (start, stop) ranges that `ranks[i]` holds, joined in that order: one for
@@ -61,11 +61,11 @@ class Split:
         return torch.cat(pieces, self.dim)
 
 
-def split_of(param: Tensor) -> Split | None:
+def split_of(param: Tensor) -> Slicing | None:
     return vars(param).get(_SPLIT)
 
 
-def set_split(param: Tensor, split: Split) -> None:
+def set_split(param: Tensor, split: Slicing) -> None:
     vars(param)[_SPLIT] = split
     # Parameter.__deepcopy__ drops attributes. Without it, copies go the way of pickling.
     vars(param)["__deepcopy__"] = None
@@ -90,7 +90,7 @@ def this_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def part_of(tensor: Tensor, param: Tensor | None = None, split: Split | None = None) -> Part:
+def part_of(tensor: Tensor, param: Tensor | None = None, split: Slicing | None = None) -> Part:
     """This rank's part of `tensor`, which may be the gradient of `param`. Nothing is sent.
 
     It serves for any DTensor, FSDP2's included.

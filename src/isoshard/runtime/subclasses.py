@@ -38,7 +38,8 @@ def named(name: str) -> type | None:
     """Among the wrappers that the program has defined. A name from a file must import nothing."""
 
     def below(cls: type) -> Iterator[type]:
-        for child in type.__subclasses__(cls):
+        children: list[type] = type.__subclasses__(cls)
+        for child in children:
             yield child
             yield from below(child)
 

@@ -218,7 +218,7 @@ def _apply(
     api.start(prepared, Controls(exposes=True, reshard_after_forward=reshard_after_forward))
     for root in roots:
         table, key = internals.fsdp_states(root)
-        table[key] = torch_state.State(root)
+        table[key] = torch_state.RootState(root)
         # Under FSDP, transformers lets ranks generate different lengths. One pass does that here.
         if hasattr(root, "generation_config") and hasattr(root, "generate"):
             register_fsdp_forward_method(root, "generate")
@@ -241,7 +241,7 @@ def _with_methods(cls: type) -> type:
     return type(cls.__name__, (ShardedModule, cls), names | others | private)
 
 
-def _state(module: nn.Module) -> torch_state.State:
+def _state(module: nn.Module) -> torch_state.RootState:
     table, key = internals.fsdp_states(module)
     return table[key]
 

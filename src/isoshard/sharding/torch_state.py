@@ -17,7 +17,7 @@ from isoshard.sharding.meeting import together
 from isoshard.sharding.module.engine import engines_of
 
 
-class State(internals.FSDPStateShape):
+class RootState(internals.FSDPStateShape):
     def __init__(self, module: nn.Module) -> None:
         self._module: Any = weakref.ref(module)
 
@@ -35,8 +35,8 @@ class State(internals.FSDPStateShape):
         for engine in engines:
             engine.session.reshard_idle()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "State":
-        return State(copy.deepcopy(self._module(), memo))
+    def __deepcopy__(self, memo: dict[int, Any]) -> "RootState":
+        return RootState(copy.deepcopy(self._module(), memo))
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(

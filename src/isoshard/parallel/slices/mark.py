@@ -68,7 +68,7 @@ class Mark:
     """
 
     name: str
-    split: marks.Split
+    split: marks.Slicing
     dim: int | None
     role: Literal["column", "row", "logits", "manual"] | None = None
     has_bias: bool = False  # of a row layer
@@ -98,7 +98,7 @@ class Mark:
     def runs_of(self, tensor: Tensor) -> tuple[tuple[int, bool], ...] | None:
         return self.runs if self.dim is None else ((tensor.numel(), True),)
 
-    def split_of(self, tensor: Tensor) -> marks.Split:
+    def split_of(self, tensor: Tensor) -> marks.Slicing:
         assert self.dim is not None
         return dataclasses.replace(self.split, dim=tensor.ndim + self.dim)
 

@@ -31,7 +31,7 @@ def mark_sharded(param: Tensor, dim: int, group: ProcessGroup | None = None) -> 
         make_slice(param, split, "a parameter given to mark_sharded", role="manual")
 
 
-def make_slice(param: Tensor, split: marks.Split, name: str, **details: Any) -> None:
+def make_slice(param: Tensor, split: marks.Slicing, name: str, **details: Any) -> None:
     _mark_parameter(param, Mark(name, split, split.dim - param.ndim, **details))
 
 

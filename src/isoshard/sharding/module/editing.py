@@ -149,7 +149,7 @@ class WeightEditor:
         self._place(param, copy)
         return copy
 
-    def _read(self, param: Tensor, split: marks.Split | None) -> Tensor:
+    def _read(self, param: Tensor, split: marks.Slicing | None) -> Tensor:
         if param in self._untouched:
             self._untouched.remove(param)
             shape = marks.global_shape(param)

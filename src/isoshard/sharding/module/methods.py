@@ -1,6 +1,7 @@
 """The methods that `shard` wraps on a model's modules."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 from collections.abc import Iterator
@@ -71,9 +72,9 @@ def run_as_unit(module: nn.Module, name: str) -> None:
 def call_unsharded(module: nn.Module, function: Call, *args: Any) -> Any:
     """Call `function` in place of the module's `forward`. Its result keeps its own dtype."""
     claim: Claim | None = vars(module).get(CLAIM)
-    if claim is None or claim.unit.running:
+    if claim is None or claim.unit.is_running():
         return function(*args)
-    return run_unit(Claim(claim.engine, claim.unit, False, claim.key), function, args, {})
+    return run_unit(module, dataclasses.replace(claim, starts_unit=False), function, args, {})
 
 
 def unsharded_attributes(module: nn.Module) -> dict[str, Any]:

@@ -27,7 +27,7 @@ class _Recipe(NamedTuple):
     forms: dict[str, tuple[torch.dtype, torch.Size]]  # of each part, the largest first
 
 
-class Origin(NamedTuple):
+class Rebuilt(NamedTuple):
     """What a rebuilt weight was made from, so that autograd can save that in its place."""
 
     codes: Tensor
@@ -49,7 +49,7 @@ class _Table(dict[str, Any]):
         if value is not managed.state.unsharded:
             return value
         weight = self._rebuild(key, value)
-        vars(weight)[PACKED] = Origin(value, functools.partial(self._rebuild, key))
+        vars(weight)[PACKED] = Rebuilt(value, functools.partial(self._rebuild, key))
         return weight
 
     def _rebuild(self, key: str, codes: Tensor) -> Tensor:

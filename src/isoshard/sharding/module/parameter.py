@@ -24,9 +24,9 @@ from isoshard.sharding.tensors import (
     ShardedTensor,
     Use,
     aliases,
-    call_of,
     dispatch,
     dispatch_slices,
+    operation_of,
     rows,
     untraced,
 )
@@ -53,7 +53,7 @@ class ShardedParameter(ShardedTensor):
     def __torch_function__(cls, func: Func, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return untraced(func, *args, **kwargs or {})
-        use = call_of(func).use
+        use = operation_of(func).use
         with internals.without_overrides():
             if use is Use.METADATA:
                 return func(*args, **kwargs) if kwargs else func(*args)
@@ -88,7 +88,7 @@ class Retired(nn.Parameter):
             if not isinstance(tensor, Retired):
                 return tensor
             managed = managed_param(tensor)
-            if managed and (managed.session.computing or call_of(func).use is Use.METADATA):
+            if managed and (managed.session.computing or operation_of(func).use is Use.METADATA):
                 return managed.state.param
             raise RuntimeError(
                 f"`{managed.name if managed else 'This parameter'}` was taken from the model "
@@ -146,7 +146,7 @@ def _resolve(use: Use, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     if _means_whole(use, managed, func, args, kwargs):
         return _call(func, args, kwargs, _whole)
     run = functools.partial(_on_shards, managed)
-    if use in (Use.FOREACH, Use.FUSED) and call_of(func).in_place:  # the same on slices
+    if use in (Use.FOREACH, Use.FUSED) and operation_of(func).in_place:  # the same on slices
         return run(func, args, kwargs)
     sliced = any(map(slices.mark_of, trees.tensors((args, kwargs))))
     return dispatch_slices(func, args, kwargs, run) if sliced else run(func, args, kwargs)
@@ -170,7 +170,7 @@ def _means_whole(
     if not (computing or suppliers.method or managed.is_held(Hold.GATHERED)):
         return False
     first = args[0] if args else kwargs.get("tensor")
-    target = kwargs.get("out", first if call_of(func).in_place else ())
+    target = kwargs.get("out", first if operation_of(func).in_place else ())
     if written := [t for t in trees.tensors(target) if isinstance(t, ShardedParameter)]:
         if computing:
             raise unsharded_write_error((managed_param(written[0]) or managed).name)
@@ -184,18 +184,18 @@ def _means_whole(
 
 
 def _on_shards(managed: ManagedParam, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
-    call = call_of(func)
+    op = operation_of(func)
     if func == _GET_DATA and isinstance(param := args[0], ShardedParameter):
         local, attributes = rows.local_of(param).detach(), {MANAGED: vars(param)[MANAGED]}
         alias = ShardedParameter.around(local, rows.spec_of(param), attributes)
         managed.aliases[id(alias)] = alias
         return alias
-    if call.use is Use.SET_DATA and args[0] is managed.state.param:
+    if op.use is Use.SET_DATA and args[0] is managed.state.param:
         return _set_data(managed, args[1])
     if func is Tensor.copy_ and len(args) > 1 and _is_loading(managed, *args[:2]):
         _assign(managed, args[1])
         return args[0]
-    if call.use is Use.FUSED and managed.config.settings.exact:
+    if op.use is Use.FUSED and managed.config.settings.exact:
         managed.session.executor.warn_inexact(
             "fused",
             "fused optimizers round a shard's last elements differently. Use "

@@ -11,7 +11,7 @@ from isoshard.sharding.core.bucket import Bucket
 from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.core.session import Session
 from isoshard.sharding.module.managed import managed_param
-from isoshard.sharding.module.packed import Origin
+from isoshard.sharding.module.packed import Rebuilt
 
 
 class _Weight(NamedTuple):
@@ -54,9 +54,9 @@ def _pack(tensor: Tensor) -> Any:
 
 
 def _as_weight(tensor: Tensor) -> _Weight | None:
-    if type(origin := vars(tensor).get(marks.PACKED)) is Origin:
-        weight = _as_weight(origin.codes)
-        return weight and weight._replace(rebuild=origin.rebuild)
+    if type(rebuilt := vars(tensor).get(marks.PACKED)) is Rebuilt:
+        weight = _as_weight(rebuilt.codes)
+        return weight and weight._replace(rebuild=rebuilt.rebuild)
     base = internals.view_base(tensor)
     leaf = tensor if base is None else base
     if (managed := managed_param(leaf)) is None or leaf is not managed.state.unsharded:

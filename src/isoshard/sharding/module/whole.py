@@ -74,7 +74,7 @@ def broadcast(state: ParamState, values: Tensor) -> Tensor:
     return values
 
 
-def join(mine: Tensor, split: marks.Split) -> Tensor:
+def join(mine: Tensor, split: marks.Slicing) -> Tensor:
     """Join tensor-parallel ranks' slices, on the compute device."""
     device = init()
     lengths = [sum(stop - start for start, stop in spans) for spans in split.spans]

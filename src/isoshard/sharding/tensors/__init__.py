@@ -14,15 +14,15 @@ part; repeats random numbers in every shard; and drops writes through an index.
 
 from isoshard.sharding.tensors.dispatch import ShardedTensor, adopt, dispatch, shard_like, untraced
 from isoshard.sharding.tensors.sliced import dispatch_slices
-from isoshard.sharding.tensors.uses import Use, call_of
+from isoshard.sharding.tensors.uses import Use, operation_of
 
 __all__ = [
     "ShardedTensor",
     "Use",
     "adopt",
-    "call_of",
     "dispatch",
     "dispatch_slices",
+    "operation_of",
     "shard_like",
     "untraced",
 ]

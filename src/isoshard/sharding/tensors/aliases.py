@@ -16,7 +16,7 @@ from isoshard.sharding.tensors import rows
 # Attributes of a tensor.
 WEIGHT = "_isoshard_weight"  # a weak reference to the `Weight` whose memory it has
 COUNTED = "_isoshard_counted"  # whether autograd must hear of writes to it. Those to `.data` don't
-COPY = "_isoshard_copy"  # the `Copy` that it is a view of
+COPY = "_isoshard_copy"  # the `WholeCopy` that it is a view of
 
 
 class Weight(Protocol):
@@ -81,7 +81,7 @@ def leave_behind(weight: Weight, local: Tensor) -> None:
             vars(alias).pop(key, None)
 
 
-class Copy:
+class WholeCopy:
     """A gathered copy of `base`, for views such as `base[3]` or `base.T` that no shard can give.
 
     It is gathered again if `base` has changed, and writes to it are passed on.
@@ -120,5 +120,5 @@ class Copy:
         return internals.version(local) + (0 if weight is None else weight.version)
 
 
-def copy_of(tensor: Tensor) -> Copy | None:
+def copy_of(tensor: Tensor) -> WholeCopy | None:
     return getattr(tensor, COPY, None)

@@ -12,7 +12,7 @@ from isoshard.runtime import internals, trees
 from isoshard.sharding.core.param import set_data
 from isoshard.sharding.tensors import aliases, elementwise, gathering, reductions, rows
 from isoshard.sharding.tensors.rows import is_alike, local_of, spec_of
-from isoshard.sharding.tensors.uses import UNFIT, Call, Use, call_of
+from isoshard.sharding.tensors.uses import UNFIT, Operation, Use, operation_of
 
 Func = Callable[..., Any]
 
@@ -29,7 +29,7 @@ class ShardedTensor(DTensor):
         if torch.compiler.is_dynamo_compiling():  # it knows DTensor's dispatch, and not ours
             with internals.without_overrides():
                 return func(*args, **kwargs or {})
-        use = call_of(func).use
+        use = operation_of(func).use
         with internals.without_overrides():
             if use is Use.METADATA:
                 return func(*args, **kwargs) if kwargs else func(*args)
@@ -81,10 +81,10 @@ internals.allow_foreach(ShardedTensor)
 
 def dispatch(func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     """Make a call that has sharded tensors among its arguments. Overrides must be turned off."""
-    call = call_of(func)
-    result = _ROUTES.get(call.use, _no_route)(call, func, args, kwargs)
+    op = operation_of(func)
+    result = _ROUTES.get(op.use, _no_route)(op, func, args, kwargs)
     if result is UNFIT:
-        result = gathering.on_whole(call, func, args, kwargs)
+        result = gathering.on_whole(op, func, args, kwargs)
     if isinstance(result, Tensor):
         return adopt(result)
     if isinstance(result, list | tuple) and not (args and result is args[0]):
@@ -122,24 +122,24 @@ def shard_like(value: Tensor, like: DTensor, call: str) -> Tensor:
         return dispatch(Tensor.copy_, (result, source), {})
 
 
-def _no_route(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+def _no_route(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     return UNFIT
 
 
-def _plainly(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+def _plainly(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
 
 
-def _elementwise(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
-    if call.name == "where" and len(args) + len(kwargs) == 1:  # it is `nonzero`
+def _elementwise(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+    if op.name == "where" and len(args) + len(kwargs) == 1:  # it is `nonzero`
         return UNFIT
-    return elementwise.on_rows(call, func, args, kwargs)
+    return elementwise.on_rows(op, func, args, kwargs)
 
 
-def _lists(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+def _lists(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     """If the lists don't fit, take their entries one by one, and so gather as few as possible."""
-    route = reductions.norms if call.use is Use.NORMS else elementwise.on_lists
-    result = route(call, func, args, kwargs)
+    route = reductions.norms if op.use is Use.NORMS else elementwise.on_lists
+    result = route(op, func, args, kwargs)
     if result is not UNFIT or not args or len(args[0]) == 1:
         return result
     if any(isinstance(each, Tensor) and each.numel() > 1 for each in args):  # one scalar an entry
@@ -148,16 +148,16 @@ def _lists(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
         dispatch(func, [x[at : at + 1] if isinstance(x, list | tuple) else x for x in args], kwargs)
         for at in range(len(args[0]))
     ]
-    return args[0] if call.in_place else tuple(each[0] for each in results)
+    return args[0] if op.in_place else tuple(each[0] for each in results)
 
 
-def _reduction(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
-    if call.name in ("max", "min") and len(args) == 2 and isinstance(args[1], Tensor):
-        return _elementwise(call, func, args, kwargs)
-    return reductions.reduce(call, func, args, kwargs)
+def _reduction(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+    if op.name in ("max", "min") and len(args) == 2 and isinstance(args[1], Tensor):
+        return _elementwise(op, func, args, kwargs)
+    return reductions.reduce(op, func, args, kwargs)
 
 
-def _cast(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+def _cast(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     """`x.to(like)` reads no value of `like`."""
     to_device = len(args) == 2 and not kwargs and isinstance(args[1], torch.device)
     if to_device and args[1] == args[0].device:  # stock clipping asks this of every norm
@@ -165,26 +165,24 @@ def _cast(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     rest, kwargs = trees.map_tensors(_scalar_like, (args[1:], kwargs))
     if not isinstance(args[0], DTensor):
         return func(args[0], *rest, **kwargs)
-    result = _elementwise(call, func, (args[0], *rest), kwargs)
+    result = _elementwise(op, func, (args[0], *rest), kwargs)
     if result is UNFIT:
-        return gathering.on_whole(call, func, (args[0], *rest), kwargs)
+        return gathering.on_whole(op, func, (args[0], *rest), kwargs)
     return result
 
 
-def _new(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+def _new(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     """Only a constant of the same shape is sharded, as optimizers expect of their state."""
     if any(isinstance(each, DTensor) for each in trees.tensors((args[1:], kwargs))):
         return UNFIT
     spec, whole = spec_of(args[0]), func(local_of(args[0]), *args[1:], **kwargs)
-    constant = (
-        call.name not in ("new", "new_tensor", "new_empty_strided") and not whole.requires_grad
-    )
+    constant = op.name not in ("new", "new_tensor", "new_empty_strided") and not whole.requires_grad
     if constant and whole.shape == spec.shape:
         return rows.cut_like(whole, spec) if rows.is_cut(spec) else rows.replicated(whole, spec)
     return whole
 
 
-def _detach(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+def _detach(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     tensor = args[0] if args else kwargs["input"]
     if aliases.copy_of(tensor):
         return UNFIT
@@ -192,7 +190,7 @@ def _detach(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
         return aliases.detached(tensor)
 
 
-def _gradient(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+def _gradient(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     if len(args) == 1 and type(args[0].grad) is DTensor:  # autograd's, for a leaf of the user's
         args[0].grad = shard_like(args[0].grad, args[0], "grad")
     if len(args) == 1 or args[1] is None:
@@ -204,7 +202,7 @@ def _gradient(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     return func(tensor, gradient)
 
 
-def _set_data(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+def _set_data(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     tensor, value = args
     if not isinstance(tensor, DTensor):
         return func(tensor, _whole(value).detach())
@@ -223,15 +221,15 @@ def _set_data(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     return None
 
 
-def _collective(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+def _collective(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     tensor = next(t for t in trees.tensors((args, kwargs)) if isinstance(t, ShardedTensor))
     raise RuntimeError(
-        f"`{call.name}` was given {rows.describe(spec_of(tensor))}, or a result computed from one. "
+        f"`{op.name}` was given {rows.describe(spec_of(tensor))}, or a result computed from one. "
         "That already stands for all ranks' values, so remove the call; or pass `.to_local()`."
     )
 
 
-_ROUTES: dict[Use, Callable[[Call, Func, Any, dict[str, Any]], Any]] = {
+_ROUTES: dict[Use, Callable[[Operation, Func, Any, dict[str, Any]], Any]] = {
     Use.METADATA: _plainly,
     Use.FREEZE: _plainly,
     Use.HOOK: _plainly,

@@ -13,20 +13,20 @@ from isoshard.layout import cuts
 from isoshard.runtime import trees
 from isoshard.sharding.tensors import aliases, rows
 from isoshard.sharding.tensors.rows import Spec, is_alike, local_of, spec_of
-from isoshard.sharding.tensors.uses import UNFIT, Call, Use
+from isoshard.sharding.tensors.uses import UNFIT, Operation, Use
 
 Func = Callable[..., Any]
 
 _DEFAULT_LAYOUTS = {"contiguous": torch.contiguous_format}
 
 
-def on_rows(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+def on_rows(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     operands = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-    target = operands[0] if call.in_place or kwargs.get("inplace") else kwargs.get("out")
+    target = operands[0] if op.in_place or kwargs.get("inplace") else kwargs.get("out")
     like = _template(operands, target)
     if like is None or any(map(aliases.copy_of, operands)):
         return UNFIT
-    spec, tracked = spec_of(like), torch.is_grad_enabled() and call.use is not Use.LIKE
+    spec, tracked = spec_of(like), torch.is_grad_enabled() and op.use is not Use.LIKE
     parts = {}
     for operand in operands:
         if (part := _part(operand, spec, tracked, target is not None)) is None:
@@ -34,14 +34,14 @@ def on_rows(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
         parts[id(operand)] = part
     if target is not None:
         if wholes := [x for x in operands if not isinstance(x, DTensor) and x.ndim]:
-            rows.require_equal(wholes, spec, call.name)
+            rows.require_equal(wholes, spec, op.name)
         aliases.before_write([target])
     options = {key: parts.get(id(x), x) for key, x in kwargs.items()} if kwargs else kwargs
     result = func(*[parts.get(id(x), x) for x in args], **options)
     if target is not None and result is not NotImplemented:
         aliases.after_write([target])
         return target
-    layout = kwargs.get("memory_format", _DEFAULT_LAYOUTS.get(call.name, torch.preserve_format))
+    layout = kwargs.get("memory_format", _DEFAULT_LAYOUTS.get(op.name, torch.preserve_format))
     if layout is not torch.preserve_format:  # a rank with one row may see no difference
         strides = torch.empty(spec.shape, device="meta", memory_format=layout).stride()
         spec = rows.cut_spec(spec, spec.shape, strides, like.dtype)
@@ -52,7 +52,7 @@ def on_rows(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     return trees.map_tensors(lambda each: _result(each, spec), result)
 
 
-def on_lists(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+def on_lists(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     """A foreach call or a fused step, whose lists are cut as the first one is."""
     first = args[0] if args else ()
     specs = _specs(first)
@@ -62,20 +62,20 @@ def on_lists(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     options = {key: _list_part(each, specs) for key, each in kwargs.items()}
     if any(part is UNFIT for part in (*parts, *options.values())):
         return UNFIT
-    if not call.in_place:
+    if not op.in_place:
         if not all(map(rows.is_labelled, specs)):
             return UNFIT
         return tuple(map(_result, func(*parts, **options), specs))
     aliases.before_write(first)
     func(*parts, **options)
     aliases.after_write(first)
-    if call.use is Use.FUSED:  # its kernels don't count their writes
+    if op.use is Use.FUSED:  # its kernels don't count their writes
         for part in parts:
             increment_version(part if isinstance(part, list) else ())
     return first
 
 
-def reshape(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+def reshape(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     """A view in which each rank's elements are again its share of the rows."""
     tensor: Any = args[0] if args else None
     if not (rows.is_ours(tensor) and rows.is_cut(spec := spec_of(tensor)) and tensor.numel()):
@@ -102,7 +102,7 @@ def reshape(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     return aliases.follow(rows.wrap(local, rows.cut_spec(spec, shape, strides, view.dtype)), tensor)
 
 
-def join(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+def join(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     """A stack of replicated scalars, as in stock clipping."""
     tensors: Any = args[0] if len(args) == 1 and not kwargs else ()
     if not _specs(tensors) or not rows.is_ours(tensors[0]) or _any_differentiable(tensors):

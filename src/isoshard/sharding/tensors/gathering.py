@@ -11,21 +11,21 @@ from torch.distributed.tensor import DTensor
 from isoshard.runtime import internals, trees
 from isoshard.sharding.tensors import aliases, rows
 from isoshard.sharding.tensors.rows import Spec, local_of, spec_of
-from isoshard.sharding.tensors.uses import Call, Use
+from isoshard.sharding.tensors.uses import Operation, Use
 
 
-def on_whole(call: Call, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def on_whole(op: Operation, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     tensors = list({id(t): t for t in trees.tensors((args, kwargs))}.values())
     sharded = [tensor for tensor in tensors if isinstance(tensor, DTensor)]
     like = next((spec for spec in map(spec_of, sharded) if rows.is_labelled(spec)), None)
     if like is None:
         return func(*args, **kwargs)
     # A draw reads only the shape of its first tensor.
-    blank = sharded[0] if call.use is Use.DRAW and sharded[0] is tensors[0] else None
+    blank = sharded[0] if op.use is Use.DRAW and sharded[0] is tensors[0] else None
     needed = (spec_of(tensor) for tensor in sharded if tensor is not blank)
     for spec in {id(spec.mesh): spec for spec in needed if not spec.is_replicated()}.values():
-        rows.meet(spec if rows.is_labelled(spec) else like, call.name)
-    opened = {id(tensor): _Opened(tensor, call.name, blank=tensor is blank) for tensor in sharded}
+        rows.meet(spec if rows.is_labelled(spec) else like, op.name)
+    opened = {id(tensor): _Opened(tensor, op.name, blank=tensor is blank) for tensor in sharded}
     args, kwargs = trees.map_tensors(
         lambda t: opened[id(t)].whole if id(t) in opened else t, (args, kwargs)
     )
@@ -39,7 +39,7 @@ def on_whole(call: Call, func: Callable[..., Any], args: Any, kwargs: dict[str, 
         each.refuse_new_shape()
     if written := [each for each in opened.values() if effects.wrote(each.whole)]:
         if private and not effects.random:
-            rows.require_equal([each.whole for each in written], like, call.name)
+            rows.require_equal([each.whole for each in written], like, op.name)
         for each in written:
             each.write_back(equalize=effects.random)
     if isinstance(result, np.ndarray) and any(each.is_copy for each in opened.values()):
@@ -51,7 +51,7 @@ def on_whole(call: Call, func: Callable[..., Any], args: Any, kwargs: dict[str, 
             return returned.get(id(value), value)
         if base := next((x for x in opened.values() if _shares_memory(value, x.whole)), None):
             return base.view(value, like)
-        return value if private else _result(value, like, call.name, equalize=effects.random)
+        return value if private else _result(value, like, op.name, equalize=effects.random)
 
     return trees.map_tensors(close, result)
 
@@ -121,7 +121,7 @@ class _Opened:
         if not self.is_copy:
             return aliases.follow(result, self.tensor)
         if rows.is_labelled(spec_of(self.tensor)):
-            self._views = self._views or aliases.Copy(self.tensor, self.whole)
+            self._views = self._views or aliases.WholeCopy(self.tensor, self.whole)
             vars(result)[aliases.COPY] = self._views
         return result
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from isoshard.runtime import internals, trees
 from isoshard.sharding.tensors import aliases, rows
 from isoshard.sharding.tensors.rows import Spec, local_of, spec_of
-from isoshard.sharding.tensors.uses import UNFIT, Call
+from isoshard.sharding.tensors.uses import UNFIT, Operation
 
 Func = Callable[..., Any]
 
@@ -23,27 +23,27 @@ _COMBINE: dict[str, Func] = {
 }
 
 
-def reduce(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+def reduce(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     """Gives UNFIT for a reduction along some dimensions, or with other options."""
     tensor, *rest = args or [None]
     if not _is_ours(tensor) or not rows.is_cut(spec := spec_of(tensor)):
         return UNFIT
     options = {key: x for key, x in kwargs.items() if x is not None and x is not False}
     options.pop("dtype", None)
-    combine = _COMBINE.get(call.name)
-    if "norm" in call.name:
+    combine = _COMBINE.get(op.name)
+    if "norm" in op.name:
         order = rest.pop(0) if rest else options.pop("ord", options.pop("p", "fro"))
-        is_matrix_norm = call.name == "linalg_norm" and order != "fro" and tensor.ndim > 1
+        is_matrix_norm = op.name == "linalg_norm" and order != "fro" and tensor.ndim > 1
         if is_matrix_norm or not _is_positive(order := 2 if order == "fro" else order):
             return UNFIT
         combine = partial(torch.linalg.vector_norm, ord=order)
     if rest or options:
         return UNFIT
-    rows.meet(spec, call.name)
+    rows.meet(spec, op.name)
     local = rows.unwrap(tensor)
     if not local.numel():  # `max` has no value here. This row of the table is dropped
         local = torch.cat([local, local.new_zeros(1, *local.shape[1:])])
-    wider = _wider(local, kwargs) if call.name.endswith(("mean", "norm", "sum")) else {}
+    wider = _wider(local, kwargs) if op.name.endswith(("mean", "norm", "sum")) else {}
     mine = func(local, *args[1:], **kwargs | wider)
     if combine is None:
         mine, combine = mine * (len(local) / len(tensor)), torch.sum
@@ -51,7 +51,7 @@ def reduce(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     return rows.replicated(combine(table, dim=0).to(local.dtype if wider else mine.dtype), spec)
 
 
-def norms(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+def norms(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     """The norms of a list, as stock clipping asks for, in one collective."""
     tensors, *rest = args or [()]
     order = rest[0] if rest else kwargs.get("ord", 2)
@@ -70,7 +70,7 @@ def norms(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     wider = _wider(locals_[0], kwargs) if len(rest) < 2 else {}
     results = list(func(locals_, *rest, **kwargs | wider))
     if cut := [index for index, spec in enumerate(specs) if rows.is_cut(spec)]:
-        rows.meet(spec := specs[cut[0]], f"{call.name}, of {len(cut)} tensors,")
+        rows.meet(spec := specs[cut[0]], f"{op.name}, of {len(cut)} tensors,")
         table = _table(torch.stack([results[index] for index in cut]), spec)
         wholes = torch.linalg.vector_norm(table, order, dim=0).unbind()
         for index, norm in zip(cut, wholes, strict=True):
@@ -81,7 +81,7 @@ def norms(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     return tuple(internals.wrap_local(result, scalar) for result in results)
 
 
-def unscale(call: Call, func: Func, args: Any, kwargs: dict[str, Any]) -> None:
+def unscale(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> None:
     """GradScaler's check: an overflow in one rank's rows must skip the step on all."""
     gradients, found = args[:2]
     func(*trees.map_tensors(lambda t: local_of(t) if isinstance(t, DTensor) else t, args), **kwargs)

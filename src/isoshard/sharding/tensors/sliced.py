@@ -14,7 +14,7 @@ from isoshard.parallel import slices
 from isoshard.runtime import internals, trees
 from isoshard.sharding.tensors import rows
 from isoshard.sharding.tensors.dispatch import ShardedTensor, adopt, dispatch, shard_like, untraced
-from isoshard.sharding.tensors.uses import Use, call_of
+from isoshard.sharding.tensors.uses import Use, operation_of
 
 Func = Callable[..., Any]
 
@@ -30,7 +30,7 @@ class ShardedSlice(slices.Slice, ShardedTensor):
             return untraced(func, *args, **kwargs or {})
         if any(issubclass(kind, ShardedTensor) and kind not in _OURS for kind in types):
             return NotImplemented  # a parameter may stand for its whole weight
-        if call_of(func).use is Use.DIFFERENTIATE:
+        if operation_of(func).use is Use.DIFFERENTIATE:
             return ShardedTensor.__torch_function__(func, types, args, kwargs)
         with internals.without_overrides():
             return dispatch_slices(func, args, kwargs or {}, dispatch)
@@ -53,7 +53,7 @@ def dispatch_slices(func: Func, args: Any, kwargs: dict[str, Any], run: Func) ->
         if rows.spec_of(result).is_replicated():
             ours = adopt(rows.replicated(rows.unwrap(result), rows.spec_of(like)))
         else:
-            ours = shard_like(result, like, call_of(func).name)
+            ours = shard_like(result, like, operation_of(func).name)
         return slices.mark_like(ours, result)
 
     result = slices.dispatch(func, args, kwargs, run)

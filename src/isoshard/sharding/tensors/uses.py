@@ -38,7 +38,7 @@ class Use(Enum):
     OTHER = auto()
 
 
-class Call(NamedTuple):
+class Operation(NamedTuple):
     name: str
     use: Use
     in_place: bool  # by its name, it writes to its first argument
@@ -81,14 +81,14 @@ _IN_PLACE = re.compile(r"__setitem__|data\.__set__|__i(?!n|ter)[a-z]+__|.*[^_]_"
 
 
 @functools.lru_cache(maxsize=4096)
-def call_of(func: Callable[..., Any]) -> Call:
+def operation_of(func: Callable[..., Any]) -> Operation:
     name = getattr(func, "__name__", "").partition(".")[0]  # without an operator's overload
     if name in ("__get__", "__set__", "__delete__"):
         name = f"{getattr(func.__self__, '__name__', '')}.{name}"  # type: ignore[attr-defined]
     module = getattr(func, "__module__", None) or ""
     collective = module.startswith("torch.distributed") or "c10d" in module
     use = Use.COLLECTIVE if collective else _USES.get(name) or _infer(name)
-    return Call(name, use, bool(_IN_PLACE.fullmatch(name)))
+    return Operation(name, use, bool(_IN_PLACE.fullmatch(name)))
 
 
 def _infer(name: str) -> Use:
