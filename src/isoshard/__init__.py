@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from isoshard.optim import ZeroRedundancyOptimizer as ZeroRedundancyOptimizer
     from isoshard.optim import clip_grad_norm_ as clip_grad_norm_
     from isoshard.parallel import context_parallel as context_parallel
+    from isoshard.parallel import expert_parallel as expert_parallel
     from isoshard.parallel import tensor_parallel as tensor_parallel
     from isoshard.parity import check as check
     from isoshard.runtime.device import init as init
@@ -57,6 +58,7 @@ _HOMES = {
     "full_state_dict": "checkpoint",
     "tensor_parallel": "parallel",
     "context_parallel": "parallel",
+    "expert_parallel": "parallel",
     "Precision": "sharding",
     "shard": "sharding",
     "materialize": "sharding",

@@ -18,7 +18,8 @@ def turns():
         unit = (
             bucket.states[0].name.rsplit(".", 2)[0] if "blocks" in bucket.states[0].name else "root"
         )
-        taken.append(f"{'gather' if turn.gather else 'reduce'} {unit}")
+        kind = "gather" if turn.gather else "dispatch" if turn.dispatch else "reduce"
+        taken.append(f"{kind} {unit}")
         return start(executor, turn)
 
     with mock.patch.object(Executor, "start", recording):

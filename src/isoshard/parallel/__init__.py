@@ -1,6 +1,7 @@
-"""Tensor, sequence and context parallelism. `isoshard.comm` and `isoshard.nn` live here too."""
+"""Tensor, sequence, context and expert parallelism, and `isoshard.comm` and `isoshard.nn`."""
 
 from isoshard.parallel.context import context_parallel
+from isoshard.parallel.expert import expert_parallel
 from isoshard.parallel.tensor import tensor_parallel
 
-__all__ = ["context_parallel", "tensor_parallel"]
+__all__ = ["context_parallel", "expert_parallel", "tensor_parallel"]

@@ -22,7 +22,7 @@ from isoshard.parallel import collectives, functional, leaks, slices
 from isoshard.parallel.collectives import lengths_of, wait
 from isoshard.parallel.randomness import ForkedRng
 from isoshard.runtime import internals, marks, trees
-from isoshard.runtime.wrapping import Call, wrap
+from isoshard.runtime.wrapping import Call, handlers, wrap
 from isoshard.transport import Group
 
 TOKENS = -2  # activations are (..., tokens, features)
@@ -88,6 +88,12 @@ class Border:
     def leave(self, tensor: Tensor) -> Tensor:
         return tensor if self.mean else functional.count_once(tensor, self.group)
 
+    def complete(self, call: Call) -> Call:
+        """`call`, made to see the complete gradient, for weights that can have no alias."""
+        if self.mean:  # `shard` takes the mean of its weights' gradients
+            return call
+        return lambda tensor, *args: self.enter(call(self.leave(tensor), *args))
+
     def sum_parameter_gradients(self, module: nn.Module) -> None:
         """During each call, replace parameters by aliases whose backward is an all-reduce.
 
@@ -141,6 +147,12 @@ class Border:
                 if (frozen or param.requires_grad) and not exempt:
                     sites[param].append((table, key))
         return sites
+
+
+def borders_around(module: nn.Module) -> list[Border]:
+    """The borders that sum the gradients of the module's parameters."""
+    owners = (getattr(handler, "__self__", None) for handler in handlers(module))
+    return [owner for owner in owners if isinstance(owner, Border)]
 
 
 class _Summed(torch.autograd.Function):

@@ -77,12 +77,23 @@ class _Stack:
     lengths: list[int] | None = None
 
     def check_call(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        refuse_outputs(module, kwargs, "output_hidden_states", "output_router_logits")
+        refuse_outputs(module, kwargs, "output_hidden_states")
         self.lengths = None
         output = call(*args, **kwargs)
         if self.lengths is not None:
             raise self.misuse(f"`{self.last}` never ran")
+        if not self._release_router_logits(output):
+            refuse_outputs(module, kwargs, "output_router_logits")
         return output
+
+    def _release_router_logits(self, output: Any) -> bool:
+        """Take them across the border for a load-balancing loss, if routers saw all the tokens."""
+        logits = output.get("router_logits") if isinstance(output, dict) else None
+        tokens = hidden_states(self.last, output).shape[:-1].numel() if logits else None
+        if not logits or any(each.shape[:-1].numel() != tokens for each in logits):
+            return False
+        output["router_logits"] = tuple(self.border.leave(leaks.original(t)) for t in logits)
+        return True
 
     def misuse(self, problem: str) -> RuntimeError:
         self.lengths = None

@@ -384,6 +384,13 @@ parameter_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_p
 buffer_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
 forward_hooks = operator.attrgetter("_forward_pre_hooks", "_forward_hooks")
 child_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
+
+
+def set_tables(module: Any, parameters: dict[str, Any], children: dict[str, Any]) -> None:
+    """Give a shallow copy of a module tables of its own."""
+    vars(module).update(_parameters=parameters, _modules=children, _compiled_call_impl=None)
+
+
 # The attribute that makes a tensor subclass pass `isinstance(..., nn.Parameter)`.
 IS_PARAMETER = "_is_param"
 # The methods with which torch's attention modules and Hugging Face models fill their weights.

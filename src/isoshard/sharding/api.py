@@ -111,6 +111,7 @@ def prepare(
     Group.of(topology.grid.ranks)  # first, so that any culprit in the mesh can be named
     with packed.packing(roots, ignored, topology.device):
         partition = Partition(roots, units, precisions, ignored)
+        partition.find_experts(len(topology.shard_ranks))
         prepared = Prepared(partition, topology, settings, _buffers(partition, ignore))
         session = Session.of(topology.ranks)
         session.meet("shard")
@@ -190,6 +191,8 @@ def _compare(prepared: Prepared, group: Group) -> None:
     facts = [tensor(spec.name, original) for spec, original in partition.originals.items()]
     facts += [f"the buffer {tensor(sites[0][2], buffer)}" for buffer, sites in buffers.items()]
     facts += [f"`{spec.name}` with strides {spec.strides}" for spec in partition.originals]
+    layers = dict.fromkeys(filter(None, (spec.experts for spec in partition.originals)))
+    facts += [f"the experts `{layer.name}` of size {layer.size}" for layer in layers]
     facts += [f"{name}={value!r}" for name, value in vars(settings).items()]
     facts += [
         f"the unit `{unit.name}` of {len(partition.uses[unit])} parameters, {unit.precision}"

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from torch.autograd.graph import increment_version
 
 from isoshard.runtime import internals
+from isoshard.sharding.core.experts import Dispatcher
 from isoshard.sharding.core.gradients import Gradients
 from isoshard.sharding.core.param import ParamState, unsharded_write_error
 from isoshard.sharding.core.settings import Config
@@ -41,6 +42,8 @@ class Bucket:
         self.states = states
         self.config = config
         self.gradients = Gradients(states, config)
+        layer = states[0].experts
+        self.dispatcher = Dispatcher(layer, states, self.gradients, config) if layer else None
         self._weights = Weights(states, config)
         self.is_local, self.is_resident = self._weights.is_local, self._weights.is_resident
         self._state = State.RESIDENT if self.is_resident else State.SHARDED

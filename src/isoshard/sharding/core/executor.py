@@ -151,6 +151,9 @@ class Executor:
         if turn.gather:
             bucket.start_gather()
             return False
+        if turn.dispatch:
+            with internals.profiled(f"dispatch {bucket.name}"):
+                return self._dispatch(bucket)
         with internals.profiled(f"reduce {bucket.name}"):
             if bucket.number in self._reductions:
                 self.drain()
@@ -191,6 +194,17 @@ class Executor:
                 bucket.wait_for_uploads()
                 if bucket.gradients.is_open:
                     self._published += bucket.gradients.publish(flags)
+
+    def _dispatch(self, bucket: Bucket) -> bool:
+        assert bucket.dispatcher is not None
+        if bucket.number in self._reductions:
+            self.drain()
+        asked, differentiated = bucket.dispatcher.take_turn()
+        if differentiated:
+            if bucket.config.settings.exact and bucket.states[0] in self._round.params:
+                self.warn_inexact("twice", f"`{bucket.name}` got its gradients in several turns.")
+            self._round.params.update(bucket.states)
+        return asked
 
     def _advance(self) -> None:
         """Take each reduction in flight through its next transfer."""

@@ -145,6 +145,17 @@ class Gradients:
         if route.replicas.size > 1:
             yield from self._share(pieces)
 
+    def open_rows(self, states: list[ParamState]) -> list[Tensor]:
+        """This rank's rows of these parameters' totals, to add onto. All ranks call this."""
+        self._open()
+        rows: dict[ParamState, Tensor] = {}
+        for segment, total in zip(self._segments, self._totals, strict=True):
+            views = segment.views(total.zero_() if self._blank else total)
+            rows.update(zip(segment.states, views, strict=True))
+        self._blank = False
+        self._used.update(states)
+        return [rows[state] for state in states]
+
     def used(self) -> list[bool]:
         return [state in self._used for state in self._trained]
 

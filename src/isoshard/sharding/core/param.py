@@ -4,7 +4,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -24,6 +24,20 @@ set_data: Callable[[Tensor, Tensor], None] = Tensor.data.__set__  # type: ignore
 Site = tuple[dict[str, Any], str]
 
 
+class ExpertLayer(Protocol):
+    """What the core knows of a module whose tokens are dispatched."""
+
+    name: str
+    fused: bool  # its weights' first dimension counts experts; otherwise it is one expert
+    count: int  # of its experts
+    number: int  # of a single expert, in its list
+    size: int | None  # how many ranks divide the experts; None for all that shard
+
+    def run(
+        self, weights: list[Tensor], rows: Tensor, counts: list[list[int]], *, exact: bool
+    ) -> Tensor: ...
+
+
 @dataclass(eq=False)
 class ParamSpec:
     """A parameter as the user made it."""
@@ -36,6 +50,7 @@ class ParamSpec:
     parked: bool  # `model.cpu()` has moved it off its accelerator
     trainable: bool
     precision: Precision
+    experts: ExpertLayer | None  # that it is a weight of
     sites: list[Site]  # several, if it is tied
     attributes: dict[str, Any]  # the `__dict__` of both forms, so what users set on either stays
     after_hooks: OrderedDict[int, Callable[[Tensor], None]]  # post-accumulate hooks

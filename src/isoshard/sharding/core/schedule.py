@@ -46,6 +46,7 @@ class Direction(IntEnum):
 class Turn(NamedTuple):
     bucket: int
     gather: bool
+    dispatch: bool = False  # of tokens to the bucket's experts. With neither, a reduction
 
 
 class Outcome(NamedTuple):
@@ -66,7 +67,7 @@ class Work(Protocol):
     """What the scheduler asks of `Executor`."""
 
     def start(self, turn: Turn) -> bool:
-        """Start a transfer. True if this rank sent gradients in it."""
+        """Start a transfer. True if this rank sent gradients or tokens in it."""
 
     def discard(self, turn: Turn) -> None:
         """Drop the result of a gather that this rank does not need."""
@@ -247,7 +248,7 @@ class Scheduler:
         """Start the next gather from `first` on, or the next one of each bucket in `asked`."""
         entries, remaining = self._current().entries, set(asked)
         for index in range(first, len(entries)):
-            bucket, gather = entries[index].turn
+            bucket, gather, _ = entries[index].turn
             if gather and (not asked or bucket in remaining):
                 self._start(entries[index])
                 remaining.discard(bucket)
@@ -285,11 +286,11 @@ class Scheduler:
         """The rank that is furthest behind goes first, so that ranks fall back into step."""
         if turn is None:
             return 0
-        return self._place(turn.bucket) * 2 + turn.gather + 1
+        return self._place(turn.bucket) * 3 + 2 * turn.gather + turn.dispatch + 1
 
     def _turn(self, priority: int) -> Turn:
-        place, gather = divmod(priority - 1, 2)
-        return Turn(self._place(place), bool(gather))
+        place, kind = divmod(priority - 1, 3)
+        return Turn(self._place(place), gather=kind == 2, dispatch=kind == 1)
 
     def _place(self, bucket: int) -> int:
         forward = self._current().direction is Direction.FORWARD

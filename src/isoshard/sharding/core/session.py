@@ -27,6 +27,7 @@ from isoshard.runtime.errors import PeerError
 from isoshard.sharding.core.assignment import Assignment, Scaling
 from isoshard.sharding.core.bucket import Bucket, Hold, State
 from isoshard.sharding.core.executor import Executor
+from isoshard.sharding.core.experts import Request
 from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.core.registry import Registry
 from isoshard.sharding.core.schedule import Direction, Outcome, Scheduler, Turn
@@ -249,6 +250,18 @@ class Session:
         bucket.unshard(async_op=async_op)
         if bucket.config.stage.frees_weights:
             self._unsharded.add(bucket)
+
+    def dispatch(self, bucket: Bucket, request: Request) -> Tensor:
+        """Have the owners of the bucket's experts serve this request, and return its result."""
+        assert bucket.dispatcher is not None
+        with self.lock:
+            bucket.dispatcher.request = request
+            self._need(Turn(bucket.number, gather=False, dispatch=True))
+        result, request.result = request.result, None
+        if not isinstance(result, Tensor):
+            assert result is not None
+            raise result
+        return result
 
     def reshard_idle(self) -> None:
         """Reshard what nothing holds. It waits for the next gather, so neighbours can share one."""

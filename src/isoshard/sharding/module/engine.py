@@ -3,9 +3,9 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -92,7 +92,7 @@ class Engine:
             uses = partition.uses[unit]
             unit.params = [made[used] if isinstance(used, ParamSpec) else used for used in uses]
             unit.refresh()
-            for state in unit.states:
+            for state in (managed.state for managed in unit.params):
                 for table, key in state.sites:
                     table[key] = state.param
 
@@ -145,10 +145,10 @@ class Engine:
         config, topology = self.config, self.config.topology
         route = functools.cache(functools.partial(topology.route, config.settings.transport))
         # A scalar has no rows to cut, and an empty tensor none worth sending.
-        routes = {
-            spec: route(sharded=config.stage.shards and bool(spec.shape and all(spec.shape)))
-            for spec in earlier
+        cut = {
+            s for s in earlier if (config.stage.shards or s.experts) and s.shape and all(s.shape)
         }
+        routes = {spec: route(sharded=spec in cut) for spec in earlier}
         states = []
         for (spec, old), memory in zip(
             earlier.items(), storage.allocate(routes, config), strict=True
@@ -164,11 +164,11 @@ class Engine:
 
     def _make_buckets(self, states: list[ParamState]) -> list[Bucket]:
         order = {unit: index for index, unit in enumerate(self.units)}
-        groups: dict[tuple[Unit, Hashable], list[ParamState]] = defaultdict(list)
+        groups: dict[tuple[Unit, Any], list[ParamState]] = defaultdict(list)
         owned = zip(self._owners, states, strict=True)
         for unit, state in sorted(owned, key=lambda pair: order[pair[0]]):
             kind = unit is self.root, state.dtype, state.route.placements, state.precision
-            groups[unit, kind].append(state)
+            groups[unit, state.experts or kind].append(state)
         keys = list(groups)
         sizes = [(key[1], sum(state.nbytes for state in groups[key])) for key in keys]
         buckets = []
@@ -176,6 +176,7 @@ class Engine:
             first, last = keys[run[0]][0], keys[run[-1]][0]
             name = (first.name or "root") if first is last else f"{first.name} to {last.name}"
             members = [state for index in run for state in groups[keys[index]]]
+            name = members[0].experts.name if members[0].experts else name
             buckets.append(self.session.registry.add(name, members, self.config))
         return buckets
 

@@ -65,6 +65,7 @@ def describe(name: str, original: Tensor, precision: Precision, sites: list[Site
         parked=False,
         trainable=original.requires_grad,
         precision=precision,
+        experts=None,
         sites=sites,
         attributes=attributes | {internals.IS_PARAMETER: True},
         after_hooks=OrderedDict(enumerate(internals.accumulation_hooks(original), _FIRST_HOOK_ID)),

@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from isoshard.parallel import expert
 from isoshard.runtime import internals, wrapping
 from isoshard.runtime.marks import CLAIM
 from isoshard.runtime.wrapping import Call, Handler
-from isoshard.sharding.module import batchnorm, editing, packed, rebuild
-from isoshard.sharding.module.engine import Claim, Engine, engines_of
+from isoshard.sharding.core.session import Session
+from isoshard.sharding.module import batchnorm, dispatch, editing, packed, rebuild
+from isoshard.sharding.module.engine import Claim, Engine
 from isoshard.sharding.module.entry import run_method, run_unit
+from isoshard.sharding.module.managed import managed_params
 
 # Lightning would take a wrapped hook of its own for one that the user has overridden.
 _FRAMEWORKS = ("torch.", "isoshard.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
@@ -23,16 +26,15 @@ _FRAMEWORKS = ("torch.", "isoshard.", "lightning.", "lightning_fabric.", "pytorc
 
 def attach(engine: Engine) -> None:
     for index, (module, unit, starts_unit) in enumerate(engine.members()):
-        has_shards = not engine.config.stage.shards and any(
-            inner.session is engine.session and inner.config.stage.shards
-            for inner in engines_of(module)
-        )
+        has_shards = not engine.config.stage.shards and _has_shards(module, engine.session)
         key = engine.config.number, index
         vars(module)[CLAIM] = Claim(engine, unit, starts_unit, key, has_shards)
         _wrap(module, "__deepcopy__", _deepcopy)
         _wrap(module, "__reduce_ex__", wrapping.refuse_pickle)
         if type(module).forward is nn.SyncBatchNorm.forward:
             _wrap(module, "forward", batchnorm.forward)
+        if expert.is_marked(module):
+            _wrap(module, "forward", torch.compiler.disable(dispatch.forward))
         if not starts_unit and next(module.parameters(), None) is None:
             continue
         run_as_unit(module, "forward")
@@ -82,6 +84,13 @@ def unsharded_attributes(module: nn.Module) -> dict[str, Any]:
     attributes = wrapping.untraceable_attributes(module)
     attributes.pop(CLAIM, None)
     return attributes
+
+
+def _has_shards(module: nn.Module, session: Session) -> bool:
+    return any(
+        managed.session is session and (managed.config.stage.shards or managed.state.experts)
+        for managed in managed_params(module.parameters())
+    )
 
 
 def _run_as_method(module: nn.Module, name: str) -> None:

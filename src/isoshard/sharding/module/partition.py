@@ -12,6 +12,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from isoshard.parallel import expert
 from isoshard.runtime import internals
 from isoshard.runtime.marks import CLAIM
 from isoshard.sharding.core.bucket import Bucket
@@ -39,8 +40,9 @@ class Unit:
 
     def refresh(self) -> None:
         """Look up the parameters' states and buckets, which a conversion replaces."""
-        self.states = [param.state for param in self.params]
-        self.buckets = list(dict.fromkeys(p.bucket for p in self.params if p.has_bucket))
+        gathered = [param for param in self.params if param.state.experts is None]
+        self.states = [param.state for param in gathered]
+        self.buckets = list(dict.fromkeys(p.bucket for p in gathered if p.has_bucket))
 
 
 class Member(NamedTuple):
@@ -88,6 +90,28 @@ class Partition:
         for param, places in holders.items():
             name = join(found[places[0][0]][0], places[0][1])
             self._assign(name, param, places, [found[module][1] for module, _ in places])
+
+    def find_experts(self, shards: int) -> None:
+        """Note the parameters whose tokens are dispatched between this many ranks."""
+        specs = {param: spec for spec, param in self.originals.items()}
+        for module in (member.module() for member in self.members):
+            if module is None or not expert.is_marked(module):
+                continue
+            layer, params = expert.Experts(module), list(module.parameters())
+            if shards % (layer.size or 1):
+                raise ValueError(
+                    f"expert_parallel's size, {layer.size}, must divide the number of ranks that "
+                    f"shard, which is {shards}."
+                )
+            own = [specs[param] for param in params if param in specs]
+            alike = len({(self.owners[spec], spec.precision) for spec in own}) == 1
+            if len(own) < len(params) or not alike:
+                raise ValueError(
+                    f"The parameters of the experts `{layer.name}` must be sharded together: in "
+                    "one call, one unit and one precision, with none ignored."
+                )
+            for spec in own if shards > 1 else ():
+                spec.experts = layer
 
     def _assign(
         self,

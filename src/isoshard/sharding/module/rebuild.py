@@ -154,6 +154,7 @@ def _copy_engine(
     partition, config = Partition(roots, list(precisions), precisions, ignored), engine.config
     for spec, blank in partition.originals.items():
         spec.is_meta, spec.parked = sources[id(blank)].is_meta, sources[id(blank)].parked
+    partition.find_experts(len(config.topology.shard_ranks))
     controls = dataclasses.replace(config.controls, prefetch={})
     twin = Engine(
         partition, config.topology, config.settings, controls, lambda _, b: sources[id(b)].local

@@ -76,19 +76,19 @@ def _unpack(packed: Any) -> Tensor:
     if type(packed) is not _Weight:
         tensor, version = packed
         if internals.version(tensor) != version:
-            raise _modified(f"a {tensor.dtype} tensor of shape {list(tensor.shape)}")
+            raise modified_error(f"a {tensor.dtype} tensor of shape {list(tensor.shape)}")
         return tensor
     state, bucket, session, geometry, version, rebuild = packed
     session.begin_backward()
     if internals.version(state.unsharded) != version:
-        raise _modified(f"`{state.name}`")
+        raise modified_error(f"`{state.name}`")
     with session.lock:
         session.unshard(bucket)
         values = marks.local(state.unsharded).as_strided(*geometry)
     return values if rebuild is None else rebuild(values)
 
 
-def _modified(what: str) -> RuntimeError:
+def modified_error(what: str) -> RuntimeError:
     return RuntimeError(
         f"A tensor that backward needs ({what}) has been modified by an inplace operation since "
         "the forward pass. Use the out-of-place operation, or run backward before the change."

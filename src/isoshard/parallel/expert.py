@@ -1,0 +1,267 @@
+"""`expert_parallel`: finding a model's experts, and what a source and an owner each compute.
+
+The call only marks modules. `shard` then moves the tokens: see `sharding/core/experts.py`.
+"""
+
+import copy
+import fnmatch
+import inspect
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from isoshard.parallel import anatomy, combining
+from isoshard.parallel.regions import borders_around
+from isoshard.runtime import internals, marks, wrapping
+
+Model = TypeVar("Model", bound=nn.Module)
+Selector = str | nn.Module | type[nn.Module]
+
+MAX_WEIGHTS = 60  # of one module: each is a bit of an agreement's integer
+_MARK = "_isoshard_experts"
+
+
+class _Mark(NamedTuple):
+    name: str
+    size: int | None
+    number: int | None  # its place in a list, if the module is a single expert
+
+
+def expert_parallel(
+    model: Model,
+    *,
+    mesh: DeviceMesh | None = None,
+    experts: Selector | Iterable[Selector] | None = None,
+    size: int | None = None,
+) -> Model:
+    """Have `shard` send tokens to the ranks that hold their experts, and not gather the experts.
+
+    Call this after `tensor_parallel` and `context_parallel`, if they are used, and before `shard`.
+
+    Args:
+        mesh: From `isoshard.mesh`, for `shard` to use. By default the model's, or all ranks.
+        experts: Modules, their classes or patterns of their names. Each is an `nn.ModuleList` of
+            experts, or has 3-D weights and is called as `experts(hidden, top_k_index,
+            top_k_weights)`. By default, those of a transformers model.
+        size: How many neighbouring ranks divide the experts. By default all that shard.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expert_parallel takes an nn.Module; got a {type(model).__name__}.")
+    if any(marks.CLAIM in vars(module) for module in model.modules()):
+        raise ValueError("This model is already sharded. Call expert_parallel first.")
+    if size is not None and (type(size) is not int or size < 1):
+        raise ValueError(f"size must be a positive integer or None; got {size!r}.")
+    if mesh is not None and not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh must come from isoshard.mesh(...); got {type(mesh).__name__}.")
+    found: dict[nn.Module, _Mark] = {}
+    for name, module in _choose(model, experts).items():
+        if anatomy.is_list(module):
+            for number, (key, child) in enumerate(module.named_children()):
+                found[child] = _Mark(f"{name}.{key}", size, number)
+        else:
+            found[module] = _Mark(name, size, None)
+    found = {module: mark for module, mark in found.items() if list(module.parameters())}
+    _check(found)
+    for module, mark in found.items():
+        vars(module)[_MARK] = mark
+    if mesh is not None:
+        marks.remember_mesh(model, mesh)
+    return model
+
+
+def is_marked(module: nn.Module) -> bool:
+    return _MARK in vars(module)
+
+
+class Experts:
+    """A marked module. Its owners run a twin of it, which has no wrappers and no weights."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.name, self.size, number = vars(module)[_MARK]
+        self.fused, self.number = number is None, number or 0
+        self.count = len(next(module.parameters())) if self.fused else 1
+        self._keys = [key for key, _ in module.named_parameters()]
+        self._twin, self._borders = _twin(module), borders_around(module)
+        attributes = vars(module).items() if self.fused else ()
+        self._counters = [k for k, v in attributes if "expert" in k and _is(v, self.count)]
+
+    def holds(self, module: nn.Module, params: Sequence[Tensor]) -> bool:
+        """Whether the module has exactly these parameters, under their original names."""
+        held = [(key, id(param)) for key, param in module.named_parameters()]
+        return held == list(zip(self._keys, map(id, params), strict=True))
+
+    def call(
+        self, module: nn.Module, send: combining.Send, args: Any, kwargs: Any, *, exact: bool
+    ) -> Tensor:
+        """What the source does in place of the module's `forward`."""
+        inputs = inspect.signature(type(module).forward).bind(module, *args, **kwargs).args[1:]
+        for border in self._borders:
+            send = border.complete(send)
+        if self.fused and len(inputs) == 3 and inputs[0].ndim == 2:
+            rule = combining.by_expert if exact and combining.loops(module) else combining.by_token
+            return rule(send, self.count, *inputs)
+        if not self.fused and len(inputs) == 1 and inputs[0].ndim == 2:
+            return send(inputs[0], [len(inputs[0])])
+        expected = "(hidden, top_k_index, top_k_weights)" if self.fused else "(hidden)"
+        raise ValueError(
+            f"expert_parallel needs `{self.name}` to be called with {expected}, where hidden has "
+            "the shape (tokens, features). Flatten the tokens, or leave it out of `experts`."
+        )
+
+    def run(
+        self, weights: list[Tensor], rows: Tensor, counts: list[list[int]], *, exact: bool = False
+    ) -> Tensor:
+        """What an owner does: each row through its own expert, with a routing weight of one.
+
+        `counts` has, for each run of rows from one source, how many go to each expert in `weights`.
+        """
+        if not self.fused:
+            return self.with_weights(weights, rows)
+        if not len(rows):
+            return rows.clone()
+        lengths = torch.tensor(counts, device="cpu")
+        index = torch.arange(lengths.shape[1], device="cpu").repeat(len(counts))
+        index = index.repeat_interleave(lengths.flatten()).to(rows.device)
+        routing = index[:, None], rows.new_ones(len(rows), 1)
+        if not exact or combining.loops(self._twin):
+            return self.with_weights(weights, rows, *routing)
+        # The module sorts its rows, and not stably. Shuffle them so that it restores their order.
+        order = torch.sort(index).indices
+        return self.with_weights(weights, rows[order.argsort()], *routing)[order]
+
+    def with_weights(self, weights: list[Tensor], *inputs: Tensor) -> Tensor:
+        vars(self._twin).update(dict.fromkeys(self._counters, len(weights[0])))
+        named = dict(zip(self._keys, weights, strict=True))
+        output = torch.func.functional_call(self._twin, named, inputs)
+        if not isinstance(output, Tensor) or output.ndim != 2 or len(output) != len(inputs[0]):
+            raise ValueError(f"expert_parallel needs `{self.name}` to return one row a token.")
+        return output
+
+
+def _choose(
+    model: nn.Module, experts: Selector | Iterable[Selector] | None
+) -> dict[str, nn.Module]:
+    modules = dict(model.named_modules())
+    if experts is None:
+        if found := {name: m for name, m in modules.items() if _follows_transformers(m)}:
+            return found
+        raise ValueError(
+            f"expert_parallel found none of transformers' experts in this {type(model).__name__}. "
+            "Name them, as in experts='blocks.*.experts'."
+        )
+    found = {}
+    for selector in [experts] if isinstance(experts, str | nn.Module | type) else experts:
+        if not (matches := {n: m for n, m in modules.items() if _matches(selector, n, m)}):
+            raise ValueError(
+                f"experts names {selector!r}, which is none of the model's modules. Choose from "
+                "`model.named_modules()`."
+            )
+        found |= matches
+    return found
+
+
+def _matches(selector: Selector, name: str, module: nn.Module) -> bool:
+    if isinstance(selector, str):
+        patterns, parts = selector.split("."), name.split(".")
+        pairs = zip(reversed(parts), reversed(patterns), strict=False)
+        return len(parts) >= len(patterns) and all(fnmatch.fnmatchcase(*pair) for pair in pairs)
+    return isinstance(module, selector) if isinstance(selector, type) else module is selector
+
+
+def _follows_transformers(module: nn.Module) -> bool:
+    """`use_experts_implementation` sets these, on modules that keep its calling convention."""
+    return {"has_gate", "is_transposed", "config"} <= vars(module).keys()
+
+
+def _check(found: dict[nn.Module, _Mark]) -> None:
+    seen: set[Tensor] = set()
+    probed: set[type] = set()
+    for module, mark in found.items():
+        problem = _problem(module, seen, fused=mark.number is None)
+        seen.update(module.parameters())
+        if not problem and mark.number is None and not _follows_transformers(module):
+            problem = None if type(module) in probed else _probe(module, mark)
+            probed.add(type(module))
+        if problem:
+            raise ValueError(
+                f"expert_parallel can't divide `{mark.name}`: it {problem}. Change that, or leave "
+                "it out of `experts`, and `shard` will gather it."
+            )
+
+
+def _problem(module: nn.Module, seen: set[Tensor], *, fused: bool) -> str | None:
+    params, parts = list(module.parameters()), list(module.modules())
+    dropout = (nn.Dropout, nn.AlphaDropout)
+    problems = {
+        "shares a parameter with other experts": not seen.isdisjoint(params),
+        "has buffers, which would differ between ranks": bool(list(module.buffers())),
+        "has dropout, whose masks another rank would draw": any(
+            isinstance(part, dropout) and part.p for part in parts
+        ),
+        "has been cut by tensor_parallel": any(map(marks.split_of, params)),
+        "has a `forward` that is not its class's": any(
+            "forward" in vars(part) and not wrapping.handlers(part) for part in parts
+        ),
+        "has parameters of several dtypes": len({param.dtype for param in params}) > 1,
+        "has a parameter that is not a floating-point array": not all(
+            p.is_floating_point() and p.ndim and p.numel() for p in params
+        ),
+        f"has more than {MAX_WEIGHTS} parameters": len(params) > MAX_WEIGHTS,
+        "has parameters whose first dimensions differ, where that must count the experts": (
+            fused and len({param.shape[:1] for param in params}) > 1
+        ),
+    }
+    return next((problem for problem, found in problems.items() if found), None)
+
+
+def _probe(module: nn.Module, mark: _Mark) -> str | None:
+    """Check on two random experts that the module is a weighted sum of its experts' outputs."""
+    vars(clone := copy.copy(module))[_MARK] = mark
+    layer, params = Experts(clone), list(module.parameters())
+    with torch.random.fork_rng([]), torch.device("cpu"), torch.no_grad():
+        weights = [torch.randn(2, *p.shape[1:]) / p.shape[-1] ** 0.5 for p in params]
+        index, routing = torch.tensor([[1, 0], [0, 1], [1, 0]]), torch.rand(3, 2)
+
+        def send(rows: Tensor, counts: list[int]) -> Tensor:
+            parts = enumerate(rows.split(counts))
+            return torch.cat(
+                [layer.run([w[[e]] for w in weights], t, [[len(t)]]) for e, t in parts]
+            )
+
+        cause = "gives other values"
+        for width in sorted({length for param in params for length in param.shape[1:]}):
+            hidden = torch.randn(3, width)
+            try:
+                expected = layer.with_weights(weights, hidden, index, routing)
+                actual = combining.by_token(send, 2, hidden, index, routing)
+            except Exception as error:  # most widths are not the input's
+                cause = f"raised {error!r}"
+                continue
+            if torch.allclose(actual, expected, rtol=1e-3, atol=1e-4):
+                return None
+            cause = "gave other values"
+            break
+    return (
+        "is not a sum of its experts' outputs times top_k_weights, when called as (hidden, "
+        f"top_k_index, top_k_weights) with two of its experts: it {cause}"
+    )
+
+
+def _twin(module: nn.Module) -> nn.Module:
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module))
+    vars(twin).pop("forward", None)
+    children = internals.child_table(module)
+    internals.set_tables(
+        twin,
+        dict.fromkeys(internals.parameter_table(module)),
+        {key: None if child is None else _twin(child) for key, child in children.items()},
+    )
+    return twin
+
+
+def _is(value: object, number: int) -> bool:
+    return type(value) is int and value == number

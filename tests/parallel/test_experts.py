@@ -1,0 +1,292 @@
+"""Tokens go to their experts, and every parameter gets the gradient of one process."""
+
+import copy
+import gc
+import weakref
+from functools import partial
+from unittest.mock import Mock
+
+import pytest
+import torch
+from support import parallel
+from support.models import build, data
+from support.parity import (
+    ADAMW,
+    assert_same_gradients,
+    assert_same_weights,
+    both_transports,
+    train_both,
+)
+from support.traffic import count, turns
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import isoshard
+from isoshard.sharding.core.bucket import Bucket
+
+WIDTH = 16
+
+
+class Fused(nn.Module):
+    def __init__(self, experts):
+        super().__init__()
+        self.num_experts = experts
+        self.up = nn.Parameter(torch.randn(experts, WIDTH, 32) / 4)
+        self.down = nn.Parameter(torch.randn(experts, 32, WIDTH) / 4)
+
+    def forward(self, hidden, index, weights):
+        total = torch.zeros_like(hidden)
+        for expert in range(self.num_experts):
+            slots, tokens = torch.where(expert == index.T)
+            if len(tokens):
+                output = (hidden[tokens] @ self.up[expert]).relu() @ self.down[expert]
+                total.index_add_(0, tokens, (output * weights[tokens, slots, None]).to(total))
+        return total
+
+
+class Mixture(nn.Module):
+    """The last expert never gets a token."""
+
+    def __init__(self, experts, listed):
+        super().__init__()
+        self.router, self.shared = nn.Linear(WIDTH, experts - 1), nn.Linear(WIDTH, WIDTH)
+        single = lambda: nn.Sequential(nn.Linear(WIDTH, 5), nn.Tanh(), nn.Linear(5, WIDTH))  # noqa: E731
+        self.experts = nn.ModuleList(single() for _ in range(experts)) if listed else Fused(experts)
+
+    def forward(self, x):
+        weights, index = self.router(x).softmax(-1).topk(2)
+        if isinstance(self.experts, Fused):
+            return x + self.experts(x, index, weights) + self.shared(x)
+        total = x + self.shared(x)
+        for number, expert in enumerate(self.experts):
+            tokens, slots = torch.where(index == number)
+            if len(tokens):
+                total = total.index_add(0, tokens, expert(x[tokens]) * weights[tokens, slots, None])
+        return total
+
+
+class Net(nn.Module):
+    def __init__(self, experts=5, listed=False):
+        super().__init__()
+        self.blocks = nn.ModuleList(Mixture(experts, listed) for _ in range(2))
+
+    def forward(self, x, order=(0, 1), run=lambda block, x: block(x)):
+        for index in order:
+            x = run(self.blocks[index], x)
+        return x.square().sum() / 100
+
+
+def backward(model, item, **options):
+    """Some items have one token, and some none."""
+    model(data(item, ((9, 1, 0, 6, 12)[item % 5], WIDTH)), **options).backward()
+
+
+def converted(make=Net, size=None, **options):
+    model = isoshard.expert_parallel(build(make), experts="experts", size=size)
+    return isoshard.shard(model, **{"bucket_bytes": 0, **options}), build(make)
+
+
+@pytest.mark.ranks(1, 2, 3, 4)
+@both_transports
+def test_exact_with_uneven_experts_tokens_and_items(transport):
+    """Five experts on four ranks leave one rank none, and five items leave ranks idle."""
+    model, plain = converted(exact=True, transport=transport)
+    train_both(model, plain, backward, items=5, steps=3, optimizer=ADAMW)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.usefixtures("like_nccl")
+def test_sizes_replicas_stages_and_lists(exact):
+    for experts, listed, size, replicate, stage in [
+        (3, False, None, 1, 3),
+        (3, False, 2, 1, 1),
+        (5, False, None, 2, 0),
+        (4, False, 1, 2, 2),
+        (4, True, None, 1, 3),
+        (3, True, 2, 2, 0),
+    ]:
+        options = {"mesh": isoshard.mesh(replicate=replicate), "stage": stage, "exact": exact}
+        model, plain = converted(partial(Net, experts, listed), size, **options)
+        train_both(model, plain, backward, items=6, exact=exact and not listed)
+
+
+@pytest.mark.ranks(2)
+def test_no_rank_gathers_the_experts_or_sends_their_gradients(monkeypatch):
+    model, _ = converted(transport="p2p")
+    unsharded, unshard = [], Bucket.unshard
+    monkeypatch.setattr(
+        Bucket, "unshard", lambda b, **k: unsharded.append(b.name) or unshard(b, **k)
+    )
+    backward(model, 0)
+    with turns() as taken:
+        backward(model, 0)
+    assert set(unsharded) == {"blocks.0", "blocks.1"}
+    assert (count(taken, "dispatch"), count(taken, "reduce")) == (4, 2)
+
+
+@pytest.mark.ranks(3)
+def test_ranks_may_checkpoint_skip_and_repeat_blocks_as_they_like():
+    runs = [partial(checkpoint, use_reentrant=flag) for flag in (False, True)]
+
+    def work(model, item):
+        x = data(item, (7, WIDTH)).requires_grad_()
+        order = [(0, 1), (1,), (1, 0, 1), ()][item % 4]
+        model(x, order, *runs[item % 3 : item % 3 + 1]).backward()
+
+    train_both(*converted(), work, items=7, steps=3, exact=False)
+
+
+@pytest.mark.ranks(2)
+def test_ordinary_idioms(rank):
+    model, plain = converted()
+    x = data(0, (6, WIDTH))
+
+    def frozen(model):
+        model.blocks[0].requires_grad_(False), model.blocks[1].experts.up.requires_grad_(False)
+        model(x).backward()
+        model.requires_grad_(True)
+
+    def only_the_input(model):
+        given = x.clone().requires_grad_()
+        model.blocks[0].router.bias.grad = None
+        return torch.autograd.grad(model(given), given)[0]
+
+    def twice(model):
+        loss = model(x)
+        loss.backward(retain_graph=True), loss.backward()
+
+    def gathered(model):
+        with isoshard.gathered(model):
+            model(x).backward()
+
+    def autocast(model):
+        with torch.autocast(x.device.type, torch.bfloat16), torch.inference_mode():
+            return model(x).float().round(decimals=0)
+
+    for idiom in frozen, only_the_input, twice, gathered, autocast:
+        model.zero_grad(), plain.zero_grad()
+        torch.testing.assert_close(idiom(model), idiom(plain))
+        assert_same_gradients(model, plain)
+    twin, reference = copy.deepcopy(model).double(), weakref.ref(model.blocks[0].experts.up)
+    with turns() as taken:
+        torch.testing.assert_close(twin(x.double()), plain.double()(x.double()))
+    assert count(taken, "dispatch") == 2
+    gc.disable()
+    try:
+        del model
+        assert reference() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.ranks(2)
+def test_an_owners_error_reaches_the_sources_and_training_goes_on(rank, monkeypatch):
+    model, plain = converted()
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="out of memory"):
+        if rank == 1:
+            patch.setattr(torch.Tensor, "relu", Mock(side_effect=RuntimeError("out of memory")))
+        backward(model, 0)
+    model.zero_grad()
+    loss = model(data(0, (6, WIDTH)))
+    with torch.no_grad():
+        model.blocks[1].experts.up.mul_(1)
+    with pytest.raises(RuntimeError, match=r"`blocks.1.experts.up`\) has been modified"):
+        loss.backward()
+    model.zero_grad()
+    train_both(model, plain, backward, exact=False)
+
+
+@pytest.mark.ranks(4)
+def test_a_checkpoint_moves_to_another_layout(tmp_path):
+    model, plain = converted(exact=True)
+    train_both(model, plain, backward, steps=1)
+    isoshard.save(tmp_path, model)
+    moved, _ = converted(size=2, mesh=isoshard.mesh(replicate=2))
+    isoshard.load(tmp_path, moved)
+    assert_same_weights(moved, plain, exact=True)
+
+
+MODELS = {
+    "qwen3_moe": {"num_experts": 5, "moe_intermediate_size": 16},
+    "mixtral": {"num_local_experts": 5, "intermediate_size": 16},
+    "gpt_oss": {"num_local_experts": 5, "intermediate_size": 16},
+    "deepseek_v3": {
+        "n_routed_experts": 6,
+        "moe_intermediate_size": 16,
+        "first_k_dense_replace": 1,
+        "n_group": 2,
+        "topk_group": 1,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 8,
+        "kv_lora_rank": 8,
+        "qk_rope_head_dim": 4,
+        "qk_nope_head_dim": 4,
+        "v_head_dim": 4,
+    },
+}
+
+
+def transformer(name, **settings):
+    settings |= {"num_experts_per_tok": 3, "output_router_logits": name != "deepseek_v3"}
+    return parallel.hugging_face(name, **MODELS[name], **settings)
+
+
+def language_loss(model, item, length=7):
+    batch = parallel.tokens(item, length)
+    return model(batch, labels=batch).loss
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("name", MODELS)
+def test_transformers_models_with_their_load_balancing_loss(name):
+    for implementation in "eager", "grouped_mm":
+        make = transformer(name, experts_implementation=implementation)
+        model = isoshard.shard(isoshard.expert_parallel(build(make)), exact=True)
+        train_both(model, build(make), lambda m, item: language_loss(m, item).backward())
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("axis", ["tensor", "sequence", "context"])
+def test_with_the_other_axes(axis):
+    model, plain = parallel.twins(transformer("qwen3_moe"))
+    if axis == "context":
+        isoshard.context_parallel(model, mesh=isoshard.mesh(context=2))
+    else:
+        mesh = isoshard.mesh(tensor=2)
+        isoshard.tensor_parallel(model, mesh=mesh, sequence_parallel=axis == "sequence")
+    isoshard.shard(isoshard.expert_parallel(model))
+    for each in model, plain:
+        with isoshard.microbatches(each, range(3)) as share:
+            for item in share:
+                language_loss(each, item).backward()
+    parallel.assert_gradients(model, plain)
+
+
+class Squared(Fused):
+    def forward(self, hidden, index, weights):
+        return super().forward(hidden, index, weights**2)
+
+
+@pytest.mark.ranks(2)
+def test_refusals():
+    def with_experts(experts):
+        model = build(Net)
+        model.blocks[1].experts = experts
+        return model
+
+    dropping = nn.ModuleList([nn.Sequential(nn.Linear(2, 2), nn.Dropout())])
+    for model, options, message in [
+        (build(Net), {"experts": None}, "found none of transformers' experts in this Net"),
+        (build(Net), {"experts": "moe"}, "names 'moe', which is none"),
+        (build(Net), {"size": 0}, "size must be a positive integer"),
+        (build(Net), {"size": 3}, "must divide the number of ranks that shard, which is 2"),
+        (with_experts(Squared(5)), {}, "`blocks.1.experts`: it is not a sum .* gave other values"),
+        (with_experts(dropping), {}, "`blocks.1.experts.0`: it has dropout"),
+        (isoshard.shard(build(Net)), {}, "already sharded"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            isoshard.shard(isoshard.expert_parallel(model, **{"experts": "experts", **options}))
+    model, _ = converted(partial(Net, listed=True))
+    with pytest.raises(ValueError, match=r"`blocks.0.experts.1` to be called with \(hidden\)"):
+        model.blocks[0].experts[1](torch.ones(2, 3, WIDTH))
