@@ -71,8 +71,11 @@ def load(path: StrPath, model: Models, optimizer: Optimizers = None, *, strict: 
         restores = [optimizers.prepare(k, o, saved[k], names, reader) for k, o in named.items()]
         extra = reader.extra(names)
     reader.verify()
+    was_on_meta = any(param.is_meta for param in names)
     fill(ranks, fillings)
     with agreed(ranks):
+        if was_on_meta:  # and so was each tensor that is sharded like a parameter
+            extra = reader.extra(parameter_names(models))
         for restore in restores:
             restore()
     return extra
