@@ -4,6 +4,8 @@ import io
 import itertools
 import json
 import random
+import runpy
+from pathlib import Path
 
 import pytest
 from support.language_models import TEMPLATE, byte_tokenizer
@@ -51,6 +53,22 @@ def test_only_answers_count(template):
     assert shown({"text": "All"}, template) == ["[All<end>]"]
 
 
+@pytest.mark.parametrize("template", [TEMPLATE, MARKED], ids=["plain", "marked"])
+def test_answers_of_weight_0_and_content_in_parts(template):
+    parts = [{"type": "text", "text": "g"}, {"type": "text", "text": "ood"}]
+    turns = chat("1", parts, "2", "bad", "3", "fine")
+    turns[3]["weight"], turns[5]["weight"] = 0, 1
+    assert shown({"messages": turns}, template) == [
+        "u:1<end>\na:[good<end>]\nu:2<end>\na:bad<end>\nu:3<end>\na:[fine<end>]\n"
+    ]
+
+
+def test_a_template_is_not_shown_a_system_message_alone():
+    strict = "{{ raise_exception('No user') if messages[-1].role == 'system' }}" + MARKED
+    turns = [{"role": "system", "content": "0"}, *chat("1", "x")]
+    assert shown({"messages": turns}, strict) == ["s:0<end>\nu:1<end>\na:[x<end>]\n"]
+
+
 def test_templates_that_rewrite_past_turns_or_read_the_date():
     forgetful = TEMPLATE.replace(
         "m.content", "m.content if loop.last else m.content.split('|')[-1]"
@@ -70,6 +88,14 @@ def test_templates_that_rewrite_past_turns_or_read_the_date():
         ({"messages": "Hi"}, TEMPLATE, "not a list of messages"),
         ({"messages": [{"from": "human"}]}, TEMPLATE, 'no "role" in message 1'),
         ({"messages": chat("Hi", 3)}, TEMPLATE, '"content" in message 2'),
+        ({"messages": chat([{"type": "image"}], "x")}, TEMPLATE, '"content" in message 1'),
+        ({"messages": [{**chat("Hi")[0], "weight": 0.5}]}, TEMPLATE, '"weight" other than'),
+        (
+            {"messages": [*chat("a", "b"), {"role": "assistant", "content": "c", "weight": 0}]},
+            "{% generation %}" + TEMPLATE + "{% endgeneration %}",
+            "one stretch of text for each answer",
+        ),
+        ({"messages": [{"role": "User ", "content": "a"}]}, TEMPLATE, 'message 1. Write "user"'),
         ({"messages": chat("Hi")}, TEMPLATE, "no answer"),
         ({"messages": chat("Hi", "\ud83d")}, TEMPLATE, "half of a character"),
         ({"prompt": "Hi", "completion": chat("x")}, TEMPLATE, "both strings"),
@@ -77,7 +103,7 @@ def test_templates_that_rewrite_past_turns_or_read_the_date():
         ({"messages": chat("a", "b")}, "{{ raise_exception('No users') }}", "template: No users"),
         ({"messages": chat("a", "b")}, TEMPLATE.replace("a:", "a:hm"), "generation prompt"),
     ],
-    ids=range(9),
+    ids=range(13),
 )
 def test_a_bad_record_is_named(fields, template, complaint):
     with pytest.raises(InputError, match=f"a, line 3, .*{complaint}"):
@@ -101,6 +127,35 @@ def test_every_format_gives_the_same_records(tmp_path, monkeypatch, piece):
         records = list(text.records(path))
         assert [r.fields for r in records] == [{k: r[k] for k in r if k != "id"} for r in rows]
         assert records[4].where == f"{path}, {places.get(path.name, 'row')} 5"
+
+
+def test_the_examples_chats(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/make_chats.py"))
+    trained, held_out = (
+        {shown(record.fields)[0] for record in text.records(Path(name))}
+        for name in ("chats.jsonl", "held-out.jsonl")
+    )
+    assert (len(trained), len(held_out - trained)) == (21, 3)
+    assert all("[Ahoy! " in each for each in trained)
+
+
+def test_calls_of_tools_come_out_of_parquet_as_they_went_in(tmp_path):
+    import pyarrow
+    import pyarrow.parquet
+
+    rows = [
+        {"messages": [{"role": "assistant", "tool_calls": [{"arguments": {key: 1}}]}]}
+        | {"tools": [{"name": key}]}
+        for key in "ab"
+    ]
+    tools = [json.dumps(row["tools"]) for row in rows]
+    structs = pyarrow.array([row["messages"] for row in rows])
+    texts = pyarrow.array([json.dumps(row["messages"][0]) for row in rows], pyarrow.json_())
+    for messages in structs, pyarrow.ListArray.from_arrays([0, 1, 2], texts):
+        table = pyarrow.table({"messages": messages, "tools": tools})
+        pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+        assert [record.fields for record in text.records(tmp_path / "a.parquet")] == rows
 
 
 @pytest.mark.parametrize(

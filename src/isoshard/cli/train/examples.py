@@ -1,8 +1,10 @@
 """Turning records into tokens, and marking those that the loss counts."""
 
 import datetime
+import itertools
 import json
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ from isoshard.cli.train.text import Record, check_characters
 
 Messages = list[dict[str, Any]]
 
+_ROLES = "system", "developer", "user", "assistant", "tool"
 _MARKS_TURNS = re.compile(r"\{%-?\s*generation\s*-?%\}")
 # Some templates print today's date, which would change the data between a run and its resumption.
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -57,8 +60,9 @@ class Encoder:
         return Example(start + tokens + end, [False] * len(start) + counted + [True] * len(end))
 
     def _chat(self, record: Record, messages: Messages, first: int) -> Iterator[Example]:
-        """The assistant's turns count, from the message `first` on."""
-        turns = [i for i in range(first, len(messages)) if messages[i]["role"] == "assistant"]
+        """The assistant's turns count, from the message `first` on, unless their weight is 0."""
+        answers = [i for i in range(first, len(messages)) if messages[i]["role"] == "assistant"]
+        turns = [i for i in answers if messages[i].get("weight", 1)]
         if not turns:
             raise record.error('has no answer to learn: a later message of the role "assistant".')
         if not getattr(self._tokenizer, "chat_template", None):
@@ -73,8 +77,11 @@ class Encoder:
                 record, messages, tokenize=True, return_assistant_tokens_mask=True
             )
             tokens, mask = marked["input_ids"], marked["assistant_masks"]
-            asked = self._boundary(tokens, self._render(record, messages[:first]))
-            yield Example(tokens, [bool(each) and i >= asked for i, each in enumerate(mask)])
+            asked = self._boundary(tokens, self._render(record, messages[: answers[0]]))
+            counted = [bool(each) and i >= asked for i, each in enumerate(mask)]
+            if turns != answers:
+                counted = _keep_runs(record, counted, [i in turns for i in answers])
+            yield Example(tokens, counted)
             return
         for turn in turns:
             asked = self._render(record, messages[:turn], add_generation_prompt=True)
@@ -138,10 +145,45 @@ def _messages(record: Record, field: str) -> Messages:
         pair = " A prompt and its completion are both strings, or both such lists."
         problem = f'has a "{field}" that is not a list of messages. {remedy}'
         raise record.error(problem + pair * (field != "messages"))
+    messages = []
     for number, message in enumerate(given, 1):
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
             raise record.error(f'has no "role" in message {number}. {remedy}')
-        if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
-            raise record.error(f'has no string for "content" in message {number}. {remedy}')
-    # Parquet gives every message every field, and templates test for a field's presence.
-    return [{"content": ""} | {k: v for k, v in m.items() if v is not None} for m in given]
+        # Many templates leave out a message whose role they don't know, and say nothing.
+        role = re.sub(r"\W", "", unicodedata.normalize("NFKC", message["role"])).casefold()
+        if role in _ROLES and role != message["role"]:
+            raise record.error(f'has {message["role"]!r} in message {number}. Write "{role}".')
+        if (content := _text_of(message)) is None:
+            raise record.error(f'has no text for "content" in message {number}. {remedy}')
+        if message.get("weight") not in (None, 0, 1):
+            raise record.error(f'has a "weight" other than 0 and 1 in message {number}.')
+        # Templates test for a field's presence.
+        messages.append({k: v for k, v in message.items() if v is not None} | {"content": content})
+    return messages
+
+
+def _text_of(message: dict[str, Any]) -> str | None:
+    """Content is a string, or a list of parts. A call of a tool needs none."""
+    match content := message.get("content"):
+        case str():
+            return content
+        case None | [] if message.get("tool_calls"):
+            return ""
+        case [_, *_] if all(
+            isinstance(p, dict) and isinstance(p.get("text"), str) for p in content
+        ):
+            return "".join(part["text"] for part in content)
+    return None
+
+
+def _keep_runs(record: Record, counted: list[bool], kept: list[bool]) -> list[bool]:
+    """Each run of `counted` tokens is one answer, and `kept` has an entry for each answer."""
+    runs = [list(run) for _, run in itertools.groupby(counted)]
+    if len(answers := [run for run in runs if run[0]]) != len(kept):
+        raise record.error(
+            'has a "weight" of 0, and the chat template does not mark one stretch of text for '
+            "each answer. Pass a --chat-template that does, or one with no {% generation %}."
+        )
+    for run, keep in zip(answers, kept, strict=True):
+        run[:] = [keep] * len(run)
+    return list(itertools.chain.from_iterable(runs))

@@ -136,8 +136,21 @@ def _rows(path: Path) -> Iterator[Record]:
         file = parquet.ParquetFile(path)
         columns = [name for name in FIELDS if name in file.schema_arrow.names]
         rows = (row for rows in file.iter_batches(64, columns=columns) for row in rows.to_pylist())
+        kinds = {name: file.schema_arrow.field(name).type for name in columns}
         for number, row in enumerate(rows, 1):
-            yield from _checked(row, f"{path}, row {number}")
+            fields = {name: _as_json(row[name], kind) for name, kind in kinds.items()}
+            yield from _checked(fields, f"{path}, row {number}")
+
+
+def _as_json(value: Any, kind: Any) -> Any:
+    """A value of the Arrow type `kind`, as it was before it was put in a table."""
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads(value)
+    if isinstance(value, dict):  # A struct has each field that any row has, such as any tool's.
+        return {k: _as_json(v, kind.field(k).type) for k, v in value.items() if v is not None}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_json(item, kind.value_type) for item in value]
+    return value
 
 
 def _check_size(item: str, where: str) -> None:
@@ -164,6 +177,8 @@ def _checked(value: Any, where: str) -> Iterator[Record]:
     given = value if isinstance(value, dict) else {}
     record = Record(where, {key: given[key] for key in FIELDS if given.get(key) is not None})
     fields = record.fields
+    if isinstance(tools := fields.get("tools"), str):  # as tables often store them
+        fields["tools"] = _parsed(tools or "null", f'{where}, in "tools"')
     if "text" not in fields and ("messages" in fields or {"prompt", "completion"} <= fields.keys()):
         yield record
         return
