@@ -85,7 +85,7 @@ def assert_close(actual, expected, case):
     torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0, msg=lambda m: f"{case}: {m}")
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, device="cpu")  # some kinds draw their weights from a CPU generator
 def test_each_kind_is_merged_or_refused_and_is_exported_alone(tmp_path, rank):
     import peft
     from transformers import AutoModelForCausalLM

@@ -196,6 +196,9 @@ def unfinished_uploads():
     started, finished = [], []
 
     class Stream:
+        def __init__(self, device):  # another thread's current device need not be the model's
+            assert device.type == "chip"
+
         def record_event(self):
             before = len(started)
             return mock.Mock(synchronize=lambda: finished.append(before))
@@ -318,14 +321,14 @@ class Synchronised(Stack):
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("functional", [False, True])
-def test_ranks_may_diverge_around_their_own_collectives(functional, rank, request):
+def test_ranks_may_diverge_around_their_own_collectives(functional, rank, device, request):
     if not functional:  # the stand-in can't see those
         request.getfixturevalue("like_nccl")
     model = sharded(Synchronised, transport="collective", reduce="sum")
     plain = build(Synchronised)
 
     def collective():
-        total = torch.ones(1)
+        total = torch.ones(1, device=device)  # backward has no default device
         if functional:
             total = torch.distributed._functional_collectives.all_reduce(total, "sum", world)
         else:

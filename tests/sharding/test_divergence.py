@@ -122,7 +122,7 @@ def test_microbatches_restores_the_generators_and_refuses_different_batches(tran
     assert torch.equal(torch.get_rng_state(), before[0])
     assert random.getstate() == before[1]
     for batches, seed, message in [
-        ([{"x": data(rank)}], 0, "different batches.*DistributedSampler"),
+        ([{"x": data(rank).cpu()}], 0, "different batches.*DistributedSampler"),
         (range(2 + rank), 0, "different numbers"),
         (range(2), rank, "different seeds"),
     ]:

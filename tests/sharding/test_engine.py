@@ -283,7 +283,7 @@ def test_all_start_from_the_first_ranks_weights_and_buffers(stage, rank):
 def test_full_state_dict_is_a_whole_tied_copy(transport):
     model, plain = sharded(Tied, transport=transport), build(Tied)
     state = isoshard.full_state_dict(model)
-    torch.testing.assert_close(state, plain.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(state, plain.state_dict(), rtol=0, atol=0, check_device=False)
     assert state["head.weight"] is state["embed.weight"]
     state["temperature"].zero_()
     assert whole(model.temperature) == plain.temperature

@@ -336,7 +336,8 @@ def test_state_dicts_under_inference_mode(tmp_path):
     with torch.inference_mode():
         state = model.state_dict()
         assert state["stem.weight"][1].tolist() == plain.stem.weight[1].tolist()
-        torch.testing.assert_close(isoshard.full_state_dict(model), dict(plain.state_dict()))
+        full = isoshard.full_state_dict(model)
+        torch.testing.assert_close(full, dict(plain.state_dict()), check_device=False)
         isoshard.save(tmp_path / "ours", model)
     staged = DefaultStager(StagingOptions(False, False, False, False)).stage(state)
     dcp.save(staged, checkpoint_id=tmp_path / "torch")

@@ -7,6 +7,8 @@ DTensor's functional collectives, and can't tell a host tensor from a device's.
 import contextlib
 import graphlib
 import itertools
+import os
+import signal
 import threading
 from collections import Counter, defaultdict
 from unittest import mock
@@ -91,7 +93,8 @@ class Device:
     CPU kernels can't queue behind a transfer, so `wait` blocks in their place. A test of faults
     sets `runs_ahead`. From then on `wait` returns at once, with poison in the outputs, and never
     raises. The host blocks in `item`, `synchronize` and `destroy_process_group` instead, and if a
-    peer is lost, until the groups are aborted.
+    peer is lost, until the groups are aborted. A group that is shut down after that kills the
+    process, as NCCL's watchdog thread does after a minute.
     """
 
     def __init__(self):
@@ -102,12 +105,14 @@ class Device:
         self._counts = Counter()
         self._batch = None
         self._stream = []
+        self._lost_a_peer = False
 
     def enqueue(self, work):
         def kernel():
             try:
                 work.wait()
             except RuntimeError:
+                self._lost_a_peer = True
                 self.aborted.wait()
 
         self._stream.append(thread := threading.Thread(target=kernel, daemon=True))
@@ -130,6 +135,7 @@ class Device:
             (group, "send", self._launcher("send", 1, slice(0), slice(1))),
             (group, "recv", self._launcher("recv", 1, slice(1), slice(0))),
             (group, "abort", lambda group: self.aborted.set()),
+            (group, "shutdown", self._fatal_after_an_error(group.shutdown)),
             (dist, "batch_isend_irecv", self._batched(dist.batch_isend_irecv)),
             (dist, "destroy_process_group", self._blocking(dist.destroy_process_group)),
             (torch.Tensor, "item", self._blocking(torch.Tensor.item)),
@@ -196,6 +202,14 @@ class Device:
                 self._batch = None
 
         return batch
+
+    def _fatal_after_an_error(self, original):
+        def call(group):
+            if self._lost_a_peer:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return original(group)
+
+        return call
 
     def _blocking(self, original):
         def call(*args, **kwargs):

@@ -47,7 +47,7 @@ class Attention(nn.Module):
         q = self.q_norm(q.view(batch, length, self.num_heads, 2).transpose(1, 2))
         k = self.k_norm(k.view(batch, length, self.num_kv_heads, 2).transpose(1, 2))
         v = v.view(batch, length, self.num_kv_heads, 2).transpose(1, 2)
-        angle = torch.arange(length).unsqueeze(1) * rate
+        angle = torch.arange(length, device=x.device).unsqueeze(1) * rate
         q, k = (t * angle.cos() + t.flip(-1) * angle.sin() for t in (q, k))
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         return self.out(mixed.transpose(1, 2).flatten(2))

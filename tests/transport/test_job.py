@@ -36,6 +36,27 @@ def test_a_meeting_ignores_those_who_came_to_the_last_attempt(earlier):
         assert entries == ["new 0", "new 1", "new 2"] and not part.check(["address"])
 
 
+@pytest.mark.parametrize("claimed", [(0, 1, 1), (0, 1, 3)])
+def test_a_rank_that_no_process_claims_is_named(claimed):
+    store = dist.HashStore()
+
+    def attend(rank):
+        with pytest.raises(RuntimeError, match=r"none as rank 2\. Give each a RANK"):
+            meet(store, range(3), rank, timedelta(seconds=60))
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(attend, claimed))
+
+
+@pytest.mark.ranks(2)
+def test_a_model_that_outlives_its_job_blames_no_peer():
+    model = isoshard.shard(torch.nn.Linear(2, 2))
+    dist.barrier()
+    close_job()  # as a new default group does
+    with pytest.raises(RuntimeError, match=r"was destroyed\. Shard the model again"):
+        model(torch.ones(2))
+
+
 @pytest.mark.ranks(2)
 def test_groups_made_again_in_one_store_read_no_old_address(rank, device):
     """As after a restart by torchrun, under a default group that the user made."""

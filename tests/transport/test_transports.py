@@ -21,8 +21,8 @@ def values(rank, numel, dtype=torch.float32):
 
 @pytest.mark.ranks(1, 3)
 @all_transports
-def test_transfers_of_growing_size_may_be_awaited_in_any_order(transport, rank, world_size):
-    carrier, checks = open_transport(transport, range(world_size), CPU, "test"), []
+def test_transfers_of_growing_size_may_be_awaited_in_any_order(transport, rank, world_size, device):
+    carrier, checks = open_transport(transport, range(world_size), device, "test"), []
     for numel in 1, 5, 70_000, 3:
         parts = [values(rank, numel), values(rank, 3, torch.bfloat16)]
         wholes = [part.new_empty(len(part) * world_size) for part in parts]
@@ -49,7 +49,7 @@ def test_transfers_of_growing_size_may_be_awaited_in_any_order(transport, rank, 
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, device="cpu")
 def test_one_host_shares_memory_and_leaves_no_file_behind(rank, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     carrier = open_transport("auto", [0, 1], CPU, "test")
@@ -122,8 +122,8 @@ def test_a_buffer_keeps_its_views_and_frees_its_memory_unless_it_is_in_use():
 
 @pytest.mark.ranks(2)
 @all_transports
-def test_a_lone_element_may_have_any_stride(transport, rank):
-    carrier = open_transport(transport, range(2), CPU, "test")
+def test_a_lone_element_may_have_any_stride(transport, rank, device):
+    carrier = open_transport(transport, range(2), device, "test")
     part, whole = torch.tensor([[0, rank + 1, 0]])[:, 1], torch.zeros(2, dtype=torch.long)
     carrier.gather([whole], [part]).wait()
     carrier.broadcast(part)
@@ -132,15 +132,15 @@ def test_a_lone_element_may_have_any_stride(transport, rank):
 
 @pytest.mark.ranks(3)
 @all_transports
-def test_addends_may_land_in_blanks(transport, rank):
-    carrier, blank, found = open_transport(transport, range(3), CPU, "test"), torch.ones(4), []
+def test_addends_may_land_in_blanks(transport, rank, device):
+    carrier, blank, found = open_transport(transport, range(3), device, "test"), torch.ones(4), []
     landing = Landing(Pool(), blanks=[blank])
     carrier.scatter([values(rank, 12)], lambda addends: found.extend(addends[0]), landing).wait()
     assert (found[0] is blank) == (transport != "shared")
     assert torch.equal(sum(found), sum(values(r, 12) for r in range(3)).chunk(3)[rank])
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, device="cpu")
 def test_shared_memory_lets_go_of_what_it_scatters_at_once():
     whole = torch.ones(4)
     memory = weakref.ref(whole.untyped_storage())

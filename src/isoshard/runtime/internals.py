@@ -123,6 +123,18 @@ def abort(group: dist.ProcessGroup) -> None:
             abort_gloo(backend)
 
 
+def abandon(groups: Sequence[dist.ProcessGroup]) -> None:
+    """Keep `destroy_process_group` and the exit from waiting for these aborted groups' threads.
+
+    After an error, NCCL's watchdog thread sleeps for a minute and then ends the process with
+    SIGABRT. Both `shutdown` and the destructor join it, so neither may run.
+    """
+    kind: Any = dist.ProcessGroup
+    shutdown = kind.shutdown
+    kind.shutdown = lambda group: None if group in groups else shutdown(group)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(groups))
+
+
 def abort_gloo(backend: Any) -> None:
     """Gloo's `abort` does nothing, but a receive that times out fails all pending transfers."""
     for peer in set(range(backend.size())) - {backend.rank()}:

@@ -95,8 +95,7 @@ def meet(
             if count <= len(ranks):
                 here.wait(["roster"], timeout)
                 if (roster := here.get("roster")) != _VOID:
-                    entries = _parse(roster)
-                    return here, [entries[each] for each in ranks]
+                    return here, _in_order(_parse(roster), ranks)
             here.wait(["over"], timeout)
         except dist.DistStoreError as error:
             absent = set(ranks) - _parse(here.get("entries")).keys() or ranks[:1]
@@ -109,6 +108,15 @@ def meet(
 def _parse(roster: bytes) -> dict[int, str]:
     lines = (line.partition(" ") for line in roster.decode().splitlines())
     return {int(rank): entry for rank, _, entry in lines}
+
+
+def _in_order(entries: dict[int, str], ranks: Sequence[int]) -> list[str]:
+    if absent := set(ranks) - entries.keys():
+        raise RuntimeError(
+            f"{len(ranks)} processes joined as {name_ranks(entries)}, and none as "
+            f"{name_ranks(absent)}. Give each a RANK of its own, from 0 to WORLD_SIZE - 1."
+        )
+    return [entries[each] for each in ranks]
 
 
 def _name(ranks: Sequence[int], purpose: str) -> str:

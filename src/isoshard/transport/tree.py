@@ -13,6 +13,7 @@ from isoshard.runtime.job import Job
 from isoshard.transport import links
 
 FAN_OUT = 8
+DESTROYED = "These ranks' process group was destroyed. Shard the model again."
 
 Merge = Callable[[list[bytes]], bytes]
 
@@ -49,7 +50,7 @@ class Tree:
         `merge` is associative and commutative. With a `target`, only that index needs the result.
         """
         if not self.links:
-            raise RuntimeError("These ranks' process group was destroyed. Shard the model again.")
+            raise RuntimeError(DESTROYED)
         future: Future[bytes] = Future()
         self._calls.put((future, partial(self._combine, message, merge, target)))
         return future

@@ -29,7 +29,7 @@ from isoshard.runtime.job import Job
 from isoshard.transport import rollcall
 from isoshard.transport.links import LinkError, UnixLink
 from isoshard.transport.rollcall import RollCall
-from isoshard.transport.tree import Tree
+from isoshard.transport.tree import DESTROYED, Tree
 
 T = TypeVar("T")
 
@@ -66,7 +66,7 @@ class Watchdog:
         self._rolls: list[tuple[RollCall, Tree]] = []
         self._waits: list[Sequence[int]] = []  # for each call in progress, the ranks that it needs
         self._progress = 0  # counts signs of life that the main thread's position may not show
-        self._exiting = False
+        self._exiting = self._closed = False
         self._failed_at: object = None
         self._probe: threading.Thread | None = None
         self._probe_start = 0.0
@@ -86,6 +86,8 @@ class Watchdog:
         """Make a call that depends on `ranks`. If it fails, raise who is to blame."""
         if self._failure is not None:
             raise self._error()
+        if self._closed:  # or our own closed links would be taken for a peer's death
+            raise RuntimeError(DESTROYED)
         self._progress += 1
         self._waits.append(ranks)
         try:
@@ -108,6 +110,7 @@ class Watchdog:
         return result
 
     def close(self) -> None:
+        self._closed = True
         self._stop.set()
         self._thread.join(EXIT_SECONDS)
         while self._rolls:
@@ -228,6 +231,7 @@ class Watchdog:
         aborts = [each.abort for each in made if hasattr(each, "abort") and each not in groups]
         if ahead and dist.group.WORLD is self._job.world:
             groups = internals.all_groups()  # the user's kernels would hold up the device too
+            internals.abandon(groups)
         time.sleep(TICK_SECONDS)  # for all ranks to hear the verdict
         # All at once, since one communicator's abort can wait for the kernels of another.
         threads = list(map(_spawn, aborts + [partial(internals.abort, each) for each in groups]))
@@ -255,7 +259,8 @@ class Watchdog:
         pending = runs_ahead(self._device) and self._rolls and not self._stop.is_set()
         pending = pending and dist.group.WORLD is self._job.world
         if error is not None:
-            summary = f"raised {type(error).__name__}: {error}".partition("\n")[0][:300].rstrip(".")
+            summary = f"raised {type(error).__name__}: {error}".partition("\n")[0]
+            summary = summary[:300].rstrip(".: ")
             for roll, _ in self._rolls:
                 roll.leave(summary)
             if pending and self._stalled_seconds(PATIENCE_SECONDS):

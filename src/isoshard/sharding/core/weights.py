@@ -41,7 +41,7 @@ class Weights:
     def start_gather(self) -> Gather:
         parts = [segment.pack() for segment in self._segments]
         if self._offloaded and not internals.faking():
-            self._uploaded = torch.accelerator.current_stream().record_event()
+            self._uploaded = torch.accelerator.current_stream(self._config.device).record_event()
         outputs = [segment.output.take() for segment in self._segments]
         shards = self._states[0].route.shards
         return Gather(shards.gather([output.flat for output in outputs], parts), outputs)
