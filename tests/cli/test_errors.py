@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from isoshard.cli.train import loop
+from isoshard.cli.train import saving
 
 BRIEF = "--steps", 1, "--length", 8, "--batch-size", 2, "--device", "cpu"
 NASTY, ESCAPED = "a\x1b[2J\u202eb", "a\\x1b[2J\\u202eb"
@@ -34,7 +34,7 @@ def fill_the_disk_in_a_library(*_):
 
 @pytest.mark.parametrize("fault", [fill_the_disk, fill_the_disk_in_a_library])
 def test_a_full_disk_in_this_process(train, tmp_path, monkeypatch, fault):
-    monkeypatch.setattr(loop, "_export", fault)
+    monkeypatch.setattr(saving, "export", fault)
     assert_one_message(train("--out", tmp_path / "out"))
 
 
