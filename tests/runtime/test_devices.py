@@ -13,6 +13,8 @@ import isoshard
 from isoshard.runtime.device import VISIBLE_DEVICES
 from isoshard.runtime.seeding import seeded
 
+SRUN = {"SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "6", "SLURM_LOCALID": "1"}
+
 
 def on_a_host(function, count, **variables):
     """The result of `function(driver)` in a new process that has only these launcher variables."""
@@ -28,7 +30,10 @@ def on_a_host(function, count, **variables):
     return isoshard.spawn(run, 1, device="cpu", process_group=False)[0]
 
 
-def adopt(driver, chosen=None, bound=None):
+def adopt(driver, chosen=None, bound=None, holds_the_model=None):
+    if holds_the_model is not None:  # `model.to(index)`, which selects no device
+        driver.current_device_index()
+        driver.allocated[holds_the_model] = 512
     if chosen is not None:
         driver.set_device_index(chosen)
     dist.init_process_group("fake", store=FakeStore(), rank=6, world_size=8)
@@ -43,8 +48,11 @@ def adopt(driver, chosen=None, bound=None):
         (4, {"LOCAL_RANK": "3"}, {}, 3),
         (4, {"LOCAL_RANK": "3"}, {"chosen": 1}, 1),
         (4, {"LOCAL_RANK": "3"}, {"chosen": 1, "bound": 2}, 2),
-        (4, {"SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "1"}, {}, 1),
+        (4, SRUN, {}, 1),
+        (4, SRUN | {"WORLD_SIZE": "8"}, {}, 1),
         (4, {}, {}, 2),
+        (4, {"LOCAL_RANK": "3"}, {"holds_the_model": 3}, 3),
+        (4, {}, {"holds_the_model": 2}, 2),
         (1, {"LOCAL_RANK": "3", "CUDA_VISIBLE_DEVICES": "3"}, {}, 0),
     ],
 )
@@ -69,9 +77,10 @@ def test_a_rank_without_a_device_is_refused():
 def test_running_alone_keeps_the_device_that_was_chosen():
     def run(driver):
         driver.set_device_index(2)
-        return isoshard.init()
+        return isoshard.init(), os.environ.get("NCCL_SOCKET_IFNAME")
 
-    assert on_a_host(run, 4) == torch.device("cuda", 2)
+    # The interface is the user's too: NCCL may have to reach an inference server.
+    assert on_a_host(run, 4) == (torch.device("cuda", 2), os.environ.get("NCCL_SOCKET_IFNAME"))
 
 
 def test_a_cpu_rank_leaves_the_accelerator_alone():

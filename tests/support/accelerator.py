@@ -8,6 +8,7 @@ import torch
 class Driver:
     def __init__(self, count):
         self.count, self.index, self.started_in = count, 0, None
+        self.allocated = [0] * count
 
     def start(self):
         self.started_in = self.started_in or os.getpid()
@@ -35,6 +36,7 @@ def install(count):
     driver = Driver(count)
     torch.accelerator.current_accelerator = lambda check_available=False: torch.device("cuda")
     torch.accelerator.device_count = lambda: count
+    torch.cuda.memory_allocated = driver.allocated.__getitem__
     for name in ("is_available", "current_device_index", "set_device_index"):
         setattr(torch.accelerator, name, getattr(driver, name))
     return driver

@@ -43,7 +43,7 @@ def init(
     if not dist.is_initialized():
         _join(torch.device(device).type if device else preferred_type(), timeout or DEFAULT_TIMEOUT)
     if timeout is not None:
-        current_job().timeout = timeout
+        current_job().set_timeout(timeout)
     return current_device()
 
 
@@ -72,11 +72,13 @@ def current_device() -> torch.device:
     if bound := dist.group.WORLD.bound_device_id:
         torch.accelerator.set_device_index(bound.index)
         return bound
-    if not accelerator_in_use():
+    if not (module := accelerator_in_use()):
         return select_device(kind)
-    index = torch.accelerator.current_device_index()
-    # torch cannot tell a process that chose device 0 from one that never chose.
-    if index == 0 and (local := environment.local_rank()) and torch.accelerator.device_count() > 1:
+    index, count = torch.accelerator.current_device_index(), torch.accelerator.device_count()
+    # torch cannot tell a thread that chose device 0 from one that never chose. Its tensors can.
+    if index == 0 and count > 1 and (local := _local_rank(count)):
+        if local < count and module.memory_allocated(local) > module.memory_allocated(0):
+            return select_device(kind)
         warnings.warn(
             f"Local rank {local} computes on {kind}:0, its current device. If you did "
             "not choose that, call torch.accelerator.set_device_index(local_rank) first, or pass "
@@ -91,12 +93,8 @@ def select_device(kind: str) -> torch.device:
     if kind == "cpu":
         return torch.device("cpu")
     count = torch.accelerator.device_count() if kind == preferred_type() else 0
-    index = environment.local_rank()
-    if count == 1 and any(name in os.environ for name in VISIBLE_DEVICES):
-        index = 0  # The launcher shows each rank only its own device.
-    elif index is None:
-        rank = dist.get_rank() if dist.is_initialized() else _rank_and_size()[0]
-        index = rank % max(count, 1)
+    shown_only_its_own = count == 1 and any(name in os.environ for name in VISIBLE_DEVICES)
+    index = 0 if shown_only_its_own else _local_rank(count)
     if index >= count:
         raise RuntimeError(
             f"Local rank {index} needs a {kind} device of its own, and this host has {count}. "
@@ -133,11 +131,20 @@ def accelerator_in_use() -> ModuleType | None:
 
 
 def prefer_loopback() -> None:
-    """Keep the backends off the network when every rank is on this host, unless the user chose."""
+    """Keep Gloo off the network when every rank is on this host, unless the user chose.
+
+    NCCL is left alone: a trainer on one host may send its weights to a server on another.
+    """
     for _, name in socket.if_nameindex():
         if name in ("lo", "lo0"):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+
+
+def _local_rank(devices: int) -> int:
+    """The launcher's, or else what it would be with a rank for each of a host's `devices`."""
+    if (local := environment.local_rank()) is not None:
+        return local
+    return (dist.get_rank() if dist.is_initialized() else _rank_and_size()[0]) % max(devices, 1)
 
 
 def _join(kind: str, timeout: timedelta) -> None:

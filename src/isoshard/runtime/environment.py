@@ -21,11 +21,16 @@ class Launch(NamedTuple):
 
 def launch() -> Launch | None:
     """How this process was started, or None if no launcher did it."""
-    for launcher, (size, rank, _) in _VARIABLES.items():
-        count = _number(size)
-        if count is not None and (count > 1 or launcher == "torchrun"):
-            return Launch(launcher, count, _number(rank))
-    return None
+    found = [
+        Launch(launcher, count, _number(rank))
+        for launcher, (size, rank, _) in _VARIABLES.items()
+        if (count := _number(size)) is not None and (count > 1 or launcher == "torchrun")
+    ]
+    if not found:
+        return None
+    # Batch scripts often export WORLD_SIZE, and leave the rank to srun.
+    ranked = (each for each in found if each.rank is not None and each.size == found[0].size)
+    return next(ranked, found[0])
 
 
 def local_rank() -> int | None:

@@ -57,6 +57,14 @@ def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta |
     return getattr(options, "_timeout", None)
 
 
+def extend_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    """Let the group's later transfers wait at least this long, where its backends can be told."""
+    for device in group._device_types:
+        if (present := group_timeout(group, device)) is not None and present < timeout:
+            with suppress(AttributeError):
+                cast(Any, group._get_backend(device))._set_default_timeout(timeout)
+
+
 def store_host() -> str:
     """Where the default group's store is served, or "" if it is not on the network."""
     store = default_store()

@@ -35,6 +35,16 @@ class Job:
     def made(self) -> list[Any]:
         return list(self._made.values())
 
+    def set_timeout(self, timeout: timedelta) -> None:
+        """A backend keeps the timeout that it was made with, and must not give up sooner."""
+        self.timeout = timeout
+        internals.extend_timeout(self.world, timeout)
+        for group in self.process_groups():
+            internals.extend_timeout(group, self._timeout_of(group.name()))
+
+    def process_groups(self) -> list[dist.ProcessGroup]:
+        return [each for each in self.made() if isinstance(each, dist.ProcessGroup)]
+
     def meet(
         self, ranks: Sequence[int], purpose: str, entry: str = ""
     ) -> tuple[dist.Store, list[str]]:
@@ -55,9 +65,7 @@ class Job:
 
         def make() -> dist.ProcessGroup:
             store = internals.default_store() if simulated else self.meet(ranks, purpose)[0]
-            # A device backend's own watchdog kills the process: let ours name the culprit first.
-            timeout = self.timeout + timedelta(seconds=0 if backend == dist.Backend.GLOO else 30)
-            return internals.new_group(name, ranks, backend, store, timeout)
+            return internals.new_group(name, ranks, backend, store, self._timeout_of(backend))
 
         return self.once(name, make)
 
@@ -67,6 +75,10 @@ class Job:
             _, made = self._made.popitem()
             if hasattr(made, "close"):
                 made.close()
+
+    def _timeout_of(self, backend: str) -> timedelta:
+        # A device backend's own watchdog kills the process: let ours name the culprit first.
+        return self.timeout + timedelta(seconds=0 if backend == dist.Backend.GLOO else 30)
 
 
 def meet(

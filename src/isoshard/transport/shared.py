@@ -12,12 +12,11 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from isoshard.layout import cuts
 from isoshard.runtime.errors import MismatchError
 from isoshard.transport import links
 from isoshard.transport.base import ByPeer, Consumer, Handle, Landing, Transport
 from isoshard.transport.group import Group
-
-ALIGNMENT = 64
 
 
 def available(group: Group) -> bool:
@@ -185,7 +184,7 @@ class _Staging:
 
 
 def _aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+    return cuts.round_up(nbytes, cuts.ALIGNMENT)
 
 
 def _offsets(tensors: Sequence[Tensor], start: int) -> list[int]:

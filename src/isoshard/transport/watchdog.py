@@ -227,7 +227,7 @@ class Watchdog:
 
     def _abort(self) -> None:
         made, ahead = self._job.made(), runs_ahead(self._device)
-        groups = [each for each in made if isinstance(each, dist.ProcessGroup)]
+        groups = self._job.process_groups()
         aborts = [each.abort for each in made if hasattr(each, "abort") and each not in groups]
         if ahead and dist.group.WORLD is self._job.world:
             groups = internals.all_groups()  # the user's kernels would hold up the device too
