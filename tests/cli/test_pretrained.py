@@ -1,16 +1,21 @@
 """`isoshard train` on tiny Hugging Face models, which are built here."""
 
 import json
+import shutil
 import tempfile
 from pydoc_data.topics import topics
+from unittest import mock
 
 import pytest
 import torch
 import transformers
+from huggingface_hub import errors
 from safetensors.torch import load_file
 from support.language_models import write_model
 
 import isoshard
+from isoshard.cli import models
+from isoshard.cli.errors import InputError
 from isoshard.cli.train.corpus import Corpus
 
 DOCUMENTS = topics["assignment"].split("\n\n")
@@ -118,3 +123,21 @@ def test_unsuitable_models_are_refused(train, files, tmp_path):
     assert "tokenizer" in train(tmp_path / "bare", "out")
     transformers.AutoTokenizer.from_pretrained(files / "gpt2").save_pretrained(tmp_path / "bare")
     assert "model.safetensors" in train(tmp_path / "bare", "out")
+
+
+@pytest.mark.parametrize("limit", [10**9, 5000], ids=["one file", "several"])
+def test_weights_are_downloaded_by_name(files, tmp_path, monkeypatch, limit):
+    def download(name, file, revision=None):
+        if not (tmp_path / "hub" / file).exists():
+            raise errors.RemoteEntryNotFoundError("404", response=mock.MagicMock())
+        return shutil.copy(tmp_path / "hub" / file, tmp_path / "cache")
+
+    (tmp_path / "cache").mkdir()
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match="save_pretrained"):
+        models.weights_folder("some/model")
+    opened(files / "llama").save_pretrained(tmp_path / "hub", max_shard_size=limit)
+    found = {path.name for path in models.weights_folder("some/model").iterdir()}
+    assert found == {path.name for path in (tmp_path / "hub").glob("model*")}
+    assert (len(found) == 1) == (limit == 10**9)

@@ -1,5 +1,6 @@
 """Built-in and Hugging Face language models, behind the same few functions."""
 
+import json
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -70,11 +71,22 @@ def weights_folder(name: str) -> Path:
     """Where a Hugging Face model's safetensors files are, after downloading them if need be."""
     if Path(name).is_dir():
         return Path(name)
+    hub = import_module("huggingface_hub")
+    # By name, as `from_pretrained` does. `snapshot_download` needs a listing, which a mirror may
+    # lack, and then returns whatever is cached.
     with blaming_input(f"download {name!r}", OSError, ValueError):
-        patterns = ["model*.safetensors", "model.safetensors.index.json"]
-        return Path(
-            import_module("huggingface_hub").snapshot_download(name, allow_patterns=patterns)
-        )
+        with suppress(hub.errors.EntryNotFoundError):
+            return Path(hub.hf_hub_download(name, "model.safetensors")).parent
+        try:
+            index = Path(hub.hf_hub_download(name, "model.safetensors.index.json"))
+        except hub.errors.RemoteEntryNotFoundError:
+            raise InputError(
+                f"{name!r} has no model.safetensors. Open it with from_pretrained, write it to a "
+                "folder with save_pretrained, and name that."
+            ) from None
+        for file in sorted(set(json.loads(index.read_bytes()).get("weight_map", {}).values())):
+            hub.hf_hub_download(name, file, revision=index.parent.name)
+        return index.parent
 
 
 def tokenizer_of(name: str, chat_template: Path | None = None) -> Any:
