@@ -72,9 +72,12 @@ def test_rollout():
     assert isoshard.spawn(output, 2, "rollout.py") == ["in step: True\n"] * 2
 
 
-def test_the_readme_shows_the_quickstart():
-    (loop,) = python_blocks("README.md")
+def test_the_readme_shows_what_runs_elsewhere():
+    loop, call = python_blocks("README.md")
     assert loop in (ROOT / "examples/quickstart.py").read_text()
+    assert call in python_blocks("docs/trainers.md")[0]
+    command = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert command in (ROOT / "docs/train.md").read_text()
 
 
 @pytest.mark.ranks(2)
