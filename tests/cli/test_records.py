@@ -96,6 +96,11 @@ def test_templates_that_rewrite_past_turns_or_read_the_date():
             "one stretch of text for each answer",
         ),
         ({"messages": [{"role": "User ", "content": "a"}]}, TEMPLATE, 'message 1. Write "user"'),
+        (
+            {"messages": [{"role": "human", "content": "a"}, *chat("a", "b")]},
+            TEMPLATE.replace("in messages", "in messages if m.role != 'human'"),
+            "'human' in message 1, which the chat template leaves out",
+        ),
         ({"messages": chat("Hi")}, TEMPLATE, "no answer"),
         ({"messages": chat("Hi", "\ud83d")}, TEMPLATE, "half of a character"),
         ({"prompt": "Hi", "completion": chat("x")}, TEMPLATE, "both strings"),
@@ -103,7 +108,7 @@ def test_templates_that_rewrite_past_turns_or_read_the_date():
         ({"messages": chat("a", "b")}, "{{ raise_exception('No users') }}", "template: No users"),
         ({"messages": chat("a", "b")}, TEMPLATE.replace("a:", "a:hm"), "generation prompt"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_bad_record_is_named(fields, template, complaint):
     with pytest.raises(InputError, match=f"a, line 3, .*{complaint}"):
@@ -127,6 +132,12 @@ def test_every_format_gives_the_same_records(tmp_path, monkeypatch, piece):
         records = list(text.records(path))
         assert [r.fields for r in records] == [{k: r[k] for k in r if k != "id"} for r in rows]
         assert records[4].where == f"{path}, {places.get(path.name, 'row')} 5"
+
+
+def test_an_empty_text_does_not_hide_a_chat(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": "", "messages": chat("a", "b")}))
+    (record,) = text.records(tmp_path / "a.jsonl")
+    assert shown(record.fields) == ["u:a<end>\na:[b<end>]\n"]
 
 
 def test_the_examples_chats(tmp_path, monkeypatch):
@@ -163,7 +174,7 @@ def test_calls_of_tools_come_out_of_parquet_as_they_went_in(tmp_path):
     [
         ("a.json", '[{"text": "a"}, {"text": b}]', "record 2, is not JSON"),
         ("a.json", '[{"text": "a"},]', "record 2, is not JSON"),
-        ("a.json", '[{"text": "a"}, {"prompt": "b"}]', 'record 2, has no "text"'),
+        ("a.json", '[{"text": "a"}, {"prompt": "b"}]', 'record 2, has no "text".*but "prompt"'),
         ("a.json", '[{"text": "a"}, {"text": "]', "record 2, is cut short"),
         ("a.json", '[{"text": "a"}]\n[]', "not one JSON array"),
         ("a.json", '[{"text": "' + "a" * 300_000, "record 1, has 200,000 characters or more"),

@@ -72,6 +72,7 @@ class Encoder:
             )
         whole, spans = self._render(record, messages), []
         check_characters(whole, record)
+        self._check_roles(record, messages, whole)
         if _MARKS_TURNS.search(self._template(record)):
             marked = self._render(
                 record, messages, tokenize=True, return_assistant_tokens_mask=True
@@ -99,6 +100,19 @@ class Encoder:
                 yield self._marked(record, answered, [span])
         if spans:
             yield self._marked(record, whole, spans)
+
+    def _check_roles(self, record: Record, messages: Messages, whole: str) -> None:
+        """Many templates leave out a message whose role they don't know, and say nothing."""
+        for index, message in enumerate(messages):
+            role, content = message["role"], message["content"].strip()
+            if role in ("user", "assistant") or (role in _ROLES and content in whole):
+                continue
+            other = message | {"content": f"{content}?"}
+            if self._render(record, [*messages[:index], other, *messages[index + 1 :]]) == whole:
+                raise record.error(
+                    f"has the role {role!r} in message {index + 1}, which the chat template "
+                    'leaves out. Give it one that the template knows, such as "user".'
+                )
 
     def _end_of_turn(self, text: str) -> int:
         """White space after an end token is the template's: the model has stopped by then."""
@@ -149,7 +163,6 @@ def _messages(record: Record, field: str) -> Messages:
     for number, message in enumerate(given, 1):
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
             raise record.error(f'has no "role" in message {number}. {remedy}')
-        # Many templates leave out a message whose role they don't know, and say nothing.
         role = re.sub(r"\W", "", unicodedata.normalize("NFKC", message["role"])).casefold()
         if role in _ROLES and role != message["role"]:
             raise record.error(f'has {message["role"]!r} in message {number}. Write "{role}".')

@@ -179,11 +179,15 @@ def _checked(value: Any, where: str) -> Iterator[Record]:
     fields = record.fields
     if isinstance(tools := fields.get("tools"), str):  # as tables often store them
         fields["tools"] = _parsed(tools or "null", f'{where}, in "tools"')
-    if "text" not in fields and ("messages" in fields or {"prompt", "completion"} <= fields.keys()):
+    is_example = "messages" in fields or {"prompt", "completion"} <= fields.keys()
+    if is_example and fields.get("text", "") == "":  # as a table fills a column that a row lacks
+        fields.pop("text", None)
         yield record
         return
     if "text" not in given:
-        raise record.error(f'has no "text" field, nor a chat or a pair. {REMEDY}')
+        names = [json.dumps(key[:40]) for key in given if given[key] is not None][:5]
+        instead = f", but {', '.join(names)}" if names else ""
+        raise record.error(f'has no "text" field, nor a chat or a pair{instead}. {REMEDY}')
     if not isinstance(text := given["text"], str):
         raise record.error(f'has a "text" that is not a string. {REMEDY}')
     check_characters(text, record)
