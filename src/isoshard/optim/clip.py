@@ -48,7 +48,8 @@ def clip_grad_norm_(
     """Scale the gradients down to a total norm of at most `max_norm`, and return the norm.
 
     The result is a plain tensor, in float32 or wider, with the same bits on every rank and every
-    data-parallel layout. All ranks that hold the parameters call this together.
+    data-parallel layout, and under `tensor_parallel(slices=...)` on any number of tensor ranks.
+    All ranks that hold the parameters call this together.
 
     Args:
         norm_type: The order of the norm: a positive number, or `inf`.
@@ -73,14 +74,15 @@ def clip_grad_norm_(
     counted: list[Tensor] = []
     for members, placement in zip(kinds, placements, strict=True):
         with internals.without_overrides():
-            gradients = [grad for param in members if (grad := param.grad) is not None]
-        mine = list(map(marks.local, gradients))
+            gradients = {param: grad for param in members if (grad := param.grad) is not None}
+        mine = list(map(marks.local, gradients.values()))
         local += mine
         if isinstance(members[0], DTensor) and not sharding.is_sharded(members[0]):  # not ours
-            mine = [grad.full_tensor() for grad in gradients]  # type: ignore[attr-defined]
+            mine = [grad.full_tensor() for grad in gradients.values()]  # type: ignore[attr-defined]
         # Of each set of replicas, the one that the first rank has a part in.
         if ranks[0] in placement.ranks and this_rank() in placement.sources(ranks[0]):
-            counted += mine
+            for param, gradient in zip(gradients, mine, strict=True):
+                counted += _by_strip(gradient, marks.split_of(param))
 
     device = next((marks.local(sample).device for sample in samples), torch.device("cpu"))
     transport = None
@@ -98,6 +100,13 @@ def clip_grad_norm_(
         )
     _scale(local, (max_norm / (total + 1e-6)).clamp(max=1.0))
     return total
+
+
+def _by_strip(gradient: Tensor, split: marks.Slicing | None) -> Iterable[Tensor]:
+    """Tensor parallelism does divide rows. Under `slices=`, it never divides a strip's rows."""
+    if split is None or not (split.strips and split.dim and gradient.numel()):
+        return [gradient]
+    return _as_rows(gradient).split(list(split.my_strips), 1)
 
 
 def _batched(gradients: list[Tensor]) -> Iterator[Tensor]:

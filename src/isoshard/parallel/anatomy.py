@@ -51,8 +51,13 @@ def has_heads(module: nn.Module, *, own: bool = False) -> bool:
     return any(owner is module or not own for owner, _, _ in found)
 
 
-def check_heads(name: str, module: nn.Module, widths: Sequence[int], ranks: int, axis: str) -> None:
-    """Refuse to cut through a head, or to part query heads from their key-value head."""
+def check_heads(
+    name: str, module: nn.Module, widths: Sequence[int], ranks: int, axis: str | None
+) -> None:
+    """Refuse to cut through a head, or to part query heads from their key-value head.
+
+    With no `axis`, `ranks` is the `slices` argument.
+    """
     counts = {count for _, _, count in _numbers(module, _HEAD_COUNT)}
     size = head_size(module) or (max(widths) // max(counts) if counts and widths else None)
     # In latent attention, heads differ in size from layer to layer, and are never grouped.
@@ -60,10 +65,11 @@ def check_heads(name: str, module: nn.Module, widths: Sequence[int], ranks: int,
         counts |= {width // size for width in widths}
     if (groups := math.gcd(*counts)) % ranks:
         fitting = ", ".join(str(count) for count in range(1, groups + 1) if groups % count == 0)
+        parts, what = (f"{axis}-parallel ranks", "rank counts") if axis else ("slices", "values")
         raise ValueError(
-            f"{ranks} {axis}-parallel ranks can't divide the heads of `{name or 'the model'}`, "
+            f"{ranks} {parts} can't divide the heads of `{name or 'the model'}`, "
             f"which come in {groups} group{'s' * (groups > 1)} with a key-value head each. These "
-            f"rank counts would do: {fitting}."
+            f"{what} would do: {fitting}."
         )
 
 

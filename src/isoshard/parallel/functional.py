@@ -75,6 +75,11 @@ def all_reduce(tensor: Tensor, group: Group, *, partial: bool = False) -> Tensor
     return apply(tensor, _summing(group), _summing(group) if partial else _identity)
 
 
+def summed_already(total: Tensor, group: Group) -> Tensor:
+    """Identity; all-reduce. Unlike `copy`, the result may be edited in place."""
+    return apply(total, Tensor.detach, _summing(group))
+
+
 def count_once(tensor: Tensor, group: Group) -> Tensor:
     """Identity; zero on all ranks but the first, which makes a complete gradient partial."""
     if not tensor.requires_grad:

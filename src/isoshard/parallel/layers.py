@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from isoshard.parallel import collectives, functional, slices
+from isoshard.parallel import activations, collectives, functional, slices, strips
 from isoshard.parallel.anatomy import is_transposed
 from isoshard.parallel.linear import ParallelLinear
 from isoshard.parallel.regions import Region
+from isoshard.parallel.strips import Strips
 from isoshard.runtime.wrapping import Call
 from isoshard.transport import Group
 
@@ -72,6 +73,46 @@ class Layer:
     def _gathered(self, output: Tensor) -> Tensor:
         partial = self.region is not None
         return functional.all_gather(output, self.group, -1, self.sections[0], partial=partial)
+
+
+@dataclass(eq=False)
+class StripLayer(Layer):
+    """See Note [Strips]. `lengths[i]` has those of this rank's strips in section i."""
+
+    strips: Strips
+    lengths: list[list[int]]
+
+    @torch.compiler.disable
+    def column(self, module: Any, call: Call, /, input: Tensor) -> Tensor:
+        region, input = self.region, activations.plain(input)
+        if region is not None and self.style == "colwise":
+            region.note_column(self.name)
+        copies = region.copies(input) if region else self.strips.copies(input, partial=False)
+        lengths = [length for section in self.lengths for length in section]
+        output = strips.column(copies, _matrix(module), slices.unwrap(module.bias), lengths)
+        if self.style == "colwise_gather_output":
+            return self._gathered(output)
+        sizes = tuple(map(sum, self.lengths))
+        cut = activations.Cut(self.strips, tuple(self.lengths[0]), partial=region is not None)
+        if len(sizes) > 1:
+            alike = list(map(cut.lengths, sizes)) == self.lengths
+            cut = cut.but(sections=sizes, lost=None if alike else self.name)
+        return activations.track(output, cut)
+
+    @torch.compiler.disable
+    def row(self, module: Any, call: Call, /, input: Tensor) -> Tensor:
+        region, group = self.region, self.group
+        tracked = isinstance(input, activations.Activation)
+        if self.style == "rowwise":
+            activations.strip_lengths(input, f"`{self.name}`")
+        input = activations.plain(input)
+        if not tracked and input.shape[-1] == sum(self.sections[0]):
+            input = input if region is None else functional.count_once(input, group)
+            input = functional.split(input, group, -1, self.sections[0])
+        total = strips.row(input, _matrix(module), module.bias, self.lengths[0], self.strips)
+        if region is None:
+            return total
+        return region.note_row(self.name, functional.summed_already(total, group))
 
 
 def _matrix(module: Any) -> Tensor:

@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 from torch.nn import functional as F
 
-from isoshard.parallel import collectives
+from isoshard.parallel import activations, collectives, strips
 from isoshard.parallel.collectives import lengths_of, ranks_of
 from isoshard.transport import Group
 
@@ -77,6 +77,9 @@ class CausalLoss:
 def _loss(
     logits: Tensor, target: Tensor, group: Group, ignored: int, smoothing: float, how: Reduction
 ) -> Tensor:
+    own = []  # the lengths of this rank's strips
+    if isinstance(logits, activations.Activation):
+        own, logits = activations.strip_lengths(logits, "the loss"), activations.plain(logits)
     lengths = lengths_of(logits, group, -1)
     if min(lengths) == 0:
         raise ValueError(f"Every rank needs at least one class; they have {lengths}.")
@@ -84,35 +87,44 @@ def _loss(
     # Indexing refuses a class outside the vocabulary as torch does: on all ranks, with no sync.
     classes = torch.arange(sum(lengths), device=target.device)
     target = classes.index_select(0, target.where(counted, 0).flatten()).view_as(target)
-    losses = _CrossEntropy.apply(logits, target, group, lengths, smoothing).where(counted, 0)
+    parts = strips.separate(logits, -1, own) if own else [logits]
+    losses = _CrossEntropy.apply(target, group, lengths, smoothing, *parts).where(counted, 0)
     if how == "none":
         return losses
     return losses.sum() / counted.sum() if how == "mean" else losses.sum()
 
 
 class _CrossEntropy(torch.autograd.Function):
+    """`parts` are this rank's logits: one tensor, or one for each strip. See Note [Strips]."""
+
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, target: Tensor, group: Group, lengths: list[int], smoothing: float
+        ctx: Any, target: Tensor, group: Group, lengths: list[int], smoothing: float, *parts: Tensor
     ) -> Tensor:
-        local = target.unsqueeze(-1) - sum(lengths[: group.index])
-        here = (local >= 0) & (local < logits.shape[-1])
-        local = local.where(here, 0)
-        values = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        chosen = values.gather(-1, local).where(here, 0).squeeze(-1)
-        summary = torch.stack([values.logsumexp(-1), chosen, values.sum(-1)])
-        table = collectives.stack(summary, group)
+        start, summaries, saved = sum(lengths[: group.index]), [], []
+        for logits in parts:
+            local = target.unsqueeze(-1) - start
+            here = (local >= 0) & (local < logits.shape[-1])
+            local = local.where(here, 0)
+            values = logits.to(torch.promote_types(logits.dtype, torch.float32))
+            chosen = values.gather(-1, local).where(here, 0).squeeze(-1)
+            summaries.append(torch.stack([values.logsumexp(-1), chosen, values.sum(-1)]))
+            saved += logits, local, here
+            start += logits.shape[-1]
+        table = collectives.stack(torch.stack(summaries), group).flatten(0, 1)
         normalizer, expected = table[:, 0].logsumexp(0), table[:, 1].sum(0)
         if smoothing:  # otherwise a masked logit of -inf would give NaN
             expected = (1 - smoothing) * expected + smoothing / sum(lengths) * table[:, 2].sum(0)
-        ctx.save_for_backward(logits, normalizer, local, here)
+        ctx.save_for_backward(normalizer, *saved)
         ctx.smoothing, ctx.classes = smoothing, sum(lengths)
         return normalizer - expected
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        logits, normalizer, local, here = ctx.saved_tensors
-        result = (logits - normalizer.unsqueeze(-1)).exp_().sub_(ctx.smoothing / ctx.classes)
-        result.scatter_add_(-1, local, here.to(result.dtype) * (ctx.smoothing - 1))
-        return result.mul_(gradient.unsqueeze(-1)).to(logits.dtype), None, None, None, None
+        (normalizer, *saved), results = ctx.saved_tensors, []
+        for logits, local, here in zip(saved[::3], saved[1::3], saved[2::3], strict=True):
+            result = (logits - normalizer.unsqueeze(-1)).exp_().sub_(ctx.smoothing / ctx.classes)
+            result.scatter_add_(-1, local, here.to(result.dtype) * (ctx.smoothing - 1))
+            results.append(result.mul_(gradient.unsqueeze(-1)).to(logits.dtype))
+        return None, None, None, None, *results

@@ -21,8 +21,18 @@ class ForkedRng:
 
     def __init__(self, group: Group, *, common: bool) -> None:
         self._saved = _states()
-        seed = digest(self._saved.values())
-        self._seed = group.table(seed)[0][0] if common else zlib.crc32(b"%d" % group.index, seed)
+        self._digest = digest(self._saved.values())
+        if common:
+            self._start_from(group.table(self._digest)[0][0])
+        else:
+            self.reseed(group.index)
+
+    def reseed(self, index: int) -> None:
+        """Start the stream that the rank with this index would get."""
+        self._start_from(zlib.crc32(b"%d" % index, self._digest))
+
+    def _start_from(self, seed: int) -> None:
+        self._seed = seed
         for kind in self._saved:
             # torch.manual_seed would seed every device of the host.
             (torch.default_generator if kind == "cpu" else _module(kind)).manual_seed(self._seed)

@@ -10,7 +10,7 @@ complete on every rank.
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor
 from isoshard.parallel import collectives, functional, leaks, slices
 from isoshard.parallel.collectives import lengths_of, wait
 from isoshard.parallel.randomness import ForkedRng
+from isoshard.parallel.strips import Strips
 from isoshard.runtime import internals, marks, trees
 from isoshard.runtime.wrapping import Call, handlers, wrap
 from isoshard.transport import Group
@@ -193,8 +194,10 @@ class Region:
     keeps its own share of the result. Otherwise it is its own border.
     """
 
-    def __init__(self, name: str, border: Border, *, gathers: bool) -> None:
-        self._name, self._gathers = name or "the model", gathers
+    def __init__(
+        self, name: str, border: Border, *, gathers: bool, strips: Strips | None = None
+    ) -> None:
+        self._name, self._gathers, self._strips = name or "the model", gathers, strips
         self._border, self._group = border, border.group
         self._run: _Run | None = None
         self._fork: ForkedRng | None = None
@@ -208,14 +211,14 @@ class Region:
 
     def fan_out(self, layer: str) -> None:
         """A column layer runs: from here on, ranks hold different features."""
-        self._check_running(layer)
-        if self._run is not None:
-            self._run.unreduced = layer
+        self._refuse_with_strips(layer)
+        self.note_column(layer)
         if not (self._fork and self._fork.running):
             self._fork = ForkedRng(self._group, common=False)
 
     def fan_in(self, layer: str, addend: Tensor) -> Tensor:
         """Add up a row layer's output."""
+        self._refuse_with_strips(layer)
         self._check_running(layer)
         self._end_fork()
         run = self._run
@@ -223,13 +226,43 @@ class Region:
             total = functional.reduce_scatter(addend, self._group, TOKENS, run.lengths)
         else:
             total = functional.all_reduce(addend, self._group, partial=True)
-        if run is not None:
+        return self.note_row(layer, total)
+
+    def note_column(self, layer: str) -> None:
+        self._check_running(layer)
+        if self._run is not None:
+            self._run.unreduced = layer
+
+    def note_row(self, layer: str, total: Tensor) -> Tensor:
+        """`total` is a row layer's output, from a collective whose backward is an all-reduce."""
+        self._check_running(layer)
+        if (run := self._run) is not None:
             run.unreduced, run.rows, run.last = None, run.rows + 1, (total, _history(total))
         return total
 
+    def copies(self, input: Tensor) -> tuple[Tensor, ...]:
+        """A column layer's input for each strip. Layers share those of the region's own inputs.
+
+        These bypass the border, so that a typical region still has one collective in backward.
+        """
+        assert self._strips is not None
+        run = self._run
+        entered = run.entered.get(id(input)) if run and torch.is_grad_enabled() else None
+        if entered is None or entered.history != _history(input):
+            return self._strips.copies(input, partial=True)
+        entered.copies = entered.copies or self._strips.copies(entered.outside, partial=False)
+        return entered.copies
+
     def _whole(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         border, run = self._border, _Run()
-        output = self._call(run, call, *replace((args, kwargs), border.enter))
+
+        def enter(outside: Tensor) -> Tensor:
+            inside = border.enter(outside)
+            if self._strips is not None:
+                run.entered[id(inside)] = _Entered(outside, inside, _history(inside))
+            return inside
+
+        output = self._call(run, call, *replace((args, kwargs), enter))
         results = list(trees.tensors(output))
         if len(results) == 1 and run.ends_with(results[0]) and results[0].requires_grad:
             # The gradient arrives complete, so there is no need to count it once and sum it.
@@ -247,7 +280,7 @@ class Region:
             inputs = replace((args, kwargs), lambda t: whole if t is part else t)
             output = self._call(run, call, *inputs)
         result = hidden_states(self._name, output)
-        direct = run.rows == 1 and run.ends_with(result)
+        direct = run.rows == 1 and run.ends_with(result) and self._strips is None
         if run.lengths is not None and run.rows:
             if direct:
                 own = functional.force_recompute(result) if any_empty else result
@@ -290,6 +323,13 @@ class Region:
             self._fork.end()
         self._fork = None
 
+    def _refuse_with_strips(self, layer: str) -> None:
+        if self._strips is not None:
+            raise RuntimeError(
+                f"The code of `{self._name}` multiplies by the weight of `{layer}` itself, which "
+                "can't be done strip by strip. Call the layer, or leave slices=None."
+            )
+
     def _check_running(self, layer: str) -> None:
         if self._run is None and not recomputing():
             raise RuntimeError(
@@ -300,6 +340,16 @@ class Region:
 
 
 @dataclass
+class _Entered:
+    """An input of a region, on both sides of the border."""
+
+    outside: Tensor
+    inside: Tensor
+    history: object
+    copies: tuple[Tensor, ...] = ()
+
+
+@dataclass
 class _Run:
     """One call of a region."""
 
@@ -307,6 +357,7 @@ class _Run:
     unreduced: str | None = None  # a column layer that no row layer has followed yet
     rows: int = 0  # how many row layers have run
     last: tuple[Tensor, object] | None = None  # the last one's output, and its `_history`
+    entered: dict[int, _Entered] = field(default_factory=dict)  # by the id of `inside`
 
     def ends_with(self, tensor: Tensor) -> bool:
         tensor = leaks.original(tensor)

@@ -1,5 +1,6 @@
 """What `tensor_parallel` and `context_parallel` both do to the model as a whole."""
 
+import warnings
 import zlib
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from isoshard.parallel import collectives, randomness, slices
 from isoshard.runtime import internals, marks, trees
 from isoshard.runtime.device import current_job, init
-from isoshard.runtime.errors import MismatchError
+from isoshard.runtime.errors import ExactnessWarning, MismatchError
 from isoshard.runtime.mesh import mesh as new_mesh
 from isoshard.runtime.wrapping import Call, handlers, wrap
 from isoshard.transport import Group
@@ -41,7 +42,22 @@ def group_on(model: nn.Module, mesh: DeviceMesh | None, axis: str) -> tuple[Devi
     with internals.real_tensors():
         dim = (mesh.mesh_dim_names or ()).index(axis)
         rows = mesh.mesh.movedim(dim, -1).reshape(-1, mesh.size(dim)).tolist()
-    return mesh, Group.of(next(row for row in rows if dist.get_rank() in row))
+    group = Group.of(next(row for row in rows if dist.get_rank() in row))
+    splits = filter(None, map(marks.split_of, model.parameters()))
+    if axis == "context" and group.size > 1 and any(split.strips for split in splits):
+        warn_of_split_tokens("context_parallel")
+    return mesh, group
+
+
+def warn_of_split_tokens(option: str) -> None:
+    """Strips fix the order of sums over features, and not of those over tokens."""
+    warnings.warn(
+        f"slices: with {option}, sums over tokens depend on how the ranks divide them. Results "
+        f"are right, but may differ in their last bits between layouts. Leave {option} off for "
+        "the same bits.",
+        ExactnessWarning,
+        stacklevel=3,
+    )
 
 
 def compare(model: nn.Module, group: Group, options: object) -> None:

@@ -1,6 +1,7 @@
 """`tensor_parallel`: everything is checked and worked out first, and then the model is changed."""
 
 import dataclasses
+import itertools
 import math
 import warnings
 from typing import Any, TypeVar
@@ -10,16 +11,17 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from isoshard.parallel import anatomy, leaks, plans, root, sequence, slices
 from isoshard.parallel.collectives import divide, split_between
-from isoshard.parallel.layers import Layer
+from isoshard.parallel.layers import Layer, StripLayer
 from isoshard.parallel.loss import CausalLoss
 from isoshard.parallel.plans import Entry, Plan
 from isoshard.parallel.regions import LAYER, Border, Region
+from isoshard.parallel.strips import Strips
 from isoshard.runtime import marks
 from isoshard.runtime.wrapping import wrap
 from isoshard.transport import Group
 
 Model = TypeVar("Model", bound=nn.Module)
-Shares = list[list[int]]  # for each section of a layer, each rank's length
+Shares = list[list[int]]  # for each section of a layer, each rank's length, or each strip's
 
 _ROLES = {"colwise": "column", "rowwise": "row", "colwise_split_output": "logits"}
 _UNPAIRED = {
@@ -35,6 +37,7 @@ def tensor_parallel(
     mesh: DeviceMesh | None = None,
     plan: Plan | None = None,
     sequence_parallel: bool = False,
+    slices: int | None = None,
 ) -> Model:
     """Cut the model's layers between the ranks of the mesh's tensor axis, in place.
 
@@ -46,27 +49,51 @@ def tensor_parallel(
         plan: From patterns of names to styles, such as {"blocks.*.up": "colwise",
             "blocks.*.down": "rowwise"}. By default, the plan of a Hugging Face model.
         sequence_parallel: Also split the tokens in the blocks' norms and residual sums.
+        slices: Compute as this many ranks would, which gives the same bits on any rank count that
+            divides it, one included.
     """
     mesh, group = root.group_on(model, mesh, "tensor")
-    root.compare(model, group, (plan, sequence_parallel))
+    root.compare(model, group, (plan, sequence_parallel, slices))
+    strips = None if slices is None else _checked_strips(slices, group)
     entries = plans.resolve(model, plan)
     if not entries:
         raise ValueError(
             f"This {type(model).__name__} carries no plan that cuts anything. Pass one, such as "
             "plan={'blocks.*.up': 'colwise', 'blocks.*.down': 'rowwise'}."
         )
-    if group.size > 1:
-        _convert(model, _with_ties(model, entries), group, sequence_parallel)
+    if group.size > 1 or strips:
+        split_tokens = sequence_parallel and group.size > 1
+        _convert(model, _with_ties(model, entries), group, split_tokens, strips)
         _warn_if_blocks_stay_whole(model, entries)
+    if strips and sequence_parallel:
+        root.warn_of_split_tokens("sequence_parallel")
     marks.remember_mesh(model, mesh)
     return model
 
 
-def _convert(model: nn.Module, entries: dict[str, Entry], group: Group, split_tokens: bool) -> None:
+def _checked_strips(count: int, group: Group) -> Strips:
+    if type(count) is not int or count < 1:
+        raise ValueError(f"slices must be a positive integer or None; got {count!r}.")
+    if count % group.size:
+        fitting = ", ".join(str(ranks) for ranks in range(1, count + 1) if count % ranks == 0)
+        raise ValueError(
+            f"{group.size} tensor-parallel ranks can't divide slices={count}. Make it a multiple "
+            f"of {group.size}, or use one of these rank counts: {fitting}."
+        )
+    return Strips(count, group)
+
+
+def _convert(
+    model: nn.Module,
+    entries: dict[str, Entry],
+    group: Group,
+    split_tokens: bool,
+    strips: Strips | None,
+) -> None:
     names = {module: name for name, module in model.named_modules()}
     paired = plans.regions(model, entries)
-    entries, shares = _divide(model, entries, paired, group.size)
-    cuts = _cuts(model, entries, shares, group)
+    entries, shares = _divide(model, entries, paired, group.size, strips)
+    cuts = _cuts(model, entries, shares, group, strips)
     stacks = list(anatomy.stacks(model, paired or _targets(entries))) if split_tokens else []
     if split_tokens:
         wanted = "a colwise and a rowwise layer"
@@ -79,7 +106,7 @@ def _convert(model: nn.Module, entries: dict[str, Entry], group: Group, split_to
     in_blocks = {module for block in blocks for module in block.modules()}
     border = Border(group)
     regions = {
-        module: Region(names[module], border, gathers=module in in_blocks)
+        module: Region(names[module], border, gathers=module in in_blocks, strips=strips)
         for module in (*gathering, *(module for module in paired if module not in in_blocks))
     }
     inside = {part: region for module, region in regions.items() for part in module.modules()}
@@ -99,8 +126,8 @@ def _convert(model: nn.Module, entries: dict[str, Entry], group: Group, split_to
             wrap(module, slices.save_pretrained, method="save_pretrained")
     for name, entry in entries.items():
         if isinstance(entry.target, nn.Module):
-            layer = Layer(name, entry.style, group, shares[name], inside.get(entry.target))
-            _attach(entry.target, layer)
+            region = inside.get(entry.target)
+            _attach(entry.target, _layer(name, entry.style, shares[name], group, region, strips))
         if entry.style == "colwise_split_output":
             _use_split_loss(model, entry.target, group)
     for module in paired:
@@ -132,34 +159,40 @@ def _with_ties(model: nn.Module, entries: dict[str, Entry]) -> dict[str, Entry]:
 
 
 def _divide(
-    model: nn.Module, entries: dict[str, Entry], paired: list[nn.Module], ranks: int
+    model: nn.Module,
+    entries: dict[str, Entry],
+    paired: list[nn.Module],
+    ranks: int,
+    strips: Strips | None,
 ) -> tuple[dict[str, Entry], dict[str, Shares]]:
     """Settle each entry's style and lengths. A layer with no partner takes and gives whole."""
+    parts, axis = (strips.count, None) if strips else (ranks, "tensor")
     settled = {
         n: dataclasses.replace(e, style=_UNPAIRED.get(e.style, e.style)) for n, e in entries.items()
     }
-    shares = {name: [divide(plans.width(entry), ranks)] for name, entry in entries.items()}
+    shares = {name: [divide(plans.width(entry), parts)] for name, entry in entries.items()}
     names = {module: name for name, module in model.named_modules()}
     for region in paired:
         own = plans.with_sections(region, plans.within(region, entries))
         settled |= own
         for attention in _attentions(region, own):
             widths = _head_widths(plans.within(attention, own))
-            anatomy.check_heads(names[attention], attention, widths, ranks, "tensor")
+            anatomy.check_heads(names[attention], attention, widths, parts, axis)
         # Sections that feed one row layer are cut in the same proportions.
         rows = {entry.sections for entry in own.values() if entry.style == "rowwise"}
         common = math.gcd(*(size for entry in own.values() for size in entry.sections))
         for name, entry in own.items():
             units = [common if len(rows) == 1 else size for size in entry.sections]
             shares[name] = [
-                [length * size // count for length in divide(count, ranks)]
+                [length * size // count for length in divide(count, parts)]
                 for size, count in zip(entry.sections, units, strict=True)
             ]
     for name, entry in settled.items():
         if not all(map(all, shares[name])):
+            what, fewer = ("slices", "slices") if strips else ("ranks", "tensor-parallel ranks")
             raise ValueError(
-                f"`{name}` is too small to give each of {ranks} ranks a part. Use fewer "
-                "tensor-parallel ranks, or leave it out of the plan."
+                f"`{name}` is too small to give each of {parts} {what} a part. Use fewer "
+                f"{fewer}, or leave it out of the plan."
             )
         if isinstance(entry.target, nn.Parameter) and entry.style != "colwise":
             raise ValueError(
@@ -188,20 +221,24 @@ def _head_widths(entries: dict[str, Entry]) -> list[int]:
 
 
 def _cuts(
-    model: nn.Module, entries: dict[str, Entry], shares: dict[str, Shares], group: Group
+    model: nn.Module,
+    entries: dict[str, Entry],
+    shares: dict[str, Shares],
+    group: Group,
+    strips: Strips | None,
 ) -> dict[Tensor, marks.Slicing]:
     wanted: dict[str, marks.Slicing] = {}
     for name, entry in entries.items():
         if isinstance(entry.target, nn.Parameter):
-            wanted[name] = split_between(group.ranks, 0, shares[name])
+            wanted[name] = _slicing(0, shares[name], group, strips)
             continue
         prefix = f"{name}." if name else ""
         by_output = entry.style in plans.COLUMN_STYLES
         by_rows = by_output or entry.style == "embedding_rowwise"
         dim = 0 if by_rows != anatomy.is_transposed(entry.target) else 1
-        wanted[f"{prefix}weight"] = split_between(group.ranks, dim, shares[name])
+        wanted[f"{prefix}weight"] = _slicing(dim, shares[name], group, strips)
         if by_output and entry.target.bias is not None:
-            wanted[f"{prefix}bias"] = split_between(group.ranks, 0, shares[name])
+            wanted[f"{prefix}bias"] = _slicing(0, shares[name], group, strips)
     seen: dict[Tensor, str] = {}
     for module_name, module in model.named_modules():
         for name, param in module.named_parameters(module_name, recurse=False):
@@ -211,6 +248,31 @@ def _cuts(
                     "Give both layers the same style, or leave both out."
                 )
     return {param: wanted[name] for param, name in seen.items() if name in wanted}
+
+
+def _slicing(dim: int, shares: Shares, group: Group, strips: Strips | None) -> marks.Slicing:
+    if strips is None:
+        return split_between(group.ranks, dim, shares)
+    sections = list(map(strips.by_rank, shares))
+    split = split_between(group.ranks, dim, [list(map(sum, section)) for section in sections])
+    held = tuple(tuple(itertools.chain(*own)) for own in zip(*sections, strict=True))
+    return dataclasses.replace(split, strips=held)
+
+
+def _layer(
+    name: str,
+    style: str,
+    shares: Shares,
+    group: Group,
+    region: Region | None,
+    strips: Strips | None,
+) -> Layer:
+    if strips is None:
+        return Layer(name, style, group, shares, region)
+    sections = list(map(strips.by_rank, shares))
+    by_rank = [list(map(sum, section)) for section in sections]
+    own = [section[group.index] for section in sections]
+    return StripLayer(name, style, group, by_rank, region, strips, own)
 
 
 def _mark_details(entries: dict[str, Entry]) -> dict[Tensor, dict[str, Any]]:

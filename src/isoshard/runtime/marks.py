@@ -41,11 +41,13 @@ class Slicing:
 
     `spans[i]` lists the (start, stop) ranges that `ranks[i]` holds, joined in that order: one for
     an ordinary weight, several for a fused one. Together they cover the dimension once.
+    `strips[i]` has the lengths of that rank's strips, if it has any: see Note [Strips].
     """
 
     dim: int
     ranks: tuple[int, ...]
     spans: tuple[tuple[Span, ...], ...]
+    strips: tuple[tuple[int, ...], ...] = ()
 
     @property
     def size(self) -> int:
@@ -54,6 +56,10 @@ class Slicing:
     @property
     def mine(self) -> tuple[Span, ...]:
         return self.spans[self.ranks.index(dist.get_rank())]
+
+    @property
+    def my_strips(self) -> tuple[int, ...]:
+        return self.strips[self.ranks.index(dist.get_rank())] if self.strips else ()
 
     def cut(self, whole: Tensor) -> Tensor:
         """A copy of this rank's slice of `whole`."""

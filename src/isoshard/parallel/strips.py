@@ -1,0 +1,269 @@
+"""The arithmetic of `tensor_parallel(slices=n)`, which doesn't depend on the rank count.
+
+Note [Strips]: a *strip* is the slice that a rank would hold if there were n ranks. With fewer, each
+rank's slice is a run of strips. Every kernel that rounds is given one strip at a time, in the same
+shape and memory layout whoever holds it, and the strips' terms are added in one binary tree.
+
+Inside a region, a gradient that was summed in this way goes to the first rank, and the others get
+zeros. That is a partial gradient (see Note [Partial gradients]) whose later sums don't round.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
+
+from isoshard.parallel import collectives, functional
+from isoshard.parallel.collectives import divide, wait
+from isoshard.parallel.products import as_matrix
+from isoshard.transport import Group, Landing, Pool
+
+Node = tuple[int, int]  # the sum of the strips in this range
+
+_ALIGNMENT = 64  # in bytes. BLAS libraries choose their order of additions by it.
+
+
+@dataclass(frozen=True)
+class Strips:
+    """`count` strips, which the ranks of `group` hold in equal runs."""
+
+    count: int
+    group: Group
+
+    @property
+    def mine(self) -> range:
+        return self._held_by(self.group.index)
+
+    def by_rank(self, lengths: Sequence[int]) -> list[list[int]]:
+        """For each rank, the lengths of its strips."""
+        return [[lengths[i] for i in self._held_by(index)] for index in range(self.group.size)]
+
+    def total(self, term: Callable[[int], Tensor]) -> Tensor:
+        """The sum over all ranks' strips, where `term(i)` is that of this rank's ith strip."""
+        mine, group = self.mine, self.group
+
+        def own(node: Node) -> Tensor | None:
+            return term(node[0] - mine.start) if node[1] - node[0] == 1 else None
+
+        sums = [_add_up(node, own) for node in _subtrees((0, self.count), mine)]
+        if group.size == 1:
+            return sums[0]
+        if group.size == 2:  # one addition, which commutes
+            return wait(collectives.all_reduce(sums[0], group))
+        return self._across_ranks(sums)
+
+    def copies(self, whole: Tensor, *, partial: bool) -> tuple[Tensor, ...]:
+        """An alias for each of this rank's strips. Backward is `total`."""
+        whole = functional.count_once(whole, self.group) if partial else whole
+        return _Copies.apply(whole, self)
+
+    def _held_by(self, index: int) -> range:
+        each = self.count // self.group.size
+        return range(index * each, (index + 1) * each)
+
+    def _across_ranks(self, sums: list[Tensor]) -> Tensor:
+        """Each rank finishes the tree for a share of the elements, and they gather the result.
+
+        A rank sends several subtrees if its run is not one, as with six strips on three ranks.
+        """
+        group, like = self.group, sums[0]
+        held = [list(_subtrees((0, self.count), self._held_by(i))) for i in range(group.size)]
+        share = divide(like.numel(), group.size)[0]
+        sent = like.new_zeros(max(map(len, held)), group.size * share)
+        for row, values in zip(sent, sums, strict=False):
+            row[: like.numel()] = values.flatten()
+        part = like.new_empty(share)
+
+        def finish(received: list[list[Tensor]]) -> None:
+            known = {
+                node: received[row][index]
+                for index, nodes in enumerate(held)
+                for row, node in enumerate(nodes)
+            }
+            part.copy_(_add_up((0, self.count), known.get))
+
+        transport = collectives.transport(group, like.device)
+        transport.scatter(sent.unbind(), finish, Landing(Pool(), ordered=True)).wait()
+        whole = wait(collectives.all_gather(part, group, 0, [share] * group.size))
+        return whole[: like.numel()].view(like.shape)
+
+
+def separate(tensor: Tensor, dim: int, lengths: Sequence[int]) -> tuple[Tensor, ...]:
+    """The strips of a tensor, each laid out as if it were new. Backward joins their gradients."""
+    return _Separate.apply(tensor, dim, lengths)
+
+
+def join(strips: Sequence[Tensor], dim: int) -> Tensor:
+    """The reverse of `separate`."""
+    return _Join.apply(dim, *strips)
+
+
+def each_strip(tensor: Tensor, dim: int, lengths: Sequence[int]) -> Iterator[Tensor]:
+    """`separate` outside autograd, with one copy alive at a time."""
+    return map(_as_new, tensor.split(list(lengths), dim))
+
+
+def column(
+    copies: Sequence[Tensor], weight: Tensor, bias: Tensor | None, lengths: Sequence[int]
+) -> Tensor:
+    """A column layer on `Strips.copies` of its input. `lengths` has every section's strips."""
+    return _Column.apply(lengths, _autocast(weight), _autocast(bias), *copies)
+
+
+def row(
+    input: Tensor, weight: Tensor, bias: Tensor | None, lengths: Sequence[int], strips: Strips
+) -> Tensor:
+    """A row layer, with its sum over the ranks. Backward needs the complete gradient."""
+    return _Row.apply(_autocast(input), _autocast(weight), _autocast(bias), lengths, strips)
+
+
+def _halves(node: Node) -> tuple[Node, Node]:
+    middle = sum(node) // 2
+    return (node[0], middle), (middle, node[1])
+
+
+def _subtrees(node: Node, run: range) -> Iterator[Node]:
+    """The largest subtrees that lie within a run of strips."""
+    if run.start <= node[0] and node[1] <= run.stop:
+        yield node
+    elif run.start < node[1] and node[0] < run.stop:
+        for half in _halves(node):
+            yield from _subtrees(half, run)
+
+
+def _add_up(root: Node, known: Callable[[Node], Tensor | None]) -> Tensor:
+    def visit(node: Node) -> tuple[Tensor, bool]:
+        """The sum, and whether it may be overwritten."""
+        if (value := known(node)) is not None:
+            return value, False
+        (left, ours), (right, _) = map(visit, _halves(node))
+        return left.add_(right) if ours else left + right, True
+
+    return visit(root)[0]
+
+
+def _as_new(tensor: Tensor) -> Tensor:
+    """With the strides and the alignment of a new tensor."""
+    if not tensor.is_contiguous() or tensor.storage_offset() * tensor.itemsize % _ALIGNMENT:
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.view(-1).view(tensor.shape)  # a dimension of size 1 may have had any stride
+
+
+def _joined(strips: Sequence[Tensor], dim: int) -> Tensor:
+    return strips[0].contiguous() if len(strips) == 1 else torch.cat(list(strips), dim)
+
+
+def _autocast(tensor: Any) -> Any:
+    if tensor is None or tensor.dtype == torch.float64:
+        return tensor
+    kind = tensor.device.type
+    return tensor.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else tensor
+
+
+class _Copies(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, strips: Strips) -> tuple[Tensor, ...]:
+        ctx.strips = strips
+        return tuple(whole.detach() for _ in strips.mine)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return ctx.strips.total(gradients.__getitem__), None
+
+
+class _Separate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, dim: int, lengths: Sequence[int]) -> tuple[Tensor, ...]:
+        ctx.dim = dim
+        return tuple(strip.detach() for strip in each_strip(tensor, dim, lengths))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return _joined(gradients, ctx.dim), None, None
+
+
+class _Join(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, dim: int, *strips: Tensor) -> Tensor:
+        ctx.dim, ctx.lengths = dim, [strip.shape[dim] for strip in strips]
+        return _joined(strips, dim).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *each_strip(gradient, ctx.dim, ctx.lengths)
+
+
+class _Column(torch.autograd.Function):
+    """It saves the weight itself and not its strips, so that `shard` can free it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, lengths: Sequence[int], weight: Tensor, bias: Tensor | None, *copies: Tensor
+    ) -> Tensor:
+        input = _as_new(as_matrix(_autocast(copies[0])))
+        ctx.save_for_backward(input, weight)
+        ctx.lengths, ctx.shape, ctx.count = lengths, copies[0].shape, len(copies)
+        biases = [None] * len(lengths) if bias is None else each_strip(bias, 0, lengths)
+        pairs = zip(each_strip(weight, 0, lengths), biases, strict=True)
+        output = _joined([F.linear(input, *pair) for pair in pairs], 1)
+        return output.view(*ctx.shape[:-1], len(weight)).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight = ctx.saved_tensors
+        _, for_weight, for_bias, for_input, *_ = ctx.needs_input_grad
+        weights: list[Tensor] = []
+        biases: list[Tensor] = []
+        inputs: list[Any] = [None] * ctx.count
+        factors = each_strip(weight, 0, ctx.lengths)
+        for index, upstream in enumerate(each_strip(as_matrix(gradient), 1, ctx.lengths)):
+            if for_input:
+                term, strip = (upstream @ next(factors)).view(ctx.shape), index % ctx.count
+                inputs[strip] = term if index == strip else inputs[strip].add_(term)
+            if for_weight:
+                weights.append(upstream.t() @ input)
+            if for_bias:
+                biases.append(upstream.sum(0))
+        return None, *(_joined(each, 0) if each else None for each in (weights, biases)), *inputs
+
+
+class _Row(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        lengths: Sequence[int],
+        strips: Strips,
+    ) -> Tensor:
+        ctx.save_for_backward(input, weight)
+        ctx.lengths = lengths = list(lengths)
+        inputs, weights = as_matrix(input).split(lengths, 1), weight.split(lengths, 1)
+        output = strips.total(lambda i: F.linear(_as_new(inputs[i]), _as_new(weights[i])))
+        output = output if bias is None else output.add_(bias)
+        return output.view(*input.shape[:-1], len(weight)).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight = ctx.saved_tensors
+        upstream = _as_new(as_matrix(gradient))
+        results: list[Tensor | None] = [None] * 5
+        if ctx.needs_input_grad[0]:
+            terms = [upstream @ strip for strip in each_strip(weight, 1, ctx.lengths)]
+            results[0] = _joined(terms, 1).view(input.shape)
+        if ctx.needs_input_grad[1]:
+            tokens = each_strip(as_matrix(input), 1, ctx.lengths)
+            results[1] = _joined([upstream.t() @ strip for strip in tokens], 1)
+        if ctx.needs_input_grad[2]:
+            results[2] = upstream.sum(0)
+        return tuple(results)
