@@ -101,7 +101,8 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any, target: Tensor, group: Group, lengths: list[int], smoothing: float, *parts: Tensor
     ) -> Tensor:
-        start, summaries, saved = sum(lengths[: group.index]), [], []
+        start, summaries = sum(lengths[: group.index]), []
+        saved: list[Tensor] = []
         for logits in parts:
             local = target.unsqueeze(-1) - start
             here = (local >= 0) & (local < logits.shape[-1])
