@@ -238,6 +238,7 @@ def test_context_parallelism_is_right_and_warns():
     isoshard.tensor_parallel(model, mesh=isoshard.mesh(tensor=2, context=2), plan=PLAN, slices=4)
     with pytest.warns(ExactnessWarning, match="context_parallel"):
         isoshard.context_parallel(model)
+    with warnings.catch_warnings(action="ignore", category=ExactnessWarning):
         parallel.assert_alike(model, plain)
 
 
@@ -254,5 +255,5 @@ def test_refusals():
     with pytest.raises(ValueError, match="too small to give each of 32 slices a part"):
         isoshard.tensor_parallel(Between(None), plan=UP_DOWN, slices=32)
     direct = Between(lambda module, hidden, x: F.linear(x, module.up.weight))
-    with pytest.raises(RuntimeError, match="weight of `up` itself.*Call the layer"):
+    with pytest.raises(RuntimeError, match=r"weight of `up` itself.*Call the layer"):
         isoshard.tensor_parallel(direct, plan=UP_DOWN, slices=2)(torch.ones(1, 5))

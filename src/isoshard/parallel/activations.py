@@ -98,7 +98,9 @@ class Activation(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         run = _uncompiled if is_dynamo_compiling() else _dispatch
-        return run(func, len(types) > 1, args, kwargs or {})
+        # Functions written in Python list the class of plain tensors too.
+        mixed = any(kind not in (Activation, Tensor) for kind in types)
+        return run(func, mixed, args, kwargs or {})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return track(copy.deepcopy(plain(self), memo), self.cut)

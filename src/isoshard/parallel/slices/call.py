@@ -77,8 +77,10 @@ class Call:
             return False
         sizes = [(t, t.shape[dim] if t.ndim >= -dim else 1) for t in self.others if t.ndim]
         sharded = isinstance(self.tensor, DTensor)
+        # Under `slices=` one rank may hold it all, and then a whole operand does fit.
+        whole = self.mark.split.size if len(self.mark.split.ranks) > 1 else None
         return any(
-            size == self.mark.split.size or (size == 1 and sharded and not isinstance(t, DTensor))
+            size == whole or (size == 1 and sharded and not isinstance(t, DTensor))
             for t, size in sizes
         )
 
