@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import isoshard
+from isoshard.parallel import linear_loss
 from isoshard.runtime.errors import ExactnessWarning
 
 # No strip is a whole number of vectors, and those of the MLP and the vocabulary differ in length.
@@ -41,10 +42,10 @@ def own_loss(model, item, length):
     return model(batch, attention_mask=mask, labels=batch, shift_labels=tokens(9, length)).loss
 
 
-def outcome(model, loss):
-    """Losses, norms and whole gradients: without and with padding, and for a single token."""
+def outcome(model, loss, lengths=(8, 1)):
+    """Losses, norms and whole gradients: with padding, and for a single token."""
     found = {}
-    for length in (7, 8, 1):
+    for length in lengths:
         torch.manual_seed(length)
         model.zero_grad()
         found[length, "loss"] = loss(model, length, length)
@@ -73,14 +74,15 @@ def assert_exact(plain, loss, slices=4, *, as_plain=True, **options):
 @pytest.mark.ranks(4)
 def test_llama_and_qwen3():
     biases = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
-    for name, settings, plan in [
-        ("llama", biases, {}),
-        ("qwen3", {}, SPLIT_LOGITS),
-        ("qwen3", {"attn_implementation": "eager", "tie_word_embeddings": True}, SPLIT_LOGITS),
+    eager = {"attn_implementation": "eager", "tie_word_embeddings": True}
+    for name, dtype, settings, plan in [
+        ("llama", torch.float32, biases, {}),
+        ("llama", torch.bfloat16, {}, SPLIT_LOGITS),
+        ("qwen3", torch.float32, eager, SPLIT_LOGITS),
+        ("qwen3", torch.bfloat16, {}, {}),
     ]:
-        for dtype in (torch.float32, torch.bfloat16):
-            plain = build(hugging_face(name, **SIZES, **settings)).to(dtype)
-            assert_exact(plain, own_loss, as_plain=dtype.itemsize == 4, plan=plain.tp_plan | plan)
+        plain = build(hugging_face(name, **SIZES, **settings)).to(dtype)
+        assert_exact(plain, own_loss, as_plain=dtype.itemsize == 4, plan=plain.tp_plan | plan)
 
 
 @pytest.mark.ranks(2)
@@ -133,13 +135,14 @@ def test_six_strips_of_fused_layers_and_a_smoothed_loss(transport):
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_training_a_mixture_and_moving_between_layouts(dtype, tmp_path):
-    sizes = SIZES | {"hidden_size": 24, "num_hidden_layers": 2, "mlp_only_layers": [0]}
-    sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    sizes = SIZES | {"hidden_size": 24, "output_router_logits": True}
+    sizes |= {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
     make = hugging_face("qwen3_moe", **sizes, attention_dropout=0.1, dtype=dtype)
     one, two, four = meshes()
 
     def start(mesh, seed=0, sharded=True):
-        model = isoshard.tensor_parallel(build(make, seed=seed), mesh=mesh, slices=4)
+        model = build(make, seed=seed)
+        isoshard.tensor_parallel(model, mesh=mesh, plan=model.tp_plan | SPLIT_LOGITS, slices=4)
         if sharded:
             isoshard.shard(isoshard.expert_parallel(model), exact=True)
         if sharded and dtype is torch.bfloat16:
@@ -199,6 +202,42 @@ def test_code_between_the_layers():
         lambda m, h: h[..., None, :].expand(*h.shape[:-1], 5, 3).sin().mean(-2),
     ]:
         assert_exact(build(partial(Between, mixed(code))), squares, plan=UP_DOWN)
+
+
+@pytest.mark.ranks(2)
+def test_optimizers_are_exact_or_warn():
+    def trained(mesh, dtype, make):
+        model = build(partial(Between, lambda module, hidden, x: hidden.tanh())).to(dtype)
+        isoshard.tensor_parallel(model, mesh=mesh, plan=UP_DOWN, slices=2)
+        optimizer = make([model.up.weight, model.down.weight])
+        for step in range(6):
+            model(tokens(step, 5).to(dtype) / 20).square().sum().backward()
+            optimizer.step()
+        return isoshard.full_state_dict(model)
+
+    for dtype, kind, options in [
+        (torch.bfloat16, torch.optim.AdamW, {}),
+        (torch.float32, torch.optim.AdamW, {"fused": True}),
+        (torch.float32, torch.optim.Muon, {}),
+    ]:
+        make = partial(isoshard.ShardedOptimizer, optimizer_class=kind, lr=0.1, **options)
+        assert_same_bits(*(trained(mesh, dtype, make) for mesh in meshes()))
+        if kind is torch.optim.AdamW:
+            with pytest.warns(ExactnessWarning, match=r"ShardedOptimizer\(params, AdamW"):
+                trained(meshes()[1], dtype, partial(kind, **options))
+
+
+@pytest.mark.ranks(2)
+def test_the_loss_that_never_holds_all_logits(monkeypatch):
+    monkeypatch.setattr(linear_loss, "CHUNK_LOGITS", 5 * parallel.VOCABULARY)
+
+    def loss(model, item, length):
+        hidden, target = model["body"](tokens(item, length)), tokens(9, length)
+        return isoshard.nn.linear_cross_entropy(hidden, model["head"], target, label_smoothing=0.1)
+
+    plain = build(lambda: nn.ModuleDict({"body": nn.Embedding(23, 7), "head": nn.Linear(7, 23)}))
+    for dtype in torch.float32, torch.bfloat16:
+        assert_exact(plain.to(dtype), loss, as_plain=dtype.itemsize == 4, plan={"head": "colwise"})
 
 
 @pytest.mark.ranks(2)

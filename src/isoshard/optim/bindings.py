@@ -140,11 +140,11 @@ class Owned(Binding):
         self.owner, self.round = owner, round
         self.is_mine = owner == this_rank()
         origin, self._strides = origin_of(param), self.local.stride()
-        if marks.split_of(param) is not None:
+        if sliced := marks.split_of(param) is not None:
             self._strides = torch.empty(placement.shape, device="meta").stride()
         elif origin is not None:
             self._strides = origin.strides
-        self.is_copied = placement.is_cut or self._strides != self.local.stride()
+        self.is_copied = sliced or placement.is_cut or self._strides != self.local.stride()
         if self.is_mine and (self.is_copied or origin is not None):
             self._placeholder = self.local.new_zeros(()).expand(placement.shape)
             self.proxy = nn.Parameter(self._placeholder, self.param.requires_grad)
@@ -178,6 +178,8 @@ class Owned(Binding):
 
 def needs_owner(param: Tensor, placement: Placement, options: Mapping[str, Any]) -> bool:
     """Whether an elementwise optimizer must see the whole tensor. See Note [Vector tails]."""
+    if marks.tails_matter(param, options):
+        return True
     if not _minds_rounding(param, placement):
         return False
     if not options.get("fused"):

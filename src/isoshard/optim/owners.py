@@ -75,7 +75,7 @@ def gather(holders: Group, bindings: Iterable[tuple[Owned, Status]]) -> None:
             continue
         if binding.local.is_meta:
             continue
-        parts = [binding.local.detach()]
+        parts = [marks.local(binding.local).detach()]
         if status >= Status.DENSE:
             parts.append(_local_gradient(binding))
         if not binding.is_mine:
@@ -103,7 +103,7 @@ def send_back(holders: Group, bindings: Iterable[Owned]) -> None:
     outgoing: ByRank = defaultdict(list)
     incoming: ByRank = defaultdict(list)
     for binding in bindings:
-        local = binding.local.detach()
+        local = marks.local(binding.local).detach()
         if not binding.is_mine:
             incoming[binding.owner] += [local[index] for _, index in binding.boxes[me]]
             continue
@@ -162,5 +162,5 @@ def _local_gradient(binding: Owned) -> Tensor:
     with internals.without_overrides():
         gradient = binding.param.grad
     if gradient is None:
-        return torch.zeros_like(binding.local, requires_grad=False)
+        return torch.zeros_like(marks.local(binding.local), requires_grad=False)
     return marks.local(gradient).detach().to_dense()

@@ -300,8 +300,8 @@ class Stepper:
         return [placed[key] for key in sorted(placed)]
 
     def _wants_owner(self, param: Tensor, placement: Placement, options: ParamGroup) -> bool:
-        if len(placement.ranks) == 1:
-            return False
+        if len(placement.ranks) == 1:  # under `slices=` even this rank's tensor is a slice
+            return marks.split_of(param) is not None and not self._elementwise
         is_replica = not is_spread(param)
         return (
             is_replica or not self._elementwise or bindings.needs_owner(param, placement, options)

@@ -5,7 +5,7 @@ gradients of the inputs. So a summed loss takes the plain one's three products, 
 pass, and backward only scales. A loss for each token takes a fourth, to recompute the logits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch.autograd.function import once_differentiable
 from isoshard.parallel import collectives, functional, slices
 from isoshard.parallel.collectives import divide, own_part
 from isoshard.parallel.regions import Border
+from isoshard.parallel.strips import Strips, each_strip
 from isoshard.runtime import marks
 from isoshard.transport import Group
 
@@ -48,7 +49,7 @@ def losses(
         hidden = functional.scale_gradient(hidden, 1 / context.size)
         hidden = functional.split(hidden, context, 0, lengths)
         target = own_part(target, context, 0, lengths)
-    if split is not None:
+    if split is not None and not split.strips:  # strips add up their own terms
         hidden = functional.copy(hidden, Group.of(split.ranks))
     inputs, kind = [hidden, *params], hidden.device.type
     if torch.is_autocast_enabled(kind) and hidden.dtype != torch.float64:
@@ -82,69 +83,93 @@ class _Head:
         """Each token's loss, and the `wanted` gradients of their sum, weighted by `scales`."""
         hidden, weight, bias = inputs
         wide = torch.promote_types(hidden.dtype, torch.float32)
-        sharing = 1 if self.split is None else len(self.split.ranks)
-        size = max(CHUNK_LOGITS * sharing // self.classes, 1)  # the same on all ranks
+        # The same on all ranks, and with strips for any rank count.
+        sharing = 1 if self.split is None or self.split.strips else len(self.split.ranks)
+        size = max(CHUNK_LOGITS * sharing // self.classes, 1)
         result = hidden.new_empty(len(hidden), dtype=wide)
         totals: list[Any] = [
             torch.zeros_like(t, dtype=wide, memory_format=torch.contiguous_format) if w else None
             for t, w in zip(inputs, wanted, strict=True)
         ]
-        products = hidden.new_empty(min(size, len(hidden)), len(weight))
-        widened = products if products.dtype == wide else torch.empty_like(products, dtype=wide)
+        weights, biases, weight_totals, bias_totals = map(self._parts, (weight, bias, *totals[1:]))
+        all_products = [hidden.new_empty(min(size, len(hidden)), len(part)) for part in weights]
+        widened = [p if p.dtype == wide else torch.empty_like(p, dtype=wide) for p in all_products]
         for start in range(0, len(hidden), size):
             chunk = slice(start, start + size)
             rows = hidden[chunk]
-            product, logits = products[: len(rows)], widened[: len(rows)]
-            if bias is None:
-                torch.mm(rows, weight.t(), out=product)
-            else:
-                torch.addmm(bias, rows, weight.t(), out=product)
-            result[chunk] = self._differentiate(logits.copy_(product), target[chunk], any(wanted))
-            if not any(wanted):
-                continue
-            gradient = product.copy_(logits if scales is None else logits.mul_(scales[chunk, None]))
+            products, logits = ([t[: len(rows)] for t in each] for each in (all_products, widened))
+            for index, product in enumerate(products):
+                if bias is None:
+                    torch.mm(rows, weights[index].t(), out=product)
+                else:
+                    torch.addmm(biases[index], rows, weights[index].t(), out=product)
+                logits[index].copy_(product)
+            result[chunk] = self._differentiate(logits, target[chunk], any(wanted))
+            for index, values in enumerate(logits if any(wanted) else ()):
+                products[index].copy_(
+                    values if scales is None else values.mul_(scales[chunk, None])
+                )
+                if wanted[1]:
+                    _add_product(weight_totals[index], products[index].t(), rows)
+                if wanted[2]:
+                    bias_totals[index] += values.sum(0)
             if wanted[0]:
-                totals[0][chunk] = gradient @ weight
-            if wanted[1]:
-                _add_product(totals[1], gradient.t(), rows)
-            if wanted[2]:
-                totals[2] += logits.sum(0)
+                totals[0][chunk] = self._input_gradient(products, weights)
+        for total, parts in zip(totals[1:], (weight_totals, bias_totals), strict=True):
+            if total is not None:  # a strip that wasn't aligned is a copy
+                for place, part in zip(total.split(list(map(len, parts))), parts, strict=True):
+                    place.copy_(part)
         return result, totals
 
-    def _differentiate(self, logits: Tensor, target: Tensor, needed: bool) -> Tensor:
-        """The tokens' losses. If it is `needed`, `logits` then holds their gradient."""
-        local, here = self._local(target.unsqueeze(1))
-        expected = logits.gather(1, local).where(here, 0)
-        if self.smoothing:  # otherwise a masked logit of -inf would give NaN
-            mean = logits.sum(1, keepdim=True) / self.classes
-            expected = (1 - self.smoothing) * expected + self.smoothing * mean
-        highest = logits.amax(1, keepdim=True).clamp_min_(torch.finfo(logits.dtype).min)
-        total = logits.sub_(highest).exp_().sum(1, keepdim=True)
+    def _parts(self, tensor: Tensor | None) -> list[Any]:
+        """This rank's classes: all at once, or strip by strip. See Note [Strips]."""
+        if tensor is None or self.split is None or not self.split.strips:
+            return [tensor]
+        return list(each_strip(tensor, 0, self.split.my_strips))
+
+    def _input_gradient(self, gradients: list[Tensor], weights: list[Tensor]) -> Tensor:
+        if self.split is None or not self.split.strips:
+            return gradients[0] @ weights[0]
+        strips = Strips(sum(map(len, self.split.strips)), Group.of(self.split.ranks))
+        return strips.total(lambda index: gradients[index] @ weights[index])
+
+    def _differentiate(self, parts: list[Tensor], target: Tensor, needed: bool) -> Tensor:
+        """The tokens' losses. If it is `needed`, the logits in `parts` then hold their gradient."""
+        places, summaries = list(self._places(target.unsqueeze(1), parts)), []
+        for logits, (local, here) in zip(parts, places, strict=True):
+            expected = logits.gather(1, local).where(here, 0)
+            if self.smoothing:  # otherwise a masked logit of -inf would give NaN
+                mean = logits.sum(1, keepdim=True) / self.classes
+                expected = (1 - self.smoothing) * expected + self.smoothing * mean
+            highest = logits.amax(1, keepdim=True).clamp_min_(torch.finfo(logits.dtype).min)
+            total = logits.sub_(highest).exp_().sum(1, keepdim=True)
+            summaries.append(torch.stack([highest, total, expected]))
         if self.split is not None:
-            group = Group.of(self.split.ranks)
-            highests, totals, terms = collectives.stack(
-                torch.stack([highest, total, expected]), group
-            ).unbind(1)
-            own, highest, expected = highest, highests.amax(0), terms.sum(0)
+            table = collectives.stack(torch.stack(summaries), Group.of(self.split.ranks))
+            highests, totals, terms = table.flatten(0, 1).unbind(1)
+            highest, expected = highests.amax(0), terms.sum(0)
             total = (totals * (highests - highest).exp()).sum(0)
-            factor = (own - highest).exp() / total
+            factors = [(own[0] - highest).exp() / total for own in summaries]
         else:
-            factor = total.reciprocal()
+            factors = [total.reciprocal()]
         if needed:
-            logits.mul_(factor)
-            if self.smoothing:
-                logits.sub_(self.smoothing / self.classes)
-            logits.scatter_add_(1, local, here.to(logits.dtype) * (self.smoothing - 1))
+            for logits, factor, (local, here) in zip(parts, factors, places, strict=True):
+                logits.mul_(factor)
+                if self.smoothing:
+                    logits.sub_(self.smoothing / self.classes)
+                logits.scatter_add_(1, local, here.to(logits.dtype) * (self.smoothing - 1))
         return (total.log() + (highest - expected)).squeeze(1)
 
-    def _local(self, target: Tensor) -> tuple[Tensor, Tensor]:
-        """Each class's row in this rank's weight, and whether it has one."""
-        local, here, row = torch.zeros_like(target), torch.zeros_like(target, dtype=torch.bool), 0
+    def _places(self, target: Tensor, parts: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each part, each class's column in it, and whether it has one."""
+        local, row = torch.full_like(target, -1), 0
         for start, stop in [(0, self.classes)] if self.split is None else self.split.mine:
-            inside = (start <= target) & (target < stop)
-            local, here = (target - start + row).where(inside, local), here | inside
+            local = (target - start + row).where((start <= target) & (target < stop), local)
             row += stop - start
-        return local, here
+        for logits in parts:
+            here = (local >= 0) & (local < logits.shape[1])
+            yield local.where(here, 0), here
+            local = local - logits.shape[1]
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

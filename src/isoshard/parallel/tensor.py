@@ -17,6 +17,7 @@ from isoshard.parallel.plans import Entry, Plan
 from isoshard.parallel.regions import LAYER, Border, Region
 from isoshard.parallel.strips import Strips
 from isoshard.runtime import marks
+from isoshard.runtime.device import current_job
 from isoshard.runtime.wrapping import wrap
 from isoshard.transport import Group
 
@@ -65,6 +66,8 @@ def tensor_parallel(
         split_tokens = sequence_parallel and group.size > 1
         _convert(model, _with_ties(model, entries), group, split_tokens, strips)
         _warn_if_blocks_stay_whole(model, entries)
+    if strips:
+        current_job().once("strips' optimizers", root.OptimizerWatch)
     if strips and sequence_parallel:
         root.warn_of_split_tokens("sequence_parallel")
     marks.remember_mesh(model, mesh)

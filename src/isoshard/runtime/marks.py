@@ -7,6 +7,7 @@ ranks. An unmarked parameter is the same on all tensor-parallel ranks.
 
 import functools
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -75,6 +76,17 @@ def set_split(param: Tensor, split: Slicing) -> None:
     vars(param)[_SPLIT] = split
     # Parameter.__deepcopy__ drops attributes. Without it, copies go the way of pickling.
     vars(param)["__deepcopy__"] = None
+
+
+def tails_matter(param: Tensor, options: Mapping[str, Any]) -> bool:
+    """Whether stepping this rank's strips alone rounds otherwise than one rank would.
+
+    `options` are an elementwise optimizer's. See Note [Vector tails].
+    """
+    split = split_of(param)
+    if split is None or not split.strips or len(split.ranks) == 1 or not local(param).is_cpu:
+        return False
+    return bool(options.get("fused")) or param.dtype not in (torch.float32, torch.float64)
 
 
 def global_shape(param: Tensor) -> torch.Size:
