@@ -12,6 +12,7 @@ from support.parity import SGD
 
 import isoshard
 from isoshard.checkpoint import CheckpointError, tensorfile
+from isoshard.runtime.errors import MismatchError
 
 SIZES = {
     "vocab_size": 31,
@@ -250,3 +251,31 @@ def test_a_bad_index_is_named(index, message, tmp_path):
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(CheckpointError, match=message):
         isoshard.load(folder, torch.nn.Linear(2, 2, bias=False))
+
+
+@pytest.mark.ranks(2)
+def test_save_pretrained_on_a_sharded_model(tmp_path, rank):
+    import transformers
+
+    def make():
+        config = transformers.GPT2Config(n_embd=4, n_layer=1, n_head=2, vocab_size=5)
+        return transformers.GPT2LMHeadModel(config)
+
+    plain, model, replicated = build(make), *(isoshard.shard(build(make), stage=n) for n in (3, 0))
+    plain.save_pretrained(tmp_path / "plain")
+    model.save_pretrained(tmp_path / "all ranks")
+    model.save_pretrained(tmp_path / "given shards", True, model.state_dict())
+    state = isoshard.full_state_dict(model)
+    with isoshard.gathered(model):
+        if rank == 0:
+            model.save_pretrained(tmp_path / "gathered")
+    if rank == 0:
+        model.save_pretrained(tmp_path / "given wholes", state_dict=state)
+        replicated.save_pretrained(tmp_path / "replicated")
+        for folder in tmp_path.iterdir():
+            saved = safetensors.torch.load_file(folder / "model.safetensors")
+            assert "lm_head.weight" not in saved or folder.name == "given shards"
+            saved.pop("lm_head.weight", None)
+            assert_equal(saved, safetensors.torch.load_file(tmp_path / "plain/model.safetensors"))
+    with pytest.raises(MismatchError, match="save_pretrained"):
+        isoshard.full_state_dict(model) if rank else model.save_pretrained(tmp_path / "alone")

@@ -15,7 +15,7 @@ from isoshard.runtime import internals, wrapping
 from isoshard.runtime.marks import CLAIM
 from isoshard.runtime.wrapping import Call, Handler
 from isoshard.sharding.core.session import Session
-from isoshard.sharding.module import batchnorm, dispatch, editing, packed, rebuild
+from isoshard.sharding.module import batchnorm, dispatch, editing, packed, pretrained, rebuild
 from isoshard.sharding.module.engine import Claim, Engine
 from isoshard.sharding.module.entry import run_method, run_unit
 from isoshard.sharding.module.managed import managed_params
@@ -47,6 +47,8 @@ def attach(engine: Engine) -> None:
         for name in _own_methods(cls):
             if name not in vars(module):
                 _run_as_method(module, name)
+        if pretrained.takes_state_dict(cls):
+            _wrap(module, "save_pretrained", pretrained.save_pretrained)
         if _is_adapter(cls):
             for name in "merge", "unmerge":
                 _wrap(module, name, _on_whole_weights)
