@@ -202,6 +202,31 @@ def test_a_loop_of_ones_own(rank, tmp_path, device):
         )
 
 
+@pytest.mark.ranks(2)
+@torch.compiler.set_stance("force_eager")  # torchao would compile its step
+def test_quantized_optimizer_state_resumes(tmp_path, device):
+    from torchao.optim import AdamW8bit
+
+    def run(*, resume):
+        torch.manual_seed(0)
+        model, batches = nn.Linear(128, 65, bias=False), torch.randn(2, 1, 2, 3, 128).to(device)
+        with on_isoshard():
+            accelerator = Accelerator()
+            model, optimizer = accelerator.prepare(model, AdamW8bit(model.parameters(), lr=0.1))
+            if resume:
+                accelerator.load_state(tmp_path)
+            else:
+                steps(model, optimizer, batches[:1], accelerator)
+                accelerator.save_state(tmp_path)
+            steps(model, optimizer, batches[1:], accelerator)
+        moment = optimizer.state[model.weight]["exp_avg"].to_local()
+        return type(moment).__name__, model.weight.to_local()
+
+    (kind, weight), (resumed_kind, resumed) = run(resume=False), run(resume=True)
+    assert kind == resumed_kind == ("Tensor", "OptimState8bit")[len(weight) == 32]
+    torch.testing.assert_close(resumed, weight, rtol=0, atol=2e-3)
+
+
 @pytest.mark.ranks(3)
 def test_ignored_weights_are_loaded_and_three_ranks_are_not_exact(rank):
     with on_isoshard(exact=True):

@@ -19,7 +19,7 @@ from accelerate.state import AcceleratorState, PartialState, is_initialized
 from torch import Tensor, nn
 
 from isoshard import optim, sharding
-from isoshard.integrations import plugin
+from isoshard.integrations import plugin, quantized
 from isoshard.integrations import settings as shared
 from isoshard.integrations.seams import Seam
 from isoshard.runtime import device, environment
@@ -142,8 +142,10 @@ def _prepare(original: Call, accelerator: Accelerator, *args: Any, **kwargs: Any
         )
     result = original(accelerator, *args, **kwargs)
     prepared = result if len(args) > 1 else [result]
-    optimizers = [each.optimizer for each in prepared if isinstance(each, AcceleratedOptimizer)]
-    shared.keep_exact(map(_innermost, optimizers), accelerator.num_processes)
+    optimizers = [_innermost(each) for each in prepared if isinstance(each, AcceleratedOptimizer)]
+    shared.keep_exact(optimizers, accelerator.num_processes)
+    for optimizer in optimizers:
+        quantized.save_as_values(optimizer)
     return result
 
 

@@ -115,6 +115,9 @@ def join(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _template(operands: list[Tensor], target: Any) -> Any:
     """The operand whose shape and placements the result has."""
+    if isinstance(target, DTensor) and not rows.is_ours(target):  # as torchao's optimizers make
+        others: list[Any] = list(filter(rows.is_ours, operands))
+        return next((x for x in others if is_alike(spec_of(x), spec_of(target))), None)
     ours: list[Any] = list(filter(rows.is_ours, operands if target is None else [target]))
     if len(ours) == 1:
         return ours[0]
