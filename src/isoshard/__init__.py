@@ -26,12 +26,14 @@ if TYPE_CHECKING:
     from isoshard.optim import clip_grad_norm_ as clip_grad_norm_
     from isoshard.parallel import context_parallel as context_parallel
     from isoshard.parallel import expert_parallel as expert_parallel
+    from isoshard.parallel import pipeline_parallel as pipeline_parallel
     from isoshard.parallel import tensor_parallel as tensor_parallel
     from isoshard.parity import check as check
     from isoshard.runtime.device import init as init
     from isoshard.runtime.mesh import mesh as mesh
     from isoshard.sharding import Precision as Precision
     from isoshard.sharding import collect as collect
+    from isoshard.sharding import forward_backward as forward_backward
     from isoshard.sharding import fully_shard as fully_shard
     from isoshard.sharding import gathered as gathered
     from isoshard.sharding import materialize as materialize
@@ -59,10 +61,12 @@ _HOMES = {
     "tensor_parallel": "parallel",
     "context_parallel": "parallel",
     "expert_parallel": "parallel",
+    "pipeline_parallel": "parallel",
     "Precision": "sharding",
     "shard": "sharding",
     "materialize": "sharding",
     "microbatches": "sharding",
+    "forward_backward": "sharding",
     "uneven": "sharding",
     "no_sync": "sharding",
     "gathered": "sharding",

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.memory import peak_of
+from support.parallel import hugging_face
 
 import isoshard
 from isoshard.cli import models
@@ -91,6 +92,19 @@ def test_tied_weights_count_once():
     model = transformers.GPT2LMHeadModel(config)
     cost = costs.cost(costs.Buckets.of(model), Layout(0, 1, 1), 1, 4)
     assert (cost.state, cost.sent) == (16 * model.num_parameters(), 0)
+
+
+@pytest.mark.ranks(4, device="cpu")
+def test_the_state_of_a_pipeline_with_experts_is_what_its_ranks_hold(rank):
+    settings = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    model = hugging_face("qwen3_moe", num_hidden_layers=4, vocab_size=24, **settings)()
+    absent = costs.absent_parameters(model, 2)[rank // 2]
+    buckets = (costs.Buckets.of(model, absent, experts=flag) for flag in (True, False))
+    cost, gathering = (costs.cost(each, Layout(3, 1, 2), 1, 4) for each in buckets)
+    isoshard.pipeline_parallel(isoshard.expert_parallel(model), mesh=isoshard.mesh(pipeline=2))
+    held = [p for p in isoshard.shard(model).parameters() if hasattr(p, "to_local")]
+    assert cost.state == gathering.state == 4 * sum(p.to_local().nbytes for p in held)
+    assert cost.transit < gathering.transit / 3 and cost.sent < gathering.sent / 3
 
 
 def test_sizes(isoshard_command):

@@ -141,3 +141,16 @@ def test_weights_are_downloaded_by_name(files, tmp_path, monkeypatch, limit):
     found = {path.name for path in models.weights_folder("some/model").iterdir()}
     assert found == {path.name for path in (tmp_path / "hub").glob("model*")}
     assert (len(found) == 1) == (limit == 10**9)
+
+
+@pytest.mark.ranks(4)
+def test_every_axis_writes_the_bytes_of_a_sharded_run(train, files, tmp_path, rank):
+    if rank == 0:
+        sizes = CONFIGS["llama"] | {"num_experts": 4, "num_experts_per_tok": 2}
+        write_model(files / "moe", "qwen3_moe", moe_intermediate_size=16, **sizes)
+    torch.distributed.barrier()
+    common = "--slices", 2, "--steps", 2, "--packing", "apart", "--no-fused-loss"
+    assert train("moe", "sharded", *common, "--expert-parallel") == 0
+    assert train("moe", "all", *common, "--expert-parallel", "--pipeline", 2, "--tensor", 2) == 0
+    written = {(tmp_path / out / "model.safetensors").read_bytes() for out in ("sharded", "all")}
+    assert len(written) == 1

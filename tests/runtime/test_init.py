@@ -124,4 +124,4 @@ def test_a_group_is_adopted_and_meshes_have_four_named_axes(rank, device):
 )
 def test_sizes_that_do_not_fit(sizes, message):
     with pytest.raises(ValueError, match=message):
-        fit(6, dict(zip(NAMES, sizes, strict=True)))
+        fit(6, dict(zip(NAMES[1:], sizes, strict=True)))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from isoshard.checkpoint.names import Renamer
+from isoshard.runtime.absent import holder_of
 from isoshard.sharding import as_parameter, is_sharded, together
 from isoshard.transport import Group
 
@@ -53,7 +54,7 @@ def parameter_names(models: Mapping[str, nn.Module]) -> dict[Tensor, list[str]]:
 def meet_ranks(call: str, models: Iterable[nn.Module]) -> Group:
     """Wait for the ranks that hold these models. Plain ones are replicas on all, as under DDP."""
     params = [param for model in models for param in model.parameters()]
-    sharded = any(map(is_sharded, params))
+    sharded = any(is_sharded(param) or holder_of(param) for param in params)
     return together(call, params if sharded else (), plain_spans_world=True) or Group.alone()
 
 

@@ -58,7 +58,7 @@ class Adapter:
 
         with agreed(self._ranks):
             for tensor in tensors:
-                require_values(local_values(tensor), self._name)
+                require_values(tensor, local_values(tensor), self._name)
         gathered = wholes(self._ranks, [(tensor, tensor.dtype) for tensor in tensors])
         self._values.update(zip(tensors, gathered, strict=True))
         with agreed(self._ranks):

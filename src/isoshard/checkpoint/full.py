@@ -12,7 +12,8 @@ from isoshard.checkpoint.errors import agreed
 from isoshard.checkpoint.filling import Filling, fill
 from isoshard.checkpoint.names import Contents, Renamer
 from isoshard.checkpoint.stored import Computed
-from isoshard.checkpoint.transfer import from_first
+from isoshard.checkpoint.transfer import from_first, from_stage
+from isoshard.runtime.absent import Absent
 from isoshard.sharding import is_sharded, is_spread, together, whole_of
 from isoshard.transport import Group
 
@@ -30,7 +31,8 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     for name, value in state.items():
         if isinstance(value, nn.Parameter):
             if id(value) not in copies:
-                copies[id(value)] = whole_of(value).cpu()
+                whole = None if isinstance(value, Absent) else whole_of(value)
+                copies[id(value)] = from_stage(value, whole, value.dtype).cpu()
             state[name] = copies[id(value)]
         elif isinstance(value, Tensor):
             others[name] = value.detach().to("cpu", copy=True)

@@ -13,6 +13,7 @@ from isoshard.checkpoint import tensorfile, values
 from isoshard.checkpoint.values import Json
 from isoshard.layout.boxes import Box, Shape, is_grid
 from isoshard.runtime import marks
+from isoshard.runtime.absent import Absent, holder_of
 from isoshard.runtime.errors import MismatchError
 from isoshard.sharding import as_parameter, is_spread, local_values
 
@@ -72,7 +73,7 @@ class Snapshot:
         return self._seen[id(tensor)][1]
 
     def _add(self, name: str, part: str, like: Tensor, local: Tensor) -> str:
-        require_values(local, name)
+        require_values(like, local, name)
         if not (self._alone or is_spread(like)):
             # Ranks may hold different values. With a checksum in the id, equal ones are saved once.
             name = f"{name}#{tensorfile.fingerprint(local)}"
@@ -90,7 +91,12 @@ def _cut_of(tensor: Tensor) -> object:
     return tensor.shape, spread, marks.split_of(tensor)
 
 
-def require_values(local: Tensor, name: str) -> None:
+def require_values(tensor: Tensor, local: Tensor, name: str) -> None:
+    """`local` is this rank's part of `tensor`."""
+    if isinstance(local, Absent):
+        if holder_of(tensor) is None:
+            raise local.error()
+        return
     if local.is_meta:
         raise ValueError(f"`{name}` is on the meta device. Materialize or load the model first.")
     plain = type(local) is Tensor

@@ -150,7 +150,7 @@ def items_of(model: nn.Module, *, merge: bool) -> list[Item]:
             items.setdefault(id(value), Item([value])).outputs[name] = value, None
     for item in items.values():
         for tensor in item.inputs:
-            require_values(local_values(tensor), next(iter(item.outputs), ""))
+            require_values(tensor, local_values(tensor), next(iter(item.outputs), ""))
     return list(items.values())
 
 

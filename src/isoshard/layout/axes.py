@@ -25,6 +25,7 @@ class Axis(NamedTuple):
 
 # Outermost first. Neighbouring ranks differ in the last axes, which have the most traffic.
 AXES = (
+    Axis("pipeline", Role.SEPARATE, divides_batch=False),
     Axis("replicate", Role.REPLICATE, divides_batch=True),
     Axis("shard", Role.SHARD, divides_batch=True),
     Axis("context", Role.SHARD, divides_batch=False),

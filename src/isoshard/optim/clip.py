@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor
 
 from isoshard import sharding
 from isoshard.runtime import internals, marks
+from isoshard.runtime.absent import Absent, holder_of
 from isoshard.runtime.device import current_device
 from isoshard.runtime.marks import this_rank
 from isoshard.transport import Transport, open_transport
@@ -65,7 +66,8 @@ def clip_grad_norm_(
     unique = dict.fromkeys(sharding.as_parameter(param, refuse_stale=True) for param in given)
     kinds = sharding.by_placement(unique)
     samples = [members[0] for members in kinds]
-    placements = [sharding.placement_of(sample, (this_rank(),)) for sample in samples]
+    kinds = [members for members in kinds if not isinstance(members[0], Absent)]
+    placements = [sharding.placement_of(members[0], (this_rank(),)) for members in kinds]
     sharding.complete_gradients(_CALL, samples)
     group = sharding.together(_CALL, samples)
     ranks = (this_rank(),) if group is None else group.ranks
@@ -80,7 +82,8 @@ def clip_grad_norm_(
         if isinstance(members[0], DTensor) and not sharding.is_sharded(members[0]):  # not ours
             mine = [grad.full_tensor() for grad in gradients.values()]  # type: ignore[attr-defined]
         # Of each set of replicas, the one that the first rank has a part in.
-        if ranks[0] in placement.ranks and this_rank() in placement.sources(ranks[0]):
+        first = holder.peers[0] if (holder := holder_of(members[0])) else ranks[0]
+        if first in placement.ranks and this_rank() in placement.sources(first):
             for param, gradient in zip(gradients, mine, strict=True):
                 counted += _by_strip(gradient, marks.split_of(param))
 

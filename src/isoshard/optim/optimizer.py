@@ -20,6 +20,7 @@ from isoshard.optim import consolidation, entries, kinds
 from isoshard.optim.kinds import options_of
 from isoshard.optim.stepper import ParamGroup, Stepper
 from isoshard.runtime import internals, marks
+from isoshard.runtime.absent import holder_of
 from isoshard.runtime.device import current_device
 from isoshard.runtime.marks import this_rank
 
@@ -114,6 +115,7 @@ class ShardedOptimizer(Optimizer, Joinable):
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """Copy all state to the host of the optimizer's rank number `to`, for its `state_dict`."""
+        self._refuse_pipeline()
         ranks = self._ranks()
         if not isinstance(to, int) or not 0 <= to < len(ranks):
             raise ValueError(f"`to` must be a rank from 0 to {len(ranks) - 1}; got {to!r}.")
@@ -127,6 +129,7 @@ class ShardedOptimizer(Optimizer, Joinable):
 
         Without that, an elementwise optimizer of a sharded model gives DTensors, as a stock one.
         """
+        self._refuse_pipeline()
         state = self._consolidated
         if state is None:
             if self._stepper.owned:
@@ -285,6 +288,13 @@ class ShardedOptimizer(Optimizer, Joinable):
         self._stepper.rebind(self.param_groups)
         self._remember()
         self._consolidated = None
+
+    def _refuse_pipeline(self) -> None:
+        if any(map(holder_of, self._params)):
+            raise RuntimeError(
+                "The optimizer's state lies on several pipeline stages, so it has no state_dict. "
+                "Use isoshard.save and isoshard.load."
+            )
 
     def _all_params(self) -> list[Tensor]:
         return functools.reduce(operator.iadd, (group["params"] for group in self.param_groups), [])

@@ -13,6 +13,7 @@ from isoshard.optim import entries
 from isoshard.optim.entries import Deferred, Held, Stored
 from isoshard.optim.optimizer import ShardedOptimizer
 from isoshard.runtime import marks
+from isoshard.runtime.absent import Absent
 
 __all__ = ["Deferred", "Held", "Stored", "held_state", "restore_state"]
 
@@ -25,7 +26,7 @@ def held_state(optimizer: Optimizer) -> dict[Tensor, dict[str, Any]]:
         param: {key: _held(param, key, value) for key, value in state.items()}
         for group in optimizer.param_groups
         for param in group["params"]
-        if (state := optimizer.state.get(param))
+        if not isinstance(param, Absent) and (state := optimizer.state.get(param))
     }
 
 
@@ -42,7 +43,7 @@ def restore_state(optimizer: Optimizer, saved: Mapping[Tensor, Mapping[str, Any]
         param: {key: _read(optimizer, group, param, key, entry) for key, entry in state.items()}
         for group in optimizer.param_groups
         for param in group["params"]
-        if (state := saved.get(param))
+        if not isinstance(param, Absent) and (state := saved.get(param))
     }
     for param in [key for key in optimizer.state if isinstance(key, Tensor)]:
         del optimizer.state[param]

@@ -24,6 +24,7 @@ from isoshard.optim.fused import FusedAdam
 from isoshard.optim.kinds import options_of
 from isoshard.optim.owners import Ledger, Status
 from isoshard.runtime import internals, marks
+from isoshard.runtime.absent import Absent, holder_of
 from isoshard.runtime.errors import PeerError
 from isoshard.runtime.marks import this_rank
 from isoshard.sharding import is_sharded, is_spread, local_values, meet, placement_of, together
@@ -263,9 +264,16 @@ class Stepper:
         if self._elementwise:
             return
         params = [param for group in groups for param in group["params"]]
+        as_given = [each | {"params": g["params"]} for g, each in zip(groups, given, strict=True)]
+        if any(map(holder_of, params)):
+            if kinds.couples_tensors(self._factory, as_given):
+                raise ValueError(
+                    f"{kinds.name_of(self._factory)} updates each tensor from the gradients of "
+                    "others, which other pipeline stages have. Shard the model without a pipeline."
+                )
+            return
         rank_sets = {frozenset(placement_of(param, self._replicas).ranks) for param in params}
         widest = max(rank_sets, key=len, default=frozenset())
-        as_given = [each | {"params": g["params"]} for g, each in zip(groups, given, strict=True)]
         if len(widest) < 2 or not kinds.couples_tensors(self._factory, as_given):
             return
         name, self._sole_owner = kinds.name_of(self._factory), min(widest)
@@ -285,6 +293,8 @@ class Stepper:
         for number, options in enumerate(given, first):
             options = self._defaults | options | options_of(groups[number])
             for index, param in enumerate(groups[number]["params"]):
+                if isinstance(param, Absent):
+                    continue
                 place = param, (placement := placement_of(param, self._replicas)), number, index
                 if self._sole_owner is not None and set(placement.ranks) != set(self._replicas):
                     raise ValueError(

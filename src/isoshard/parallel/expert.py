@@ -146,7 +146,7 @@ def _choose(
 ) -> dict[str, nn.Module]:
     modules = dict(model.named_modules())
     if experts is None:
-        if found := {name: m for name, m in modules.items() if _follows_transformers(m)}:
+        if found := {name: m for name, m in modules.items() if follows_transformers(m)}:
             return found
         raise ValueError(
             f"expert_parallel found none of transformers' experts in this {type(model).__name__}. "
@@ -171,7 +171,7 @@ def _matches(selector: Selector, name: str, module: nn.Module) -> bool:
     return isinstance(module, selector) if isinstance(selector, type) else module is selector
 
 
-def _follows_transformers(module: nn.Module) -> bool:
+def follows_transformers(module: nn.Module) -> bool:
     """`use_experts_implementation` sets these, on modules that keep its calling convention."""
     return {"has_gate", "is_transposed", "config"} <= vars(module).keys()
 
@@ -182,7 +182,7 @@ def _check(found: dict[nn.Module, _Mark]) -> None:
     for module, mark in found.items():
         problem = _problem(module, seen, fused=mark.number is None)
         seen.update(module.parameters())
-        if not problem and mark.number is None and not _follows_transformers(module):
+        if not problem and mark.number is None and not follows_transformers(module):
             problem = None if type(module) in probed else _probe(module, mark)
             probed.add(type(module))
         if problem:

@@ -57,6 +57,10 @@ def split_tokens(stacks: Stacks, names: dict[nn.Module, str], border: Border) ->
         leaks.watch(owner, names[owner], blocks, inputs=blocks[0], outputs=blocks[-1])
 
 
+def splits_tokens(model: nn.Module) -> bool:
+    return any(map(_earlier, model.modules()))
+
+
 def _earlier(block: nn.Module) -> list["_Block"]:
     """The handlers of the axes that already split this block's tokens."""
     return [handler for handler in handlers(block) if isinstance(handler, _Block)]

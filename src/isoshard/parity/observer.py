@@ -22,6 +22,7 @@ from isoshard.parity.noise import Shaker
 from isoshard.parity.pieces import Place
 from isoshard.parity.record import Key, Record, Writer
 from isoshard.runtime import marks
+from isoshard.runtime.absent import Absent
 
 _SETTINGS = ("lr", "weight_decay", "momentum", "betas", "eps")
 
@@ -148,7 +149,11 @@ class Observer:
 
     def _follow(self, key: Key, tensor: Tensor, param: Tensor) -> None:
         """Replace the values of `tensor` by the leader's."""
-        if (leader := self._leader) is None or key.step > leader.completed:
+        if (
+            (leader := self._leader) is None
+            or key.step > leader.completed
+            or isinstance(param, Absent)
+        ):
             return
         place, own = Place.of(tensor, param), marks.local(tensor).detach()
         if not (leader.has_values(key) and leader.fits(key, place.shape)):
@@ -200,4 +205,4 @@ def _is_readable(param: Tensor) -> bool:
     values = marks.local(param)
     if nn.parameter.is_lazy(param) or values.is_meta or values.itemsize == 1:
         return False
-    return type(values.detach()) is Tensor
+    return type(values.detach()) in (Tensor, Absent)

@@ -16,6 +16,7 @@ from isoshard.parity.findings import Kind
 from isoshard.parity.inputs import Passes
 from isoshard.parity.pieces import Place, Whole
 from isoshard.runtime import internals, marks
+from isoshard.runtime.absent import Absent
 
 
 class Key(NamedTuple):
@@ -49,6 +50,10 @@ class Writer:
         self._facts: list[dict[str, Any]] = []
 
     def tensor(self, key: Key, tensor: Tensor | None, param: Tensor) -> None:
+        if isinstance(param, Absent):  # Another pipeline stage records it. This keeps the order.
+            if key.kind == "initial":
+                self._add("absent", key=key)
+            return
         place, offset = Place.of(param if tensor is None else tensor, param), None
         dtype = param.dtype if tensor is None else tensor.dtype
         if tensor is not None:
@@ -95,6 +100,7 @@ class Record:
             for line in lines:
                 for fact in json.loads(line):
                     self._learn(rank, **fact)
+        self.entries = {key: entries for key, entries in self.entries.items() if entries}
         self.completed = min(self.steps_by_rank)
 
     @functools.cached_property
@@ -140,6 +146,8 @@ class Record:
             dtype = getattr(torch, fact["dtype"].removeprefix("torch."))
             entry = Entry(rank, place, dtype, fact["offset"])
             self.entries.setdefault(Key(*fact["key"]), []).append(entry)
+        elif what == "absent":
+            self.entries.setdefault(Key(*fact["key"]), [])
         elif what == "parameter":
             self.aliases.update(dict.fromkeys(fact["aliases"], fact["name"]))
             self.trainable.update([fact["name"]] if fact["trainable"] else [])

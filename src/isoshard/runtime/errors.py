@@ -24,6 +24,13 @@ class ExactnessWarning(UserWarning):
     """A condition of `exact=True` is broken: results are right, but may differ in rounding."""
 
 
+class EndOfStage(BaseException):
+    """Ends a pipeline stage's call of the model. It is no failure, and no model may catch it."""
+
+    def __init__(self, output: object) -> None:
+        self.output = output
+
+
 def is_lost_peer(error: BaseException | None) -> bool:
     """Whether `error` says that a peer is gone or late, or was raised from one that does."""
     import torch.distributed as dist  # The pytest plugin and `--help` import this module.

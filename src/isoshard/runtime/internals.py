@@ -270,6 +270,15 @@ UNSCALE_CALL = "_amp_foreach_non_finite_check_and_unscale_"
 METADATA_CALLS = ("_has_compatible_shallow_copy_type", "_is_view", "_is_zerotensor", "_use_count")
 # Turns overrides back on, inside `without_overrides`.
 with_overrides = torch._C._EnableTorchFunction
+# The `__torch_function__` of a subclass that only has `__torch_dispatch__`.
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def valueless(cls: Any, like: Tensor, device: torch.device) -> Any:
+    """An instance of a tensor subclass, with a shape, a dtype and a device, and no memory."""
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, strides=like.stride(), dtype=like.dtype, device=device
+    )
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -330,6 +339,19 @@ def storage_users(storage: torch.UntypedStorage) -> int:
 
 def tensor_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
     return list((tensor._backward_hooks or {}).values())
+
+
+@contextmanager
+def without_hooks(tensor: Tensor) -> Iterator[None]:
+    """`autograd.grad` calls the hooks of the leaves whose gradients it returns."""
+    with without_overrides():
+        hooks = tensor._backward_hooks or {}
+    kept = dict(hooks)
+    hooks.clear()
+    try:
+        yield
+    finally:
+        hooks.update(kept)
 
 
 def accumulation_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
@@ -406,6 +428,12 @@ forward_hooks = operator.attrgetter("_forward_pre_hooks", "_forward_hooks")
 child_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
 
 
+def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """The module's own buffers that its state dict has."""
+    skipped = module._non_persistent_buffers_set
+    return {k: b for k, b in module._buffers.items() if b is not None and k not in skipped}
+
+
 def set_tables(module: Any, parameters: dict[str, Any], children: dict[str, Any]) -> None:
     """Give a shallow copy of a module tables of its own."""
     vars(module).update(_parameters=parameters, _modules=children, _compiled_call_impl=None)
@@ -420,6 +448,8 @@ HUGGING_FACE_INIT_METHOD = "_init_weights"
 HUGGING_FACE_CONVERSIONS = "_weight_conversions"
 DIFFUSERS_RENAME_METHOD = "_fix_state_dict_keys_on_load"
 PEFT_MERGE_CHECK = "_check_merge_allowed"
+# The module and the context variable in which transformers collects router logits.
+HUGGING_FACE_COLLECTOR = "transformers.utils.output_capturing", "_active_collector"
 # The method behind `.to`, `.double` and `.to_empty`.
 CONVERT_METHOD = "_apply"
 # What `module(...)` calls: the hooks and `forward`, and the same after `module.compile()`.

@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from isoshard.layout.boxes import Box
 from isoshard.layout.placement import Part, Spans
 from isoshard.runtime import internals
+from isoshard.runtime.absent import Absent
 
 Span = tuple[int, int]
 
@@ -27,6 +28,8 @@ Span = tuple[int, int]
 CLAIM = "_isoshard"  # a module's claim
 MANAGED = "_isoshard_managed"  # a weak reference to a parameter's `ManagedParam`
 PACKED = "_isoshard_packed"  # on the codes of a quantized weight, and on one rebuilt from them
+# On a pipeline's block: a handler that must stay outside those that `shard` adds.
+OUTERMOST = "_isoshard_outermost"
 
 SLICE = "_isoshard_slice"  # the mark of a tensor-parallel slice, or of a tensor made from one
 # On a linear layer outside context-parallel blocks: the ranks that all give it the same tokens.
@@ -157,6 +160,8 @@ def cut_out(whole: Tensor, part: Part) -> Tensor:
 
 def views_of(values: Tensor, part: Part) -> list[tuple[Box, Tensor]]:
     """The local tensor `values` as views, each with the box that it is of the whole."""
+    if isinstance(values, Absent):
+        return []
     return [(box, values[index]) for box, index in part.boxes()]
 
 

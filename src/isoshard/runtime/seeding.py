@@ -3,6 +3,7 @@
 import contextlib
 import random
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,14 +12,26 @@ from isoshard.runtime import internals
 from isoshard.runtime.device import accelerator_in_use
 
 
-def generator_states() -> tuple[object, ...]:
+def generator_states() -> tuple[Any, ...]:
     """A value that changes when any generator that `seeded` seeds is drawn from."""
-    modules = torch, accelerator_in_use() or torch
-    _, key, *position = np.random.get_state()
+    name, key, *position = np.random.get_state()
     with internals.real_tensors():
-        arrays = key, *(module.get_rng_state() for module in modules)
-        data = [np.asarray(array).tobytes() for array in arrays]
-    return random.getstate(), position, data
+        data = [np.asarray(module.get_rng_state()).tobytes() for module in _torch_generators()]
+    return random.getstate(), (name, np.asarray(key).tobytes(), position), data
+
+
+def restore_generators(states: tuple[Any, ...]) -> None:
+    """Adopt the result of `generator_states`, which may be another rank's."""
+    python, (name, key, (at, has_normal, normal)), data = states
+    random.setstate(python)
+    np.random.set_state((name, np.frombuffer(key, np.uint32), at, has_normal, normal))
+    with internals.real_tensors():
+        for module, state in zip(_torch_generators(), data, strict=False):
+            module.set_rng_state(torch.from_numpy(np.frombuffer(state, np.uint8).copy()))
+
+
+def _torch_generators() -> list[Any]:
+    return list(filter(None, (torch, accelerator_in_use())))
 
 
 @contextlib.contextmanager

@@ -41,6 +41,15 @@ def wrap(
     vars(module)[method] = wrapper.as_function() if traceable else wrapper
 
 
+def unwrap(module: nn.Module) -> None:
+    """Remove the handlers around all methods, as far as they are not traceable."""
+    for name, value in list(vars(module).items()):
+        if chain := list(_chain(value)):
+            del vars(module)[name]
+            if chain[-1].inner is not None:
+                vars(module)[name] = chain[-1].inner
+
+
 def handlers(module: nn.Module) -> list[Handler]:
     """The handlers around `forward`, innermost first."""
     return [wrapper.handler for wrapper in _chain(vars(module).get("forward"))][::-1]

@@ -24,6 +24,7 @@ from isoshard.sharding.module.packed import refuse_packed
 from isoshard.sharding.module.parameter import before_write
 from isoshard.sharding.module.rebuild import allocate
 from isoshard.sharding.module.whole import whole_of, wholes_of
+from isoshard.sharding.pipelining import forward_backward
 from isoshard.sharding.torch_api import (
     fully_shard,
     precision_of,
@@ -34,6 +35,7 @@ from isoshard.sharding.torch_api import (
 __all__ = [
     "Precision",
     "collect",
+    "forward_backward",
     "fully_shard",
     "gathered",
     "materialize",

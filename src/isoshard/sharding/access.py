@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from isoshard.layout.placement import Division, Placement
 from isoshard.runtime import internals, marks
+from isoshard.runtime.absent import holder_of
 from isoshard.sharding.module.managed import managed_param, managed_params, state_of
 from isoshard.sharding.module.parameter import Retired
 from isoshard.sharding.tensors import adopt, rows
@@ -28,7 +29,8 @@ def is_sharded(tensor: Tensor) -> bool:
 
 def is_spread(tensor: Tensor) -> bool:
     """Whether ranks hold parts of one tensor. Otherwise each has its own, which may differ."""
-    return is_sharded(tensor) or isinstance(tensor, DTensor) or marks.split_of(tensor) is not None
+    cut = is_sharded(tensor) or isinstance(tensor, DTensor) or marks.split_of(tensor) is not None
+    return cut or holder_of(tensor) is not None
 
 
 def origin_of(param: Tensor) -> Origin | None:
@@ -64,12 +66,15 @@ def from_local_values(values: Tensor, like: DTensor) -> Tensor:
 
 
 def placement_of(param: Tensor, replicas: tuple[int, ...]) -> Placement:
-    """A parameter that is neither sharded nor tensor-parallel is whole on each of `replicas`."""
-    managed, split = managed_param(param), marks.split_of(param)
+    """A parameter that is neither sharded nor tensor-parallel is whole on each of `replicas`.
+
+    A pipeline's parameter, which this rank must hold, is placed on its own stage's ranks.
+    """
+    managed, split, holder = managed_param(param), marks.split_of(param), holder_of(param)
     shape = tuple(marks.global_shape(param))
     if managed is None:
         if split is None:
-            return Placement(shape, replicas)
+            return Placement(shape, holder.peers if holder else replicas)
         return Placement(
             shape, split.ranks, (Division(split.dim, len(split.ranks), 1, split.spans),)
         )
@@ -86,7 +91,7 @@ def placement_of(param: Tensor, replicas: tuple[int, ...]) -> Placement:
         divisions.append(Division(split.dim, len(peers), grid.stride(peers), spans))
     if (parts := managed.state.cut.parts) > 1:
         divisions.append(Division(0, parts, grid.stride(topology.shard_ranks)))
-    return Placement(shape, grid.ranks, tuple(divisions))
+    return Placement(shape, holder.peers if holder else grid.ranks, tuple(divisions))
 
 
 def by_placement(params: Iterable[Tensor]) -> list[list[Tensor]]:
@@ -97,7 +102,8 @@ def by_placement(params: Iterable[Tensor]) -> list[list[Tensor]]:
             managed, split = managed_param(param), marks.split_of(param)
             ours = managed and (managed.config, managed.state.cut.parts)
             where = ours or isinstance(param, DTensor)
-            groups.setdefault((where, split and split.ranks, param.dtype), []).append(param)
+            stage = (holder := holder_of(param)) and (holder.place, id(holder.everyone))
+            groups.setdefault((where, split and split.ranks, stage, param.dtype), []).append(param)
     return list(groups.values())
 
 

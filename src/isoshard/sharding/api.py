@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from isoshard.parallel import slices
 from isoshard.runtime import internals, marks
+from isoshard.runtime.absent import Absent, holder_of
 from isoshard.runtime.device import current_job
 from isoshard.runtime.errors import MismatchError
 from isoshard.runtime.marks import CLAIM
@@ -108,6 +109,12 @@ def prepare(
     precisions = {k: v for root in roots for k, v in unit_rules.precisions(root, precision).items()}
     ignored = _ignored_parameters(roots, ignore)
     topology = Topology.of(mesh if mesh is not None else marks.remembered_mesh(roots[0]))
+    holders = (holder_of(param) for root in roots for param in root.parameters())
+    if (holder := next(filter(None, holders), None)) and set(topology.ranks) - set(holder.peers):
+        raise ValueError(
+            "Each of this model's parameters belongs to one pipeline stage, and this mesh would "
+            "shard it over several. Pass the mesh that pipeline_parallel was given, or none."
+        )
     Group.of(topology.grid.ranks)  # first, so that any culprit in the mesh can be named
     with packed.packing(roots, ignored, topology.device):
         partition = Partition(roots, units, precisions, ignored)
@@ -165,7 +172,10 @@ def _ignored_parameters(roots: Sequence[nn.Module], ignore: Ignored) -> set[Tens
                 "or modules. Choose from `model.parameters()` and `model.modules()`."
             )
     groups = (each.parameters() if isinstance(each, nn.Module) else [each] for each in ignore)
-    return set(itertools.chain.from_iterable(groups))
+    ignored = set(itertools.chain.from_iterable(groups))
+    if any(param.requires_grad and holder_of(param) for param in ignored):
+        raise ValueError("A pipeline's parameters can be passed to `ignore` only if frozen.")
+    return ignored | {p for root in roots for p in root.parameters() if isinstance(p, Absent)}
 
 
 def _buffers(partition: Partition, ignore: Ignored) -> Buffers:

@@ -23,6 +23,7 @@ from isoshard.transport import Group
 T = TypeVar("T")
 
 SEED_STRIDE = 1_000_003
+SEEDS = 1 << 43
 
 
 @contextlib.contextmanager
@@ -38,9 +39,8 @@ def microbatches(
         seed: If given, item i runs as after `torch.manual_seed(seed * 1_000_003 + i)`, so that
             dropout doesn't depend on the layout. The generators are restored afterwards.
     """
-    items, engines = list(batches), _engines(model)
-    if seed is not None and (not isinstance(seed, int | np.integer) or not 0 <= seed < 1 << 43):
-        raise ValueError(f"seed must be an integer from 0 to 2**43 - 1, or None; got {seed!r}.")
+    items, engines = list(batches), recovered_engines(model)
+    check_seed(seed)
     if not engines:
         with contextlib.closing(_seed_each(items, range(len(items)), seed)) as share:
             yield share
@@ -51,11 +51,11 @@ def microbatches(
     session, topology = widest.session, widest.config.topology
     assignment = Assignment(topology, len(items))
     shares, mine = assignment.shares, topology.grid.batch_index(dist.get_rank())
-    repeats = {each: assignment.ranks_per_item(each.group.ranks) for each in _sessions(engines)}
+    repeats = {each: assignment.ranks_per_item(each.group.ranks) for each in sessions_of(engines)}
     for each in repeats:
         assignment.require_equal_passes(each.group.ranks)
     block = Block("microbatches", repeats, rounds=max(-(-len(items) // shares), 1))
-    _check_same(session.group, items, seed)
+    check_same(session.group, items, seed)
 
     def my_items() -> Iterator[int]:
         for index in range(mine, len(items), shares):
@@ -69,7 +69,7 @@ def microbatches(
     watched = [b for b in model.named_buffers() if exact and not b[1].is_inference()]
     versions = [internals.version(buffer) for _, buffer in watched]
     unseeded = None if seed is None else generator_states()
-    with block.running(), _assigning(assignment):
+    with block.running(), OpenAssignment.of_job().holding(assignment):
         with contextlib.closing(_seed_each(items, my_items(), seed)) as share:
             yield share
         if unseeded and assignment.stray_passes and generator_states() != unseeded:
@@ -91,7 +91,9 @@ def uneven(model: nn.Module) -> Iterator[None]:
     A rank that has finished joins the others' transfers until they have too. Step optimizers
     after the block.
     """
-    sessions = [session for session in _sessions(_engines(model)) if session.block is None]
+    sessions = [
+        session for session in sessions_of(recovered_engines(model)) if session.block is None
+    ]
     if len(sessions) > 1:
         raise ValueError(
             "Parts of this model are sharded over different ranks, so a rank that has finished "
@@ -125,7 +127,7 @@ def collect(model: nn.Module, values: Iterable[T]) -> list[T]:
     Tensors come back detached, on the host.
     """
     mine = [trees.map_tensors(lambda t: t.detach().to("cpu", copy=True), v) for v in values]
-    if not (engines := _engines(model)):
+    if not (engines := recovered_engines(model)):
         return mine
     widest = _widest(engines)
     session, grid = widest.session, widest.config.topology.grid
@@ -138,17 +140,17 @@ def collect(model: nn.Module, values: Iterable[T]) -> list[T]:
     return [value for values in rounds for value in values if value is not absent]
 
 
-def _engines(model: nn.Module) -> list[Engine]:
+def recovered_engines(model: nn.Module) -> list[Engine]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"The first argument is the model; got a {type(model).__name__}.")
     engines = engines_of(model)
-    for session in _sessions(engines):
+    for session in sessions_of(engines):
         if not session.computing:
             session.recover()
     return engines
 
 
-def _sessions(engines: Sequence[Engine]) -> list[Session]:
+def sessions_of(engines: Sequence[Engine]) -> list[Session]:
     return list(dict.fromkeys(engine.session for engine in engines))
 
 
@@ -165,15 +167,9 @@ def _widest(engines: Sequence[Engine]) -> Engine:
     return max(engines, key=width)
 
 
-@contextlib.contextmanager
-def _assigning(assignment: Assignment) -> Iterator[None]:
-    """Let every model see the assignment, whichever ranks it is sharded over."""
-    current = OpenAssignment.of_job()
-    outer, current.assignment = current.assignment, assignment
-    try:
-        yield
-    finally:
-        current.assignment = outer
+def check_seed(seed: object) -> None:
+    if seed is not None and (not isinstance(seed, int | np.integer) or not 0 <= seed < SEEDS):
+        raise ValueError(f"seed must be an integer from 0 to 2**43 - 1, or None; got {seed!r}.")
 
 
 def _seed_each(
@@ -184,7 +180,7 @@ def _seed_each(
             yield items[index]
 
 
-def _check_same(group: Group, items: Sequence[Any], seed: int | None) -> None:
+def check_same(group: Group, items: Sequence[Any], seed: int | None) -> None:
     if group.size == 1:
         return
     # Reading a device's memory stalls the host, so only the first batch gets that far.

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from isoshard.runtime import marks
+from isoshard.runtime.absent import holder_of
 from isoshard.sharding.core.session import Session
 from isoshard.sharding.module.managed import managed_param
 from isoshard.transport import Group
@@ -22,6 +23,7 @@ def together(
     """
     sessions: dict[Session, None] = {}
     ranks: set[int] = set()
+    pipelines: set[tuple[int, ...]] = set()
     for param in params:
         if (managed := managed_param(param)) is not None:
             managed.unexpose()
@@ -30,6 +32,9 @@ def together(
                 ranks.update(managed.config.topology.grid.ranks)
         if (split := marks.split_of(param)) is not None:
             ranks.update(split.ranks)
+        if (holder := holder_of(param)) is not None and holder.everyone not in pipelines:
+            pipelines.add(holder.everyone)
+            ranks.update(holder.everyone)
     if not ranks and plain_spans_world and dist.is_initialized():
         ranks.update(range(dist.get_world_size()))
     if not ranks:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from isoshard.cli.display import print_table
-from isoshard.cli.errors import InputError
+from isoshard.cli.errors import InputError, blaming_input
 from isoshard.cli.shapes import MODEL_HELP
 from isoshard.cli.train.recipe import Dtype
 
@@ -24,10 +24,13 @@ def plan(
         int, typer.Option(min=1, help="Ranks on a host. Hybrid layouts shard over multiples.")
     ] = 8,
     microbatches: Annotated[int, typer.Option(min=1, help="Per rank and step.")] = 1,
+    pipeline: Annotated[int, typer.Option(min=1, help="Ranks that divide the blocks.")] = 1,
     dtype: Annotated[Dtype, typer.Option(help="Of compute. Weights stay fp32.")] = Dtype.float32,
 ) -> None:
     """Show each layout's memory and traffic per rank, and which fit. Loads no weights."""
     available = None if memory is None else parse_size(memory)
+    if ranks % pipeline:
+        raise InputError(f"--ranks must be a multiple of --pipeline, which is {pipeline}.")
 
     import torch
 
@@ -36,9 +39,13 @@ def plan(
 
     with torch.device("meta"):
         empty = models.build(model)
-    buckets, rows = costs.Buckets.of(empty), []
-    for layout in costs.layouts(ranks, host_ranks):
-        cost = costs.cost(buckets, layout, microbatches, getattr(torch, dtype).itemsize)
+    with blaming_input("divide the model", ValueError):
+        stages = costs.absent_parameters(empty, pipeline)
+    rows, itemsize = [], getattr(torch, dtype).itemsize
+    for layout in costs.layouts(ranks // pipeline, host_ranks, experts=costs.has_experts(empty)):
+        buckets = (costs.Buckets.of(empty, each, experts=layout.experts) for each in stages)
+        found = (costs.cost(each, layout, microbatches, itemsize) for each in buckets)
+        cost = max(found, key=lambda each: each.memory)
         sizes = {"state": cost.state, "whole": cost.whole, "in transit": cost.transit}
         sizes |= {"memory": cost.memory, "sent a step": cost.sent, "to replicas": cost.sent_across}
         row = {"layout": str(layout)} | {key: format_size(size) for key, size in sizes.items()}
@@ -46,12 +53,14 @@ def plan(
             row["fits"] = "yes" if cost.memory <= available else "no"
         rows.append(row)
     parameters = sum(param.numel() for param in empty.parameters())
-    print_table(f"{model}: {parameters:,} parameters; ranks: {ranks:,}; each rank:", rows)
+    who = "each rank" if pipeline == 1 else f"each rank of the largest of {pipeline} stages"
+    print_table(f"{model}: {parameters:,} parameters; ranks: {ranks:,}; {who}:", rows)
     print(
         "state: its share of the fp32 weights, gradients and AdamW moments\n"
         "whole: unsharded weights and gradients that the stage keeps\n"
         "in transit: the units being gathered and reduced (an estimate)\n"
         "memory: the three together. Activations need room too.\n"
+        "sent a step: weights and gradients, without the tokens that go to experts and stages\n"
         "to replicas: the part of the traffic that, in a hybrid layout, leaves its group of hosts"
     )
 

@@ -1,12 +1,14 @@
 """The arithmetic of memory and traffic, for `shard`'s default units and a private copy a rank."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
 from isoshard.layout.cuts import Cut, Shape, merge
+from isoshard.parallel import expert
+from isoshard.parallel.pipeline.stages import divide
 from isoshard.sharding.core.settings import DEFAULT_BUCKET_BYTES, STAGES
 from isoshard.sharding.module.units import repeated_blocks
 
@@ -19,10 +21,12 @@ class Layout:
     stage: int
     replicas: int
     shards: int
+    experts: bool = False  # tokens go to them
 
     def __str__(self) -> str:
         hybrid = self.replicas > 1 and self.shards > 1
-        return f"stage {self.stage}" + f", {self.replicas} replicas of {self.shards}" * hybrid
+        name = f"stage {self.stage}" + f", {self.replicas} replicas of {self.shards}" * hybrid
+        return name + ", expert-parallel" * self.experts
 
 
 @dataclass(frozen=True)
@@ -46,22 +50,44 @@ class Buckets:
 
     root: list[Shape]
     blocks: list[list[Shape]]
+    experts: list[list[Shape]]  # of each layer whose tokens are dispatched
 
     @staticmethod
-    def of(model: nn.Module) -> "Buckets":
+    def of(
+        model: nn.Module, absent: Collection[Tensor] = (), *, experts: bool = False
+    ) -> "Buckets":
+        """`absent` has the parameters of other pipeline stages."""
         owners: dict[Tensor, nn.Module] = {}
         for block in repeated_blocks(model):
             for param in block.parameters():
                 owners[param] = model if param in owners else block
+        layers = list(filter(expert.follows_transformers, model.modules())) if experts else []
+        owners |= {param: layer for layer in layers for param in layer.parameters()}
         units: dict[nn.Module, list[Shape]] = defaultdict(list)
         for param in model.parameters():
-            units[owners.get(param, model)].append(tuple(param.shape))
+            if param not in absent:
+                units[owners.get(param, model)].append(tuple(param.shape))
+        dispatched = [units.pop(layer) for layer in layers if layer in units]
         root, blocks = units.pop(model, []), list(units.values())
         runs = merge([(None, _share(shapes, 1) * _FP32) for shapes in blocks], DEFAULT_BUCKET_BYTES)
-        return Buckets(root, [[shape for index in run for shape in blocks[index]] for run in runs])
+        merged = [[shape for index in run for shape in blocks[index]] for run in runs]
+        return Buckets(root, merged, dispatched)
 
 
-def layouts(ranks: int, host_ranks: int) -> list[Layout]:
+def has_experts(model: nn.Module) -> bool:
+    return any(map(expert.follows_transformers, model.modules()))
+
+
+def absent_parameters(model: nn.Module, ranks: int) -> list[set[Tensor]]:
+    """For each rank of a pipeline, the parameters that it leaves to the others."""
+    if ranks == 1:
+        return [set()]
+    places = divide(model, ranks, "1f1b", None).params
+    named = list(model.named_parameters())
+    return [{param for name, param in named if places[name] != rank} for rank in range(ranks)]
+
+
+def layouts(ranks: int, host_ranks: int, *, experts: bool = False) -> list[Layout]:
     """Every stage over all ranks, and stage 3 over 1, 2, 4, ... hosts."""
     if ranks == 1:
         return [Layout(0, 1, 1)]
@@ -75,6 +101,7 @@ def layouts(ranks: int, host_ranks: int) -> list[Layout]:
         Layout(2, 1, ranks),
         *hybrids,
         Layout(3, 1, ranks),
+        *(Layout(stage, 1, ranks, experts=True) for stage in (2, 3) if experts),
     ]
 
 
@@ -101,7 +128,12 @@ def cost(buckets: Buckets, layout: Layout, microbatches: int, itemsize: int) -> 
     # arriving. The root has a part at each end of the model, so it is there throughout.
     transit = (shards > 1) * (root + 2 * largest) + 2 * root + 3 * largest
     state = _STATE_COPIES * _FP32 * share
-    return Cost(state, whole, transit * shards * itemsize, within + across, across)
+
+    # Experts stay where they are. One layer's are cast and differentiated at a time.
+    owned = [_share(shapes, shards) for shapes in buckets.experts]
+    state += _STATE_COPIES * _FP32 * sum(owned)
+    transit = transit * shards + 2 * max(owned, default=0)
+    return Cost(state, whole, transit * itemsize, within + across, across)
 
 
 def _share(shapes: Sequence[Shape], shards: int) -> int:

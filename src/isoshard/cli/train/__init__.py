@@ -100,6 +100,16 @@ def train(
     replicate: Annotated[int, _layout(min=1, help="Replicas. The ranks left over shard.")] = 1,
     context: Annotated[int, _layout(min=1, help="Ranks that split each sequence.")] = 1,
     tensor: Annotated[int, _layout(min=1, help="Ranks that split each layer.")] = 1,
+    slices: Annotated[
+        int | None, _layout(min=1, help="Get the same bits for any --tensor that divides this.")
+    ] = None,
+    pipeline: Annotated[int, _layout(min=1, help="Ranks that divide the blocks.")] = 1,
+    interleave: Annotated[
+        bool, _layout("--interleave", help="Give each --pipeline rank two stages.")
+    ] = False,
+    expert_parallel: Annotated[
+        bool, _layout("--expert-parallel", help="Send tokens to experts, and gather no expert.")
+    ] = False,
     stage: Annotated[
         int, _layout(min=0, max=3, help="Shard nothing, then moments, gradients and weights.")
     ] = 3,
@@ -147,10 +157,10 @@ def _fit(recipe: Recipe) -> bool:
 
 
 def _check(recipe: Recipe, ranks: int) -> None:
-    if ranks % (needed := recipe.replicate * recipe.context * recipe.tensor):
+    if ranks % (needed := recipe.replicate * recipe.context * recipe.tensor * recipe.pipeline):
         raise InputError(
-            f"--replicate × --context × --tensor is {needed}, so the number of ranks must be a "
-            f"multiple of that, not {ranks}."
+            f"--pipeline × --replicate × --context × --tensor is {needed}, so the number of ranks "
+            f"must be a multiple of that, not {ranks}."
         )
     if recipe.tensorboard:
         optional("tensorboard", "--tensorboard", "tensorboard")

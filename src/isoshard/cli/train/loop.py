@@ -112,18 +112,23 @@ def _build(recipe: Recipe) -> nn.Module:
             models.checkpoint_activations(model)
         if recipe.lora:
             model = models.with_lora(model, recipe.lora)
-    mesh = isoshard.mesh(replicate=recipe.replicate, context=recipe.context, tensor=recipe.tensor)
+    axes = "pipeline", "replicate", "context", "tensor"
+    mesh = isoshard.mesh(**{axis: getattr(recipe, axis) for axis in axes})
     precision = isoshard.Precision(
         compute=getattr(torch, recipe.dtype),
         gather_format=recipe.gather_format.value if recipe.gather_format else None,
         reduce_format=recipe.reduce_format.value if recipe.reduce_format else None,
     )
     with blaming_input("lay the model out", ValueError):
-        if recipe.tensor > 1:
+        if recipe.tensor > 1 or recipe.slices:
             plan = llama.TENSOR_PLAN if recipe.built_in else None
-            isoshard.tensor_parallel(model, mesh=mesh, plan=plan)
+            isoshard.tensor_parallel(model, mesh=mesh, plan=plan, slices=recipe.slices)
         if recipe.context > 1:
             isoshard.context_parallel(model, mesh=mesh)
+        if recipe.expert_parallel:
+            isoshard.expert_parallel(model)
+        schedule: Any = "interleaved" if recipe.interleave else "1f1b"
+        isoshard.pipeline_parallel(model, mesh=mesh, schedule=schedule)
         isoshard.shard(
             model,
             mesh=mesh,
@@ -144,15 +149,9 @@ def _build(recipe: Recipe) -> nn.Module:
 
 def _run(recipe: Recipe, model: nn.Module, loss_of: Loss, batch: Tensor, seed: int) -> float:
     """A global batch's mean loss. Unless gradients are off, add up its gradient too."""
-    losses, total = [], count(batch)
-    items = batch.to(isoshard.init()).split(recipe.micro_batch_size)
-    with isoshard.microbatches(model, items, seed=seed) as share:
-        for micro in share:
-            loss = loss_of(micro, total)
-            if torch.is_grad_enabled():
-                loss.backward()
-            losses.append(loss.detach())
-    return sum(loss.item() for loss in isoshard.collect(model, losses))
+    items, total = batch.to(isoshard.init()).split(recipe.micro_batch_size), count(batch)
+    losses = isoshard.forward_backward(model, items, lambda _, x: loss_of(x, total), seed=seed)
+    return sum(loss.item() for loss in losses)
 
 
 @torch.no_grad()

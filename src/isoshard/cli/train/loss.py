@@ -1,5 +1,7 @@
 """A micro-batch's share of the mean loss over all counted tokens of its global batch."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,7 +34,7 @@ class Loss:
                 raise InputError(
                     f"In {recipe.model}, packed examples would see each other. Pass --packing none."
                 )
-            if self._fused and not self._head_comes_last():
+            if self._fused and not self._try(self._head_comes_last):
                 progress.say("The model changes its head's output, so the loss holds all logits.")
                 self._fused = False
             model.train()
@@ -75,23 +77,32 @@ class Loss:
             self._logits(inputs, positions)
         return taken.pop()
 
+    def _try(self, call: Callable[[], Any]) -> Any:
+        """The result, on all ranks, of a function that calls the model once."""
+        if self._recipe.pipeline == 1:
+            return call()
+        return isoshard.forward_backward(self._model, [0], lambda *_: call(), seed=0)[0]
+
     def _head_comes_last(self) -> bool:
         """Some models scale or cap their logits, which the fused loss would leave out."""
-        if type(self._head) is not nn.Linear:
-            return False
         outputs = []
         tokens = torch.ones(1, 2, dtype=torch.int64, device=isoshard.init())
         with self._head.register_forward_hook(lambda *call: outputs.append(call[-1].clone())):
             logits = self._logits(tokens, None)
-        return len(outputs) == 1 and torch.equal(logits.float(), outputs[0].float())
+        is_plain = type(self._head) is nn.Linear and len(outputs) == 1
+        return is_plain and torch.equal(logits.float(), outputs[0].float())
 
     def _leaks(self) -> bool:
         """Whether an example's logits depend on the one before it, as in a recurrent model."""
         device, length = isoshard.init(), self._recipe.length
         rows = torch.tensor([[3, 4, 5, 6, 7, 8], [9, 10, 11, 6, 7, 8]], device=device)[:, -length:]
         positions = torch.tensor([[0, 1, 2, 0, 1, 2]], device=device)[:, -length:]
+
+        def last_logits(row: Tensor) -> Tensor:
+            return self._logits(row[None], positions)[0, -3:].float()
+
         try:
-            first, second = (self._logits(row[None], positions)[0, -3:].float() for row in rows)
+            first, second = (self._try(partial(last_logits, row)) for row in rows)
         except TypeError:  # It takes no positions.
             return True
         # Experts round a token differently according to which other tokens they are given.

@@ -74,6 +74,10 @@ class Recipe:
     replicate: int
     context: int
     tensor: int
+    slices: int | None
+    pipeline: int
+    interleave: bool
+    expert_parallel: bool
     stage: int
     transport: Transport
     exact: bool

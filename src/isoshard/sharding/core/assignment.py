@@ -5,7 +5,9 @@ gradient is averaged or summed as `shard` was told. A backward pass inside the b
 items, whichever model it reaches. One after the block belongs to them if its forward pass did.
 """
 
+import contextlib
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from isoshard.runtime.device import current_job
@@ -16,11 +18,12 @@ from isoshard.sharding.core.topology import Topology
 class Assignment:
     """The items of one `microbatches` block, dealt in turn to the shares of a mesh."""
 
-    def __init__(self, topology: Topology, items: int) -> None:
+    def __init__(self, topology: Topology, items: int, stage: tuple[int, ...] = ()) -> None:
+        """In a pipeline, `stage` has the ranks that compute in step with this one."""
         self.shares = len(topology.batch_ranks)
         self.in_item = False  # the user's loop is between two calls of `next`
         self.stray_passes = 0  # forward passes that began while it was not
-        self._topology, self._items = topology, items
+        self._topology, self._items, self._stage = topology, items, frozenset(stage)
 
     def ranks_per_item(self, ranks: tuple[int, ...]) -> int:
         """How many of `ranks` compute each item that they are dealt."""
@@ -36,6 +39,11 @@ class Assignment:
 
     def require_equal_passes(self, ranks: tuple[int, ...]) -> None:
         """A rank without an item waits in one group, so another group's ranks can't do without."""
+        if self._stage and not self._stage.issuperset(ranks):
+            raise ValueError(
+                f"loss_fn runs a model that is sharded over {name_ranks(ranks)}, but a pipeline's "
+                "stages are at different items. Shard that model on the pipeline's mesh."
+            )
         uneven = self._items % self.shares and ranks != self._topology.ranks
         if uneven and len(self._ranks_per_share(ranks)) > 1:
             raise ValueError(
@@ -58,6 +66,15 @@ class OpenAssignment:
     @staticmethod
     def of_job() -> "OpenAssignment":
         return current_job().once("assignment", OpenAssignment)
+
+    @contextlib.contextmanager
+    def holding(self, assignment: Assignment) -> Iterator[None]:
+        """Let every model see the assignment, whichever ranks it is sharded over."""
+        outer, self.assignment = self.assignment, assignment
+        try:
+            yield
+        finally:
+            self.assignment = outer
 
 
 class Scaling:

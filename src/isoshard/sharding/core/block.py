@@ -15,6 +15,7 @@ class Block:
         self._name = name
         self._sessions = sessions
         self._left = rounds
+        self.peer_failed = False
         for session in sessions:
             session.meet(f"the start of {name}")
             session.flush()  # earlier gradients are scaled by the rule outside the block
@@ -44,6 +45,7 @@ class Block:
                 session.flush(everything=False)
             self._begin_round()
         if failed:
+            self.peer_failed = True
             raise PeerError(
                 f"Another rank left `{self._name}` through an exception. Its output has the "
                 "cause. To go on, clear the gradients on all ranks."

@@ -77,6 +77,7 @@ class Session:
         self.depth = 0  # of nested calls of modules
         self.differentiating = False  # the last forward pass began with gradients enabled
         self.block: str | None = None  # "microbatches" or "uneven"
+        self._stage = 0  # of a pipeline, if this rank has several
         self._scheduler = Scheduler(group, self.executor, self.registry)
         self._holding = False  # some rank has gradients that it has not sent
         self._unfinished: Callable[[], None] | None = None  # ends a block that failed
@@ -155,6 +156,10 @@ class Session:
     def enter_block(self, name: str) -> None:
         self.block = name
         self._expire()
+
+    def enter_stage(self, stage: int) -> None:
+        """The next passes run this stage of a pipeline, and resemble only that stage's."""
+        self._stage = stage
 
     def abandon_block(self, finish: Callable[[], None]) -> None:
         """An exception has left the block. `recover` will call `finish`."""
@@ -388,7 +393,8 @@ class Session:
     def _situation(self) -> object:
         """What decides the gathers of a pass: where it starts, and what is unsharded already."""
         gathered = (bucket for bucket in self.registry.buckets() if not bucket.is_resident)
-        return self._last_forward, [b.number for b in gathered if b.is_current(backward=False)]
+        current = [b.number for b in gathered if b.is_current(backward=False)]
+        return self._last_forward, self._stage, current
 
     def _expire(self) -> None:
         for bucket in self.registry.buckets():

@@ -80,7 +80,8 @@ class Topology:
         names = _FSDP_AXES[len(self.replica_ranks) == 1 :]
         others = (a.name for a in AXES if a.role is not Role.SEPARATE and a.name not in _FSDP_AXES)
         with internals.real_tensors():
-            if self.mesh.mesh_dim_names == NAMES and all(self.grid.sizes[a] == 1 for a in others):
+            is_ours = self.mesh.mesh_dim_names in (NAMES, NAMES[1:])  # with a pipeline or without
+            if is_ours and all(self.grid.sizes[a] == 1 for a in others):
                 return self.mesh[names]
             rows = (self.replica_ranks, self.shard_ranks)[-len(names) :]
             groups = [current_job().process_group(ranks, "dtensor") for ranks in rows]

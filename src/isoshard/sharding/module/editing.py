@@ -11,6 +11,7 @@ from torch.autograd.graph import increment_version
 
 from isoshard.parallel import slices
 from isoshard.runtime import internals, marks
+from isoshard.runtime.absent import Absent
 from isoshard.runtime.device import init as current_device
 from isoshard.sharding.core.bucket import Hold
 from isoshard.sharding.core.param import Site
@@ -91,8 +92,8 @@ class WeightEditor:
         rebuild.unexpose(model)
         self._call = call
         self._across_tensor = across_tensor
-        self._writable = blank
-        self._untouched = set(blank or ())
+        self._writable = blank and {param for param in blank if not isinstance(param, Absent)}
+        self._untouched = set(self._writable or ())
         self.unfilled = set(self._untouched)
         self._open: dict[Tensor, Tensor] = {}
         self._sites: dict[Tensor, list[Site]] = defaultdict(list)
@@ -150,6 +151,8 @@ class WeightEditor:
         return copy
 
     def _read(self, param: Tensor, split: marks.Slicing | None) -> Tensor:
+        if isinstance(param, Absent):  # an initializer may write to it beside others
+            return torch.zeros(param.shape, dtype=param.dtype, device=current_device())
         if param in self._untouched:
             self._untouched.remove(param)
             shape = marks.global_shape(param)

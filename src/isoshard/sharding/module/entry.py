@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from isoshard.runtime import trees
+from isoshard.runtime.errors import EndOfStage
 from isoshard.sharding.core.bucket import Hold
 from isoshard.sharding.core.session import Phase, Session
 from isoshard.sharding.module import saved
@@ -33,6 +34,9 @@ def run_unit(
     args, kwargs = frame.enter(module, args, kwargs)
     try:
         output = call(*args, **kwargs)
+    except EndOfStage as end:
+        frame.leave(end.output)
+        raise
     except BaseException as error:
         frame.fail(error)
         raise
@@ -183,6 +187,9 @@ def run_method(
             _watch(output, session)
         failed = False
         return output
+    except EndOfStage:
+        failed = False
+        raise
     finally:
         suppliers.method = None
         if opened:

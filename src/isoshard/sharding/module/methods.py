@@ -12,7 +12,7 @@ from torch import nn
 
 from isoshard.parallel import expert
 from isoshard.runtime import internals, wrapping
-from isoshard.runtime.marks import CLAIM
+from isoshard.runtime.marks import CLAIM, OUTERMOST
 from isoshard.runtime.wrapping import Call, Handler
 from isoshard.sharding.core.session import Session
 from isoshard.sharding.module import batchnorm, dispatch, editing, packed, pretrained, rebuild
@@ -71,6 +71,8 @@ def run_as_unit(module: nn.Module, name: str) -> None:
         return run_unit(module, claim, call, args, kwargs)
 
     _wrap(module, name, handler)
+    if (outermost := vars(module).get(OUTERMOST)) is not None:
+        _wrap(module, name, outermost)
 
 
 def call_unsharded(module: nn.Module, function: Call, *args: Any) -> Any:

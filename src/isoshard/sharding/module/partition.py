@@ -14,6 +14,7 @@ from torch.compiler import is_compiling
 
 from isoshard.parallel import expert
 from isoshard.runtime import internals
+from isoshard.runtime.absent import first_absent
 from isoshard.runtime.marks import CLAIM
 from isoshard.sharding.core.bucket import Bucket
 from isoshard.sharding.core.param import ParamSpec, ParamState, Site
@@ -97,7 +98,9 @@ class Partition:
         for module in (member.module() for member in self.members):
             if module is None or not expert.is_marked(module):
                 continue
-            layer, params = expert.Experts(module), list(module.parameters())
+            if first_absent(params := list(module.parameters())) is not None:
+                continue  # another pipeline stage's
+            layer = expert.Experts(module)
             if shards % (layer.size or 1):
                 raise ValueError(
                     f"expert_parallel's size, {layer.size}, must divide the number of ranks that "

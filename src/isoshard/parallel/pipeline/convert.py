@@ -1,0 +1,189 @@
+"""`pipeline_parallel`: keep this rank's stages, and leave placeholders for the rest."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from isoshard.parallel import sequence
+from isoshard.parallel.pipeline.call import Gate
+from isoshard.parallel.pipeline.stages import CHUNKS, Stages, divide
+from isoshard.runtime import internals, marks, wrapping
+from isoshard.runtime.absent import HOLDER, Absent, Holder, holder_of
+from isoshard.runtime.device import current_job, init
+from isoshard.runtime.mesh import mesh as new_mesh
+from isoshard.transport import Group
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_PIPELINE = "_isoshard_pipeline"
+
+
+def pipeline_parallel(
+    model: Model,
+    *,
+    mesh: DeviceMesh | None = None,
+    split: Sequence[int] | None = None,
+    schedule: Literal["1f1b", "interleaved"] = "1f1b",
+) -> Model:
+    """Divide the model's repeated blocks between the ranks of the pipeline axis, in place.
+
+    Call this after other conversions and before `shard`, and run the model with `forward_backward`.
+    Ranks keep their own weights, so build the model with one seed, or on `meta`.
+
+    Args:
+        mesh: From `isoshard.mesh(pipeline=...)`. By default the model's, or else all ranks.
+        split: Each stage's number of blocks. By default their costs are balanced.
+        schedule: Under "interleaved" each rank has several stages: two, unless `split` has more.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"pipeline_parallel takes an nn.Module; got a {type(model).__name__}.")
+    if schedule not in CHUNKS:
+        raise ValueError(f"schedule must be '1f1b' or 'interleaved'; got {schedule!r}.")
+    if split is not None and not isinstance(split, Sequence):
+        raise TypeError(f"split lists each stage's number of blocks; got {split!r}.")
+    if any({marks.CLAIM, HOLDER} & vars(module).keys() for module in model.modules()):
+        raise ValueError("Call pipeline_parallel once, and before shard.")
+    if mesh is None and (mesh := marks.remembered_mesh(model)) is None:
+        mesh = current_job().once(("mesh", "pipeline"), lambda: new_mesh(shard=1, pipeline=-1))
+    if not isinstance(mesh, DeviceMesh) or mesh.get_coordinate() is None:
+        raise ValueError(f"mesh must be an isoshard.mesh(...) that has this rank; got {mesh!r}.")
+    if (holders := _holders(mesh))[1:]:
+        everyone = Group.of(holders[0].everyone)
+        everyone.require_equal(
+            (schedule, split, [(n, marks.global_shape(p)) for n, p in model.named_parameters()]),
+            "Ranks passed different models or arguments to pipeline_parallel. Pass the same.",
+        )
+        if sequence.splits_tokens(model):
+            raise ValueError(
+                "pipeline_parallel can't be combined with sequence or context parallelism. Use "
+                "one of them, and `tensor_parallel` and `shard` for the other ranks."
+            )
+        _convert(model, Pipeline(divide(model, len(holders), schedule, split), holders))
+    marks.remember_mesh(model, mesh)
+    return model
+
+
+class Pipeline:
+    """A divided model's stages. It refers to modules by name, and so survives `deepcopy`."""
+
+    def __init__(self, stages: Stages, holders: list[Holder]) -> None:
+        self.stages, self.holders = stages, holders
+        _, self.line, self.peers, self.everyone = holders[0]
+        self.place = self.line.index(dist.get_rank())
+        self.names, self.stage_of = list(stages.blocks), list(stages.blocks.values())
+        self.rehearsed: set[object] = set()
+
+    def mark(self, model: nn.Module) -> None:
+        """Say on each parameter who holds it. Raises for one that was added since."""
+        for path, module in model.named_modules():
+            for key, param in internals.parameter_table(module).items():
+                if param is None or HOLDER in vars(param):
+                    continue
+                name = f"{path}.{key}".lstrip(".")
+                if self.stages.params.get(name) != self.place:
+                    raise RuntimeError(
+                        f"`{name}` was added or replaced after pipeline_parallel, and so is on no "
+                        "stage. Finish the model, adapters included, before you divide it."
+                    )
+                _set_holder(param, self.holders[self.place])
+
+    def after_conversion(self, model: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = call(*args, **kwargs)  # `to_empty` makes new parameters
+        self.mark(model)
+        return result
+
+
+def pipeline_of(model: nn.Module) -> tuple[Pipeline, nn.Module] | None:
+    """The pipeline in `model`, and the module that was divided."""
+    found = [(vars(m)[_PIPELINE], m) for m in model.modules() if _PIPELINE in vars(m)]
+    if len(found) > 1:
+        raise ValueError("This model has several pipelines in it. Divide it with one call.")
+    return found[0] if found else None
+
+
+def _holders(mesh: DeviceMesh) -> list[Holder]:
+    if "pipeline" not in (names := mesh.mesh_dim_names or ()):
+        return []
+    with internals.real_tensors():
+        grid = mesh.mesh.movedim(names.index("pipeline"), 0)
+        rows = grid.reshape(len(grid), -1).tolist()
+    peers = next(row for row in rows if dist.get_rank() in row)
+    line = tuple(row[peers.index(dist.get_rank())] for row in rows)
+    everyone = tuple(rank for row in rows for rank in row)
+    return [Holder(index, line, tuple(peers), everyone) for index in range(len(rows))]
+
+
+def _convert(model: nn.Module, pipeline: Pipeline) -> None:
+    stages, device = pipeline.stages, init()
+    placeholders: dict[Tensor, Tensor] = {}
+    for path, module in model.named_modules():
+        for key, param in (table := internals.parameter_table(module)).items():
+            name = f"{path}.{key}".lstrip(".")
+            if param is not None and (place := stages.params[name]) != pipeline.place:
+                if param not in placeholders:
+                    placeholders[param] = _placeholder(param, name, pipeline.holders[place], device)
+                table[key] = placeholders[param]
+        if (home := stages.modules.get(path)) is not None:
+            vars(module)[HOLDER] = pipeline.holders[home]
+            if home != pipeline.place:
+                wrapping.unwrap(module)  # tensor parallelism's wrappers would communicate
+    for index, name in enumerate(stages.blocks):
+        Gate(pipeline, index).attach(model.get_submodule(name))
+    vars(model)[_PIPELINE] = pipeline
+    wrapping.wrap(model, pipeline.after_conversion, method=internals.CONVERT_METHOD)
+    pipeline.mark(model)
+    current_job().once("pipeline's optimizer hooks", _OptimizerHooks)
+
+
+def _placeholder(param: Tensor, name: str, holder: Holder, device: torch.device) -> Tensor:
+    """It has the whole tensor's shape, even if the parameter is a tensor-parallel slice."""
+    whole = torch.empty(marks.global_shape(param), dtype=param.dtype, device="meta")
+    placeholder = nn.Parameter(Absent.like(whole, device, f"`{name}`"), param.requires_grad)
+    vars(placeholder)[HOLDER] = holder
+    return placeholder
+
+
+def _set_holder(param: Tensor, holder: Holder) -> None:
+    vars(param)[HOLDER] = holder
+    if type(param) is nn.Parameter:
+        vars(param)["__deepcopy__"] = None  # Parameter's own drops attributes
+
+
+class _OptimizerHooks:
+    """Hide placeholders' gradients from torch's optimizers, which step each tensor by itself.
+
+    Another optimizer may couple tensors, as through a global norm. It sees them, and then raises.
+    """
+
+    def __init__(self) -> None:
+        self._hidden: dict[int, list[tuple[Tensor, Tensor]]] = {}
+        self._handles = [
+            register_optimizer_step_pre_hook(torch.compiler.disable(self._hide)),
+            register_optimizer_step_post_hook(torch.compiler.disable(self._show)),
+        ]
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def _hide(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        kind = type(optimizer)
+        if kind.__module__.startswith("torch.optim") and kind is not torch.optim.LBFGS:
+            params = (p for group in optimizer.param_groups for p in group["params"])
+            absent = [p for p in params if isinstance(p, Absent) and holder_of(p)]
+            self._hidden[id(optimizer)] = [(p, p.grad) for p in absent if p.grad is not None]
+            for param in absent:
+                param.grad = None
+
+    def _show(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        for param, gradient in self._hidden.pop(id(optimizer), ()):
+            param.grad = gradient

@@ -1,0 +1,118 @@
+"""Messages between the ranks along a pipeline axis: a pickled note on the host, then tensors."""
+
+import io
+import pickle
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from isoshard.runtime.device import current_device
+from isoshard.transport import Handle, open_transport
+
+
+class Form(NamedTuple):
+    """A tensor without its values. Strides are kept, since kernels round by them."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    on_host: bool
+    requires_grad: bool
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Form":
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            raise TypeError("Only dense tensors go between pipeline stages. Convert this one.")
+        dense = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
+        strides = torch.empty_like(dense).stride()
+        return Form(tuple(tensor.shape), strides, tensor.dtype, tensor.is_cpu, tensor.requires_grad)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu") if self.on_host else current_device()
+
+    def empty(self, device: torch.device | str | None = None) -> Tensor:
+        place = device or self.device
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=place)
+
+
+def take_apart(value: Any) -> tuple[bytes, list[Tensor]]:
+    """A pickle of `value` without its tensors, and each of those once."""
+    (pickler := _Pickler(stream := io.BytesIO())).dump(value)
+    return stream.getvalue(), [tensor for _, tensor in pickler.found.values()]
+
+
+def put_together(skeleton: bytes, tensors: Sequence[Tensor]) -> Any:
+    unpickler = _Unpickler(io.BytesIO(skeleton))
+    unpickler.tensors = tensors
+    return unpickler.load()
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream)
+        self.found: dict[int, tuple[int, Tensor]] = {}
+
+    def persistent_id(self, obj: Any) -> int | None:
+        if not isinstance(obj, Tensor):
+            return None
+        return self.found.setdefault(id(obj), (len(self.found), obj))[0]
+
+
+class _Unpickler(pickle.Unpickler):
+    tensors: Sequence[Tensor]
+
+    def persistent_load(self, index: Any) -> Tensor:
+        return self.tensors[index]
+
+
+@dataclass
+class Message:
+    note: Any
+    tensors: list[Tensor] = field(default_factory=list)
+    forms: list[Form] = field(default_factory=list)  # filled on arrival
+    arrival: Handle = field(default_factory=Handle)
+
+
+class Line:
+    """Both ends make their calls in one order. See Note [One order of transfers]."""
+
+    def __init__(self, ranks: tuple[int, ...]) -> None:
+        self._notes = open_transport("p2p", ranks, torch.device("cpu"), "pipeline")
+        self._data = open_transport("p2p", ranks, current_device(), "pipeline")
+        self._sending: deque[list[Handle]] = deque()
+        for transport in self._notes, self._data:
+            transport.exchange({}, {}).wait()  # the first call needs all the ranks
+
+    def send(self, peer: int, message: Message | None) -> None:
+        """None says that some stage has failed."""
+        tensors = [] if message is None else message.tensors
+        note = message and (message.note, list(map(Form.of, tensors)))
+        text = torch.from_numpy(np.frombuffer(pickle.dumps(note), np.uint8).copy())
+        length = torch.tensor([len(text)], device="cpu")
+        handles = [self._notes.exchange({peer: [part]}, {}) for part in (length, text)]
+        self._sending.append([*handles, self._data.exchange({peer: tensors}, {})])
+        self.finish(leave=self._notes.size)
+
+    def receive(self, peer: int) -> Message | None:
+        """Its tensors have their values after `arrival.wait()`."""
+        length = torch.empty(1, dtype=torch.int64, device="cpu")
+        self._notes.exchange({}, {peer: [length]}).wait()
+        text = torch.empty(int(length), dtype=torch.uint8, device="cpu")
+        self._notes.exchange({}, {peer: [text]}).wait()
+        if (sent := pickle.loads(text.numpy().tobytes())) is None:
+            return None
+        note, forms = sent
+        tensors = [form.empty() for form in forms]
+        return Message(note, tensors, forms, self._data.exchange({}, {peer: tensors}))
+
+    def finish(self, leave: int = 0) -> None:
+        """Wait for all but the latest sends, and so free their tensors."""
+        while len(self._sending) > leave:
+            for handle in self._sending.popleft():
+                handle.wait()

@@ -1,0 +1,250 @@
+"""`forward_backward`: one training step's passes, on any layout. A pipeline must own this loop.
+
+Note [A failed stage]: its ranks go on through the timetable, and send a notice in place of each
+message. Every stage that gets one does the same, so all reach the end, where they learn the cause.
+"""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from isoshard.layout import timetable
+from isoshard.layout.timetable import Action, Do, Step
+from isoshard.parallel import pipeline as pipelines
+from isoshard.parallel.pipeline import BufferWatch, Line, Message, Passes, Pipeline, loss_in
+from isoshard.runtime import marks, trees
+from isoshard.runtime.absent import Absent
+from isoshard.runtime.device import current_job
+from isoshard.runtime.errors import PeerError, is_lost_peer, name_ranks
+from isoshard.runtime.seeding import seeded
+from isoshard.sharding import loop
+from isoshard.sharding.core.assignment import Assignment, OpenAssignment
+from isoshard.sharding.core.block import Block
+from isoshard.sharding.core.topology import Topology
+from isoshard.sharding.meeting import meet
+from isoshard.sharding.module.engine import Engine
+from isoshard.transport import Group
+
+Model = TypeVar("Model", bound=nn.Module)
+Item = TypeVar("Item")
+
+_CALL = "forward_backward"
+
+
+def forward_backward(
+    model: Model,
+    batches: Iterable[Item],
+    loss_fn: Callable[[Model, Item], Any],
+    *,
+    seed: int | None = None,
+) -> list[Any]:
+    """Add up the gradients of a global batch, and return each item's loss, in order, on all ranks.
+
+    All ranks pass the same `batches`. Under `torch.no_grad()` only the forward passes run.
+
+    Args:
+        loss_fn: Calls the model on one item. It returns the loss, or a tuple that starts with the
+            loss, or without gradients anything. Tensors come back detached, on the host.
+        seed: As for `microbatches`. A pipeline draws one from torch's generator if none is given.
+    """
+    engines = loop.recovered_engines(model)
+    if not callable(loss_fn):
+        raise TypeError(f"loss_fn(model, item) must be a function; got {type(loss_fn).__name__}.")
+    if (found := pipelines.pipeline_of(model)) is not None:
+        return _PipelineStep(model, *found, engines, list(batches), loss_fn, seed).run()
+    results = []
+    with loop.microbatches(model, batches, seed=seed) as share:
+        for item in share:
+            result = loss_fn(model, item)
+            if torch.is_grad_enabled():
+                loss_in(result).backward()
+            results.append(trees.map_tensors(Tensor.detach, result))
+    return loop.collect(model, results)
+
+
+class _Notice(Exception):
+    """Another stage has failed. See Note [A failed stage]."""
+
+
+class _PipelineStep:
+    def __init__(
+        self,
+        model: nn.Module,
+        pipeline: Pipeline,
+        divided: nn.Module,
+        engines: list[Engine],
+        items: list[Any],
+        loss_fn: Callable[[Any, Any], Any],
+        seed: int | None,
+    ) -> None:
+        loop.check_seed(seed)
+        self._pipeline, self._engines, self._items = pipeline, engines, items
+        self._topology = topology = Topology.of(marks.remembered_mesh(divided))
+        self._sessions = loop.sessions_of(engines)
+        self._check(divided)
+        self._everyone = meet(_CALL, pipeline.everyone)
+        loop.check_same(self._everyone, items, seed)
+        if seed is None:  # stages work on several items at once, which can't share a generator
+            seed = self._everyone.broadcast(int(torch.randint(loop.SEEDS, (), device="cpu")))
+        self._seed = int(seed)
+        self._assignment = Assignment(topology, len(items), pipeline.peers)
+        self._line = current_job().once(("line", *pipeline.line), lambda: Line(pipeline.line))
+        self._passes = Passes(pipeline, model, loss_fn)
+        self._buffers = BufferWatch(pipeline, divided)
+        self._absent = [param for param in divided.parameters() if isinstance(param, Absent)]
+        self._training = torch.is_grad_enabled()
+        stages, rounds = pipeline.stages, max(-(-len(items) // self._assignment.shares), 1)
+        plan = pipeline.place, stages.holders, stages.costs, rounds
+        self._steps = deque(timetable.steps_of(*plan, training=self._training))
+        self._inputs: dict[Action, Message] = {}  # that have arrived, or have yet to be sent
+        self._where = ""  # the pass that is running
+
+    def run(self) -> list[Any]:
+        try:
+            failure = self._attempt()
+            self._line.finish()
+            if self._everyone.any(failure is not None):
+                self._raise(failure)
+            return self._conclude()
+        except PeerError as error:
+            places = ", ".join(map(self._describe, range(len(self._pipeline.line))))
+            error.add_note(f"The pipeline has {places}.")
+            raise
+
+    def _check(self, divided: nn.Module) -> None:
+        self._pipeline.mark(divided)
+        if name := next(filter(None, (session.block for session in self._sessions)), None):
+            raise RuntimeError(f"{_CALL} can't be used inside `{name}`. Move it outside.")
+        if len(self._topology.ranks) > 1 and not self._engines:
+            raise ValueError(
+                f"The mesh gives each stage {len(self._topology.ranks)} data-parallel ranks, and "
+                "the model is not sharded. Call isoshard.shard(model) after pipeline_parallel."
+            )
+
+    def _attempt(self) -> Exception | None:
+        """Go through the timetable. Returns this rank's own error, or a `_Notice` of another's."""
+        ranks_per_item = {s: self._assignment.ranks_per_item(s.group.ranks) for s in self._sessions}
+        for session in self._sessions:
+            self._assignment.require_equal_passes(session.group.ranks)
+        computes = sum(step.do is Do.COMPUTE for step in self._steps)
+        block = Block("microbatches", ranks_per_item, rounds=computes)
+        try:
+            holding = OpenAssignment.of_job().holding(self._assignment)
+            with block.running(), holding, _absent_in_compute_dtype(self._engines):
+                while self._steps:
+                    self._take(self._steps.popleft(), block)
+        except Exception as error:
+            if block.peer_failed or isinstance(error, _Notice):
+                self._drain()
+                return _Notice()
+            if is_lost_peer(error):
+                raise
+            error.add_note(f"Raised in {self._where}.")
+            # Tensor-parallel peers may be in a collective, which only this rank's exit would end.
+            if len(self._pipeline.peers) > len(self._topology.ranks):
+                raise
+            self._drain()
+            return error
+        return None
+
+    def _take(self, step: Step, block: Block) -> None:
+        action = step.action
+        if step.do is Do.SEND:
+            self._line.send(step.peer, self._inputs.pop(action))
+        elif step.do is Do.RECEIVE:
+            if (message := self._line.receive(step.peer)) is None:
+                raise _Notice
+            self._inputs[action] = message
+        else:
+            output = self._compute(action, self._inputs.pop(action, None))
+            block.next_round()  # the stage's ranks finish their transfers before any sends
+            stages = len(self._pipeline.stages.holders)
+            if following := action.following(stages, training=self._training):
+                self._inputs[following] = output
+
+    def _compute(self, action: Action, received: Message | None) -> Message:
+        share = self._topology.grid.batch_index(dist.get_rank())
+        index, stage = action.round * self._assignment.shares + share, action.stage
+        if index >= len(self._items):
+            return Message(None)
+        direction = "backward" if action.backward else "forward"
+        self._where = f"the {direction} pass of item {index}, on pipeline stage {stage}"
+        for session in self._sessions:
+            session.enter_stage(stage)
+        with contextlib.ExitStack() as stack:
+            self._assignment.in_item = True
+            stack.callback(setattr, self._assignment, "in_item", False)
+            if action.backward:
+                return self._passes.backward(stage, index, received)
+            stack.enter_context(seeded(self._seed * loop.SEED_STRIDE + index))
+            if stage:
+                stack.enter_context(self._buffers.repeating_prefix())
+            return self._passes.forward(stage, index, self._items[index], received)
+
+    def _drain(self) -> None:
+        """See Note [A failed stage]."""
+        for session in self._sessions:
+            session.recover()
+        arrived = list(self._inputs.values())
+        for step in self._steps:
+            if step.do is Do.SEND:
+                self._line.send(step.peer, None)
+            elif step.do is Do.RECEIVE and (message := self._line.receive(step.peer)):
+                arrived.append(message)
+        for message in arrived:
+            message.arrival.wait()
+
+    def _raise(self, failure: Exception | None) -> None:
+        own = None if isinstance(failure, _Notice) else failure
+        reports = self._everyone.gather(own and f"{self._where}: {type(own).__name__}: {own}")
+        if own is not None:
+            raise own
+        rank, report = next(p for p in zip(self._everyone.ranks, reports, strict=True) if p[1])
+        raise PeerError(
+            f"Rank {rank} raised an exception in {report}\n"
+            "Its output has the traceback. To go on, clear the gradients on all ranks."
+        )
+
+    def _conclude(self) -> list[Any]:
+        """Give all ranks the losses and the buffers."""
+        pipeline, passes = self._pipeline, self._passes
+        results = trees.map_tensors(lambda t: t.to("cpu", copy=True), passes.results)
+        final = pipeline.stages.holders[-1]
+        if pipeline.place == final and self._assignment.shares > 1:
+            shares = Group.of(self._topology.batch_ranks).gather(results)
+            results = {index: result for share in shares for index, result in share.items()}
+        stages = Group.of(pipeline.line).gather((results, self._buffers.changes()))
+        for place in sorted(range(len(stages)), key=lambda place: place == final):
+            self._buffers.adopt(stages[place][1])
+        for param in self._absent if self._training else ():
+            if param.requires_grad and param.grad is None:
+                param.grad = Absent.like(param, param.device, f"the gradient of {param.origin}")
+        return [result for _, result in sorted(stages[final][0].items())]
+
+    def _describe(self, place: int) -> str:
+        everyone, width = self._pipeline.everyone, len(self._pipeline.peers)
+        stages = [str(s) for s, at in enumerate(self._pipeline.stages.holders) if at == place]
+        ranks = name_ranks(everyone[place * width : (place + 1) * width])
+        return f"stage{'s' * (len(stages) > 1)} {' and '.join(stages)} on {ranks}"
+
+
+@contextlib.contextmanager
+def _absent_in_compute_dtype(engines: list[Engine]) -> Iterator[None]:
+    """Models make masks and rotary tables in the dtype of the embedding's output."""
+    changed: dict[Tensor, torch.dtype] = {}
+    for module, unit, _ in (member for engine in engines for member in engine.members()):
+        if (dtype := unit.precision.compute) is not None:
+            for param in module.parameters(recurse=False):
+                if isinstance(param, Absent) and param.is_floating_point():
+                    changed.setdefault(param, param.dtype)
+                    param.data = param.detach().to(dtype)
+    try:
+        yield
+    finally:
+        for absent, dtype in changed.items():
+            absent.data = absent.detach().to(dtype)
