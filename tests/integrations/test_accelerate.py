@@ -12,6 +12,7 @@ import torch
 import transformers
 from accelerate import Accelerator, FullyShardedDataParallelPlugin, ParallelismConfig
 from support.trainers import (
+    VOCABULARY,
     assert_close,
     engine_of,
     examples,
@@ -31,6 +32,7 @@ from isoshard.integrations.accelerate import enable
 from isoshard.runtime.errors import ExactnessWarning
 
 ROOT = Path(__file__).parents[2]
+PAGE = (ROOT / "docs/trainers.md").read_text()
 
 
 def trainer_for(model, folder, device, **changes):
@@ -44,7 +46,19 @@ def train(model, folder, device, *, resume=None, **changes):
     return outcome(trainer, ("loss", "grad_norm"))
 
 
-def test_exact_gives_the_same_weights_on_any_ranks_and_across_a_resume(tmp_path, device):
+def run_the_page(folder):
+    os.chdir(folder)
+    (script,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    with isolated():
+        exec(script, namespace := {})
+    losses = [entry["loss"] for entry in namespace["trainer"].state.log_history[:-1]]
+    assert losses[-1] < losses[0]
+    assert engine_of(namespace["model"]) == "isoshard"
+
+
+def test_the_page_runs_and_exact_gives_the_same_weights_on_any_ranks(tmp_path, device):
+    """One test, since new ranks take seconds to import transformers."""
+
     def run(name, settings, resume=None):
         if device.type != "cpu":
             os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
@@ -71,13 +85,16 @@ def test_exact_gives_the_same_weights_on_any_ranks_and_across_a_resume(tmp_path,
         return run("alone", {})
 
     def together():
+        run_the_page(tmp_path)  # It makes the process group.
         first = [run(f"stage{stage}", {"stage": stage}) for stage in (0, 3)]
         return [*first, run("resumed", {"transport": "collective"}, resume="alone")]
 
-    (expected,) = isoshard.spawn(alone, 1, process_group=False, device=device.type, threads=1)
+    launch = {"process_group": False, "device": device.type, "threads": 1}
+    (expected,) = isoshard.spawn(alone, 1, **launch)
     assert min(expected[0]) > 0.05, "every step is clipped"
-    for result in isoshard.spawn(together, 2, device=device.type, threads=1)[0]:
+    for result in isoshard.spawn(together, 2, **launch)[0]:
         torch.testing.assert_close(result, expected, rtol=0, atol=0)
+    transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
 
 
 @pytest.mark.ranks(2, timeout=300)
@@ -139,7 +156,7 @@ def test_precision_comes_from_the_trainer_and_from_the_settings(tmp_path, device
 
 
 @pytest.mark.ranks(2, timeout=300)
-def test_adapters_on_a_sharded_model_and_compilation(tmp_path, device):
+def test_adapters_on_a_sharded_model(tmp_path, device):
     def adapted(model):
         torch.manual_seed(3)
         config = peft.LoraConfig(r=1, target_modules=["q_proj"], init_lora_weights=False)
@@ -149,8 +166,33 @@ def test_adapters_on_a_sharded_model_and_compilation(tmp_path, device):
         expected = train(adapted(llama()), tmp_path / "theirs", device, fsdp=True)
     with on_isoshard():
         assert_close(train(adapted(isoshard.shard(llama())), tmp_path / "a", device), expected)
+
+
+class Bigrams(nn.Module):
+    """A language model that is quick to compile."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table = nn.Embedding(VOCABULARY, 4)
+        self.blocks = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+
+    def forward(self, input_ids, labels):
+        hidden = self.blocks[1](self.blocks[0](self.table(input_ids)))
+        logits = (hidden @ self.table.weight.T).flatten(0, 1)
+        return {"loss": nn.functional.cross_entropy(logits, labels.flatten())}
+
+
+@pytest.mark.ranks(2)
+def test_compilation(tmp_path, device):
+    with on_isoshard():
+        expected = train(Bigrams(), tmp_path / "eager", device)
+    torch.compiler.reset()
+    before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    with on_isoshard():
         compiled = {"torch_compile": True, "torch_compile_backend": "eager"}
-        assert_close(train(adapted(llama()), tmp_path / "b", device, **compiled), expected)
+        assert_close(train(Bigrams(), tmp_path / "compiled", device, **compiled), expected)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > before
 
 
 def network(seed):
@@ -281,22 +323,7 @@ def test_refusals_and_undoing(monkeypatch):
     assert functions() == before
 
 
-def test_the_page_runs(tmp_path, device):
-    def run():
-        os.chdir(tmp_path)
-        (script,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-        with isolated():
-            exec(script, namespace := {})
-        losses = [entry["loss"] for entry in namespace["trainer"].state.log_history[:-1]]
-        assert losses[-1] < losses[0]
-        return engine_of(namespace["model"])
-
-    page = (ROOT / "docs/trainers.md").read_text()
-    assert isoshard.spawn(run, 2, process_group=False, device=device.type) == ["isoshard"] * 2
-    transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-    assert all(f"{name} {version}" in page for name, version in seams.TESTED.items())
-
-
 def test_the_tested_versions_are_the_pinned_ones():
     pins = dict(re.findall(r"(\S+)==(\S+)", (ROOT / "requirements-dev.txt").read_text()))
     assert seams.TESTED.items() <= pins.items()
+    assert all(f"{name} {version}" in PAGE for name, version in seams.TESTED.items())
