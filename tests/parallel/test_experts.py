@@ -4,7 +4,7 @@ import copy
 import gc
 import weakref
 from functools import partial
-from unittest.mock import Mock
+from unittest import mock
 
 import pytest
 import torch
@@ -19,10 +19,12 @@ from support.parity import (
 )
 from support.traffic import count, turns
 from torch import nn
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 import isoshard
 from isoshard.sharding.core.bucket import Bucket
+from isoshard.sharding.core.executor import Executor
 
 WIDTH = 16
 
@@ -37,7 +39,7 @@ class Fused(nn.Module):
     def forward(self, hidden, index, weights):
         total = torch.zeros_like(hidden)
         for expert in range(self.num_experts):
-            slots, tokens = torch.where(expert == index.T)
+            tokens, slots = torch.where(expert == index)
             if len(tokens):
                 output = (hidden[tokens] @ self.up[expert]).relu() @ self.down[expert]
                 total.index_add_(0, tokens, (output * weights[tokens, slots, None]).to(total))
@@ -88,8 +90,10 @@ def converted(make=Net, size=None, **options):
 
 @pytest.mark.ranks(1, 2, 3, 4)
 @both_transports
-def test_exact_with_uneven_experts_tokens_and_items(transport):
+def test_exact_with_uneven_experts_tokens_and_items(transport, monkeypatch):
     """Five experts on four ranks leave one rank none, and five items leave ranks idle."""
+    if transport == "collective":  # backward takes two experts at a time
+        monkeypatch.setattr("isoshard.sharding.core.experts._HOST_GRADIENT_BYTES", 8192)
     model, plain = converted(exact=True, transport=transport)
     train_both(model, plain, backward, items=5, steps=3, optimizer=ADAMW)
 
@@ -108,7 +112,7 @@ def test_sizes_replicas_stages_and_lists(exact):
     ]:
         options = {"mesh": isoshard.mesh(replicate=replicate), "stage": stage, "exact": exact}
         model, plain = converted(partial(Net, experts, listed), size, **options)
-        train_both(model, plain, backward, items=6, exact=exact and not listed)
+        train_both(model, plain, backward, items=6, exact=exact)
 
 
 @pytest.mark.ranks(2)
@@ -185,7 +189,9 @@ def test_an_owners_error_reaches_the_sources_and_training_goes_on(rank, monkeypa
     model, plain = converted()
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="out of memory"):
         if rank == 1:
-            patch.setattr(torch.Tensor, "relu", Mock(side_effect=RuntimeError("out of memory")))
+            patch.setattr(
+                torch.Tensor, "relu", mock.Mock(side_effect=RuntimeError("out of memory"))
+            )
         backward(model, 0)
     model.zero_grad()
     loss = model(data(0, (6, WIDTH)))
@@ -210,7 +216,7 @@ def test_a_checkpoint_moves_to_another_layout(tmp_path):
 MODELS = {
     "qwen3_moe": {"num_experts": 5, "moe_intermediate_size": 16},
     "mixtral": {"num_local_experts": 5, "intermediate_size": 16},
-    "gpt_oss": {"num_local_experts": 5, "intermediate_size": 16},
+    "gpt_oss": {"num_local_experts": 5, "intermediate_size": 32},
     "deepseek_v3": {
         "n_routed_experts": 6,
         "moe_intermediate_size": 16,
@@ -229,7 +235,7 @@ MODELS = {
 
 def transformer(name, **settings):
     settings |= {"num_experts_per_tok": 3, "output_router_logits": name != "deepseek_v3"}
-    return parallel.hugging_face(name, **MODELS[name], **settings)
+    return parallel.hugging_face(name, **MODELS[name] | settings)
 
 
 def language_loss(model, item, length=7):
@@ -261,6 +267,35 @@ def test_with_the_other_axes(axis):
             for item in share:
                 language_loss(each, item).backward()
     parallel.assert_gradients(model, plain)
+
+
+class Backwards(Fused):
+    def forward(self, hidden, index, weights):
+        slots = zip(index.split(1, 1), weights.split(1, 1), strict=True)
+        return sum(Fused.forward(self, hidden, *slot) for slot in reversed(list(slots)))
+
+
+@pytest.mark.ranks(2)
+def test_warnings_of_other_bits_and_of_gathered_experts():
+    own = build(Net)
+    own.blocks[0].experts = Backwards(5)
+    narrow = transformer("gpt_oss", intermediate_size=20, experts_implementation="grouped_mm")
+    batched = transformer("mixtral", experts_implementation="batched_mm")
+    cases = [(own, backward, "`blocks.0.experts` rounds otherwise")]
+    cases += [(build(batched), language_loss, "'batched_mm' rounds by its batch")]
+    cases += [(build(narrow), language_loss, "by a token's place")] * own.blocks[
+        0
+    ].shared.bias.is_cpu
+    for model, work, message in cases:
+        isoshard.shard(isoshard.expert_parallel(model, experts="experts"), exact=True)
+        with mock.patch.object(Executor, "warn_inexact") as warn:  # it warns once in a job
+            work(model, 0)
+        assert any(message in call.args[1] for call in warn.call_args_list)
+    model, plain = converted()
+    for each in model, plain:
+        parametrize.register_parametrization(each.blocks[0].experts, "up", nn.Tanh(), unsafe=True)
+    with pytest.warns(UserWarning, match="Fused has a parametrization"):
+        torch.testing.assert_close(model(data(0, (6, WIDTH))), plain(data(0, (6, WIDTH))))
 
 
 class Squared(Fused):

@@ -5,18 +5,25 @@ The order of those additions, and of those in the tokens' gradient, decides the 
 
 import itertools
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 # Takes rows sorted by expert and each expert's number of them, and returns each row's output.
 Send = Callable[[Tensor, list[int]], Tensor]
+# What a loop over experts sorts each one's rows by. transformers' loops go by the top-k slot.
+Order = Literal["slots", "tokens"]
+
+
+def implementation(module: nn.Module) -> str:
+    """How it runs its experts. Only transformers' modules can say."""
+    return getattr(getattr(module, "config", None), "_experts_implementation", None) or "eager"
 
 
 def loops(module: nn.Module) -> bool:
-    """Whether it runs one expert after another. Only transformers' modules can say otherwise."""
-    implementation = getattr(getattr(module, "config", None), "_experts_implementation", None)
-    return implementation in (None, "eager")
+    """Whether it runs one expert after another."""
+    return implementation(module) == "eager"
 
 
 def by_token(send: Send, experts: int, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
@@ -29,13 +36,18 @@ def by_token(send: Send, experts: int, hidden: Tensor, index: Tensor, weights: T
     return (outputs.unflatten(0, index.shape) * weights.unsqueeze(-1)).sum(1).to(hidden.dtype)
 
 
-def by_expert(send: Send, experts: int, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+def by_expert(
+    send: Send, experts: int, hidden: Tensor, index: Tensor, weights: Tensor, order: Order = "slots"
+) -> Tensor:
     """A gather for each expert, whose outputs are added to their tokens in the experts' order."""
-    choices, order = torch.sort(index.T.flatten(), stable=True)
+    table = index.T if order == "slots" else index
+    choices, cells = torch.sort(table.flatten(), stable=True)
     counts = _counts(choices, experts)
     if not (lengths := [count for count in counts if count]):
         return by_token(send, experts, hidden, index, weights)
-    places = [(run % len(index), run // len(index)) for run in order[: sum(counts)].split(lengths)]
+    cells, width = cells[: sum(counts)], table.shape[1]
+    major, minor = (cells // width).split(lengths), (cells % width).split(lengths)
+    places = list(zip(*((minor, major) if order == "slots" else (major, minor)), strict=True))
     outputs = send(torch.cat([hidden[tokens] for tokens, _ in places]), counts)
     total = hidden.new_zeros(len(hidden), outputs.shape[1])
     for (tokens, slots), output in zip(places, outputs.split(lengths), strict=True):

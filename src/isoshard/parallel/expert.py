@@ -6,8 +6,9 @@ The call only marks modules. `shard` then moves the tokens: see `sharding/core/e
 import copy
 import fnmatch
 import inspect
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import torch
 from torch import Tensor, nn
@@ -22,12 +23,21 @@ Selector = str | nn.Module | type[nn.Module]
 
 MAX_WEIGHTS = 60  # of one module: each is a bit of an agreement's integer
 _MARK = "_isoshard_experts"
+# An elementwise CPU kernel takes up to this many bytes at a time, and shares out more elements than
+# this between threads. See Note [Vector tails].
+_VECTOR_BYTES, _SERIAL = 128, 32768
 
 
 class _Mark(NamedTuple):
     name: str
     size: int | None
     number: int | None  # its place in a list, if the module is a single expert
+    order: combining.Order | None = "slots"  # None for a user's module whose bits we can't repeat
+
+
+class _Trial(NamedTuple):
+    problem: str | None
+    order: combining.Order | None = None
 
 
 def expert_parallel(
@@ -64,8 +74,7 @@ def expert_parallel(
         else:
             found[module] = _Mark(name, size, None)
     found = {module: mark for module, mark in found.items() if list(module.parameters())}
-    _check(found)
-    for module, mark in found.items():
+    for module, mark in _checked(found).items():
         vars(module)[_MARK] = mark
     if mesh is not None:
         marks.remember_mesh(model, mesh)
@@ -80,10 +89,10 @@ class Experts:
     """A marked module. Its owners run a twin of it, which has no wrappers and no weights."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.name, self.size, number = vars(module)[_MARK]
+        self.name, self.size, number, self._order = vars(module)[_MARK]
         self.fused, self.number = number is None, number or 0
         self.count = len(next(module.parameters())) if self.fused else 1
-        self._keys = [key for key, _ in module.named_parameters()]
+        self._shapes = {key: param.shape for key, param in module.named_parameters()}
         self._twin, self._borders = _twin(module), borders_around(module)
         attributes = vars(module).items() if self.fused else ()
         self._counters = [k for k, v in attributes if "expert" in k and _is(v, self.count)]
@@ -91,7 +100,30 @@ class Experts:
     def holds(self, module: nn.Module, params: Sequence[Tensor]) -> bool:
         """Whether the module has exactly these parameters, under their original names."""
         held = [(key, id(param)) for key, param in module.named_parameters()]
-        return held == list(zip(self._keys, map(id, params), strict=True))
+        return held == list(zip(self._shapes, map(id, params), strict=True))
+
+    def doubt(self, rows: Tensor) -> str | None:
+        """Why the owners of these rows may round otherwise than one process, with the remedy."""
+        twin: Any = self._twin
+        if self._order is None:
+            return (
+                f"`{self.name}` rounds otherwise than its owners will. Have it run one expert "
+                "after another, and add up their outputs with index_add_."
+            )
+        if not self.fused or combining.loops(twin):
+            return None
+        if (kind := combining.implementation(twin)) not in ("grouped_mm", "auto"):
+            return f"experts_implementation={kind!r} rounds by its batch. Use 'grouped_mm'."
+        # transformers' own gate works on halves of rows, so its kernels start afresh in each row.
+        by_row = twin.has_gate and twin._apply_gate.__name__ == "_default_apply_gate"
+        width = self._shapes.get("down_proj", (0, 0, 0))[1 if twin.is_transposed else 2]
+        threaded = torch.get_num_threads() > 1 and len(rows) * width > _SERIAL
+        if rows.is_cpu and (threaded or (not by_row and width * rows.itemsize % _VECTOR_BYTES)):
+            return (
+                f"on the CPU, the activation of `{self.name}` rounds by a token's place in its "
+                "batch. Use experts_implementation='eager'."
+            )
+        return None
 
     def call(
         self, module: nn.Module, send: combining.Send, args: Any, kwargs: Any, *, exact: bool
@@ -101,8 +133,10 @@ class Experts:
         for border in self._borders:
             send = border.complete(send)
         if self.fused and len(inputs) == 3 and inputs[0].ndim == 2:
-            rule = combining.by_expert if exact and combining.loops(module) else combining.by_token
-            return rule(send, self.count, *inputs)
+            hidden, index, weights = inputs
+            if exact and self._order and combining.loops(module):
+                return combining.by_expert(send, self.count, hidden, index, weights, self._order)
+            return combining.by_token(send, self.count, hidden, index, weights)
         if not self.fused and len(inputs) == 1 and inputs[0].ndim == 2:
             return send(inputs[0], [len(inputs[0])])
         expected = "(hidden, top_k_index, top_k_weights)" if self.fused else "(hidden)"
@@ -134,7 +168,7 @@ class Experts:
 
     def with_weights(self, weights: list[Tensor], *inputs: Tensor) -> Tensor:
         vars(self._twin).update(dict.fromkeys(self._counters, len(weights[0])))
-        named = dict(zip(self._keys, weights, strict=True))
+        named = dict(zip(self._shapes, weights, strict=True))
         output = torch.func.functional_call(self._twin, named, inputs)
         if not isinstance(output, Tensor) or output.ndim != 2 or len(output) != len(inputs[0]):
             raise ValueError(f"expert_parallel needs `{self.name}` to return one row a token.")
@@ -176,20 +210,24 @@ def follows_transformers(module: nn.Module) -> bool:
     return {"has_gate", "is_transposed", "config"} <= vars(module).keys()
 
 
-def _check(found: dict[nn.Module, _Mark]) -> None:
+def _checked(found: dict[nn.Module, _Mark]) -> dict[nn.Module, _Mark]:
+    """Raise for a module that can't be divided, and add what a trial shows to the others' marks."""
     seen: set[Tensor] = set()
-    probed: set[type] = set()
+    trials: dict[type, _Trial] = {}
     for module, mark in found.items():
         problem = _problem(module, seen, fused=mark.number is None)
         seen.update(module.parameters())
         if not problem and mark.number is None and not follows_transformers(module):
-            problem = None if type(module) in probed else _probe(module, mark)
-            probed.add(type(module))
+            if type(module) not in trials:
+                trials[type(module)] = _try(module, mark)
+            problem, order = trials[type(module)]
+            found[module] = mark._replace(order=order)
         if problem:
             raise ValueError(
                 f"expert_parallel can't divide `{mark.name}`: it {problem}. Change that, or leave "
                 "it out of `experts`, and `shard` will gather it."
             )
+    return found
 
 
 def _problem(module: nn.Module, seen: set[Tensor], *, fused: bool) -> str | None:
@@ -217,13 +255,19 @@ def _problem(module: nn.Module, seen: set[Tensor], *, fused: bool) -> str | None
     return next((problem for problem, found in problems.items() if found), None)
 
 
-def _probe(module: nn.Module, mark: _Mark) -> str | None:
-    """Check on two random experts that the module is a weighted sum of its experts' outputs."""
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _try(module: nn.Module, mark: _Mark) -> _Trial:
+    """Check on three random experts that the module is a weighted sum of its experts' outputs.
+
+    Also find the order of rows, if there is one, in which we get its very bits.
+    """
     vars(clone := copy.copy(module))[_MARK] = mark
     layer, params = Experts(clone), list(module.parameters())
-    with torch.random.fork_rng([]), torch.device("cpu"), torch.no_grad():
-        weights = [torch.randn(2, *p.shape[1:]) / p.shape[-1] ** 0.5 for p in params]
-        index, routing = torch.tensor([[1, 0], [0, 1], [1, 0]]), torch.rand(3, 2)
+    with torch.random.fork_rng([]), torch.device("cpu"), internals.real_tensors():
+        torch.default_generator.manual_seed(0)  # all ranks must reach one verdict
+        weights = [torch.randn(3, *p.shape[1:]) / p.shape[-1] ** 0.5 for p in params]
+        index, routing = torch.rand(6, 3).argsort(), torch.rand(6, 3)
 
         def send(rows: Tensor, counts: list[int]) -> Tensor:
             parts = enumerate(rows.split(counts))
@@ -231,23 +275,33 @@ def _probe(module: nn.Module, mark: _Mark) -> str | None:
                 [layer.run([w[[e]] for w in weights], t, [[len(t)]]) for e, t in parts]
             )
 
+        def outcome(call: Callable[..., Tensor], hidden: Tensor) -> list[Tensor]:
+            leaves = [leaf.requires_grad_() for leaf in (hidden, routing, *weights)]
+            output = call(hidden, index, routing)
+            loss = output.square().sum()
+            return [output, *torch.autograd.grad(loss, leaves, materialize_grads=True)]
+
         cause = "gives other values"
         for width in sorted({length for param in params for length in param.shape[1:]}):
-            hidden = torch.randn(3, width)
+            hidden = torch.randn(6, width)
             try:
-                expected = layer.with_weights(weights, hidden, index, routing)
-                actual = combining.by_token(send, 2, hidden, index, routing)
+                expected = outcome(partial(layer.with_weights, weights), hidden)
+                for order in get_args(combining.Order):
+                    actual = outcome(partial(combining.by_expert, send, 3, order=order), hidden)
+                    if all(map(torch.equal, actual, expected)):
+                        return _Trial(None, order)
             except Exception as error:  # most widths are not the input's
                 cause = f"raised {error!r}"
                 continue
-            if torch.allclose(actual, expected, rtol=1e-3, atol=1e-4):
-                return None
+            if torch.allclose(actual[0], expected[0], rtol=1e-3, atol=1e-4):
+                return _Trial(None)
             cause = "gave other values"
             break
-    return (
+    problem = (
         "is not a sum of its experts' outputs times top_k_weights, when called as (hidden, "
-        f"top_k_index, top_k_weights) with two of its experts: it {cause}"
+        f"top_k_index, top_k_weights) with three of its experts: it {cause}"
     )
+    return _Trial(problem)
 
 
 def _twin(module: nn.Module) -> nn.Module:

@@ -11,6 +11,7 @@ gradients are added in the order of the sources, as one process adds micro-batch
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,12 +22,17 @@ from torch import Tensor
 
 from isoshard.runtime import internals
 from isoshard.sharding.core.gradients import Gradients
-from isoshard.sharding.core.ownership import Ownership
+from isoshard.sharding.core.ownership import Delivery, Ownership
 from isoshard.sharding.core.param import ExpertLayer, ParamState
 from isoshard.sharding.core.settings import Config
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _ABSENT = -(1 << 62)
+# On the host, backward runs a few experts at a time, since large tensors get fresh, slow pages.
+_HOST_GRADIENT_BYTES = 16 << 20
+# A product that overlaps a transfer reads the weights once more. That pays only if the transfer is
+# long: we take a link to be this many times slower than memory.
+_LINK_SLOWNESS = 16
 
 
 class Kind(NamedTuple):
@@ -103,18 +109,21 @@ class Dispatcher:
         states = list(itertools.compress(self._states, trained))
         scale = 1 / (kind.ranks_per_item or self._config.divisor)
         delivery = self._ownership.delivery(states, self._gradients, scale)
+        awaited = sum(tensors[0].nbytes for tensors in inputs.values())
+        worthwhile = awaited * _LINK_SLOWNESS > sum(weight.nbytes for weight in weights)
+        overlap = asked.gradient is None and (worthwhile or self._ownership.apart)
         results: dict[int, Tensor] = {}
         error = None
         try:
             with self._computing(kind):
-                leaves = [w.requires_grad_(bool(kind.differentiating)) for w in weights]
-                for sources in self._batches(backward=asked.gradient is not None):
+                for sources in self._batches(overlap=overlap):
                     if sources != [me]:
                         arriving.wait()
                     batch = {m: own if m == me else inputs[m] for m in sources}
-                    results |= self._compute(batch, counts, leaves, trained, delivery.add)
+                    results |= self._compute(batch, counts, weights, trained, delivery)
         except Exception as raised:  # the sources must hear of it, or they would wait for ever
             error = raised
+        delivery.zero_the_rest()
         arriving.wait()
 
         known = [(t.shape[1], DTYPES.index(t.dtype)) for t in results.values()] or [(0, 0)]
@@ -144,14 +153,14 @@ class Dispatcher:
         self._transport.exchange({m: [mine[span]] for m, span in spans.items()}, incoming).wait()
         return dict(zip(spans, theirs.tolist(), strict=True))
 
-    def _batches(self, *, backward: bool) -> list[list[int]]:
-        """The sources of each product. Forward starts with our own, while the rest arrive."""
+    def _batches(self, *, overlap: bool) -> list[list[int]]:
+        """The sources of each product. To `overlap`, start with our own, while the rest arrive."""
         members, me = list(self._ownership.members), self._index
         start, stop = self._ownership.experts(me)
         apart = self._ownership.apart
         if start == stop:
             return []
-        if backward:
+        if not overlap:
             return [[m] for m in members] if apart else [members]
         others = [m for m in members if m != me]
         return [[me], *([[m] for m in others] if apart else [others] * bool(others))]
@@ -162,11 +171,36 @@ class Dispatcher:
         counts: dict[int, list[int]],
         weights: list[Tensor],
         trained: list[bool],
-        add: Callable[[list[Tensor | None]], None],
+        delivery: Delivery,
     ) -> dict[int, Tensor]:
         """Each source's output or, if its gradient is given, the gradient of its rows."""
+        count = step = len(counts[self._index])
+        if any(trained) and delivery.is_local and weights[0].is_cpu:
+            step = max(_HOST_GRADIENT_BYTES // sum(w[0].nbytes for w in weights), 1)
+        if step >= count:
+            return self._product(batch, counts, weights, trained, delivery.add)
+        edges = {source: [0, *itertools.accumulate(counts[source])] for source in batch}
+        results = []
+        for start in range(0, count, step):
+            stop = min(start + step, count)
+            rows = {m: [t[edges[m][start] : edges[m][stop]] for t in batch[m]] for m in batch}
+            few = {m: counts[m][start:stop] for m in batch}
+            add = functools.partial(delivery.add, experts=slice(start, stop))
+            results.append(self._product(rows, few, [w[start:stop] for w in weights], trained, add))
+        return {source: torch.cat([each[source] for each in results]) for source in batch}
+
+    def _product(
+        self,
+        batch: dict[int, list[Tensor]],
+        counts: dict[int, list[int]],
+        weights: list[Tensor],
+        trained: list[bool],
+        add: Callable[[list[Tensor | None]], None],
+    ) -> dict[int, Tensor]:
+        """`_compute`, in one call of the module."""
         rows, *gradient = (torch.cat(parts) for parts in zip(*batch.values(), strict=True))
         rows.requires_grad_(torch.is_grad_enabled())
+        weights = [weight.detach().requires_grad_(rows.requires_grad) for weight in weights]
         runs = [counts[source] for source in batch]
         result = self._layer.run(weights, rows, runs, exact=self._config.settings.exact)
         if gradient:

@@ -145,16 +145,23 @@ class Gradients:
         if route.replicas.size > 1:
             yield from self._share(pieces)
 
-    def open_rows(self, states: list[ParamState]) -> list[Tensor]:
-        """This rank's rows of these parameters' totals, to add onto. All ranks call this."""
+    def open_rows(self, states: list[ParamState]) -> tuple[list[Tensor], bool]:
+        """This rank's rows of these parameters' totals, to add onto. All ranks call this.
+
+        Also whether they are uninitialized, in which case the caller must fill them.
+        """
         self._open()
-        rows: dict[ParamState, Tensor] = {}
+        views: dict[ParamState, Tensor] = {}
         for segment, total in zip(self._segments, self._totals, strict=True):
-            views = segment.views(total.zero_() if self._blank else total)
-            rows.update(zip(segment.states, views, strict=True))
-        self._blank = False
+            views.update(zip(segment.states, segment.views(total), strict=True))
+        rows = [views[state] for state in states]
+        blank, self._blank = self._blank, False
+        if blank and sum(map(Tensor.numel, rows)) < sum(map(Tensor.numel, self._totals)):
+            for total in self._totals:
+                total.zero_()
+            blank = False
         self._used.update(states)
-        return [rows[state] for state in states]
+        return rows, blank
 
     def used(self) -> list[bool]:
         return [state in self._used for state in self._trained]

@@ -56,7 +56,7 @@ class Ownership:
         return torch.empty(shape, dtype=state.compute_dtype, device=self.config.device)
 
     def fetch_weights(self) -> list[Tensor]:
-        """The rows that this rank computes with, as new autograd leaves. Collective."""
+        """The rows that this rank computes with, outside autograd. Collective."""
         me, states = self.index, self._states
         held = [s.local.detach().to(self.config.device, s.compute_dtype) for s in states]
         if self.in_place:
@@ -74,14 +74,21 @@ class Ownership:
         return weights
 
     def delivery(self, states: list[ParamState], gradients: Gradients, scale: float) -> "Delivery":
-        return Delivery(self, states, gradients.open_rows(states) if states else [], scale)
+        totals, blank = gradients.open_rows(states) if states else ([], False)
+        return Delivery(self, states, totals, scale, blank=blank)
 
 
 class Delivery:
     """Adds the gradients of one turn's products onto the totals of the ranks that hold the rows."""
 
     def __init__(
-        self, ownership: Ownership, states: list[ParamState], totals: list[Tensor], scale: float
+        self,
+        ownership: Ownership,
+        states: list[ParamState],
+        totals: list[Tensor],
+        scale: float,
+        *,
+        blank: bool,
     ) -> None:
         self._ownership, self._states, self._totals, self._scale = ownership, states, totals, scale
         self._exact, replicas = ownership.config.settings.exact, ownership.route.replicas
@@ -90,15 +97,30 @@ class Delivery:
         if replicas.size > 1 and not self._exact:
             device = ownership.config.device
             self._sums = [torch.zeros(t.shape, dtype=t.dtype, device=device) for t in totals]
-        self._is_local = ownership.in_place and not (replicas.size > 1 and self._exact)
+        self.is_local = ownership.in_place and not (replicas.size > 1 and self._exact)
         self._products: list[list[Tensor]] = []
+        # The totals' rows from here on are uninitialized. Writing them saves a pass over memory.
+        self._blank_from = 0 if blank else None
+        if not self.is_local or self._sums is not totals:
+            self.zero_the_rest()
 
-    def add(self, gradients: list[Tensor | None]) -> None:
-        """Take one product's gradients. None stands for zeros."""
-        if self._is_local:
+    def zero_the_rest(self) -> None:
+        """Initialize the rows that no product has reached."""
+        for total in self._totals if self._blank_from is not None else ():
+            total[self._blank_from :].zero_()
+        self._blank_from = None
+
+    def add(self, gradients: list[Tensor | None], experts: slice = slice(0, None)) -> None:
+        """Take one product's gradients. None stands for zeros.
+
+        If `is_local`, they may be those of only a few `experts`, which come in order.
+        """
+        if self.is_local:
+            blank = self._blank_from == experts.start
             for total, gradient in zip(self._sums, gradients, strict=True):
-                if gradient is not None:
-                    total.add_(gradient.to(total.device), alpha=self._scale)
+                _add(total[experts], gradient, self._scale, blank=blank)
+            if blank:
+                self._blank_from = experts.stop
             return
         own, product = self._ownership, []
         for state, gradient in zip(self._states, gradients, strict=True):
@@ -108,7 +130,7 @@ class Delivery:
 
     def finish(self) -> None:
         """Collective."""
-        if self._states and not self._is_local:
+        if self._states and not self.is_local:
             for total, term in self._exchange():
                 total.add_(term.to(total.device), alpha=self._scale)
         if self._sums is not self._totals:
@@ -138,6 +160,18 @@ class Delivery:
         incoming = {peer: [term for _, term in pairs] for peer, pairs in places.items()}
         own.route.everyone.exchange(outgoing, incoming).wait()
         return (pair for pairs in places.values() for pair in pairs)
+
+
+def _add(total: Tensor, term: Tensor | None, scale: float, *, blank: bool) -> None:
+    if term is None:
+        if blank:
+            total.zero_()
+    elif not blank:
+        total.add_(term.to(total.device), alpha=scale)
+    elif (term.dtype, term.device) == (total.dtype, total.device):
+        torch.mul(term, scale, out=total)
+    else:
+        total.copy_(term).mul_(scale)
 
 
 def _run_around(index: int, length: int) -> range:

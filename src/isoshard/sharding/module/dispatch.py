@@ -1,11 +1,13 @@
 """A call of a layer of experts, as one node of autograd whose forward and backward are turns."""
 
 import functools
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from torch.nn.utils import parametrize
 
 from isoshard.parallel.expert import Experts
 from isoshard.runtime import internals
@@ -22,6 +24,13 @@ def forward(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
 
     It does inside `gathered`, and under `functional_call` or a parametrization.
     """
+    if parametrize.is_parametrized(module):
+        warnings.warn(
+            f"A {type(module).__name__} has a parametrization, as peft's target_parameters adds, "
+            "so its weights are gathered whole in spite of expert_parallel. Adapt other layers "
+            "to keep the experts divided.",
+            stacklevel=1,
+        )
     params = list(module.parameters())
     managed = managed_param(params[0])
     layer = managed.state.experts if managed else None
@@ -30,11 +39,13 @@ def forward(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     bucket, session = managed.bucket, managed.session
     if not layer.holds(module, [state.param for state in bucket.states]):
         return call(*args, **kwargs)
-    send = functools.partial(_send, session, bucket)
+    send = functools.partial(_send, session, bucket, layer)
     return layer.call(module, send, args, kwargs, exact=bucket.config.settings.exact)
 
 
-def _send(session: Session, bucket: Bucket, rows: Tensor, counts: list[int]) -> Tensor:
+def _send(
+    session: Session, bucket: Bucket, layer: Experts, rows: Tensor, counts: list[int]
+) -> Tensor:
     device, differentiating = rows.device.type, torch.is_grad_enabled()
     autocast = -1
     if torch.is_autocast_enabled(device):
@@ -42,6 +53,8 @@ def _send(session: Session, bucket: Bucket, rows: Tensor, counts: list[int]) -> 
     if bucket.config.settings.exact and (autocast >= 0 or bucket.states[0].precision.gather_format):
         why = "experts round differently under autocast or gather_format. Use Precision(compute=)."
         session.executor.warn_inexact("experts", why)
+    if bucket.config.settings.exact and (doubt := layer.doubt(rows)):
+        session.executor.warn_inexact("experts' kernels", doubt)
     weights = [state.unsharded for state in bucket.states]
     if hooked := next((s for s in bucket.states if internals.tensor_hooks(s.unsharded)), None):
         raise RuntimeError(
