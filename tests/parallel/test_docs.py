@@ -3,12 +3,13 @@ from pathlib import Path
 
 import pytest
 
-PAGE = Path(__file__).parents[2] / "docs" / "parallel.md"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.mark.ranks(2)
-def test_the_examples_run():
-    examples = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
-    assert len(examples) == 6
+@pytest.mark.parametrize(("page", "count"), [("parallel.md", 7), ("experts.md", 2)])
+def test_the_examples_run(page, count):
+    examples = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
+    assert len(examples) == count
     for example in examples:
         exec(example, {"__name__": "example"})
