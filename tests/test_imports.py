@@ -1,6 +1,8 @@
 import graphlib
 
-import grimp
+import pytest
+
+grimp = pytest.importorskip("grimp")  # `make test-gpu` may use an interpreter that lacks it
 
 
 def test_no_module_imports_itself_through_others():

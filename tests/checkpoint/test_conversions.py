@@ -160,7 +160,7 @@ def test_experts_that_do_not_fit_are_named(tmp_path):
 
 @pytest.mark.ranks(2)
 def test_diffusers_folders_load_and_export(tmp_path):
-    from diffusers import UNet2DModel
+    UNet2DModel = pytest.importorskip("diffusers").UNet2DModel
 
     def make():
         blocks = {"down_block_types": ["AttnDownBlock2D"], "up_block_types": ["UpBlock2D"]}

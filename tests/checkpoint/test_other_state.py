@@ -21,7 +21,8 @@ def train(model, optimizer, steps):
         with isoshard.microbatches(model, batches) as share:
             for batch in share:
                 model(batch).square().mean().backward()
-        optimizer.step()
+        with torch.device("cpu"):  # torchao's step counter would follow the default device
+            optimizer.step()
         optimizer.zero_grad()
 
 

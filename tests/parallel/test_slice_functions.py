@@ -113,7 +113,7 @@ def hunt(chosen):
 # On an accelerator, an invalid argument may be a device assertion.
 @pytest.mark.ranks(2, 4, device="cpu")
 def test_overridable_functions():
-    verdicts = hunt(functions()[:: 3 if dist.get_world_size() == 2 else 19])
+    verdicts = hunt([torch.where, *functions()[:: 3 if dist.get_world_size() == 2 else 19]])
     fine = "right", "refused", "invalid"
     assert {call: found for call, found in verdicts.items() if found not in fine} == {}
     counts = {word: list(verdicts.values()).count(word) for word in fine}

@@ -17,7 +17,8 @@ NOT_VALUES = re.compile(
     r"""__(array_wrap|deepcopy|dir|dlpack\w*|format|hash|reduce_ex|repr|setstate|cuda\w+)__|_\w*[^_]
     |(const_)?data_ptr|\w*storage\w*|is_(set_to|shared|pinned|leaf)|(new_)?empty\w*|new|resize\w*
     |share_memory_|pin_memory|as_subclass|register_\w+|retains?_grad|backward|grad\w*|requires_grad_
-    |detach_|names|volatile|output_nr|fbgemm\w+|quantized_\w+|choose_qparams\w+|module_load|set_""",
+    |detach_|names|volatile|output_nr|fbgemm\w+|quantized_\w+|choose_qparams\w+|module_load|set_
+    |slice_inverse""",
     re.VERBOSE,
 )
 # x, y and z are sharded; w is whole; m is a sharded mask; i has indices.

@@ -67,11 +67,19 @@ def _has_tokens(module: nn.Module) -> bool:
     return is_peft(module, "utils.other", "TrainableTokensWrapper")
 
 
+def _learns_prompts(module: Any) -> bool:
+    if is_peft(module, "peft_model", "PeftModel"):
+        return any(config.is_prompt_learning for config in module.peft_config.values())
+    return is_peft(module, "tuners.adaption_prompt.model", "AdaptionPromptModel")
+
+
 def _check(module: Any) -> None:
     if is_peft(module, "mixed_model", "PeftMixedModel"):
         raise TypeError("it mixes kinds of adapter")
     if is_peft(module, "tuners.xlora.model", "XLoraModel"):
         raise TypeError("X-LoRA weighs its adapters anew for each token")
+    if _learns_prompts(module):  # before 0.22, peft's own check passes these
+        raise TypeError("a learned prompt is no change of weights")
     if is_replaced(module) and any(map(is_adapted, module.modules())):
         raise TypeError("it is one of `modules_to_save`, and has adapters too")
     if check := getattr(type(module), internals.PEFT_MERGE_CHECK, None):

@@ -63,7 +63,9 @@ class Call:
     def is_elementwise(self) -> bool:
         """Some functions are so only with certain arguments."""
         if self.op is ops.Op.ELEMENTWISE:
-            return self.name != "where" or len(self.args) + len(self.kwargs) > 1
+            return True
+        if self.name == "where":
+            return len(self.args) + len(self.kwargs) > 1
         second = self.args[1] if len(self.args) > 1 else None
         if self.name == "__setitem__" and (second is ... or _is_full_slice(second)):
             return True

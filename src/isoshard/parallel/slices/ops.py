@@ -62,8 +62,8 @@ _NAMES = {
         conj constant contiguous copy cpu cuda data.get detach divide double empty_like fill float
         floor_divide full_like half imag.get int isclose isfinite long masked_fill multiply
         negative ones_like pin_memory real.get resolve_conj resolve_neg short square subtract type
-        where xpu zero zeros_like""",
-    Op.OTHER: "frexp",  # elementwise, but it has two results
+        xpu zero zeros_like""",
+    Op.OTHER: "frexp where",  # `frexp` has two results, and `where(x)` finds indices
     Op.RANDOM: """bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_ rand_like
         randint_like randn_like random_ uniform_""",
     Op.COMPARE: "allclose equal",
