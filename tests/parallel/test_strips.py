@@ -80,8 +80,9 @@ def test_llama_and_qwen3():
         ("llama", torch.bfloat16, {}, SPLIT_LOGITS),
         ("qwen3", torch.float32, eager, SPLIT_LOGITS),
         ("qwen3", torch.bfloat16, {}, {}),
+        ("qwen3", torch.float32, {"head_dim": 16, "intermediate_size": 34}, {}),  # whole vectors
     ]:
-        plain = build(hugging_face(name, **SIZES, **settings)).to(dtype)
+        plain = build(hugging_face(name, **SIZES | settings)).to(dtype)
         assert_exact(plain, own_loss, as_plain=dtype.itemsize == 4, plan=plain.tp_plan | plan)
 
 

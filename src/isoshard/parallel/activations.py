@@ -1,9 +1,10 @@
 """Running a model's own code strip by strip, between its column and row layers.
 
 A column layer's output has a class that sees every torch call, and knows which dimension holds the
-strips (see Note [Strips]). A call that rounds runs once for each strip: a CPU kernel rounds its
-last few elements in another way, and reductions and batched products depend on their shapes. A
-whole operand, such as the weight of a norm on each head, gets the tree's sum of their gradients.
+strips (see Note [Strips]). A call whose rounding depends on its shape runs once for each strip: a
+CPU kernel rounds its last few elements in another way, and reductions and batched products choose
+their order. A whole operand, such as the weight of a norm on each head, gets the tree's sum of the
+strips' gradients.
 
 Any other call runs as it is. Its result is right, but has `lost` track of the strips, and the row
 layer or the loss that it reaches warns.
@@ -23,7 +24,7 @@ from torch.compiler import is_dynamo_compiling
 from isoshard.parallel.randomness import ForkedRng
 from isoshard.parallel.slices import ops
 from isoshard.parallel.slices.ops import Op
-from isoshard.parallel.strips import Strips, join, separate
+from isoshard.parallel.strips import Strips, broadcast, join, separate
 from isoshard.runtime import internals, trees
 from isoshard.runtime.errors import ExactnessWarning
 
@@ -57,6 +58,8 @@ _ALONG_DIMS = _names(
 )
 _NORMS = _names("layer_norm rms_norm")
 _BATCHED = _names("__matmul__ bmm matmul scaled_dot_product_attention")
+_ARITHMETIC = _names("add div mul sub")
+_LANES = 64  # the most elements that an elementwise CPU kernel takes at a time
 _PROBE = 1_000_003  # a size by which to recognize a dimension
 
 
@@ -179,6 +182,11 @@ class _Call:
             return self._untracked()
         if ops.written(self.func, self.args, self.kwargs) or not self._operands_fit():
             return self._untracked()
+        if self._broadcasts():
+            return self._with_broadcast()
+        if self._has_no_tails():
+            whole = separate(self.tensor, cut.dim, [self._size(self.tensor)])[0]
+            return track(join([self.func(whole, *self.args[1:], **self.kwargs)], cut.dim), cut)
         dim = self._result_dim()
         return self._untracked() if dim is None else self._by_strip(dim)
 
@@ -193,6 +201,13 @@ class _Call:
         shape = self.tensor.shape
         result = self.func(*self.args, **self.kwargs)
         return self._marked(result, lambda new: self._follow(shape, new.shape), self.name)
+
+    def _with_broadcast(self) -> Tensor:
+        """Only the sum in the smaller operand's gradient depends on the shape."""
+        large, small = sorted(self.tensors, key=self._rank_by_size, reverse=True)
+        lengths = self.cut.lengths(self._size(large))
+        spread = broadcast(small, self._strips_of(small), large.shape, self.cut.dim, lengths)
+        return track(self.func(*(spread if t is small else t for t in self.args)), self.cut)
 
     def _by_strip(self, dim: int) -> Tensor:
         cut, count = self.cut, len(self.cut.units)
@@ -268,6 +283,34 @@ class _Call:
         summed = any(_needs_gradient(t) and t.shape != shape for t in self.tracked)
         return not summed and all(self._size(t) < 2 and not _needs_gradient(t) for t in self.others)
 
+    def _broadcasts(self) -> bool:
+        """Whether this is arithmetic on two tensors, of which one has the result's shape."""
+        if self.name not in _ARITHMETIC or self.kwargs or len(self.tensors) != 2:
+            return False
+        large, small = sorted(self.tensors, key=self._rank_by_size, reverse=True)
+        pairs = zip(reversed(small.shape), reversed(large.shape), strict=False)
+        fits = 0 < small.ndim <= large.ndim and all(size in (1, full) for size, full in pairs)
+        return fits and small.dtype == large.dtype and _needs_gradient(small)
+
+    @staticmethod
+    def _rank_by_size(tensor: Tensor) -> tuple[bool, int]:
+        """Activations first: which of two operands is larger must not depend on the rank count."""
+        return isinstance(tensor, Activation), tensor.numel()
+
+    def _has_no_tails(self) -> bool:
+        """Whether all strips round alike in one elementwise call. See Note [Vector tails]."""
+        tensor = self.tensor
+        alone = len(self.tensors) == 1 and bool(self.args) and self.args[0] is tensor
+        if not (alone and tensor.is_cpu and torch.get_num_threads() == 1) or self._draws():
+            return False
+        size = self._size(tensor)
+        full = all(tensor.numel() * n // size % _LANES == 0 for n in self.cut.lengths(size) if n)
+        return full and self._is_elementwise()
+
+    def _is_elementwise(self) -> bool:
+        elementwise = ops.op_of(self.func) is Op.ELEMENTWISE and self.name != "where"
+        return elementwise or self.name in _ACTIVATIONS
+
     def _operands_fit(self) -> bool:
         """Whether each other operand is surely whole, or is a cache with this rank's heads."""
         for tensor in self.others:
@@ -300,8 +343,7 @@ class _Call:
         if name == "expand":
             sizes = list(trees.leaves(self.args[1:]))
             return dim if sizes and sizes[dim] in (-1, self.tensor.shape[dim]) else None
-        elementwise = ops.op_of(self.func) is Op.ELEMENTWISE and name != "where"
-        return dim if elementwise or name in _ACTIVATIONS or name.endswith("_like") else None
+        return dim if self._is_elementwise() or name.endswith("_like") else None
 
     def _draws(self) -> bool:
         if self.name == "scaled_dot_product_attention":

@@ -131,7 +131,7 @@ class _Head:
         if self.split is None or not self.split.strips:
             return gradients[0] @ weights[0]
         strips = Strips(sum(map(len, self.split.strips)), Group.of(self.split.ranks))
-        return strips.total(lambda index: gradients[index] @ weights[index])
+        return strips.total(lambda index: gradients[index] @ weights[index], new=True)
 
     def _differentiate(self, parts: list[Tensor], target: Tensor, needed: bool) -> Tensor:
         """The tokens' losses. If it is `needed`, the logits in `parts` then hold their gradient."""

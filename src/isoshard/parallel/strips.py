@@ -42,14 +42,17 @@ class Strips:
         """For each rank, the lengths of its strips."""
         return [[lengths[i] for i in self._held_by(index)] for index in range(self.group.size)]
 
-    def total(self, term: Callable[[int], Tensor]) -> Tensor:
-        """The sum over all ranks' strips, where `term(i)` is that of this rank's ith strip."""
+    def total(self, term: Callable[[int], Tensor], *, new: bool = False) -> Tensor:
+        """The sum over all ranks' strips, where `term(i)` is that of this rank's ith strip.
+
+        Terms that are `new` may be overwritten.
+        """
         mine, group = self.mine, self.group
 
         def own(node: Node) -> Tensor | None:
             return term(node[0] - mine.start) if node[1] - node[0] == 1 else None
 
-        sums = [_add_up(node, own) for node in _subtrees((0, self.count), mine)]
+        sums = [_add_up(node, own, new=new) for node in _subtrees((0, self.count), mine)]
         if group.size == 1:
             return sums[0]
         if group.size == 2:  # one addition, which commutes
@@ -102,6 +105,13 @@ def join(strips: Sequence[Tensor], dim: int) -> Tensor:
     return _Join.apply(dim, *strips)
 
 
+def broadcast(
+    operand: Tensor, strips: Sequence[Tensor], shape: torch.Size, dim: int, lengths: Sequence[int]
+) -> Tensor:
+    """`operand.expand(shape)`. Backward sums each strip alone, for that one of `strips`."""
+    return _Broadcast.apply(operand.detach(), shape, dim, lengths, *strips)
+
+
 def each_strip(tensor: Tensor, dim: int, lengths: Sequence[int]) -> Iterator[Tensor]:
     """`separate` outside autograd, with one copy alive at a time."""
     return map(_as_new, tensor.split(list(lengths), dim))
@@ -135,11 +145,11 @@ def _subtrees(node: Node, run: range) -> Iterator[Node]:
             yield from _subtrees(half, run)
 
 
-def _add_up(root: Node, known: Callable[[Node], Tensor | None]) -> Tensor:
+def _add_up(root: Node, known: Callable[[Node], Tensor | None], *, new: bool = False) -> Tensor:
     def visit(node: Node) -> tuple[Tensor, bool]:
         """The sum, and whether it may be overwritten."""
         if (value := known(node)) is not None:
-            return value, False
+            return value, new
         (left, ours), (right, _) = map(visit, _halves(node))
         return left.add_(right) if ours else left + right, True
 
@@ -148,9 +158,21 @@ def _add_up(root: Node, known: Callable[[Node], Tensor | None]) -> Tensor:
 
 def _as_new(tensor: Tensor) -> Tensor:
     """With the strides and the alignment of a new tensor."""
-    if not tensor.is_contiguous() or tensor.storage_offset() * tensor.itemsize % _ALIGNMENT:
+    if not _is_as_new(tensor):
         tensor = tensor.clone(memory_format=torch.contiguous_format)
-    return tensor.view(-1).view(tensor.shape)  # a dimension of size 1 may have had any stride
+    # A dimension of size 1 may have any stride.
+    return tensor.view(-1).view(tensor.shape) if 1 in tensor.shape else tensor
+
+
+def _is_as_new(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and not tensor.storage_offset() * tensor.itemsize % _ALIGNMENT
+
+
+def _product_into(place: Tensor, left: Tensor, right: Tensor) -> None:
+    if _is_as_new(place) and 1 not in place.shape:
+        torch.mm(left, right, out=place)
+    else:
+        place.copy_(left @ right)
 
 
 def _joined(strips: Sequence[Tensor], dim: int) -> Tensor:
@@ -200,6 +222,26 @@ class _Join(torch.autograd.Function):
         return None, *each_strip(gradient, ctx.dim, ctx.lengths)
 
 
+class _Broadcast(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        operand: Tensor,
+        shape: torch.Size,
+        dim: int,
+        lengths: Sequence[int],
+        *strips: Tensor,
+    ) -> Tensor:
+        ctx.cut, ctx.shapes = (dim, lengths), [strip.shape for strip in strips]
+        return operand.expand(shape).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        sums = map(Tensor.sum_to_size, each_strip(gradient, *ctx.cut), ctx.shapes)
+        return None, None, None, None, *sums
+
+
 class _Column(torch.autograd.Function):
     """It saves the weight itself and not its strips, so that `shard` can free it."""
 
@@ -220,7 +262,8 @@ class _Column(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = ctx.saved_tensors
         _, for_weight, for_bias, for_input, *_ = ctx.needs_input_grad
-        weights: list[Tensor] = []
+        total = input.new_empty(weight.shape) if for_weight else None
+        places = () if total is None else total.split(list(ctx.lengths))
         biases: list[Tensor] = []
         inputs: list[Any] = [None] * ctx.count
         factors = each_strip(weight, 0, ctx.lengths)
@@ -229,10 +272,10 @@ class _Column(torch.autograd.Function):
                 term, strip = (upstream @ next(factors)).view(ctx.shape), index % ctx.count
                 inputs[strip] = term if index == strip else inputs[strip].add_(term)
             if for_weight:
-                weights.append(upstream.t() @ input)
+                _product_into(places[index], upstream.t(), input)
             if for_bias:
                 biases.append(upstream.sum(0))
-        return None, *(_joined(each, 0) if each else None for each in (weights, biases)), *inputs
+        return None, total, _joined(biases, 0) if biases else None, *inputs
 
 
 class _Row(torch.autograd.Function):
@@ -248,7 +291,7 @@ class _Row(torch.autograd.Function):
         ctx.save_for_backward(input, weight)
         ctx.lengths = lengths = list(lengths)
         inputs, weights = as_matrix(input).split(lengths, 1), weight.split(lengths, 1)
-        output = strips.total(lambda i: F.linear(_as_new(inputs[i]), _as_new(weights[i])))
+        output = strips.total(lambda i: F.linear(_as_new(inputs[i]), _as_new(weights[i])), new=True)
         output = output if bias is None else output.add_(bias)
         return output.view(*input.shape[:-1], len(weight)).detach()
 
