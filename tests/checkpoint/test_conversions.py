@@ -1,7 +1,10 @@
 """Names and shapes in files, against transformers' and diffusers' own."""
 
+import functools
+import gc
 import itertools
 import os
+import re
 import shutil
 
 import pytest
@@ -40,6 +43,16 @@ def bytes_read(monkeypatch):
     return counts
 
 
+@pytest.fixture
+def hurried(monkeypatch):
+    """Collecting garbage and recompiling the rules' patterns would take a quarter of the time."""
+    monkeypatch.setattr(re, "compile", functools.cache(re.compile))
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("hurried")
 @pytest.mark.filterwarnings("ignore")
 def test_every_entry_of_the_table_of_conversions(tmp_path, monkeypatch):
     import transformers

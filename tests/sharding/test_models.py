@@ -1,5 +1,6 @@
 """Ordinary models train unchanged: unusual parameters and unusual data flow."""
 
+import contextlib
 import copy
 import dataclasses
 from functools import partial
@@ -22,8 +23,18 @@ pytestmark = [
 ]
 
 
+@contextlib.contextmanager
+def named(case):
+    """Cases share a test, because a new process group costs as much as a case."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"in the case {case}")
+        raise
+
+
 def stack_of(block):
-    return partial(Stack, block=block)
+    return partial(Stack, blocks=2, block=block)
 
 
 class Scalars(Block):
@@ -163,10 +174,20 @@ BLOCKS = {
 }
 
 
+class OneOfEach(Stack):
+    def __init__(self):
+        super().__init__(blocks=0)
+        self.blocks.extend(block() for block in BLOCKS.values())
+
+
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("name", BLOCKS)
-def test_block(name, transport):
-    assert_trains_alike(stack_of(BLOCKS[name]), transport=transport)
+def test_blocks(transport):
+    if transport == "shared":  # Weights are never freed, so a block's neighbours don't matter.
+        assert_trains_alike(OneOfEach, transport=transport)
+        return
+    for name, block in BLOCKS.items():
+        with named(name):
+            assert_trains_alike(stack_of(block), transport=transport)
 
 
 @pytest.mark.parametrize("block", [StaleList, Recurrent])
@@ -247,11 +268,10 @@ class SparseLookup(Stack):
         return super().forward(x + self.table(torch.tensor([0, 3, 1, 4])))
 
 
-@pytest.mark.parametrize(
-    "make", [TiedAcrossUnits, SharedModule, CalledTwice, ReachesIntoUnits, Unused, FrozenTrunk]
-)
-def test_model(make, transport):
-    assert_trains_alike(make, transport=transport)
+def test_models(transport):
+    for make in TiedAcrossUnits, SharedModule, CalledTwice, ReachesIntoUnits, Unused, FrozenTrunk:
+        with named(make.__name__):
+            assert_trains_alike(make, transport=transport)
 
 
 def test_sparse_gradients_become_dense(transport):
@@ -359,9 +379,8 @@ def fused_loss(model, item):
     loss.square().mean().backward()
 
 
-@pytest.mark.parametrize(
-    "work",
-    [
+def test_loops(transport):
+    for work in (
         two_forwards,
         gradient_penalty,
         some_inputs,
@@ -371,10 +390,10 @@ def fused_loss(model, item):
         under_autocast,
         after_inference,
         fused_loss,
-    ],
-)
-def test_loop(work, transport):
-    assert_trains_alike(Stack, work, transport=transport)
+    ):
+        with named(work.__name__):
+            items = 2 if transport == "shared" else 4
+            assert_trains_alike(Stack, work, transport=transport, train={"items": items})
 
 
 @pytest.mark.parametrize("work", [interleaved, chunked_head])
