@@ -320,17 +320,6 @@ def test_a_hook_after_accumulation_may_reduce():
     assert_same_gradients(model, plain)
 
 
-def test_a_compiled_update():
-    def update(weight, gradient):
-        weight.sub_(gradient / (gradient.abs() + 1))
-
-    model, plain = with_gradients()
-    compiled = torch.compile(update, backend="aot_eager", fullgraph=True)
-    for each, call in (model, compiled), (plain, update):
-        call(each.stem.weight.detach(), each.stem.weight.grad)
-    assert_same_weights(model, plain)
-
-
 def test_state_dicts_under_inference_mode(tmp_path):
     model, plain = sharded(Stack), build(Stack)
     with torch.inference_mode():

@@ -216,6 +216,23 @@ def before_functional_collectives(notify: Callable[[dist.ProcessGroup], None]) -
     return library
 
 
+def before_set_data(notify: Callable[[Tensor, Tensor], None]) -> object:
+    """Call `notify(x, y)` before `x.data = y`, if either has `__torch_dispatch__`.
+
+    `y` gets no say through `__torch_function__`, but torch asks this operator. Ordinary tensors
+    don't have the key. The hook lasts while the result lives.
+    """
+    library, op = torch.library.Library("aten", "IMPL"), "_has_compatible_shallow_copy_type"
+
+    def kernel(target: Tensor, value: Tensor) -> bool:
+        notify(target, value)
+        composite = torch._C.DispatchKey.CompositeImplicitAutograd
+        return getattr(torch.ops.aten, op).default._op_dk(composite, target, value)
+
+    library.impl(op, kernel, "PythonTLSSnapshot")
+    return library
+
+
 def forget_meshes() -> None:
     """Clear what DTensor remembers of meshes, after their process groups were destroyed.
 
@@ -284,6 +301,13 @@ def valueless(cls: Any, like: Tensor, device: torch.device) -> Any:
 def as_bytes(tensor: Tensor) -> Tensor:
     """A contiguous tensor's memory. `view` alone refuses a lone element with a stride above 1."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def counter_of(tensor: Tensor) -> Tensor:
+    """An empty tensor that shares the version counter of `tensor`."""
+    counter = tensor.detach()
+    counter.data = tensor.new_empty(0)
+    return counter
 
 
 def faking() -> bool:

@@ -16,7 +16,7 @@ from isoshard.runtime.device import init as current_device
 from isoshard.sharding.core.bucket import Hold
 from isoshard.sharding.core.param import Site
 from isoshard.sharding.core.session import Model
-from isoshard.sharding.module import rebuild, whole
+from isoshard.sharding.module import forms, rebuild, whole
 from isoshard.sharding.module.managed import (
     ManagedParam,
     managed_param,
@@ -142,10 +142,7 @@ class WeightEditor:
         if param in self._open or any(param is copy for copy in self._open.values()):
             return self._open.get(param, param)
         with internals.unobserved():
-            copy = nn.Parameter(self._read(param, split), param.requires_grad)
-        copy.__dict__ = vars(param)
-        if copy.requires_grad:
-            copy.register_hook(_refuse_gradient)
+            copy = forms.edited_copy(param, self._read(param, split))
         self._open[param] = copy if split else slices.mark_like(copy, param)
         self._place(param, copy)
         return copy
@@ -226,10 +223,3 @@ def poison(tensor: Tensor) -> Tensor:
 
 def has_poison(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and not internals.faking() and bool(tensor.isnan().any())
-
-
-def _refuse_gradient(gradient: Tensor) -> None:
-    raise RuntimeError(
-        "Gradients don't reach the model through weights that are being edited. Differentiate "
-        "inside `isoshard.gathered(module)`, without write=True."
-    )

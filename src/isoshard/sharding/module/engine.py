@@ -20,6 +20,7 @@ from isoshard.sharding.core.session import EntryPoint, Session
 from isoshard.sharding.core.settings import Config, Controls, Settings
 from isoshard.sharding.core.topology import Topology
 from isoshard.sharding.module import forms
+from isoshard.sharding.module.assigned import Assignments
 from isoshard.sharding.module.managed import ManagedParam, Suppliers, managed_param, meta_error
 from isoshard.sharding.module.parameter import free_original, retire
 from isoshard.sharding.module.partition import Partition, Unit
@@ -68,6 +69,7 @@ class Engine:
         self.units, self.root = partition.units, partition.units[0]
         self.is_outermost = True
         self.before_forward: list[Callable[[], object]] = []
+        self.assigned = {name: Assignments(name) for name in ("data", "grad")}
         self._members, self._ignored = partition.members, partition.ignored
         self._owners = list(partition.owners.values())  # of each parameter
         self._lenders = {managed.engine for managed, _ in partition.borrowed}  # kept alive
@@ -129,6 +131,7 @@ class Engine:
             self._tables = held
         for unit in self.units if self._lenders else ():
             unit.refresh()
+        self.assigned["data"].refuse_lost_writes()
         storage.restore_addresses(self._addresses)
         for bucket in self.buckets:
             bucket.notice_updates()
@@ -138,6 +141,15 @@ class Engine:
 
     def ignores(self, module: nn.Module, key: str) -> bool:
         return (id(internals.parameter_table(module)), key) in self._ignored
+
+    def ignored_params(self) -> set[Tensor]:
+        return {
+            param
+            for module, _, _ in self.members()
+            for each in module.modules()
+            for key, param in internals.parameter_table(each).items()
+            if self._is_ignored(each, key)
+        }
 
     def _build(
         self, earlier: Mapping[ParamSpec, Old], rows: Rows[Old]

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from isoshard.layout import cuts
 from isoshard.parallel import slices
 from isoshard.runtime import internals, marks
+from isoshard.sharding.core.bucket import Hold
 from isoshard.sharding.core.param import (
     ParamSpec,
     ParamState,
@@ -25,14 +26,67 @@ from isoshard.sharding.core.storage import Memory
 from isoshard.sharding.core.topology import Route, Topology
 from isoshard.sharding.module.managed import managed_param, refuse_resize
 from isoshard.sharding.module.parameter import ShardedParameter, refuse_outside_gradient
-from isoshard.sharding.tensors import ShardedTensor, rows
+from isoshard.sharding.tensors import ShardedTensor, adopt, rows
 
 # Keys for the hooks that a parameter had before `shard`, clear of those that torch hands out.
 _FIRST_HOOK_ID = 1 << 40
+_GRAPH_HOOK_ID = -1
+
+_get_grad, _set_grad = Tensor.grad.__get__, Tensor.grad.__set__  # type: ignore[union-attr]
 
 
-class UnshardedParameter(nn.Parameter):
-    """An ordinary parameter, except that `.data` can't hide a write."""
+class StandIn(nn.Parameter):
+    """A whole weight in a parameter's place. Its `.grad` is that parameter's."""
+
+    __slots__ = ("_source",)
+
+    def source(self) -> Tensor | None:
+        """The parameter, or None while `.grad` is this tensor's own."""
+        return getattr(self, "_source", None)
+
+    @property
+    def grad(self) -> Tensor | None:
+        return _get_grad(self) if (source := self.source()) is None else source.grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if (source := self.source()) is None:
+            _set_grad(self, value)
+        else:
+            source.grad = value
+
+
+class EditedParameter(StandIn):
+    """A private whole copy of a parameter. Hooks go to the parameter, which outlives it."""
+
+    def register_hook(self, hook: Any) -> Any:
+        source = self.source()
+        return super().register_hook(hook) if source is None else source.register_hook(hook)
+
+    def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
+        if (source := self.source()) is None:
+            return super().register_post_accumulate_grad_hook(hook)
+        return source.register_post_accumulate_grad_hook(hook)
+
+
+class EditedSlice(slices.Slice, EditedParameter):
+    pass
+
+
+class UnshardedParameter(StandIn):
+    """The autograd leaf. Its `.data` can't hide a write."""
+
+    def source(self) -> Tensor | None:
+        managed = managed_param(self)
+        if managed is None or managed.session.computing or managed.is_held(Hold.EXPOSED):
+            return None
+        return managed.state.param
+
+    def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
+        """On the leaf it would run before the reduction, and find no gradient."""
+        if (managed := managed_param(self)) is None:
+            return super().register_post_accumulate_grad_hook(hook)
+        return managed.state.param.register_post_accumulate_grad_hook(hook)
 
     @property
     def data(self) -> Tensor:
@@ -50,6 +104,17 @@ class UnshardedSlice(slices.Slice, UnshardedParameter):
     """The same for a tensor-parallel slice. Only the engine reads its `.grad`."""
 
     marks_gradient = False
+
+
+def edited_copy(param: Tensor, values: Tensor) -> Tensor:
+    kind = EditedParameter if type(values) is Tensor else nn.Parameter  # a fake one keeps its class
+    copy: Any = kind(values, param.requires_grad)
+    copy.__dict__ = vars(param)
+    if copy.requires_grad:
+        copy.register_hook(_refuse_gradient)
+    if kind is EditedParameter:
+        copy._source = param
+    return copy
 
 
 def describe(name: str, original: Tensor, precision: Precision, sites: list[Site]) -> ParamSpec:
@@ -100,7 +165,7 @@ def _sharded(
     """The parameter, and the same as a plain DTensor."""
     mesh, shape, strides = topology.parameter_mesh, torch.Size(spec.shape), memory.cut.strides
     layout = internals.new_spec(mesh, route.placements, shape, strides, spec.dtype)
-    rows.set_label(layout, spec.name, topology.ranks)
+    rows.label_parameter(layout, spec.name, topology.ranks)
     param: Any = ShardedParameter.around(memory.local, layout, spec.attributes)
     with internals.without_overrides():
         if earlier is not None:  # optimizers hold the old object
@@ -109,6 +174,7 @@ def _sharded(
             param = earlier
         # Detached, it shares the version counter that tells of writes.
         plain: Any = DTensor.detach(param)
+        plain.__class__ = DTensor
         internals.set_local(plain, memory.local, layout)
         if _is_differentiable(spec):
             param.requires_grad_(True)
@@ -133,16 +199,47 @@ def _unsharded(
         accumulator = get_gradient_edge(leaf).node
         for hook in hooks:
             leaf.register_hook(hook)
-        leaf.register_post_accumulate_grad_hook(_take_gradient)
+        Tensor.register_post_accumulate_grad_hook(leaf, _take_gradient)
     if kind is UnshardedParameter and slices.mark_of(leaf):
         leaf.__class__ = UnshardedSlice
     return leaf.requires_grad_(spec.trainable), accumulator
 
 
 def _take_gradient(leaf: Tensor) -> None:
-    gradient, leaf.grad = leaf.grad, None
+    gradient = _get_grad(leaf)
+    _set_grad(leaf, None)
     if gradient is not None and (managed := managed_param(leaf)) is not None:
+        if gradient.requires_grad:
+            managed.state.after_hooks[_GRAPH_HOOK_ID] = _guard_graph
+            managed.state.after_hooks.move_to_end(_GRAPH_HOOK_ID, last=False)
         managed.session.add_gradient(managed.state, managed.bucket, gradient)
+
+
+def _guard_graph(param: Tensor) -> None:
+    """After `backward(create_graph=True)`, a loss must not take `.grad` for a constant."""
+    if (managed := managed_param(param)) is None or param.grad is None:
+        return
+    name, gradient = managed.name, param.grad
+
+    def refuse(_: Tensor) -> None:
+        raise RuntimeError(
+            f"`{name}.grad` has been reduced between ranks, and can't be differentiated. Use "
+            "torch.autograd.grad(loss, ..., create_graph=True) inside `isoshard.gathered(model)`."
+        )
+
+    del managed.state.after_hooks[_GRAPH_HOOK_ID]
+    with internals.without_overrides(), torch.enable_grad():
+        leaf = internals.local_tensor(gradient).detach().requires_grad_()  # type: ignore[arg-type]
+        leaf.register_hook(refuse)
+        guarded = adopt(rows.wrap(leaf.clone(), rows.spec_of(managed.state.plain)))
+        param.grad = guarded
+
+
+def _refuse_gradient(gradient: Tensor) -> None:
+    raise RuntimeError(
+        "Gradients don't reach the model through weights that are being edited. Differentiate "
+        "inside `isoshard.gathered(module)`, without write=True."
+    )
 
 
 def _is_differentiable(spec: ParamSpec) -> bool:
@@ -150,3 +247,4 @@ def _is_differentiable(spec: ParamSpec) -> bool:
 
 
 internals.allow_foreach(ShardedParameter)
+slices.register_class(EditedParameter, EditedSlice)

@@ -7,7 +7,7 @@ Every reference back is weak, so deleting a model frees it without the cycle col
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from torch import Tensor
 from torch.autograd.graph import increment_version
@@ -18,6 +18,7 @@ from isoshard.runtime.marks import MANAGED
 from isoshard.sharding.core.bucket import Bucket, Hold
 from isoshard.sharding.core.param import ParamState, unsharded_write_error
 from isoshard.sharding.core.session import Model, Session
+from isoshard.sharding.module.assigned import Assignments
 
 
 class Editor(Protocol):
@@ -48,6 +49,7 @@ class ManagedParam:
         self.suppliers = Suppliers.of(session)
         self.config = engine.config
         self.aliases: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.assigned: dict[str, Assignments] = cast(Any, engine).assigned
         self._engine: Any = weakref.ref(engine)
         # Fake tensors don't share the state's attributes.
         state.attributes[MANAGED] = vars(state.unsharded)[MANAGED] = weakref.ref(self)

@@ -5,11 +5,15 @@ import weakref
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from isoshard.runtime import internals, marks
+from isoshard.sharding.module.assigned import Assignments
+from isoshard.sharding.module.engine import Engine, engine_of
+from isoshard.sharding.module.forms import StandIn
+from isoshard.sharding.module.managed import managed_param, managed_params
 from isoshard.sharding.module.parameter import ShardedParameter
 from isoshard.sharding.tensors import shard_like
 
@@ -21,19 +25,54 @@ class OptimizerHook:
 
     def __init__(self) -> None:
         self._states: weakref.WeakKeyDictionary[Optimizer, object] = weakref.WeakKeyDictionary()
+        self._gradients: weakref.WeakKeyDictionary[Optimizer, list[Assignments]]
+        self._gradients = weakref.WeakKeyDictionary()
         self.close = register_optimizer_step_pre_hook(self._before_step).remove
 
     @torch.compiler.disable
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         # `load_state_dict` replaces `state`, and torch has no global hook for it.
-        if self._states.get(optimizer) is optimizer.state:
-            return
-        params = (param for group in optimizer.param_groups for param in group["params"])
+        if self._states.get(optimizer) is not optimizer.state:
+            self._prepare(optimizer)
+        for assignments in self._gradients[optimizer]:
+            assignments.refuse_lost_writes()
+
+    def _prepare(self, optimizer: Optimizer) -> None:
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        _refuse_stand_ins(params)
+        engines = list(dict.fromkeys(map(engine_of, managed_params(params))))
         if sharded := [param for param in params if isinstance(param, ShardedParameter)]:
             _advise(optimizer)
+            _warn_of_strangers(params, engines)
             for param in sharded if isinstance(optimizer.state, dict) else ():
                 _shard_state(optimizer.state.get(param, {}), param)
+        self._gradients[optimizer] = [engine.assigned["grad"] for engine in engines]
         self._states[optimizer] = optimizer.state
+
+
+def _refuse_stand_ins(params: list[Tensor]) -> None:
+    if stand_ins := [param for param in params if isinstance(param, StandIn)]:
+        managed = managed_param(stand_ins[0])
+        raise RuntimeError(
+            f"This optimizer holds a whole copy of `{managed.name if managed else 'a weight'}`, "
+            "taken inside `gathered`, `model.apply` or a pass, so its steps would be lost. Collect "
+            "the parameters outside those, as with `model.named_parameters()`."
+        )
+
+
+def _warn_of_strangers(params: list[Tensor], engines: list[Engine]) -> None:
+    """Such as a head, or a loss's temperature, that lies outside the sharded model."""
+    ordinary = [p for p in params if type(p) in (nn.Parameter, Tensor) and p.grad is not None]
+    if not ordinary or all(len(engine.config.topology.batch_ranks) == 1 for engine in engines):
+        return
+    ignored = set().union(*(engine.ignored_params() for engine in engines))
+    if shapes := [list(param.shape) for param in ordinary if param not in ignored]:
+        warnings.warn(
+            f"This optimizer steps {len(shapes)} parameter(s) outside the sharded model, the first "
+            f"of shape {shapes[0]}. isoshard does not reduce their gradients, so ranks train them "
+            "apart. Shard their module too; or, if that is meant, give them their own optimizer.",
+            stacklevel=6,
+        )
 
 
 def _shard_state(state: dict[str, Any], param: ShardedParameter) -> None:
@@ -55,5 +94,5 @@ def _advise(optimizer: Optimizer) -> None:
         warnings.warn(
             f"{name} needs whole tensors, so on shards every rank gathers each one and repeats "
             f"the work. Use isoshard.ShardedOptimizer(params, {name}, ...).",
-            stacklevel=5,
+            stacklevel=6,
         )

@@ -63,7 +63,7 @@ class ShardedParameter(ShardedTensor):
                     managed.complete_gradient()
                 if len(args) == 1:
                     return slices.mark_gradient(func(*args), args[0])
-                return func(*args) if args[1] is None else dispatch(func, args, {})
+                return func(*args) if args[1] is None else _set_gradient(managed, func, *args)
             resolved = _resolve(use, func, args, kwargs or {})
         # Autograd runs the user's code, which must not find overrides turned off.
         return resolved() if use is Use.DIFFERENTIATE else resolved
@@ -209,6 +209,13 @@ def _is_loading(managed: ManagedParam, target: Tensor, source: Any) -> bool:
     return whole and isinstance(target, ShardedParameter) and managed_param(target) is managed
 
 
+def _set_gradient(managed: ManagedParam | None, func: Func, param: Tensor, value: Tensor) -> None:
+    dispatch(func, (param, value), {})
+    if managed is not None and param.grad is not None:
+        source = value if type(value) is Tensor else None  # a sharded one is not copied
+        managed.assigned["grad"].record(managed.name, param.grad, source)
+
+
 def _set_data(managed: ManagedParam, value: Tensor) -> None:
     """The shard's memory belongs to the engine, so the values move and the old aliases leave."""
     state = managed.state
@@ -217,12 +224,18 @@ def _set_data(managed: ManagedParam, value: Tensor) -> None:
     managed.before_write()
     if isinstance(value, DTensor) and rows.local_of(value).is_set_to(state.local):
         return
+    lender: Any = aliases.weight_of(value)
     aliases.leave_behind(managed, state.local)
+    managed.assigned["data"].forget(state.plain)
     with torch.no_grad():
         if isinstance(value, DTensor):
             dispatch(Tensor.copy_, (state.param, value), {})
         else:
             _assign(managed, value)
+    # Of another model's weight, we would not hear that it has been given other memory.
+    tied = lender is not None and lender is not managed and lender.assigned is managed.assigned
+    source = lender.state.plain if tied else value if type(value) is Tensor else None
+    managed.assigned["data"].record(state.name, state.plain, source)
 
 
 def _assign(managed: ManagedParam, whole: Tensor) -> None:
@@ -242,7 +255,8 @@ def _register(
     state: ParamState, func: Callable[..., Any], hook: Callable[..., Any]
 ) -> RemovableHandle:
     if func is Tensor.register_hook:  # sees this rank's whole gradient, as under DDP
-        return state.unsharded.register_hook(hook)
+        with internals.with_overrides():  # a slice marks the gradient that it gives the hook
+            return state.unsharded.register_hook(hook)
     handle = RemovableHandle(state.after_hooks)
     state.after_hooks[handle.id] = hook
     return handle

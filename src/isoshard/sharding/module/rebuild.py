@@ -18,6 +18,7 @@ from isoshard.sharding.core.param import ParamSpec, ParamState
 from isoshard.sharding.module.engine import Engine, engine_of, engines_of
 from isoshard.sharding.module.managed import ManagedParam, managed_param, managed_params
 from isoshard.sharding.module.partition import Partition
+from isoshard.sharding.tensors.rows import require_own_rows
 
 
 def unexpose(module: nn.Module) -> list[ManagedParam]:
@@ -107,6 +108,7 @@ def load_state_dict(module: nn.Module, original: Call, /, *args: Any, **kwargs: 
                 state, value, table[key] = managed.state, table[key].detach(), before
                 specs[managed] = state.changed(dtype=value.dtype, is_meta=value.is_meta)
                 if isinstance(value, DTensor):
+                    require_own_rows(*map(internals.dtensor_spec, (value, state.plain)))
                     mesh = state.plain.device_mesh
                     rows[state] = marks.local(value.redistribute(mesh, state.route.placements))
                 else:
@@ -123,6 +125,13 @@ def copy_model(
         session.meet("copy.deepcopy(model)")
     sources: dict[int, ParamState] = {}
     for state in (managed.state for managed in managed_params(model.parameters())):
+        if managed_param(memo.get(id(state.param))) is not None:  # with another module
+            continue
+        if id(state.param) in memo:
+            raise RuntimeError(
+                f"copy.deepcopy reached `{state.name}` before its model, as through an optimizer, "
+                "and the copies would not be linked. Put the model first, or copy them apart."
+            )
         shell = torch.empty_strided(state.shape, state.strides, dtype=state.dtype, device="meta")
         blank = nn.Parameter(shell, state.trainable)
         vars(blank).update({k: v for k, v in state.attributes.items() if k != marks.MANAGED})
@@ -160,6 +169,9 @@ def _copy_engine(
         partition, config.topology, config.settings, controls, lambda _, b: sources[id(b)].local
     )
     twin.is_outermost = engine.is_outermost
+    # For what the same `deepcopy` reaches later, such as an optimizer.
+    for blank, managed in zip(partition.originals.values(), twin.params, strict=True):
+        memo[id(sources[id(blank)].param)] = managed.state.param
     return twin
 
 

@@ -8,8 +8,9 @@ from it. torch calls on it give the one-process value, or raise. `uses.py` sorts
 - `reductions.py` combines one number from each rank.
 - `gathering.py` runs anything else on gathered tensors, and cuts what it writes.
 
-DTensor's own dispatch is not used. It leaves reductions pending, so that `.item()` reads one rank's
-part; repeats random numbers in every shard; and drops writes through an index.
+Only compiled code reaches DTensor's own dispatch, through `operators.py`. That dispatch leaves
+reductions pending, so that `.item()` reads one rank's part; repeats random numbers in every shard;
+and drops writes through an index.
 """
 
 from isoshard.sharding.tensors.dispatch import ShardedTensor, adopt, dispatch, shard_like, untraced

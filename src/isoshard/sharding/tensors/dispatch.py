@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from isoshard.runtime import internals, trees
 from isoshard.sharding.core.param import set_data
-from isoshard.sharding.tensors import aliases, elementwise, gathering, reductions, rows
+from isoshard.sharding.tensors import aliases, elementwise, gathering, operators, reductions, rows
 from isoshard.sharding.tensors.rows import is_alike, local_of, spec_of
 from isoshard.sharding.tensors.uses import UNFIT, Operation, Use, operation_of
 
@@ -40,11 +40,15 @@ class ShardedTensor(DTensor):
         return func(*args, **kwargs)
 
     @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return operators.run(ShardedTensor, op, args, kwargs or {})
+
+    @classmethod
     def __tensor_unflatten__(cls, *args: Any) -> Any:
         """The compiler's fake tensors must have the class of the real ones."""
         tensor = DTensor.__tensor_unflatten__(*args)
         tensor.__class__ = cls
-        return tensor
+        return rows.label_result(tensor)
 
     def full_tensor(self, **options: Any) -> Tensor:
         self._refresh("full_tensor")
@@ -76,7 +80,17 @@ class ShardedTensor(DTensor):
                 whole.refresh(call)
 
 
+def _refuse_as_data(target: Tensor, value: Tensor) -> None:
+    """An ordinary tensor would be left with no memory, and its next use would end the process."""
+    if isinstance(value, ShardedTensor) and not isinstance(target, DTensor):
+        raise RuntimeError(
+            f"The `.data` of an ordinary tensor can't be {rows.describe(spec_of(value))}. Use "
+            "`x.data.copy_(value)`, or assign `value.full_tensor()`."
+        )
+
+
 internals.allow_foreach(ShardedTensor)
+_SET_DATA_HOOK = internals.before_set_data(_refuse_as_data)
 
 
 def dispatch(func: Func, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -20,6 +20,8 @@ def on_whole(op: Operation, func: Callable[..., Any], args: Any, kwargs: dict[st
     like = next((spec for spec in map(spec_of, sharded) if rows.is_labelled(spec)), None)
     if like is None:
         return func(*args, **kwargs)
+    for tensor in sharded:
+        rows.require_own_rows(spec_of(tensor), like)
     # A draw reads only the shape of its first tensor.
     blank = sharded[0] if op.use is Use.DRAW and sharded[0] is tensors[0] else None
     needed = (spec_of(tensor) for tensor in sharded if tensor is not blank)

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from isoshard.layout import cuts
 from isoshard.runtime import internals
@@ -23,12 +24,31 @@ Spec = Any  # a DTensor's mesh, placements, shape, strides and dtype
 spec_of, local_of = internals.dtensor_spec, internals.local_tensor
 
 _LABEL = "_isoshard_label"
+_RANKS = "_isoshard_ranks"  # of the session, on a mesh
 
 
 def set_label(spec: Spec, name: str, ranks: tuple[int, ...]) -> Spec:
     """Record which parameter `spec` is of, and the ranks of its session."""
     spec.__dict__[_LABEL] = name, ranks
     return spec
+
+
+def label_parameter(spec: Spec, name: str, ranks: tuple[int, ...]) -> None:
+    set_label(spec, name, ranks)
+    vars(spec.mesh)[_RANKS] = ranks
+
+
+def label_result(tensor: DTensor) -> DTensor:
+    """Label a tensor that DTensor's own dispatch made, if it is replicated or cut as ours are."""
+    spec = spec_of(tensor)
+    tracing = type(local := local_of(tensor)) is not Tensor or type(spec.mesh) is not DeviceMesh
+    if tracing or not hasattr(spec.mesh, _RANKS):
+        return tensor
+    *leading, last = spec.placements
+    by_rows = last == Shard(0) and local.stride() == spec.stride == cuts.contiguous(spec.shape)
+    if all(each.is_replicate() for each in leading) and (by_rows or last.is_replicate()):
+        set_label(spec, "", getattr(spec.mesh, _RANKS))
+    return tensor
 
 
 def is_labelled(spec: Spec) -> bool:
@@ -40,7 +60,8 @@ def is_ours(value: object) -> bool:
 
 
 def describe(spec: Spec) -> str:
-    return f"a tensor that is sharded like `{vars(spec)[_LABEL][0]}`"
+    name = vars(spec).get(_LABEL, [None])[0]
+    return f"a tensor that is sharded like `{name}`" if name else "a sharded tensor"
 
 
 def is_cut(spec: Spec) -> bool:
@@ -48,9 +69,26 @@ def is_cut(spec: Spec) -> bool:
 
 
 def is_alike(spec: Spec, like: Spec) -> bool:
-    return spec is like or (
+    if spec is like:
+        return True
+    require_own_rows(spec, like)
+    return (
         spec.placements == like.placements and spec.shape == like.shape and spec.mesh == like.mesh
     )
+
+
+def require_own_rows(spec: Spec, like: Spec) -> None:
+    """A DTensor from a file keeps the mesh of the rank that saved it, with that rank's place."""
+    if spec.mesh is like.mesh or is_labelled(spec) or spec.is_replicated():
+        return
+    with internals.real_tensors():
+        place = spec.mesh.get_coordinate()
+        holder = dist.get_rank() if place is None else int(spec.mesh.mesh[tuple(place)])
+    if holder != dist.get_rank():
+        raise RuntimeError(
+            f"A DTensor that holds rank {holder}'s rows met {describe(like)}. torch.save writes "
+            "only one rank's rows: use isoshard.save, or save isoshard.full_state_dict(model)."
+        )
 
 
 def is_differentiable(tensor: Tensor) -> bool:
@@ -110,7 +148,7 @@ def meet(spec: Spec, call: str) -> Group:
     if session.computing:
         raise RuntimeError(
             f"{what} needs the other ranks, so it can't be called during a forward or backward "
-            "pass. Call it before the pass, or use `.to_local()` for this rank's rows."
+            "pass. Before the pass, make the call or take a whole copy with `.full_tensor()`."
         )
     try:
         session.meet(what)
