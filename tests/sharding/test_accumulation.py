@@ -15,7 +15,7 @@ def turns(monkeypatch):
     taken, start = Counter(), Executor.start
 
     def counting(executor, turn):
-        taken["gather" if turn.gather else "reduce"] += 1
+        taken[turn.transfer.name.lower()] += 1
         return start(executor, turn)
 
     monkeypatch.setattr(Executor, "start", counting)

@@ -9,7 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from isoshard.runtime.errors import MismatchError
-from isoshard.sharding.core.schedule import PATIENCE, Direction, Scheduler, Turn
+from isoshard.sharding.core.schedule import PATIENCE, Direction, Scheduler, Transfer, Turn
+
+GATHER = Transfer.GATHER
 
 
 class Table:
@@ -39,7 +41,7 @@ class Rank:
 
     def start(self, turn):
         self.log.append(turn)
-        if turn.gather:
+        if turn.transfer is GATHER:
             self.in_flight.append(turn)
         return False
 
@@ -51,7 +53,7 @@ class Rank:
         for turn in turns:
             before = len(self.log)
             self.scheduler.need(turn)
-            if turn.gather:
+            if turn.transfer is GATHER:
                 self.in_flight.remove(turn)
             else:
                 assert turn in self.log[before:]
@@ -88,7 +90,7 @@ def simulate(size, program):
     return ranks[0].log
 
 
-turns = st.lists(st.builds(Turn, st.integers(0, 4), st.booleans()), max_size=6)
+turns = st.lists(st.builds(Turn, st.integers(0, 4), st.sampled_from(Transfer)), max_size=6)
 passes = st.lists(st.tuples(st.sampled_from(Direction), turns), max_size=4)
 
 
@@ -110,20 +112,20 @@ def last_pass(size, steps):
     def program(rank):
         for wanted in steps:
             rank.log.clear()
-            rank.run(Direction.FORWARD, [Turn(bucket, True) for bucket in wanted])
+            rank.run(Direction.FORWARD, [Turn(bucket, GATHER) for bucket in wanted])
 
     return simulate(size, program)
 
 
 @pytest.mark.parametrize("size", [2, 16])
 def test_a_repeated_pass_agrees_only_at_its_ends_in_records_of_fixed_size(size):
-    gathers = [Turn(bucket, True) for bucket in (0, 1, 2)]
+    gathers = [Turn(bucket, GATHER) for bucket in (0, 1, 2)]
     assert last_pass(size, [[0, 1, 2]] * 2) == [("agree", 48), *gathers, "drain", ("agree", 48)]
 
 
 def test_a_turn_that_falls_out_of_use_is_forgotten_in_time():
-    assert Turn(1, True) in last_pass(2, [[0, 1, 2]] + [[0, 2]] * PATIENCE)
-    assert Turn(1, True) not in last_pass(2, [[0, 1, 2]] + [[0, 2]] * (PATIENCE + 1))
+    assert Turn(1, GATHER) in last_pass(2, [[0, 1, 2]] + [[0, 2]] * PATIENCE)
+    assert Turn(1, GATHER) not in last_pass(2, [[0, 1, 2]] + [[0, 2]] * (PATIENCE + 1))
 
 
 def test_a_new_order_is_learnt_in_one_pass():

@@ -18,8 +18,7 @@ def turns():
         unit = (
             bucket.states[0].name.rsplit(".", 2)[0] if "blocks" in bucket.states[0].name else "root"
         )
-        kind = "gather" if turn.gather else "dispatch" if turn.dispatch else "reduce"
-        taken.append(f"{kind} {unit}")
+        taken.append(f"{turn.transfer.name.lower()} {unit}")
         return start(executor, turn)
 
     with mock.patch.object(Executor, "start", recording):

@@ -20,7 +20,7 @@ from isoshard.sharding.core.bucket import Bucket
 from isoshard.sharding.core.gradients import Reduction
 from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.core.registry import Registry
-from isoshard.sharding.core.schedule import Direction, Turn
+from isoshard.sharding.core.schedule import Direction, Transfer, Turn
 from isoshard.transport import Group
 
 
@@ -148,10 +148,10 @@ class Executor:
 
     def start(self, turn: Turn) -> bool:
         bucket = self._registry[turn.bucket]
-        if turn.gather:
+        if turn.transfer is Transfer.GATHER:
             bucket.start_gather()
             return False
-        if turn.dispatch:
+        if turn.transfer is Transfer.DISPATCH:
             with internals.profiled(f"dispatch {bucket.name}"):
                 return self._dispatch(bucket)
         with internals.profiled(f"reduce {bucket.name}"):

@@ -43,10 +43,17 @@ class Direction(IntEnum):
     FORWARD = 2
 
 
+class Transfer(IntEnum):
+    """Of one bucket's, the highest goes first."""
+
+    REDUCE = 0
+    DISPATCH = 1  # of tokens to the bucket's experts
+    GATHER = 2
+
+
 class Turn(NamedTuple):
     bucket: int
-    gather: bool
-    dispatch: bool = False  # of tokens to the bucket's experts. With neither, a reduction
+    transfer: Transfer
 
 
 class Outcome(NamedTuple):
@@ -239,7 +246,7 @@ class Scheduler:
             entry = current.entries[current.cursor]
             current.cursor += 1
             self._start(entry)
-            if entry.turn.gather:
+            if entry.turn.transfer is Transfer.GATHER:
                 self._prefetch(current.cursor, self._work.prefetches(entry.turn, current.direction))
                 if not entry.used:
                     self._work.discard(entry.turn)
@@ -248,8 +255,8 @@ class Scheduler:
         """Start the next gather from `first` on, or the next one of each bucket in `asked`."""
         entries, remaining = self._current().entries, set(asked)
         for index in range(first, len(entries)):
-            bucket, gather, _ = entries[index].turn
-            if gather and (not asked or bucket in remaining):
+            bucket, transfer = entries[index].turn
+            if transfer is Transfer.GATHER and (not asked or bucket in remaining):
                 self._start(entries[index])
                 remaining.discard(bucket)
                 if not remaining:
@@ -268,7 +275,7 @@ class Scheduler:
         leftover = work.leftover(current.direction) if closing else None
         record = (
             self._priority(wanted),
-            0 if leftover is None else self._priority(Turn(leftover, gather=False)),
+            0 if leftover is None else self._priority(Turn(leftover, Transfer.REDUCE)),
             pausing,
             closing and not all(self._used(current)),
             failed,
@@ -286,11 +293,11 @@ class Scheduler:
         """The rank that is furthest behind goes first, so that ranks fall back into step."""
         if turn is None:
             return 0
-        return self._place(turn.bucket) * 3 + 2 * turn.gather + turn.dispatch + 1
+        return self._place(turn.bucket) * len(Transfer) + turn.transfer + 1
 
     def _turn(self, priority: int) -> Turn:
-        place, kind = divmod(priority - 1, 3)
-        return Turn(self._place(place), gather=kind == 2, dispatch=kind == 1)
+        place, transfer = divmod(priority - 1, len(Transfer))
+        return Turn(self._place(place), Transfer(transfer))
 
     def _place(self, bucket: int) -> int:
         forward = self._current().direction is Direction.FORWARD

@@ -30,7 +30,7 @@ from isoshard.sharding.core.executor import Executor
 from isoshard.sharding.core.experts import Request
 from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.core.registry import Registry
-from isoshard.sharding.core.schedule import Direction, Outcome, Scheduler, Turn
+from isoshard.sharding.core.schedule import Direction, Outcome, Scheduler, Transfer, Turn
 from isoshard.sharding.core.settings import Config
 from isoshard.transport import Group, Pool
 
@@ -251,7 +251,7 @@ class Session:
             )
         self.reshard_idle()
         if not bucket.is_local:
-            self._need(Turn(bucket.number, gather=True))
+            self._need(Turn(bucket.number, Transfer.GATHER))
         bucket.unshard(async_op=async_op)
         if bucket.config.stage.frees_weights:
             self._unsharded.add(bucket)
@@ -261,7 +261,7 @@ class Session:
         assert bucket.dispatcher is not None
         with self.lock:
             bucket.dispatcher.request = request
-            self._need(Turn(bucket.number, gather=False, dispatch=True))
+            self._need(Turn(bucket.number, Transfer.DISPATCH))
         result, request.result = request.result, None
         if not isinstance(result, Tensor):
             assert result is not None
@@ -305,7 +305,7 @@ class Session:
             if self.executor.add_gradient(state, bucket, gradient, self.scaling.ranks_per_item):
                 bucket.release(Hold.BACKWARD)
                 if self.executor.is_ready(bucket):
-                    self._need(Turn(bucket.number, gather=False))
+                    self._need(Turn(bucket.number, Transfer.REDUCE))
 
     def _is_running(self) -> bool:
         return self.depth > 0 or (self.phase is Phase.BACKWARD and self._backward_end() is not None)
