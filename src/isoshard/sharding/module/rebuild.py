@@ -96,11 +96,17 @@ def allocate(model: nn.Module) -> None:
                 table[key] = made.setdefault(buffer, torch.zeros_like(buffer, device=device))
 
 
-def load_state_dict(module: nn.Module, original: Call, /, *args: Any, **kwargs: Any) -> Any:
+def load_state_dict(
+    module: nn.Module, original: Call, /, state_dict: Any, *args: Any, **kwargs: Any
+) -> Any:
     """With `assign=True` torch replaces parameters. Take their values, and put ours back."""
     sites = [(m, table, key, table[key]) for m in unexpose(module) for table, key in m.state.sites]
+    # First, since DTensor's own operators swap a mesh for a cached one that compares equal.
+    for value in state_dict.values() if sites and isinstance(state_dict, Mapping) else ():
+        if isinstance(value, DTensor):
+            require_own_rows(*map(internals.dtensor_spec, (value, sites[0][0].state.plain)))
     try:
-        return original(*args, **kwargs)
+        return original(state_dict, *args, **kwargs)
     finally:
         specs, rows = {}, {}
         for managed, table, key, before in sites:
@@ -108,7 +114,6 @@ def load_state_dict(module: nn.Module, original: Call, /, *args: Any, **kwargs: 
                 state, value, table[key] = managed.state, table[key].detach(), before
                 specs[managed] = state.changed(dtype=value.dtype, is_meta=value.is_meta)
                 if isinstance(value, DTensor):
-                    require_own_rows(*map(internals.dtensor_spec, (value, state.plain)))
                     mesh = state.plain.device_mesh
                     rows[state] = marks.local(value.redistribute(mesh, state.route.placements))
                 else:

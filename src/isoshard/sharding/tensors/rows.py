@@ -86,8 +86,9 @@ def require_own_rows(spec: Spec, like: Spec) -> None:
         holder = dist.get_rank() if place is None else int(spec.mesh.mesh[tuple(place)])
     if holder != dist.get_rank():
         raise RuntimeError(
-            f"A DTensor that holds rank {holder}'s rows met {describe(like)}. torch.save writes "
-            "only one rank's rows: use isoshard.save, or save isoshard.full_state_dict(model)."
+            f"This DTensor holds rank {holder}'s rows, and can't be used on another rank. "
+            "torch.save writes only one rank's rows: use isoshard.save, or save "
+            "isoshard.full_state_dict(model)."
         )
 
 
