@@ -1,5 +1,10 @@
 import pytest
 import torch
+from hypothesis.internal.conjecture import providers
+
+# Hypothesis mixes in constants from whichever of our modules are loaded. Its examples would then
+# depend on the tests that ran before, whatever the seed.
+providers._get_local_constants = providers.Constants
 
 # Tests of these packages make their models and data on the rank's device.
 ON_DEVICE = {"sharding", "optim", "parallel", "checkpoint", "transport", "quant"}

@@ -58,7 +58,10 @@ def test_every_finite_bf16_value_as_the_largest_of_a_block_matches_torchao(fp8_d
 @given(seed=st.integers(0, 2**32), centre=st.integers(-140, 100), spread=st.integers(0, 6))
 def test_fp32_matches_torchao(fp8_dtype, rule, seed, centre, spread):
     exponents = centre + spread * noise(64, 96, seed=seed + 1).clamp(-4, 4)
-    assert_matches_torchao(noise(64, 96, seed=seed) * exponents.exp2(), fp8_dtype, rule)
+    x = noise(64, 96, seed=seed) * exponents.exp2()
+    # torchao's fp32 log2 misses that these just exceed a scale's range. The next test has them.
+    just_over = (x.frexp().mantissa.abs() - 0.875).abs() < 1e-4
+    assert_matches_torchao(x.masked_fill(just_over, 0), fp8_dtype, rule)
 
 
 @each_format

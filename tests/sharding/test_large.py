@@ -20,6 +20,7 @@ from torch import nn
 
 import isoshard
 from isoshard import Precision
+from isoshard.sharding.module.forms import EditedParameter
 from isoshard.transport.collective import Collective
 
 
@@ -67,8 +68,8 @@ def test_materialize_holds_one_module_whole_at_a_time():
     def init(module):
         for param in module.parameters(recurse=False):
             nn.init.uniform_(param)
-        lent = [x for x in gc.get_objects() if type(x) is nn.Parameter and x.shape == (13, 7)]
-        counts.append(sum(not x.is_meta for x in lent))
+        lent = [x for x in gc.get_objects() if type(x) is EditedParameter]
+        counts.append(sum(x.shape == (13, 7) for x in lent))
 
     gc.collect()
     gc.freeze()

@@ -101,6 +101,8 @@ def _outcome(subjects, side, func, kind, recipe):
 def _listed(value):
     if isinstance(value, tuple | list) or hasattr(value, "__next__"):
         return [leaf for each in value for leaf in _listed(each)]
+    if isinstance(value, Tensor) and value.is_mkldnn:  # which assert_close does not take
+        return [value.detach().to_dense()]
     if isinstance(value, np.ndarray):
         return [torch.tensor(value)]
     return [value.detach() if isinstance(value, Tensor) else value]
