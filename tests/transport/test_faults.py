@@ -17,6 +17,7 @@ from support.nccl import Device
 from support.parity import backward, sharded
 
 import isoshard
+from isoshard.launch import rendezvous
 from isoshard.runtime.device import current_job
 from isoshard.transport import Group, links, open_transport, watchdog
 
@@ -172,6 +173,35 @@ def test_a_peer_that_has_finished_is_not_lost(tmp_path):
         as_a_script, 2, tmp_path, finish_at_different_times, process_group=False, device="cpu"
     )
     assert found == [(0, "")] * 2
+
+
+def outlive_the_store(rank, ranks, folder, fault):
+    """Rank 0 serves the store, as under srun, and ends first."""
+    os.dup2(sys.stderr.fileno(), 2)  # torch logs there
+    del os.environ["TORCHELASTIC_USE_AGENT_STORE"]
+    launcher = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+    if rank == 0:
+        store = rendezvous.host_store()
+        launcher.set("port", str(store.port))
+    else:
+        store = dist.TCPStore("127.0.0.1", int(launcher.get("port")))
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
+    group = Group.of(range(ranks))
+    while rank and not (folder / "0.done").exists():
+        time.sleep(0.05)
+    if fault:
+        group.any(True) if rank else fault()
+
+
+@pytest.mark.parametrize("fault", [None, fail])
+def test_ranks_that_outlive_the_store_say_only_what_happened_to_rank_0(fault, tmp_path):
+    arguments = tmp_path, outlive_the_store, tmp_path, fault
+    found = isoshard.spawn(as_a_script, 3, *arguments, process_group=False, device="cpu")
+    for status, said in found[1:]:
+        if fault:
+            assert said.startswith("PeerError: Lost rank 0: it raised ValueError: bad batch")
+        else:
+            assert (status, said) == (0, "")
 
 
 @pytest.mark.ranks(2)

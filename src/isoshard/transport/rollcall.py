@@ -4,6 +4,10 @@ A backend says only that a connection closed or a wait timed out, and often of a
 victim too. So the first rank to notice calls the roll in the job's store, and a thread on each
 rank answers with what that rank is doing. Ranks that don't answer are gone; ranks that answer and
 aren't waiting are stuck. Until then the thread sleeps on a key, and puts no load on the store.
+
+Note [Dismissal]: unless a launcher serves the store, it ends with rank 0, and torch then logs a C++
+stack for each thread that waits on it and each later call. So before rank 0 exits, it calls the
+roll with an empty verdict, which tells the others to stop using the store.
 """
 
 import contextlib
@@ -40,6 +44,7 @@ class RollCall:
         on_verdict: Callable[[str], None],
     ) -> None:
         self.ranks = ranks
+        self.dismissal: str | None = None  # rank 0's farewell, once it has taken the store with it
         self._job = job
         self._store = store
         self._rank = rank
@@ -65,27 +70,25 @@ class RollCall:
             if self._store.add("callers", 1) == 1:
                 if lost is not None:
                     self._store.set("verdict", gone([lost], self._farewell(lost)))
-                self._store.multi_set([f"bell/{r}" for r in self.ranks], ["1"] * len(self.ranks))
+                self._ring(self.ranks)
                 if lost is None:
                     self._store.set("verdict", self._judge(cause))
             self._heard.wait(ANSWER_SECONDS + 2)
 
-        _bounded(ask, ANSWER_SECONDS + 2)
+        if self.dismissal is None:
+            _bounded(ask, ANSWER_SECONDS + 2)
         return self._verdict
 
     def leave(self, farewell: str = "") -> None:
         """Say that this rank is about to exit: with an error, or with "" because it is done."""
-
-        def write() -> None:
-            self._store.set(f"farewell/{self._rank}", farewell)
-            self._store.add("departures", 1)
-
-        if not self._left:
+        if not self._left and self.dismissal is None:
             self._left = True
-            _bounded(write, 1)
+            _bounded(lambda: self._store.set(f"farewell/{self._rank}", farewell), 1)
 
     def has_finished(self, rank: int) -> bool | None:
         """Whether a rank that has exited did so because it was done. None if the store has gone."""
+        if self.dismissal is not None:
+            return False if rank == 0 and self.dismissal else self._finished.get(rank)
         if rank not in self._finished:
             self._finished[rank] = None
             _bounded(lambda: self._finished.update({rank: self._farewell(rank) == ""}), 3)
@@ -93,19 +96,30 @@ class RollCall:
 
     def close(self) -> None:
         def wake() -> None:
-            self._store.set(f"bell/{self._rank}", "1")
+            self._ring([self._rank])
             self._thread.join()
+            if self.dismissal is not None:
+                return
             self.leave()
-            # The store may end with rank 0, and torch logs an error for each thread still waiting.
-            hosts_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-            while self._rank == 0 and hosts_store and time.monotonic() < deadline:
-                if self._store.add("departures", 0) == len(self.ranks):
-                    break
-                time.sleep(0.01)
+            self._store.add("departures", 1)
+            if self._rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+                self._dismiss()
 
-        self._closed, deadline = True, time.monotonic() + 1
+        self._closed = True
         if self._thread.is_alive():
             _bounded(wake, 2)
+
+    def _ring(self, ranks: Sequence[int]) -> None:
+        self._store.multi_set([f"bell/{rank}" for rank in ranks], ["1"] * len(ranks))
+
+    def _dismiss(self) -> None:
+        """See Note [Dismissal]."""
+        if self._store.add("callers", 1) == 1:
+            self._store.set("verdict", "")
+            self._ring(self.ranks)
+        deadline = time.monotonic() + 1
+        while self._store.add("departures", 0) < len(self.ranks) and time.monotonic() < deadline:
+            time.sleep(0.01)
 
     def _farewell(self, rank: int) -> str | None:
         key = f"farewell/{rank}"
@@ -148,8 +162,12 @@ class RollCall:
             if not store.check(["verdict"]):
                 store.append("answers", json.dumps([self._rank, *self._answer()]) + "\n")
                 store.wait(["verdict"], timedelta(seconds=2 * ANSWER_SECONDS))
-            self._verdict = store.get("verdict").decode()
-            self._on_verdict(self._verdict)
+            if verdict := store.get("verdict").decode():
+                self._verdict = verdict
+                self._on_verdict(verdict)
+            else:
+                self.dismissal = store.get("farewell/0").decode()
+                store.add("departures", 1)
         self._heard.set()
 
 

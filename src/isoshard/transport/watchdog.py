@@ -194,6 +194,8 @@ class Watchdog:
         silent = [rank for rank in ranks if rank != self._rank] if peer is None else [peer]
         if roll is not None and (verdict := roll.verdict(peer if dead else None, cause)):
             self._fail(verdict)
+        elif roll is not None and roll.dismissal is not None and 0 in ranks:
+            self._fail(rollcall.gone([0], roll.dismissal))
         elif dead:
             self._fail(rollcall.gone(silent))
         elif roll is not None:
@@ -276,7 +278,7 @@ class Watchdog:
             self._progress += 1
             self._thread.join()
         for roll, _ in self._rolls:
-            roll.leave()
+            roll.close()
 
 
 def _spawn(call: Callable[[], object]) -> threading.Thread:
