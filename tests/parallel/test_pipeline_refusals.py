@@ -77,6 +77,66 @@ def with_stranger(model, item):
     return chain_loss(model, item) * nn.Parameter(torch.ones(()))
 
 
+class Remembering(Chain):
+    def __init__(self, tied=False):
+        super().__init__(tied)
+        self.register_buffer("memory", torch.zeros(()))
+
+    def forward(self, tokens):
+        x = self.embed(tokens) + self.memory
+        for block in self.blocks:
+            x = block(x)
+        self.memory = x.detach().mean()
+        return self.head(x)
+
+
+class Recording(Link):
+    def forward(self, x):
+        self.record(self, x.square().mean())
+        return super().forward(x)
+
+
+def recording(record):
+    model = Chain()
+    model.blocks[1] = block = Recording(16, 16)
+    block.record, block.kept, block.history = record, 0.0, []
+    block.register_buffer("stored", torch.zeros(()))
+    return model
+
+
+def with_records(model, item):
+    """After a warm-up, which doesn't need them."""
+    loss, block = chain_loss(model, item), model.blocks[1]
+    loss = loss + block.kept + block.stored + sum(block.history) if item else loss
+    block.history.clear()
+    return loss
+
+
+@pytest.mark.ranks(2)
+def test_state_that_another_stage_needs():
+    scale = torch.ones((), requires_grad=True)
+    for make, loss_fn, cause in [
+        (Remembering, chain_loss, "stage 0 reads the buffer `memory`, which stage 1 writes"),
+        (partial(Remembering, tied=True), chain_loss, "`memory`, which stage 2 writes"),
+        (Chain, lambda m, i: chain_loss(m, i) * scale, "not in the pipeline"),
+        (Chain, lambda m, i: (chain_loss(m, i), lambda: None), "can't be sent"),
+        *(
+            (partial(recording, record), with_records, "`blocks.1")
+            for record in (
+                lambda block, value: setattr(block, "kept", value),
+                lambda block, value: setattr(block, "kept", value.item()),
+                lambda block, value: setattr(block, "stored", value),
+                lambda block, value: block.stored.copy_(value.detach()),
+                lambda block, value: block.history.append(value),
+            )
+        ),
+    ]:
+        model, _ = divided(make, split=[3, 3])
+        with pytest.raises((RuntimeError, TypeError), match=cause):
+            for items in [0], [1, 2]:
+                isoshard.forward_backward(model, items, loss_fn)
+
+
 @pytest.mark.ranks(2)
 def test_data_flow_that_cannot_be_divided():
     reentrant = partial(Chain, run=partial(checkpoint, use_reentrant=True))

@@ -8,9 +8,10 @@ tensor. So nothing can take one stage's share of a sum for the whole.
 
 import contextlib
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -44,6 +45,8 @@ class Watch:
 
     reach: Callable[[], None]  # called before an absent weight is used, or any value is missed
     rehearsal: int | None = None  # while nothing depends on the results: operations so far
+    guessed: bool = False  # whether the rehearsal has read a placeholder's values
+    made: list[weakref.ref[Tensor]] = field(default_factory=list)  # the rehearsal's placeholders
 
 
 _watch: ContextVar[Watch | None] = ContextVar("watch", default=None)
@@ -116,6 +119,7 @@ class Absent(Tensor):
     def _pretended(self) -> Tensor:
         if (watch := _watch.get()) is None or watch.rehearsal is None:
             raise self.error()
+        watch.guessed = True
         return torch.zeros(self.shape, dtype=self.dtype, device="cpu")
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
@@ -138,6 +142,8 @@ def first_absent(tree: Any) -> Absent | None:
 def _operate(op: Any, args: Any, kwargs: Any, first: Absent, watch: Watch | None) -> Any:
     name = op.overloadpacket.__name__
     rehearsing = watch is not None and watch.rehearsal is not None
+    if watch is not None and not rehearsing and (name.startswith("new_") or name.endswith("_like")):
+        return _on_zeros(op, args, kwargs)  # masks, positions and noise, made from shapes alone
     if torch.Tag.nondeterministic_seeded in op.tags and not rehearsing:
         _on_zeros(op, args, kwargs)  # so that the generator moves as in one process
     # Batch norm only seems to write to a real tensor: the stage that has its input updates that.
@@ -149,23 +155,26 @@ def _operate(op: Any, args: Any, kwargs: Any, first: Absent, watch: Watch | None
             raise first.error()
         return written[0] if len(written) == 1 else tuple(written)
     if torch.Tag.data_dependent_output in op.tags:
-        if not rehearsing:
+        if watch is None or not rehearsing:
             raise first.error()
+        watch.guessed = True
         return math.nan if first.is_floating_point() else 0
-    if watch is not None and not rehearsing and (name.startswith("new_") or name.endswith("_like")):
-        return _on_zeros(op, args, kwargs)  # masks and positions are made so, from shapes alone
     meta = trees.map_tensors(_on_meta, (args, kwargs))
     try:
         result = op(*meta[0], **meta[1] | ({"device": "meta"} if "device" in kwargs else {}))
     except RuntimeError as error:
         if not (isinstance(error, NotImplementedError) or _SHAPED_BY_VALUES in op.tags):
             raise
-        if not rehearsing:
+        if watch is None or not rehearsing:
             raise first.error() from None
+        watch.guessed = True
         result = _on_zeros(op, args, kwargs)
     # A view is an inference tensor only if its base is.
     with torch.inference_mode(first.is_inference()) if op.is_view else contextlib.nullcontext():
-        return trees.map_tensors(lambda t: Absent.like(t, first.device, first.origin), result)
+        result = trees.map_tensors(lambda t: Absent.like(t, first.device, first.origin), result)
+    if watch is not None and rehearsing:
+        watch.made += map(weakref.ref, trees.tensors(result))
+    return result
 
 
 def _written(op: Any, args: Any, kwargs: Any) -> list[Tensor]:

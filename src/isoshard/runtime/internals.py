@@ -452,10 +452,8 @@ forward_hooks = operator.attrgetter("_forward_pre_hooks", "_forward_hooks")
 child_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
 
 
-def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
-    """The module's own buffers that its state dict has."""
-    skipped = module._non_persistent_buffers_set
-    return {k: b for k, b in module._buffers.items() if b is not None and k not in skipped}
+def set_buffer_table(module: nn.Module, buffers: dict[str, Any]) -> None:
+    vars(module)["_buffers"] = buffers
 
 
 def set_tables(module: Any, parameters: dict[str, Any], children: dict[str, Any]) -> None:

@@ -182,8 +182,7 @@ class _PipelineStep:
             if action.backward:
                 return self._passes.backward(stage, index, received)
             stack.enter_context(seeded(self._seed * loop.SEED_STRIDE + index))
-            if stage:
-                stack.enter_context(self._buffers.repeating_prefix())
+            stack.enter_context(self._buffers.watching(stage, index))
             return self._passes.forward(stage, index, self._items[index], received)
 
     def _drain(self) -> None:
@@ -218,9 +217,14 @@ class _PipelineStep:
         if pipeline.place == final and self._assignment.shares > 1:
             shares = Group.of(self._topology.batch_ranks).gather(results)
             results = {index: result for share in shares for index, result in share.items()}
-        stages = Group.of(pipeline.line).gather((results, self._buffers.changes()))
+        stages = Group.of(pipeline.line).gather((results, self._buffers.report()))
+        problem = pipelines.stale_read([report for _, report in stages])
+        if len(pipeline.peers) > 1 and self._everyone.any(problem is not None):
+            problem = next(filter(None, self._everyone.gather(problem)))
+        if problem is not None:
+            raise RuntimeError(problem)
         for place in sorted(range(len(stages)), key=lambda place: place == final):
-            self._buffers.adopt(stages[place][1])
+            self._buffers.adopt(stages[place][1].changes)
         for param in self._absent if self._training else ():
             if param.requires_grad and param.grad is None:
                 param.grad = Absent.like(param, param.device, f"the gradient of {param.origin}")

@@ -3,7 +3,7 @@
 `sharding/pipelining.py` has the loop that drives the stages.
 """
 
-from isoshard.parallel.pipeline.buffers import BufferWatch
+from isoshard.parallel.pipeline.buffers import BufferWatch, stale_read
 from isoshard.parallel.pipeline.convert import Pipeline, pipeline_of, pipeline_parallel
 from isoshard.parallel.pipeline.line import Line, Message
 from isoshard.parallel.pipeline.passes import Passes, loss_in
@@ -17,4 +17,5 @@ __all__ = [
     "loss_in",
     "pipeline_of",
     "pipeline_parallel",
+    "stale_read",
 ]

@@ -7,7 +7,6 @@ call ends with `EndOfStage` when it reaches what a later stage has. See Note [Ab
 
 import contextlib
 import pickle
-import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -17,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from isoshard.parallel.pipeline.line import Form, Message, put_together, take_apart
-from isoshard.parallel.pipeline.rehearsal import rehearsed
+from isoshard.parallel.pipeline.rehearsal import collector, is_cache, rehearsed
 from isoshard.runtime import internals, marks, trees, wrapping
 from isoshard.runtime.absent import Absent, Watch, first_absent, watching
 from isoshard.runtime.errors import EndOfStage
@@ -98,7 +97,7 @@ class StageCall:
         self._carried: Any = None
         self._versions: list[int] = []
         self._is_final = False
-        self._is_over = False
+        self.is_over = False
         self._rehearsed: set[object] = set()
         self._undo = contextlib.ExitStack()
         self.anchor = torch.empty(0, requires_grad=True)  # the received tensors' autograd leaf
@@ -117,8 +116,8 @@ class StageCall:
                 return self._message()
             if self._pending or self._last < 0:
                 raise self._refusal("its stages did not all reach the same blocks")
-            if final and (absent := first_absent(result)) is not None:
-                raise absent.error()
+            if final:
+                _check_result(result)
             return result if final else self._message()
 
     @contextlib.contextmanager
@@ -132,7 +131,7 @@ class StageCall:
             _current.reset(token)
 
     def _reach(self) -> None:
-        if self._is_over and self.in_block is None:
+        if self.is_over and self.in_block is None:
             raise EndOfStage(self._carried)
 
     @torch.compiler.disable
@@ -182,8 +181,8 @@ class StageCall:
         replay = Replay(index, skeleton, list(map(Form.of, tensors)), drawn)
         self._replays.append(replay)
         self._carry(output)
-        self._is_over = self._stage not in self.blocks.stage_of[index + 1 :]
-        return self._placeholder(replay) if self._is_over else output
+        self.is_over = self._stage not in self.blocks.stage_of[index + 1 :]
+        return self._placeholder(replay) if self.is_over else output
 
     @torch.compiler.disable
     def replay(self, index: int, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -191,9 +190,9 @@ class StageCall:
         options = [each for each in (*args, *kwargs.values()) if isinstance(each, bool | str)]
         key = self._key, self._stage, index, module.training, *kwargs, *options
         if key not in self.blocks.rehearsed:
-            self._rehearsed.add(key)
-            origin = f"a value from inside `{self.blocks.names[index]}`"
-            self._undo.enter_context(rehearsed(module, origin, args, kwargs))
+            rehearsal = rehearsed(module, self.blocks.names[index], args, kwargs)
+            if not self._undo.enter_context(rehearsal):
+                self._rehearsed.add(key)
         if replay.generators is not None:
             restore_generators(replay.generators)
         if self._pending:
@@ -217,12 +216,12 @@ class StageCall:
             ]
         output, collected = put_together(received.note.skeleton, tensors)
         for key, values in collected.items():
-            _collector()[key][:] = values
+            collector()[key][:] = values
         self._carry(output)
         return output
 
     def _carry(self, output: Any) -> None:
-        lists = {key: list(v) for key, v in _collector().items() if isinstance(v, list)}
+        lists = {key: list(v) for key, v in collector().items() if isinstance(v, list)}
         self._carried = output, lists
         self._versions = self._present_versions()
 
@@ -256,6 +255,29 @@ class StageCall:
         return RuntimeError(f"pipeline_parallel can't divide this model: {cause}. {remedy}")
 
 
+def is_computing() -> bool:
+    """Whether a stage's call is running, and its output is still to come."""
+    return (stage := _current.get()) is not None and not stage.is_over
+
+
+def _check_result(result: Any) -> None:
+    """All ranks will be sent what `loss_fn` has returned."""
+    if any(map(is_cache, trees.leaves(result))):
+        raise TypeError(
+            "loss_fn returned `past_key_values`, of which each pipeline stage has only its own "
+            "part. Call the model with use_cache=False, or return only the logits."
+        )
+    try:
+        _, tensors = take_apart(result)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise TypeError(
+            f"loss_fn returned a value that can't be sent to the other ranks ({error}). Return "
+            "tensors, numbers and containers of them."
+        ) from error
+    if (absent := first_absent(tensors)) is not None:
+        raise absent.error()
+
+
 class _Arrival(torch.autograd.Function):
     """Puts received tensors in the graph, and keeps their gradients as they come."""
 
@@ -277,10 +299,3 @@ class _Arrival(torch.autograd.Function):
         for place, gradient in zip(ctx.places, gradients, strict=True):
             ctx.found[place] = gradient
         return None, None, None, None
-
-
-def _collector() -> dict[str, Any]:
-    """The lists in which transformers collects router logits and hidden states, if it does."""
-    home, name = internals.HUGGING_FACE_COLLECTOR
-    active = getattr(sys.modules.get(home), name, None)
-    return (active and active.get()) or {}

@@ -7,7 +7,7 @@ which join the first stage's pass of the same item.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -50,7 +50,7 @@ class Passes:
         self._is_ring = self._final not in pipeline.stage_of  # see Note [Tied ends]
         self._graphs: dict[tuple[int, int], _Graph] = {}
         self._held: dict[int, list[tuple[GradientEdge, Tensor]]] = {}
-        self._inspected: set[int] = set()
+        self._leaves: dict[int, list[set[Tensor]]] = {}  # of each stage's first two items
         hooks = sum(len(each) for m in model.modules() for each in internals.forward_hooks(m))
         code = getattr(getattr(loss_fn, "func", loss_fn), "__code__", type(loss_fn))
         self._key = code, torch.is_grad_enabled(), hooks
@@ -61,9 +61,8 @@ class Passes:
         if torch.is_grad_enabled():
             outputs = [loss_in(result)] if final else call.outputs
             self._graphs[stage, index] = _Graph(call, outputs)
-            if stage not in self._inspected:
-                self._inspected.add(stage)
-                _refuse_strangers(outputs)
+            if len(leaves := self._leaves.setdefault(stage, [])) < 2:
+                leaves.append(_strangers(outputs, *leaves))
         if not final:
             return result
         self.results[index] = trees.map_tensors(Tensor.detach, result)
@@ -110,11 +109,15 @@ def _gradients_of_leaves(loss: Tensor, anchor: Tensor) -> list[tuple[GradientEdg
     return [(edge, grad) for edge, grad in zip(edges, found, strict=True) if grad is not None]
 
 
-def _refuse_strangers(outputs: list[Tensor]) -> None:
-    for leaf in (node.variable for node in _accumulators(outputs)):
-        if isinstance(leaf, nn.Parameter) and holder_of(leaf) is None:
+def _strangers(outputs: list[Tensor], earlier: Collection[Tensor] = ()) -> set[Tensor]:
+    """The leaves that are not the pipeline's. Raises for one that outlives its item."""
+    leaves = (node.variable for node in _accumulators(outputs))
+    found = {leaf for leaf in leaves if holder_of(leaf) is None}
+    for leaf in found:
+        if isinstance(leaf, nn.Parameter) or leaf in earlier:
             raise RuntimeError(
-                f"loss_fn uses a trainable parameter of shape {list(leaf.shape)} that is not in "
-                "the pipeline, and that only some stages would train. Make it a part of the model "
+                f"loss_fn uses a trainable tensor of shape {list(leaf.shape)} that is not in the "
+                "pipeline, and that only some stages would train. Make it a parameter of the model "
                 "before pipeline_parallel, or freeze it."
             )
+    return found
