@@ -1,4 +1,4 @@
-"""The host memory and disk that `isoshard.check` takes for a pretrained language model.
+"""The time, host memory and disk that `isoshard.check` takes for a pretrained language model.
 
 python benchmarks/check_memory.py --engine ddp
 """
@@ -16,22 +16,20 @@ import torch
 import torch.distributed as dist
 
 import isoshard
+from isoshard.launch.launcher import Launcher
 
 
-def train(name, engine):
+def train(options):
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).train()
     vocabulary = model.config.vocab_size
-    model = (
-        torch.nn.parallel.DistributedDataParallel(model)
-        if engine == "ddp"
-        else isoshard.shard(model)
-    )
+    wrap = torch.nn.parallel.DistributedDataParallel if options.engine == "ddp" else isoshard.shard
+    model = wrap(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     torch.manual_seed(0)
-    while True:
-        tokens = torch.randint(vocabulary, (2, 16)).chunk(dist.get_world_size())[dist.get_rank()]
+    for batch in torch.randint(vocabulary, (options.steps, 2, options.length)):
+        tokens = batch.chunk(dist.get_world_size())[dist.get_rank()]
         model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -39,12 +37,17 @@ def train(name, engine):
 
 def sample(folder, peaks, done):
     """Summed PSS of this process and its descendants, and the size of the records."""
-    while not done.wait(0.5):
+    while not done.wait(1):
         with contextlib.suppress(psutil.Error, OSError):
             family = [psutil.Process(), *psutil.Process().children(recursive=True)]
             memory = sum(each.memory_full_info().pss for each in family)
-            disk = sum(path.stat().st_size for path in folder.rglob("*.bin"))
+            disk = sum(path.stat().st_size for path in folder.rglob("*"))
             peaks[:] = map(max, peaks, (memory, disk))
+
+
+def timed(function, *args, **kwargs):
+    start = time.monotonic()
+    return function(*args, **kwargs), time.monotonic() - start
 
 
 def main(arguments=None):
@@ -52,25 +55,31 @@ def main(arguments=None):
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--engine", choices=["isoshard", "ddp"], default="ddp")
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--length", type=int, default=256, help="of each rank's one sequence")
     options = parser.parse_args(arguments)
-    peaks, done, start = [0, 0], threading.Event(), time.monotonic()
+    peaks, done, runs = [0, 0], threading.Event(), []
 
-    def so_far():
-        seconds = time.monotonic() - start
-        return f"peak memory {peaks[0] / 1e9:.1f} GB, disk {peaks[1] / 1e9:.1f} GB, {seconds:.0f} s"
+    def begin(run):
+        runs.append(run)
+        print(f"{run}, at {time.monotonic() - start:.0f} s", flush=True)
 
-    with tempfile.TemporaryDirectory() as tempfile.tempdir:
-        threading.Thread(target=sample, args=(Path(tempfile.tempdir), peaks, done)).start()
-        try:
-            report = isoshard.check(
-                partial(train, options.model, options.engine),
-                steps=options.steps,
-                progress=lambda run: print(f"{so_far()}; next: {run}", flush=True),
-            )
-        finally:
-            done.set()
+    with Launcher():
+        # The first of these also fills the page cache.
+        plain = {ranks: timed(isoshard.spawn, train, ranks, options)[1] for ranks in (1, 2, 1)}
+        with tempfile.TemporaryDirectory() as tempfile.tempdir:
+            threading.Thread(target=sample, args=(Path(tempfile.tempdir), peaks, done)).start()
+            start, check = time.monotonic(), partial(isoshard.check, partial(train, options))
+            try:
+                report, seconds = timed(check, steps=options.steps, progress=begin)
+            finally:
+                done.set()
+                tempfile.tempdir = None
+    needed = sum(plain[2 if run.startswith("2 ranks") else 1] for run in runs)
     print(report)
-    print(so_far())
+    print(
+        f"{seconds:.0f} s, {seconds / needed:.2f}× its {len(runs)} runs unobserved ({needed:.0f} s)"
+    )
+    print(f"peak memory {peaks[0] / 1e9:.1f} GB, disk {peaks[1] / 1e9:.1f} GB")
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ def test_observing_changes_nothing_and_stops_the_run(tmp_path):
                 torch.save((model.state_dict(), torch.get_rng_state()), folder / f"{step}.pt")
 
         folder.mkdir(exist_ok=True)
-        toys.train(partial(toys.network, nn.Dropout()), after=save, steps=5)
+        toys.train(partial(toys.network, nn.RReLU()), after=save, steps=5)
 
     isoshard.check(partial(train, tmp_path / "seen"))
     isoshard.spawn(train, 2, tmp_path / "unseen")

@@ -37,7 +37,7 @@ def write_pieces(folder):
     tensors["apart"] = WHOLE + 2 * column
     for name, tensor in tensors.items():
         writer.tensor(Key(0, "initial", name), tensor, tensor)
-    writer.stepped(1, Passes(), {})
+    writer.stepped(1, Passes(), settings={}, batches=0, replayed=False)
 
 
 def test_pieces_are_put_together(tmp_path):

@@ -42,7 +42,7 @@ def test_unseeded_replicas_are_wrong_even_so():
     finding(partial(toys.train, lambda: nn.Linear(5, 3)), "different", "seeds")
 
 
-@pytest.mark.parametrize(("jitter", "cause"), [(1e-2, "unrepeatable"), (1e-6, None)])
+@pytest.mark.parametrize(("jitter", "cause"), [(1e-2, "unrepeatable"), (1e-5, None)])
 def test_unseeded_data_is_tolerated_only_at_the_level_of_rounding(jitter, cause):
     def data(step):
         generator = torch.Generator().manual_seed(os.getpid())
@@ -63,12 +63,40 @@ def test_ranks_that_all_take_the_first_share():
     def data(step):
         return toys.whole_batch(step).chunk(dist.get_world_size())[0]
 
-    finding(partial(toys.train, data=data), "inconclusive", "data")
+    assert (
+        "20 of the 40" in finding(partial(toys.train, data=data), "different", "same-data").message
+    )
+
+
+def test_ranks_that_repeat_the_whole_job_are_never_equal():
+    finding(partial(toys.train, data=toys.whole_batch), "different", "same-data")
+
+    def pairs(step):
+        shares = max(dist.get_world_size() // 2, 1)
+        return toys.whole_batch(step).chunk(shares)[dist.get_rank() // 2]
+
+    found = finding(partial(toys.train, data=pairs), "different", "same-data", ranks=4)
+    assert found.message.startswith("Ranks 0-1 ")
+
+
+@pytest.mark.parametrize("cause", ["not-divided", None])
+def test_without_modules_only_the_losses_can_show_divided_work(cause):
+    def train():
+        weight = torch.ones(5, requires_grad=True)
+        optimizer = toys.adam([weight])
+        for step in range(2):
+            ((toys.whole_batch if cause else toys.share)(step) @ weight).square().mean().backward()
+            dist.all_reduce(weight.grad.div_(dist.get_world_size()))
+            optimizer.step()
+            optimizer.zero_grad()
+
+    report = isoshard.check(train, steps=2)
+    assert (report.finding and report.finding.cause) == cause
 
 
 @pytest.mark.parametrize(
     ("layer", "verdict", "cause"),
-    [(nn.Dropout(), "inconclusive", "random"), (nn.BatchNorm1d(8), "different", "batch-norm")],
+    [(nn.RReLU(), "inconclusive", "random"), (nn.BatchNorm1d(8), "different", "batch-norm")],
 )
 def test_layers_that_depend_on_how_the_batch_is_cut(layer, verdict, cause):
     finding(partial(toys.train, partial(toys.network, layer)), verdict, cause)
@@ -77,7 +105,7 @@ def test_layers_that_depend_on_how_the_batch_is_cut(layer, verdict, cause):
 def test_noise_that_would_hide_a_mistake():
     class Chaos(nn.Module):
         def forward(self, x):
-            return (x * 1e7).sin()
+            return (x * (1e7 + dist.get_world_size())).sin()  # apart by one rounding
 
     finding(partial(toys.train, partial(toys.network, Chaos())), "inconclusive", "noisy")
 

@@ -31,7 +31,8 @@ def check(
     """Tell whether `train()` computes the same on several ranks as in one process.
 
     It runs in new processes that have a process group, and is stopped after `steps` optimizer
-    steps. It must seed itself, and train on the same global batch at every rank count.
+    steps. It must seed itself. One process gets the samples that the ranks took from DataLoaders;
+    other data must make the same global batch at every rank count. Dropout is off.
 
     Args:
         ranks: The rank counts to check.

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Callable, Collection, Sequence
 
+from isoshard.parity import division
 from isoshard.parity.compare import Fit, Gap, Gaps
 from isoshard.parity.findings import Finding
 from isoshard.parity.pieces import distance
@@ -101,7 +102,7 @@ def _seeds(gaps: Gaps, gap: Gap) -> Explanation:
     wrong = [
         entry.rank
         for entry in gaps.ranks.entries[gap.key]
-        if distance(entry.place.cut(whole), gaps.ranks.piece(entry)) > gap.tolerance
+        if distance(entry.place.cut(whole), gaps.ranks.piece(gap.key, entry)) > gap.tolerance
     ]
     if 0 < len(wrong) < len(gaps.ranks.entries[gap.key]):
         return "seeds", (
@@ -177,7 +178,7 @@ def _scaled_by_rank(gaps: Gaps, gap: Gap) -> Explanation:
     for each in beside:
         whole = gaps.alone.whole(each.key).values
         for entry in gaps.ranks.entries[each.key]:
-            fit = Fit.of(entry.place.cut(whole), gaps.ranks.piece(entry))
+            fit = Fit.of(entry.place.cut(whole), gaps.ranks.piece(each.key, entry))
             fits[entry.rank] = fits.get(entry.rank, Fit()) + fit
     tolerance = math.hypot(*(each.tolerance for each in beside))
     factors = {rank: fit.factor for rank, fit in fits.items() if fit.ours}
@@ -196,18 +197,21 @@ def _scaled_by_rank(gaps: Gaps, gap: Gap) -> Explanation:
 
 
 def _inputs(gaps: Gaps, gap: Gap) -> Explanation:
-    theirs, ours = (record.steps[gap.key.step].passes for record in (gaps.ranks, gaps.alone))
-    if not ours.same_data(theirs):
+    step, alone = (record.steps[gap.key.step] for record in (gaps.ranks, gaps.alone))
+    theirs, ours = step.passes, alone.passes
+    if message := division.same_share(step, ours):
+        return "same-data", message
+    if not ours.same_data(theirs, same_samples=alone.replayed):
         return "data", (
             "The ranks seem not to train on the same global batch as one process: the model's "
             f"first input had {theirs.values:,} values over all ranks, against {ours.values:,}, "
-            "and they were not the same ones. Keep the global batch fixed, and divide it among "
-            "the ranks."
+            "and they were not the same ones. Take batches from a DataLoader whose collate_fn "
+            "draws no random numbers, or keep the global batch fixed and divide it among the ranks."
         )
     if ours.draws != theirs.draws:
         return "random", (
-            "The model draws random numbers, as dropout does, and the ranks draw other ones than "
-            "one process. Turn that off for the check, or use isoshard.microbatches(seed=...)."
+            "The model draws random numbers, other than dropout's, and the ranks draw other ones "
+            "than one process. Turn that off for the check, or use isoshard.microbatches(seed=...)."
         )
     if theirs.batch_norm and theirs.count != ours.count:
         return "batch-norm", (
@@ -334,7 +338,10 @@ def _why_scaled(factor: float, ranks: int) -> tuple[str, str]:
     if factor > 1:
         among = "ranks" if group == ranks else f"{group} of the ranks"
         return "summed", f"summed over {among} instead of averaged"
-    return "divided", f"divided by {group} once too often, or averaged instead of summed"
+    return "divided", (
+        f"divided by {group} once too often, or averaged instead of summed, as DDP does to a loss "
+        "that is a sum over samples"
+    )
 
 
 def _times(factor: float) -> str:

@@ -1,10 +1,13 @@
 """How far the ranks' tensors are from one process's, and how far they may be."""
 
+import functools
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from isoshard.parity import noise
@@ -58,11 +61,16 @@ class Gap:
     grain: float = 0.0  # the distance, per unit of roughness, that one rounding can make
     spread: float = 0.0  # between replicas
     error_of_sum: float = math.inf  # if the replicas were added
-    fit: Fit | None = None
+    find_fit: Callable[[], Fit] | None = None  # None if only one side has the tensor
     finite: bool = True  # in one process
     floor: float = 0.0  # the tolerance, at least
     noise: float = 0.0
     tolerance: float = 0.0
+
+    @functools.cached_property
+    def fit(self) -> Fit | None:
+        """It takes double precision, and only an explanation needs it."""
+        return self.find_fit and self.find_fit()
 
     @property
     def excess(self) -> float:
@@ -126,15 +134,8 @@ class Gaps:
 
     def moves(self, other: Record) -> list[tuple[Gap, float]]:
         """How far another one-process run is from the first."""
-        moved = []
-        for gap in self.all:
-            if gap.key in self.alone.entries:
-                ours = self.alone.whole(gap.key).values
-                same = other.fits(gap.key, tuple(ours.shape))
-                moved.append(
-                    (gap, distance(ours, other.whole(gap.key).values) if same else math.inf)
-                )
-        return moved
+        gaps = (gap for gap in self.all if gap.key in self.alone.entries)
+        return [(gap, other.moves.get(gap.key, math.inf)) for gap in gaps]
 
     def add_noise(self, moves: list[tuple[Gap, float]], roughness: float = 0.0) -> None:
         """Widen the tolerances. `roughness` is that of the dtype that layers computed in."""
@@ -151,16 +152,16 @@ class Gaps:
             return Gap(key, math.inf) if key.kind == "gradient" and trained else None
         ours, whole = self.alone.whole(key).values, self.ranks.whole(key)
         theirs = whole.values
-        gap = Gap(key, distance(ours, theirs), spread=whole.spread)
-        before = None
-        if key.kind == "weight":  # What matters is the update, which may be tiny beside the weight.
-            before = self.ranks.whole(self.ranks.weights_before(key)).values
-        gap.fit = Fit.of(ours, theirs, before)
-        gap.size = math.sqrt(gap.fit.ours)
-        length = gap.size if before is None else norm(ours)
+        same = self.alone.entries[key][0].stored == "by the leader"
+        gap = Gap(key, 0.0 if same else distance(ours, theirs), spread=whole.spread)
+        gap.find_fit = functools.partial(self._fit, key)
+        gap.size = length = norm(ours)
+        if (before := self._before(key)) is not None:
+            gap.size = distance(ours, before)
+            gap.size = gap.size if math.isfinite(gap.size) else math.sqrt(self._fit(key).ours)
         gap.scale = gap.size or length
         roughness = max(noise.roughness(ours.dtype), noise.roughness(theirs.dtype))
-        largest = float(ours.abs().max()) if ours.numel() and roughness else 0.0
+        largest = _largest(ours) if ours.numel() and roughness else 0.0
         # In a small tensor, one value that rounds the other way is much of the norm.
         gap.grain = length + (2 * largest if math.isfinite(largest) else 0.0)
         if key.kind == "gradient":
@@ -171,11 +172,19 @@ class Gaps:
             gap.floor = roughness * gap.grain
         return gap
 
+    def _before(self, key: Key) -> Tensor | None:
+        """What matters of a weight is its update, which may be tiny beside it."""
+        is_weight = key.kind == "weight"
+        return self.ranks.whole(self.ranks.weights_before(key)).values if is_weight else None
+
+    def _fit(self, key: Key) -> Fit:
+        return Fit.of(self.alone.whole(key).values, self.ranks.whole(key).values, self._before(key))
+
     def _allow_for_cancellation(self) -> None:
         """A gradient whose terms cancel to zero still has their rounding error: allow for it."""
         steps: dict[int, list[Gap]] = defaultdict(list)
         for gap in self.all:
-            if gap.key.kind == "gradient" and gap.fit:
+            if gap.key.kind == "gradient" and gap.find_fit:
                 steps[gap.key.step].append(gap)
         for gaps in steps.values():
             entries = [self.alone.entries[gap.key][0] for gap in gaps]
@@ -209,6 +218,11 @@ class Gaps:
             ranked = sorted(draws[gap.key.kind, gap.key.name])
             usual = ranked[len(ranked) // 2] if gap.size else 0.0
             gap.tolerance = max(MARGIN * max(gap.noise, usual), gap.floor, self._rtol * gap.size)
+
+
+def _largest(values: Tensor) -> float:
+    ends = torch.aminmax(values.abs() if values.is_complex() else values)
+    return float(torch.stack(ends).abs().max())
 
 
 def _close(a: Any, b: Any) -> bool:

@@ -1,19 +1,24 @@
 """What went into the forward passes of a step: which data, random numbers and precision."""
 
 import hashlib
+import math
+import re
+import zlib
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.nn.modules.batchnorm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 
-from isoshard.parity import noise
-from isoshard.runtime import marks, trees
+from isoshard.parity import noise, substitutes
+from isoshard.runtime import internals, marks, trees
 from isoshard.runtime.device import accelerator_in_use
 
 _MODULUS = 2**64
+_COMPUTING = re.compile("[mM]mBackward|Convolution|Embedding|(Layer|Rms|Group)Norm|Attention")
 
 
 @dataclass
@@ -26,6 +31,9 @@ class Passes:
     draws: list[str] = field(default_factory=list)  # generator state and data, where it was used
     batch_norm: bool = False
     roughness: float = 0.0  # of the coarsest dtype that a layer returned
+    rows: int = 0  # of the model's input
+    losses: int = 0  # a digest of what was differentiated
+    work: int = 0  # a measure that is smaller where layers have fewer weights or outputs
 
     def __add__(self, other: "Passes") -> "Passes":
         return Passes(
@@ -35,10 +43,19 @@ class Passes:
             sorted({*self.draws, *other.draws}),
             self.batch_norm or other.batch_norm,
             max(self.roughness, other.roughness),
+            self.rows + other.rows,
+            (self.losses + other.losses) % _MODULUS,
+            self.work + other.work,
         )
 
-    def same_data(self, other: "Passes") -> bool:
-        """Also true if one saw everything several times, as tensor-parallel ranks do."""
+    def same_data(self, other: "Passes", *, same_samples: bool = False) -> bool:
+        """Also true if one saw everything several times, as tensor-parallel ranks do.
+
+        If they had the `same_samples`, they may have padded them to other lengths.
+        """
+        same_rows = same_samples and self.rows and other.rows % self.rows == 0
+        if same_rows and self.values * other.rows > other.values * self.rows:
+            return True
         return (self.digest * other.values - other.digest * self.values) % _MODULUS == 0
 
 
@@ -66,13 +83,42 @@ class Inputs:
         if noise.is_layer(module):
             dtypes = (tensor.dtype for tensor in trees.tensors(output))
             passes.roughness = max([passes.roughness, *map(noise.roughness, dtypes)])
+            if internals.graph_task() == -1:  # not a checkpoint's recomputation
+                passes.work += _size(internals.parameter_table(module)) * _size(output)
         if module is not self._model:
             return
         # Only the first tensor: masks and positions depend on how the batch is cut.
         first = next((each for each in trees.tensors(inputs) if _is_data(each)), None)
         values, digest = (0, 0) if first is None else _digest(marks.local(first))
         drawn = hashlib.sha256(self._state + str(digest).encode()).hexdigest()[:16]
-        self._passes += Passes(1, values, digest, [drawn] * (_generator_state() != self._state))
+        draws, rows = (
+            [drawn] * (_generator_state() != self._state),
+            first is not None and len(first),
+        )
+        self._passes += Passes(1, values, digest, draws, rows=int(rows))
+
+    def differentiating(self, outputs: Any) -> None:
+        for loss in trees.tensors(outputs):
+            if loss.numel() == 1:
+                self._passes += Passes(losses=zlib.crc32(repr(marks.local(loss).item()).encode()))
+        self._passes.work += _computed([tensor.grad_fn for tensor in trees.tensors(outputs)])
+
+
+def _computed(roots: list[Node | None]) -> int:
+    """The values that a graph's products and norms made. A layer may divide its work inside."""
+    seen, total = set(), 0
+    while roots:
+        if (node := roots.pop()) is not None and node not in seen:
+            seen.add(node)
+            roots += (each for each, _ in node.next_functions)
+            if _COMPUTING.search(node.name()):
+                total += sum(map(math.prod, internals.output_shapes(node)[:1]))
+    return total
+
+
+def _size(tree: Any) -> int:
+    with internals.without_overrides():
+        return sum(marks.local(tensor).numel() for tensor in trees.tensors(tree))
 
 
 def _is_data(tensor: Tensor) -> bool:
@@ -83,7 +129,8 @@ def _is_data(tensor: Tensor) -> bool:
 def _digest(data: Tensor) -> tuple[int, int]:
     data = data.detach().cpu()
     if data.is_floating_point():  # Either side may have cast its inputs.
-        data = data.to(torch.bfloat16).view(torch.int16)
+        with substitutes.suspended():
+            data = data.to(torch.bfloat16).view(torch.int16)
     hashes = data.long().flatten().numpy().astype(np.uint64) + np.uint64(1)
     for _ in range(2):
         hashes *= np.uint64(0x9E3779B97F4A7C15)

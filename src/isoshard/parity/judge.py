@@ -1,19 +1,27 @@
 """Making the runs for one number of ranks, and deriving a verdict from them."""
 
+import contextlib
+import functools
 import itertools
 import math
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 
-from isoshard.parity import causes
+from isoshard.parity import causes, division
 from isoshard.parity.compare import TOO_NOISY, Gaps
 from isoshard.parity.findings import Comparison, Finding
-from isoshard.parity.runs import Run, Runner, Train
+from isoshard.parity.runs import Run, Runner, Setup, Train
 
 # More perturbed runs only widen tolerances, so one is enough for a pass. After each further one, a
 # difference stands if it is this many times its tolerance.
 _BEYOND_DOUBT = (math.inf, 30, 30, 3, 3, 2, 2, 1)
 # Two identical runs may differ by this many roundings, as with kernels that add in any order.
 _REPEATABLE = 10
+_COARSE = 1e-4  # a roughness between fp32's and fp16's
+# A run in fp32 may still round somewhere, as in a hook that compresses gradients.
+_LIFTED_RTOL = 0.005
+_WANTS_GPU = re.compile(r"cuda|nccl|\bgpus?\b|accelerator|pin_memory|device_ids", re.IGNORECASE)
+_NEEDS_GPU = re.compile(r"cuda|nccl|\bgpus?\b|nvidia|flash.?att|triton|'CPU'", re.IGNORECASE)
 
 
 @dataclass
@@ -23,28 +31,72 @@ class Judge:
     reference: Train
     ranks: int
     rtol: float
+    setup: Setup = field(default_factory=Setup)
     _notes: list[str] = field(default_factory=list)
     _gaps: Gaps | None = None
 
     def compare(self) -> Comparison:
-        with (
-            self.runner.run(f"{self.ranks} ranks", self.train, self.ranks) as ranks,
-            self.runner.run("one process", self.reference, leader=ranks.record) as alone,
-        ):
+        """Where bf16 or fp16 may hide a small error, a second comparison in fp32 looks for it."""
+        found = self._compare_once()
+        hidden = self._gaps is not None and self._gaps.alone.roughness > _COARSE
+        if not hidden or found.identical or {f.cause for f in found.findings} - {"noisy"}:
+            return found
+        setup = Setup(self.setup.pretends_gpu, lifted=True)
+        rtol = max(self.rtol, _LIFTED_RTOL)
+        judge = Judge(self.runner, self.train, self.reference, self.ranks, rtol, setup)
+        lifted = judge._compare_once()
+        if lifted.verdict == "different" and any(c.status == "different" for c in lifted.cells):
+            note = "The script's own precision hides this. These figures are of runs in fp32."
+            return replace(lifted, notes=(note, *lifted.notes))
+        if lifted.verdict == "equal" and judge._gaps and judge._gaps.alone.roughness <= _COARSE:
+            note = f"Run in fp32 too, it is equal to within {rtol:.1%} or its rounding."
+            return replace(found, findings=(), notes=(*found.notes, note))
+        note = "It could not be run in fp32 too, so an error below the tolerances would be missed."
+        return replace(found, notes=(*found.notes, note))
+
+    def _compare_once(self) -> Comparison:
+        with contextlib.ExitStack() as stack:
+            ranks = self._run_ranks(stack)
+            alone = self._run_alone(stack, ranks)
             finding = self._obstacle(ranks, alone)
             if finding is None:
                 finding = self._compare(ranks, alone)
             # A crash may be what a difference led to, so that comes first.
             failure = self._failure(ranks, alone)
             findings = (finding, failure) if finding and finding.proves else (failure, finding)
+        substituted = dict.fromkeys(t for r in (ranks, alone) for t in r.record.told("substituted"))
+        notes = [f"For the check: {'; '.join(substituted)}."] * bool(substituted)
         gaps = self._gaps
         return Comparison(
             ranks=self.ranks,
             steps=gaps.steps if gaps else 0,
             findings=tuple(filter(None, findings)),
-            notes=tuple(self._notes),
+            notes=(*notes, *alone.record.told("note"), *self._notes),
             cells=tuple(gap.cell() for gap in gaps.all) if gaps else (),
         )
+
+    def _run_ranks(self, stack: contextlib.ExitStack) -> Run:
+        """A script is told that there are GPUs only if it can't do without."""
+        run = functools.partial(self.runner.run, train=self.train, ranks=self.ranks)
+        ranks = stack.enter_context(run(f"{self.ranks} ranks", setup=self.setup))
+        stopped = ranks.failure.timeout is None if ranks.failure else not ranks.record.completed
+        can_pretend = self.runner.device == "cpu" and not self.setup.pretends_gpu
+        if not (stopped and can_pretend and _WANTS_GPU.search(ranks.complaint())):
+            return ranks
+        stack.close()
+        self.setup = replace(self.setup, pretends_gpu=True)
+        what = f"{self.ranks} ranks, with stand-ins for GPUs"
+        return stack.enter_context(run(what, setup=self.setup))
+
+    def _run_alone(self, stack: contextlib.ExitStack, ranks: Run) -> Run:
+        """A script that keeps its global batch fixed by accumulating needs no wider batches."""
+        self.setup = replace(self.setup, leader=ranks.record, replays=self.reference is self.train)
+        alone = stack.enter_context(self.runner.run("one process", self.reference, self.setup))
+        if not alone.record.told("adapts"):
+            return alone
+        self.setup = replace(self.setup, replays=False)
+        what = "one process, on its own batches"
+        return stack.enter_context(self.runner.run(what, self.reference, self.setup))
 
     def _obstacle(self, ranks: Run, alone: Run) -> Finding | None:
         """The reason, if any, why there is nothing to compare."""
@@ -55,6 +107,14 @@ class Judge:
                     "larger one or check fewer steps."
                 )
                 return Finding("recording", message, details=run.account())
+        for run in (alone, ranks):
+            if run.failure and self.setup.pretends_gpu and _NEEDS_GPU.search(_how_it_failed(run)):
+                where = "".join(f" at {place}" for place in run.record.told("failed at")[:1])
+                message = (
+                    f"The script needs a GPU{where}, for which there is no substitute: it "
+                    f"{_how_it_failed(run)}. Check it on GPUs, or turn that off for the check."
+                )
+                return Finding("needs-gpu", message, details=run.account())
         if alone.failure:
             message = f"The one-process run {_how_it_failed(alone)}."
             if self.reference is self.train and not ranks.failure:
@@ -79,6 +139,8 @@ class Judge:
         theirs, ours = ranks.record.steps_by_rank, alone.record.completed
         if alone.failure or ranks.recording_failed or not ours:
             return None
+        if ranks.failure and self.setup.pretends_gpu and _NEEDS_GPU.search(_how_it_failed(ranks)):
+            return None
         if ranks.failure:
             message = f"The ranks' run {_how_it_failed(ranks)}, though one process finished."
             cause = "crash" if ranks.failure.timeout is None else "hang"
@@ -98,7 +160,9 @@ class Judge:
         if finding := causes.mismatch(ranks.record, alone.record):
             return finding
         self._gaps = gaps = Gaps(ranks.record, alone.record, self.rtol)
-        if not gaps.identical and (finding := self._repeat(gaps) or self._calibrate(gaps)):
+        gaps.add_noise([(gap, 0.0) for gap in gaps.all], alone.record.roughness)
+        # Further runs only widen the tolerances.
+        if gaps.different() and (finding := self._repeat(gaps) or self._calibrate(gaps)):
             # Replicas that have come apart are wrong, whatever one process does.
             apart = [gap for gap in gaps.all if gap.spread > 100 * gap.tolerance]
             self._gaps = None
@@ -107,17 +171,18 @@ class Judge:
             self._notes.append(finding.message)
             return causes.replicas_apart(gaps, apart[0])
         self._add_notes(gaps)
-        if different := gaps.different():
+        undivided = division.undivided(ranks.record, alone.record)
+        if (different := gaps.different()) and not (undivided and undivided.proves):
             return causes.explain(gaps, different[0])
-        return _too_little_to_tell(gaps)
+        return undivided or _too_little_to_tell(gaps)
 
     def _repeat(self, gaps: Gaps) -> Finding | None:
-        with self.runner.run("one process again", self.reference, leader=gaps.ranks) as again:
+        setup = replace(self.setup, baseline=gaps.alone)
+        with self.runner.run("one process again", self.reference, setup) as again:
             if again.failure:
                 message = f"The one-process run is not repeatable: it {_how_it_failed(again)}."
                 return Finding("unrepeatable", message, details=again.account())
             moves = gaps.moves(again.record)
-        gaps.add_noise([(gap, 0.0) for gap, _ in moves], gaps.alone.roughness)
         for (step, kind), group in itertools.groupby(moves, lambda move: move[0].key[:2]):
             # All together, since a gradient that is nothing but rounding never repeats.
             beside, distances = zip(*group, strict=True)
@@ -143,7 +208,8 @@ class Judge:
     def _calibrate(self, gaps: Gaps) -> Finding | None:
         for trial, beyond_doubt in enumerate(_BEYOND_DOUBT):
             what = f"one process, perturbed ({trial + 1})"
-            with self.runner.run(what, self.reference, leader=gaps.ranks, trial=trial) as run:
+            setup = replace(self.setup, baseline=gaps.alone, trial=trial)
+            with self.runner.run(what, self.reference, setup) as run:
                 if run.failure:
                     message = (
                         f"With its layers' outputs perturbed, the one-process run "

@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import math
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
+import wrapt
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim import Optimizer
@@ -15,13 +17,14 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from isoshard.parity import pieces
+from isoshard.parity import pieces, substitutes
+from isoshard.parity.batches import Recorder, Replayer
 from isoshard.parity.inputs import Inputs, Passes
 from isoshard.parity.names import Names
 from isoshard.parity.noise import Shaker
 from isoshard.parity.pieces import Place
 from isoshard.parity.record import Key, Record, Writer
-from isoshard.runtime import marks
+from isoshard.runtime import internals, marks
 from isoshard.runtime.absent import Absent
 
 _SETTINGS = ("lr", "weight_decay", "momentum", "betas", "eps")
@@ -42,9 +45,16 @@ class Observer:
     """
 
     def __init__(
-        self, writer: Writer, steps: int, leader: Record | None, shaker: Shaker | None
+        self,
+        writer: Writer,
+        steps: int,
+        leader: Record | None,
+        shaker: Shaker | None,
+        loaders: Recorder | Replayer | None,
     ) -> None:
         self._writer, self._last, self._leader, self._shaker = writer, steps, leader, shaker
+        self._loaders = loaders
+        self._rates: list[tuple[dict[str, Any], Any]] = []  # to put back after the step
         self._names = Names({} if leader is None else leader.shapes)
         self._inputs = Inputs()
         self._step = 1
@@ -56,6 +66,7 @@ class Observer:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        wrapt.wrap_function_wrapper(torch.autograd, internals.RUN_BACKWARD, self._backward)
         with (
             register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step)),
             register_optimizer_step_post_hook(torch.compiler.disable(self._after_step)),
@@ -68,13 +79,16 @@ class Observer:
                 if not self._finished:  # Otherwise it is `Enough`, or the script's answer to that.
                     raise
 
+    def _backward(self, run: Any, _: object, args: Any, kwargs: Any) -> Any:
+        with contextlib.suppress(RuntimeError), torch.no_grad():
+            self._inputs.differentiating(args[0])
+        return run(*args, **kwargs)
+
     def _before_forward(self, module: nn.Module, args: Any) -> None:
-        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+        if torch.is_grad_enabled():
             self._inputs.before(module)
 
     def _after_forward(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return None
         if torch.is_grad_enabled():
             # Under torch.func, say, tensors have no values to read. They only explain a verdict.
             with contextlib.suppress(RuntimeError):
@@ -115,7 +129,14 @@ class Observer:
                 self._follow(key, param, param)
                 self._stepped.add(key.name)
                 settings[key.name] = _settings(group)
-            self._writer.stepped(self._step, self._passes or Passes(), settings)
+            taken = self._loaders.taken if self._loaders else 0
+            replayed = isinstance(self._loaders, Replayer) and self._loaders.replayed > 0
+            passes = self._passes or Passes()
+            self._writer.stepped(
+                self._step, passes, settings=settings, batches=taken, replayed=replayed
+            )
+        while self._rates:
+            group, group["lr"] = self._rates.pop()
         if self._step == self._last and self._ever_stepped and self._ever_stepped <= self._stepped:
             self._finish()
 
@@ -141,11 +162,31 @@ class Observer:
         # Reading `.grad` may raise the script's own mistake, so that comes first.
         gradients = [(param, param.grad) for param, _ in _trained(optimizer)]
         with _recording():
+            self._follow_wider_batch(optimizer)
             for param, gradient in gradients:
                 key = Key(self._step, "gradient", self._names[param])
                 self._writer.tensor(key, gradient, param)
                 if gradient is not None and not gradient.is_sparse:
                     self._follow(key, gradient, param)
+
+    def _follow_wider_batch(self, optimizer: Optimizer) -> None:
+        """A script with a batch size per device may set its learning rate by the rank count."""
+        leader, loaders = self._leader, self._loaders
+        if not (leader and isinstance(loaders, Replayer) and loaders.widened):
+            return
+        if (theirs := leader.steps.get(self._step)) is None:
+            return
+        if self._step == 1 and loaders.taken > theirs.batches:
+            self._writer.tell("adapts", "It accumulates more batches when it has fewer ranks.")
+            self._finish()
+        note = "One process had the samples of all ranks: batches of {1}, for the script's {0}."
+        self._writer.tell("note", note.format(*loaders.widened))
+        for param, group in _trained(optimizer):
+            rate = theirs.settings.get(self._names[param], {}).get("lr")
+            if rate is not None and not math.isclose(rate, group["lr"], rel_tol=1e-9):
+                self._writer.tell("note", "It had their learning rate too, not its own.")
+                self._rates.append((group, group["lr"]))
+                group["lr"] = rate
 
     def _follow(self, key: Key, tensor: Tensor, param: Tensor) -> None:
         """Replace the values of `tensor` by the leader's."""
@@ -165,14 +206,16 @@ class Observer:
             values = min(values, place.cut(whole.summed()), key=distance)
         if key.kind == "gradient" and self._shaker:
             values = self._shaker.values(values)
-        if values.isfinite().all():  # A NaN would only set off the script's own checks.
+        if (
+            values.sum().isfinite() or values.isfinite().all()
+        ):  # A NaN would only set off the script's own checks.
             own.data.copy_(values)
 
 
 @contextlib.contextmanager
 def _recording() -> Iterator[None]:
     try:
-        with torch.no_grad():
+        with torch.no_grad(), substitutes.suspended():
             yield
     except Exception as error:
         reason = traceback.format_exception_only(error)[-1].strip()

@@ -12,6 +12,7 @@ from isoshard.layout.placement import Part
 from isoshard.runtime import marks
 
 _CHUNK = 1 << 15
+_QUICK_CHUNK = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,8 @@ def assemble(pieces: Sequence[tuple[Place, Callable[[], Tensor]]], dtype: torch.
 
 def distance(a: Tensor, b: Tensor) -> float:
     """The Euclidean distance. Infinities and NaNs that both have do not count."""
+    if a.dtype == b.dtype == torch.float32 and (quick := _quick_norm(a, b)):
+        return quick
     if torch.equal(a, b):
         return 0.0
     total = 0.0
@@ -90,7 +93,18 @@ def distance(a: Tensor, b: Tensor) -> float:
 
 def norm(values: Tensor) -> float:
     """The Euclidean norm of the finite values."""
+    if values.dtype == torch.float32 and (quick := _quick_norm(values)):
+        return quick
     return math.sqrt(sum(finite(chunk)[1] for (chunk,) in chunks(values)))
+
+
+def _quick_norm(values: Tensor, less: Tensor | None = None) -> float | None:
+    """To about six digits, in single precision. None where that overflows or may underflow."""
+    parts = values.flatten().split(_QUICK_CHUNK)
+    if less is not None:
+        parts = map(torch.sub, parts, less.flatten().split(_QUICK_CHUNK))
+    total = sum(dot(part, part) for part in parts)
+    return math.sqrt(total) if 1e-25 < total < math.inf else None
 
 
 def finite(chunk: Tensor) -> tuple[Tensor, float]:
@@ -118,7 +132,7 @@ def widen(values: Tensor) -> Tensor:
 def _mean(readers: Sequence[Callable[[], Tensor]]) -> tuple[Tensor, float]:
     first, *others = readers
     values = first()
-    spread = max((distance(values, read()) for read in others), default=0.0)
+    spread = max((distance(values, read()) for read in others if read is not first), default=0.0)
     if spread:
         values = (sum((widen(read()) for read in others), widen(values)) / len(readers)).to(values)
     return values, spread

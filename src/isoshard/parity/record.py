@@ -1,13 +1,19 @@
-"""What a run leaves on disk: for each rank, its tensors' raw bytes and an index of JSON lines."""
+"""What a run leaves on disk: a file for each distinct tensor, and for each rank an index of JSON.
+
+Replicas share a file. A one-process run writes only its difference from the ranks' record, and a
+further one only its distances from the first.
+"""
 
 import contextlib
 import functools
 import json
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
+import xxhash
 from torch import Tensor
 
 from isoshard.layout.placement import Part
@@ -17,6 +23,10 @@ from isoshard.parity.inputs import Passes
 from isoshard.parity.pieces import Place, Whole
 from isoshard.runtime import internals, marks
 from isoshard.runtime.absent import Absent
+
+# A difference below this share of a tensor's norm is kept in bf16. That loses about a rounding.
+_SMALL = 1e-4
+Topic = Literal["substituted", "note", "failed at", "adapts"]
 
 
 class Key(NamedTuple):
@@ -32,7 +42,8 @@ class Entry:
     rank: int
     place: Place
     dtype: torch.dtype
-    offset: int | None  # None for a gradient that is None
+    digest: str | None  # of its bytes, and its file's name. None for a gradient that is None
+    stored: Literal["whole", "difference", "by the leader"] = "whole"
 
 
 @dataclass
@@ -41,43 +52,80 @@ class Step:
 
     passes: Passes = field(default_factory=Passes)  # of all ranks together
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)  # by parameter
+    shares: dict[int, Passes] = field(default_factory=dict)  # by rank
+    batches: int = 0  # the most that a rank had taken from DataLoaders by then
+    replayed: bool = False  # those were the ranks' batches
 
 
 class Writer:
-    def __init__(self, folder: Path, rank: int) -> None:
-        self._values = (folder / f"{rank}.bin").open("wb")
+    def __init__(
+        self,
+        folder: Path,
+        rank: int,
+        leader: "Record | None" = None,
+        baseline: "Record | None" = None,
+    ) -> None:
+        self._folder, self._rank, self._leader, self._baseline = folder, rank, leader, baseline
         self._index = (folder / f"{rank}.jsonl").open("w", encoding="utf-8")
         self._facts: list[dict[str, Any]] = []
+        self._told: set[tuple[Topic, str]] = set()
 
     def tensor(self, key: Key, tensor: Tensor | None, param: Tensor) -> None:
         if isinstance(param, Absent):  # Another pipeline stage records it. This keeps the order.
             if key.kind == "initial":
                 self._add("absent", key=key)
             return
-        place, offset = Place.of(param if tensor is None else tensor, param), None
-        dtype = param.dtype if tensor is None else tensor.dtype
+        place = Place.of(param if tensor is None else tensor, param)
+        dtype, values, digest = param.dtype if tensor is None else tensor.dtype, None, None
         if tensor is not None:
-            offset = self._values.tell()
-            values = marks.local(tensor).detach().to_dense().cpu()
-            self._values.write(_bytes_of(values.resolve_conj().contiguous()))
-        self._add("tensor", key=key, place=vars(place), dtype=str(dtype), offset=offset)
+            values = marks.local(tensor).detach().to_dense().cpu().resolve_conj().contiguous()
+            digest = xxhash.xxh3_128_hexdigest(_bytes_of(values))
+        if self._baseline is not None:
+            self._add(
+                "moved", key=key, distance=self._baseline.distance(key, place, values, digest)
+            )
+            return
+        stored = "whole" if values is None else self._store(key, place, values, str(digest))
+        facts = {"place": vars(place), "dtype": str(dtype), "digest": digest, "stored": stored}
+        self._add("tensor", key=key, **facts)
+
+    def tell(self, topic: Topic, text: str) -> None:
+        """Unlike the other facts, this is visible at once."""
+        if (topic, text) not in self._told:
+            self._told.add((topic, text))
+            with (self._folder / f"{self._rank}.told").open("a", encoding="utf-8") as file:
+                file.write(json.dumps([topic, text]) + "\n")
+
+    def _store(self, key: Key, place: Place, values: Tensor, digest: str) -> str:
+        stored, leader = "whole", self._leader
+        if leader and key.step <= leader.completed and leader.fits(key, place.shape):
+            if {entry.digest for entry in leader.entries[key]} == {digest}:
+                return "by the leader"
+            theirs = place.cut(leader.whole(key).values)
+            if theirs.dtype == values.dtype == torch.float32:
+                if not (distance := pieces.distance(values, theirs)):
+                    return "by the leader"
+                if distance < _SMALL * pieces.norm(values):
+                    stored, values = "difference", (values - theirs).bfloat16()
+        with contextlib.suppress(FileExistsError):  # A replica is writing it, or has.
+            with (self._folder / _file_name(key, digest, stored)).open("xb") as file:
+                file.write(_bytes_of(values))
+        return stored
 
     def parameter(self, name: str, aliases: list[str], trainable: bool) -> None:
         self._add("parameter", name=name, aliases=aliases, trainable=trainable)
 
-    def stepped(self, step: int, passes: Passes, settings: dict[str, dict[str, Any]]) -> None:
+    def stepped(self, step: int, passes: Passes, **facts: Any) -> None:
         """Make everything so far visible, so that a rank that is killed leaves whole steps."""
         connected = torch.distributed.is_initialized()
-        self._add("step", step=step, passes=vars(passes), settings=settings, connected=connected)
-        self._values.flush()
+        self._add("step", step=step, passes=vars(passes), connected=connected, **facts)
         self._index.write(json.dumps(self._facts) + "\n")
         self._index.flush()
         self._facts = []
 
     def close(self) -> None:
-        for file in self._values, self._index:
-            with contextlib.suppress(OSError):  # Whatever counts was flushed, or has raised before.
-                file.close()
+        with contextlib.suppress(OSError):  # Whatever counts was flushed, or has raised before.
+            self._index.close()
 
     def _add(self, what: str, **details: Any) -> None:
         self._facts.append({"what": what, **details})
@@ -86,8 +134,10 @@ class Writer:
 class Record:
     """A finished run. Tensors are read when they are asked for."""
 
-    def __init__(self, folder: Path, ranks: int) -> None:
-        self.folder, self.ranks = folder, ranks
+    def __init__(self, folder: Path, ranks: int, leader: "Record | None" = None) -> None:
+        self.folder, self.ranks, self._leader = folder, ranks, leader
+        self.moves: dict[Key, float] = {}  # from the baseline
+        self._told: dict[tuple[Topic, str], None] = {}
         self.entries: dict[Key, list[Entry]] = {}
         self.steps: dict[int, Step] = {}
         self.steps_by_rank = [0] * ranks
@@ -95,11 +145,12 @@ class Record:
         self.trainable: set[str] = set()
         self.connected = False  # whether there was a process group
         for rank in range(ranks):
-            index = folder / f"{rank}.jsonl"
-            lines = index.read_text(encoding="utf-8").split("\n")[:-1] if index.exists() else []
-            for line in lines:
-                for fact in json.loads(line):
+            for facts in _lines(folder / f"{rank}.jsonl"):
+                for fact in facts:
                     self._learn(rank, **fact)
+            self._told |= dict.fromkeys(
+                (topic, text) for topic, text in _lines(folder / f"{rank}.told")
+            )
         self.entries = {key: entries for key, entries in self.entries.items() if entries}
         self.completed = min(self.steps_by_rank)
 
@@ -113,8 +164,11 @@ class Record:
         """That of the coarsest dtype that a layer computed in."""
         return max((step.passes.roughness for step in self.steps.values()), default=0.0)
 
+    def told(self, topic: Topic) -> list[str]:
+        return [text for about, text in self._told if about == topic]
+
     def has_values(self, key: Key) -> bool:
-        return any(entry.offset is not None for entry in self.entries.get(key, ()))
+        return any(entry.digest is not None for entry in self.entries.get(key, ()))
 
     def fits(self, key: Key, shape: tuple[int, ...]) -> bool:
         """Whether the tensor was recorded, and all its pieces belong to a whole of this shape."""
@@ -123,17 +177,36 @@ class Record:
     def whole(self, key: Key) -> Whole:
         """The tensor as one process would have it. A gradient that is None reads as zeros."""
         entries = self.entries[key]
-        readers = [(entry.place, functools.partial(self.piece, entry)) for entry in entries]
-        return pieces.assemble(readers, entries[0].dtype)
+        readers: dict[object, Any] = {}  # one for equal replicas, which are then not compared
+        for entry in entries:
+            readers.setdefault(
+                (entry.place, entry.digest), functools.partial(self.piece, key, entry)
+            )
+        found = [(entry.place, readers[entry.place, entry.digest]) for entry in entries]
+        return pieces.assemble(found, entries[0].dtype)
 
-    def piece(self, entry: Entry) -> Tensor:
-        values = torch.empty(entry.place.part.local_shape, dtype=entry.dtype, device="cpu")
-        if entry.offset is None:
-            return values.zero_()
-        with (self.folder / f"{entry.rank}.bin").open("rb") as file:
-            file.seek(entry.offset)
-            file.readinto(_bytes_of(values))
-        return values
+    def piece(self, key: Key, entry: Entry) -> Tensor:
+        shape = entry.place.part.local_shape
+        if entry.digest is None or not math.prod(shape):
+            return torch.zeros(shape, dtype=entry.dtype, device="cpu")
+        path = str(self.folder / _file_name(key, entry.digest, entry.stored))
+        read = functools.partial(torch.from_file, path, size=math.prod(shape), device="cpu")
+        if entry.stored == "whole":
+            return read(dtype=entry.dtype).view(shape)
+        assert self._leader is not None
+        theirs = entry.place.cut(self._leader.whole(key).values)
+        if entry.stored == "by the leader":
+            return theirs
+        return theirs + read(dtype=torch.bfloat16).view(shape)
+
+    def distance(self, key: Key, place: Place, values: Tensor | None, digest: str | None) -> float:
+        """How far another one-process run's tensor is from this one's."""
+        if not self.fits(key, place.shape):
+            return math.inf
+        if self.entries[key][0].digest == digest:
+            return 0.0
+        ours = self.whole(key).values
+        return pieces.distance(ours, torch.zeros_like(ours) if values is None else values)
 
     def weights_before(self, key: Key) -> Key:
         earlier = (Key(step, "weight", key.name) for step in range(key.step - 1, 0, -1))
@@ -144,8 +217,10 @@ class Record:
             part, term, weight = map(_frozen, fact["place"].values())
             place = Place(Part(*part), term, weight)
             dtype = getattr(torch, fact["dtype"].removeprefix("torch."))
-            entry = Entry(rank, place, dtype, fact["offset"])
+            entry = Entry(rank, place, dtype, fact["digest"], fact["stored"])
             self.entries.setdefault(Key(*fact["key"]), []).append(entry)
+        elif what == "moved":
+            self.moves[Key(*fact["key"])] = fact["distance"]
         elif what == "absent":
             self.entries.setdefault(Key(*fact["key"]), [])
         elif what == "parameter":
@@ -153,10 +228,24 @@ class Record:
             self.trainable.update([fact["name"]] if fact["trainable"] else [])
         else:
             step = self.steps.setdefault(fact["step"], Step())
-            step.passes += Passes(**fact["passes"])
+            passes = Passes(**fact["passes"])
+            step.passes += passes
+            step.shares[rank] = step.shares.get(rank, Passes()) + passes
+            step.batches, step.replayed = max(step.batches, fact["batches"]), fact["replayed"]
             step.settings = fact["settings"] | step.settings
             self.steps_by_rank[rank] = fact["step"]
             self.connected |= fact["connected"]
+
+
+def _file_name(key: Key, digest: str, stored: str) -> str:
+    """A difference is from one of the leader's tensors, so equal values don't share a file."""
+    return digest if stored == "whole" else xxhash.xxh3_128_hexdigest(repr(tuple(key)).encode())
+
+
+def _lines(path: Path) -> list[Any]:
+    """The complete lines: a rank may have been killed in the middle of one."""
+    text = path.read_text(encoding="utf-8") if path.exists() else ""
+    return list(map(json.loads, text.split("\n")[:-1]))
 
 
 def _bytes_of(values: Tensor) -> Any:

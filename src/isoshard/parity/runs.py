@@ -1,20 +1,23 @@
 """Running the user's training once, under observation."""
 
 import contextlib
+import functools
 import itertools
 import os
 import runpy
 import shutil
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
-
 from isoshard.launch.failure import RankError
 from isoshard.launch.forkserver import flush_output
 from isoshard.launch.spawn import spawn
+from isoshard.parity import substitutes
+from isoshard.parity.batches import Recorder, Replayer
+from isoshard.parity.files import Journal
 from isoshard.parity.noise import Shaker
 from isoshard.parity.observer import Observer, RecordingError
 from isoshard.parity.record import Record, Writer
@@ -46,17 +49,42 @@ class Run:
     def recording_failed(self) -> bool:
         return self.failure is not None and isinstance(self.failure.__cause__, RecordingError)
 
+    def complaint(self) -> str:
+        """Why the run stopped, as far as it says, without the paths of a traceback."""
+        summaries = [each.summary for each in self.failure.failures] if self.failure else []
+        return "\n".join([*summaries, *self.record.told("failed at"), self._output()])
+
     def account(self) -> str:
         """How the run failed, and the last that it printed."""
         if self.failure and self.recording_failed:
             return str(self.failure.__cause__)
         parts = [str(self.failure)] if self.failure else []
-        rank = (self.failure and self.failure.rank) or 0
-        with contextlib.suppress(OSError), (self.record.folder / f"{rank}.log").open("rb") as log:
-            log.seek(max(log.seek(0, os.SEEK_END) - _OUTPUT_BYTES, 0))
-            if output := log.read().decode(errors="replace").strip():
-                parts.append(f"The last output of rank {rank}:\n{output}")
+        if output := self._output():
+            parts.append(f"The last output of rank {self._rank}:\n{output}")
         return "\n\n".join(parts)
+
+    @property
+    def _rank(self) -> int:
+        return (self.failure and self.failure.rank) or 0
+
+    def _output(self) -> str:
+        with contextlib.suppress(OSError):
+            with (self.record.folder / f"{self._rank}.log").open("rb") as log:
+                log.seek(max(log.seek(0, os.SEEK_END) - _OUTPUT_BYTES, 0))
+                return log.read().decode(errors="replace").strip()
+        return ""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How one run differs from the script as it is."""
+
+    pretends_gpu: bool = False
+    lifted: bool = False  # to fp32
+    leader: Record | None = None  # see Note [One step at a time]
+    replays: bool = False  # the leader's batches
+    baseline: Record | None = None  # only the distances from this are recorded
+    trial: int | None = None  # the number of a perturbed run
 
 
 @dataclass
@@ -69,24 +97,17 @@ class Runner:
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     @contextlib.contextmanager
-    def run(
-        self,
-        what: str,
-        train: Train,
-        ranks: int = 1,
-        leader: Record | None = None,
-        trial: int | None = None,
-    ) -> Iterator[Run]:
-        """Run `train`, perturbed if it is a `trial`. Its record lasts as long as the block."""
-        self.progress(what)
+    def run(self, what: str, train: Train, setup: Setup, ranks: int = 1) -> Iterator[Run]:
+        """The run's record lasts as long as the block."""
+        self.progress(what + ", in fp32" * setup.lifted)
         folder = self.folder / str(next(self._numbers))
         folder.mkdir()
-        failure = None
+        failure, journal = None, Journal(folder) if isinstance(train, Script) else None
         try:
             spawn(
                 _observe,
                 ranks,
-                *(train, folder, self.steps, leader, trial),
+                *(train, folder, self.steps, self.device, setup, journal),
                 timeout=self.timeout,
                 device=self.device,
                 process_group=not isinstance(train, Script),
@@ -94,20 +115,49 @@ class Runner:
             )
         except RankError as error:
             failure = error
-        yield Run(Record(folder, ranks), failure)
+        finally:
+            if journal is not None:
+                journal.undo()
+        yield Run(Record(folder, ranks, setup.leader), failure)
         shutil.rmtree(folder)
 
 
 def _observe(
-    train: Train, folder: Path, steps: int, leader: Record | None, trial: int | None
+    train: Train, folder: Path, steps: int, device: str, setup: Setup, journal: Journal | None
 ) -> None:
-    rank = int(os.environ["RANK"])
+    rank, leader = int(os.environ["RANK"]), setup.leader
     flush_output()
     with (folder / f"{rank}.log").open("ab") as log:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
-    if trial is not None:  # Hooks do nothing in compiled code.
-        torch.compiler.set_stance("force_eager")
-    with contextlib.closing(Writer(folder, rank)) as writer:
-        with Observer(writer, steps, leader, None if trial is None else Shaker(trial)).watching():
-            train()
+    loaders: Recorder | Replayer | None = None
+    if leader is None:
+        loaders = Recorder(folder, rank)
+    elif setup.replays:
+        loaders = Replayer(leader.folder, leader.ranks)
+    with contextlib.closing(Writer(folder, rank, leader, setup.baseline)) as writer:
+        shaker = None if setup.trial is None else Shaker(setup.trial)
+        with _substituted(functools.partial(writer.tell, "substituted"), device, setup):
+            if journal is not None:
+                journal.watch()
+            try:
+                with Observer(writer, steps, leader, shaker, loaders).watching():
+                    train()
+            except Exception as error:
+                frames = traceback.extract_tb(error.__traceback__)
+                for frame in [each for each in frames if substitutes.is_users(each.filename)][-1:]:
+                    where = f"{Path(frame.filename).name}, line {frame.lineno}"
+                    writer.tell("failed at", f"`{frame.line}` ({where})")
+                raise
+
+
+@contextlib.contextmanager
+def _substituted(tell: substitutes.Tell, device: str, setup: Setup) -> Iterator[None]:
+    substitutes.run_eagerly(tell)
+    substitutes.distribute_frameworks(tell, device)
+    rewrites = [substitutes.pretend_gpu(tell)] if setup.pretends_gpu else []
+    if rewrites := rewrites + ([substitutes.lift_precision()] if setup.lifted else []):
+        substitutes.rewrite_calls(rewrites)
+    kernels = substitutes.disable_dropout(tell, device)
+    yield
+    del kernels

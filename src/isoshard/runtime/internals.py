@@ -23,6 +23,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.utils import _python_dispatch
+from torch.utils.data import dataloader
 
 # Process groups
 
@@ -303,6 +304,11 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
+def output_shapes(node: Any) -> list[Any]:
+    """Of the forward operator that an autograd node stands for. A nested tensor's is left out."""
+    return [each.shape for each in node._input_metadata if not each.is_nested_tensor]
+
+
 def counter_of(tensor: Tensor) -> Tensor:
     """An empty tensor that shares the version counter of `tensor`."""
     counter = tensor.detach()
@@ -349,6 +355,21 @@ def written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
         for index, each in enumerate(op._schema.arguments)
         if (each.alias_info and each.alias_info.is_write) or each.name.startswith("running_")
     ]
+
+
+def argument_names(op: Any) -> list[str]:
+    return [each.name for each in op._schema.arguments]
+
+
+def call_composite(op: Any, /, **arguments: Any) -> Any:
+    """torch's own kernel of a composite operator, from a kernel that has taken its place."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, **arguments)
+
+
+# How `Module.to` reads its arguments.
+parse_to = torch._C._nn._parse_to
+# What iterating over any DataLoader makes.
+LoaderIterator = dataloader._BaseDataLoaderIter
 
 
 def storage_identity(tensor: Tensor) -> int:
@@ -414,6 +435,8 @@ def allow_foreach(cls: type[Tensor]) -> None:
 
 # Autograd
 
+# The function of `torch.autograd` through which every backward pass starts.
+RUN_BACKWARD = "_engine_run_backward"
 graph_task: Callable[[], int] = torch._C._current_graph_task_id
 
 

@@ -1,0 +1,226 @@
+"""Giving one process the samples that all the ranks had, whatever their samplers and batch sizes.
+
+Each rank records the samples of every batch that a DataLoader hands out. The one-process run
+collates those of all ranks together, and so pads them as its own batch. Ranks that had the same
+samples, as tensor-parallel ones do, count once.
+"""
+
+import contextlib
+import io
+import itertools
+import json
+import pickle
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import wrapt
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from isoshard.parity.substitutes import user_frame
+from isoshard.runtime import internals
+
+_STREAM = "_isoshard_stream"
+_END = "end"
+
+
+@dataclass
+class _Stream:
+    """One pass over a DataLoader. Its name is the same in all runs."""
+
+    name: str
+    loader: DataLoader[Any]
+    position: int = 0
+    pending: list[bytes] = field(default_factory=list)
+
+
+class _Loaders:
+    """Sees every DataLoader's batches in this process."""
+
+    def __init__(self, folder: Path) -> None:
+        self.taken = 0  # batches so far
+        self._folder = folder / "batches"
+        self._passes: Counter[str] = Counter()
+        wrapt.wrap_function_wrapper(DataLoader, "__iter__", self._iterate)
+        wrapt.wrap_function_wrapper(internals.LoaderIterator, "__next__", self._advance)
+
+    def _iterate(self, call: Any, loader: DataLoader[Any], args: Any, kwargs: Any) -> Any:
+        # By the line that iterates, since a rank may have loaders that others lack.
+        frame = user_frame()
+        line = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+        self._passes[line] += 1
+        with self._starting(loader):
+            iterator = call()
+        name = f"{zlib.crc32(line.encode())}-{self._passes[line]}"
+        setattr(iterator, _STREAM, _Stream(name, loader))
+        return iterator
+
+    def _advance(self, call: Any, iterator: Any, args: Any, kwargs: Any) -> Any:
+        stream = getattr(iterator, _STREAM, None)
+        return call() if stream is None else self._next(stream, call)
+
+    def _starting(self, loader: DataLoader[Any]) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def _next(self, stream: _Stream, fetch: Callable[[], Any]) -> Any:
+        raise NotImplementedError
+
+
+class _Collated(NamedTuple):
+    samples: bytes  # empty if they can't be pickled
+    batch: Any
+
+
+@dataclass
+class _Collate:
+    """It may run in a worker process, so it returns the samples with the batch."""
+
+    collate: Callable[[Any], Any]
+
+    def __call__(self, samples: Any) -> _Collated:
+        try:
+            _Pickler(stream := io.BytesIO()).dump(samples)
+        except Exception:
+            stream = io.BytesIO()
+        return _Collated(stream.getvalue(), self.collate(samples))
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A row of a tensor would take the whole data set along. Equal rows get equal bytes."""
+        if type(value) is not Tensor or value.layout is not torch.strided:
+            return NotImplemented
+        data = internals.as_bytes(value.detach().cpu().contiguous()).numpy().tobytes()
+        return _tensor, (data, value.dtype, tuple(value.shape), value.device.type)
+
+
+def _tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...], device: str) -> Tensor:
+    values = torch.empty(shape, dtype=dtype, device="cpu")
+    internals.as_bytes(values).numpy().data[:] = data
+    return values.to(device)
+
+
+class Recorder(_Loaders):
+    def __init__(self, folder: Path, rank: int) -> None:
+        super().__init__(folder)
+        self._rank = rank
+        self._dispatching: list[_Stream] | None = None
+        self._folder.mkdir(exist_ok=True)
+        wrapt.register_post_import_hook(self._follow_accelerate, "accelerate.data_loader")
+
+    @contextlib.contextmanager
+    def _starting(self, loader: DataLoader[Any]) -> Iterator[None]:
+        if (size := _size_of(loader)) is not None:
+            (self._folder / f"{size}.{self._rank}").write_text(json.dumps(len(loader)))
+        collate, loader.collate_fn = loader.collate_fn, _Collate(loader.collate_fn)
+        try:
+            yield
+        finally:
+            loader.collate_fn = collate
+
+    def _next(self, stream: _Stream, fetch: Callable[[], Any]) -> Any:
+        try:
+            samples, batch = fetch()
+        except StopIteration:
+            (self._folder / f"{stream.name}.{_END}.{self._rank}").touch()
+            raise
+        stream.pending.append(samples)
+        if self._dispatching is None:
+            self._write(stream)
+        elif len(stream.pending) == 1:
+            self._dispatching.append(stream)
+        return batch
+
+    def _write(self, stream: _Stream) -> None:
+        path = self._folder / f"{stream.name}.{stream.position}.{self._rank}"
+        path.write_bytes(pickle.dumps(stream.pending))
+        stream.position, stream.pending = stream.position + 1, []
+        self.taken += 1
+
+    def _follow_accelerate(self, module: Any) -> None:
+        """Its dispatcher fetches a batch for each rank on the first, which make one batch."""
+
+        def fetch(call: Any, _: object, args: Any, kwargs: Any) -> Any:
+            self._dispatching = streams = list[_Stream]()
+            try:
+                return call(*args, **kwargs)
+            finally:
+                self._dispatching = None
+                for stream in streams:
+                    self._write(stream)
+
+        wrapt.wrap_function_wrapper(module.DataLoaderDispatcher, "_fetch_batches", fetch)
+
+
+class Replayer(_Loaders):
+    def __init__(self, folder: Path, ranks: int) -> None:
+        super().__init__(folder)
+        self.replayed = 0
+        self.widened: tuple[int, int] | None = None  # a loader's batch size, and what it was given
+        self._ranks = ranks
+        wrapt.wrap_function_wrapper(DataLoader, "__len__", self._length)
+
+    def _length(self, call: Any, loader: DataLoader[Any], args: Any, kwargs: Any) -> int:
+        """Trainers tell from it where an epoch ends."""
+        path = self._folder / f"{_size_of(loader)}.0"
+        return json.loads(path.read_text()) if path.exists() else call()
+
+    def _next(self, stream: _Stream, fetch: Callable[[], Any]) -> Any:
+        files = self._files(stream.name, stream.position)
+        if not files and self._files(stream.name, _END):
+            raise StopIteration
+        stream.position += 1
+        # These files were written by this check's own ranks, in its private folder.
+        shares = [pickle.loads(data) for data in dict.fromkeys(map(Path.read_bytes, files))]
+        parts, samples = list(itertools.chain.from_iterable(shares)), None
+        batched = stream.loader.batch_sampler is not None
+        if parts and all(parts):
+            with contextlib.suppress(TypeError, RuntimeError):
+                samples = _join(list(map(pickle.loads, parts)), batched=batched)
+        if samples is None:
+            batch = fetch()
+        else:
+            with contextlib.suppress(StopIteration):
+                fetch()  # for the random numbers that it draws
+            batch = stream.loader.collate_fn(samples)
+            self.replayed += 1
+            size = _batch_size(stream.loader) or 1
+            count = len(samples) if batched and isinstance(samples, list) else len(parts) * size
+            if count > size and torch.is_grad_enabled():  # not an evaluation's
+                self.widened = self.widened or (size, count)
+        self.taken += 1
+        return batch
+
+    def _files(self, name: str, position: object) -> list[Path]:
+        paths = (self._folder / f"{name}.{position}.{rank}" for rank in range(self._ranks))
+        return list(filter(Path.exists, paths))
+
+
+def _batch_size(loader: DataLoader[Any]) -> int | None:
+    return loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+
+
+def _size_of(loader: DataLoader[Any]) -> str | None:
+    """What tells a loader from the script's others, before it is iterated."""
+    with contextlib.suppress(TypeError):
+        return f"length-{len(loader.dataset)}-{_batch_size(loader)}"  # type: ignore[arg-type]
+    return None
+
+
+def _join(parts: list[Any], *, batched: bool) -> Any:
+    """Lists of samples are chained. Batches that a data set has made are concatenated."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if batched and isinstance(first, list):
+        return list(itertools.chain.from_iterable(parts))
+    if isinstance(first, Mapping):
+        return {key: _join([part[key] for part in parts], batched=False) for key in first}
+    if isinstance(first, tuple | list):
+        return [_join(list(same), batched=False) for same in zip(*parts, strict=True)]
+    return torch.cat(list(map(torch.as_tensor, parts)))

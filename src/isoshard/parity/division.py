@@ -1,0 +1,56 @@
+"""Whether the ranks divided the work. If each does all of it, equal results prove nothing."""
+
+from isoshard.parity.findings import Finding
+from isoshard.parity.inputs import Passes
+from isoshard.parity.record import Record, Step
+from isoshard.runtime.errors import name_ranks
+
+_REMEDY = (
+    "Give each rank its own share: use a DistributedSampler, pass the loader through "
+    "accelerator.prepare, or choose the data by the rank."
+)
+
+
+def undivided(ranks: Record, alone: Record) -> Finding | None:
+    """Evidence is that ranks had different inputs or losses, or smaller layers than one process."""
+    steps = range(1, min(ranks.completed, alone.completed) + 1)
+    found = [_in_step(ranks.steps[step], alone.steps[step].passes) for step in steps]
+    return found[0] if ranks.ranks > 1 and found and all(found) else None
+
+
+def same_share(step: Step, alone: Passes) -> str | None:
+    """The wording, if all ranks had one part of the data that one process had."""
+    first, *others = step.shares.values()
+    if others and len(_alike(step)) == 1 and 0 < first.values < alone.values:
+        return (
+            f"All ranks train on the same share of the data, {first.values:,} of the "
+            f"{alone.values:,} input values of one process, and none on the rest. {_REMEDY}"
+        )
+    return None
+
+
+def _in_step(step: Step, alone: Passes) -> Finding | None:
+    groups = _alike(step)
+    repeating = max(groups, key=len)
+    if len(repeating) == 1:
+        return None
+    if not alone.work:
+        message = (
+            "Nothing shows that the ranks divided the work: they had the same losses, and called "
+            "no nn.Module with weights. Give each rank its own data, or compute in modules."
+        )
+        return Finding("not-divided", message) if len(groups) == 1 else None
+    if min(share.work for share in step.shares.values()) * len(groups) < alone.work:
+        return None
+    message = (
+        f"{name_ranks(repeating).capitalize()} train on the same data, and each computes all of "
+        f"it: they repeat one process's work, and don't divide it. {_REMEDY}"
+    )
+    return Finding("same-data", message, 1)
+
+
+def _alike(step: Step) -> list[list[int]]:
+    groups: dict[object, list[int]] = {}
+    for rank, share in step.shares.items():
+        groups.setdefault((share.values, share.digest, share.losses), []).append(rank)
+    return list(groups.values())
