@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import parallel, pipelines
 from support.models import build, data
-from support.pipelines import Chain, divided, language_loss, train_both
+from support.pipelines import Chain, Link, divided, language_loss, train_both
 from support.traffic import count, turns
 from torch import nn
 from torch.utils.checkpoint import checkpoint

@@ -1,4 +1,4 @@
-"""Accumulation up to one global batch, compiled. The mistake: the last micro-batch is not synced."""
+"""Accumulation to one global batch, compiled. The mistake: the last micro-batch is not synced."""
 
 import contextlib
 
