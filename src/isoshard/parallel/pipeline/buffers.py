@@ -33,7 +33,7 @@ class Report(NamedTuple):
 
 class _Overwritten(NamedTuple):
     stage: int
-    index: int
+    item: int
     buffers: dict[Site, Any]
     attributes: dict[Site, Any]
 
@@ -94,7 +94,7 @@ class BufferWatch:
             kept |= {site: copy for site, copy in copies.items() if site[0] in self._prefix}
             self._log.append(_Overwritten(stage, index, kept, self._replaced(attributes)))
         if stage == self._last:
-            self._log = [entry for entry in self._log if entry.index > index]
+            self._log = [entry for entry in self._log if entry.item > index]
 
     def report(self) -> Report:
         now = self._buffers()
@@ -134,7 +134,7 @@ class BufferWatch:
         """See Note [Repeated code]."""
         buffers, attributes = dict[Site, Any](), dict[Site, Any]()
         for entry in reversed(self._log):
-            if entry.stage < stage and entry.index >= index:
+            if entry.stage < stage and entry.item >= index:
                 buffers |= entry.buffers
                 attributes |= entry.attributes
         edits = [(vars(self._modules[path]), key, old) for (path, key), old in attributes.items()]
