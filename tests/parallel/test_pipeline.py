@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import isoshard
 from isoshard.runtime.absent import Absent
+from isoshard.runtime.errors import PeerError
 
 SCHEDULES = "1f1b", "interleaved"
 
@@ -70,7 +71,7 @@ def test_lora_checkpointing_and_evaluation():
             found = isoshard.forward_backward(model.eval(), range(3), language_loss)
             assert found == [language_loss(plain.eval(), item).cpu() for item in range(3)]
     assert all(param.grad is None for param in model.parameters())
-    with torch.no_grad(), pytest.raises((TypeError, isoshard.PeerError), match="use_cache=False"):
+    with torch.no_grad(), pytest.raises((TypeError, PeerError), match="use_cache=False"):
         isoshard.forward_backward(model, [0], lambda model, item: model(parallel.tokens(item)))
 
 

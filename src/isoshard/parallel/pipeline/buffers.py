@@ -17,6 +17,7 @@ from isoshard.parallel.pipeline.call import is_computing
 from isoshard.parallel.pipeline.convert import Pipeline
 from isoshard.parallel.pipeline.rehearsal import MISSING, assign
 from isoshard.runtime import internals
+from isoshard.runtime.absent import Absent
 
 Site = tuple[str, str]  # a module's name, and a key
 
@@ -83,6 +84,9 @@ class BufferWatch:
             copies = {site: b.clone() for site, b in buffers.items() if site[0] in outer}
             attributes = {path: dict(vars(module)) for path, module in outer.items()}
             yield
+            for (path, key), now in self._buffers().items():
+                if isinstance(now, Absent):  # the stage that has the value writes it
+                    self._table(path)[key] = buffers.get((path, key))
             written = {
                 site
                 for site, now in self._buffers().items()
@@ -114,7 +118,7 @@ class BufferWatch:
             else:
                 table[key] = values
 
-    def _table(self, path: str) -> dict[str, Tensor]:
+    def _table(self, path: str) -> dict[str, Any]:
         return internals.buffer_table(self._modules[path])
 
     def _buffers(self) -> dict[Site, Tensor]:
