@@ -1,5 +1,6 @@
 """A dead, stuck or failed rank is named on all the others, and all of them exit."""
 
+import gc
 import os
 import signal
 import sys
@@ -156,6 +157,23 @@ def test_a_host_that_runs_ahead_is_stopped_wherever_it_blocks(
     for said in survivors:
         assert said.startswith("PeerError") and verdict in said and "garbage" in said
     assert fault is not fail or culprit == "ValueError: bad batch\n"
+
+
+def look_at_the_main_thread_amid_garbage():
+    watcher = mock.Mock(_progress=0)
+    for allocations in range(1, 12):  # so that a collection is due at each point of the look
+        gc.collect(0)
+        gc.set_threshold(allocations)
+        cycle = [threading.local()]  # freeing one takes the lock on the list of threads
+        cycle.append(cycle)
+        del cycle
+        watchdog.Watchdog._position(watcher)
+    return gc.isenabled()
+
+
+def test_the_watchdog_does_not_deadlock_with_the_garbage_collector():
+    look = look_at_the_main_thread_amid_garbage
+    assert isoshard.spawn(look, 1, device="cpu", process_group=False, timeout=20) == [True]
 
 
 def finish_at_different_times(rank, ranks):

@@ -10,6 +10,7 @@ thread a PeerError, which is raised as the blocked call returns, and aborts a mo
 """
 
 import contextlib
+import gc
 import os
 import sys
 import threading
@@ -17,6 +18,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import FrameType
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -149,7 +151,7 @@ class Watchdog:
 
     def _position(self) -> object:
         """Changes when the main thread moves, or any thread starts a transfer."""
-        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        frame = _frames().get(threading.main_thread().ident or 0)
         return self._progress, frame and (frame.f_code, frame.f_lasti)
 
     def _dead_neighbour(self, ranks: Sequence[int]) -> _Death | None:
@@ -291,9 +293,24 @@ def _spawn(call: Callable[[], object]) -> threading.Thread:
     return thread
 
 
+def _frames() -> dict[int, FrameType]:
+    """Each thread's innermost frame.
+
+    Python 3.11 may collect garbage inside this call, while it holds the lock on its list of
+    threads. The process then deadlocks, or reads a frame that has returned (CPython's gh-106883).
+    """
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return sys._current_frames()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        gc.enable()
+
+
 def _stack() -> traceback.StackSummary:
     """The main thread's stack, continued by that of autograd's thread, if it is running hooks."""
-    frames = sys._current_frames()
+    frames = _frames()
     stack = traceback.extract_stack(frames[threading.main_thread().ident or 0])
     if stack[-1].filename.startswith(os.path.join(_TORCH, "autograd")):
         for other in map(traceback.extract_stack, frames.values()):
