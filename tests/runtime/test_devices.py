@@ -83,6 +83,15 @@ def test_running_alone_keeps_the_device_that_was_chosen():
     assert on_a_host(run, 4) == (torch.device("cuda", 2), os.environ.get("NCCL_SOCKET_IFNAME"))
 
 
+def test_init_takes_the_device_that_it_is_given():
+    def run(driver):
+        with pytest.raises(RuntimeError, match="There is no cuda:4: this process sees 4"):
+            isoshard.init(device="cuda:4")
+        return isoshard.init(device="cuda:2"), driver.index
+
+    assert on_a_host(run, 4) == (torch.device("cuda", 2), 2)
+
+
 def test_a_cpu_rank_leaves_the_accelerator_alone():
     def run(driver):
         torch.cuda.get_rng_state = driver.current_device_index

@@ -34,14 +34,15 @@ def init(
     Args:
         timeout: How long, in seconds, a rank waits for a stuck peer before naming it. Defaults
             to ten minutes, or to the timeout of the adopted group.
-        device: A device type such as "cpu". Defaults to the accelerator, if there is one.
+        device: A device type such as "cpu", or this rank's own device. Defaults to the
+            accelerator, if there is one. An adopted group keeps its device.
     """
     if timeout is not None and not isinstance(timeout, timedelta):
         timeout = timedelta(seconds=timeout)
     if timeout is not None and timeout <= timedelta(0):
         raise ValueError(f"timeout must be positive, not {timeout.total_seconds():g} seconds.")
     if not dist.is_initialized():
-        _join(torch.device(device).type if device else preferred_type(), timeout or DEFAULT_TIMEOUT)
+        _join(torch.device(device or preferred_type()), timeout or DEFAULT_TIMEOUT)
     if timeout is not None:
         current_job().set_timeout(timeout)
     return current_device()
@@ -147,10 +148,18 @@ def _local_rank(devices: int) -> int:
     return (dist.get_rank() if dist.is_initialized() else _rank_and_size()[0]) % max(devices, 1)
 
 
-def _join(kind: str, timeout: timedelta) -> None:
+def _join(device: torch.device, timeout: timedelta) -> None:
     rank, size = _rank_and_size()
+    kind = device.type
     chosen = kind == built_type() != "cpu" and accelerator_in_use()
-    if not (chosen and torch.accelerator.current_device_index()):
+    if device.index is not None and kind == preferred_type() != "cpu":
+        if device.index >= (count := torch.accelerator.device_count()):
+            raise RuntimeError(
+                f"There is no {device}: this process sees {count} such device(s). Pass "
+                f"device='{kind}' to take the local rank's."
+            )
+        torch.accelerator.set_device_index(device.index)
+    elif not (chosen and torch.accelerator.current_device_index()):
         select_device(kind)
     if size == 1 or os.environ.get("LOCAL_WORLD_SIZE") == str(size):
         prefer_loopback()
