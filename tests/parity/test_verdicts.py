@@ -1,6 +1,7 @@
 """When the check can't tell it says why, and a run that fails comes with its stacks."""
 
 import os
+import random
 import resource
 import signal
 import tempfile
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 from support import toys
 from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
 
 import isoshard
 
@@ -77,6 +79,42 @@ def test_ranks_that_repeat_the_whole_job_are_never_equal():
 
     found = finding(partial(toys.train, data=pairs), "different", "same-data", ranks=4)
     assert found.message.startswith("Ranks 0-1 ")
+
+
+@pytest.mark.parametrize("through_wrapper", [True, False])
+def test_a_validation_on_one_rank_is_not_divided_work(through_wrapper):
+    def validate(model, step):
+        if dist.get_rank() == 0:
+            (model if through_wrapper else model[0])(toys.whole_batch(9))
+
+    finding(partial(toys.train, data=toys.whole_batch, after=validate), "different", "same-data")
+
+
+@pytest.mark.parametrize(
+    ("loss", "verdict", "cause"),
+    [
+        (lambda y: (y - torch.randn_like(y)).square().mean(), "inconclusive", "random"),
+        (
+            lambda y: (y[:, 0] - y.new([random.random() for _ in y])).square().mean(),
+            "inconclusive",
+            "random",
+        ),
+        (lambda y: y.square().sum() / 2, "inconclusive", "batch-size"),
+        (lambda y: y.square().mean() / dist.get_world_size(), "different", "divided"),
+    ],
+)
+def test_losses_that_change_when_one_process_has_all_samples(loss, verdict, cause):
+    def train():
+        torch.manual_seed(0)
+        random.seed(0)
+        model, data = nn.parallel.DistributedDataParallel(nn.Linear(4, 3)), torch.randn(16, 4)
+        optimizer = toys.adam(model.parameters())
+        for x in DataLoader(data, batch_size=2, sampler=DistributedSampler(data)):
+            loss(model(x)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    finding(train, verdict, cause)
 
 
 @pytest.mark.parametrize("cause", ["not-divided", None])

@@ -63,8 +63,12 @@ def check(
 
     passed = tuple(arguments or ())
     errors = Console(stderr=True)
-    # Unwind on SIGTERM as on Ctrl-C, so that gigabytes of records are not left behind.
-    on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Unwind as on Ctrl-C, so that the script's files are put back and the records deleted.
+    handlers = {
+        number: signal.signal(number, signal.default_int_handler)
+        for number in (signal.SIGTERM, signal.SIGHUP)
+        if signal.getsignal(number) is not signal.SIG_IGN  # as under nohup
+    }
     try:
         with errors.status("Starting") as status:
             report = parity.check(
@@ -86,7 +90,8 @@ def check(
         typer.echo(message(error) if expected else printable(traceback.format_exc()), err=True)
         raise typer.Exit(_STATUS["inconclusive"]) from None
     finally:
-        signal.signal(signal.SIGTERM, on_sigterm)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
     raise typer.Exit(_STATUS[report.verdict])
 
 

@@ -44,6 +44,7 @@ class _Loaders:
 
     def __init__(self, folder: Path) -> None:
         self.taken = 0  # batches so far
+        self.on_batch: Callable[[], None] = lambda: None
         self._folder = folder / "batches"
         self._passes: Counter[str] = Counter()
         wrapt.wrap_function_wrapper(DataLoader, "__iter__", self._iterate)
@@ -62,7 +63,9 @@ class _Loaders:
 
     def _advance(self, call: Any, iterator: Any, args: Any, kwargs: Any) -> Any:
         stream = getattr(iterator, _STREAM, None)
-        return call() if stream is None else self._next(stream, call)
+        batch = call() if stream is None else self._next(stream, call)
+        self.on_batch()
+        return batch
 
     def _starting(self, loader: DataLoader[Any]) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

@@ -208,12 +208,14 @@ def _inputs(gaps: Gaps, gap: Gap) -> Explanation:
             "and they were not the same ones. Take batches from a DataLoader whose collate_fn "
             "draws no random numbers, or keep the global batch fixed and divide it among the ranks."
         )
-    if ours.draws != theirs.draws:
+    # BatchNorm's difference is certain, whatever noise is drawn outside the model.
+    batch_norm = theirs.batch_norm and theirs.count != ours.count
+    if ours.draws != theirs.draws or (ours.noise != theirs.noise and not batch_norm):
         return "random", (
-            "The model draws random numbers, other than dropout's, and the ranks draw other ones "
+            "The script draws random numbers, other than dropout's, and the ranks draw other ones "
             "than one process. Turn that off for the check, or use isoshard.microbatches(seed=...)."
         )
-    if theirs.batch_norm and theirs.count != ours.count:
+    if batch_norm:
         return "batch-norm", (
             f"The gradient of `{gap.key.name}` is off by {_share(gap)}: BatchNorm takes its "
             "statistics from each rank's share of the batch. Use SyncBatchNorm, or micro-batches "

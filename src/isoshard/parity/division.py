@@ -30,7 +30,10 @@ def same_share(step: Step, alone: Passes) -> str | None:
 
 
 def _in_step(step: Step, alone: Passes) -> Finding | None:
-    groups = _alike(step)
+    # One rank may make passes that train nothing, as for a validation loss with autograd on.
+    everything = alone.work and len({share.losses for share in step.shares.values()}) == 1
+    everything = everything and any(_does_all(share, alone) for share in step.shares.values())
+    groups = [list(step.shares)] if everything else _alike(step)
     repeating = max(groups, key=len)
     if len(repeating) == 1:
         return None
@@ -40,13 +43,18 @@ def _in_step(step: Step, alone: Passes) -> Finding | None:
             "no nn.Module with weights. Give each rank its own data, or compute in modules."
         )
         return Finding("not-divided", message) if len(groups) == 1 else None
-    if min(share.work for share in step.shares.values()) * len(groups) < alone.work:
+    least = min(share.work for share in step.shares.values())
+    if not everything and least * len(groups) < alone.work:
         return None
     message = (
         f"{name_ranks(repeating).capitalize()} train on the same data, and each computes all of "
         f"it: they repeat one process's work, and don't divide it. {_REMEDY}"
     )
     return Finding("same-data", message, 1)
+
+
+def _does_all(share: Passes, alone: Passes) -> bool:
+    return (share.values, share.digest) == (alone.values, alone.digest) and share.work >= alone.work
 
 
 def _alike(step: Step) -> list[list[int]]:

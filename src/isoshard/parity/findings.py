@@ -11,8 +11,8 @@ Status = Literal["identical", "equal", "noisy", "different"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 # These causes keep a check from telling. All others show a difference.
 _OBSTACLES = frozenset(
-    """data incomparable no-signal no-step needs-gpu noisy not-distributed not-divided random
-    recording reference-failed unrepeatable""".split()  # noqa: SIM905
+    """batch-size data incomparable no-signal no-step needs-gpu noisy not-distributed not-divided
+    random recording reference-failed unrepeatable""".split()  # noqa: SIM905
 )
 
 

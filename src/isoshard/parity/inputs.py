@@ -2,6 +2,8 @@
 
 import hashlib
 import math
+import pickle
+import random
 import re
 import zlib
 from dataclasses import dataclass, field
@@ -34,6 +36,8 @@ class Passes:
     rows: int = 0  # of the model's input
     losses: int = 0  # a digest of what was differentiated
     work: int = 0  # a measure that is smaller where layers have fewer weights or outputs
+    total_loss: float = 0.0
+    noise: list[str] = field(default_factory=list)  # generators at a loss, if they were used for it
 
     def __add__(self, other: "Passes") -> "Passes":
         return Passes(
@@ -46,6 +50,8 @@ class Passes:
             self.rows + other.rows,
             (self.losses + other.losses) % _MODULUS,
             self.work + other.work,
+            self.total_loss + other.total_loss,
+            sorted({*self.noise, *other.noise}),
         )
 
     def same_data(self, other: "Passes", *, same_samples: bool = False) -> bool:
@@ -66,6 +72,11 @@ class Inputs:
         self._passes = Passes()
         self._model: nn.Module | None = None
         self._state = b""
+        self._since: str | None = None  # the generators at the last batch, or else forward pass
+
+    def loaded(self) -> None:
+        """What a DataLoader draws is in its samples, which one process is given."""
+        self._since = _generators()
 
     def take(self) -> Passes:
         passes, self._passes, self._model = self._passes, Passes(), None
@@ -75,6 +86,7 @@ class Inputs:
         self._model = module if self._model is None else self._model
         if module is self._model:
             self._state = _generator_state()
+            self._since = self._since or _generators()
 
     def after(self, module: nn.Module, inputs: Any, output: Any) -> None:
         passes = self._passes
@@ -100,7 +112,13 @@ class Inputs:
     def differentiating(self, outputs: Any) -> None:
         for loss in trees.tensors(outputs):
             if loss.numel() == 1:
-                self._passes += Passes(losses=zlib.crc32(repr(marks.local(loss).item()).encode()))
+                value = marks.local(loss).item()
+                digest = zlib.crc32(repr(value).encode())
+                self._passes += Passes(losses=digest, total_loss=float(value.real))
+        # Noise may be drawn outside the model: for the targets, or between two modules.
+        if self._since and (now := _generators()) != self._since:
+            self._passes += Passes(noise=[now])
+        self._since = None
         self._passes.work += _computed([tensor.grad_fn for tensor in trees.tensors(outputs)])
 
 
@@ -136,6 +154,12 @@ def _digest(data: Tensor) -> tuple[int, int]:
         hashes *= np.uint64(0x9E3779B97F4A7C15)
         hashes ^= hashes >> np.uint64(31)
     return hashes.size, int(hashes.sum())
+
+
+def _generators() -> str:
+    """A digest of the global generators of torch, NumPy and Python."""
+    others = pickle.dumps((np.random.get_state(), random.getstate()))
+    return hashlib.sha256(_generator_state() + others).hexdigest()[:16]
 
 
 def _generator_state() -> bytes:

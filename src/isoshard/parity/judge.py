@@ -20,6 +20,7 @@ _REPEATABLE = 10
 _COARSE = 1e-4  # a roughness between fp32's and fp16's
 # A run in fp32 may still round somewhere, as in a hook that compresses gradients.
 _LIFTED_RTOL = 0.005
+_SAME_LOSS = 0.05  # above bf16's rounding, and far below a factor of two
 _WANTS_GPU = re.compile(r"cuda|nccl|\bgpus?\b|accelerator|pin_memory|device_ids", re.IGNORECASE)
 _NEEDS_GPU = re.compile(r"cuda|nccl|\bgpus?\b|nvidia|flash.?att|triton|'CPU'", re.IGNORECASE)
 
@@ -66,6 +67,8 @@ class Judge:
             findings = (finding, failure) if finding and finding.proves else (failure, finding)
         substituted = dict.fromkeys(t for r in (ranks, alone) for t in r.record.told("substituted"))
         notes = [f"For the check: {'; '.join(substituted)}."] * bool(substituted)
+        if left := ", ".join(str(path) for path in sorted(self.runner.left) if path.exists()):
+            notes.append(f"Left, for the files that compiled code or others put there: {left}.")
         gaps = self._gaps
         return Comparison(
             ranks=self.ranks,
@@ -119,6 +122,8 @@ class Judge:
             message = f"The one-process run {_how_it_failed(alone)}."
             if self.reference is self.train and not ranks.failure:
                 message += " If the training needs several ranks, supply a plain reference."
+                if any(step.batches for step in ranks.record.steps.values()):
+                    message += " It had all ranks' samples, so it must accept a larger batch."
             return Finding("reference-failed", message, details=alone.account())
         if not any(alone.record.steps_by_rank):
             message = (
@@ -173,8 +178,31 @@ class Judge:
         self._add_notes(gaps)
         undivided = division.undivided(ranks.record, alone.record)
         if (different := gaps.different()) and not (undivided and undivided.proves):
-            return causes.explain(gaps, different[0])
+            finding = causes.explain(gaps, different[0])
+            return (finding.cause == "divided" and self._grows_with_batch(gaps, finding)) or finding
         return undivided or _too_little_to_tell(gaps)
+
+    def _grows_with_batch(self, gaps: Gaps, finding: Finding) -> Finding | None:
+        """A loss that is divided by the script's batch size is too large on a wider batch."""
+        step = finding.step or 1
+        shares, wide = gaps.ranks.steps[step].shares, gaps.alone.steps[step]
+        close = functools.partial(math.isclose, rel_tol=_SAME_LOSS)
+        total = sum({share.losses: share.total_loss for share in shares.values()}.values())
+        if not (wide.replayed and close(total, wide.passes.total_loss)):
+            return None
+        # A loss that is wrongly divided by the rank count adds up too, but changes with that count.
+        setup = replace(self.setup, baseline=gaps.alone, first_share=True)
+        with self.runner.run("one process, on rank 0's batches", self.reference, setup) as run:
+            narrow = run.record.steps.get(step)
+        if narrow is None or not close(narrow.passes.total_loss, shares[0].total_loss):
+            return None
+        message = (
+            "The loss grows with the batch. One process had all ranks' samples, so its gradients "
+            "are the sum of theirs, and the ranks take the mean. That is right if the script "
+            "divides by its batch size as a constant, and wrong if the loss is a plain sum. Divide "
+            "by the length of the batch itself, and check again."
+        )
+        return Finding("batch-size", message)
 
     def _repeat(self, gaps: Gaps) -> Finding | None:
         setup = replace(self.setup, baseline=gaps.alone)

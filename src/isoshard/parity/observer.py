@@ -57,6 +57,8 @@ class Observer:
         self._rates: list[tuple[dict[str, Any], Any]] = []  # to put back after the step
         self._names = Names({} if leader is None else leader.shapes)
         self._inputs = Inputs()
+        if loaders:
+            loaders.on_batch = self._inputs.loaded
         self._step = 1
         self._finished = False
         self._stepped: set[str] = set()  # in this step

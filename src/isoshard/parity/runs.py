@@ -83,6 +83,7 @@ class Setup:
     lifted: bool = False  # to fp32
     leader: Record | None = None  # see Note [One step at a time]
     replays: bool = False  # the leader's batches
+    first_share: bool = False  # only those of its rank 0
     baseline: Record | None = None  # only the distances from this are recorded
     trial: int | None = None  # the number of a perturbed run
 
@@ -94,6 +95,7 @@ class Runner:
     timeout: float
     device: str
     progress: Callable[[str], object]
+    left: set[Path] = field(default_factory=set)  # new folders that could not be removed
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     @contextlib.contextmanager
@@ -102,7 +104,7 @@ class Runner:
         self.progress(what + ", in fp32" * setup.lifted)
         folder = self.folder / str(next(self._numbers))
         folder.mkdir()
-        failure, journal = None, Journal(folder) if isinstance(train, Script) else None
+        failure, journal = None, Journal(self.folder) if isinstance(train, Script) else None
         try:
             spawn(
                 _observe,
@@ -117,7 +119,7 @@ class Runner:
             failure = error
         finally:
             if journal is not None:
-                journal.undo()
+                self.left.update(journal.undo())
         yield Run(Record(folder, ranks, setup.leader), failure)
         shutil.rmtree(folder)
 
@@ -134,7 +136,7 @@ def _observe(
     if leader is None:
         loaders = Recorder(folder, rank)
     elif setup.replays:
-        loaders = Replayer(leader.folder, leader.ranks)
+        loaders = Replayer(leader.folder, 1 if setup.first_share else leader.ranks)
     with contextlib.closing(Writer(folder, rank, leader, setup.baseline)) as writer:
         shaker = None if setup.trial is None else Shaker(setup.trial)
         with _substituted(functools.partial(writer.tell, "substituted"), device, setup):
