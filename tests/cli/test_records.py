@@ -82,9 +82,49 @@ def test_templates_that_rewrite_past_turns_or_read_the_date():
     assert shown(fields, dated) == ["2025fu:1<end>\na:[x<end>]\n"]
 
 
+def calling(*arguments):
+    calls = [{"function": {"name": "f", "arguments": each}} for each in arguments]
+    return {"messages": [*chat("Hi"), {"role": "assistant", "tool_calls": calls}]}
+
+
+def writing_calls(how):
+    call = "{% for c in (m.tool_calls or [])[:1] %}{{ " + how + " }}{% endfor %}"
+    return TEMPLATE.replace("<end>", call.replace("ARGS", "c.function.arguments") + "<end>")
+
+
+@pytest.mark.parametrize("how", ["ARGS | tojson", "'' + ARGS", "ARGS", "dict(ARGS) | tojson"])
+def test_arguments_are_written_as_json_once(how):
+    for arguments in {"é": True}, '{"é": true}':
+        assert shown(calling(arguments), writing_calls(how)) == [
+            'u:Hi<end>\na:[{"é": true}<end>]\n'
+        ]
+
+
+def test_a_template_that_writes_calls_only_without_content():
+    template = writing_calls("ARGS if m.content is not string").replace(
+        "m.content }}", "m.content or '' }}"
+    )
+    assert shown(calling({"x": 1}), template) == ['u:Hi<end>\na:[{"x": 1}<end>]\n']
+
+
+def test_a_record_sets_the_templates_variables(tmp_path):
+    thinking = TEMPLATE.replace("a:", "a:{{ 'hm' if think is not false }}")
+    for variables in {"think": False}, '{"think": false}':
+        record = {"messages": chat("1", "x"), "chat_template_kwargs": variables}
+        (tmp_path / "a.jsonl").write_text(json.dumps(record))
+        (record,) = text.records(tmp_path / "a.jsonl")
+        assert shown(record.fields, thinking) == ["u:1<end>\na:[x<end>]\n"]
+
+
 @pytest.mark.parametrize(
     ("fields", "template", "complaint"),
     [
+        (calling({}), TEMPLATE, "call of a tool in message 2 that the chat template leaves out"),
+        (calling({}, {}), writing_calls("ARGS"), "call of a tool in message 2"),
+        ({"messages": [*chat("a"), {**chat("a", "b")[1], "tool_calls": "f"}]}, TEMPLATE, "list of"),
+        ({"messages": chat("Hi", "x")}, TEMPLATE.replace("content", "content.text"), "text in m"),
+        ({"messages": chat("a", "b"), "chat_template_kwargs": [1]}, TEMPLATE, "not an object"),
+        ({"messages": chat("a", "b"), "chat_template_kwargs": {"tokenize": 1}}, TEMPLATE, "Remove"),
         ({"messages": "Hi"}, TEMPLATE, "not a list of messages"),
         ({"messages": [{"from": "human"}]}, TEMPLATE, 'no "role" in message 1'),
         ({"messages": chat("Hi", 3)}, TEMPLATE, '"content" in message 2'),
@@ -108,7 +148,7 @@ def test_templates_that_rewrite_past_turns_or_read_the_date():
         ({"messages": chat("a", "b")}, "{{ raise_exception('No users') }}", "template: No users"),
         ({"messages": chat("a", "b")}, TEMPLATE.replace("a:", "a:hm"), "generation prompt"),
     ],
-    ids=range(14),
+    ids=range(20),
 )
 def test_a_bad_record_is_named(fields, template, complaint):
     with pytest.raises(InputError, match=f"a, line 3, .*{complaint}"):

@@ -1,18 +1,20 @@
 """Turning records into tokens, and marking those that the loss counts."""
 
 import datetime
+import inspect
 import itertools
 import json
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jinja2
 
+from isoshard.cli.train import calls
+from isoshard.cli.train.calls import Messages
 from isoshard.cli.train.text import Record, check_characters
-
-Messages = list[dict[str, Any]]
 
 _ROLES = "system", "developer", "user", "assistant", "tool"
 _MARKS_TURNS = re.compile(r"\{%-?\s*generation\s*-?%\}")
@@ -70,9 +72,11 @@ class Encoder:
                 "is a chat, and the model has no chat template. Name an instruction-tuned model "
                 "with --model, or pass --chat-template with a pretrained one."
             )
+        self._check_variables(record)
+        messages = calls.fitted(record, messages, partial(self._render, record))
         whole, spans = self._render(record, messages), []
         check_characters(whole, record)
-        self._check_roles(record, messages, whole)
+        self._check_written(record, messages, whole)
         if _MARKS_TURNS.search(self._template(record)):
             marked = self._render(
                 record, messages, tokenize=True, return_assistant_tokens_mask=True
@@ -91,7 +95,8 @@ class Encoder:
                 raise record.error(
                     f"has a message, number {turn + 1}, that the chat template does not write "
                     "after its generation prompt. Pass a --chat-template that marks the "
-                    "assistant's text with {% generation %}."
+                    "assistant's text with {% generation %}, as TRL's *_training.jinja do, or set "
+                    'the record\'s "chat_template_kwargs", such as {"enable_thinking": false}.'
                 )
             span = len(asked), self._end_of_turn(answered)
             if whole.startswith(answered[: span[1]]):
@@ -101,18 +106,35 @@ class Encoder:
         if spans:
             yield self._marked(record, whole, spans)
 
-    def _check_roles(self, record: Record, messages: Messages, whole: str) -> None:
-        """Many templates leave out a message whose role they don't know, and say nothing."""
+    def _check_variables(self, record: Record) -> None:
+        if not isinstance(variables := record.fields.get("chat_template_kwargs", {}), dict):
+            raise record.error('has "chat_template_kwargs" that are not an object.')
+        own = inspect.signature(self._tokenizer.apply_chat_template).parameters if variables else ()
+        if taken := [name for name in variables if name in own and name != "documents"]:
+            raise record.error(
+                f'has "{taken[0]}" in "chat_template_kwargs", which is an option of the tokenizer '
+                "and not a variable of the template. Remove it."
+            )
+
+    def _check_written(self, record: Record, messages: Messages, whole: str) -> None:
+        """Many templates leave out a message whose role or form they don't know, silently."""
         for index, message in enumerate(messages):
-            role, content = message["role"], message["content"].strip()
-            if role in ("user", "assistant") or (role in _ROLES and content in whole):
+            role, content = message["role"], (message["content"] or "").strip()
+            # Some templates write a call without the remark that goes with it.
+            if message.get("tool_calls") or (role in _ROLES and content in whole):
                 continue
             other = message | {"content": f"{content}?"}
-            if self._render(record, [*messages[:index], other, *messages[index + 1 :]]) == whole:
+            if self._render(record, [*messages[:index], other, *messages[index + 1 :]]) != whole:
+                continue
+            if role in ("user", "assistant"):
                 raise record.error(
-                    f"has the role {role!r} in message {index + 1}, which the chat template "
-                    'leaves out. Give it one that the template knows, such as "user".'
+                    f"has text in message {index + 1} that the chat template leaves out. Pass a "
+                    '--chat-template that writes a "content" which is a string.'
                 )
+            raise record.error(
+                f"has the role {role!r} in message {index + 1}, which the chat template "
+                'leaves out. Give it one that the template knows, such as "user".'
+            )
 
     def _end_of_turn(self, text: str) -> int:
         """White space after an end token is the template's: the model has stopped by then."""
@@ -145,7 +167,8 @@ class Encoder:
         return _DATE_CALL.sub(lambda call: json.dumps(_TODAY.strftime(call[2])), template)
 
     def _render(self, record: Record, messages: Messages, **options: Any) -> Any:
-        options = {"tokenize": False, "tools": record.fields.get("tools"), **options}
+        variables = record.fields.get("chat_template_kwargs", {})
+        options = {"tokenize": False, "tools": record.fields.get("tools"), **variables, **options}
         try:
             template = self._template(record)
             return self._tokenizer.apply_chat_template(messages, chat_template=template, **options)

@@ -14,7 +14,7 @@ PIECE = 1 << 16  # characters
 MAX_RECORD = 1 << 26
 # Characters of a record that are outside its strings. Parsed, each can take 25 bytes or more.
 MAX_STRUCTURE = 1 << 22
-FIELDS = "text", "messages", "prompt", "completion", "tools"
+FIELDS = "text", "messages", "prompt", "completion", "tools", "chat_template_kwargs"
 REMEDY = 'A record is one object, with "text", with "messages", or with "prompt" and "completion".'
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 _TOKEN = re.compile(_STRING.pattern + r"|[][{},]", re.DOTALL)
@@ -177,8 +177,11 @@ def _checked(value: Any, where: str) -> Iterator[Record]:
     given = value if isinstance(value, dict) else {}
     record = Record(where, {key: given[key] for key in FIELDS if given.get(key) is not None})
     fields = record.fields
-    if isinstance(tools := fields.get("tools"), str):  # as tables often store them
-        fields["tools"] = _parsed(tools or "null", f'{where}, in "tools"')
+    for key in "tools", "chat_template_kwargs":
+        if isinstance(fields.get(key), str):  # as tables often store them
+            fields[key] = _parsed(fields[key] or "null", f'{where}, in "{key}"')
+            if fields[key] is None:
+                del fields[key]
     is_example = "messages" in fields or {"prompt", "completion"} <= fields.keys()
     if is_example and fields.get("text", "") == "":  # as a table fills a column that a row lacks
         fields.pop("text", None)
