@@ -168,6 +168,22 @@ def test_adapters_on_a_sharded_model(tmp_path, device):
         assert_close(train(adapted(isoshard.shard(llama())), tmp_path / "a", device), expected)
 
 
+@pytest.mark.ranks(2, timeout=300)
+@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_a_learned_prompt_is_saved_by_one_rank_and_resumes(kind, tmp_path, device):
+    def run(name, **changes):
+        model = peft.get_peft_model(llama(), kind(task_type="CAUSAL_LM", num_virtual_tokens=3))
+        saving = {"save_strategy": "steps", "save_steps": 2, "optim_args": "momentum=0.9"}
+        return train(model, tmp_path / name, device, **saving, **changes)
+
+    with isolated():
+        expected = run("ddp")
+    with on_isoshard(exact=True):
+        assert_close(run("ours"), expected)
+    with on_isoshard():
+        assert_close(run("resumed", resume=str(tmp_path / "ours" / "checkpoint-2")), expected)
+
+
 class Bigrams(nn.Module):
     """A language model that is quick to compile."""
 

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.state import AcceleratorState, PartialState, is_initialized
+from accelerate.utils import fsdp_utils
 from torch import Tensor, nn
 
 from isoshard import optim, sharding
@@ -59,6 +60,7 @@ def enable(**settings: Any) -> contextlib.ExitStack:
             _seam(Accelerator, "clip_grad_norm_", "self parameters max_norm norm_type"): _clip,
             _seam(accelerator_module, "fsdp2_apply_ac", "accelerator model"): _checkpoint_blocks,
             _seam(accelerator_module, "_get_parameter_id", "param"): _parameter_id,
+            _seam(fsdp_utils, "_get_model_state_dict", "model adapter_only"): _state_to_save,
             _seam(accelerator_module, "fsdp2_prepare_model", "accelerator model"): (
                 functools.partial(_prepare_model, settings)
             ),
@@ -180,6 +182,16 @@ def _checkpoint_blocks(original: Call, accelerator: Accelerator, model: nn.Modul
 def _parameter_id(original: Call, param: Tensor) -> int:
     """accelerate tells parameters apart by their addresses, which empty shards share."""
     return id(param) if sharding.is_sharded(param) else original(param)
+
+
+def _state_to_save(
+    original: Call, model: nn.Module, adapter_only: bool = False, *args: Any, **kwargs: Any
+) -> dict[str, Any]:
+    """Prompt learning gives the frozen embedding a second name, on which torch's loader fails."""
+    state = original(model, adapter_only, *args, **kwargs)
+    if not (adapter_only and plugin.learns_prompts(model)):
+        return state
+    return {key: value for key, value in state.items() if not key.startswith("word_embeddings.")}
 
 
 # Stepping

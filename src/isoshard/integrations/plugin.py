@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -66,11 +67,36 @@ def _shard(accelerator: Accelerator, model: nn.Module, settings: dict[str, Any])
     for each in [given] if isinstance(given, nn.Module | Tensor) else given:
         ignored.update(each.parameters() if isinstance(each, nn.Module) else [each])
     precision = _precision(model, settings.get("precision"), plugin.mixed_precision_policy)
-    sharding.shard(model, **{**settings, "precision": precision, "ignore": ignored})
+    settings = {**settings, "precision": precision, "ignore": ignored}
+    _replicate_prompts(model, settings)
+    sharding.shard(model, **settings)
     for param in (param for param in model.parameters() if param in ignored):
         param.data = param.data.to(device)
         if plugin.cpu_ram_efficient_loading:
             dist.broadcast(param.data, 0)
+
+
+def _replicate_prompts(model: nn.Module, settings: Mapping[str, Any]) -> None:
+    """peft saves a learned prompt by running its encoder, and Trainer saves on one rank alone."""
+    precision = settings["precision"]
+    for encoder in (
+        model.get_submodule("prompt_encoder").children() if learns_prompts(model) else ()
+    ):
+        if is_sharded(encoder):
+            continue
+        own = {
+            "stage": 0,
+            "units": (),
+            "offload": False,
+            "precision": precision.get(model) if isinstance(precision, Mapping) else precision,
+            "ignore": [param for param in encoder.parameters() if param in settings["ignore"]],
+        }
+        sharding.shard(encoder, **{**settings, **own})
+
+
+def learns_prompts(model: nn.Module) -> bool:
+    is_peft = isinstance(model, getattr(sys.modules.get("peft"), "PeftModel", ()))
+    return is_peft and "prompt_encoder" in dict(model.named_children())
 
 
 def _precision(model: nn.Module, given: Any, policy: fsdp.MixedPrecisionPolicy | None) -> Any:
