@@ -185,6 +185,41 @@ def test_ordinary_idioms(rank):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize("listed", [False, True])
+def test_hooks_run_once_and_owners_follow_later_changes(listed):
+    model, plain = converted(partial(Net, listed=listed))
+    for each in model, plain:
+        experts = each.blocks[0].experts
+        for module in experts if listed else [experts]:
+            module.register_forward_pre_hook(lambda _, inputs: (inputs[0] + 1, *inputs[1:]))
+            module.register_forward_hook(lambda _, inputs, output: output * 2)
+            if listed:
+                module[1] = nn.Softsign()
+        backward(each, 0)
+    assert_same_gradients(model, plain)
+
+
+class Dropping(nn.Linear):
+    def forward(self, x):
+        return nn.functional.dropout(super().forward(x), 0.5, self.training)
+
+
+@pytest.mark.ranks(2)
+def test_experts_that_draw_random_numbers_are_refused_until_eval():
+    def make():
+        net = Net(listed=True)
+        net.blocks[0].experts = nn.ModuleList(Dropping(WIDTH, WIDTH) for _ in range(5))
+        return net
+
+    model, plain = converted(make)
+    x = data(0, (9, WIDTH))
+    with pytest.raises(RuntimeError, match=r"`blocks.0.experts.\d`.* random numbers"):
+        model(x)
+    model.zero_grad()
+    torch.testing.assert_close(model.eval()(x), plain.eval()(x))
+
+
+@pytest.mark.ranks(2)
 def test_an_owners_error_reaches_the_sources_and_training_goes_on(rank, monkeypatch):
     model, plain = converted()
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="out of memory"):

@@ -6,6 +6,7 @@ The call only marks modules. `shard` then moves the tokens: see `sharding/core/e
 import copy
 import fnmatch
 import inspect
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, get_args
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from isoshard.parallel import anatomy, combining
+from isoshard.parallel import anatomy, combining, randomness
 from isoshard.parallel.regions import borders_around
 from isoshard.runtime import internals, marks, wrapping
 
@@ -86,16 +87,25 @@ def is_marked(module: nn.Module) -> bool:
 
 
 class Experts:
-    """A marked module. Its owners run a twin of it, which has no wrappers and no weights."""
+    """A marked module. Its owners run a twin of it, which has their weights and no wrappers."""
 
     def __init__(self, module: nn.Module) -> None:
         self.name, self.size, number, self._order = vars(module)[_MARK]
         self.fused, self.number = number is None, number or 0
         self.count = len(next(module.parameters())) if self.fused else 1
         self._shapes = {key: param.shape for key, param in module.named_parameters()}
-        self._twin, self._borders = _twin(module), borders_around(module)
+        places = {param: index for index, param in enumerate(module.parameters())}
+        named = module.named_parameters(remove_duplicate=False)
+        self._places = {key: places[param] for key, param in named}
+        self._live, self._spare = weakref.ref(module), _twin(module, {})
+        self._borders = borders_around(module)
         attributes = vars(module).items() if self.fused else ()
         self._counters = [k for k, v in attributes if "expert" in k and _is(v, self.count)]
+
+    @property
+    def _module(self) -> nn.Module:
+        """As it is now, with its mode and attributes. A graph may outlive its model."""
+        return self._spare if (module := self._live()) is None else module
 
     def holds(self, module: nn.Module, params: Sequence[Tensor]) -> bool:
         """Whether the module has exactly these parameters, under their original names."""
@@ -104,19 +114,19 @@ class Experts:
 
     def doubt(self, rows: Tensor) -> str | None:
         """Why the owners of these rows may round otherwise than one process, with the remedy."""
-        twin: Any = self._twin
+        module: Any = self._module
         if self._order is None:
             return (
                 f"`{self.name}` rounds otherwise than its owners will. Have it run one expert "
                 "after another, and add up their outputs with index_add_."
             )
-        if not self.fused or combining.loops(twin):
+        if not self.fused or combining.loops(module):
             return None
-        if (kind := combining.implementation(twin)) not in ("grouped_mm", "auto"):
+        if (kind := combining.implementation(module)) not in ("grouped_mm", "auto"):
             return f"experts_implementation={kind!r} rounds by its batch. Use 'grouped_mm'."
         # transformers' own gate works on halves of rows, so its kernels start afresh in each row.
-        by_row = twin.has_gate and twin._apply_gate.__name__ == "_default_apply_gate"
-        width = self._shapes.get("down_proj", (0, 0, 0))[1 if twin.is_transposed else 2]
+        by_row = module.has_gate and module._apply_gate.__name__ == "_default_apply_gate"
+        width = self._shapes.get("down_proj", (0, 0, 0))[1 if module.is_transposed else 2]
         threaded = torch.get_num_threads() > 1 and len(rows) * width > _SERIAL
         if rows.is_cpu and (threaded or (not by_row and width * rows.itemsize % _VECTOR_BYTES)):
             return (
@@ -160,18 +170,27 @@ class Experts:
         index = torch.arange(lengths.shape[1], device="cpu").repeat(len(counts))
         index = index.repeat_interleave(lengths.flatten()).to(rows.device)
         routing = index[:, None], rows.new_ones(len(rows), 1)
-        if not exact or combining.loops(self._twin):
+        if not exact or combining.loops(self._module):
             return self.with_weights(weights, rows, *routing)
         # The module sorts its rows, and not stably. Shuffle them so that it restores their order.
         order = torch.sort(index).indices
         return self.with_weights(weights, rows[order.argsort()], *routing)[order]
 
     def with_weights(self, weights: list[Tensor], *inputs: Tensor) -> Tensor:
-        vars(self._twin).update(dict.fromkeys(self._counters, len(weights[0])))
-        named = dict(zip(self._shapes, weights, strict=True))
-        output = torch.func.functional_call(self._twin, named, inputs)
+        twin = _twin(self._module, {key: weights[at] for key, at in self._places.items()})
+        vars(twin).update(dict.fromkeys(self._counters, len(weights[0])))
+        before = randomness.position()
+        output = twin.forward(*inputs)  # the module's own hooks have run on the source
         if not isinstance(output, Tensor) or output.ndim != 2 or len(output) != len(inputs[0]):
             raise ValueError(f"expert_parallel needs `{self.name}` to return one row a token.")
+        # Another thread may have drawn, so a second call decides.
+        if randomness.position() != before and not output.allclose(
+            twin.forward(*inputs), equal_nan=True
+        ):
+            raise RuntimeError(
+                f"expert_parallel can't divide `{self.name}`: it draws random numbers, as dropout "
+                "does, and backward would draw others. Leave it out of `experts`."
+            )
         return output
 
 
@@ -304,15 +323,18 @@ def _try(module: nn.Module, mark: _Mark) -> _Trial:
     return _Trial(problem)
 
 
-def _twin(module: nn.Module) -> nn.Module:
+def _twin(module: nn.Module, weights: dict[str, Tensor], prefix: str = "") -> nn.Module:
     twin = object.__new__(type(module))
     vars(twin).update(vars(module))
     vars(twin).pop("forward", None)
     children = internals.child_table(module)
     internals.set_tables(
         twin,
-        dict.fromkeys(internals.parameter_table(module)),
-        {key: None if child is None else _twin(child) for key, child in children.items()},
+        {key: weights.get(prefix + key) for key in internals.parameter_table(module)},
+        {
+            key: None if child is None else _twin(child, weights, f"{prefix}{key}.")
+            for key, child in children.items()
+        },
     )
     return twin
 

@@ -68,6 +68,11 @@ def agree(group: Group) -> None:
             _module(kind).set_rng_state(state)
 
 
+def position() -> int:
+    """A number that changes when any thread draws from a default generator."""
+    return digest(_states().values())
+
+
 def digest(tensors: Iterable[Tensor]) -> int:
     """A checksum of contiguous byte tensors on the host."""
     return zlib.crc32(b"".join(tensor.numpy().tobytes() for tensor in tensors))
