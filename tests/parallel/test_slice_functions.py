@@ -34,6 +34,7 @@ def functions():
     every |= {getattr(torch.Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "data")}
     local = (
         ops.Op.LOCAL,
+        ops.Op.EXPORT,
         ops.Op.POINTER,
         ops.Op.SIZE,
         ops.Op.NEW,

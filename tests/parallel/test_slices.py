@@ -93,6 +93,42 @@ def test_flattened_slices():
     assert_weights(model, plain)
 
 
+@with_and_without_shard
+def test_numpy_lists_and_new_tensors():
+    model, plain = spread()
+    readings = []
+    for each in model, plain:
+        backward(each, 0)
+        weight = each.blocks[0].mlp.down.weight
+        torch.manual_seed(1)
+        with torch.no_grad():
+            weight.add_(weight.new(weight.size()).normal_())
+        numbers = [weight.grad.cpu().numpy().sum(), weight.tolist()[1][-1]]
+        numbers += [weight.new_ones(weight.shape).sum().item(), weight.new_ones(3).sum().item()]
+        readings.append(numbers)
+    assert readings[0] == pytest.approx(readings[1], abs=1e-9)
+    assert_weights(model, plain)
+    with pytest.raises(ValueError, match="read-only"):
+        model.embed.weight.detach().cpu().numpy()[0] = 0
+
+
+@pytest.mark.ranks(2)
+def test_slices_added_into_ordinary_tensors_and_edits_of_flattened_ones():
+    model, plain = spread()
+    norms = []
+    for each in model, plain:
+        backward(each, 0)
+        gradients = [p.grad for p in each.parameters()]
+        totals = [torch.zeros(g.shape, dtype=g.dtype, device=g.device) for g in gradients]
+        torch._foreach_add_(totals, gradients)
+        norms.append(torch.stack([total.norm() for total in totals]))
+        each.embed.weight.data.view(-1).mul_(2)
+    assert_close(*norms)
+    with pytest.raises(RuntimeError, match=r"`embed\.weight` .* that part of every slice"):
+        model.embed.weight.data.view(-1)[:3].zero_()
+    assert_weights(model, plain)
+
+
 @pytest.mark.ranks(2)
 def test_a_rank_that_asks_alone_gets_an_error(rank):
     model, _ = spread()

@@ -33,7 +33,8 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_METADATA = (Op.LOCAL, Op.POINTER, Op.SIZE, Op.NEW, Op.GRADIENT, Op.HOOK, Op.SET_DATA, Op.COMPARE)
+_METADATA = {Op.LOCAL, Op.EXPORT, Op.POINTER, Op.SIZE, Op.NEW}
+_METADATA |= {Op.GRADIENT, Op.HOOK, Op.SET_DATA, Op.COMPARE}
 _RESHAPES = _names("flatten reshape reshape_as unflatten view view_as")
 _MOVES = _names(
     "T.get mT.get __getitem__ movedim permute select squeeze swapaxes transpose unbind unsqueeze"

@@ -174,7 +174,7 @@ def _common_mark(args: Any, kwargs: dict[str, Any]) -> Mark | None:
     for other in (*args, *kwargs.values()) if kwargs else args:
         if getattr(other, marks.SLICE, None) is not mark and getattr(other, "ndim", None):
             return None
-    return mark
+    return None if mark is None or mark.indexed else mark
 
 
 def _in_region(call: Call, region: Scope) -> Any:
@@ -192,6 +192,13 @@ def _in_region(call: Call, region: Scope) -> Any:
 
 def _elementwise(call: Call) -> Any:
     tensor, mark = call.tensor, call.mark
+    if all(each.indexed for each in call.marks) and any(
+        map(mark_of, ops.written(call.func, call.args, call.kwargs))
+    ):
+        raise mark.error(
+            f"`{call.name}` on part of a reshaped slice of it would edit that part of every slice",
+            f"Assign by index, as in `weight[i, j] = 0`. {LOCAL_REMEDY}",
+        )
     if mark.role != "manual" and (
         call.has_whole_operand() or not all(map(mark.is_like, call.marks))
     ):
@@ -210,11 +217,14 @@ def _elementwise(call: Call) -> Any:
 
 
 def _foreach(results: Any, args: Any) -> Any:
-    if isinstance(results, list | tuple) and results is not args[0]:
+    """Mark what the call returns, or the ordinary tensors that it writes slices into."""
+    in_place = results is None or results is args[0]
+    for index, target in enumerate(args[0] if in_place else results):
+        if in_place and type(target) is not Tensor:
+            continue
         for tensors in args:
-            if isinstance(tensors, list | tuple):
-                for result, tensor in zip(results, tensors, strict=False):
-                    mark_like(result, tensor)
+            if isinstance(tensors, list | tuple) and index < len(tensors):
+                mark_like(target, tensors[index])
     return results
 
 
@@ -255,7 +265,7 @@ def _on_reshaped(call: Call) -> Any:
     if call.op is Op.COMPARE and call.others:
         return call.locally()
     if call.op in (Op.INDEX, Op.JOIN, Op.ELEMENTWISE):
-        unknown = mark.but(runs=None)
+        unknown = mark.but(runs=None, indexed=mark.indexed or call.op is Op.INDEX)
         return trees.map_tensors(
             lambda t: t if mark_of(t) else set_mark(t, unknown), call.locally()
         )
@@ -290,8 +300,17 @@ def _pointer(call: Call) -> Any:
 
 
 def _new(call: Call) -> Any:
-    staging = ops.caller().startswith("torch.distributed.checkpoint")  # it is making a copy
-    return set_mark(call.locally(), call.mark) if staging else call.locally()
+    """`x.new_tensor(slice)` and `slice.new_zeros(slice.shape)` are cut as that slice is."""
+    result, mark = call.locally(), call.mark
+    if ops.caller().startswith("torch.distributed.checkpoint"):  # it is making a copy
+        return set_mark(result, mark)
+    if mark.role == "manual" or running.where is not None or _in_backward():
+        return result
+    given = (*call.args, *call.kwargs.values(), None)[1]
+    # A tuple with these sizes may be the shape of something else, such as a batch.
+    if isinstance(given, torch.Size) and given == call.tensor.shape:
+        return set_mark(result, mark)
+    return mark_like(result, given) if isinstance(given, Tensor) else result
 
 
 def _random(call: Call) -> Any:

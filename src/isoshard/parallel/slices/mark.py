@@ -63,6 +63,7 @@ class Mark:
             after a reshape.
         runs: After a reshape, the elements in order as (count, whether they are of a slice). None
             if they have been indexed since.
+        indexed: Whether they have. Each rank's indices then chose other elements of the whole.
         role: "column" and "row" are the weights of a region. "logits" is an output layer whose
             result stays split. "manual" was cut by the user, whose code knows that it is a slice.
     """
@@ -73,11 +74,13 @@ class Mark:
     role: Literal["column", "row", "logits", "manual"] | None = None
     has_bias: bool = False  # of a row layer
     runs: tuple[tuple[int, bool], ...] | None = None
+    indexed: bool = False
     # Where each function last used it in a forward pass, for a checkpoint's recomputation.
     uses: dict[Callable[..., Any], Where] = dataclasses.field(default_factory=dict, compare=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mark, (self.name, self.split, self.dim, self.role, self.has_bias, self.runs)
+        fields = self.name, self.split, self.dim, self.role, self.has_bias, self.runs, self.indexed
+        return Mark, fields
 
     @property
     def group(self) -> Group:

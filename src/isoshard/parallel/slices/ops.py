@@ -14,7 +14,8 @@ from isoshard.runtime import internals, trees
 
 
 class Op(Enum):
-    LOCAL = auto()  # about this rank's memory: metadata, exports and torch.distributed's calls
+    LOCAL = auto()  # about this rank's memory: metadata, printing and torch.distributed's calls
+    EXPORT = auto()  # to values that can't be marked
     POINTER = auto()
     SIZE = auto()
     CAST = auto()  # of a second tensor, takes only the dtype and device
@@ -39,14 +40,15 @@ class Op(Enum):
 
 
 _NAMES = {
-    Op.LOCAL: """__array__ __dir__ __dlpack__ __dlpack_device__ __format__ __hash__ __len__
+    Op.LOCAL: """__dir__ __dlpack__ __dlpack_device__ __format__ __hash__ __len__
         __reduce_ex__ __repr__ __setstate__ dense_dim detach_ dim dim_order
         element_size get_device has_names is_coalesced is_complex is_conj is_contiguous
         is_distributed is_floating_point is_inference is_neg is_pinned is_same_size is_set_to
-        is_shared is_signed ndimension nelement numpy record_stream
+        is_shared is_signed ndimension nelement record_stream
         register_post_accumulate_grad_hook requires_grad_ result_type retain_grad set_
-        share_memory_ sparse_dim sparse_mask storage storage_offset storage_type stride tolist
+        share_memory_ sparse_dim sparse_mask storage storage_offset storage_type stride
         untyped_storage""",
+    Op.EXPORT: "__array__ numpy tolist",
     Op.POINTER: "const_data_ptr data_ptr",
     Op.SIZE: "numel size",
     Op.CAST: "to type_as",

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
@@ -47,6 +48,8 @@ def on_whole(call: Call) -> Any:
             f"`{name}` failed on the whole tensor, of shape {list(wholes[id(call.tensor)].shape)}",
             f"{LOCAL_REMEDY} The error was: {error}",
         ) from error
+    if call.op is ops.Op.EXPORT:
+        return _frozen(result)
     targets = {}
     for target in ops.written(call.func, call.args, call.kwargs):
         if (values := wholes.get(id(target))) is not None:
@@ -154,13 +157,20 @@ class _ReadOnly(Tensor):
                 base = next((view for view in views if _shares_memory(result, view)), None)
             return result if base is None else _ReadOnly.of(result, base._mark)
 
-        return trees.map_tensors(protect, func(*args, **kwargs))
+        return _frozen(trees.map_tensors(protect, func(*args, **kwargs)))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _writable(self).detach().clone().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()
+
+
+def _frozen(result: Any) -> Any:
+    """A write to an array over a gathered copy would be lost."""
+    if isinstance(result, np.ndarray):
+        result.flags.writeable = False
+    return result
 
 
 def _writable(tensor: Tensor) -> Tensor:
