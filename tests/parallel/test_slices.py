@@ -216,6 +216,8 @@ def test_random_numbers_after_shard():
         torch.manual_seed(1)
         weight = each.blocks[0].mlp.gate_up.weight
         weight.data.add_(torch.randn_like(weight))
+        each.blocks[0].mlp.down.reset_parameters()
+        nn.init.xavier_uniform_(each.blocks[1].mlp.gate_up.weight)
         with isoshard.gathered(each, write=True):
             nn.init.normal_(each.blocks[1].mlp.down.weight)
     assert_weights(model, plain)

@@ -56,6 +56,8 @@ class ShardedParameter(ShardedTensor):
         use = operation_of(func).use
         with internals.without_overrides():
             if use is Use.METADATA:
+                if func is Tensor.size and slices.mark_of(args[0]):  # nn.init needs the whole fan
+                    return slices.dispatch(func, args, kwargs or {})
                 return func(*args, **kwargs) if kwargs else func(*args)
             if use is Use.GRADIENT:
                 # Whoever reads or clears `.grad` expects every backward pass so far to be in it.
