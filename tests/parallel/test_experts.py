@@ -199,6 +199,29 @@ def test_hooks_run_once_and_owners_follow_later_changes(listed):
     assert_same_gradients(model, plain)
 
 
+class Adapted(nn.Module):
+    """Parametrizes the experts for each call, as peft's `target_parameters` does."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base = base
+
+    def forward(self, x):
+        experts = self.base.blocks[0].experts
+        parametrize.register_parametrization(experts, "down", nn.Tanh())
+        try:
+            return self.base(x)
+        finally:
+            parametrize.remove_parametrizations(experts, "down", leave_parametrized=False)
+
+
+@pytest.mark.ranks(2)
+def test_a_parametrization_that_lasts_one_call():
+    model, plain = (build(lambda: Adapted(Net())) for _ in range(2))
+    isoshard.shard(model, units=[], transport="p2p")
+    train_both(model, plain, backward, exact=False)
+
+
 class Dropping(nn.Linear):
     def forward(self, x):
         return nn.functional.dropout(super().forward(x), 0.5, self.training)

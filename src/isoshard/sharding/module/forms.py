@@ -88,6 +88,12 @@ class UnshardedParameter(StandIn):
             return super().register_post_accumulate_grad_hook(hook)
         return managed.state.param.register_post_accumulate_grad_hook(hook)
 
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """`register_parametrization` sets a weight to itself, which would count as a write."""
+        if len(args) == 1 and args[0] is self and not kwargs:
+            return self
+        return super().set_(*args, **kwargs)
+
     @property
     def data(self) -> Tensor:
         return self.detach()
