@@ -18,6 +18,7 @@ from torch._subclasses import FakeTensorMode
 
 from isoshard.quant import Float8CurrentScalingQuantizer, MXFP8Quantizer
 from isoshard.quant.kernels import compiled, reference
+from isoshard.runtime.compiling import on_first_call
 
 
 @pytest.fixture
@@ -50,7 +51,7 @@ def test_without_a_compiler_the_reference_runs_after_one_warning(monkeypatch):
         raise RuntimeError("no compiler")
 
     monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: broken)
-    row_amax, x = compiled._on_first_call(reference.row_amax), torch.tensor([[1.0, -2.0]])
+    row_amax, x = on_first_call(reference.row_amax), torch.tensor([[1.0, -2.0]])
     with pytest.warns(UserWarning, match="failed on row_amax.*no compiler") as caught:
         assert [row_amax(x).item(), row_amax(x).item()] == [2.0, 2.0]
     assert len(caught) == 1

@@ -1,6 +1,7 @@
 """What CPU ranks can show about accelerators: NCCL's rules, host syncs, devices and scale."""
 
 import contextlib
+import itertools
 import warnings
 from functools import partial
 from unittest import mock
@@ -20,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 import isoshard
 from isoshard.layout import cuts
-from isoshard.runtime import internals
+from isoshard.runtime import internals, streams
 from isoshard.runtime.errors import ExactnessWarning
 from isoshard.sharding.core import weights
 from isoshard.transport import Group
@@ -144,7 +145,7 @@ def test_tensors_stay_on_their_device(offload, replicate):
         "computing": {"chip"},
         "at rest": {"cpu" if offload else "chip"},
         "sent": {"chip"},
-        "mixing": {"aten.copy_.default"} if offload else set(),
+        "mixing": {"aten.copy_.default", "aten._foreach_copy_.default"} if offload else set(),
     }
 
 
@@ -205,19 +206,44 @@ def unfinished_uploads():
 
     class Uploads(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if func is torch.ops.aten.copy_.default and args[1].is_cpu and args[2:] == (True,):
+            if func is torch.ops.aten._foreach_copy_.default and args[2:] == (True,):
                 started.append(args[1])
             return func(*args, **(kwargs or {}))
 
     model = isoshard.shard(build(Stack), offload=True, bucket_bytes=0)
     with mock.patch("torch.accelerator.current_stream", Stream), Uploads(), torch.no_grad():
-        with mock.patch.object(weights, "internals", faking=bool):
+        with mock.patch.object(weights, "streams", has_streams=bool):
             model(torch.ones(4, 7))
     return len(started), len(started) - max(finished, default=0)
 
 
 def test_a_pass_ends_only_when_the_device_has_read_the_offloaded_weights():
     assert run_on_chip(unfinished_uploads) == (4, 0)
+
+
+def copies_to_the_host(replicate):
+    """Whether each copy of a gradient blocks, and "wait" where the host waits for the device."""
+    events = []
+
+    class Downloads(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if "copy" in func.__name__ and getattr(result, "is_cpu", False):
+                source = args[func is torch.ops.aten.copy_.default]
+                events.extend([] if source.is_cpu else ["queued" if args[2:] else "blocking"])
+            return result
+
+    with internals.real_tensors():
+        mesh = isoshard.mesh(replicate=replicate)
+    model = isoshard.shard(build(Stack), mesh=mesh, offload=True, bucket_bytes=0)
+    with mock.patch.object(streams, "synchronize", lambda _: events.append("wait")), Downloads():
+        model(torch.ones(4, 7)).backward()
+    return [event for event, _ in itertools.groupby(events)]
+
+
+@pytest.mark.parametrize("replicate", [1, 2])
+def test_offloaded_gradients_block_the_host_only_when_backward_ends(replicate):
+    assert run_on_chip(copies_to_the_host, replicate) == ["queued", "wait"]
 
 
 @pytest.mark.ranks(2)

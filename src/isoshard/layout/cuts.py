@@ -10,6 +10,9 @@ from functools import cached_property
 ALIGNMENT = 64
 # From this many bytes a rank, a transfer of its own costs less than packing the tensor.
 ALONE_BYTES = 1 << 19
+# A gradient above the first size travels in pieces of the second, at the price of copying them.
+HUGE_BYTES = 1 << 29
+PIECE_BYTES = 1 << 28
 
 Shape = tuple[int, ...]
 
@@ -97,6 +100,14 @@ def segments(nbytes: Sequence[int], apart: Sequence[bool]) -> list[list[int]]:
     alone = [size >= ALONE_BYTES or flag for size, flag in zip(nbytes, apart, strict=True)]
     packed = [index for index, flag in enumerate(alone) if not flag]
     return [packed] * bool(packed) + [[index] for index, flag in enumerate(alone) if flag]
+
+
+def pieces(columns: int, column_bytes: int) -> list[slice]:
+    """The ranges of columns in which a matrix travels."""
+    if columns * column_bytes <= HUGE_BYTES:
+        return [slice(0, columns)]
+    width = round_up(max(PIECE_BYTES // column_bytes, 1), ALIGNMENT)
+    return [slice(start, start + width) for start in range(0, columns, width)]
 
 
 def merge(groups: Sequence[tuple[Hashable, int]], limit: int) -> list[list[int]]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from isoshard.runtime.device import current_job
 from isoshard.runtime.errors import MismatchError
 from isoshard.runtime.marks import Slicing, Span
-from isoshard.transport import Group, Handle, Landing, Pool, Transport, open_transport
+from isoshard.transport import Addends, Group, Handle, Landing, Pool, Transport, open_transport
 
 # A result that holds its values once the handle has been waited for.
 Pending = tuple[Tensor, Handle]
@@ -103,7 +103,7 @@ def reduce_scatter(
         sent = torch.stack([_padded(p, dim, max(lengths)) for p in sent.split(lengths, dim)])
     shape, first = _resized(whole, dim, max(lengths)), True
 
-    def add(received: list[list[Tensor]]) -> None:
+    def add(received: Sequence[Addends]) -> None:
         nonlocal first
         for padded in received[0]:
             piece = padded.view(shape).narrow(dim, 0, total.shape[dim])

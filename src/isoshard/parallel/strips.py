@@ -20,7 +20,7 @@ from torch.nn import functional as F
 from isoshard.parallel import collectives, functional
 from isoshard.parallel.collectives import divide, wait
 from isoshard.parallel.products import as_matrix
-from isoshard.transport import Group, Landing, Pool
+from isoshard.transport import Addends, Group, Landing, Pool
 
 Node = tuple[int, int]  # the sum of the strips in this range
 
@@ -81,7 +81,7 @@ class Strips:
             row[: like.numel()] = values.flatten()
         part = like.new_empty(share)
 
-        def finish(received: list[list[Tensor]]) -> None:
+        def finish(received: Sequence[Addends]) -> None:
             known = {
                 node: received[row][index]
                 for index, nodes in enumerate(held)

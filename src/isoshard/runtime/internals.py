@@ -276,8 +276,9 @@ tensor_users: Callable[[Tensor], int] = operator.methodcaller("_use_count")
 storage_address: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 # Runs torch calls as if no tensor subclass overrode them.
 without_overrides = torch._C.DisableTorchFunctionSubclass
-# One call for a list of tensors. torch documents it under this name, and has no other.
+# One call for a list of tensors. torch documents them under these names, and has no others.
 multiply_each_ = torch._foreach_mul_
+copy_each_ = torch._foreach_copy_
 # Pads tensors, cuts each into chunks, and joins the nth chunks in row n: one kernel for all.
 join_chunks = torch._chunk_cat
 # Names that `__torch_function__` is called with. Optimizers, clipping and GradScaler use them.

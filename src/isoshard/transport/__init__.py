@@ -6,7 +6,7 @@ from typing import Literal, get_args
 import torch
 
 from isoshard.transport import shared, watchdog
-from isoshard.transport.base import Alone, ByPeer, Consumer, Handle, Landing, Transport
+from isoshard.transport.base import Addends, Alone, ByPeer, Consumer, Handle, Landing, Transport
 from isoshard.transport.collective import Collective
 from isoshard.transport.group import BUILTIN_ERRORS, Group
 from isoshard.transport.p2p import PointToPoint
@@ -15,6 +15,7 @@ from isoshard.transport.pool import Buffer, Loan, Pool
 __all__ = [
     "BUILTIN_ERRORS",
     "NAMES",
+    "Addends",
     "Buffer",
     "ByPeer",
     "Consumer",

@@ -12,11 +12,14 @@ from torch import Tensor
 from isoshard.layout import cuts
 from isoshard.runtime import internals
 from isoshard.runtime.device import current_device
+from isoshard.runtime.streams import Inline
 from isoshard.transport.group import Group
 from isoshard.transport.pool import Pool
 
-# For each tensor given to `scatter`, the addends of this rank's part.
-Consumer = Callable[[list[list[Tensor]]], None]
+# The addends of this rank's part of a tensor: a list, or the rows of a matrix.
+Addends = list[Tensor] | Tensor
+# It is given those of each tensor in a `scatter`.
+Consumer = Callable[[Sequence[Addends]], None]
 # For the index of each peer, the tensors to send to it or to fill from it.
 ByPeer = Mapping[int, Sequence[Tensor]]
 
@@ -133,6 +136,15 @@ class Transport(ABC):
         """Overwrite `tensor` with that of the rank with index `source`."""
         raw = internals.as_bytes(tensor)  # backends know only the common dtypes
         self.group.watch(dist.broadcast, raw, group=self._process_group, group_src=source)
+
+    @property
+    def prefers_sums(self) -> bool:
+        """Whether adding on the way loads the slowest link less than sending every addend does."""
+        return False
+
+    def side_stream(self, purpose: str) -> Inline:
+        """Where to do the work around transfers."""
+        return Inline()
 
     def common_memory(self, nbytes: int) -> torch.UntypedStorage | None:
         """Zeroed memory that all the ranks see, if this transport has any. Collective."""

@@ -6,14 +6,29 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from isoshard.runtime import internals
+from isoshard.runtime import internals, streams
 from isoshard.transport.base import SUMMABLE, Consumer, Handle, Landing, Transport
 
 # Backends know only the common dtypes, and one dtype in a launch. The rest travels as bytes.
 _KNOWN = (torch.float32, torch.bfloat16, torch.float16, torch.uint8)
+# The fake process group stands for hosts of this many ranks.
+_SIMULATED_HOST = 8
 
 
 class Collective(Transport):
+    @property
+    def prefers_sums(self) -> bool:
+        # A ring leaves each host once, and an all-to-all once for each of its ranks.
+        if self.group.simulated:
+            return self.size > _SIMULATED_HOST
+        return self.size > 2 and not self.group.on_one_host
+
+    def side_stream(self, purpose: str) -> streams.Inline:
+        if not streams.has_streams(self.device):
+            return streams.Inline()
+        # One for all groups, since each stream has its own cache of memory.
+        return self.group.job.once(("stream", purpose), lambda: streams.Side(self.device))
+
     def gather(self, wholes: Sequence[Tensor], parts: Sequence[Tensor]) -> Handle:
         if parts[0].dtype not in _KNOWN or any(part.dtype != parts[0].dtype for part in parts):
             wholes, parts = _as_bytes(wholes), _as_bytes(parts)
@@ -34,7 +49,7 @@ class Collective(Transport):
             start(dist.all_to_all_single, output, source, **self._asynchronous)
             for output, source in zip(_as_bytes(received), _as_bytes(wholes), strict=True)
         ]
-        addends = [list(each.view(self.size, -1)) for each in received]
+        addends = [each.view(self.size, -1) for each in received]
         return self._handle(works, wholes, lambda: consume(addends))
 
 

@@ -126,7 +126,10 @@ class Shared(Transport):
         return [[*pieces[: self.index], part, *pieces[self.index :]] for pieces, part in pairs]
 
     def _transfer(
-        self, outgoing: list[list[Tensor]], position: Callable[[int], int], read: Consumer
+        self,
+        outgoing: list[list[Tensor]],
+        position: Callable[[int], int],
+        read: Callable[[list[list[Tensor]]], None],
     ) -> Handle:
         """Stage `outgoing[i]`, then give `read` the piece at `position(peer)` of each peer's."""
         self._previous.wait()  # see Note [Two buffers]

@@ -17,9 +17,9 @@ from torch import Tensor
 from isoshard.runtime import internals
 from isoshard.runtime.errors import ExactnessWarning
 from isoshard.sharding.core.bucket import Bucket
-from isoshard.sharding.core.gradients import Reduction
 from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.core.registry import Registry
+from isoshard.sharding.core.scatter import Reduction
 from isoshard.sharding.core.schedule import Direction, Transfer, Turn
 from isoshard.transport import Group
 
@@ -40,6 +40,12 @@ class _Round:
     sent: set[int] = field(default_factory=set)
     skipped: set[int] = field(default_factory=set)  # this rank said that no gradient would come
     returned: set[int] = field(default_factory=set)  # sent too early, and kept for a later turn
+
+
+def reduction_of(bucket: Bucket) -> Turn:
+    """The turn that can carry the bucket's pending gradients."""
+    wide = bucket.gradients.needs_wide
+    return Turn(bucket.number, Transfer.REDUCE_WIDE if wide else Transfer.REDUCE)
 
 
 class Executor:
@@ -158,7 +164,7 @@ class Executor:
             if bucket.number in self._reductions:
                 self.drain()
             self._advance()
-            return self._reduce(bucket)
+            return self._reduce(bucket, wide=turn.transfer is Transfer.REDUCE_WIDE)
 
     def discard(self, turn: Turn) -> None:
         self._registry[turn.bucket].discard_gather()
@@ -171,13 +177,13 @@ class Executor:
         asked = self._registry[turn.bucket].config.controls.prefetch.get(direction, ())
         return [b.number for reference in asked if (engine := reference()) for b in engine.buckets]
 
-    def leftover(self, direction: Direction) -> int | None:
+    def leftover(self, direction: Direction) -> Turn | None:
         if direction is Direction.FORWARD and not self._gradients_in_forward:
             return None  # what `no_sync` kept goes with the next backward pass
         for bucket in reversed(self._registry.active):
             waits = bucket.number in self._round.returned and self._round.ranks_per_item
             if (self.is_ready(bucket) and not waits) or self._owes_replicas(bucket):
-                return bucket.number
+                return reduction_of(bucket)
         return None
 
     def is_holding(self) -> bool:
@@ -212,11 +218,13 @@ class Executor:
             if next(reduction, self) is self:
                 del self._reductions[number]
 
-    def _reduce(self, bucket: Bucket) -> bool:
-        config, send = bucket.config, self.is_ready(bucket)
+    def _reduce(self, bucket: Bucket, *, wide: bool) -> bool:
+        config = bucket.config
+        send = self.is_ready(bucket) and (wide or not bucket.gradients.needs_wide)
         sends = send or self._owes_replicas(bucket)
         reduction = bucket.gradients.reduce(
             send=send,
+            wide=wide,
             scale=1 / (self._round.ranks_per_item or config.divisor),
             cross_replicas=self._flushing or config.controls.all_reduce,
             accepted=self._answer(bucket, send) if config.settings.exact else None,

@@ -4,33 +4,43 @@ Note [Ordered reduction]: each element of a gradient has one owner. Under `exact
 rank's value and adds them one by one, in rank order, onto the gradient so far. That is the order
 in which one process adds micro-batches r, r + W, ... Replicas split their common shard, own a piece
 each, and then gather it, so they hold the same bits.
+
+Note [Narrow gradients]: under bf16 compute a gradient is a bf16 value, so widening it before it
+travels adds bytes and no precision. It is sent as it is, and its owner adds it in fp32. Only a sum
+of several gradients needs the wide dtype, and a rank that has one asks for a turn of that kind.
 """
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from isoshard.layout import cuts
-from isoshard.quant import wire
-from isoshard.runtime import internals, marks
+from isoshard.runtime import internals, marks, streams
 from isoshard.sharding.core.param import ParamState
-from isoshard.sharding.core.segment import Segment, encoded, reduce_format
+from isoshard.sharding.core.scatter import Load, Reduction, Scatter
+from isoshard.sharding.core.segment import Segment, reduce_format
 from isoshard.sharding.core.settings import Config
-from isoshard.transport import Consumer, Landing, Transport
-
-# A reduction. It yields whenever it has started a transfer that compute can overlap.
-Reduction = Generator[None, None, None]
+from isoshard.transport import Transport
 
 
 class Gradients:
     def __init__(self, states: list[ParamState], config: Config) -> None:
         self._all = states
         self._config = config
-        self._route = states[0].route
-        first = states[0]
+        self._route = route = states[0].route
+        first, exact = states[0], config.settings.exact
+        # Adding within each replica first sends less between them, and so between hosts.
+        self._has_two_hops = route.shards.size > 1 and route.replicas.size > 1 and not exact
         reduce = first.precision.reduce if first.dtype.is_floating_point else None
-        self._wire_dtype = reduce or first.compute_dtype
+        self._narrow_dtype = self._wide_dtype = reduce or first.compute_dtype
+        widens = first.compute_dtype.itemsize < self._wide_dtype.itemsize <= first.dtype.itemsize
+        first_hop = route.shards if self._has_two_hops else route.everyone
+        if widens and (exact or not first_hop.prefers_sums):
+            self._narrow_dtype = first.compute_dtype
+        self._side = route.everyone.side_stream("reduce")
+        self._unsettled = False  # sums may still be running
         self.awaited: set[ParamState] = set()  # that this backward pass has yet to reach
         self.pending: dict[ParamState, Tensor] = {}  # unsharded gradients that have not been sent
         self._trained: list[ParamState] = []  # by some rank
@@ -50,6 +60,12 @@ class Gradients:
     def has_partial(self) -> bool:
         return bool(self._partial)
 
+    @property
+    def needs_wide(self) -> bool:
+        """Whether a pending gradient is a sum. See Note [Narrow gradients]."""
+        narrow = self._narrow_dtype
+        return narrow != self._wide_dtype and any(g.dtype != narrow for g in self.pending.values())
+
     def wanted(self) -> list[bool]:
         """For each parameter, whether this rank needs a place for it in reductions."""
         return [state.trainable or state in self.pending for state in self._all]
@@ -64,16 +80,13 @@ class Gradients:
                 f"Parameters near `{self._all[0].name}` were frozen or unfrozen while their "
                 "gradients awaited an all-reduce. Finish the step first."
             )
-        replicas, itemsize = self._route.replicas.size, self._wire_dtype.itemsize
+        replicas, itemsize = self._route.replicas.size, self._wide_dtype.itemsize
         groups = cuts.segments(
             [state.cut.part * itemsize // replicas for state in states],
             [reduce_format(state) is not None for state in states],
         )
         self._trained = states
-        self._segments = [
-            Segment([states[index] for index in group], self._wire_dtype, self._config)
-            for group in groups
-        ]
+        self._segments = [Segment([states[i] for i in group], self._config) for group in groups]
 
     def expect(self, states: set[ParamState]) -> None:
         self.awaited = states
@@ -92,7 +105,13 @@ class Gradients:
         return expected
 
     def reduce(
-        self, *, send: bool, scale: float, cross_replicas: bool, accepted: Callable[[], int] | None
+        self,
+        *,
+        send: bool,
+        wide: bool,
+        scale: float,
+        cross_replicas: bool,
+        accepted: Callable[[], int] | None,
     ) -> Reduction:
         """Add all ranks' pending gradients, times `scale`, onto their owners' totals.
 
@@ -102,47 +121,38 @@ class Gradients:
         sent: dict[ParamState, Tensor] = {}
         if send:
             sent, self.pending = self.pending, sent
-        wholes = [segment.pack(sent) for segment in self._segments]
+        dtype = self._wide_dtype if wide else self._narrow_dtype
+        with self._side.fork():
+            wholes = [segment.pack(sent, dtype) for segment in self._segments]
         if not exact:
             self._used.update(sent)
-            sent.clear()
+            if not self._side.is_separate:  # or see Note [Side streams]
+                sent.clear()
         carrier = route.everyone
-        if route.shards.size > 1 and route.replicas.size > 1:
-            if exact:
-                shape = route.shards.size, route.replicas.size, -1
-                wholes = [whole.view(shape).transpose(0, 1).flatten() for whole in wholes]
-            else:  # less traffic between replicas, which are usually different hosts
-                yield from self._scatter(route.shards, wholes, self._add_to_partial)
-                if not cross_replicas:
-                    return
-                wholes = [partial.to(self._wire_dtype) for partial in self._partial]
-                carrier, self._partial = route.replicas, []
+        if self._has_two_hops:
+            yield from self._reduce_in_replica(wholes, dtype)
+            sent.clear()
+            if not cross_replicas:
+                return
+            carrier, dtype = route.replicas, self._wide_dtype
+            wholes, self._partial = self._partial, []
         self._open()
-        pieces = self._totals
-        if route.replicas.size > 1:
-            pieces = [total.view(route.replicas.size, -1)[route.replicas.index] for total in pieces]
-
-        same = pieces[0].dtype == self._wire_dtype and pieces[0].device == wholes[0].device
-        blanks = pieces if self._blank and same else []
-
-        def add(addends: list[list[Tensor]]) -> None:
-            count = accepted() if accepted else route.everyone.size
-            if addends[0][0] is pieces[0]:  # the first addends landed in the totals
-                addends, self._blank = [terms[1:] for terms in addends], False
-                if scale != 1:
-                    internals.multiply_each_(pieces, scale)
-            for segment, piece, terms in zip(self._segments, pieces, addends, strict=True):
-                _accumulate(piece, terms[:count], scale, segment.format, self._blank)
-            self._blank = False
-            if route.everyone.index < count:
-                self._used.update(sent)
-            else:
-                for state, gradient in sent.items():
-                    self._keep(state, gradient)
-
-        yield from self._scatter(carrier, wholes, add, blanks)
+        pieces, replicas = self._totals, route.replicas
+        if replicas.size > 1:
+            pieces = [total.view(replicas.size, -1)[replicas.index] for total in pieces]
+        blank, self._blank = self._blank, False
+        scatter = self._scatter(carrier, dtype, blank=blank)
+        scatter.scale, scatter.accepted = scale, accepted and functools.cache(accepted)
+        if exact and route.shards.size > 1:
+            scatter.replicas = replicas.size
+        yield from scatter.run(self._loads(wholes, pieces))
+        if scatter.accepted and route.everyone.index >= scatter.accepted():
+            for state, gradient in sent.items():
+                self._keep(state, gradient)
+        else:
+            self._used.update(sent)
         sent.clear()
-        if route.replicas.size > 1:
+        if replicas.size > 1:
             yield from self._share(pieces)
 
     def open_rows(self, states: list[ParamState]) -> tuple[list[Tensor], bool]:
@@ -150,6 +160,7 @@ class Gradients:
 
         Also whether they are uninitialized, in which case the caller must fill them.
         """
+        self._settle()
         self._open()
         views: dict[ParamState, Tensor] = {}
         for segment, total in zip(self._segments, self._totals, strict=True):
@@ -171,6 +182,7 @@ class Gradients:
 
         One that no rank used keeps `None`, so that the optimizer leaves it alone.
         """
+        self._settle()
         reached = [state for state in self._trained if next(used)]
         if not self._published:
             used_now = set(reached)
@@ -187,41 +199,47 @@ class Gradients:
             gradient = earlier.to(state.dtype).add_(gradient)
         self.pending[state] = gradient
 
-    def _scatter(
-        self, carrier: Transport, wholes: list[Tensor], add: Consumer, blanks: Sequence[Tensor] = ()
-    ) -> Reduction:
-        pool, ordered = self._config.pool, self._config.settings.exact
-        for index, segment in enumerate(self._segments):
-            if segment.format:
-                wholes[index] = encoded(wholes[index].view(carrier.size, -1), segment.format, pool)
-                ordered = True  # the backend can't add compressed values
-        handle = carrier.scatter(wholes.copy(), add, Landing(pool, ordered, blanks))
-        wholes.clear()  # the caller's references too, so that only the handle keeps them
-        yield
-        handle.wait()
+    def _scatter(self, carrier: Transport, dtype: torch.dtype, *, blank: bool) -> Scatter:
+        ordered = self._config.settings.exact or dtype != self._wide_dtype
+        self._unsettled = True
+        return Scatter(carrier, self._config.pool, self._side, dtype, ordered, blank)
 
-    def _add_to_partial(self, addends: list[list[Tensor]]) -> None:
-        blank, take = not self._partial, self._config.pool.take
-        if blank:
-            dtype, device = self._all[0].dtype, self._config.device
-            self._partial = [take(segment.length, dtype, device) for segment in self._segments]
-        for segment, partial, terms in zip(self._segments, self._partial, addends, strict=True):
-            _accumulate(partial, terms, 1.0, segment.format, blank)
+    def _loads(self, wholes: list[Tensor], totals: list[Tensor]) -> list[Load]:
+        """It empties `wholes`, so that only the transfer keeps them alive."""
+        loads = list(map(Load, wholes, totals, [segment.format for segment in self._segments]))
+        wholes.clear()
+        return loads
+
+    def _reduce_in_replica(self, wholes: list[Tensor], dtype: torch.dtype) -> Reduction:
+        if blank := not self._partial:
+            kind, take = (self._all[0].dtype, self._config.device), self._config.pool.take
+            with self._side.fork():
+                self._partial = [take(segment.length, *kind) for segment in self._segments]
+        scatter = self._scatter(self._route.shards, dtype, blank=blank)
+        return scatter.run(self._loads(wholes, self._partial))
 
     def _share(self, pieces: list[Tensor]) -> Reduction:
         """Give each replica the pieces that the others own, through the device if offloaded."""
-        device, totals = self._config.device, self._totals
-        offloaded = totals[0].device != device
-        wholes = (
-            [torch.empty_like(total, device=device) for total in totals] if offloaded else totals
-        )
-        pieces = [piece.to(device) for piece in pieces]
-        handle = self._route.replicas.gather(wholes, pieces)
+        device, wholes = self._config.device, self._totals
+        with self._side.fork():
+            if self._config.offloads:
+                wholes = [torch.empty_like(total, device=device) for total in wholes]
+                pieces = [piece.to(device, non_blocking=True) for piece in pieces]
+            handle = self._route.replicas.gather(wholes, pieces)
         yield
         handle.wait()
-        if offloaded:
-            for total, whole in zip(totals, wholes, strict=True):
-                total.copy_(whole)
+        if self._config.offloads:
+            with self._side.fork():
+                for total, whole in zip(self._totals, wholes, strict=True):
+                    total.copy_(whole, non_blocking=True)
+
+    def _settle(self) -> None:
+        """Wait for the sums, before anything but a reduction touches the totals."""
+        if self._unsettled:
+            self._unsettled = False
+            self._side.join()
+            if self._config.offloads:
+                streams.synchronize(self._config.device)
 
     def _open(self) -> None:
         """Find or make totals that hold what `.grad` does."""
@@ -255,22 +273,3 @@ def _publish(segment: Segment, total: Tensor, reached: set[ParamState]) -> None:
             with torch.no_grad():
                 marks.local(held).copy_(marks.local(gradient))
             segment.forget()
-
-
-def _accumulate(
-    total: Tensor, terms: list[Tensor], scale: float, compression: str | None, blank: bool
-) -> None:
-    if blank and (compression or not terms):
-        total.zero_()
-        blank = False
-    for term in terms:
-        term = term.to(total.device)
-        if compression:
-            wire.decode(term.view(1, -1), compression, out=total.view(1, -1), add=scale)
-        elif not blank:
-            total.add_(term, alpha=scale)
-        elif term.dtype == total.dtype:
-            torch.mul(term, scale, out=total)
-        else:
-            total.copy_(term).mul_(scale)
-        blank = False

@@ -47,8 +47,9 @@ class Transfer(IntEnum):
     """Of one bucket's, the highest goes first."""
 
     REDUCE = 0
-    DISPATCH = 1  # of tokens to the bucket's experts
-    GATHER = 2
+    REDUCE_WIDE = 1  # see Note [Narrow gradients]
+    DISPATCH = 2  # of tokens to the bucket's experts
+    GATHER = 3
 
 
 class Turn(NamedTuple):
@@ -85,8 +86,8 @@ class Work(Protocol):
     def prefetches(self, turn: Turn, direction: Direction) -> Collection[int]:
         """Buckets that the user asked to gather along with this one."""
 
-    def leftover(self, direction: Direction) -> int | None:
-        """A bucket whose gradients should go before the pass closes."""
+    def leftover(self, direction: Direction) -> Turn | None:
+        """A reduction that should be taken before the pass closes."""
 
     def is_holding(self) -> bool:
         """Whether this rank has gradients that it has not sent."""
@@ -275,7 +276,7 @@ class Scheduler:
         leftover = work.leftover(current.direction) if closing else None
         record = (
             self._priority(wanted),
-            0 if leftover is None else self._priority(Turn(leftover, Transfer.REDUCE)),
+            self._priority(leftover),
             pausing,
             closing and not all(self._used(current)),
             failed,

@@ -18,11 +18,10 @@ from isoshard.transport.pool import Pool, Usage, is_worth_keeping, usage
 class Segment:
     """A matrix with a row for each shard, joining its parameters' parts. A *total* is one row."""
 
-    def __init__(self, states: list[ParamState], dtype: torch.dtype, config: Config) -> None:
+    def __init__(self, states: list[ParamState], config: Config) -> None:
         route = states[0].route
         self.states = states
         self.format = reduce_format(states[0])
-        self._dtype = dtype
         self._config = config
         self._rows = route.shards.size
         self._starts, self._used = cuts.offsets([state.cut.part for state in states])
@@ -34,14 +33,19 @@ class Segment:
         )
         self._last: _Published | None = None
 
-    def pack(self, sent: Mapping[ParamState, Tensor]) -> Tensor:
-        """The matrix, flat, with zeros for the gradients that `sent` lacks."""
-        dtype, device = self._dtype, self._config.device
+    def pack(self, sent: Mapping[ParamState, Tensor], dtype: torch.dtype) -> Tensor:
+        """The matrix, flat, with zeros for the gradients that `sent` lacks.
+
+        A gradient that is such a matrix already is not copied, and keeps its own dtype.
+        """
+        device = self._config.device
         present = [sent[state] for state in self.states if state in sent]
         full = len(present) == len(self.states) and self.length == self._used
-        if full and len(present) == 1 and _is_matrix(self.states[0], present[0], dtype):
+        if full and len(present) == 1 and _is_matrix(self.states[0], present[0]):
             return present[0].as_strided((self._rows * self.length,), (1,))
         whole = self._config.pool.take(self._rows * self.length, dtype, device)
+        if full and len(self.states) == 1:
+            return _pad(self.states[0], present[0], whole)
         alike = (each.dtype == present[0].dtype and each.is_contiguous() for each in present)
         if full and self._contiguous and all(alike):
             internals.join_chunks(present, 0, self._rows, out=whole.view(self._rows, -1))
@@ -57,7 +61,8 @@ class Segment:
         if self._last is not None and self._last.is_abandoned():
             return self._last.total
         self._last = None
-        return self.states[0].local.new_empty(self.length)
+        pinned = self._config.offloads and not internals.faking()
+        return self.states[0].local.new_empty(self.length, pin_memory=pinned)
 
     def total_behind(self, existing: Mapping[ParamState, Tensor]) -> Tensor | None:
         """The total that an earlier pass published, if these gradients are still its views."""
@@ -133,9 +138,9 @@ def reduce_format(state: ParamState) -> str | None:
     return state.precision.reduce_format if state.compressible else None
 
 
-def _is_matrix(state: ParamState, gradient: Tensor, dtype: torch.dtype) -> bool:
+def _is_matrix(state: ParamState, gradient: Tensor) -> bool:
     """Whether a whole gradient's memory is already a matrix with a row for each shard."""
-    return state.cut.even and gradient.dtype == dtype and gradient.stride() == state.cut.strides
+    return state.cut.even and gradient.stride() == state.cut.strides
 
 
 def _by_shard(
@@ -144,9 +149,13 @@ def _by_shard(
     cut = state.cut
     if gradient is None:
         return torch.zeros((), dtype=dtype, device=device).expand(cut.parts, cut.part)
-    if _is_matrix(state, gradient, dtype):
+    if gradient.dtype == dtype and _is_matrix(state, gradient):
         return gradient.as_strided((cut.parts, cut.part), (cut.part, 1))
     padded = torch.empty(cut.parts * cut.part, dtype=dtype, device=device)
-    padded.as_strided(cut.shape, cut.strides).copy_(gradient)
-    padded[cut.numel :].zero_()
-    return padded.view(cut.parts, cut.part)
+    return _pad(state, gradient, padded).view(cut.parts, cut.part)
+
+
+def _pad(state: ParamState, gradient: Tensor, flat: Tensor) -> Tensor:
+    flat.as_strided(state.shape, state.cut.strides).copy_(gradient)
+    flat[state.cut.numel :].zero_()
+    return flat

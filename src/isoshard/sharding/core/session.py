@@ -26,7 +26,7 @@ from isoshard.runtime.device import accelerator_in_use, current_job
 from isoshard.runtime.errors import PeerError
 from isoshard.sharding.core.assignment import Assignment, Scaling
 from isoshard.sharding.core.bucket import Bucket, Hold, State
-from isoshard.sharding.core.executor import Executor
+from isoshard.sharding.core.executor import Executor, reduction_of
 from isoshard.sharding.core.experts import Request
 from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.core.registry import Registry
@@ -305,7 +305,7 @@ class Session:
             if self.executor.add_gradient(state, bucket, gradient, self.scaling.ranks_per_item):
                 bucket.release(Hold.BACKWARD)
                 if self.executor.is_ready(bucket):
-                    self._need(Turn(bucket.number, Transfer.REDUCE))
+                    self._need(reduction_of(bucket))
 
     def _is_running(self) -> bool:
         return self.depth > 0 or (self.phase is Phase.BACKWARD and self._backward_end() is not None)

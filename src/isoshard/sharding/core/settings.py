@@ -111,6 +111,11 @@ class Config:
         return self.topology.device
 
     @property
+    def offloads(self) -> bool:
+        """Whether shards rest on another device than the one that computes."""
+        return self.settings.offload and self.device.type != "cpu"
+
+    @property
     def divisor(self) -> float:
         """What the sum of the ranks' gradients is divided by, outside `microbatches`."""
         ranks = len(self.topology.ranks)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from isoshard.layout import cuts
 from isoshard.quant import wire
-from isoshard.runtime import internals
+from isoshard.runtime import internals, streams
 from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.core.segment import encoded
 from isoshard.sharding.core.settings import Config
@@ -28,7 +28,7 @@ class Weights:
         # Local weights need nothing from other ranks. Resident ones need no copy either.
         self.is_local = states[0].whole is not None
         self.is_resident = self.is_local and all(map(self._usable_as_is, states))
-        self._offloaded = config.settings.offload and config.device.type != "cpu"
+        self._side = states[0].route.shards.side_stream("gather")
         self._uploaded: torch.Event | None = None
         self._segments = [
             _WeightSegment([states[index] for index in indices], config)
@@ -37,14 +37,20 @@ class Weights:
                 [_format(state) is not None for state in states],
             )
         ]
+        self._copied = [shard for segment in self._segments for shard in segment.copied]
 
     def start_gather(self) -> Gather:
-        parts = [segment.pack() for segment in self._segments]
-        if self._offloaded and not internals.faking():
-            self._uploaded = torch.accelerator.current_stream(self._config.device).record_event()
         outputs = [segment.output.take() for segment in self._segments]
-        shards = self._states[0].route.shards
-        return Gather(shards.gather([output.flat for output in outputs], parts), outputs)
+        with self._side.fork():
+            parts = [s.pack(output) for s, output in zip(self._segments, outputs, strict=True)]
+            if self._copied:  # all casts and uploads in one call, straight to their places
+                pairs = zip(self._segments, outputs, strict=True)
+                places = [place for segment, output in pairs for place in segment.places(output)]
+                internals.copy_each_(places, self._copied, non_blocking=True)
+            if self._config.offloads and streams.has_streams(device := self._config.device):
+                self._uploaded = torch.accelerator.current_stream(device).record_event()
+            shards = self._states[0].route.shards
+            return Gather(shards.gather([output.flat for output in outputs], parts), outputs)
 
     def wait_for_uploads(self) -> None:
         """Block until the device has read the offloaded shards, so that the host may write them."""
@@ -103,6 +109,13 @@ class _WeightSegment:
         starts, length = cuts.offsets(
             [part * size for part in self._parts], cuts.ALIGNMENT // dtype.itemsize
         )
+        converts = (states[0].dtype != dtype or config.offloads) and not self._format
+        self.copied = [state.padded for state in states] if converts else []
+        # The last views of a gather's output: each copied shard's place, then this rank's row.
+        own = states[0].route.shards.index * row
+        places = zip(self._parts, cuts.offsets(self._parts)[0], strict=True)
+        sent = [_vector(n, own + at) for n, at in places if converts and len(states) > 1]
+        sent += [_vector(row, own)] * (converts or len(states) > 1)
         # The weights' views come first, and then those into which they are unpacked.
         views = [(s.shape, s.cut.strides, start) for s, start in zip(states, starts, strict=True)]
         if self._format:
@@ -112,30 +125,31 @@ class _WeightSegment:
             self._weights = Buffer(pool, length, dtype, device, views)
         elif len(states) > 1:
             views += [_matrix(size, *place) for place in zip(self._parts, starts, strict=True)]
-            self.output = Buffer(pool, size * row, dtype, device, [_matrix(size, row)])
+            self.output = Buffer(pool, size * row, dtype, device, [_matrix(size, row), *sent])
             self._weights = Buffer(pool, length, dtype, device, views)
         else:
-            self.output = self._weights = Buffer(pool, size * row, dtype, device, views)
+            self.output = self._weights = Buffer(pool, size * row, dtype, device, views + sent)
 
-    def pack(self) -> Tensor:
-        pool, device = self._config.pool, self._config.device
+    def pack(self, output: Loan) -> Tensor:
+        """This rank's part. The caller copies the shards in `copied` to their `places` in it."""
         first = self._states[0]
-        part = first.padded
-        if len(self._states) > 1:
-            part = pool.like(part, sum(self._parts))
-            torch.cat([state.padded for state in self._states], out=part)
         if self._format:
-            rows = part.to(device, non_blocking=True).view(-1, first.cut.width)
-            part = encoded(rows, self._format, pool)
-        elif part.dtype != self._dtype or part.device != device:
-            part = pool.take(part.numel(), self._dtype, device).copy_(part, non_blocking=True)
-        return part
+            rows = first.padded.to(self._config.device, non_blocking=True)
+            return encoded(rows.view(-1, first.cut.width), self._format, self._config.pool)
+        if self.copied:
+            return output.views[-1]
+        if len(self._states) > 1:
+            return torch.cat([state.padded for state in self._states], out=output.views[-1])
+        return first.padded
+
+    def places(self, output: Loan) -> list[Tensor]:
+        return output.views[1 : 1 + len(self.copied)]
 
     def unpack(self, received: Loan) -> None:
         weights = received
         if self.output is not self._weights:
             weights = self._weights.take()
-            (rows,), places = received.views, weights.views[len(self._states) :]
+            rows, places = received.views[0], weights.views[len(self._states) :]
             if self._format:
                 wire.decode(rows, self._format, out=places[0])
             else:
@@ -157,3 +171,7 @@ def _format(state: ParamState) -> str | None:
 
 def _matrix(rows: int, width: int, start: int = 0) -> tuple[cuts.Shape, cuts.Shape, int]:
     return (rows, width), (width, 1), start
+
+
+def _vector(length: int, start: int) -> tuple[cuts.Shape, cuts.Shape, int]:
+    return (length,), (1,), start

@@ -1,0 +1,45 @@
+"""Fusing one of our own functions with torch.compile, without changing its bits."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
+
+import torch
+
+R = TypeVar("R")
+
+
+def on_first_call(kernel: Callable[..., R]) -> Callable[..., R]:
+    """Compile when first called. Where the device has no working compiler, run `kernel` itself."""
+    chosen: Callable[..., R] | None = None
+
+    @wraps(kernel)
+    def run(*args: Any) -> R:
+        nonlocal chosen
+        try:
+            chosen = chosen or _compile(kernel)
+            # Or each grad mode, and each shape of a view's base, would compile a copy of its own.
+            with torch.no_grad():
+                return chosen(*[a.detach() if isinstance(a, torch.Tensor) else a for a in args])
+        except Exception as error:
+            if chosen is kernel or isinstance(error, torch.OutOfMemoryError):
+                raise
+            # If this fails too, the compiler was not at fault.
+            result, chosen = kernel(*args), kernel
+            warnings.warn(
+                f"torch.compile failed on {kernel.__name__}, so it will be slower: {error}",
+                stacklevel=2,
+            )
+            return result
+
+    return run
+
+
+def _compile(kernel: Callable[..., R]) -> Callable[..., R]:
+    # Keep every rounding of the function: in particular, no fused multiply-add.
+    settings: dict[str, Any] = {"options": {"emulate_precision_casts": True}}
+    if "recompile_limit" in inspect.signature(torch.compile).parameters:
+        settings["recompile_limit"] = 64  # each dtype and each value of a flag takes one
+    return torch.compile(kernel, dynamic=True, **settings)
