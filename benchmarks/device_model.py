@@ -1,0 +1,117 @@
+"""What one rank asks of its accelerator in a bf16 step with fp32 sums, beside FSDP2.
+
+python benchmarks/device_model.py [--model llama-8b] [--ranks 8] [--blocks N]
+
+It counts on fake tensors, and times nothing. Each operator counts as one kernel, which reads or
+writes all of each tensor that it is given. That overstates FSDP2's copy into its gather's input.
+Optimizer state is left out.
+"""
+
+import argparse
+import dataclasses
+import weakref
+
+import torch
+from scale import one_rank_of
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import isoshard
+from isoshard.cli.llama import Llama
+from isoshard.cli.shapes import SHAPES
+
+NO_KERNEL = "empty", "set_", "detach", "view"
+
+
+def tensors(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+class Count(TorchDispatchMode):
+    def __init__(self, ranks):
+        super().__init__()
+        self._ranks, self._live = ranks, weakref.WeakSet()
+        self.reset()
+
+    def reset(self):
+        self.peak = self.kernels = self.moved = self.sent = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if any(issubclass(kind, DTensor) for kind in types):
+            return NotImplemented
+        result = func(*args, **(kwargs or {}))
+        if func.namespace in ("prim", "profiler"):
+            return result
+        outputs = tensors(result)
+        self._live.update(tensor.untyped_storage() for tensor in outputs)
+        operands = {id(each): each.nbytes for each in tensors((args, kwargs)) + outputs}.values()
+        if not func.is_view:
+            self.peak = max(self.peak, sum(map(torch.UntypedStorage.nbytes, self._live)))
+        if func.namespace == "c10d":
+            self.sent += max(operands) * (self._ranks - 1) // self._ranks
+        elif not (func.is_view or any(word in func.__name__ for word in NO_KERNEL)):
+            self.kernels += 1
+            self.moved += sum(operands)
+        return result
+
+
+def prepare(engine, model, mesh):
+    if engine == "plain":
+        return model
+    if engine == "FSDP2":
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+        for module in [*model.layers, model]:
+            fully_shard(module, mesh=mesh, mp_policy=policy)
+        return model
+    precision = isoshard.Precision(compute=torch.bfloat16, reduce=torch.float32)
+    exact = engine == "exact"
+    return isoshard.shard(model, mesh=mesh, transport="collective", exact=exact, precision=precision)
+
+
+def measure(engine, shape, mesh, tokens):
+    torch.set_default_dtype(torch.bfloat16 if engine == "plain" else torch.float32)
+    model = prepare(engine, Llama(shape), mesh)
+    torch.set_default_dtype(torch.float32)
+    with Count(mesh.size()) as count:
+        for param in model.parameters():  # so that the shards count as live
+            (param.to_local() if isinstance(param, DTensor) else param).detach().view(-1)
+        for _ in range(2):
+            count.reset()
+            model(torch.zeros(1, tokens, dtype=torch.long)).sum().backward()
+            model.zero_grad()
+    return count
+
+
+def compare(shape, ranks, tokens):
+    """For each engine: peak bytes, then kernels and bytes beyond the plain model's, and bytes sent."""
+    with one_rank_of(ranks, tiny=False) as mesh:
+        engines = "plain", "FSDP2", "default", "exact"
+        counts = {engine: measure(engine, shape, mesh, tokens) for engine in engines}
+    plain = counts.pop("plain")
+    return {
+        engine: (count.peak, count.kernels - plain.kernels, count.moved - plain.moved, count.sent)
+        for engine, count in counts.items()
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default="llama-8b", choices=SHAPES)
+    parser.add_argument("--ranks", type=int, default=8)
+    parser.add_argument("--blocks", type=int, help="default: the model's own")
+    parser.add_argument("--tokens", type=int, default=1024)
+    options = parser.parse_args()
+    shape = SHAPES[options.model]
+    shape = dataclasses.replace(shape, blocks=options.blocks or shape.blocks)
+    rows = compare(shape, options.ranks, options.tokens)
+    print("| engine | peak GB | added kernels | added GB read and written | GB sent |")
+    for engine, row in rows.items():
+        cells = (
+            f"{value / unit:,.{digits}f} ({value / peer:.2f})"
+            for value, peer, unit, digits in zip(
+                row, rows["FSDP2"], (1e9, 1, 1e9, 1e9), (1, 0, 1, 1), strict=True
+            )
+        )
+        print(f"| {engine} | {' | '.join(cells)} |")
