@@ -10,6 +10,7 @@ Optimizer state is left out.
 import argparse
 import dataclasses
 import weakref
+from unittest import mock
 
 import torch
 from scale import one_rank_of
@@ -21,7 +22,9 @@ from torch.utils._pytree import tree_leaves
 import isoshard
 from isoshard.cli.llama import Llama
 from isoshard.cli.shapes import SHAPES
+from isoshard.runtime import internals
 
+LAUNCHES = "all_gather", "reduce_scatter"
 NO_KERNEL = "empty", "set_", "detach", "view"
 
 
@@ -57,6 +60,14 @@ class Count(TorchDispatchMode):
         return result
 
 
+def one_by_one(launch):
+    """On fake tensors, a coalesced collective is launched for its first tensor only."""
+    return lambda outputs, inputs, group: [
+        launch([output], [input], group=group)
+        for output, input in zip(outputs, inputs, strict=True)
+    ][-1]
+
+
 def prepare(engine, model, mesh):
     if engine == "plain":
         return model
@@ -67,7 +78,9 @@ def prepare(engine, model, mesh):
         return model
     precision = isoshard.Precision(compute=torch.bfloat16, reduce=torch.float32)
     exact = engine == "exact"
-    return isoshard.shard(model, mesh=mesh, transport="collective", exact=exact, precision=precision)
+    return isoshard.shard(
+        model, mesh=mesh, transport="collective", exact=exact, precision=precision
+    )
 
 
 def measure(engine, shape, mesh, tokens):
@@ -85,8 +98,9 @@ def measure(engine, shape, mesh, tokens):
 
 
 def compare(shape, ranks, tokens):
-    """For each engine: peak bytes, then kernels and bytes beyond the plain model's, and bytes sent."""
-    with one_rank_of(ranks, tiny=False) as mesh:
+    """For each engine: peak bytes, kernels and bytes beyond the plain model's, and bytes sent."""
+    launches = {name: one_by_one(getattr(internals, name)) for name in LAUNCHES}
+    with one_rank_of(ranks, tiny=False) as mesh, mock.patch.multiple(internals, **launches):
         engines = "plain", "FSDP2", "default", "exact"
         counts = {engine: measure(engine, shape, mesh, tokens) for engine in engines}
     plain = counts.pop("plain")

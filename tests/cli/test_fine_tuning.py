@@ -161,3 +161,12 @@ def test_a_built_in_model_on_pairs(isoshard_command, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     assert train("compiled", 1, "--compile") == pytest.approx(alone, rel=1e-5)
     assert len(graphs) == 1
+
+
+def test_an_added_token_that_the_model_lacks_is_refused_only_where_it_is_used(train, tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens([f"<extra {n}>" for n in range(99)])
+    tokenizer.save_pretrained(tmp_path / "llama")
+    assert train("unused") == 0
+    (tmp_path / "a.jsonl").write_text('{"prompt": "a", "completion": "<extra 98>"}')
+    assert "has the token '<extra 98>'" in train("used")

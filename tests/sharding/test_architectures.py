@@ -87,6 +87,12 @@ def lora():
     return peft.get_peft_model(llama(), config)
 
 
+def lora_on_experts():
+    """peft parametrizes fused experts in each forward pass."""
+    config = peft.LoraConfig(r=3, target_modules=[], target_parameters=["experts.gate_up_proj"])
+    return peft.get_peft_model(mixtral(), config)
+
+
 def checkpointed():
     model = llama()
     model.activation_checkpointing_enable()
@@ -95,7 +101,7 @@ def checkpointed():
 
 CASES = pytest.mark.parametrize(
     ("make", "inputs"),
-    [(make, text) for make in (llama, gpt2, t5, bert, mixtral, lora, checkpointed)]
+    [(make, text) for make in (llama, gpt2, t5, bert, mixtral, lora, lora_on_experts, checkpointed)]
     + [(vit, image), (whisper, audio)],
 )
 pytestmark = pytest.mark.ranks(2)

@@ -1,6 +1,11 @@
 """How gradients travel: narrow, in pieces, summed in one pass, and beside the compute stream."""
 
 import contextlib
+import importlib
+import operator
+import warnings
+from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -13,10 +18,12 @@ from torch._inductor import metrics
 from torch.utils.checkpoint import checkpoint
 
 import isoshard
+from isoshard.cli.shapes import SHAPES
 from isoshard.layout import cuts
 from isoshard.runtime import streams
 from isoshard.sharding.core import sums
 from isoshard.sharding.core.scatter import Scatter
+from isoshard.sharding.module.managed import managed_param
 from isoshard.transport.collective import Collective
 
 pytestmark = pytest.mark.usefixtures("collectives_like_nccl")
@@ -124,12 +131,46 @@ def test_pieces_give_the_one_process_result(transport, exact, monkeypatch):
         assert_trains_alike(Tied, stage=stage, bits=exact, transport=transport, train={"items": 5})
 
 
+class Untied(Tied):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(7, 11, bias=False)
+
+
+@pytest.mark.ranks(2)
+def test_a_huge_head_is_reduced_at_once_and_a_huge_embedding_is_not_kept(monkeypatch, like_nccl):
+    monkeypatch.setattr(cuts, "HUGE_BYTES", 300)
+    model, _ = assert_trains_alike(Untied, transport="collective")
+    embed, head = (managed_param(each.weight).bucket for each in (model.embed, model.head))
+    seen = []
+
+    def look(*_):
+        seen.append((embed.state.name, head.state.name, head.gradients.is_open))
+
+    model.embed.register_forward_hook(lambda _, x, y: y.register_hook(look) and None)
+    loss = model(data(0))
+    look(), loss.backward()
+    assert seen == [("SHARDED", "UNSHARDED", False), ("SHARDED", "SHARDED", True)]
+
+
+def test_a_step_asks_less_of_the_device_than_fsdp2s(monkeypatch):
+    """The short version of benchmarks/device_model.py."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    compare = importlib.import_module("device_model").compare
+    few, many = (compare(replace(SHAPES["llama-8b"], blocks=1), ranks, 64) for ranks in (4, 8))
+    assert many["default"] == many["exact"]
+    assert few["exact"][1] == many["exact"][1]  # kernels don't grow with the ranks
+    peak, _, moved, sent = map(operator.truediv, many["exact"], many["FSDP2"])
+    assert peak < 0.95 and moved < 0.5 and sent < 0.76
+
+
 def test_the_fused_sum_is_one_kernel_with_the_bits_of_a_loop(monkeypatch):
     monkeypatch.setattr(sums, "FUSED_ROWS", 16)
     rows = torch.randn(32, 1003, generator=torch.Generator().manual_seed(0)).mul(9).exp().bfloat16()
     fused, looped = torch.empty(1003), torch.empty(1003)
     metrics.reset()
-    with torch._inductor.config.patch(fx_graph_cache=False):
+    with torch._inductor.config.patch(fx_graph_cache=False), warnings.catch_warnings():
+        warnings.filterwarnings("error", "torch.compile failed")
         sums.add_fused(fused, rows, 0.25, True)
     sums.add_each(looped, rows, 0.25, True)
     assert torch.equal(fused, looped)

@@ -97,7 +97,7 @@ class Races(TorchDispatchMode):
             waits = [
                 SimpleNamespace(wait=lambda t=t: self.current.wait_stream(t)) for t in launched
             ]
-            return make_handle(transport, [*works, *waits], *rest)
+            return make_handle(transport, [*waits, *works], *rest)
 
         with (
             mock.patch("isoshard.runtime.streams.has_streams", bool),

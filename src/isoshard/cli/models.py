@@ -97,7 +97,7 @@ def tokenizer_of(name: str, chat_template: Path | None = None) -> Any:
     with blaming_input(f"open the tokenizer of {name!r}", OSError, ValueError):
         tokenizer = transformers(name).AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # Where its files are missing, transformers makes a tokenizer that has only special tokens.
-    if not len(tokenizer.all_special_ids) < len(tokenizer) <= most:
+    if len(tokenizer) <= len(tokenizer.all_special_ids) or tokenizer.vocab_size > most:
         raise InputError(
             f"The tokenizer of {name!r} has {len(tokenizer)} tokens, and its model {most}. Save "
             "the model's own tokenizer beside it."
@@ -106,6 +106,15 @@ def tokenizer_of(name: str, chat_template: Path | None = None) -> Any:
         with blaming_input(f"read {chat_template}", OSError, UnicodeError):
             tokenizer.chat_template = chat_template.read_text(encoding="utf-8-sig")
     return tokenizer
+
+
+def check_token(name: str, tokenizer: Any, token: int) -> None:
+    """Some tokenizers have added tokens that their model lacks, which is harmless until used."""
+    if tokenizer is not None and token >= vocabulary(name):
+        raise InputError(
+            f"The data has the token {tokenizer.decode([token])!r}, for which {name!r} has no "
+            "embedding. Remove it, or save the model after `resize_token_embeddings`."
+        )
 
 
 def vocabulary(name: str) -> int:

@@ -23,7 +23,7 @@ class Sequences(ABC):
 
     def __init__(self, length: int, scratch: IO[bytes]) -> None:
         self._file, self._length = scratch, length
-        self.sequences = self.tokens = self.checksum = 0
+        self.sequences = self.tokens = self.checksum = self.highest_token = 0
 
     @abstractmethod
     def _read(self, index: int) -> Any:
@@ -69,6 +69,7 @@ class Corpus(Sequences):
         for piece in pieces:
             self._write(data := np.array(_encode(piece, tokenizer), self._dtype))
             self.tokens += len(data)
+            self.highest_token = int(data.max(initial=self.highest_token))
         # A sequence's last target is the next one's first input.
         self.sequences = (self.tokens - 1) // length
         if self.sequences < 1:
@@ -130,6 +131,7 @@ class Packed(Sequences):
         padded[1], padded[2] = IGNORED, np.arange(self._length) + row[2, -1] + 1 - used
         padded[:, :used] = row
         self._write(padded)
+        self.highest_token = int(row[:2].max(initial=self.highest_token))
         self.sequences, self.tokens = self.sequences + 1, self.tokens + used
         self.counted += int((row[1] != IGNORED).sum())
 

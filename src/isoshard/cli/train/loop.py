@@ -30,6 +30,8 @@ def fit(recipe: Recipe) -> bool:
     with ExitStack() as stack:
         corpus = _read(recipe, recipe.data, tokenizer, stack)
         held_out = _read(recipe, recipe.eval_data, tokenizer, stack) if recipe.eval_data else None
+        highest = max(each.highest_token for each in (corpus, held_out) if each)
+        models.check_token(recipe.model, tokenizer, highest)
         model = _build(recipe)
         loss_of = Loss(recipe, model)
         for block in models.blocks(model) if recipe.compile else ():

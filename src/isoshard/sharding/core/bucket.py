@@ -48,6 +48,7 @@ class Bucket:
         self.is_local, self.is_resident = self._weights.is_local, self._weights.is_resident
         self._state = State.RESIDENT if self.is_resident else State.SHARDED
         self._holds: list[Hold] = []
+        self._saved = False  # by autograd, since the last `keep_for_backward`
         self._gathers: deque[Gather] = deque()  # in flight, oldest first
         self._awaited: Gather | None = None  # while UNSHARDING
         self._shards = [state.plain for state in states]
@@ -117,6 +118,17 @@ class Bucket:
             self._holds.remove(reason)
             for state in self.states if reason is Hold.EXPOSED else ():
                 state.swap_out()
+
+    def note_saved(self) -> None:
+        self._saved = True
+
+    def keep_for_backward(self, *, outermost: bool) -> None:
+        """Hold the weights after forward. A huge one stays only while backward has a use for it."""
+        saved, self._saved = self._saved, False
+        if not (outermost and len(self.states) == 1 and self.states[0].is_huge):
+            self.hold(Hold.OUTERMOST if outermost else Hold.BACKWARD)
+        elif saved:
+            self.hold(Hold.BACKWARD)
 
     def release_kept(self) -> None:
         """Release the holds that outlast a call."""

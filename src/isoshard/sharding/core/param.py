@@ -90,6 +90,10 @@ class ParamState(ParamSpec):
         return self.cut.numel * self.dtype.itemsize
 
     @property
+    def is_huge(self) -> bool:
+        return self.nbytes > cuts.HUGE_BYTES
+
+    @property
     def compressible(self) -> bool:
         large = self.cut.numel >= COMPRESS_NUMEL and self.cut.width >= COMPRESS_WIDTH
         return large and self.dtype.is_floating_point

@@ -180,7 +180,9 @@ class Engine:
         owned = zip(self._owners, states, strict=True)
         for unit, state in sorted(owned, key=lambda pair: order[pair[0]]):
             kind = unit is self.root, state.dtype, state.route.placements, state.precision
-            groups[unit, state.experts or kind].append(state)
+            # A huge embedding and a huge head are needed at opposite ends of backward.
+            apart = state if unit is self.root and state.is_huge else None
+            groups[unit, state.experts or apart or kind].append(state)
         keys = list(groups)
         sizes = [(key[1], sum(state.nbytes for state in groups[key])) for key in keys]
         buckets = []
@@ -189,6 +191,7 @@ class Engine:
             name = (first.name or "root") if first is last else f"{first.name} to {last.name}"
             members = [state for index in run for state in groups[keys[index]]]
             name = members[0].experts.name if members[0].experts else name
+            name = members[0].name if keys[run[0]][1] is members[0] else name
             buckets.append(self.session.registry.add(name, members, self.config))
         return buckets
 

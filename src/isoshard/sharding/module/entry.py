@@ -136,7 +136,7 @@ class _Frame:
             return
         for bucket in self._buckets:
             if engine.session.differentiating:
-                bucket.hold(Hold.OUTERMOST if outermost else Hold.BACKWARD)
+                bucket.keep_for_backward(outermost=outermost)
             if controls.exposes:
                 bucket.hold(Hold.EXPOSED)
                 if controls.reshard_after_backward:

@@ -65,6 +65,7 @@ def _as_weight(tensor: Tensor) -> _Weight | None:
         return None
     if not managed.state.has_values(tensor):
         return None
+    managed.bucket.note_saved()
     geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
     return _Weight(
         managed.state, managed.bucket, managed.session, geometry, internals.version(leaf)
