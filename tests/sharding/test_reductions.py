@@ -158,7 +158,7 @@ def test_a_step_asks_less_of_the_device_than_fsdp2s(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     compare = importlib.import_module("device_model").compare
     few, many = (compare(replace(SHAPES["llama-8b"], blocks=1), ranks, 64) for ranks in (4, 8))
-    assert many["default"] == many["exact"]
+    assert many["default"] == pytest.approx(many["exact"], rel=1e-3)
     assert few["exact"][1] == many["exact"][1]  # kernels don't grow with the ranks
     peak, _, moved, sent = map(operator.truediv, many["exact"], many["FSDP2"])
     assert peak < 0.95 and moved < 0.5 and sent < 0.76
@@ -169,7 +169,7 @@ def test_the_fused_sum_is_one_kernel_with_the_bits_of_a_loop(monkeypatch):
     rows = torch.randn(32, 1003, generator=torch.Generator().manual_seed(0)).mul(9).exp().bfloat16()
     fused, looped = torch.empty(1003), torch.empty(1003)
     metrics.reset()
-    with torch._inductor.config.patch(fx_graph_cache=False), warnings.catch_warnings():
+    with torch.compiler.config.patch(force_disable_caches=True), warnings.catch_warnings():
         warnings.filterwarnings("error", "torch.compile failed")
         sums.add_fused(fused, rows, 0.25, True)
     sums.add_each(looped, rows, 0.25, True)

@@ -94,10 +94,15 @@ class Races(TorchDispatchMode):
 
         def handle(transport, works, *rest):
             launched, self._launched = self._launched, []
-            waits = [
-                SimpleNamespace(wait=lambda t=t: self.current.wait_stream(t)) for t in launched
-            ]
-            return make_handle(transport, [*waits, *works], *rest)
+
+            def wait():
+                with internals.real_tensors():  # Gloo's own copies
+                    for work in works:
+                        work.wait()
+                for transfer in launched:
+                    self.current.wait_stream(transfer)
+
+            return make_handle(transport, [SimpleNamespace(wait=wait)], *rest)
 
         with (
             mock.patch("isoshard.runtime.streams.has_streams", bool),

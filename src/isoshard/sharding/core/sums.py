@@ -57,9 +57,10 @@ def add_fused(total: Tensor, rows: Tensor, scale: float, blank: bool) -> None:
 
 @on_first_call
 def _fused_sum(total: Tensor, rows: Tensor, scale: float, blank: bool) -> None:
+    wide = torch.promote_types(total.dtype, rows.dtype)
     result = rows[0].to(total.dtype) * scale if blank else total
     for index in range(int(blank), len(rows)):
-        result = (result + rows[index].to(torch.result_type(result, rows)) * scale).to(total.dtype)
+        result = (result + rows[index].to(wide) * scale).to(total.dtype)
     total.copy_(result)
 
 
