@@ -290,6 +290,8 @@ class Session:
 
     def begin_backward(self) -> None:
         """Called by whatever autograd reaches first, and harmlessly by everything after."""
+        if self._thread == threading.get_ident() and self._is_running():
+            return
         with self.lock:
             self._wait_for_other_threads()
             if not self._is_running():

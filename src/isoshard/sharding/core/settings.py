@@ -19,7 +19,7 @@ class Precision:
 
     Args:
         compute: The dtype of floating-point weights during forward and backward.
-        reduce: The dtype in which gradients travel. Defaults to `compute`.
+        reduce: The dtype in which sums of gradients travel. Defaults to `compute`.
         output: The dtype to which a unit's floating-point outputs are cast.
         cast_inputs: Whether a unit's floating-point inputs are cast to `compute`.
         gather_format: "fp8" or "mxfp8", to compress weight matrices when they are gathered.

@@ -49,8 +49,13 @@ def _chained(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> 
 
 
 def _pack(tensor: Tensor) -> Any:
+    base = internals.view_base(tensor)
+    # This runs for every activation, and nearly all can be told from a weight by their class.
+    plain = type(tensor if base is None else base) is Tensor and not hasattr(tensor, marks.PACKED)
+    if not plain and (weight := _as_weight(tensor)):
+        return weight
     # Detached, or an output saved by its own node would be a cycle that is never collected.
-    return _as_weight(tensor) or (tensor.detach(), internals.version(tensor))
+    return tensor.detach(), internals.version(tensor)
 
 
 def _as_weight(tensor: Tensor) -> _Weight | None:
