@@ -1,120 +1,186 @@
-import itertools
-from collections import Counter
-from dataclasses import replace
+import re
+import runpy
+import shlex
+from pathlib import Path
 
 import pytest
-import torch
 import torch.distributed as dist
-from support.memory import peak_of
-from support.parallel import hugging_face
+import transformers
+import typer
+from support.language_models import byte_tokenizer
 
-import isoshard
-from isoshard.cli import models
-from isoshard.cli.llama import Llama
-from isoshard.cli.plan import costs, format_size, parse_size
-from isoshard.cli.plan.costs import Layout
+from isoshard import cli
+from isoshard.cli.plan import commands, spans, units
+from isoshard.cli.plan.job import Cluster, Job, Layout
+from isoshard.cli.plan.search import Planner
 from isoshard.cli.shapes import SHAPES
+from isoshard.cli.train.recipe import Dtype
 
-# A large model in miniature: a bucket for each block, and a transfer for each matrix.
-SHAPE = replace(SHAPES["small"], blocks=6, vocabulary=301)
+BENCHMARK = Path(__file__).parents[2] / "benchmarks" / "plan.py"
+TINY = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "vocab_size": 300}
+TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
 
 
-@pytest.mark.ranks(4, device="cpu")
+@pytest.fixture(autouse=True)
+def no_process_group():
+    """A trace starts a fake one."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@pytest.fixture
+def plan(isoshard_command, capsys):
+    def run(flags):
+        status = isoshard_command("plan", *flags.split())
+        return status or capsys.readouterr().out
+
+    return run
+
+
+def planner(model, ranks=1, **options):
+    job = Job(**{"model": str(model), "length": 16, "batch_size": ranks, "device": "cpu"} | options)
+    return Planner(job, Cluster(ranks=ranks))
+
+
+def saved(folder, kind, **settings):
+    transformers.AutoConfig.for_model(kind, **settings).save_pretrained(folder)
+    return folder
+
+
+def test_the_peak_is_that_of_train_with_the_printed_flags(tmp_path):
+    """The short version of benchmarks/plan.py."""
+    benchmark = runpy.run_path(str(BENCHMARK))
+    benchmark["write_files"](tmp_path, {"llama"})
+    cases = [
+        ("llama", Layout(shard=2), {"batch_size": 2, "dtype": Dtype.bfloat16}),
+        ("llama", Layout(tensor=2, stage=0), {"batch_size": 1, "checkpoint_activations": True}),
+        ("llama", Layout(pipeline=2, stage=0), {"batch_size": 3}),
+    ]
+    for flags, _, predicted, measured in benchmark["compare"](tmp_path, cases, [True]):
+        assert predicted == pytest.approx(measured, rel=0.1), flags
+
+
+def test_train_reads_every_layout_back_from_its_flags(tmp_path):
+    settings = TINY | {"num_hidden_layers": 4, "num_key_value_heads": 2, "num_experts": 4}
+    model = saved(tmp_path, "qwen3_moe", **settings, num_experts_per_tok=2, moe_intermediate_size=8)
+    search = planner(model, ranks=4, exact=False, checkpoint_activations=True)
+    search.cluster = Cluster(ranks=4, host_ranks=2)
+    layouts = [estimate.layout for estimate in search.search({})]
+    assert not search.refusals.keys() - {"pipeline"}
+    train = typer.main.get_command(cli.app).commands["train"]
+    for layout in layouts:
+        flags = f"{commands.job_flags(search.job, fused_loss=True)} {commands.layout_flags(layout)}"
+        options = train.make_context("train", shlex.split(f"--data a --out b {flags}")).params
+        assert all(options[name] == size for name, size in vars(layout).items() if name != "shard")
+        assert (options["exact"], options["checkpoint_activations"]) == (False, True)
+        assert layout.ranks == 4 and 1 in (layout.pipeline, layout.context)
+    assert all(len({vars(layout)[name] for layout in layouts}) > 1 for name in vars(layouts[0]))
+
+
+def test_activations_decide_what_fits(plan):
+    """The state of 70B is 35 GB a rank, and one sequence saves 143 GB and its loss beside that."""
+    flags = "--model llama-70b --ranks 32 --memory 80GB --dtype bfloat16 --stage 3 --replicate 1"
+    flags += " --pipeline 1 --tensor 1 --context 1"
+    printed = plan(flags)
+    assert "None of 1 layouts fits" in printed and "isoshard train" not in printed
+    assert re.search(r"--stage 3 +35\.3 GB +14[3-9]\.\d GB", printed)
+
+
+def test_a_layout_that_fits_has_a_command(plan):
+    printed = plan("--model small --ranks 2 --memory 1GB --length 8 --microbatches 3 --pipeline 2")
+    assert "isoshard train --ranks 2 --data FILE --out DIR --model small --length 8" in printed
+    assert "--batch-size 3 " in printed and "--stage 0 --pipeline 2 --interleave" in printed
+
+
+def test_leaving_out_repeated_blocks_changes_nothing(tmp_path, monkeypatch):
+    model = saved(tmp_path, "gemma2", **TINY | {"num_hidden_layers": 7, "num_key_value_heads": 2})
+    layouts = Layout(shard=2), Layout(context=2), Layout(pipeline=2, stage=0)
+    quick = planner(model, ranks=2)
+    assert [span.twin[-1:] for span in quick.whole.spans[1:-1]] == ["", "", "", "1", "2", "1", ""]
+    estimates = list(map(quick.estimate, layouts))
+    monkeypatch.setattr(spans, "_kind", lambda *_: object())
+    assert list(map(planner(model, ranks=2).estimate, layouts)) == estimates
+    assert not quick.whole.fused_loss  # Gemma 2 caps its logits
+
+
+def test_time_and_traffic_by_hand():
+    shape, tokens = SHAPES["small"], 16
+    search = planner("small", ranks=16, fused_loss=False, dtype=Dtype.bfloat16)
+    sizes = {weight.name: weight.shape for weight in search.whole.weights}
+    matrices = sum(s[0] * s[1] for name, s in sizes.items() if len(s) == 2 and "embed" not in name)
+    flops = 6 * matrices * tokens + 7 * shape.blocks * shape.width * tokens**2
+    search.cluster = Cluster(ranks=16, flops=flops)
+    exact, ring = (search.estimate(Layout(shard=16), exact=flag).step for flag in (True, False))
+    assert exact.seconds == pytest.approx(1, rel=1e-3)
+    # Two gathers and a reduction, less the root's second gather.
+    weights = sum(param.numel() for param in search.whole.model.parameters())
+    root = 2 * shape.vocabulary * shape.width + shape.width
+    gathers, reduction = (n * 2 * 15 / 16 for n in (2 * weights - root, weights))
+    assert exact.sent == ring.sent == gathers + reduction
+    assert ring.network == pytest.approx((gathers + reduction) / 8)
+    assert exact.network == pytest.approx(gathers / 8 + reduction * 8 / 15)
+    # Each block all-reduces twice in each direction.
+    search = planner("small", ranks=2, batch_size=1)
+    sent = search.estimate(Layout(tensor=2, stage=0)).step.sent
+    assert sent == 4 * shape.blocks * tokens * shape.width * 4
+
+
+def test_cuda_holds_all_scores_for_grouped_heads_in_fp32(tmp_path):
+    model = saved(tmp_path, "llama", **TINY)
+    cpu, cuda = (planner(model, length=1024, device=name) for name in ("cpu", "cuda"))
+    more = cuda.estimate(Layout()).memory.activations - cpu.estimate(Layout()).memory.activations
+    assert more >= 2 * 2 * 1024**2 * 4
+
+
+def test_lora_on_a_built_in_shape_is_planned_without_a_command(plan):
+    printed = plan("--model small --ranks 1 --lora 2 --length 8")
+    assert "doesn't take this job" in printed and "shard(stage=0)" in printed
+
+
+def test_a_vision_language_model_is_given_images(tmp_path, plan):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"pad_token": "<end>", "additional_special_tokens": ["<image>"]})
+    sizes = {"size": {"shortest_edge": 16}, "crop_size": 16}
+    transformers.LlavaProcessor(
+        transformers.CLIPImageProcessor(**sizes),
+        tokenizer,
+        patch_size=4,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+    ).save_pretrained(tmp_path)
+    vision = {"model_type": "clip_vision_model", "image_size": 16, "patch_size": 4, **TINY}
+    text = {"model_type": "llama", **TINY}
+    saved(tmp_path, "llava", vision_config=vision, text_config=text, image_token_index=257)
+    found = (planner(tmp_path, length=40, images=count).estimate(Layout()) for count in range(3))
+    none, one, two = (estimate.memory.activations for estimate in found)
+    assert none < one < two
+    assert "take 48 tokens" in plan(f"--model {tmp_path} --ranks 1 --length 40 --images 3")
+
+
+def test_layouts_that_would_be_refused_are_left_out(tmp_path, plan):
+    sizes = {"d_model": 8, "d_ff": 8, "d_kv": 4, "num_heads": 2, "num_layers": 2, "vocab_size": 9}
+    t5 = saved(tmp_path / "t5", "t5", **sizes, decoder_start_token_id=0)
+    assert "No layout" in plan(f"--model {t5} --ranks 2 --length 8 --pipeline 2")
+    llama = saved(tmp_path / "llama", "llama", **TINY)
+    assert "can't divide the heads" in plan(f"--model {llama} --ranks 2 --length 8 --tensor 2")
+
+
 @pytest.mark.parametrize(
-    ("layout", "microbatches", "dtype"),
+    ("flags", "words"),
     [
-        (Layout(0, 4, 1), 2, torch.bfloat16),
-        (Layout(1, 1, 4), 2, torch.float32),
-        (Layout(2, 1, 4), 2, torch.float32),
-        (Layout(3, 2, 2), 1, torch.float32),
-        (Layout(3, 1, 4), 2, torch.bfloat16),
+        ("--memory 80", "such as 80GB"),
+        ("--network fast", "--network takes a speed"),
+        ("--flops 0T", "--flops takes a rate"),
+        ("--pipeline 3", "multiple of --pipeline"),
+        ("--batch-size 2 --microbatches 2", "not both"),
+        ("--images 1", "not a vision-language model"),
     ],
-    ids=str,
 )
-def test_figures_match_a_measured_step(layout, microbatches, dtype, monkeypatch, rank):
-    sent, send = Counter(), dist.batch_isend_irecv
-
-    def counting(operations):
-        for each in operations:
-            across = each.peer // layout.shards != rank // layout.shards
-            sent[across] += each.tensor.nbytes * (each.op is dist.isend)
-        return send(operations)
-
-    monkeypatch.setattr(dist, "batch_isend_irecv", counting)
-    monkeypatch.setattr("isoshard.layout.cuts.ALONE_BYTES", 1 << 10)
-    monkeypatch.setattr(costs, "DEFAULT_BUCKET_BYTES", 0)
-    with torch.device("meta"):
-        model = Llama(SHAPE)
-    predicted = costs.cost(costs.Buckets.of(model), layout, microbatches, dtype.itemsize)
-    with torch.profiler.profile(profile_memory=True) as profile:
-        isoshard.shard(
-            model,
-            mesh=isoshard.mesh(replicate=layout.replicas),
-            stage=layout.stage,
-            transport="p2p",
-            precision=isoshard.Precision(compute=dtype),
-            bucket_bytes=0,
-        )
-        model.to_empty(device="cpu")
-        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-        for _ in range(2):
-            optimizer.zero_grad()
-            sent.clear()
-            with isoshard.microbatches(model, torch.zeros(4 * microbatches, 1, 2).long()) as share:
-                for micro in share:
-                    models.loss(model, micro, built_in=True).backward()
-            optimizer.step()
-    assert (sent.total(), sent[True]) == (predicted.sent, predicted.sent_across)
-    if rank == 0:  # Its shards are the largest.
-        state = [(p, p.grad, s["exp_avg"], s["exp_avg_sq"]) for p, s in optimizer.state.items()]
-        assert sum(t.to_local().nbytes for t in itertools.chain(*state)) == predicted.state
-    assert 0.8 < peak_of(profile) / predicted.memory < 1.05
+def test_mistakes(plan, flags, words):
+    assert words in plan(f"--model small --ranks 2 {flags}")
 
 
-def test_the_table_says_which_layouts_fit(isoshard_command, capsys):
-    assert isoshard_command("plan", "--model", "llama-8b", "--ranks", 32, "--memory", "40GB") == 0
-    rows = [line.split() for line in capsys.readouterr().out.splitlines() if " stage " in line[:8]]
-    assert [(" ".join(row[:-13]), row[-1]) for row in rows] == [
-        ("stage 0", "no"),
-        ("stage 1", "no"),
-        ("stage 2", "no"),
-        ("stage 3, 4 replicas of 8", "yes"),
-        ("stage 3, 2 replicas of 16", "yes"),
-        ("stage 3", "yes"),
-    ]
-    assert rows[-1][2:4] == ["4.0", "GB"]  # 8.03e9 × 16 bytes ÷ 32
-
-
-def test_tied_weights_count_once():
-    import transformers
-
-    config = transformers.GPT2Config(n_layer=2, n_embd=8, n_head=2, vocab_size=50, n_positions=4)
-    model = transformers.GPT2LMHeadModel(config)
-    cost = costs.cost(costs.Buckets.of(model), Layout(0, 1, 1), 1, 4)
-    assert (cost.state, cost.sent) == (16 * model.num_parameters(), 0)
-
-
-@pytest.mark.ranks(4, device="cpu")
-def test_the_state_of_a_pipeline_with_experts_is_what_its_ranks_hold(rank):
-    settings = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-    model = hugging_face("qwen3_moe", num_hidden_layers=4, vocab_size=24, **settings)()
-    absent = costs.absent_parameters(model, 2)[rank // 2]
-    buckets = (costs.Buckets.of(model, absent, experts=flag) for flag in (True, False))
-    cost, gathering = (costs.cost(each, Layout(3, 1, 2), 1, 4) for each in buckets)
-    isoshard.pipeline_parallel(isoshard.expert_parallel(model), mesh=isoshard.mesh(pipeline=2))
-    held = [p for p in isoshard.shard(model).parameters() if hasattr(p, "to_local")]
-    assert cost.state == gathering.state == 4 * sum(p.to_local().nbytes for p in held)
-    assert cost.transit < gathering.transit / 3 and cost.sent < gathering.sent / 3
-
-
-def test_sizes(isoshard_command):
-    assert [parse_size(s) for s in ("80GB", "1.5 gib", "24g")] == [80e9, 3 << 29, 24e9]
-    assert [format_size(n) for n in (0, 999, 1500, 80 * 10**9)] == [
-        "0 B",
-        "999 B",
-        "1.5 KB",
-        "80.0 GB",
-    ]
-    assert "such as 80GB" in isoshard_command(
-        "plan", "--model", "small", "--ranks", 2, "--memory", 80
-    )
+def test_units():
+    assert [units.parse_size(s) for s in ("80GB", "1.5 gib", "24g")] == [80e9, 3 << 29, 24e9]
+    assert [units.parse_speed(s, "") for s in ("50GB/s", "400Gb/s", "400Gbps")] == [50e9] * 3
+    assert [units.format_size(n) for n in (0, 999, 1500)] == ["0 B", "999 B", "1.5 KB"]

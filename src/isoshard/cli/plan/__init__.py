@@ -1,80 +1,127 @@
-"""`isoshard plan`: what each layout costs a rank, worked out from the model's shapes."""
+"""`isoshard plan`: its options. search.py tries the layouts, and trace.py measures the model."""
 
-import re
-from typing import Annotated
+import math
+from functools import partial
+from typing import Annotated, Literal
 
 import typer
 
-from isoshard.cli.display import print_table
-from isoshard.cli.errors import InputError, blaming_input
-from isoshard.cli.shapes import MODEL_HELP
-from isoshard.cli.train.recipe import Dtype
+from isoshard.cli.errors import InputError
+from isoshard.cli.plan.job import Cluster, Job
+from isoshard.cli.plan.units import parse_flops, parse_size, parse_speed
+from isoshard.cli.shapes import MODEL_HELP, SHAPES
+from isoshard.cli.train.recipe import Dtype, Packing
 
-_PREFIXES = "KMGT"
+_MOST_SEQUENCES = 2**19  # in a step of `isoshard train`
+
+_job = partial(typer.Option, rich_help_panel="The job, as for `isoshard train`")
+_hardware = partial(typer.Option, rich_help_panel="Hardware, for one rank")
+_pin = partial(typer.Option, rich_help_panel="Try only layouts with these", show_default="any")
 
 
 def plan(
     *,
     model: Annotated[str, typer.Option(help=MODEL_HELP)],
     ranks: Annotated[int, typer.Option(min=1, max=2**24, help="Ranks in all.")],
-    memory: Annotated[
-        str | None, typer.Option(help="What each rank has, such as 80GB or 24GiB.")
+    top: Annotated[int, typer.Option(min=1, help="Layouts to show.")] = 5,
+    length: Annotated[
+        int | None,
+        _job(min=2, max=2**24, help="Tokens in a sequence.", show_default="4096, or the model's"),
     ] = None,
-    host_ranks: Annotated[
-        int, typer.Option(min=1, help="Ranks on a host. Hybrid layouts shard over multiples.")
-    ] = 8,
-    microbatches: Annotated[int, typer.Option(min=1, help="Per rank and step.")] = 1,
-    pipeline: Annotated[int, typer.Option(min=1, help="Ranks that divide the blocks.")] = 1,
-    dtype: Annotated[Dtype, typer.Option(help="Of compute. Weights stay fp32.")] = Dtype.float32,
+    micro_batch_size: Annotated[
+        int, _job(min=1, max=2**12, help="Sequences in a forward pass.")
+    ] = 1,
+    batch_size: Annotated[
+        int | None, _job(min=1, max=_MOST_SEQUENCES, help="Sequences in a step, over all ranks.")
+    ] = None,
+    microbatches: Annotated[
+        int | None,
+        _job(min=1, help="Or else, micro-batches for each rank and step.", show_default="1"),
+    ] = None,
+    dtype: Annotated[Dtype, _job(help="Of compute. Weights stay fp32.")] = Dtype.float32,
+    checkpoint_activations: Annotated[
+        bool, _job("--checkpoint-activations", help="Recompute each block in backward.")
+    ] = False,
+    lora: Annotated[int | None, _job(min=1, help="Train only LoRA adapters, of this rank.")] = None,
+    packing: Annotated[
+        Packing | None,
+        _job(help="How records fill sequences.", show_default="built-in joined; others apart"),
+    ] = None,
+    fused_loss: Annotated[bool, _job(help="Never hold all the logits.")] = True,
+    exact: Annotated[bool, _job(help="Add gradients in one process's order.")] = True,
+    images: Annotated[
+        int | None, _job(min=0, max=1024, help="In each sequence, for a vision-language model.")
+    ] = None,
+    image_size: Annotated[int, _job(min=1, max=8192, help="The side of each, in pixels.")] = 448,
+    memory: Annotated[str | None, _hardware(help="What it has, such as 80GB or 24GiB.")] = None,
+    headroom: Annotated[
+        int, _hardware(min=0, max=99, help="The percentage of --memory that tensors may not take.")
+    ] = 15,
+    host_ranks: Annotated[int, _hardware(min=1, help="Ranks on its host.")] = 8,
+    flops: Annotated[str, _hardware(help="What its matrix products achieve.")] = "400TFLOP/s",
+    host_link: Annotated[str, _hardware(help="How fast it sends within its host.")] = "300GB/s",
+    network: Annotated[str, _hardware(help="How fast it sends to other hosts.")] = "50GB/s",
+    attention: Annotated[Literal["cuda", "cpu"], _hardware(help="Whose kernels it has.")] = "cuda",
+    stage: Annotated[int | None, _pin(min=0, max=3, help="Of sharding.")] = None,
+    replicate: Annotated[int | None, _pin(min=1, help="Replicas.")] = None,
+    context: Annotated[
+        int | None, _pin(min=1, max=1024, help="Ranks that split a sequence.")
+    ] = None,
+    tensor: Annotated[int | None, _pin(min=1, max=1024, help="Ranks that split a layer.")] = None,
+    pipeline: Annotated[int | None, _pin(min=1, help="Ranks that divide the blocks.")] = None,
+    interleave: Annotated[bool | None, _pin(help="Two stages for each --pipeline rank.")] = None,
+    expert_parallel: Annotated[bool | None, _pin(help="Send tokens to experts.")] = None,
 ) -> None:
-    """Show each layout's memory and traffic per rank, and which fit. Loads no weights."""
-    available = None if memory is None else parse_size(memory)
-    if ranks % pipeline:
-        raise InputError(f"--ranks must be a multiple of --pipeline, which is {pipeline}.")
-
-    import torch
-
-    from isoshard.cli import models
-    from isoshard.cli.plan import costs
-
-    with torch.device("meta"):
-        empty = models.build(model)
-    with blaming_input("divide the model", ValueError):
-        stages = costs.absent_parameters(empty, pipeline)
-    rows, itemsize = [], getattr(torch, dtype).itemsize
-    for layout in costs.layouts(ranks // pipeline, host_ranks, experts=costs.has_experts(empty)):
-        buckets = (costs.Buckets.of(empty, each, experts=layout.experts) for each in stages)
-        found = (costs.cost(each, layout, microbatches, itemsize) for each in buckets)
-        cost = max(found, key=lambda each: each.memory)
-        sizes = {"state": cost.state, "whole": cost.whole, "in transit": cost.transit}
-        sizes |= {"memory": cost.memory, "sent a step": cost.sent, "to replicas": cost.sent_across}
-        row = {"layout": str(layout)} | {key: format_size(size) for key, size in sizes.items()}
-        if available is not None:
-            row["fits"] = "yes" if cost.memory <= available else "no"
-        rows.append(row)
-    parameters = sum(param.numel() for param in empty.parameters())
-    who = "each rank" if pipeline == 1 else f"each rank of the largest of {pipeline} stages"
-    print_table(f"{model}: {parameters:,} parameters; ranks: {ranks:,}; {who}:", rows)
-    print(
-        "state: its share of the fp32 weights, gradients and AdamW moments\n"
-        "whole: unsharded weights and gradients that the stage keeps\n"
-        "in transit: the units being gathered and reduced (an estimate)\n"
-        "memory: the three together. Activations need room too.\n"
-        "sent a step: weights and gradients, without the tokens that go to experts and stages\n"
-        "to replicas: the part of the traffic that, in a hybrid layout, leaves its group of hosts"
+    """Find the fastest layouts that fit, by tracing the model. Loads no weights."""
+    room = None if memory is None else parse_size(memory) * (100 - headroom) // 100
+    cluster = Cluster(
+        ranks=ranks,
+        host_ranks=host_ranks,
+        flops=parse_flops(flops, "--flops"),
+        host_link=parse_speed(host_link, "--host-link"),
+        network=parse_speed(network, "--network"),
     )
+    axes = {"pipeline": pipeline, "replicate": replicate, "context": context, "tensor": tensor}
+    _check_axes(ranks, axes)
+    if batch_size and microbatches:
+        raise InputError("Pass --batch-size or --microbatches, not both.")
+    pins = axes | {"stage": stage, "interleave": interleave, "expert_parallel": expert_parallel}
+    # The ranks of a pipeline all take the same micro-batches.
+    sequences = ranks // (pipeline or 1) * (microbatches or 1) * micro_batch_size
+    batch_size = batch_size or min(sequences, _MOST_SEQUENCES)
 
+    from isoshard.cli.plan.report import report
+    from isoshard.cli.plan.search import Planner
+    from isoshard.cli.plan.workload import default_length
 
-def parse_size(text: str) -> int:
-    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([KMGT])(I?)B?", text.strip().upper())
+    job = Job(
+        model=model,
+        length=length or default_length(model),
+        batch_size=batch_size,
+        micro_batch_size=min(micro_batch_size, batch_size),
+        packing=packing or (Packing.joined if model in SHAPES else Packing.apart),
+        dtype=dtype,
+        lora=lora,
+        checkpoint_activations=checkpoint_activations,
+        fused_loss=fused_loss,
+        exact=exact,
+        images=images,
+        image_size=image_size,
+        device=attention,
+    )
+    planner = Planner(job, cluster)
+    found = planner.search({name: value for name, value in pins.items() if value is not None})
     if not found:
-        raise InputError(
-            f"--memory takes a size with its unit, such as 80GB or 24GiB, not {text!r}."
+        reasons = " ".join(planner.refusals.values()) or (
+            "--interleave needs a pipeline, and --expert-parallel needs transformers' experts, "
+            "divided evenly by ranks that shard and have no replicas."
         )
-    number, prefix, binary = found.groups()
-    return int(float(number) * (1024 if binary else 1000) ** (_PREFIXES.index(prefix) + 1))
+        raise InputError(f"No layout of {model} has these options. {reasons}")
+    report(planner, found, room, top)
 
 
-def format_size(nbytes: int) -> str:
-    power = min((len(str(nbytes)) - 1) // 3, len(_PREFIXES))
-    return f"{nbytes / 1000**power:,.1f} {_PREFIXES[power - 1]}B" if power else f"{nbytes} B"
+def _check_axes(ranks: int, axes: dict[str, int | None]) -> None:
+    given = {name: size for name, size in axes.items() if size}
+    if ranks % (needed := math.prod(given.values())):
+        names = " × ".join(f"--{name}" for name in given)
+        raise InputError(f"--ranks must be a multiple of {names}, which is {needed}.")

@@ -1,0 +1,125 @@
+"""The bytes that `shard` keeps and moves for its default units, on the `collective` transport."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from isoshard.cli.plan.job import Job, Layout
+from isoshard.cli.plan.trace import Weight
+from isoshard.layout import cuts
+from isoshard.sharding.core.settings import DEFAULT_BUCKET_BYTES
+
+FP32 = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Bucket:
+    """Elements are of this rank's rows, with padding. The other sizes are bytes."""
+
+    blocks: tuple[str, ...]
+    elements: int
+    trained: int  # of those elements
+    weights: int  # unsharded, unless they are the shards' own memory
+    unpacking: int  # the copy of small weights, which travel packed
+    gradients: int  # unsharded
+    kept_totals: int  # of the sharded gradients, those that `zero_grad` doesn't free
+    transit: int  # what a reduction needs beside the gradients
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """The parameters of one rank of a pipeline."""
+
+    root: Bucket
+    blocks: list[Bucket]
+    experts: dict[str, tuple[int, int]]  # for a block, its own experts' elements: all, and trained
+
+    @staticmethod
+    def of(weights: Iterable[Weight], job: Job, layout: Layout) -> "Holdings":
+        units: dict[str, list[Weight]] = defaultdict(list)
+        owned: dict[str, list[Weight]] = defaultdict(list)
+        for weight in weights:
+            (owned if weight.dispatched else units)[weight.block].append(weight)
+        root, names = _bucket(units.pop("", []), job, layout), list(units)
+        sizes = [(None, FP32 * sum(_parts(units[name], 1))) for name in names]
+        blocks = [
+            _bucket([weight for index in run for weight in units[names[index]]], job, layout)
+            for run in cuts.merge(sizes, DEFAULT_BUCKET_BYTES)
+        ]
+        experts = {
+            name: (sum(_parts(own, layout.shards)), sum(_parts(_trained(own), layout.shards)))
+            for name, own in owned.items()
+        }
+        return Holdings(root, blocks, experts)
+
+    @property
+    def buckets(self) -> list[Bucket]:
+        return [self.root, *self.blocks]
+
+    @property
+    def trained(self) -> int:
+        return sum(b.trained for b in self.buckets) + sum(n for _, n in self.experts.values())
+
+    @property
+    def state(self) -> int:
+        """The shards in fp32, and for the trained ones a gradient and AdamW's two moments."""
+        held = sum(b.elements for b in self.buckets) + sum(n for n, _ in self.experts.values())
+        return FP32 * (held + 3 * self.trained)
+
+
+def _bucket(weights: list[Weight], job: Job, layout: Layout) -> Bucket:
+    shards, size, trained = layout.shards, job.itemsize, _trained(weights)
+    parts, gradients = _parts(weights, shards), _parts(trained, shards)
+    packed = _packed(gradients, size / layout.replicas)
+    return Bucket(
+        blocks=tuple(dict.fromkeys(weight.block for weight in weights)),
+        elements=sum(parts),
+        trained=sum(gradients),
+        weights=sum(parts) * shards * size * (shards > 1 or size != FP32),
+        unpacking=sum(_packed(parts, size)) * shards * size * (shards > 1),
+        gradients=sum(_parts(trained, 1)) * size,
+        kept_totals=sum(packed) * FP32,
+        transit=_transit(trained, job, layout),
+    )
+
+
+def _transit(trained: list[Weight], job: Job, layout: Layout) -> int:
+    """See `Gradients.reduce` and `Scatter`."""
+    shards, replicas, size = layout.shards, layout.replicas, job.itemsize
+    is_hybrid = shards > 1 and replicas > 1
+    peers = shards if is_hybrid and not job.exact else shards * replicas
+    # An all-to-all receives as much as it sends, and a reduce-scatter only its sum.
+    received = 0 if peers == 1 else 1 if job.exact else 1 / peers
+    parts = _parts(trained, shards)
+    packed, total, piece = set(_packed(parts, size / replicas)), 0.0, 0.0
+    for part, whole in zip(parts, _parts(trained, 1), strict=True):
+        nbytes = part * shards * size
+        is_copied = part in packed or part * shards != whole or part % replicas > 0
+        if nbytes > cuts.HUGE_BYTES:
+            total += nbytes * is_copied
+            piece = cuts.PIECE_BYTES * (1 + received)
+        else:  # under `exact` a hybrid's rows are copied into the order of the ranks
+            total += nbytes * ((is_copied or (is_hybrid and job.exact)) + received)
+    if is_hybrid and not job.exact:  # the replica's sums
+        total += FP32 * sum(parts)
+    return int(total + piece)
+
+
+def _packed(parts: Sequence[int], itemsize: float) -> list[int]:
+    """Those that share a transfer."""
+    small = [part for part in parts if part * itemsize < cuts.ALONE_BYTES]
+    return small if len(small) > 1 else []
+
+
+def _trained(weights: list[Weight]) -> list[Weight]:
+    return [weight for weight in weights if weight.trained]
+
+
+def _parts(weights: list[Weight], shards: int) -> list[int]:
+    return [_part(weight.shape, shards) for weight in weights]
+
+
+@functools.cache
+def _part(shape: cuts.Shape, shards: int) -> int:
+    return cuts.Cut(shape, (), shards).part

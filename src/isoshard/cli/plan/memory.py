@@ -1,0 +1,140 @@
+"""A rank's peak of live tensors: its passes are replayed, with `shard`'s buffers beside them."""
+
+import itertools
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from isoshard.cli.plan.buckets import FP32, Bucket, Holdings
+from isoshard.cli.plan.job import Job, Layout
+from isoshard.cli.plan.pipeline import Pipeline
+from isoshard.cli.plan.spans import Span
+from isoshard.layout.timetable import Action
+from isoshard.sharding.core.settings import STAGES
+
+
+class Memory(NamedTuple):
+    """Bytes. The parts peak at different moments, so they don't add up to `peak`."""
+
+    peak: int
+    state: int  # shards, their gradients and the optimizer's moments
+    activations: int  # what forward passes have saved for backward
+
+
+def memory_of(job: Job, layout: Layout, pipeline: Pipeline, rank: int, held: Holdings) -> Memory:
+    replay = _Replay(job, layout, pipeline, held)
+    for action in pipeline.actions(replay.rounds):
+        if pipeline.holders[action.stage] == rank:
+            (replay.backward if action.backward else replay.forward)(action)
+    return Memory(max(replay.peak, held.state), held.state, replay.activations)
+
+
+class _Ledger:
+    """Live bytes by their owner, with a running total."""
+
+    def __init__(self) -> None:
+        self.total, self._sizes = 0, dict[Hashable, int]()
+
+    def __getitem__(self, owner: Hashable) -> int:
+        return self._sizes.get(owner, 0)
+
+    def __setitem__(self, owner: Hashable, nbytes: int) -> None:
+        self.total += nbytes - self[owner]
+        self._sizes[owner] = nbytes
+
+    def pop(self, owner: Hashable) -> int:
+        nbytes, self[owner] = self[owner], 0
+        return nbytes
+
+
+class _Replay:
+    """One step after the first, in which the optimizer has its moments."""
+
+    def __init__(self, job: Job, layout: Layout, pipeline: Pipeline, held: Holdings) -> None:
+        self._job, self._pipeline, self._held = job, pipeline, held
+        self._stage = STAGES[layout.stage]
+        self._bucket_of = {block: bucket for bucket in held.blocks for block in bucket.blocks}
+        self.rounds = pipeline.sampled(job.rounds(layout))
+        self.peak = self.activations = 0
+        # Live bytes, by what they are:
+        self._resting = held.state - FP32 * held.trained + held.root.weights
+        self._resting += 2 * pipeline.handed  # one message arriving, and one leaving
+        self._totals = _Ledger()  # sharded gradients
+        self._graphs = _Ledger()  # by stage and round
+        self._weights = _Ledger()  # unsharded
+        self._pending = _Ledger()  # unsharded gradients that wait for more rounds
+        for bucket in held.buckets:
+            self._totals[bucket] = bucket.kept_totals
+        self._reducing = 0
+
+    def forward(self, action: Action) -> None:
+        spans, key = self._pipeline.stages[action.stage], (action.stage, action.round)
+        if action.stage:  # it keeps what it was sent
+            self._graphs[key] += self._pipeline.handed
+        for span, bucket, following in self._walk(spans):
+            self._unshard(bucket, following)
+            self._note(span.forward.peak + self._experts(span)[0])
+            self._graphs[key] += span.forward.kept
+            self.activations = max(self.activations, self._graphs.total)
+        self._unshard(None, None)
+
+    def backward(self, action: Action) -> None:
+        spans, key = self._pipeline.stages[action.stage], (action.stage, action.round)
+        last = action.round == self.rounds - 1
+        for span, bucket, following in self._walk(spans[::-1]):
+            self._unshard(bucket, following)
+            weights, gradients = self._experts(span)
+            self._totals[span.block] = gradients * FP32 // self._job.itemsize
+            # The trace frees each block's gradients, which wait here for the bucket's other blocks.
+            waiting = 0
+            if bucket is not None:
+                later = len(bucket.blocks) - 1 - bucket.blocks.index(span.block)
+                waiting = bucket.gradients * later // len(bucket.blocks)
+            self._note(span.backward.peak + waiting + weights + gradients)
+            self._graphs[key] += span.backward.kept
+            if bucket is not None and span.block == bucket.blocks[0]:
+                self._reduce(bucket, last=last)
+                if last:
+                    self._weights.pop(bucket)
+        self._unshard(None, None)
+        left = self._graphs.pop(key)
+        if self._pipeline.is_ring and action.stage == len(self._pipeline.stages) - 1:
+            self._graphs[0, action.round] += max(left, 0)  # the head's gradient
+        elif any(not span.block for span in spans):
+            self._reduce(self._held.root, last=last)
+        self._reducing = 0
+
+    def _walk(self, spans: list[Span]) -> list[tuple[Span, Bucket | None, Bucket | None]]:
+        """Each span with its bucket, and the one that is prefetched meanwhile."""
+        buckets = [self._bucket_of.get(span.block) for span in spans]
+        following: list[Bucket | None] = [None]
+        for after, bucket in itertools.pairwise(reversed(buckets)):
+            following.append(following[-1] if after in (bucket, None) else after)
+        return list(zip(spans, buckets, reversed(following), strict=True))
+
+    def _unshard(self, *buckets: Bucket | None) -> None:
+        if self._stage.frees_weights:
+            self._weights = _Ledger()
+        for bucket in filter(None, buckets):
+            self._weights[bucket] = bucket.weights
+
+    def _reduce(self, bucket: Bucket, *, last: bool) -> None:
+        """Starting a reduction ends the one before."""
+        waits = not (self._job.exact or self._stage.frees_gradients or last)
+        if self._pending[bucket]:  # they add up in fp32
+            self._pending[bucket] = bucket.gradients * FP32 // self._job.itemsize
+            self._note(bucket.gradients)
+        elif waits:
+            self._pending[bucket] = bucket.gradients
+        if not waits:
+            self._totals[bucket] = FP32 * bucket.trained
+            self._reducing = bucket.transit + max(self._pending.pop(bucket), bucket.gradients)
+            self._note(0)
+
+    def _experts(self, span: Span) -> tuple[int, int]:
+        """The cast weights and the gradients of the rank's own experts, while they run."""
+        (elements, trained), size = self._held.experts.get(span.block, (0, 0)), self._job.itemsize
+        return elements * size * (size != FP32), trained * size
+
+    def _note(self, more: int) -> None:
+        live = self._totals.total + self._graphs.total + self._weights.total + self._pending.total
+        self.peak = max(self.peak, self._resting + self._reducing + live + more)

@@ -1,0 +1,117 @@
+"""Counting the memory, arithmetic and traffic of whatever runs."""
+
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import flop_registry
+
+from isoshard.cli.plan.faking import aten, tensors_in
+from isoshard.runtime import internals
+from isoshard.transport import Consumer, Group, Handle, Landing, Transport
+
+_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
+_ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
+@dataclass
+class Usage:
+    """Of a stretch of code. Memory is in bytes, beyond what was live at its start."""
+
+    kept: int = 0
+    peak: int = 0
+    flops: int = 0
+    # By "tensor", "context" and "experts":
+    sent: Counter[str] = field(default_factory=Counter)
+    transfers: Counter[str] = field(default_factory=Counter)
+
+
+class Meter(internals.DispatchMode):
+    """Adds to `usage`, which the caller replaces to start a new stretch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.usage = Usage()
+        self.needs_math_attention = False  # on CUDA
+        self._live: set[int] = set()
+
+    def send(self, axis: str, nbytes: int) -> None:
+        self.usage.sent[axis] += nbytes
+        self.usage.transfers[axis] += 1
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = op(*args, **kwargs)
+        if outputs := tensors_in(result):
+            self.usage.flops += _flops(op.overloadpacket, args, kwargs, result)
+        if outputs and not op.is_view and not internals.written_arguments(op, args, kwargs):
+            inputs = set(map(internals.storage_identity, tensors_in(args)))
+            for tensor in outputs:
+                if (key := internals.storage_identity(tensor)) not in inputs:
+                    self._allocate(key, tensor.untyped_storage())
+        if op.overloadpacket is _ATTENTION:
+            self.needs_math_attention |= _needs_math(args[0], args[1], kwargs.get("attn_mask"))
+        return result
+
+    def _allocate(self, key: int, storage: torch.UntypedStorage) -> None:
+        if key not in self._live:
+            self._live.add(key)
+            self.usage.kept += storage.nbytes()
+            self.usage.peak = max(self.usage.peak, self.usage.kept)
+            weakref.finalize(storage, self._free, key, storage.nbytes()).atexit = False
+
+    def _free(self, key: int, nbytes: int) -> None:
+        self._live.remove(key)
+        self.usage.kept -= nbytes
+
+
+def _needs_math(query: Tensor, key: Tensor, mask: Tensor | None) -> bool:
+    """CUDA's one fused kernel for grouped heads takes neither fp32 nor a mask."""
+    return query.shape[1] != key.shape[1] and (query.dtype == torch.float32 or mask is not None)
+
+
+def _flops(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
+    """Of matrix products. The last three cases are those that torch's table lacks."""
+    if op in (_ATTENTION, _ATTENTION_BACKWARD):
+        backward = op is _ATTENTION_BACKWARD
+        query, key = args[backward : backward + 2]
+        is_causal = any(arg is True for arg in args)
+        return (10 if backward else 4) * query.numel() * key.shape[-2] // (1 + is_causal)
+    if op is aten._grouped_mm:
+        return 2 * args[0].shape[-2:].numel() * args[1].shape[-1]
+    if op is aten.addmm_:
+        return 2 * args[1].numel() * args[2].shape[-1]
+    if op is aten.mm:  # whose formula there refuses `out=`
+        return 2 * args[0].numel() * args[1].shape[-1]
+    return flop_registry[op](*args, **kwargs, out_val=result) if op in flop_registry else 0
+
+
+class MeteredTransport(Transport):
+    """Moves nothing, and counts what a rank would send in a ring."""
+
+    def __init__(self, group: Group, meter: Meter, axis: str) -> None:
+        super().__init__(group, "plan", torch.device("cpu"))
+        self._meter, self._axis, self._connected = meter, axis, True
+
+    def gather(self, wholes: Sequence[Tensor], parts: Sequence[Tensor]) -> Handle:
+        return self._count(wholes)
+
+    def scatter(self, wholes: Sequence[Tensor], consume: Consumer, landing: Landing) -> Handle:
+        consume([[whole.new_empty(len(whole) // self.size)] for whole in wholes])
+        return self._count(wholes)
+
+    def all_reduce(self, tensor: Tensor) -> Handle:
+        return self._count([tensor, tensor])
+
+    def exchange(self, outgoing: Any, incoming: Any) -> Handle:
+        self._count(tensors_in(outgoing))
+        return super().exchange(outgoing, incoming)  # for its buffers
+
+    def _count(self, tensors: Sequence[Tensor]) -> Handle:
+        total = sum(tensor.nbytes for tensor in tensors)
+        self._meter.send(self._axis, total * (self.size - 1) // self.size)
+        return Handle(lambda: None)

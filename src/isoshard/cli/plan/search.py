@@ -1,0 +1,141 @@
+"""Trying every layout of a job."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from isoshard.cli.errors import InputError
+from isoshard.cli.plan import experts, pipeline
+from isoshard.cli.plan.buckets import Holdings
+from isoshard.cli.plan.job import Cluster, Job, Layout
+from isoshard.cli.plan.links import Cost
+from isoshard.cli.plan.memory import Memory, memory_of
+from isoshard.cli.plan.timing import step_cost
+from isoshard.cli.plan.trace import Trace, Variant, trace_variant, trace_whole
+from isoshard.cli.plan.workload import Workload
+
+# Longer pipelines take long to simulate. They are planned if asked for.
+_MOST_PIPELINE_RANKS = 16
+
+
+@dataclass(frozen=True)
+class Estimate:
+    layout: Layout
+    memory: Memory  # of the rank that needs the most
+    step: Cost
+
+
+class Planner:
+    """Keeps the traces, which many layouts share. It starts and ends fake process groups."""
+
+    def __init__(self, job: Job, cluster: Cluster) -> None:
+        self.job, self.cluster, self.workload = job, cluster, Workload(job)
+        self.refusals: dict[str, str] = {}  # for each axis, the first reason to leave a size out
+        try:
+            self.whole = trace_whole(self.workload)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"Can't run {job.model} on fake tensors: {_gist(error)}") from error
+        self._trace = functools.cache(self._try_trace)
+        self._divide = functools.cache(self._try_divide)
+
+    def search(self, pinned: Mapping[str, int]) -> list[Estimate]:
+        """The layouts that can run and have the `pinned` fields, fastest first."""
+        found = filter(None, map(self.estimate, self._layouts(pinned)))
+        # Times that differ by less than a thousandth count as equal.
+        return sorted(found, key=lambda e: (round(math.log(e.step.seconds + 1e-12), 3), e.memory))
+
+    def estimate(self, layout: Layout, *, exact: bool | None = None) -> Estimate | None:
+        """None if the layout can't run."""
+        job = self.job if exact is None else replace(self.job, exact=exact)
+        traced = self._trace(Variant(layout.tensor, layout.context, layout.expert_parallel))
+        if not traced or not (divided := self._divide(traced, layout.pipeline, layout.interleave)):
+            return None
+        holdings = [Holdings.of(weights, job, layout) for weights in divided.weights]
+        memory = max(memory_of(job, layout, divided, *each) for each in enumerate(holdings))
+        step = step_cost(job, self.cluster, layout, divided, holdings)
+        return Estimate(layout, memory._replace(peak=memory.peak + traced.fixed), step)
+
+    def _layouts(self, pinned: Mapping[str, int]) -> Iterator[Layout]:
+        ranks, host = self.cluster.ranks, self.cluster.host_ranks
+        counts = experts.count(self.whole.model)
+
+        def sizes(axis: str, left: int, most: int) -> list[int]:
+            tried = [pinned[axis]] if axis in pinned else range(1, min(left, most) + 1)
+            return [size for size in tried if left % size == 0]
+
+        def choices(field: str, *values: int) -> list[int]:
+            return [value for value in values if pinned.get(field, value) == value]
+
+        for tensor in sizes("tensor", ranks, host):
+            for context in sizes("context", ranks // tensor, max(host // tensor, 1)):
+                for stages in sizes("pipeline", ranks // tensor // context, _MOST_PIPELINE_RANKS):
+                    if stages > 1 and context > 1:
+                        self.refusals.setdefault("pipeline", "It can't be combined with --context.")
+                        continue
+                    data = ranks // (tensor * context * stages)
+                    base = Layout(pipeline=stages, context=context, tensor=tensor)
+                    options = itertools.product(
+                        _replicas(data, tensor * context, host, pinned.get("replicate")),
+                        choices("stage", 3, 2, 1, 0),
+                        choices("interleave", False, *[True] * (stages > 1)),
+                        choices("expert_parallel", False, *[True] * bool(counts)),
+                    )
+                    for replicate, stage, interleave, dispatches in options:
+                        layout = replace(
+                            base,
+                            replicate=replicate,
+                            shard=data // replicate,
+                            stage=stage,
+                            interleave=bool(interleave),
+                            expert_parallel=bool(dispatches),
+                        )
+                        if _is_distinct(layout, pinned) and _divides_experts(layout, counts):
+                            yield layout
+
+    def _try_trace(self, variant: Variant) -> Trace | None:
+        if variant == Variant():
+            return self.whole
+        try:
+            return trace_variant(self.workload, self.whole, variant)
+        except Exception as error:  # A model may fail in any way once it is cut.
+            axis = "context" if variant.context > 1 else "tensor"
+            self.refusals.setdefault(axis if variant[:2] != (1, 1) else "experts", _gist(error))
+            return None
+
+    def _try_divide(self, traced: Trace, ranks: int, interleave: bool) -> pipeline.Pipeline | None:
+        try:
+            return pipeline.divide(traced, ranks, interleave=interleave)
+        except ValueError as error:
+            self.refusals.setdefault("pipeline", _gist(error))
+            return None
+
+
+def _replicas(data: int, inner: int, host: int, pinned: int | None) -> list[int]:
+    """Of `data` ranks, each with `inner` peers. A replica is all of them, or 1, 2, 4, ... hosts."""
+    if pinned is not None:
+        return [pinned] * (data % pinned == 0)
+    spans = (host << doublings for doublings in range(data.bit_length() + inner.bit_length()))
+    shards = [span // inner for span in spans if span % inner == 0]
+    return [1, *(data // size for size in shards if 1 < size < data and data % size == 0)]
+
+
+def _is_distinct(layout: Layout, pinned: Mapping[str, int]) -> bool:
+    """Stage 0 has no use for replicas, and the other stages none for a single shard."""
+    if "stage" in pinned or "replicate" in pinned:
+        return True
+    return layout.shards > 1 if layout.stage else layout.replicate == 1
+
+
+def _divides_experts(layout: Layout, counts: set[int]) -> bool:
+    """A trace stands for ranks that have equal numbers of experts, and no replicas."""
+    is_even = layout.shards > 1 and all(count % layout.shards == 0 for count in counts)
+    return not layout.expert_parallel or (is_even and layout.replicas == 1)
+
+
+def _gist(error: Exception) -> str:
+    text = str(error).strip().partition("\n")[0]
+    return text if isinstance(error, ValueError) else f"{type(error).__name__}: {text}"

@@ -1,0 +1,175 @@
+"""The model on `meta`, one micro-batch for it, and its loss."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+import isoshard
+from isoshard.cli import models
+from isoshard.cli.errors import InputError, blaming_input, optional
+from isoshard.cli.plan.job import Job
+from isoshard.cli.shapes import SHAPES
+from isoshard.cli.train.recipe import Packing
+from isoshard.runtime import internals
+
+_CAUSAL, _VISION_LANGUAGE, _VISION = "CausalLM", "ImageTextToText", "ImageClassification"
+# The first of transformers' `AutoModelFor...` classes that has the model is used.
+_TASKS = {
+    _CAUSAL: "CAUSAL_LM",
+    _VISION_LANGUAGE: "IMAGE_TEXT_TO_TEXT",
+    "Seq2SeqLM": "SEQ_TO_SEQ_CAUSAL_LM",
+    "MaskedLM": "MASKED_LM",
+    _VISION: "IMAGE_CLASSIFICATION",
+}
+_DEFAULT_LENGTH = 4096
+
+
+def default_length(name: str) -> int:
+    most = None if name in SHAPES else _positions(_config_of(name))
+    return min(most or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
+
+
+class Workload:
+    """Language models run as in `isoshard train`, and the others with their own loss."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self._config = None if job.built_in else _config_of(job.model)
+        self._task = _task_of(job, self._config)
+        if (most := self._config and _positions(self._config)) and most < job.length:
+            raise InputError(f"{job.model} reads at most {most} tokens at once. Lower --length.")
+        # Whether `isoshard train` takes the job.
+        self.is_trainable = self._task == _CAUSAL and not (job.lora and job.built_in)
+        self.inputs = self._inputs()
+
+    def build(self) -> nn.Module:
+        job = self.job
+        with torch.device("meta"):
+            if job.built_in:
+                model: Any = models.build(job.model)
+            else:
+                auto = getattr(models.transformers(job.model), f"AutoModelFor{self._task}")
+                model = auto.from_config(self._config, dtype=torch.float32)
+            if job.checkpoint_activations:
+                models.checkpoint_activations(model)
+            if job.lora and job.built_in:  # peft leaves out the heads only of transformers' models
+                models.with_lora(model.requires_grad_(False).layers, job.lora)
+            elif job.lora:
+                model = models.with_lora(model, job.lora)
+        return model.train()
+
+    def can_fuse_loss(self, model: Any) -> bool:
+        """Whether the logits are the head's output. Some models scale or cap that."""
+        if self._task != _CAUSAL or type(head := self._head(model)) is not nn.Linear:
+            return False
+        outputs: list[Tensor] = []
+        with torch.no_grad(), head.register_forward_hook(lambda *call: outputs.append(call[-1])):
+            logits = self._logits(model, {"input_ids": self.inputs["input_ids"][:1, :2]})
+        # A cast is harmless, but can't be told from arithmetic without values.
+        return len(outputs) == 1 and logits is outputs[0] and not internals.version(logits)
+
+    def loss(self, model: Any, *, fused: bool) -> Tensor:
+        if self._task != _CAUSAL:
+            return model(**self.inputs).loss
+        targets = self.inputs["input_ids"]
+        if not fused:
+            logits = self._logits(model, self.inputs).flatten(0, 1).float()
+            return F.cross_entropy(logits, targets.flatten())
+        head, taken = self._head(model), []
+
+        def take(head: nn.Module, args: tuple[Tensor]) -> Tensor:
+            taken.append(args[0])
+            return args[0][:, :1].detach()
+
+        with head.register_forward_pre_hook(take):
+            self._logits(model, self.inputs)
+        return isoshard.nn.linear_cross_entropy(taken.pop(), head, targets, reduction="sum")
+
+    def _head(self, model: Any) -> Any:
+        return model.lm_head if self.job.built_in else model.get_output_embeddings()
+
+    def _logits(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+        if self.job.built_in:
+            return model(**inputs, packed="position_ids" in inputs)
+        return model(**inputs, use_cache=False).logits
+
+    def _inputs(self) -> dict[str, Any]:
+        job, rows = self.job, self.job.micro_batch_size
+        dtype = getattr(torch, job.dtype)
+        if self._task == _VISION:
+            side = getattr(self._config, "image_size", None) or job.image_size
+            pixels = torch.ones(rows, getattr(self._config, "num_channels", 3), side, side)
+            return {"pixel_values": pixels.to(dtype), "labels": torch.zeros(rows, dtype=torch.long)}
+        inputs: dict[str, Any] = {"input_ids": torch.ones(rows, job.length, dtype=torch.long)}
+        if self._task == _CAUSAL:
+            if job.packing is Packing.apart:  # two examples, for which a model makes a mask
+                positions = torch.arange(job.length) % -(-job.length // 2)
+                inputs["position_ids"] = positions.repeat(rows, 1)
+            return inputs
+        if self._task == _VISION_LANGUAGE and job.images != 0:
+            inputs = _with_images(job, dtype)
+        if self._task != "MaskedLM":
+            inputs["use_cache"] = False
+        return inputs | {"labels": torch.ones_like(inputs["input_ids"])}
+
+
+def _config_of(name: str) -> Any:
+    with blaming_input(f"open the model {name!r}", OSError, ValueError):
+        return models.transformers(name).AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def _positions(config: Any) -> int | None:
+    most = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return most if most and most > 0 else None
+
+
+def _task_of(job: Job, config: Any) -> str:
+    tasks = [_CAUSAL]
+    if config is not None:
+        library = models.transformers(job.model)
+        tables = {
+            task: getattr(library, f"MODEL_FOR_{key}_MAPPING") for task, key in _TASKS.items()
+        }
+        tasks = [task for task, table in tables.items() if type(config) in table]
+        # BERT and BART can be built as causal models too, though their weights are not one's.
+        saved = [task for task in tasks if task != _VISION_LANGUAGE]
+        saved = [
+            t for t in saved if tables[t][type(config)].__name__ in (config.architectures or ())
+        ]
+        tasks = saved + tasks if _VISION_LANGUAGE not in tasks else tasks
+    if job.images and _VISION_LANGUAGE not in tasks:
+        raise InputError(f"{job.model} is not a vision-language model. Leave out --images.")
+    if not tasks:
+        raise InputError(
+            f"{job.model} is a {config.model_type} model. plan knows the inputs and loss only of "
+            "language models, vision-language models and image classifiers."
+        )
+    return _VISION_LANGUAGE if job.images else tasks[0]
+
+
+def _with_images(job: Job, dtype: torch.dtype) -> dict[str, Any]:
+    """What the model's own processor makes of some images, padded to the length."""
+    image = optional("PIL.Image", "A vision-language model").new(
+        "RGB", (job.image_size,) * 2, "red"
+    )
+    count, rows = job.images or 1, job.micro_batch_size
+    what = f"process images for {job.model!r} (--images 0 plans for text alone)"
+    with blaming_input(what, OSError, ValueError, ImportError, AttributeError, TypeError):
+        auto = models.transformers(job.model).AutoProcessor
+        processor = auto.from_pretrained(job.model, trust_remote_code=False)
+        # Gemma's processor expands the token that opens an image, and the others' the image's own.
+        token = getattr(processor, "boi_token", None) or processor.image_token
+        inputs = processor(
+            text=[str(token) * count] * rows,
+            images=[[image] * count] * rows,
+            padding="max_length",
+            max_length=job.length,
+            return_tensors="pt",
+        )
+    if (needed := inputs["input_ids"].shape[1]) > job.length:
+        raise InputError(
+            f"The images take {needed} tokens. Raise --length, or lower --images or --image-size."
+        )
+    return dict(inputs.to(dtype))
