@@ -57,6 +57,7 @@ CASES = [
     ("qwen3_moe", Layout(shard=4), {}),
     ("qwen3_moe", Layout(shard=4, expert_parallel=True), BF16),
     ("small", Layout(shard=4), {"length": 512}),
+    ("llama", Layout(shard=4, stage=2), {}),
 ]
 # With these limits, the models' matrices travel as a large model's do: alone, or in pieces.
 MINIATURE = {"ALONE_BYTES": 1 << 12, "HUGE_BYTES": 1 << 20, "PIECE_BYTES": 1 << 19}

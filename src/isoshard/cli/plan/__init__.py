@@ -121,6 +121,8 @@ def plan(
 
 
 def _check_axes(ranks: int, axes: dict[str, int | None]) -> None:
+    if (axes["pipeline"] or 1) > 1 and (axes["context"] or 1) > 1:
+        raise InputError("--pipeline can't be combined with --context. Leave one out.")
     given = {name: size for name, size in axes.items() if size}
     if ranks % (needed := math.prod(given.values())):
         names = " × ".join(f"--{name}" for name in given)

@@ -31,7 +31,10 @@ class Bucket:
 class Holdings:
     """The parameters of one rank of a pipeline."""
 
-    root: Bucket
+    root: Bucket  # stays gathered from forward to backward
+    # The root's huge weights have buckets of their own, which don't.
+    embeddings: list[Bucket]  # frozen heads too
+    heads: list[Bucket]
     blocks: list[Bucket]
     experts: dict[str, tuple[int, int]]  # for a block, its own experts' elements: all, and trained
 
@@ -41,7 +44,11 @@ class Holdings:
         owned: dict[str, list[Weight]] = defaultdict(list)
         for weight in weights:
             (owned if weight.dispatched else units)[weight.block].append(weight)
-        root, names = _bucket(units.pop("", []), job, layout), list(units)
+        outside, names = units.pop("", []), list(units)
+        huge = [w for w in outside if FP32 * _part(w.shape, 1) > cuts.HUGE_BYTES and not w.is_tied]
+        root = _bucket([weight for weight in outside if weight not in huge], job, layout)
+        embeddings = [_bucket([weight], job, layout) for weight in huge if not weight.is_head]
+        heads = [_bucket([weight], job, layout) for weight in huge if weight.is_head]
         sizes = [(None, FP32 * sum(_parts(units[name], 1))) for name in names]
         blocks = [
             _bucket([weight for index in run for weight in units[names[index]]], job, layout)
@@ -51,11 +58,15 @@ class Holdings:
             name: (sum(_parts(own, layout.shards)), sum(_parts(_trained(own), layout.shards)))
             for name, own in owned.items()
         }
-        return Holdings(root, blocks, experts)
+        return Holdings(root, embeddings, heads, blocks, experts)
+
+    @property
+    def ends(self) -> list[Bucket]:
+        return [*self.embeddings, *self.heads]
 
     @property
     def buckets(self) -> list[Bucket]:
-        return [self.root, *self.blocks]
+        return [self.root, *self.ends, *self.blocks]
 
     @property
     def trained(self) -> int:
@@ -100,7 +111,7 @@ def _transit(trained: list[Weight], job: Job, layout: Layout) -> int:
             total += nbytes * is_copied
             piece = cuts.PIECE_BYTES * (1 + received)
         else:  # under `exact` a hybrid's rows are copied into the order of the ranks
-            total += nbytes * ((is_copied or (is_hybrid and job.exact)) + received)
+            total += nbytes * (is_copied + (is_hybrid and job.exact) + received)
     if is_hybrid and not job.exact:  # the replica's sums
         total += FP32 * sum(parts)
     return int(total + piece)

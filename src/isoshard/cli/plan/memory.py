@@ -51,16 +51,20 @@ class _Replay:
 
     def __init__(self, job: Job, layout: Layout, pipeline: Pipeline, held: Holdings) -> None:
         self._job, self._pipeline, self._held = job, pipeline, held
-        self._stage = STAGES[layout.stage]
+        stage = STAGES[layout.stage]
+        self._frees_gradients, self._frees_weights = stage.frees_gradients, stage.frees_weights
         self._bucket_of = {block: bucket for bucket in held.blocks for block in bucket.blocks}
         self.rounds = pipeline.sampled(job.rounds(layout))
         self.peak = self.activations = 0
         # Live bytes, by what they are:
-        self._resting = held.state - FP32 * held.trained + held.root.weights
+        self._resting = held.state - FP32 * held.trained
+        self._resting += sum(
+            b.weights for b in ([held.root] if stage.frees_weights else held.buckets)
+        )
         self._resting += 2 * pipeline.handed  # one message arriving, and one leaving
         self._totals = _Ledger()  # sharded gradients
         self._graphs = _Ledger()  # by stage and round
-        self._weights = _Ledger()  # unsharded
+        self._weights = 0  # unsharded
         self._pending = _Ledger()  # unsharded gradients that wait for more rounds
         for bucket in held.buckets:
             self._totals[bucket] = bucket.kept_totals
@@ -71,17 +75,21 @@ class _Replay:
         if action.stage:  # it keeps what it was sent
             self._graphs[key] += self._pipeline.handed
         for span, bucket, following in self._walk(spans):
-            self._unshard(bucket, following)
+            if self._frees_weights:
+                self._unshard(bucket, following, *self._held.ends)
+            else:  # the first round's gathers replace the last step's weights
+                self._unshard(None if action.round else following)
             self._note(span.forward.peak + self._experts(span)[0])
             self._graphs[key] += span.forward.kept
             self.activations = max(self.activations, self._graphs.total)
-        self._unshard(None, None)
 
     def backward(self, action: Action) -> None:
         spans, key = self._pipeline.stages[action.stage], (action.stage, action.round)
-        last = action.round == self.rounds - 1
+        held, last = self._held, action.round == self.rounds - 1
         for span, bucket, following in self._walk(spans[::-1]):
-            self._unshard(bucket, following)
+            has_loss = span is self._pipeline.stages[-1][-1]
+            ends = [b for b in held.ends if b in held.heads or not b.trained] if has_loss else []
+            self._unshard(*((bucket, following, *ends) if self._frees_weights else [None]))
             weights, gradients = self._experts(span)
             self._totals[span.block] = gradients * FP32 // self._job.itemsize
             # The trace frees each block's gradients, which wait here for the bucket's other blocks.
@@ -91,16 +99,18 @@ class _Replay:
                 waiting = bucket.gradients * later // len(bucket.blocks)
             self._note(span.backward.peak + waiting + weights + gradients)
             self._graphs[key] += span.backward.kept
+            for head in held.heads if has_loss else ():
+                self._graphs[key] -= head.gradients
+                self._reduce(head, last=last)
             if bucket is not None and span.block == bucket.blocks[0]:
                 self._reduce(bucket, last=last)
-                if last:
-                    self._weights.pop(bucket)
-        self._unshard(None, None)
+        self._unshard(None)
         left = self._graphs.pop(key)
         if self._pipeline.is_ring and action.stage == len(self._pipeline.stages) - 1:
             self._graphs[0, action.round] += max(left, 0)  # the head's gradient
         elif any(not span.block for span in spans):
-            self._reduce(self._held.root, last=last)
+            for bucket in *held.embeddings, held.root:
+                self._reduce(bucket, last=last)
         self._reducing = 0
 
     def _walk(self, spans: list[Span]) -> list[tuple[Span, Bucket | None, Bucket | None]]:
@@ -111,15 +121,14 @@ class _Replay:
             following.append(following[-1] if after in (bucket, None) else after)
         return list(zip(spans, buckets, reversed(following), strict=True))
 
-    def _unshard(self, *buckets: Bucket | None) -> None:
-        if self._stage.frees_weights:
-            self._weights = _Ledger()
-        for bucket in filter(None, buckets):
-            self._weights[bucket] = bucket.weights
+    def _unshard(self, arrived: Bucket | None, *others: Bucket | None) -> None:
+        """Have just these buckets' weights, beside those that always stay."""
+        self._weights = sum(bucket.weights for bucket in (arrived, *others) if bucket)
+        self._note(arrived.unpacking if arrived else 0)
 
     def _reduce(self, bucket: Bucket, *, last: bool) -> None:
         """Starting a reduction ends the one before."""
-        waits = not (self._job.exact or self._stage.frees_gradients or last)
+        waits = not (self._job.exact or self._frees_gradients or last)
         if self._pending[bucket]:  # they add up in fp32
             self._pending[bucket] = bucket.gradients * FP32 // self._job.itemsize
             self._note(bucket.gradients)
@@ -136,5 +145,5 @@ class _Replay:
         return elements * size * (size != FP32), trained * size
 
     def _note(self, more: int) -> None:
-        live = self._totals.total + self._graphs.total + self._weights.total + self._pending.total
+        live = self._totals.total + self._graphs.total + self._weights + self._pending.total
         self.peak = max(self.peak, self._resting + self._reducing + live + more)

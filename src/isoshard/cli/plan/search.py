@@ -74,7 +74,6 @@ class Planner:
             for context in sizes("context", ranks // tensor, max(host // tensor, 1)):
                 for stages in sizes("pipeline", ranks // tensor // context, _MOST_PIPELINE_RANKS):
                     if stages > 1 and context > 1:
-                        self.refusals.setdefault("pipeline", "It can't be combined with --context.")
                         continue
                     data = ranks // (tensor * context * stages)
                     base = Layout(pipeline=stages, context=context, tensor=tensor)

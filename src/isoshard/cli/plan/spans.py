@@ -41,6 +41,8 @@ class Recorder:
     def __init__(self, model: nn.Module, meter: Meter, like: Sequence[Span] = ()) -> None:
         """`like` is an earlier recording, which says which blocks to leave out."""
         self._meter, self._twins = meter, {span.block: span.twin or span.block for span in like}
+        self.heads: set[Tensor] = set()  # the parameters whose gradients the last span completes
+        self._model = model
         self._spans: list[Span] = []
         self._traced: dict[Hashable, tuple[str, int | None]] = {}
         self._outputs: list[weakref.ref[Tensor]] = []
@@ -104,6 +106,8 @@ class Recorder:
         """The gradients of a block that backward has left are the engine's, and not counted."""
         assert self._differentiating is not None
         if index < self._differentiating:
+            if self._differentiating == len(self._spans) - 1:
+                self.heads = {p for p in self._model.parameters() if p.grad is not None}
             for span in self._spans[index + 1 : self._differentiating + 1]:
                 if span.block:
                     self.blocks[span.block].zero_grad()

@@ -63,7 +63,7 @@ class _Stage:
         names = {span.block for span in spans}
         blocks = [bucket for bucket in held.blocks if names.intersection(bucket.blocks)]
         is_tail = pipeline.is_ring and index == len(pipeline.stages) - 1
-        root = [held.root] * ("" in names and not is_tail)
+        root = [held.root, *held.ends] * ("" in names and not is_tail)
         self._gathers = self._gather(blocks), self._gather(root)
         self._reductions = self._reduce(blocks), self._reduce(root)
         message = axes.pipeline.neighbour(pipeline.handed)

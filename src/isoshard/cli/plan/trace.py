@@ -5,6 +5,7 @@ planned. Sharding and pipelines leave its arithmetic alone, and are worked out f
 """
 
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -42,6 +43,8 @@ class Weight(NamedTuple):
     shape: Shape  # of this rank's slice
     block: str  # or "", for the root unit
     trained: bool
+    is_head: bool  # its gradient is complete before backward reaches the blocks
+    is_tied: bool
     dispatched: bool = False  # it has a row for each expert, and is never gathered
 
 
@@ -66,15 +69,8 @@ def trace_whole(workload: Workload) -> Trace:
                 spans = recorder.backward(workload.loss(model, fused=fused))
         if not (meter.needs_math_attention and workload.job.device == "cuda"):
             break
-    block_of: dict[Tensor, str] = {}
-    for name, block in recorder.blocks.items():
-        block_of |= {param: "" if param in block_of else name for param in block.parameters()}
-    weights = [
-        Weight(name, tuple(param.shape), block_of.get(param, ""), param.requires_grad)
-        for name, param in model.named_parameters()
-    ]
     fixed = sum(t.nbytes for t in (*model.buffers(), *faking.tensors_in(workload.inputs)))
-    return Trace(model, spans, weights, fixed, fused, math)
+    return Trace(model, spans, _weights(model, recorder), fixed, fused, math)
 
 
 def trace_variant(workload: Workload, whole: Trace, variant: Variant) -> Trace:
@@ -94,6 +90,24 @@ def trace_variant(workload: Workload, whole: Trace, variant: Variant) -> Trace:
         param = params[twin + weight.name.removeprefix(weight.block)]
         weights.append(weight._replace(shape=tuple(param.shape), dispatched=param in owned))
     return replace(whole, spans=spans, weights=weights)
+
+
+def _weights(model: nn.Module, recorder: Recorder) -> list[Weight]:
+    block_of: dict[Tensor, str] = {}
+    for name, block in recorder.blocks.items():
+        block_of |= {param: "" if param in block_of else name for param in block.parameters()}
+    uses = Counter(id(param) for _, param in model.named_parameters(remove_duplicate=False))
+    return [
+        Weight(
+            name,
+            tuple(param.shape),
+            block_of.get(param, ""),
+            trained=param.requires_grad,
+            is_head=param in recorder.heads,
+            is_tied=uses[id(param)] > 1,
+        )
+        for name, param in model.named_parameters()
+    ]
 
 
 @contextmanager
