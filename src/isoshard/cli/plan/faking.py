@@ -77,7 +77,7 @@ def _grows_large(op: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor
     args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
     try:
         outputs = op(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
-    except (RuntimeError, NotImplementedError):  # its result's shape depends on the values
+    except RuntimeError:  # its result's shape depends on the values
         return False
     most = max([_LARGE, *(tensor.numel() for tensor in inputs)])
     return any(tensor.numel() > most for tensor in tensors_in(outputs))

@@ -57,10 +57,8 @@ class _Replay:
         self.rounds = pipeline.sampled(job.rounds(layout))
         self.peak = self.activations = 0
         # Live bytes, by what they are:
-        self._resting = held.state - FP32 * held.trained
-        self._resting += sum(
-            b.weights for b in ([held.root] if stage.frees_weights else held.buckets)
-        )
+        kept = [held.root] if stage.frees_weights else held.buckets
+        self._resting = held.state - FP32 * held.trained + sum(bucket.weights for bucket in kept)
         self._resting += 2 * pipeline.handed  # one message arriving, and one leaving
         self._totals = _Ledger()  # sharded gradients
         self._graphs = _Ledger()  # by stage and round
@@ -68,7 +66,7 @@ class _Replay:
         self._pending = _Ledger()  # unsharded gradients that wait for more rounds
         for bucket in held.buckets:
             self._totals[bucket] = bucket.kept_totals
-        self._reducing = 0
+        self._reducing = 0  # the reduction in flight
 
     def forward(self, action: Action) -> None:
         spans, key = self._pipeline.stages[action.stage], (action.stage, action.round)

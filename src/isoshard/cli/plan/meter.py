@@ -75,7 +75,7 @@ def _needs_math(query: Tensor, key: Tensor, mask: Tensor | None) -> bool:
 
 
 def _flops(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
-    """Of matrix products. The last three cases are those that torch's table lacks."""
+    """Of matrix products. The first cases are those that torch's table lacks."""
     if op in (_ATTENTION, _ATTENTION_BACKWARD):
         backward = op is _ATTENTION_BACKWARD
         query, key = args[backward : backward + 2]
@@ -85,7 +85,7 @@ def _flops(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
         return 2 * args[0].shape[-2:].numel() * args[1].shape[-1]
     if op is aten.addmm_:
         return 2 * args[1].numel() * args[2].shape[-1]
-    if op is aten.mm:  # whose formula there refuses `out=`
+    if op is aten.mm:  # with `out=` too
         return 2 * args[0].numel() * args[1].shape[-1]
     return flop_registry[op](*args, **kwargs, out_val=result) if op in flop_registry else 0
 
