@@ -195,7 +195,7 @@ class _Call:
         lost = next((t.cut.lost for t in self.tracked if t.cut.lost), self.name)
         if not self._draws():
             return self._marked(self.func(*self.args, **self.kwargs), lambda _: None, lost)
-        with ForkedRng(self.cut.strips.group, common=False):
+        with ForkedRng(self.cut.strips.group):
             return self._marked(self.func(*self.args, **self.kwargs), lambda _: None, lost)
 
     def _at_once(self) -> Any:
@@ -218,7 +218,7 @@ class _Call:
             sizes = list(trees.leaves(args[1:]))
             sizes[cut.dim] = -1
             args = args[0], sizes
-        fork = ForkedRng(cut.strips.group, common=False) if self._draws() else None
+        fork = ForkedRng(cut.strips.group) if self._draws() else None
         try:
             for index in range(count):
                 if fork is not None:

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from isoshard.parallel import anatomy, collectives, functional, plans, root, sequence
-from isoshard.parallel.collectives import lengths_of
 from isoshard.parallel.plans import Entry, Plan
-from isoshard.parallel.regions import LAYER, TOKENS, Border, Region, hidden_states, replace
+from isoshard.parallel.regions import LAYER, Border, Region, hidden_states, replace
+from isoshard.parallel.tokens import TOKENS, Tokens
 from isoshard.runtime import marks
 from isoshard.runtime.wrapping import Call, wrap
 from isoshard.transport import Group
@@ -80,12 +80,12 @@ def _convert(model: nn.Module, entries: dict[str, Entry], group: Group) -> None:
         )
 
     root.broadcast(model, group)
-    border = Border(group, mean=True)
+    border, tokens = Border(group, mean=True), sequence.tokens_in(stacks, group)
     for mixer, found in layers.items():
         if not found:
-            Region(names[mixer], border, gathers=True).attach(mixer, innermost=True)
+            Region(names[mixer], border, tokens[mixer]).attach(mixer, innermost=True)
             continue
-        attention = _Attention(names[mixer], group)
+        attention = _Attention(names[mixer], tokens[mixer])
         wrap(mixer, attention, innermost=True)
         for entry in found:
             exchange = _AllToAll(attention, group, entry.sections)
@@ -93,9 +93,8 @@ def _convert(model: nn.Module, entries: dict[str, Entry], group: Group) -> None:
                 entry.target, exchange.to_heads if entry.style == "colwise" else exchange.to_tokens
             )
         anatomy.divide_heads(mixer, group.size)
-    sequence.split_tokens(stacks, names, border)
-    inside = {part for _, blocks in stacks for block in blocks for part in block.modules()}
-    for layer in filter(anatomy.is_linear, names.keys() - inside):
+    sequence.split_tokens(stacks, names, border, tokens)
+    for layer in filter(anatomy.is_linear, names.keys() - tokens.keys()):
         vars(layer)[marks.CONTEXT_RANKS] = group.ranks
     root.check_calls(model, group, "context")
 
@@ -137,7 +136,7 @@ def _describe(name: str, child: nn.Module, planned: dict[nn.Module, Entry]) -> E
 
 
 @dataclass(frozen=True)
-class _Tokens:
+class _Input:
     placeholder: Tensor
     part: Tensor
     lengths: list[int]
@@ -149,20 +148,20 @@ class _Attention:
     Its query, key and value layers replace the placeholder by this rank's tokens.
     """
 
-    def __init__(self, name: str, group: Group) -> None:
-        self._name, self._group = name, group
-        self._tokens: _Tokens | None = None
+    def __init__(self, name: str, stack: Tokens) -> None:
+        self._name, self._stack = name, stack
+        self._tokens: _Input | None = None
 
     def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         part = hidden_states(self._name, (args, kwargs))
-        lengths = lengths_of(part, self._group, TOKENS)
+        lengths = self._stack.of_module(self._name, part).lengths
         placeholder = part.new_full((), torch.nan).expand(
             *part.shape[:-2], sum(lengths), part.shape[-1]
         )
         args, kwargs = replace(
             (args, kwargs), lambda tensor: placeholder if tensor is part else tensor
         )
-        self._tokens = _Tokens(placeholder, part, lengths)
+        self._tokens = _Input(placeholder, part, lengths)
         try:
             output = call(*args, **kwargs)
         finally:
@@ -173,7 +172,7 @@ class _Attention:
         return output
 
     @property
-    def tokens(self) -> _Tokens:
+    def tokens(self) -> _Input:
         if self._tokens is None:
             raise self.misuse()
         return self._tokens

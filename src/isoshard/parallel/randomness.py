@@ -1,7 +1,11 @@
 """Random numbers that agree between ranks where activations do, and differ where they are split.
 
 Seeds derive from the generators' states alone, so a checkpoint that restores those draws the same
-masks again. A model that draws nothing leaves the generators as one process would.
+masks again. A model that draws nothing leaves the generators as one process would, except
+when it trains on fewer tokens than there are ranks.
+
+Where tokens are split, each rank has its own stream, and a region needs one that all share. So the
+upper half of the seed holds a number that is common to the ranks, which a checkpoint restores too.
 """
 
 import zlib
@@ -17,19 +21,22 @@ from isoshard.transport import Group
 
 
 class ForkedRng:
-    """Reseeds the generators until `end`: alike on all ranks if `common`, else differently."""
+    """Reseeds the generators until `end`, differently on each rank.
 
-    def __init__(self, group: Group, *, common: bool) -> None:
-        self._saved = _states()
+    Args:
+        outermost: Whether the ranks' generators agree so far, which gives a new common number.
+        advance: Go on from another state afterwards, even if this rank draws nothing.
+    """
+
+    def __init__(self, group: Group, *, outermost: bool = False, advance: bool = False) -> None:
+        self._saved, self._advance = _states(), advance
         self._digest = digest(self._saved.values())
-        if common:
-            self._start_from(group.table(self._digest)[0][0])
-        else:
-            self.reseed(group.index)
+        self._common = self._digest if outermost else torch.initial_seed() >> 32
+        self.reseed(group.index)
 
     def reseed(self, index: int) -> None:
         """Start the stream that the rank with this index would get."""
-        self._start_from(zlib.crc32(b"%d" % index, self._digest))
+        self._start_from(self._common << 32 | zlib.crc32(b"%d" % index, self._digest))
 
     def _start_from(self, seed: int) -> None:
         self._seed = seed
@@ -44,20 +51,42 @@ class ForkedRng:
         return bool(self._saved) and torch.initial_seed() == self._seed
 
     def end(self) -> None:
-        if not self.running:
-            return
-        now = _states()
-        drew = any(not torch.equal(now[kind], start) for kind, start in self._start.items())
-        for kind, state in self._saved.items():
-            _module(kind).set_rng_state(state)
-            if drew:  # advance, or the next fork would get the same seed
-                torch.rand((), device=kind)
+        if self.running:
+            self.__exit__()
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *error: object) -> None:
-        self.end()
+        now = _states()
+        drew = any(not torch.equal(now[kind], start) for kind, start in self._start.items())
+        for kind, state in self._saved.items():
+            _module(kind).set_rng_state(state)
+        if drew or self._advance:  # or the next fork would get the same seed
+            self._move_on()
+
+    def _move_on(self) -> None:
+        for kind in self._saved:
+            torch.rand((), device=kind)
+
+
+class CommonRng(ForkedRng):
+    """Within a `ForkedRng`, reseeds the generators alike on the ranks that pass one `stream`.
+
+    With `ask`, the first rank's common number holds, in case the ranks have drawn unevenly.
+    """
+
+    def __init__(self, group: Group, stream: int, *, ask: bool, advance: bool) -> None:
+        self._saved, self._advance = _states(), advance
+        self._digest = digest(self._saved.values())
+        self._common = torch.initial_seed() >> 32
+        if ask:
+            self._common = group.table(self._common)[0][0]
+        inner = zlib.crc32(b"inner", self._common)
+        self._start_from(inner << 32 | zlib.crc32(b"%d" % stream, inner))
+
+    def _move_on(self) -> None:
+        self._start_from(zlib.crc32(b"next", self._common) << 32 | self._digest)
 
 
 def agree(group: Group) -> None:

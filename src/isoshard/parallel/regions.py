@@ -8,6 +8,7 @@ complete on every rank.
 """
 
 import contextlib
+import itertools
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,21 +20,16 @@ from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor
 
 from isoshard.parallel import collectives, functional, leaks, slices
-from isoshard.parallel.collectives import lengths_of, wait
-from isoshard.parallel.randomness import ForkedRng
+from isoshard.parallel.collectives import wait
+from isoshard.parallel.randomness import CommonRng, ForkedRng
 from isoshard.parallel.strips import Strips
+from isoshard.parallel.tokens import TOKENS, Tokens, may_draw_unevenly, recomputing
 from isoshard.runtime import internals, marks, trees
 from isoshard.runtime.wrapping import Call, handlers, wrap
 from isoshard.transport import Group
 
-TOKENS = -2  # activations are (..., tokens, features)
 LAYER = "_isoshard_layer"  # in the attributes of a layer that tensor parallelism has cut
 _ENTERED = "_isoshard_entered"  # on a parameter's alias: the borders that sum its gradient
-
-
-def recomputing() -> bool:
-    """Whether an activation checkpoint is recomputing, which may start at any module."""
-    return internals.graph_task() != -1
 
 
 def hidden_states(name: str, tree: Any) -> Tensor:
@@ -67,21 +63,10 @@ class Border:
 
     def __init__(self, group: Group, *, mean: bool = False) -> None:
         self.group, self.mean = group, mean
-        self.token_group = group  # the ranks that split the tokens, on this axis or another
 
     @property
     def weight(self) -> int:
         return self.group.size if self.mean else 1
-
-    @torch.compiler.disable
-    def token_counts(self, part: Tensor) -> tuple[list[int], bool]:
-        """Each rank's number of tokens, and whether any rank has none, on any axis.
-
-        If so, all must call `force_recompute`: a recomputation has collectives on both axes.
-        """
-        counts = lengths_of(part, self.token_group, TOKENS)
-        by_rank = dict(zip(self.token_group.ranks, counts, strict=True))
-        return [by_rank[rank] for rank in self.group.ranks], not all(counts)
 
     def enter(self, tensor: Tensor) -> Tensor:
         return functional.copy(functional.scale_gradient(tensor, 1 / self.weight), self.group)
@@ -157,7 +142,10 @@ def borders_around(module: nn.Module) -> list[Border]:
 
 
 class _Summed(torch.autograd.Function):
-    """Identity; one all-reduce for all the parameters. Ranks may have used different ones."""
+    """Identity; one all-reduce for all the parameters. Ranks may have used different ones.
+
+    Which they used travels with the gradients. Only a rank that lacks one waits to read that.
+    """
 
     @staticmethod
     def forward(ctx: Any, border: Border, *params: Tensor) -> tuple[Tensor, ...]:
@@ -169,35 +157,37 @@ class _Summed(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        border = ctx.border
-        used = border.group.table(*(gradient is not None for gradient in gradients))
+        group, totals = ctx.border.group, {}
         by_dtype: dict[torch.dtype, dict[int, Tensor]] = defaultdict(dict)
         for index, (gradient, (shape, dtype)) in enumerate(zip(gradients, ctx.kinds, strict=True)):
-            if gradient is not None:
-                by_dtype[dtype][index] = gradient.to_dense()
-            elif any(used[index]):
-                by_dtype[dtype][index] = torch.zeros(shape, dtype=dtype, device=ctx.device)
-        totals: dict[int, Tensor] = {}
-        for own in by_dtype.values():
-            flat = torch.cat([gradient.flatten() for gradient in own.values()])
-            flat = wait(collectives.all_reduce(flat, border.group))
-            pieces = flat.split([gradient.numel() for gradient in own.values()])
-            for index, piece in zip(own, pieces, strict=True):
-                totals[index] = piece.view_as(own[index]) / border.weight
+            if gradient is None:
+                gradient = torch.zeros(shape, dtype=dtype, device=ctx.device)
+            by_dtype[dtype][index] = gradient.to_dense()
+        for dtype, own in by_dtype.items():
+            used = [gradients[index] is not None for index in own]
+            flags = torch.ones(len(own), dtype=dtype, device=ctx.device)
+            flags = flags if all(used) else flags.new_tensor(used)
+            flat = torch.cat([*(gradient.flatten() for gradient in own.values()), flags])
+            flat = wait(collectives.all_reduce(flat, group))
+            *pieces, flags = flat.split([*(each.numel() for each in own.values()), len(own)])
+            if not (all(used) or group.simulated or internals.faking()):
+                used = flags.bool().tolist()
+            for index, piece in itertools.compress(zip(own, pieces, strict=True), used):
+                totals[index] = piece.view_as(own[index]) / ctx.border.weight
         return None, *map(totals.get, range(len(gradients)))
 
 
 class Region:
     """A module that needs all tokens: an attention, or one with column and row layers.
 
-    If the sequence is split around it, its block is the border, and it gathers the tokens and
+    If `tokens` are split around it, its block is the border, and it gathers the tokens and
     keeps its own share of the result. Otherwise it is its own border.
     """
 
     def __init__(
-        self, name: str, border: Border, *, gathers: bool, strips: Strips | None = None
+        self, name: str, border: Border, tokens: Tokens | None, strips: Strips | None = None
     ) -> None:
-        self._name, self._gathers, self._strips = name or "the model", gathers, strips
+        self._name, self._tokens, self._strips = name or "the model", tokens, strips
         self._border, self._group = border, border.group
         self._run: _Run | None = None
         self._fork: ForkedRng | None = None
@@ -205,16 +195,16 @@ class Region:
         self._direct: set[tuple[bool, bool]] = set()
 
     def attach(self, module: nn.Module, *, innermost: bool = False) -> None:
-        if not self._gathers:
+        if self._tokens is None:
             self._border.sum_parameter_gradients(module)
-        wrap(module, self._gathering if self._gathers else self._whole, innermost=innermost)
+        wrap(module, self._gathering if self._tokens else self._whole, innermost=innermost)
 
     def fan_out(self, layer: str) -> None:
         """A column layer runs: from here on, ranks hold different features."""
         self._refuse_with_strips(layer)
         self.note_column(layer)
         if not (self._fork and self._fork.running):
-            self._fork = ForkedRng(self._group, common=False)
+            self._fork = ForkedRng(self._group)
 
     def fan_in(self, layer: str, addend: Tensor) -> Tensor:
         """Add up a row layer's output."""
@@ -273,10 +263,15 @@ class Region:
     def _gathering(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         group, mode = self._group, (module.training, torch.is_grad_enabled())
         part = hidden_states(self._name, (args, kwargs))
-        lengths, any_empty = self._border.token_counts(part)
+        assert self._tokens is not None
+        counts = self._tokens.of_module(self._name, part)
+        lengths, any_empty = counts.lengths, counts.any_empty
         whole = functional.all_gather(part, group, TOKENS, lengths, partial=True)
         run = _Run(lengths if mode in self._direct else None)
-        with ForkedRng(group, common=True):
+        # Within the context axis's part of the tokens, each part has a stream of its own.
+        stream = 0 if self._border.mean else self._tokens.all_axes.ranks.index(group.ranks[0])
+        uneven = self._tokens.all_axes is not group and may_draw_unevenly(module, counts)
+        with CommonRng(group, stream, ask=counts.asked, advance=uneven):
             inputs = replace((args, kwargs), lambda t: whole if t is part else t)
             output = self._call(run, call, *inputs)
         result = hidden_states(self._name, output)

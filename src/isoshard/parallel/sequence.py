@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from isoshard.parallel import anatomy, functional, leaks, randomness, slices
 from isoshard.parallel.collectives import divide
-from isoshard.parallel.regions import TOKENS, Border, hidden_states, recomputing, replace
+from isoshard.parallel.regions import Border, hidden_states, replace
 from isoshard.parallel.root import refuse_outputs
+from isoshard.parallel.tokens import TOKENS, Tokens, may_draw_unevenly, recomputing
 from isoshard.runtime.wrapping import Call, handlers, wrap
 from isoshard.transport import Group
 
@@ -40,12 +41,21 @@ def check_stacks(model: nn.Module, stacks: Stacks, option: str, wanted: str, rem
             )
 
 
-def split_tokens(stacks: Stacks, names: dict[nn.Module, str], border: Border) -> None:
-    if others := [b.stack.border for _, blocks in stacks for b in _earlier(blocks[0])]:
-        rows = border.group.gather(others[0].group.ranks)
-        others[0].token_group = border.token_group = Group.of(sorted(itertools.chain(*rows)))
+def tokens_in(stacks: Stacks, group: Group) -> dict[nn.Module, Tokens]:
+    """For each module in a block, the tokens of its stack."""
+    each = [(Tokens(group), blocks) for _, blocks in stacks]
+    return {part: tokens for tokens, blocks in each for b in blocks for part in b.modules()}
+
+
+def split_tokens(
+    stacks: Stacks, names: dict[nn.Module, str], border: Border, tokens: dict[nn.Module, Tokens]
+) -> None:
     for owner, blocks in stacks:
-        stack = _Stack(border, names[blocks[0]], names[blocks[-1]])
+        stack = _Stack(border, tokens[blocks[0]], names[blocks[0]], names[blocks[-1]])
+        for inner in (block.stack for block in _earlier(blocks[0])):
+            rows = border.group.gather(inner.border.group.ranks)
+            inner.tokens.all_axes = stack.tokens.all_axes = Group.of(sorted(itertools.chain(*rows)))
+            inner.outermost = False
         for block in blocks:
             border.sum_parameter_gradients(block)
             wrap(block, _Block(stack, names[block], innermost=not _earlier(block)))
@@ -75,19 +85,25 @@ def _dropout(module: nn.Dropout, call: Call, /, input: Tensor) -> Tensor:
 @dataclass(eq=False)
 class _Stack:
     border: Border
+    tokens: Tokens
     first: str
     last: str
+    outermost: bool = True  # otherwise another axis has split the tokens already
     # Set between the first block and the last. For checks only: it is unset in a recomputation.
     lengths: list[int] | None = None
 
     def check_call(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         refuse_outputs(module, kwargs, "output_hidden_states")
         self.lengths = None
-        output = call(*args, **kwargs)
+        try:
+            output = call(*args, **kwargs)
+        finally:
+            self.tokens.end()
         if self.lengths is not None:
             raise self.misuse(f"`{self.last}` never ran")
         if not self._release_router_logits(output):
             refuse_outputs(module, kwargs, "output_router_logits")
+        self.tokens.resume_at(output)
         return output
 
     def _release_router_logits(self, output: Any) -> bool:
@@ -119,10 +135,14 @@ class _Block:
         part = self._enter(given)
         args, kwargs = replace((args, kwargs), lambda t: part if t is given else border.enter(t))
         inside = slices.scope(None if border.mean else "block")
-        with inside, randomness.ForkedRng(border.group, common=False):
+        counts = self.stack.tokens.of_block(part)
+        fork = randomness.ForkedRng(
+            border.group, outermost=self.stack.outermost, advance=may_draw_unevenly(module, counts)
+        )
+        with inside, fork:
             output = call(*args, **kwargs)
         result = hidden_states(self.name, output)
-        passed = self._leave(result)
+        passed = self._leave(functional.force_recompute(result) if counts.any_empty else result)
         return replace(output, lambda t: passed if t is result else border.leave(t))
 
     def _enter(self, hidden: Tensor) -> Tensor:
@@ -138,15 +158,18 @@ class _Block:
         if not first:
             return hidden
         hidden = functional.scale_gradient(hidden, 1 / stack.border.weight)
-        return functional.split(hidden, group, TOKENS, lengths)
+        part = functional.split(hidden, group, TOKENS, lengths)
+        stack.tokens.begin(part)
+        return part
 
     def _leave(self, part: Tensor) -> Tensor:
         stack, group = self.stack, self.stack.border.group
-        lengths, any_empty = stack.border.token_counts(part)
-        part = functional.force_recompute(part) if any_empty else part
         if self.name != stack.last:
             return part
-        stack.lengths = None
-        randomness.agree(group)  # a rank without tokens has drawn nothing
+        stack.lengths, lengths = None, stack.tokens.ask(part).lengths
+        stack.tokens.end()
+        randomness.agree(group)  # a rank without tokens may have drawn nothing
         part = functional.scale_gradient(part, stack.border.weight)
-        return functional.all_gather(part, group, TOKENS, lengths, partial=False)
+        whole = functional.all_gather(part, group, TOKENS, lengths, partial=False)
+        stack.tokens.resume_at(whole)
+        return whole

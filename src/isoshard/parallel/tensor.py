@@ -106,11 +106,11 @@ def _convert(
     gathering = [
         m for block in blocks for m in anatomy.mixers(block, {*paired, *_targets(entries)})
     ]
-    in_blocks = {module for block in blocks for module in block.modules()}
+    tokens = sequence.tokens_in(stacks, group)
     border = Border(group)
     regions = {
-        module: Region(names[module], border, gathers=module in in_blocks, strips=strips)
-        for module in (*gathering, *(module for module in paired if module not in in_blocks))
+        module: Region(names[module], border, tokens.get(module), strips)
+        for module in (*gathering, *(module for module in paired if module not in tokens))
     }
     inside = {part: region for module, region in regions.items() for part in module.modules()}
     _check_borders(entries, [*blocks, *regions], names)
@@ -138,9 +138,9 @@ def _convert(
             anatomy.divide_heads(attention, group.size)
     for module, region in regions.items():
         region.attach(module)
-        if module not in in_blocks:
+        if module not in tokens:
             leaks.watch(module, names[module], list(module.modules())[1:])
-    sequence.split_tokens(stacks, names, border)
+    sequence.split_tokens(stacks, names, border, tokens)
     root.check_calls(model, group, "tensor")
 
 

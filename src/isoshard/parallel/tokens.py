@@ -1,0 +1,106 @@
+"""Knowing every rank's number of tokens, without asking the ranks in every block.
+
+They are asked where the tokens are split. A module that needs all tokens may be given something
+else, such as an expert's selection, so each one asks too until a pass has shown that it gets its
+block's tokens. A checkpoint recomputes with the counts of the pass that backward has reached.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from isoshard.parallel.collectives import lengths_of
+from isoshard.runtime import internals, trees
+from isoshard.transport import Group
+
+TOKENS = -2  # activations are (..., tokens, features)
+
+
+def recomputing() -> bool:
+    """Whether an activation checkpoint is recomputing, which may start at any module."""
+    return internals.graph_task() != -1
+
+
+class Counts(NamedTuple):
+    lengths: list[int]  # on this axis
+    everywhere: list[int]  # on all axes that split the tokens
+    shape: torch.Size  # this rank's, without the features
+    asked: bool = False
+
+    @property
+    def any_empty(self) -> bool:
+        """If so, all must call `force_recompute`: a recomputation has collectives on both axes."""
+        return not all(self.everywhere)
+
+
+def may_draw_unevenly(module: nn.Module, counts: Counts) -> bool:
+    """Whether dropout may draw on some ranks only, since others have no tokens."""
+    return counts.any_empty and any(part.training for part in module.modules())
+
+
+class Tokens:
+    """The tokens of one stack of blocks, which the ranks of `group` split."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.all_axes = group  # the ranks that split the tokens, on this axis or another
+        self._current: Counts | None = None  # of the pass that runs, forward or backward
+        self._latest: Counts | None = None  # of the last forward pass
+        # Modules by name, each with whether the counts were equal. Equal counts prove less: a
+        # tensor that every rank has whole may have that length by chance.
+        self._trusted: set[tuple[str, bool]] = set()
+        self._matched: set[tuple[str, bool]] = set()  # trusted once the pass ends
+        self._irregular = False
+
+    @torch.compiler.disable
+    def ask(self, part: Tensor) -> Counts:
+        everywhere = lengths_of(part, self.all_axes, TOKENS)
+        by_rank = dict(zip(self.all_axes.ranks, everywhere, strict=True))
+        return Counts([by_rank[r] for r in self.group.ranks], everywhere, part.shape[:-1], True)
+
+    @torch.compiler.disable
+    def begin(self, part: Tensor) -> None:
+        """The first block has split the tokens."""
+        self._latest = self.ask(part)._replace(asked=False)
+        self._resume(self._latest)
+
+    def end(self) -> None:
+        """The last block has run, or the pass has failed."""
+        if not recomputing():
+            self._trusted |= self._matched
+            self._current = None
+
+    def of_block(self, part: Tensor) -> Counts:
+        return self._current or self.ask(part)
+
+    @torch.compiler.disable
+    def of_module(self, name: str, part: Tensor) -> Counts:
+        """The counts of a tensor that a module in a block was given."""
+        if (current := self._current) is None or self._irregular:
+            return self.ask(part)
+        key = name, len(set(current.everywhere)) == 1
+        if key in self._trusted and part.shape[:-1] == current.shape:
+            return current
+        counts = self.ask(part)
+        if counts.everywhere == current.everywhere and counts.shape == current.shape:
+            self._matched.add(key)
+        else:
+            self._irregular = True
+        return counts
+
+    @torch.compiler.disable
+    def resume_at(self, output: Any) -> None:
+        """When backward reaches `output`, go back to the counts of the pass that has just run."""
+        if (counts := self._latest) is not None and not recomputing():
+            for tensor in trees.tensors(output):
+                if tensor.grad_fn is not None:
+                    tensor.register_hook(lambda _: self._resume(counts))
+
+    def _resume(self, counts: Counts) -> None:
+        if self._current is None and recomputing():
+            internals.after_backward(self._forget)
+        self._current = counts
+
+    def _forget(self) -> None:
+        self._current = None
