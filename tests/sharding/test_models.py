@@ -9,9 +9,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from functorch.compile import make_boxed_func, nop
 from support.models import Block, Stack, build, data
 from support.parity import assert_trains_alike, backward, both_transports, sharded, train_both
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import isoshard
@@ -439,6 +441,32 @@ def test_compiled_blocks(how, transport):
     for param, expected in zip(model.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(param.grad.full_tensor(), expected.grad)
     assert len(graphs) == 1
+
+
+def test_compiled_blocks_free_their_weights(transport):
+    """A block that kept its memory until backward would make the next one take other memory."""
+    addresses = set()
+
+    def forward(graph, inputs):
+        def run(*args):
+            addresses.add(max(args, key=torch.numel).untyped_storage().data_ptr())
+            return [each.data for each in graph(*args)]  # as in inductor, views have no base
+
+        return make_boxed_func(run)
+
+    backend = aot_autograd(fw_compiler=forward, bw_compiler=nop)
+    torch.compiler.reset()
+    make = partial(Stack, blocks=8)
+    model, plain = sharded(make, transport=transport), build(make)
+    for block in model.blocks:
+        block.compile(backend=backend, fullgraph=True)
+    for _ in range(2):
+        addresses.clear()
+        backward(model, 0)
+        backward(plain, 0)
+    assert transport != "collective" or len(addresses) <= 4
+    for param, expected in zip(model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(param.grad.full_tensor(), expected.grad)
 
 
 @pytest.mark.parametrize("what", ["activation", "weight"])

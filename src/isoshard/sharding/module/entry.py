@@ -103,6 +103,7 @@ class _Frame:
         if config.settings.exact and session.differentiating:
             session.executor.record_use(self._buckets)
         if config.stage.frees_weights and torch.is_grad_enabled():
+            saved.running[self] = self._claim.unit.states
             self._push_hooks()
 
     def _push_hooks(self) -> None:
@@ -143,6 +144,7 @@ class _Frame:
                     bucket.release(Hold.RETAINED)
 
     def _release(self) -> None:
+        saved.running.pop(self, None)
         if self._hooks is not None:
             self._hooks.__exit__()
         self._claim.unit.threads.remove(threading.get_ident())

@@ -1,8 +1,10 @@
 """Letting autograd ask for the weights that it saved, so that they can be freed meanwhile."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
@@ -23,6 +25,10 @@ class _Weight(NamedTuple):
     geometry: tuple[Any, ...]
     version: int
     rebuild: Callable[[Tensor], Tensor] | None = None  # a quantized weight, from these codes
+
+
+# The weights of each call of a unit that is running.
+running: dict[object, list[ParamState]] = {}
 
 
 def hooks_for(*, whole_unit: bool) -> saved_tensors_hooks | None:
@@ -52,7 +58,7 @@ def _pack(tensor: Tensor) -> Any:
     base = internals.view_base(tensor)
     # This runs for every activation, and nearly all can be told from a weight by their class.
     plain = type(tensor if base is None else base) is Tensor and not hasattr(tensor, marks.PACKED)
-    if not plain and (weight := _as_weight(tensor)):
+    if not (plain and tensor.requires_grad) and (weight := _as_weight(tensor)):
         return weight
     # Detached, or an output saved by its own node would be a cycle that is never collected.
     return tensor.detach(), internals.version(tensor)
@@ -63,7 +69,7 @@ def _as_weight(tensor: Tensor) -> _Weight | None:
         weight = _as_weight(rebuilt.codes)
         return weight and weight._replace(rebuild=rebuilt.rebuild)
     base = internals.view_base(tensor)
-    leaf = tensor if base is None else base
+    leaf = _source(tensor if base is None else base, tensor)
     if (managed := managed_param(leaf)) is None or leaf is not managed.state.unsharded:
         return None
     if managed.bucket.is_resident or tensor.dtype != leaf.dtype or tensor.is_conj():
@@ -75,6 +81,18 @@ def _as_weight(tensor: Tensor) -> _Weight | None:
     return _Weight(
         managed.state, managed.bucket, managed.session, geometry, internals.version(leaf)
     )
+
+
+def _source(base: Tensor, view: Tensor) -> Tensor:
+    """The views that compiled code saves have no base: only their memory tells whose they are."""
+    if type(base) is Tensor and not base.requires_grad and base.layout is torch.strided:
+        for state in itertools.chain(*running.values()):
+            if state.has_values(view):
+                with internals.without_overrides():
+                    leaf = state.unsharded
+                    if 0 <= view.storage_offset() - leaf.storage_offset() < leaf.numel():
+                        return leaf
+    return base
 
 
 def _unpack(packed: Any) -> Tensor:
