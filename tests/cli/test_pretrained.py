@@ -152,5 +152,9 @@ def test_every_axis_writes_the_bytes_of_a_sharded_run(train, files, tmp_path, ra
     common = "--slices", 2, "--steps", 2, "--packing", "apart", "--no-fused-loss"
     assert train("moe", "sharded", *common, "--expert-parallel") == 0
     assert train("moe", "all", *common, "--expert-parallel", "--pipeline", 2, "--tensor", 2) == 0
-    written = {(tmp_path / out / "model.safetensors").read_bytes() for out in ("sharded", "all")}
+    assert train("moe", "gathered", *common) == 0
+    written = {
+        (tmp_path / out / "model.safetensors").read_bytes()
+        for out in ("sharded", "all", "gathered")
+    }
     assert len(written) == 1
