@@ -198,7 +198,8 @@ def test_side_streams_wait_wherever_they_must(stage, replicate, exact, monkeypat
     for precision in MIXED, isoshard.Precision():
         races = races_in_a_step(stage=stage, mesh=mesh, exact=exact, precision=precision)
         assert not races.found
-        assert "add_rows_.default" in races.on_side or not (exact or precision is MIXED)
+        owner_adds = exact or (stage == 3 and precision is MIXED)
+        assert ("add_rows_.default" in races.on_side) == owner_adds
 
 
 @pytest.mark.ranks(2, device="cpu")
