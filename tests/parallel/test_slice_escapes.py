@@ -238,3 +238,15 @@ def test_sizes_are_this_ranks_as_integers(rank):
     assert (weight.numel() // len(weight)) ** 0.5 == 7**0.5
     assert float(weight.size(0) * 2) == rows * 2
     assert mark_of(torch.randn(3, weight.shape[0])) is None
+
+
+@with_and_without_shard
+def test_initializers_that_read_the_shape():
+    model, plain = pair = spread()
+    for each in pair:
+        torch.manual_seed(0)
+        nn.init.sparse_(each.blocks[0].up.weight, 0.3)
+        nn.init.eye_(each.blocks[0].down.weight)
+    assert_weights(model, plain)
+    with pytest.raises(RuntimeError, match=r"`blocks\.0\.up\.weight`"):
+        nn.init.orthogonal_(model.blocks[0].up.weight)

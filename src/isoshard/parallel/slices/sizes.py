@@ -88,8 +88,13 @@ def remembering(func: Callable[..., Any], size: Any, args: Any, kwargs: Any) -> 
     mark = mark_of(args[0])
     if mark is None or running.where is not None or mark.role == "manual":
         return size
-    caller = sys._getframe(2).f_globals.get("__name__", "").partition(".")[0]
-    if caller in _KNOW_OF_SLICES or mark.dim is None or len(mark.split.ranks) == 1:
+    caller = sys._getframe(2).f_globals.get("__name__", "")
+    if caller == "torch.nn.init":  # it goes on to work with the whole tensor
+        return func(
+            torch.empty(mark.whole_shape(args[0]), device="meta"), *args[1:], **kwargs or {}
+        )
+    known = caller.partition(".")[0] in _KNOW_OF_SLICES
+    if known or mark.dim is None or len(mark.split.ranks) == 1:
         return size
     shape = args[0].shape
     if func is not Tensor.size and isinstance(size, int):
