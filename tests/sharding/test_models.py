@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import weakref
 from functools import partial
 from types import SimpleNamespace
 
@@ -444,13 +445,12 @@ def test_compiled_blocks(how, transport):
 
 
 def test_compiled_blocks_free_their_weights(transport):
-    """A block that kept its memory until backward would make the next one take other memory."""
-    addresses = set()
+    storages = weakref.WeakSet()
 
     def forward(graph, inputs):
         def run(*args):
-            addresses.add(max(args, key=torch.numel).untyped_storage().data_ptr())
-            return [each.data for each in graph(*args)]  # as in inductor, views have no base
+            storages.add(max(args, key=torch.numel).untyped_storage())
+            return [each.data for each in graph(*args)]  # compiled code may save detached views
 
         return make_boxed_func(run)
 
@@ -461,10 +461,10 @@ def test_compiled_blocks_free_their_weights(transport):
     for block in model.blocks:
         block.compile(backend=backend, fullgraph=True)
     for _ in range(2):
-        addresses.clear()
-        backward(model, 0)
+        loss = model(data(0))
+        assert transport != "collective" or sum(each.nbytes() > 0 for each in storages) <= 3
+        loss.backward()
         backward(plain, 0)
-    assert transport != "collective" or len(addresses) <= 4
     for param, expected in zip(model.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(param.grad.full_tensor(), expected.grad)
 

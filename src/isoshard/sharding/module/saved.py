@@ -84,7 +84,7 @@ def _as_weight(tensor: Tensor) -> _Weight | None:
 
 
 def _source(base: Tensor, view: Tensor) -> Tensor:
-    """The views that compiled code saves have no base: only their memory tells whose they are."""
+    """Compiled code may detach a view that it saves. Then only its memory tells whose it is."""
     if type(base) is Tensor and not base.requires_grad and base.layout is torch.strided:
         for state in itertools.chain(*running.values()):
             if state.has_values(view):
