@@ -36,7 +36,7 @@ class Layer:
             region.fan_out(self.name)
         # A region's border sums the input's gradient, once for all its column layers.
         layer = ParallelLinear(self.group.ranks, "column" if region is None else None)
-        output = layer(input, _matrix(module), slices.unwrap(module.bias))
+        output = layer(input, matrix(module), slices.unwrap(module.bias))
         return self._gathered(output) if self.style == "colwise_gather_output" else output
 
     @torch.compiler.disable
@@ -46,7 +46,7 @@ class Layer:
             take = functional.split if region is None else collectives.own_part
             input = take(input, self.group, -1, lengths)
         reduce = None if region is None else functools.partial(region.fan_in, self.name)
-        return ParallelLinear(self.group.ranks, "row")(input, _matrix(module), module.bias, reduce)
+        return ParallelLinear(self.group.ranks, "row")(input, matrix(module), module.bias, reduce)
 
     @torch.compiler.disable
     def embedding_columns(self, module: nn.Module, call: Call, /, input: Tensor) -> Tensor:
@@ -89,7 +89,7 @@ class StripLayer(Layer):
             region.note_column(self.name)
         copies = region.copies(input) if region else self.strips.copies(input, partial=False)
         lengths = [length for section in self.lengths for length in section]
-        output = strips.column(copies, _matrix(module), slices.unwrap(module.bias), lengths)
+        output = strips.column(copies, matrix(module), slices.unwrap(module.bias), lengths)
         if self.style == "colwise_gather_output":
             return self._gathered(output)
         sizes = tuple(map(sum, self.lengths))
@@ -109,12 +109,12 @@ class StripLayer(Layer):
         if not tracked and input.shape[-1] == sum(self.sections[0]):
             input = input if region is None else functional.count_once(input, group)
             input = functional.split(input, group, -1, self.sections[0])
-        total = strips.row(input, _matrix(module), module.bias, self.lengths[0], self.strips)
+        total = strips.row(input, matrix(module), module.bias, self.lengths[0], self.strips)
         if region is None:
             return total
         return region.note_row(self.name, functional.summed_already(total, group))
 
 
-def _matrix(module: Any) -> Tensor:
+def matrix(module: Any) -> Tensor:
     weight = slices.unwrap(module.weight)
     return weight.t() if is_transposed(module) else weight

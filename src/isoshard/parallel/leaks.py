@@ -33,10 +33,10 @@ def watch(owner: nn.Module, prefix: str, inner: list[nn.Module], **exempt: nn.Mo
     paths = {module: path for path, module in owner.named_modules()}
     sides = {paths[m]: {"inputs", "outputs"} - {k for k in exempt if exempt[k] is m} for m in inner}
     tables = [table for module in inner for table in internals.forward_hooks(module)]
-    wrap(owner, _Watcher(prefix, sides, tables, stores=not exempt))
+    wrap(owner, Watcher(prefix, sides, tables, stores=not exempt))
 
 
-class _Watcher:
+class Watcher:
     def __init__(
         self, prefix: str, sides: dict[str, set[str]], hook_tables: list[Any], *, stores: bool
     ) -> None:
@@ -45,19 +45,25 @@ class _Watcher:
         self._stored: list[tuple[str, str]] | None = None if stores else []
 
     def __call__(self, owner: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        self.before(owner)
+        output = call(*args, **kwargs)
+        self.after(owner)
+        return output
+
+    def before(self, owner: nn.Module) -> None:
         if any(self._hook_tables):
             self._surround_hooks(owner)
-        output = call(*args, **kwargs)
+
+    def after(self, owner: nn.Module) -> None:
         if self._stored != [] and torch.is_grad_enabled():
             self._guard_stored_losses(owner)
-        return output
 
     @torch.compiler.disable
     def _surround_hooks(self, owner: nn.Module) -> None:
         for path, module in owner.named_modules():
             hooked = path in self._sides and any(internals.forward_hooks(module))
             if hooked and _WATCHED not in vars(module):
-                hooks = vars(module)[_WATCHED] = _Hooks(self._name(path), self._sides[path])
+                hooks = vars(module)[_WATCHED] = Hooks(self._name(path), self._sides[path])
                 wrap(module, hooks.outside, method=internals.CALL_METHOD)
                 wrap(module, hooks.inside)
 
@@ -80,7 +86,7 @@ class _Watcher:
         return f"{self._prefix}.{path}".strip(".")
 
 
-class _Hooks:
+class Hooks:
     """Hooks are shown an alias, and the model goes on with an alias of that.
 
     If the first then gets another gradient than the second passed it, something else used it.

@@ -89,20 +89,24 @@ class Border:
             if part is module or self._sites(part, frozen=True):
                 wrap(part, self._with_aliases)
 
+    @torch.compiler.disable
+    def aliases_in(self, module: nn.Module) -> list[tuple[dict[str, Any], str, Tensor, Tensor]]:
+        """(table, key, parameter, alias) for each parameter whose gradient is to be summed."""
+        sites = self._sites(module) if torch.is_grad_enabled() else {}
+        pairs = zip(sites, self._aliases(list(sites)) if sites else (), strict=True)
+        return [(*site, param, alias) for param, alias in pairs for site in sites[param]]
+
     def _with_aliases(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         # A part that is called from outside the border gets complete gradients.
         inside = self.mean or slices.running.where is not None or recomputing()
-        if not (sites := self._sites(module) if inside and torch.is_grad_enabled() else {}):
-            return call(*args, **kwargs)
+        sites = self.aliases_in(module) if inside else []
         try:
-            for param, alias in zip(sites, self._aliases(list(sites)), strict=True):
-                for table, key in sites[param]:
-                    table[key] = alias
+            for table, key, _, alias in sites:
+                table[key] = alias
             return call(*args, **kwargs)
         finally:
-            for param, places in sites.items():
-                for table, key in places:
-                    table[key] = param
+            for table, key, param, _ in sites:
+                table[key] = param
 
     @torch.compiler.disable
     def _aliases(self, params: list[Tensor]) -> tuple[Tensor, ...]:
@@ -187,17 +191,17 @@ class Region:
     def __init__(
         self, name: str, border: Border, tokens: Tokens | None, strips: Strips | None = None
     ) -> None:
-        self._name, self._tokens, self._strips = name or "the model", tokens, strips
-        self._border, self._group = border, border.group
+        self.name, self.tokens, self.strips = name or "the model", tokens, strips
+        self.border, self._group = border, border.group
         self._run: _Run | None = None
         self._fork: ForkedRng | None = None
         # The (training, grad enabled) modes in which it returned its row layer's output unchanged.
         self._direct: set[tuple[bool, bool]] = set()
 
     def attach(self, module: nn.Module, *, innermost: bool = False) -> None:
-        if self._tokens is None:
-            self._border.sum_parameter_gradients(module)
-        wrap(module, self._gathering if self._tokens else self._whole, innermost=innermost)
+        if self.tokens is None:
+            self.border.sum_parameter_gradients(module)
+        wrap(module, self._gathering if self.tokens else self._whole, innermost=innermost)
 
     def fan_out(self, layer: str) -> None:
         """A column layer runs: from here on, ranks hold different features."""
@@ -235,20 +239,20 @@ class Region:
 
         These bypass the border, so that a typical region still has one collective in backward.
         """
-        assert self._strips is not None
+        assert self.strips is not None
         run = self._run
         entered = run.entered.get(id(input)) if run and torch.is_grad_enabled() else None
         if entered is None or entered.history != _history(input):
-            return self._strips.copies(input, partial=True)
-        entered.copies = entered.copies or self._strips.copies(entered.outside, partial=False)
+            return self.strips.copies(input, partial=True)
+        entered.copies = entered.copies or self.strips.copies(entered.outside, partial=False)
         return entered.copies
 
     def _whole(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        border, run = self._border, _Run()
+        border, run = self.border, _Run()
 
         def enter(outside: Tensor) -> Tensor:
             inside = border.enter(outside)
-            if self._strips is not None:
+            if self.strips is not None:
                 run.entered[id(inside)] = _Entered(outside, inside, _history(inside))
             return inside
 
@@ -262,32 +266,32 @@ class Region:
 
     def _gathering(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         group, mode = self._group, (module.training, torch.is_grad_enabled())
-        part = hidden_states(self._name, (args, kwargs))
-        assert self._tokens is not None
-        counts = self._tokens.of_module(self._name, part)
+        part = hidden_states(self.name, (args, kwargs))
+        assert self.tokens is not None
+        counts = self.tokens.of_module(self.name, part)
         lengths, any_empty = counts.lengths, counts.any_empty
         whole = functional.all_gather(part, group, TOKENS, lengths, partial=True)
         run = _Run(lengths if mode in self._direct else None)
         # Within the context axis's part of the tokens, each part has a stream of its own.
-        stream = 0 if self._border.mean else self._tokens.all_axes.ranks.index(group.ranks[0])
-        uneven = self._tokens.all_axes is not group and may_draw_unevenly(module, counts)
+        stream = 0 if self.border.mean else self.tokens.all_axes.ranks.index(group.ranks[0])
+        uneven = self.tokens.all_axes is not group and may_draw_unevenly(module, counts)
         with CommonRng(group, stream, ask=counts.asked, advance=uneven):
             inputs = replace((args, kwargs), lambda t: whole if t is part else t)
             output = self._call(run, call, *inputs)
-        result = hidden_states(self._name, output)
-        direct = run.rows == 1 and run.ends_with(result) and self._strips is None
+        result = hidden_states(self.name, output)
+        direct = run.rows == 1 and run.ends_with(result) and self.strips is None
         if run.lengths is not None and run.rows:
             if direct:
                 own = functional.force_recompute(result) if any_empty else result
                 return replace(output, lambda t: own if t is result else t)
             self._direct.clear()
             raise RuntimeError(
-                f"`{self._name}` used to return its row layer's output as it is, and now changes "
+                f"`{self.name}` used to return its row layer's output as it is, and now changes "
                 "it. Run this forward pass again, or leave sequence_parallel off."
             )
         if result.shape[TOKENS] != sum(lengths):
             raise ValueError(
-                f"Can't split the sequence around `{self._name}`: it turned {sum(lengths)} tokens "
+                f"Can't split the sequence around `{self.name}`: it turned {sum(lengths)} tokens "
                 f"into the shape {list(result.shape)}, where they must be dimension {TOKENS}."
             )
         if direct and len(list(trees.tensors(output))) == 1 and not result.is_inference():
@@ -301,7 +305,7 @@ class Region:
     def _call(self, run: "_Run", call: Call, args: Any, kwargs: Any) -> Any:
         outer, self._run = self._run, run
         try:
-            with contextlib.nullcontext() if self._border.mean else slices.scope(self):
+            with contextlib.nullcontext() if self.border.mean else slices.scope(self):
                 output = call(*args, **kwargs)
         finally:
             self._run = outer
@@ -309,7 +313,7 @@ class Region:
         if run.unreduced is not None:
             raise ValueError(
                 f"`{run.unreduced}` is colwise, but no rowwise layer ran after it in "
-                f"`{self._name}`, so its output stayed split. Make it 'colwise_gather_output'."
+                f"`{self.name}`, so its output stayed split. Make it 'colwise_gather_output'."
             )
         return output
 
@@ -319,16 +323,16 @@ class Region:
         self._fork = None
 
     def _refuse_with_strips(self, layer: str) -> None:
-        if self._strips is not None:
+        if self.strips is not None:
             raise RuntimeError(
-                f"The code of `{self._name}` multiplies by the weight of `{layer}` itself, which "
+                f"The code of `{self.name}` multiplies by the weight of `{layer}` itself, which "
                 "can't be done strip by strip. Call the layer, or leave slices=None."
             )
 
     def _check_running(self, layer: str) -> None:
         if self._run is None and not recomputing():
             raise RuntimeError(
-                f"`{layer}` holds a slice, and works only within a call of `{self._name}`. Call "
+                f"`{layer}` holds a slice, and works only within a call of `{self.name}`. Call "
                 "that, or give the layer the style 'colwise_gather_output' or "
                 "'rowwise_split_input'."
             )

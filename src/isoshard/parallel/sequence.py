@@ -62,7 +62,7 @@ def split_tokens(
             leaks.watch(block, names[block], list(block.modules())[1:])
             for module in block.modules():
                 if isinstance(module, nn.Dropout):
-                    wrap(module, _dropout)
+                    wrap(module, dropout)
         wrap(owner, stack.check_call)
         leaks.watch(owner, names[owner], blocks, inputs=blocks[0], outputs=blocks[-1])
 
@@ -76,7 +76,7 @@ def _earlier(block: nn.Module) -> list["_Block"]:
     return [handler for handler in handlers(block) if isinstance(handler, _Block)]
 
 
-def _dropout(module: nn.Dropout, call: Call, /, input: Tensor) -> Tensor:
+def dropout(module: nn.Dropout, call: Call, /, input: Tensor) -> Tensor:
     """Save a tensor even without tokens, for a checkpoint around a part of the block."""
     skipped = module.training and module.p and not input.numel()
     return functional.force_recompute(call(input)) if skipped else call(input)

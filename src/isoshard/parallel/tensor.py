@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from isoshard.parallel import anatomy, leaks, plans, root, sequence, slices
+from isoshard.parallel import anatomy, compiling, leaks, plans, root, sequence, slices
 from isoshard.parallel.collectives import divide, split_between
 from isoshard.parallel.layers import Layer, StripLayer
 from isoshard.parallel.loss import CausalLoss
@@ -142,6 +142,7 @@ def _convert(
             leaks.watch(module, names[module], list(module.modules())[1:])
     sequence.split_tokens(stacks, names, border, tokens)
     root.check_calls(model, group, "tensor")
+    compiling.prepare(model)
 
 
 def _with_ties(model: nn.Module, entries: dict[str, Entry]) -> dict[str, Entry]:

@@ -541,6 +541,12 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return child_table(module).get("_orig_mod", module)
 
 
+def compiler_is_off() -> bool:
+    """Whether compiled functions run eagerly. `set_stance` has no getter."""
+    stance = torch._dynamo.eval_frame._stance.stance
+    return stance == "force_eager" or torch._dynamo.config.disable
+
+
 def unfuse(optimizer: torch.optim.Optimizer) -> None:
     """Make a stock optimizer step as if it had been built with `fused=False`."""
     for group in optimizer.defaults, *optimizer.param_groups:

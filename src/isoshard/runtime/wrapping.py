@@ -34,8 +34,12 @@ def wrap(
     `traceable` one is a plain function, since `torch.compile` would compile once for each callable
     object. Functions can't be copied, so copy `untraceable_attributes(module)` and wrap again.
     """
-    if innermost and (chain := list(_chain(vars(module).get(method)))):
-        chain[-1].inner = _Wrapper(module, method, handler, chain[-1].inner)
+    if innermost:
+        table, key = _below_traceable(module, method)
+        if chain := list(_chain(table.get(key))):
+            chain[-1].inner = _Wrapper(module, method, handler, chain[-1].inner)
+        else:
+            table[key] = _Wrapper(module, method, handler, table.get(key))
         return
     wrapper = _Wrapper(module, method, handler, vars(module).get(method))
     vars(module)[method] = wrapper.as_function() if traceable else wrapper
@@ -51,20 +55,42 @@ def unwrap(module: nn.Module) -> None:
 
 
 def handlers(module: nn.Module) -> list[Handler]:
-    """The handlers around `forward`, innermost first."""
-    return [wrapper.handler for wrapper in _chain(vars(module).get("forward"))][::-1]
+    """The handlers around `forward`, innermost first, without the traceable ones."""
+    table, key = _below_traceable(module, "forward")
+    return [wrapper.handler for wrapper in _chain(table.get(key))][::-1]
+
+
+@contextlib.contextmanager
+def bypassed(module: nn.Module, substitute: Callable[[Call], Call]) -> Iterator[None]:
+    """For a while, put `substitute(call)` in the place of `handlers(module)` around `call`."""
+    table, key = _below_traceable(module, "forward")
+    outer = table[key]
+    *_, last = _chain(outer)
+    table[key] = substitute(last.inner or functools.partial(last.function, module))
+    try:
+        yield
+    finally:
+        table[key] = outer
 
 
 def untraceable_attributes(module: nn.Module) -> dict[str, Any]:
     """`vars(module)` without the traceable wrappers."""
     kept = dict(vars(module))
-    for name, value in vars(module).items():
-        # `functools.wraps` copies the attribute to other libraries' wrappers, hence the id.
-        while inspect.isfunction(value) and vars(value).get("_covers", (0,))[0] == id(value):
-            kept[name] = value = vars(value)["_covers"][1]
-            if value is None:
-                del kept[name]
+    for name in vars(module):
+        table, key = _below_traceable(module, name)
+        kept[name] = table[key]
+        if table[key] is None and table is not vars(module):
+            del kept[name]
     return kept
+
+
+def _below_traceable(module: nn.Module, name: str) -> tuple[dict[str, Any], str]:
+    """The table and the key of what an attribute's traceable wrappers cover."""
+    table, key = vars(module), name
+    # `functools.wraps` copies the attribute to other libraries' wrappers, hence the id.
+    while inspect.isfunction(f := table.get(key)) and vars(f).get("_covers", (0,))[0] == id(f):
+        table, key = vars(f)["_covers"][1], "inner"
+    return table, key
 
 
 def refuse_pickle(module: nn.Module, *args: Any) -> NoReturn:
@@ -93,16 +119,17 @@ class _Wrapper:
         return self.handler(module, call, *args, **kwargs)
 
     def as_function(self) -> Call:
-        handler, inner, function, reference = self.handler, self.inner, self.function, self.module
+        handler, function, reference = self.handler, self.function, self.module
+        covered = {"inner": self.inner}
 
         def method(*args: Any, **kwargs: Any) -> Any:
-            module = reference()
+            module, inner = reference(), covered["inner"]
             call = functools.partial(function, module) if inner is None else inner
             return handler(module, call, *args, **kwargs)
 
         method.__name__, method.__doc__ = self.__name__, self.__doc__
         vars(method).update(__signature__=vars(self).get("__signature__"))
-        vars(method).update(_covers=(id(method), inner))
+        vars(method).update(_covers=(id(method), covered))
         return method
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Wrapper":

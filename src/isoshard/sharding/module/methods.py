@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from isoshard.parallel import expert
+from isoshard.parallel import compiling, expert
 from isoshard.runtime import internals, wrapping
 from isoshard.runtime.marks import CLAIM, OUTERMOST
 from isoshard.runtime.wrapping import Call, Handler
@@ -139,6 +139,9 @@ def _on_whole_weights(module: nn.Module, original: Call, /, *args: Any, **kwargs
 
 def _compile(module: nn.Module, original: Call, /, *args: Any, **kwargs: Any) -> None:
     """Compile what is inside our wrapper, which would otherwise break the graph."""
+    if compiling.takes_over(module, kwargs):
+        original(*args, **kwargs)
+        return
     inside = getattr(type(module), internals.CALL_METHOD).__get__(module)
     vars(module)[internals.COMPILED_CALL] = torch.compile(inside, *args, **kwargs)
     run_as_unit(module, internals.COMPILED_CALL)
