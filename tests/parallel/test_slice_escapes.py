@@ -5,6 +5,7 @@ import io
 import json
 import math
 import pickle
+from functools import partial
 
 import pytest
 import safetensors.torch
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from support import models
 from support.parallel import assert_weights, everyone, twins
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 import isoshard
 from isoshard.parallel.slices import mark_of
@@ -69,7 +71,8 @@ def test_saved_slices_load_as_slices(rank):
             for use in torch.norm, weight.grad.add_, lambda t: copy.deepcopy(t).float().sum():
                 with pytest.raises(RuntimeError, match=f"rank {rank ^ 1}"):
                     use(other)
-    with pytest.raises(RuntimeError, match=r"safetensors .*isoshard\.export"):
+    expect = partial(pytest.raises, RuntimeError) if isinstance(weight, DTensor) else pytest.warns
+    with expect(match=r"safetensors .*isoshard\.export"):
         safetensors.torch.save({"weight": weight.detach()})
 
 

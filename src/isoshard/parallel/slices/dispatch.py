@@ -10,6 +10,7 @@ writes is cut again. There are three exceptions:
 
 import copy
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -347,10 +348,11 @@ def _pointer(call: Call) -> Any:
     """Code that reads the memory itself: safetensors, or a kernel such as Triton's."""
     cut = call.mark.role != "manual" and len(call.mark.split.ranks) > 1
     if cut and ops.called_from("safetensors."):
-        raise call.mark.error(
-            "safetensors would write this rank's slice as if it were the whole",
-            "Use isoshard.export, or save isoshard.full_state_dict(model).",
+        problem = call.mark.error(
+            "safetensors writes only this rank's slice",
+            "For the whole, use isoshard.export, or save isoshard.full_state_dict(model).",
         )
+        warnings.warn(str(problem), stacklevel=2)  # a file for each rank is a valid use
     call.where = running.where
     if call.mark.role == "row" and (region := call.region) and internals.in_custom_function():
         return use_in_region(call, region)
