@@ -223,16 +223,17 @@ def test_the_demo(isoshard_command, monkeypatch, capsys):
     assert "Between 1 rank and 2, 0 of 869,504 weights differ" in capsys.readouterr().out
 
 
-def test_the_manual_has_every_option(isoshard_command, capsys, monkeypatch):
-    manual = (ROOT / "docs" / "train.md").read_text(encoding="utf-8")
+@pytest.mark.parametrize("command", ["train", "plan"])
+def test_the_manual_has_every_option(command, isoshard_command, capsys, monkeypatch):
+    manual = (ROOT / "docs" / f"{command}.md").read_text(encoding="utf-8")
     monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 200)
-    for command in "train", "plan":
-        assert isoshard_command(command, "--help") == 0
-        for option in set(re.findall(r"--[a-z-]+", capsys.readouterr().out)) - {
-            "--help",
-            "--exact",
-        }:
-            assert re.search(f"`{option}[ `]", manual), option
+    assert isoshard_command(command, "--help") == 0
+    names = set(re.findall(r"--(?:no-)?([a-z-]+)", capsys.readouterr().out)) - {"help"}
+    assert [n for n in names if not re.search(rf"`--(\[?no-\]?)?{n}[ `]", manual)] == []
+
+
+def test_the_manuals_plan(isoshard_command, capsys):
+    manual = (ROOT / "docs" / "plan.md").read_text(encoding="utf-8")
     command, shown = re.search(r"\$ isoshard (plan .*?)\n(.*?)```", manual, re.DOTALL).groups()
     assert isoshard_command(*shlex.split(command)) == 0
     assert " ".join(capsys.readouterr().out.split()).startswith(" ".join(shown.split()))
