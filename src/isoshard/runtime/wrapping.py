@@ -27,12 +27,14 @@ def wrap(
     method: str = "forward",
     innermost: bool = False,
     traceable: bool = False,
+    unless: Callable[[], bool] = lambda: False,
 ) -> None:
     """Put `handler` around a method: outside earlier handlers, unless `innermost`.
 
     By default the wrapper breaks a compiler's graph, and is deep-copied with the module. A
     `traceable` one is a plain function, since `torch.compile` would compile once for each callable
     object. Functions can't be copied, so copy `untraceable_attributes(module)` and wrap again.
+    It skips the handler while `unless()` is true, which costs less than a handler's own test.
     """
     if innermost:
         table, key = _below_traceable(module, method)
@@ -42,7 +44,7 @@ def wrap(
             table[key] = _Wrapper(module, method, handler, table.get(key))
         return
     wrapper = _Wrapper(module, method, handler, vars(module).get(method))
-    vars(module)[method] = wrapper.as_function() if traceable else wrapper
+    vars(module)[method] = wrapper.as_function(unless) if traceable else wrapper
 
 
 def unwrap(module: nn.Module) -> None:
@@ -118,12 +120,16 @@ class _Wrapper:
         call = self.inner or functools.partial(self.function, module)
         return self.handler(module, call, *args, **kwargs)
 
-    def as_function(self) -> Call:
+    def as_function(self, unless: Callable[[], bool]) -> Call:
         handler, function, reference = self.handler, self.function, self.module
         covered = {"inner": self.inner}
 
         def method(*args: Any, **kwargs: Any) -> Any:
             module, inner = reference(), covered["inner"]
+            if unless():
+                return (
+                    function(module, *args, **kwargs) if inner is None else inner(*args, **kwargs)
+                )
             call = functools.partial(function, module) if inner is None else inner
             return handler(module, call, *args, **kwargs)
 

@@ -59,6 +59,7 @@ class Bucket:
             state.record_references()
         if self.is_resident:
             self._weights.fill(None)
+        self._addresses = self._locate()
 
     @property
     def state(self) -> State:
@@ -138,7 +139,7 @@ class Bucket:
 
     def notice_updates(self) -> None:
         """Pass on writes to the shards, so that autograd refuses a graph made before them."""
-        if self.is_resident and not all(map(ParamState.has_values, self.states, self._unsharded)):
+        if self.is_resident and self._locate() != self._addresses:
             self._weights.fill(None)  # a weight that has moved would miss the optimizer's steps
         versions = list(map(internals.version, self._shards))
         if versions == self._shard_versions:
@@ -160,6 +161,9 @@ class Bucket:
             self._unsharded_versions = versions
             changes = zip(self.states, before, versions, strict=True)
             raise unsharded_write_error(next(s.name for s, old, new in changes if old != new))
+
+    def _locate(self) -> list[int]:
+        return list(map(internals.storage_address, self._unsharded))
 
     def _fill(self, gather: Gather | None, state: State) -> None:
         with internals.profiled(f"unshard {self.name}"), internals.unobserved():

@@ -71,7 +71,8 @@ class Session:
         self.registry = Registry()
         self.executor = Executor(group, self.registry)
         self.scaling = Scaling(group.ranks)
-        self.lock = threading.Condition()
+        self.lock = threading.RLock()
+        self._pass_ended = threading.Condition(self.lock)
         self.engine_numbers = itertools.count(1)
         self.phase = Phase.IDLE
         self.depth = 0  # of nested calls of modules
@@ -214,7 +215,7 @@ class Session:
             if self.depth or self.phase is Phase.BACKWARD:
                 return
             self.phase, entered, self._entered = Phase.IDLE, self._entered, {}
-            self.lock.notify_all()
+            self._pass_ended.notify_all()
             if failed:
                 return
             if self._scheduler.in_pass:
@@ -318,7 +319,7 @@ class Session:
         while self._thread != threading.get_ident() and self._is_running():
             if internals.graph_task() != -1 and accelerator_in_use():
                 return  # autograd's thread for the device, which works for all callers
-            waited += _POLL_SECONDS * (not self.lock.wait(_POLL_SECONDS))
+            waited += _POLL_SECONDS * (not self._pass_ended.wait(_POLL_SECONDS))
             if waited > current_job().timeout.total_seconds():
                 raise RuntimeError(
                     f"This thread has waited {waited:.0f} s for another thread's pass to end. "
@@ -360,7 +361,7 @@ class Session:
 
     def _end_backward(self) -> None:
         with self.lock:
-            self.lock.notify_all()
+            self._pass_ended.notify_all()
             self._close(failed=False)
 
     def _open(self, call: str, direction: Direction, key: object) -> None:

@@ -63,14 +63,11 @@ def attach(engine: Engine) -> None:
 def run_as_unit(module: nn.Module, name: str) -> None:
     """Unshard the module's unit while the method runs."""
     claim: Claim = vars(module)[CLAIM]
-    unit = claim.unit
 
     def handler(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        if unit.is_running():
-            return call(*args, **kwargs)
         return run_unit(module, claim, call, args, kwargs)
 
-    _wrap(module, name, handler)
+    wrapping.wrap(module, handler, method=name, traceable=True, unless=claim.unit.is_running)
     if (outermost := vars(module).get(OUTERMOST)) is not None:
         _wrap(module, name, outermost)
 

@@ -2,15 +2,15 @@
 
 import functools
 import itertools
-import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from threading import get_ident
 from typing import NamedTuple
 
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from isoshard.parallel import expert
 from isoshard.runtime import internals
@@ -37,7 +37,7 @@ class Unit:
 
     def is_running(self) -> bool:
         """Whether the calling thread is inside this unit. A compiler can't trace which it is."""
-        return bool(self.threads) and (is_compiling() or threading.get_ident() in self.threads)
+        return bool(self.threads) if is_dynamo_compiling() else get_ident() in self.threads
 
     def refresh(self) -> None:
         """Look up the parameters' states and buckets, which a conversion replaces."""
