@@ -293,22 +293,6 @@ with_overrides = torch._C._EnableTorchFunction
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
-# Where `torch.vmap` asks for the size of a dimension that it maps over.
-VMAP_MODULE = "torch._functorch.vmap"
-
-
-def replace_constructor(name: str, wrapper: Callable[..., Any]) -> None:
-    """Replace `torch.<name>`. TorchScript and `with torch.device(...)` know it by its identity."""
-    from torch.jit import _builtins
-    from torch.utils import _device
-
-    _device._device_constructors()  # cached from now on, with the function that modes are given
-    if (op := _builtins._find_builtin(getattr(torch, name))) is not None:
-        _builtins._register_builtin(wrapper, op)
-    wrapper.__module__, wrapper.__qualname__ = "torch", name  # for pickle
-    setattr(torch, name, wrapper)
-
-
 def valueless(cls: Any, like: Tensor, device: torch.device) -> Any:
     """An instance of a tensor subclass, with a shape, a dtype and a device, and no memory."""
     return Tensor._make_wrapper_subclass(
@@ -430,14 +414,6 @@ def new_spec(
     mesh: Any, placements: Any, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype
 ) -> Any:
     return DTensorSpec(mesh, placements, TensorMeta(shape, strides, dtype))
-
-
-def reduce_dtensor(local: Tensor, spec: Any, attributes: dict[str, Any]) -> tuple[Any, ...]:
-    """For pickle. DTensor's own method names the wrapper's storage, which pickle can't read."""
-    layout = spec.shape, spec.stride, 0, local.layout, local.device, False
-    state = {"_local_tensor": local, "_spec": spec} | attributes
-    wrapper = torch._utils._rebuild_wrapper_subclass, DTensor, (DTensor, local.dtype, *layout)
-    return torch._tensor._rebuild_from_type_v2, (*wrapper, state)
 
 
 def wrap_local(local: Tensor, spec: Any, cls: Any = DTensor) -> Any:

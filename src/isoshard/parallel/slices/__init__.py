@@ -6,7 +6,6 @@ and `dispatch.py` makes each kind give the one-process result or raise.
 """
 
 from isoshard.parallel.slices.dispatch import (
-    GO_FIRST,
     Slice,
     SliceParameter,
     dispatch,
@@ -15,21 +14,14 @@ from isoshard.parallel.slices.dispatch import (
     register_class,
     unwrap,
 )
-from isoshard.parallel.slices.mark import GATHERING, mark_of, running, scope, set_mark
+from isoshard.parallel.slices.mark import GATHERING, mark_of, running, scope
 from isoshard.parallel.slices.marking import checked_dim, keep_marks, make_slice, mark_sharded
-from isoshard.parallel.slices.ops import called_from
-from isoshard.parallel.slices.saving import SAVED_SPANS, Saved, save_pretrained
-from isoshard.parallel.slices.sizes import SIZE_CALLS, remembering
+from isoshard.parallel.slices.saving import save_pretrained
 
 __all__ = [
     "GATHERING",
-    "GO_FIRST",
-    "SAVED_SPANS",
-    "SIZE_CALLS",
-    "Saved",
     "Slice",
     "SliceParameter",
-    "called_from",
     "checked_dim",
     "dispatch",
     "keep_marks",
@@ -39,10 +31,8 @@ __all__ = [
     "mark_of",
     "mark_sharded",
     "register_class",
-    "remembering",
     "running",
     "save_pretrained",
     "scope",
-    "set_mark",
     "unwrap",
 ]

@@ -10,7 +10,6 @@ writes is cut again. There are three exceptions:
 
 import copy
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -20,29 +19,18 @@ from torch.autograd.graph import get_gradient_edge
 from torch.compiler import is_dynamo_compiling
 from torch.distributed.tensor import DTensor
 
-from isoshard.parallel.slices import buffers, ops, whole
+from isoshard.parallel.slices import ops, whole
 from isoshard.parallel.slices.call import Call, Run, run_plainly
 from isoshard.parallel.slices.direct import use_in_region
-from isoshard.parallel.slices.mark import (
-    CLASSES,
-    LOCAL_REMEDY,
-    Mark,
-    Scope,
-    mark_of,
-    running,
-    scope,
-    set_mark,
-)
+from isoshard.parallel.slices.mark import LOCAL_REMEDY, Mark, Scope, mark_of, running, scope
 from isoshard.parallel.slices.ops import Op
-from isoshard.parallel.slices.saving import Checkpointable, Saved, saved_form
-from isoshard.parallel.slices.sizes import SIZE_CALLS, LocalSize, remembering
+from isoshard.parallel.slices.saving import Checkpointable, saved_form
 from isoshard.runtime import internals, marks, trees
 
 T = TypeVar("T")
 
 # torch's code that takes what it is given for whole tensors, slices cut by hand included.
 _NEED_WHOLE = ("torch.nn.utils.clip_grad", "torch.optim.")
-_NN_UTILS = "torch.nn.utils."
 _LOCAL, _ELEMENTWISE, _GRADIENT = Op.LOCAL, Op.ELEMENTWISE, Op.GRADIENT  # faster to look up
 
 
@@ -57,22 +45,20 @@ class Slice(Checkpointable, Tensor):
     ) -> Any:
         if is_dynamo_compiling():  # a traced graph would lose the marks and the collectives
             return _uncompiled(cls, func, types, args, kwargs)
-        if len(types) > 1 and any(map(_goes_before, types)):
-            return NotImplemented
+        if len(types) > 1 and any(map(_is_other_dtensor, types)):
+            return NotImplemented  # the engine's classes call `dispatch` themselves
         op, kwargs = ops.op_of(func), kwargs or {}
         with internals.without_overrides():
             # An optimizer makes twenty calls of these three kinds for each parameter.
             if op is _LOCAL:
-                result = func(*args, **kwargs)
-                return remembering(func, result, args, kwargs) if func in SIZE_CALLS else result
+                return func(*args, **kwargs)
             if op is _ELEMENTWISE and (mark := _common_mark(args, kwargs)):
                 result = func(*args, **kwargs)
                 return result if result is args[0] else set_mark(result, mark)
             if op is _GRADIENT:
                 gradient = func(*args)
                 return mark_gradient(gradient, args[0]) if cls.marks_gradient else gradient
-            result = dispatch(func, args, kwargs)
-            return remembering(func, result, args, kwargs) if func in SIZE_CALLS else result
+            return dispatch(func, args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         result = copy.deepcopy(_unmarked(self), memo)
@@ -80,28 +66,34 @@ class Slice(Checkpointable, Tensor):
         return mark_like(result, self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        saved = Saved(getattr(self, marks.SLICE), marks.this_rank())
-        return saved_form(_unmarked(self), saved).__reduce_ex__(protocol)
+        return saved_form(_unmarked(self), mark_of(self)).__reduce_ex__(protocol)
 
 
 class SliceParameter(Slice, nn.Parameter):
     def __reduce_ex__(self, protocol: Any) -> Any:
-        values = _unmarked(self).detach()
-        return _restore, (values, self.requires_grad, vars(self), marks.this_rank())
+        return _restore, (_unmarked(self).detach(), self.requires_grad, vars(self))
 
 
-# Classes that see a call before the slices and sharded tensors in it do.
-GO_FIRST: set[type] = {LocalSize}
+_CLASSES: dict[type, Any] = {}
 
 
 def register_class(kind: type[Tensor], marked: type[Slice]) -> None:
     """Tensors of the class `kind` take the class `marked` when they are marked."""
-    CLASSES[kind] = marked
+    _CLASSES[kind] = marked
     internals.allow_foreach(marked)
 
 
 register_class(Tensor, Slice)
 register_class(nn.Parameter, SliceParameter)
+
+
+def set_mark(tensor: T, mark: Mark) -> T:
+    """Mark a tensor in place. One of another subclass keeps it, and must call `dispatch` itself."""
+    if isinstance(tensor, Tensor):
+        setattr(tensor, marks.SLICE, mark)
+        if (kind := _CLASSES.get(type(tensor))) is not None:
+            tensor.__class__ = kind
+    return tensor
 
 
 def mark_like(tensor: T, source: Tensor) -> T:
@@ -150,26 +142,7 @@ def dispatch(
     call = Call(func, args, kwargs, run)
     if handler := _ANYWHERE.get(op):
         return handler(call)
-    if call.mark.role == "manual" or running.where is not None:
-        return _route(call)
-    if (view := buffers.assigned_view(call)) is not None:
-        result = call.locally()
-        _mark_base(mark_like(view, args[2]) if isinstance(args[2], Tensor) else view)
-        return result
-    targets = [t for t in ops.written(func, args, kwargs) if buffers.is_buffer(t)]
-    result = _route(call)
-    for target in targets:
-        _mark_base(target)
-    return result
-
-
-def _route(call: Call) -> Any:
-    op, mark, elementwise = call.op, call.mark, call.is_elementwise()
-    if call.name == "norm_except_dim" and mark.role != "manual" and ops.called_from(_NN_UTILS):
-        raise mark.error(
-            "weight_norm would replace it",
-            "Apply that before isoshard.tensor_parallel, and leave the layer out of the plan.",
-        )
+    mark, elementwise = call.mark, call.is_elementwise()
     if mark.role == "manual" and not elementwise and not ops.caller().startswith(_NEED_WHOLE):
         return call.locally()
     call.locate()
@@ -188,13 +161,6 @@ def _route(call: Call) -> Any:
     if op is Op.COMPARE and any(other.shape == call.tensor.shape for other in call.others):
         return call.locally()  # the caller has cut the other tensor
     return whole.on_whole(call)
-
-
-def _mark_base(view: Tensor) -> None:
-    """Mark the buffer that a slice has just been written into a part of."""
-    mark, base = mark_of(view), internals.view_base(view)
-    if mark and mark.role != "manual" and base is not None and buffers.is_buffer(base):
-        set_mark(base, buffers.after_write(base, view, mark))
 
 
 @torch.compiler.disable
@@ -239,8 +205,6 @@ def _elementwise(call: Call) -> Any:
         reshaped = any(each.dim is None for each in call.marks)
         return _on_reshaped(call) if reshaped else whole.on_whole(call)
     result = call.locally()
-    if result is tensor and call.marks[-1] == mark and not isinstance(tensor, nn.Parameter):
-        set_mark(tensor, call.marks[-1])  # so that state from a file takes the quick path again
     if result is tensor or not isinstance(result, Tensor):
         return result
     if isinstance(result, nn.Parameter) or result.layout is not torch.strided:
@@ -261,8 +225,6 @@ def _foreach(results: Any, args: Any) -> Any:
         for tensors in args:
             if isinstance(tensors, list | tuple) and index < len(tensors):
                 mark_like(target, tensors[index])
-        if in_place and running.where is None:
-            _mark_base(target)
     return results
 
 
@@ -302,13 +264,6 @@ def _on_reshaped(call: Call) -> Any:
         return set_mark(call.locally(), mark.but(runs=known))
     if call.op is Op.COMPARE and call.others:
         return call.locally()
-    if call.op is Op.INDEX and mark.buffer and len(call.slices) == 1 and mark_of(call.args[0]):
-
-        def mark_part(part: Tensor) -> Tensor:
-            found = buffers.of_part(part, call.tensor, mark)
-            return part if found is None else set_mark(part, found)
-
-        return trees.map_tensors(mark_part, call.locally())
     if call.op in (Op.INDEX, Op.JOIN, Op.ELEMENTWISE):
         unknown = mark.but(runs=None, indexed=mark.indexed or call.op is Op.INDEX)
         return trees.map_tensors(
@@ -317,7 +272,6 @@ def _on_reshaped(call: Call) -> Any:
     if (
         call.op in (Op.REDUCTION, Op.COMPARE)
         and not call.dims()
-        and not (mark.buffer and call.name in buffers.COUNTING)
         and all(each.runs and each.runs == mark.runs for each in call.marks)
     ):
         return whole.on_whole(call)
@@ -330,13 +284,6 @@ def _on_reshaped(call: Call) -> Any:
 def _size(call: Call) -> Any:
     """This rank's, except for the tools that go on to work with the whole tensor."""
     caller, mark = ops.caller(), call.mark
-    if call.name == "size" and mark.role != "manual" and ops.called_from(internals.VMAP_MODULE):
-        call.locate()
-        if mark.role != "column" or call.region is None:
-            raise mark.error(
-                "torch.vmap would map over only this rank's slice",
-                f"Use a batched call, or isoshard.full_state_dict(model). {LOCAL_REMEDY}",
-            )
     initializing = caller == "torch.nn.init" and mark.role != "manual"
     if not initializing and caller != "torch.distributed.checkpoint.default_planner":
         return call.locally()
@@ -345,14 +292,7 @@ def _size(call: Call) -> Any:
 
 
 def _pointer(call: Call) -> Any:
-    """Code that reads the memory itself: safetensors, or a kernel such as Triton's."""
-    cut = call.mark.role != "manual" and len(call.mark.split.ranks) > 1
-    if cut and ops.called_from("safetensors."):
-        problem = call.mark.error(
-            "safetensors writes only this rank's slice",
-            "For the whole, use isoshard.export, or save isoshard.full_state_dict(model).",
-        )
-        warnings.warn(str(problem), stacklevel=2)  # a file for each rank is a valid use
+    """A kernel, such as Triton's, is about to multiply by a row weight without summing."""
     call.where = running.where
     if call.mark.role == "row" and (region := call.region) and internals.in_custom_function():
         return use_in_region(call, region)
@@ -452,18 +392,12 @@ def _unmarked(tensor: Tensor) -> Tensor:
         return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
-def _restore(values: Tensor, requires_grad: bool, attributes: dict[str, Any], rank: int) -> Tensor:
-    saved = Saved(attributes[marks.SLICE], rank)
-    if not saved.is_mine():  # as a value in a state dict would load
-        for key, value in vars(saved_form(values.detach(), saved)).items():
-            setattr(values, key, value)
-        return values.requires_grad_(requires_grad)
+def _restore(values: Tensor, requires_grad: bool, attributes: dict[str, Any]) -> nn.Parameter:
     param = nn.Parameter(values, requires_grad)
     vars(param).update(attributes)
     return mark_like(param, param)
 
 
 @functools.cache
-def _goes_before(kind: type) -> bool:
-    """The engine's classes call `dispatch` themselves."""
-    return kind in GO_FIRST or (issubclass(kind, DTensor) and kind is not DTensor)
+def _is_other_dtensor(kind: type) -> bool:
+    return issubclass(kind, DTensor) and kind is not DTensor

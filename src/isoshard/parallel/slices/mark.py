@@ -5,7 +5,7 @@ import itertools
 import threading
 import zlib
 from collections.abc import Callable
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -16,10 +16,6 @@ from isoshard.runtime import marks
 from isoshard.runtime.errors import MismatchError
 from isoshard.transport import Group
 
-T = TypeVar("T")
-
-# The class that a tensor of each class takes when it is marked.
-CLASSES: dict[type, Any] = {}
 # Sent in the place of a digest, which has 32 bits, by a rank that waits to gather a slice.
 GATHERING = 1 << 32
 LOCAL_REMEDY = "For this rank's own values, use `tensor.as_subclass(torch.Tensor)`."
@@ -36,7 +32,6 @@ class Scope(Protocol):
 # Where a slice is being used: in a region, in a block whose tokens are split, in the forward pass
 # of the layer that owns it, or anywhere else.
 Where = Scope | Literal["block", "layer"] | None
-Runs = tuple[tuple[int, bool], ...]
 
 
 class _Running(threading.local):
@@ -69,8 +64,6 @@ class Mark:
         runs: After a reshape, the elements in order as (count, whether they are of a slice). None
             if they have been indexed since.
         indexed: Whether they have. Each rank's indices then chose other elements of the whole.
-        buffer: Whether it is a buffer that slices were written into, or a part of one. The user
-            chose the places, so any of them may be written again.
         role: "column" and "row" are the weights of a region. "logits" is an output layer whose
             result stays split. "manual" was cut by the user, whose code knows that it is a slice.
     """
@@ -80,18 +73,14 @@ class Mark:
     dim: int | None
     role: Literal["column", "row", "logits", "manual"] | None = None
     has_bias: bool = False  # of a row layer
-    runs: Runs | None = None
+    runs: tuple[tuple[int, bool], ...] | None = None
     indexed: bool = False
-    buffer: bool = False
     # Where each function last used it in a forward pass, for a checkpoint's recomputation.
     uses: dict[Callable[..., Any], Where] = dataclasses.field(default_factory=dict, compare=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mark, (self.name, self.split, *self.details)
-
-    @property
-    def details(self) -> tuple[Any, ...]:
-        return self.dim, self.role, self.has_bias, self.runs, self.indexed, self.buffer
+        fields = self.name, self.split, self.dim, self.role, self.has_bias, self.runs, self.indexed
+        return Mark, fields
 
     @property
     def group(self) -> Group:
@@ -109,7 +98,7 @@ class Mark:
         same_cut = self.split is other.split or self.split.spans == other.split.spans
         return self.dim == other.dim and (self.runs == other.runs if self.dim is None else same_cut)
 
-    def runs_of(self, tensor: Tensor) -> Runs | None:
+    def runs_of(self, tensor: Tensor) -> tuple[tuple[int, bool], ...] | None:
         return self.runs if self.dim is None else ((tensor.numel(), True),)
 
     def split_of(self, tensor: Tensor) -> marks.Slicing:
@@ -130,15 +119,6 @@ class Mark:
 
 def mark_of(value: object) -> Mark | None:
     return getattr(value, marks.SLICE, None)
-
-
-def set_mark(tensor: T, mark: Mark) -> T:
-    """Mark a tensor in place. One of another subclass keeps it, and must call `dispatch` itself."""
-    if isinstance(tensor, Tensor):
-        setattr(tensor, marks.SLICE, mark)
-        if (kind := CLASSES.get(type(tensor))) is not None:
-            tensor.__class__ = kind
-    return tensor
 
 
 def meet(mark: Mark, call: str) -> None:

@@ -7,9 +7,8 @@ from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 from isoshard.parallel.collectives import lengths_of, ranks_of, split_between
-from isoshard.parallel.slices.constructors import wrap_constructors
-from isoshard.parallel.slices.dispatch import Slice, SliceParameter
-from isoshard.parallel.slices.mark import Mark, mark_of, set_mark
+from isoshard.parallel.slices.dispatch import Slice, SliceParameter, set_mark
+from isoshard.parallel.slices.mark import Mark, mark_of
 from isoshard.parallel.slices.saving import fit_state
 from isoshard.runtime import internals, marks
 from isoshard.runtime.wrapping import Call, wrap
@@ -33,10 +32,7 @@ def mark_sharded(param: Tensor, dim: int, group: ProcessGroup | None = None) -> 
 
 
 def make_slice(param: Tensor, split: marks.Slicing, name: str, **details: Any) -> None:
-    mark = Mark(name, split, split.dim - param.ndim, **details)
-    if mark.role != "manual" and len(split.ranks) > 1:
-        wrap_constructors()
-    _mark_parameter(param, mark)
+    _mark_parameter(param, Mark(name, split, split.dim - param.ndim, **details))
 
 
 def _mark_parameter(param: Tensor, mark: Mark) -> None:

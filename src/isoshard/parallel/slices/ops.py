@@ -128,14 +128,6 @@ def caller() -> str:
     return name
 
 
-def called_from(*modules: str) -> bool:
-    """As `caller`, for modules that it would pass over too."""
-    frame: Any = sys._getframe()
-    while frame and not (name := frame.f_globals.get("__name__", "")).startswith(modules):
-        frame = frame.f_back if name.startswith(_DISPATCHING) else None
-    return frame is not None
-
-
 def _is_pointwise(name: str) -> bool:
     packet: Any = getattr(torch.ops.aten, name, None)
     overloads = packet.overloads() if hasattr(packet, "overloads") else ()

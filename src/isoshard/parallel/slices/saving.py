@@ -1,10 +1,8 @@
 """Slices in the savers and loaders of torch and Hugging Face."""
 
-import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from isoshard.parallel.slices.mark import Mark, gather, mark_of, meet
@@ -12,38 +10,7 @@ from isoshard.runtime import internals, marks
 from isoshard.runtime.wrapping import Call
 
 # On a slice that has been through `torch.save`: the spans of the whole that it holds.
-SAVED_SPANS = "_isoshard_saved_spans"
-SAVED = "_isoshard_saved_slice"  # see `loaded.py`
-
-
-class Saved(NamedTuple):
-    """A slice's mark, and the rank that it was saved on."""
-
-    mark: Mark
-    rank: int
-
-    @property
-    def spans(self) -> tuple[marks.Span, ...]:
-        split = self.mark.split
-        return split.spans[split.ranks.index(self.rank)]
-
-    def encode(self) -> tuple[Any, ...]:
-        """In the types that `torch.load` accepts."""
-        return self.rank, self.mark.name, dataclasses.astuple(self.mark.split), self.mark.details
-
-    @staticmethod
-    def decode(fields: tuple[Any, ...]) -> "Saved":
-        rank, name, split, details = fields
-        return Saved(Mark(name, marks.Slicing(*split), *details), rank)
-
-    def is_mine(self) -> bool:
-        running = dist.is_initialized() and max(self.mark.split.ranks) < dist.get_world_size()
-        return running and self.rank == dist.get_rank()
-
-    def fits(self, mark: Mark) -> bool:
-        """Whether this rank holds the same part of tensors with `mark`."""
-        alike = self.mark.name == mark.name and self.mark.details == mark.details
-        return alike and self.spans == mark.split.mine
+_SAVED_SPANS = "_isoshard_saved_spans"
 
 
 class Checkpointable:
@@ -72,12 +39,10 @@ class Checkpointable:
         return _chunks(self)[index.offset]
 
 
-def saved_form(values: Tensor, saved: Saved) -> Tensor:
-    """An ordinary tensor, which `torch.load` accepts, but which can still be recognized."""
-    if saved.mark.dim is not None:
-        vars(values)[SAVED_SPANS] = saved.spans
-    if saved.mark.role != "manual" and len(saved.mark.split.ranks) > 1:
-        vars(values)[SAVED] = saved.encode()
+def saved_form(values: Tensor, mark: Mark | None) -> Tensor:
+    """An ordinary tensor, which `torch.load` accepts, but which `fit_state` can still recognize."""
+    if mark is not None and mark.dim is not None:
+        vars(values)[_SAVED_SPANS] = mark.split.mine
     return values
 
 
@@ -87,13 +52,9 @@ def fit_state(module: nn.Module, state: dict[str, Any], prefix: str, *unused: An
         mark, value = mark_of(param), state.get(key)
         if mark is None or not isinstance(value, Tensor):
             continue
-        saved = vars(value).get("saved")
-        spans = saved.spans if isinstance(saved, Saved) else vars(value).get(SAVED_SPANS)
-        if isinstance(saved, Saved):
-            value = state[key] = value.as_subclass(Tensor)
         if value.shape != param.shape and value.shape == mark.whole_shape(param):
             state[key] = mark.split.cut(value)
-        elif spans not in (None, mark.split.mine):
+        elif vars(value).get(_SAVED_SPANS, mark.split.mine) != mark.split.mine:
             raise mark.error(
                 "this state dict holds another rank's slice of it",
                 "Save with isoshard.save, or save isoshard.full_state_dict(model).",

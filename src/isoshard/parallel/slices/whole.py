@@ -13,7 +13,6 @@ from isoshard.parallel import collectives
 from isoshard.parallel.slices import ops
 from isoshard.parallel.slices.call import Call
 from isoshard.parallel.slices.mark import LOCAL_REMEDY, Mark, gather, mark_of, meet
-from isoshard.parallel.slices.sizes import for_whole
 from isoshard.runtime import internals, marks, trees
 
 _NORMS = (internals.NORMS_CALL, "linalg_vector_norm", "norm")
@@ -32,7 +31,6 @@ def on_whole(call: Call) -> Any:
             "a product with it could mean split logits or whole ones",
             "Call its layer, or give that the style 'colwise_gather_output'.",
         )
-    args, kwargs = for_whole((call.args, call.kwargs), mark, name)
     meet(mark, name)
     if (order := _norm_order(call)) is not None:
         return _whole_norms(call, order)
@@ -42,7 +40,7 @@ def on_whole(call: Call) -> Any:
             wholes[id(tensor)] = gather(tensor, own, partial=call.where is not None)
         elif id(tensor) not in wholes and isinstance(tensor, DTensor):
             wholes[id(tensor)] = tensor.full_tensor()
-    args, kwargs = trees.map_tensors(lambda t: wholes.get(id(t), t), (args, kwargs))
+    args, kwargs = trees.map_tensors(lambda t: wholes.get(id(t), t), (call.args, call.kwargs))
     try:
         result = call.func(*args, **kwargs)
     except (RuntimeError, IndexError, ValueError) as error:

@@ -53,15 +53,11 @@ class ShardedParameter(ShardedTensor):
     def __torch_function__(cls, func: Func, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return untraced(func, *args, **kwargs or {})
-        if not slices.GO_FIRST.isdisjoint(types):
-            return NotImplemented
         use = operation_of(func).use
         with internals.without_overrides():
             if use is Use.METADATA:
-                if func in slices.SIZE_CALLS and slices.mark_of(args[0]):
-                    sized = func is Tensor.size  # nn.init needs the whole fan
-                    size = slices.dispatch(func, args, kwargs or {}) if sized else func(*args)
-                    return slices.remembering(func, size, args, kwargs)
+                if func is Tensor.size and slices.mark_of(args[0]):  # nn.init needs the whole fan
+                    return slices.dispatch(func, args, kwargs or {})
                 return func(*args, **kwargs) if kwargs else func(*args)
             if use is Use.GRADIENT:
                 # Whoever reads or clears `.grad` expects every backward pass so far to be in it.

@@ -13,7 +13,6 @@ reductions pending, so that `.item()` reads one rank's part; repeats random numb
 and drops writes through an index.
 """
 
-from isoshard.sharding.tensors import loaded  # noqa: F401  (it hooks into loading)
 from isoshard.sharding.tensors.dispatch import ShardedTensor, adopt, dispatch, shard_like, untraced
 from isoshard.sharding.tensors.sliced import dispatch_slices
 from isoshard.sharding.tensors.uses import Use, operation_of

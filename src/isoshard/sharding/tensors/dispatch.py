@@ -8,16 +8,13 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
 
-from isoshard.parallel import slices
-from isoshard.runtime import internals, marks, trees
+from isoshard.runtime import internals, trees
 from isoshard.sharding.core.param import set_data
 from isoshard.sharding.tensors import aliases, elementwise, gathering, operators, reductions, rows
 from isoshard.sharding.tensors.rows import is_alike, local_of, spec_of
 from isoshard.sharding.tensors.uses import UNFIT, Operation, Use, operation_of
 
 Func = Callable[..., Any]
-
-SAVED = "_isoshard_saved_rows"  # see `loaded.py`
 
 
 class ShardedTensor(DTensor):
@@ -32,8 +29,6 @@ class ShardedTensor(DTensor):
         if torch.compiler.is_dynamo_compiling():  # it knows DTensor's dispatch, and not ours
             with internals.without_overrides():
                 return func(*args, **kwargs or {})
-        if not slices.GO_FIRST.isdisjoint(types):
-            return NotImplemented
         use = operation_of(func).use
         with internals.without_overrides():
             if use is Use.METADATA:
@@ -72,14 +67,9 @@ class ShardedTensor(DTensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """As a plain DTensor, so that loading it needs only torch."""
         self._refresh("pickle")
-        rank, mark = marks.this_rank(), slices.mark_of(self)
-        saved = None if mark is None else slices.Saved(mark, rank)
-        attributes: dict[str, Any] = {
-            SAVED: (rows.name_of(spec_of(self)), rank, saved and saved.encode())
-        }
-        if saved is not None and saved.mark.dim is not None:
-            attributes[slices.SAVED_SPANS] = saved.spans
-        return rows.reduced(self, attributes)
+        local, spec = local_of(self).detach(), spec_of(self)
+        bare = internals.new_spec(spec.mesh, spec.placements, *spec.tensor_meta)
+        return internals.wrap_local(local, bare).__reduce_ex__(protocol)
 
     def __copy__(self) -> Tensor:
         return self.detach().requires_grad_(self.requires_grad)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from isoshard.parallel.slices import called_from
 from isoshard.runtime import internals, trees
 from isoshard.sharding.tensors import aliases, rows
 from isoshard.sharding.tensors.rows import Spec, local_of, spec_of
@@ -21,7 +20,6 @@ def on_whole(op: Operation, func: Callable[..., Any], args: Any, kwargs: dict[st
     like = next((spec for spec in map(spec_of, sharded) if rows.is_labelled(spec)), None)
     if like is None:
         return func(*args, **kwargs)
-    _refuse_tools(op, like)
     for tensor in sharded:
         rows.require_own_rows(spec_of(tensor), like)
     # A draw reads only the shape of its first tensor.
@@ -58,20 +56,6 @@ def on_whole(op: Operation, func: Callable[..., Any], args: Any, kwargs: dict[st
         return value if private else _result(value, like, op.name, equalize=effects.random)
 
     return trees.map_tensors(close, result)
-
-
-def _refuse_tools(op: Operation, like: Spec) -> None:
-    """These would go on to fail with errors that don't tell why."""
-    if op.name == "storage" and called_from("safetensors."):
-        raise RuntimeError(
-            f"safetensors can't write {rows.describe(like)}. Use isoshard.export, or save "
-            "isoshard.full_state_dict(model)."
-        )
-    if op.name == "norm_except_dim" and called_from("torch.nn.utils."):
-        raise RuntimeError(
-            f"weight_norm can't replace `{rows.name_of(like)}`, which is sharded. Apply it before "
-            "isoshard.shard."
-        )
 
 
 def _result(whole: Tensor, like: Spec, call: str, *, equalize: bool) -> Tensor:

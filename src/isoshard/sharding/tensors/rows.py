@@ -4,7 +4,6 @@ A tensor that is cut is dense, with its rows outermost in memory, and its local 
 whole one's strides. Its spec has a label, which the specs of tensors made from it inherit.
 """
 
-import weakref
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -26,8 +25,6 @@ spec_of, local_of = internals.dtensor_spec, internals.local_tensor
 
 _LABEL = "_isoshard_label"
 _RANKS = "_isoshard_ranks"  # of the session, on a mesh
-# By their identity and that of the default group, which a mesh may outlive.
-_MESHES: "weakref.WeakValueDictionary[tuple[int, int], DeviceMesh]" = weakref.WeakValueDictionary()
 
 
 def set_label(spec: Spec, name: str, ranks: tuple[int, ...]) -> Spec:
@@ -39,22 +36,6 @@ def set_label(spec: Spec, name: str, ranks: tuple[int, ...]) -> Spec:
 def label_parameter(spec: Spec, name: str, ranks: tuple[int, ...]) -> None:
     set_label(spec, name, ranks)
     vars(spec.mesh)[_RANKS] = ranks
-    _MESHES[id(spec.mesh), id(dist.group.WORLD)] = spec.mesh
-
-
-def mesh_in_use(like: DeviceMesh) -> tuple[DeviceMesh, tuple[int, ...]] | None:
-    """The mesh of this job's parameters that equals one from a file, and its session's ranks."""
-    for (_, job), mesh in reversed(list(_MESHES.items())):
-        if mesh == like and job == id(dist.group.WORLD):
-            return mesh, vars(mesh)[_RANKS]
-    return None
-
-
-def reduced(tensor: DTensor, attributes: dict[str, Any]) -> Any:
-    """For pickle: a plain DTensor, which is given `attributes` after its own when it loads."""
-    local, spec = local_of(tensor).detach(), spec_of(tensor)
-    bare = internals.new_spec(spec.mesh, spec.placements, *spec.tensor_meta)
-    return internals.reduce_dtensor(local, bare, attributes)
 
 
 def label_result(tensor: DTensor) -> DTensor:
@@ -78,12 +59,8 @@ def is_ours(value: object) -> bool:
     return isinstance(value, DTensor) and _LABEL in vars(spec_of(value))
 
 
-def name_of(spec: Spec) -> str:
-    return vars(spec).get(_LABEL, [""])[0]
-
-
 def describe(spec: Spec) -> str:
-    name = name_of(spec)
+    name = vars(spec).get(_LABEL, [None])[0]
     return f"a tensor that is sharded like `{name}`" if name else "a sharded tensor"
 
 

@@ -23,22 +23,17 @@ class ShardedSlice(slices.Slice, ShardedTensor):
     """A slice's gradient, optimizer state or `state_dict` value after `shard`."""
 
     __deepcopy__ = ShardedTensor.__deepcopy__
-    __reduce_ex__ = ShardedTensor.__reduce_ex__
 
     @classmethod
     def __torch_function__(cls, func: Func, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return untraced(func, *args, **kwargs or {})
-        if not slices.GO_FIRST.isdisjoint(types):
-            return NotImplemented
         if any(issubclass(kind, ShardedTensor) and kind not in _OURS for kind in types):
             return NotImplemented  # a parameter may stand for its whole weight
         if operation_of(func).use is Use.DIFFERENTIATE:
             return ShardedTensor.__torch_function__(func, types, args, kwargs)
         with internals.without_overrides():
-            result = dispatch_slices(func, args, kwargs or {}, dispatch)
-            is_size = func in slices.SIZE_CALLS
-            return slices.remembering(func, result, args, kwargs) if is_size else result
+            return dispatch_slices(func, args, kwargs or {}, dispatch)
 
     def full_tensor(self, **options: Any) -> Tensor:
         return slices.mark_like(super().full_tensor(**options), self)
