@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 
 from isoshard.parallel import collectives, quantized
 from isoshard.parallel.collectives import ranks_of
-from isoshard.parallel.slices import checked_dim
+from isoshard.parallel.slices import checked_dim, contribution
 from isoshard.quant import QuantizedTensor, Quantizer
 from isoshard.transport import Group, Handle
 
@@ -30,16 +30,14 @@ def allreduce(
     x: Tensor, group: ProcessGroup | None = None, *, async_op: bool = False
 ) -> tuple[Tensor, Handle | None]:
     """The sum of the ranks' tensors, with the same bits on all."""
-    via = _via(x, async_op)
-    return _result(*collectives.all_reduce(x, Group.of(ranks_of(group)), via), async_op)
+    return _result(*_all_reduce(x, group, _via(x, async_op)), async_op)
 
 
 def symmetric_all_reduce(
     x: Tensor, group: ProcessGroup | None = None, *, async_op: bool = False
 ) -> tuple[Tensor, Handle | None]:
     """`allreduce`, through shared memory between CPU ranks of one host even with `async_op`."""
-    via = _via(x, background=False)
-    return _result(*collectives.all_reduce(x, Group.of(ranks_of(group)), via), async_op)
+    return _result(*_all_reduce(x, group, _via(x, background=False)), async_op)
 
 
 def gather_along_dim(
@@ -47,7 +45,7 @@ def gather_along_dim(
 ) -> tuple[Tensor, Handle | None]:
     """The ranks' tensors, joined along `dim`."""
     via, ranks, dim = _via(x, async_op), ranks_of(group), checked_dim(x, dim)
-    lengths = [x.shape[dim]] * len(ranks)
+    x, lengths = contribution(x, ranks), [x.shape[dim]] * len(ranks)
     return _result(*collectives.all_gather(x, Group.of(ranks), dim, lengths, via), async_op)
 
 
@@ -88,6 +86,11 @@ def reduce_scatter_along_dim(
         )
     lengths = [length] * len(ranks)
     return _result(*collectives.reduce_scatter(x, Group.of(ranks), dim, lengths, via), async_op)
+
+
+def _all_reduce(x: Tensor, group: ProcessGroup | None, via: str) -> tuple[Tensor, Handle]:
+    ranks = ranks_of(group)
+    return collectives.all_reduce(contribution(x, ranks), Group.of(ranks), via)
 
 
 def _via(x: Tensor | QuantizedTensor, background: bool) -> str:

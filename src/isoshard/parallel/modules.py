@@ -146,7 +146,7 @@ class AllReduce(_Collective):
     """Sums over the ranks. Backward passes the gradient on."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return functional.all_reduce(input, self._group)
+        return functional.all_reduce(slices.contribution(input, self._ranks), self._group)
 
 
 class Copy(_Collective):
@@ -160,6 +160,7 @@ class AllGather(_AlongDim):
     """Joins the ranks' inputs along `dim`. Backward is a reduce-scatter."""
 
     def forward(self, input: Tensor) -> Tensor:
+        input = slices.contribution(input, self._ranks)
         lengths = lengths_of(input, self._group, checked_dim(input, self.dim))
         return functional.all_gather(input, self._group, self.dim, lengths, partial=True)
 

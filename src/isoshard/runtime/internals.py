@@ -196,7 +196,7 @@ COLLECTIVE_METHODS = """
 """.split()  # noqa: SIM905
 
 
-def before_functional_collectives(notify: Callable[[dist.ProcessGroup], None]) -> object:
+def before_functional_collectives(notify: Callable[[dist.ProcessGroup], object]) -> object:
     """Call `notify` before each collective of DTensor or of compiled code, while the result lives.
 
     Those launch from C++. Every call passes the dispatch key BackendSelect, which they don't use.

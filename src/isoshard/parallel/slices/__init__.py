@@ -5,6 +5,7 @@ gradient, and tensors computed from either element by element. `ops.py` sorts th
 and `dispatch.py` makes each kind give the one-process result or raise.
 """
 
+from isoshard.parallel.slices.by_hand import contribution
 from isoshard.parallel.slices.dispatch import (
     Slice,
     SliceParameter,
@@ -17,12 +18,15 @@ from isoshard.parallel.slices.dispatch import (
 from isoshard.parallel.slices.mark import GATHERING, mark_of, running, scope
 from isoshard.parallel.slices.marking import checked_dim, keep_marks, make_slice, mark_sharded
 from isoshard.parallel.slices.saving import save_pretrained
+from isoshard.parallel.slices.totals import Total, register_total, set_share, share_of
 
 __all__ = [
     "GATHERING",
     "Slice",
     "SliceParameter",
+    "Total",
     "checked_dim",
+    "contribution",
     "dispatch",
     "keep_marks",
     "make_slice",
@@ -31,8 +35,11 @@ __all__ = [
     "mark_of",
     "mark_sharded",
     "register_class",
+    "register_total",
     "running",
     "save_pretrained",
     "scope",
+    "set_share",
+    "share_of",
     "unwrap",
 ]

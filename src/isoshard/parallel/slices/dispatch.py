@@ -96,6 +96,12 @@ def set_mark(tensor: T, mark: Mark) -> T:
     return tensor
 
 
+def drop_mark(tensor: Tensor) -> None:
+    if type(tensor) is Slice:
+        delattr(tensor, marks.SLICE)
+        tensor.__class__ = Tensor  # type: ignore[assignment]
+
+
 def mark_like(tensor: T, source: Tensor) -> T:
     mark = mark_of(source)
     return tensor if mark is None else set_mark(tensor, mark)
@@ -284,11 +290,25 @@ def _on_reshaped(call: Call) -> Any:
 def _size(call: Call) -> Any:
     """This rank's, except for the tools that go on to work with the whole tensor."""
     caller, mark = ops.caller(), call.mark
+    _check_initializer(mark)
+    if call.name != "size":
+        whole.warn_of_ratio(call, "count")
     initializing = caller == "torch.nn.init" and mark.role != "manual"
     if not initializing and caller != "torch.distributed.checkpoint.default_planner":
         return call.locally()
     like = torch.empty(mark.whole_shape(call.tensor), device="meta")
     return call.func(like, *call.args[1:], **call.kwargs)
+
+
+def _check_initializer(mark: Mark) -> None:
+    """Two of torch's initializers read `.shape`, which is too common a call to check."""
+    if mark.role == "manual" or len(mark.split.ranks) == 1 or ops.caller() != "torch.nn.init":
+        return
+    if (name := ops.calling_frame().f_code.co_name) in ("orthogonal_", "sparse_"):
+        raise mark.error(
+            f"`nn.init.{name}` would go by this rank's shape",
+            "Initialize it before isoshard.tensor_parallel.",
+        )
 
 
 def _pointer(call: Call) -> Any:
@@ -316,6 +336,7 @@ def _new(call: Call) -> Any:
 def _random(call: Call) -> Any:
     """Draw in the whole shape. With equal generators, ranks would otherwise repeat each other."""
     tensor, mark = call.tensor, call.mark
+    _check_initializer(mark)
     if mark.dim is None:
         return _on_reshaped(call)
     if len(call.slices) > 1 or tensor is not (call.args or [call.kwargs.get("tensor")])[0]:

@@ -5,6 +5,7 @@ import itertools
 import threading
 import zlib
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, Literal, Protocol
 
 import torch
@@ -77,6 +78,8 @@ class Mark:
     indexed: bool = False
     # Where each function last used it in a forward pass, for a checkpoint's recomputation.
     uses: dict[Callable[..., Any], Where] = dataclasses.field(default_factory=dict, compare=False)
+    # The functions that have taken its "sum", and those that have taken its "count".
+    readers: set[tuple[CodeType, str]] = dataclasses.field(default_factory=set, compare=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         fields = self.name, self.split, self.dim, self.role, self.has_bias, self.runs, self.indexed

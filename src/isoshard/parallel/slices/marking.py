@@ -7,6 +7,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 from isoshard.parallel.collectives import lengths_of, ranks_of, split_between
+from isoshard.parallel.slices.by_hand import watch_collectives
 from isoshard.parallel.slices.dispatch import Slice, SliceParameter, set_mark
 from isoshard.parallel.slices.mark import Mark, mark_of
 from isoshard.parallel.slices.saving import fit_state
@@ -32,6 +33,8 @@ def mark_sharded(param: Tensor, dim: int, group: ProcessGroup | None = None) -> 
 
 
 def make_slice(param: Tensor, split: marks.Slicing, name: str, **details: Any) -> None:
+    if len(split.ranks) > 1:
+        watch_collectives()
     _mark_parameter(param, Mark(name, split, split.dim - param.ndim, **details))
 
 

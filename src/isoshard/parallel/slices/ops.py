@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable
 from enum import Enum, auto
+from types import FrameType
 from typing import Any
 
 import torch
@@ -44,13 +45,13 @@ _NAMES = {
         __reduce_ex__ __repr__ __setstate__ dense_dim detach_ dim dim_order
         element_size get_device has_names is_coalesced is_complex is_conj is_contiguous
         is_distributed is_floating_point is_inference is_neg is_pinned is_same_size is_set_to
-        is_shared is_signed ndimension nelement record_stream
+        is_shared is_signed ndimension record_stream
         register_post_accumulate_grad_hook requires_grad_ result_type retain_grad set_
         share_memory_ sparse_dim sparse_mask storage storage_offset storage_type stride
         untyped_storage""",
     Op.EXPORT: "__array__ numpy tolist",
     Op.POINTER: "const_data_ptr data_ptr",
-    Op.SIZE: "numel size",
+    Op.SIZE: "nelement numel size",
     Op.CAST: "to type_as",
     Op.TEMPLATE: "expand_as reshape_as view_as",
     Op.NEW: "new new_empty new_empty_strided new_full new_ones new_tensor new_zeros",
@@ -122,10 +123,24 @@ def caller() -> str:
 
     Some of torch's tools assume whole tensors, and have no hook to tell them otherwise.
     """
-    frame: Any = sys._getframe()
-    while (name := frame.f_globals.get("__name__", "")).startswith(_DISPATCHING) and frame.f_back:
+    return calling_frame().f_globals.get("__name__", "")
+
+
+def calling_frame() -> FrameType:
+    frame = sys._getframe()
+    while frame.f_globals.get("__name__", "").startswith(_DISPATCHING) and frame.f_back:
         frame = frame.f_back
-    return name
+    return frame
+
+
+def is_users_call() -> bool:
+    """Whether the call being dispatched comes from neither torch's code nor ours."""
+    frame, caller = sys._getframe(), calling_frame()
+    while frame.f_back is not caller and frame.f_back:
+        frame = frame.f_back
+    ours = frame.f_globals["__name__"].startswith("isoshard.")
+    entered_here = not ours or frame.f_code.co_name == "__torch_function__"
+    return entered_here and not caller.f_globals.get("__name__", "").startswith("torch.")
 
 
 def _is_pointwise(name: str) -> bool:

@@ -35,6 +35,8 @@ Func = Callable[..., Any]
 
 # What bookkeeping does, such as `state_dict` and the making of an optimizer's state.
 _ALIASES = (Use.DETACH, Use.LIKE)
+# What a slice answers according to who asks: nn.init needs the whole fan.
+_SIZES = (Tensor.size, Tensor.numel)
 _GET_DATA: Func = Tensor.data.__get__  # type: ignore[attr-defined]
 
 
@@ -56,7 +58,7 @@ class ShardedParameter(ShardedTensor):
         use = operation_of(func).use
         with internals.without_overrides():
             if use is Use.METADATA:
-                if func is Tensor.size and slices.mark_of(args[0]):  # nn.init needs the whole fan
+                if func in _SIZES and slices.mark_of(args[0]):
                     return slices.dispatch(func, args, kwargs or {})
                 return func(*args, **kwargs) if kwargs else func(*args)
             if use is Use.GRADIENT:

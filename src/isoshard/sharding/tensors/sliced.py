@@ -39,8 +39,30 @@ class ShardedSlice(slices.Slice, ShardedTensor):
         return slices.mark_like(super().full_tensor(**options), self)
 
 
+class ShardedTotal(slices.Total, ShardedTensor):
+    """A sum or norm over a `ShardedSlice`."""
+
+    def alias(self) -> Tensor:
+        with internals.without_overrides():
+            return adopt(rows.wrap(rows.unwrap(self), rows.spec_of(self)))
+
+    def full_tensor(self, **options: Any) -> Tensor:
+        return self._unwrapped("full_tensor", options)
+
+    def to_local(self, **options: Any) -> Tensor:
+        return self._unwrapped("to_local", options)
+
+    def _unwrapped(self, method: str, options: dict[str, Any]) -> Tensor:
+        result = getattr(self.alias(), method)(**options)
+        if (share := slices.share_of(self)) is None:
+            return result
+        value = getattr(share.value, method)()
+        return slices.set_share(result.view_as(result), share._replace(value=value))
+
+
 _OURS = (ShardedTensor, ShardedSlice)
 slices.register_class(ShardedTensor, ShardedSlice)
+slices.register_total(ShardedTensor, ShardedTotal)
 
 
 def dispatch_slices(func: Func, args: Any, kwargs: dict[str, Any], run: Func) -> Any:
@@ -54,7 +76,7 @@ def dispatch_slices(func: Func, args: Any, kwargs: dict[str, Any], run: Func) ->
             ours = adopt(rows.replicated(rows.unwrap(result), rows.spec_of(like)))
         else:
             ours = shard_like(result, like, operation_of(func).name)
-        return slices.mark_like(ours, result)
+        return slices.set_share(slices.mark_like(ours, result), slices.share_of(result))
 
     result = slices.dispatch(func, args, kwargs, run)
     return trees.map_tensors(relabel, result) if isinstance(result, Tensor | tuple) else result
