@@ -57,3 +57,9 @@ def test_names_are_escaped(train, isoshard_command, tmp_path, capsys):
     assert ESCAPED in train("--out", tmp_path / "out", "--data", NASTY)
     assert isoshard_command("check", __file__, "--json", f"{NASTY}/report.json") == 2
     assert ESCAPED in capsys.readouterr().err
+
+
+def test_arguments_are_escaped_in_usage_errors_and_stay_on_one_line(train, tmp_path, capsys):
+    assert train("--out", tmp_path / "out", NASTY) == 2
+    assert ESCAPED in capsys.readouterr().err
+    assert "a\\nb" in train("--out", tmp_path / "out", "--data", "a\nb")

@@ -3,8 +3,10 @@
 import io
 import os
 import sys
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from isoshard.cli.bench import bench
 from isoshard.cli.check import check
@@ -12,8 +14,21 @@ from isoshard.cli.errors import InputError, message, no_room
 from isoshard.cli.plan import plan
 from isoshard.cli.train import train
 from isoshard.runtime.errors import PeerError
+from isoshard.runtime.terminal import printable
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:  # Typer's usage errors quote arguments, and have no public class
+            if hasattr(error, "format_message"):
+                error.message = printable(error.message, keep="")  # type: ignore[attr-defined]
+            raise
+
 
 app = typer.Typer(
+    cls=_Commands,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -48,4 +49,7 @@ def message(error: BaseException) -> str:
         text = f"Can't write{f' {name}' if name else ''}: {words}"
     if no_room(error):
         text = f"{text.removesuffix('.')}. Free some space, or choose another place for the output."
+    for argument in sys.argv[1:]:  # A message may have several lines, but a name in it may not.
+        if name := argument.partition("=")[2] if argument.startswith("--") else argument.strip():
+            text = text.replace(name, printable(name, keep=""))
     return f"error: {printable(text)}"
