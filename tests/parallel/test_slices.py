@@ -473,3 +473,30 @@ def test_a_plan_that_cuts_none_of_the_blocks_warns():
         spread(plan={"head": "colwise"})
     with warnings.catch_warnings(action="error"):
         spread(plan={"blocks.1.mlp.down": "rowwise"})
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("sequence", [False, True])
+def test_a_penalty_on_the_gradient_of_a_rowwise_bias(sequence):
+    model, plain = spread(stack(), PAIR, sequence_parallel=sequence)
+    for each in model, plain:
+        bias = each.blocks[0].down.bias
+        (gradient,) = torch.autograd.grad(vector_loss(each, 0, 4), [bias], create_graph=True)
+        gradient.square().sum().backward()
+    assert_gradients(model, plain)
+
+
+@with_and_without_shard
+def test_compiled_clipping_by_hand():
+    model, plain = spread(stack(), PAIR)
+
+    def clip(params):
+        norm = torch.stack([p.grad.norm() for p in params]).norm()
+        for param in params:
+            param.grad.mul_(0.1 / norm)
+
+    for each in model, plain:
+        vector_loss(each, 0, 4).backward()
+    torch.compile(clip, backend="aot_eager")([model.stem.weight, model.blocks[0].up.weight])
+    clip([plain.stem.weight, plain.blocks[0].up.weight])
+    assert_gradients(model, plain)

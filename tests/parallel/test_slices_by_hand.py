@@ -1,13 +1,12 @@
-"""Programs that add up or gather tensor-parallel slices themselves count each slice once."""
+"""Programs that add up or gather tensor-parallel slices themselves are right, or are warned."""
 
-import copy
-import io
 import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
-from support.parallel import PLAN, Transformer, assert_close, assert_gradients, backward, twins
+import torch.distributed._functional_collectives as funcol
+from support.parallel import PLAN, Transformer, assert_close, backward, twins
 from torch import nn
 from torch.distributed.tensor import DTensor
 
@@ -15,7 +14,6 @@ import isoshard
 
 # With 4 ranks, the model is sharded too.
 with_and_without_shard = pytest.mark.ranks(2, 4)
-shares_are_sent = pytest.mark.filterwarnings("ignore:.*own share of it")
 
 
 def spread():
@@ -41,108 +39,38 @@ def full(tensor):
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def accumulated(grads):
-    total = torch.zeros(1, dtype=grads[0].dtype, device=grads[0].device)
-    for grad in grads:
-        total += full(grad.norm()) ** 2
-    return total
-
-
-def buffered(grads):
-    buffer = torch.ones(3, dtype=grads[0].dtype, device=grads[0].device)
-    buffer[0] = full(grads[0].sum())
-    buffer.zero_()
-    for grad in grads:
-        buffer[1] += full(grad.abs().sum())
-        buffer[2] = full((grad > 0).sum())
-    return buffer
-
-
-SUMS = [
-    accumulated,
-    buffered,
-    lambda grads: full(sum(grad.pow(2).sum() for grad in grads)),
-    lambda grads: sum(full(grad).pow(2).sum() for grad in grads).clone(),
-    lambda grads: full(torch.stack([grad.norm() for grad in grads]).norm() ** 2),
-    lambda grads: full(torch.stack(torch._foreach_norm(grads)).square()),
-    lambda grads: torch.cat([full(grad).flatten() for grad in grads]).norm().square(),
-    lambda grads: full(grads[0].sum(0)),
-]
+@with_and_without_shard
+def test_a_collective_after_a_whole_result_warns():
+    model, plain, group = spread()
+    gradient, expected = gradients(model)[0], gradients(plain)[0].norm()
+    collectives = [
+        lambda x: dist.all_reduce(x, group=group),
+        lambda x: dist.all_reduce(torch.tensor(x.item(), device=x.device)),
+        lambda x: dist.all_gather_object([None, None], x.item(), group=group),
+        lambda x: funcol.all_reduce(x, "sum", group).wait(),
+        lambda x: isoshard.comm.allreduce(x, group),
+        isoshard.nn.AllReduce(group),
+    ]
+    for collective in collectives:
+        assert_close(norm := full(gradient.norm()), expected)
+        with pytest.warns(UserWarning, match=r"gate_up\.weight.*counts the tensor once") as caught:
+            collective(norm)
+        assert caught[0].filename == __file__
 
 
 @with_and_without_shard
-def test_a_sum_is_right_with_and_without_an_all_reduce_of_the_users():
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_collectives_that_cannot_count_a_slice_twice_do_not_warn():
     model, plain, group = spread()
-    for compute in SUMS:
-        expected, total = compute(gradients(plain)), compute(gradients(model))
-        assert_close(total, expected)
-        with pytest.warns(UserWarning, match=r"gate_up\.weight.*own share of it"):
-            assert_close(isoshard.comm.allreduce(total, group)[0], expected)
-            dist.all_reduce(total, group=group)
-        assert_close(total, expected)
-        dist.all_reduce(total, group=group)  # it is an ordinary tensor by now
-        assert_close(total, 2 * expected)
-
-
-@pytest.mark.ranks(2)
-@shares_are_sent
-def test_gathered_norms_and_replicated_terms():
-    model, plain, group = spread()
-    norm, expected = gradients(model)[0].norm()[None], gradients(plain)[0].norm()
-    norms = [torch.empty_like(norm) for _ in range(2)]
-    dist.all_gather(norms, norm, group=group)
-    assert_close(torch.cat(norms).norm(), expected)
-    assert_close(norm[0], expected)
-    pairs = list(zip(model.parameters(), plain.parameters(), strict=True))
-    total = sum(p.grad.square().sum() / (2 if p.shape == q.shape else 1) for p, q in pairs)
-    dist.all_reduce(total, group=group)
-    assert_close(total, sum(q.grad.square().sum() for _, q in pairs))
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("reduce", [False, True])
-@shares_are_sent
-def test_a_penalty_on_weights(reduce):
-    model, plain, group = spread()
-    penalty, expected = (sum(w.square().sum() for w in weights(each)) for each in (model, plain))
-    penalty = isoshard.nn.AllReduce(group)(penalty) if reduce else penalty
-    assert_close(penalty, expected)
-    for each in penalty, expected:
-        assert_close(torch.autograd.grad(3 * each, each)[0], torch.full_like(expected, 3))
-        each.backward()
-    assert_gradients(model, plain)
-
-
-@with_and_without_shard
-def test_other_uses_of_a_total_see_an_ordinary_whole_value():
-    model, plain, group = spread()
-    norm, expected = gradients(model)[0].norm(), gradients(plain)[0].norm()
-    assert f"{norm:.6f}" == f"{expected:.6f}"
-    assert "Total" not in repr(norm) + repr(full(norm))
-    file = io.BytesIO()
-    torch.save(full(norm), file)
-    assert_close(torch.load(io.BytesIO(file.getvalue())), expected)
-    assert_close(full(copy.deepcopy(norm)), expected)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        for op in dist.ReduceOp.AVG, dist.ReduceOp.MAX:
-            dist.all_reduce(reduced := full(norm).clone(), op, group)
-            assert_close(reduced, expected)
-    for each, scale in (model, norm), (plain, expected):
-        for param in each.parameters():
-            param.grad.div_(scale)
-    assert_gradients(model, plain)
-    assert not any("Total" in type(param.grad).__name__ for param in model.parameters())
-
-
-@pytest.mark.ranks(4)
-def test_a_total_that_other_ranks_have_added_to_is_refused():
-    mesh = isoshard.mesh(tensor=2)
-    model = isoshard.tensor_parallel(twins(Transformer)[0], mesh=mesh, plan=PLAN)
-    total = weights(model)[0].detach().sum()
-    dist.all_reduce(total, group=mesh["shard"].get_group())
-    with pytest.raises(RuntimeError, match=r"gate_up\.weight.*second collective"):
-        dist.all_reduce(total * 2, group=mesh["tensor"].get_group())
+    own = full(gradients(model)[0]).as_subclass(torch.Tensor).square().sum()
+    dist.all_reduce(own, group=group)
+    assert_close(own, gradients(plain)[0].square().sum())
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    isoshard.clip_grad_norm_(model.parameters(), 1.0)
+    dist.all_reduce(own)
+    dist.all_reduce(full(gradients(model)[0].norm()), dist.ReduceOp.MAX)
+    backward(model, 1)
+    dist.all_reduce(own)
 
 
 @with_and_without_shard
@@ -153,8 +81,14 @@ def test_slices_gathered_by_hand_are_ordinary_tensors(rank):
     parts = [torch.empty_like(mine) for _ in range(2)]
     dist.all_gather(parts, mine, group=group)
     joined = isoshard.comm.gather_along_dim(mine, group, dim=1)[0]
+    index, received = dist.get_rank(group), torch.empty_like(mine)
+    moves = [(dist.send, mine), (dist.recv, received)]
+    for move, tensor in reversed(moves) if index else moves:
+        move(tensor, dist.get_global_rank(group, 1 - index))
+    stacked = funcol.all_gather_tensor(mine, 0, group).wait()
     if rank == 0:
-        for whole in torch.cat(parts, 1), joined:
+        by_hand = parts, [mine, received], stacked.chunk(2)
+        for whole in joined, *(torch.cat(each, 1) for each in by_hand):
             assert torch.equal(whole, expected)
             assert_close(whole.norm(), expected.norm())
 

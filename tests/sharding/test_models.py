@@ -499,3 +499,12 @@ def test_torch_func_is_refused_with_a_way_out(transport):
         sharded(stack_of(Slope), transport=transport)(data(0))
     assert_trains_alike(stack_of(Slope), work, transport=transport)
     assert_trains_alike(stack_of(Slope), transport=transport, stage=2)
+
+
+def test_naming_inputs_does_not_drop_a_term_that_uses_a_shard(transport):
+    model = isoshard.shard(build(Stack), transport=transport)
+    weight = model.blocks[1].up.weight
+    for inputs in [weight], weight:
+        with pytest.raises(RuntimeError, match=r"blocks.1.up.weight.*differentiated through"):
+            (model(data(0)) + weight.square().sum().full_tensor()).backward(inputs=inputs)
+        model.zero_grad()

@@ -87,6 +87,13 @@ def count_once(tensor: Tensor, group: Group) -> Tensor:
     return apply(tensor, Tensor.detach, torch.zeros_like if group.index else _identity)
 
 
+def leave_out(tensor: Tensor) -> Tensor:
+    """Zero; identity. For an addend that another rank supplies, and whose gradient all need."""
+    if torch.compiler.is_compiling():  # which has no second derivatives
+        return tensor - tensor.detach()
+    return apply(tensor, torch.zeros_like, _identity)
+
+
 def scale_gradient(tensor: Tensor, factor: float) -> Tensor:
     """Identity; multiply."""
     if factor == 1 or not tensor.requires_grad:

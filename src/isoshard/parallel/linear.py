@@ -36,7 +36,7 @@ class ParallelLinear:
     ) -> Tensor:
         """`reduce` replaces an unquantized row layer's own sum over the ranks."""
         if self.mode == "row" and bias is not None and self.group.index:
-            bias = bias - bias.detach()  # added by the first rank only, with a gradient on all
+            bias = functional.leave_out(bias)  # the first rank adds it
         if self.quantizes or (self.mode == "column" and (self.sequence or input.requires_grad)):
             return self._fused(input, weight, bias)
         output = F.linear(input, weight, bias)

@@ -139,7 +139,9 @@ class _Root:
     def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         refuse_outputs(module, kwargs, "output_attentions")
         self._check(list(trees.tensors((args, kwargs))))
-        return call(*args, **kwargs)
+        output = call(*args, **kwargs)
+        slices.running.last_whole = None
+        return output
 
     @torch.compiler.disable
     def _check(self, inputs: list[Tensor]) -> None:

@@ -10,28 +10,29 @@ from isoshard.runtime import internals
 
 # It gets the global ranks of the collective.
 Hook = Callable[[frozenset[int]], None]
-# It also gets the name of a ProcessGroup's method and its arguments, and returns those to use.
-Adapt = Callable[[str, frozenset[int], tuple[Any, ...]], tuple[Any, ...]]
+# It also gets the operation's name and any arguments of the group's method, and sees receives.
+Observer = Callable[[str, frozenset[int], tuple[Any, ...]], None]
 
 
 class CollectiveHooks:
     """Sees the calls of `torch.distributed` and of DTensor, until it is closed with the job.
 
-    It does not see sends and receives, nor what C++ code such as DDP's reducer launches.
+    Hooks don't see sends and receives, nor what C++ code such as DDP's reducer launches.
     """
 
     def __init__(self) -> None:
         self.hooks: list[Hook] = []
-        self.adapt: Adapt | None = None
+        self.observer: Observer | None = None
         self._ranks: dict[str, frozenset[int]] = {}
         methods = vars(dist.ProcessGroup)
-        self._originals = {n: methods[n] for n in internals.COLLECTIVE_METHODS if n in methods}
+        names = *internals.COLLECTIVE_METHODS, "recv"
+        self._originals = {name: methods[name] for name in names if name in methods}
         self._wrappers = {name: self._wrap(name) for name in self._originals}
         self._library = internals.before_functional_collectives(self._notify)
 
     def close(self) -> None:
         self.hooks.clear()
-        self.adapt = None
+        self.observer = None
         del self._library
         for name, wrapper in self._wrappers.items():
             if vars(dist.ProcessGroup)[name] is wrapper:  # or another wrapper has covered it
@@ -42,21 +43,24 @@ class CollectiveHooks:
 
         @torch.compiler.disable
         def wrapper(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-            if (ranks := self._notify(group)) and self.adapt:
-                args = self.adapt(name, ranks, args)
+            self._notify(group, name, args)
             return original(group, *args, **kwargs)
 
         setattr(dist.ProcessGroup, name, wrapper)
         return wrapper
 
-    def _notify(self, group: dist.ProcessGroup) -> frozenset[int] | None:
-        """Returns the group's global ranks, if the collective is the user's."""
+    def _notify(self, group: dist.ProcessGroup, call: str, args: tuple[Any, ...] = ()) -> None:
         name = internals.registered_name(group)
         # Of our own groups, only those of parameters' meshes carry the user's calls.
         if name is None or (name.startswith("isoshard-") and "dtensor" not in name):
-            return None
+            return
         if name not in self._ranks:
             self._ranks[name] = frozenset(dist.get_process_group_ranks(group))
-        for hook in self.hooks:
-            hook(self._ranks[name])
-        return self._ranks[name]
+        ranks = self._ranks[name]
+        if call == "recv":
+            ranks = frozenset((dist.get_rank(), dist.get_global_rank(group, args[1])))
+        else:
+            for hook in self.hooks:
+                hook(ranks)
+        if self.observer is not None:
+            self.observer(call, ranks, args)

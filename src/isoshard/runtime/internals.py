@@ -196,17 +196,19 @@ COLLECTIVE_METHODS = """
 """.split()  # noqa: SIM905
 
 
-def before_functional_collectives(notify: Callable[[dist.ProcessGroup], object]) -> object:
-    """Call `notify` before each collective of DTensor or of compiled code, while the result lives.
+def before_functional_collectives(notify: Callable[[dist.ProcessGroup, str], None]) -> object:
+    """Call `notify(group, name)` before each collective of DTensor or of compiled code.
 
     Those launch from C++. Every call passes the dispatch key BackendSelect, which they don't use.
+    The hook lasts while the result lives.
     """
     library, keys = torch.library.Library("_c10d_functional", "IMPL"), torch._C.DispatchKey
 
     def kernel(op: Any, keyset: Any, *args: Any, **kwargs: Any) -> Any:
         if not keyset.has(keys.Meta):  # a compiler's trace
             group = args[-1]
-            notify(c10d._resolve_process_group(group) if isinstance(group, str) else group)  # type: ignore[arg-type]
+            group = c10d._resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[arg-type]
+            notify(group, op.__name__)
         return op.redispatch(keyset.remove(keys.BackendSelect), *args, **kwargs)
 
     for name in torch._C._dispatch_get_all_op_names():
@@ -281,6 +283,7 @@ multiply_each_ = torch._foreach_mul_
 copy_each_ = torch._foreach_copy_
 # Pads tensors, cuts each into chunks, and joins the nth chunks in row n: one kernel for all.
 join_chunks = torch._chunk_cat
+FUNCTIONAL_COLLECTIVES = "torch._ops._c10d_functional"  # their `__module__`
 # Names that `__torch_function__` is called with. Optimizers, clipping and GradScaler use them.
 FOREACH_PREFIX = "_foreach_"
 FUSED_STEP_PREFIXES = ("_fused_adagrad", "_fused_adam", "_fused_sgd")
@@ -291,6 +294,15 @@ METADATA_CALLS = ("_has_compatible_shallow_copy_type", "_is_view", "_is_zerotens
 with_overrides = torch._C._EnableTorchFunction
 # The `__torch_function__` of a subclass that only has `__torch_dispatch__`.
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def break_graph(func: Any) -> None:
+    """If the compiler is trying `func` on fake tensors, make it leave the call out of its graph."""
+    from torch._dynamo.utils import get_current_node
+    from torch._subclasses.fake_tensor import DataDependentOutputException
+
+    if get_current_node() is not None:
+        raise DataDependentOutputException(func)
 
 
 def valueless(cls: Any, like: Tensor, device: torch.device) -> Any:

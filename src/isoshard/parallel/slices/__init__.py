@@ -18,13 +18,11 @@ from isoshard.parallel.slices.dispatch import (
 from isoshard.parallel.slices.mark import GATHERING, mark_of, running, scope
 from isoshard.parallel.slices.marking import checked_dim, keep_marks, make_slice, mark_sharded
 from isoshard.parallel.slices.saving import save_pretrained
-from isoshard.parallel.slices.totals import Total, register_total, set_share, share_of
 
 __all__ = [
     "GATHERING",
     "Slice",
     "SliceParameter",
-    "Total",
     "checked_dim",
     "contribution",
     "dispatch",
@@ -35,11 +33,8 @@ __all__ = [
     "mark_of",
     "mark_sharded",
     "register_class",
-    "register_total",
     "running",
     "save_pretrained",
     "scope",
-    "set_share",
-    "share_of",
     "unwrap",
 ]

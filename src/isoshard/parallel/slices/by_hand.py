@@ -1,70 +1,96 @@
-"""The user's own collectives between the ranks that hold a tensor's slices."""
+"""Programs that take a slice for this rank's alone, and combine the ranks' results themselves.
+
+A call on a slice already gives the whole tensor's result, so such a program counts it once a rank.
+Its collective looks like any other, such as the mean of a loss. So these are warnings, not errors.
+"""
 
 import warnings
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Literal
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed import ReduceOp
+from torch.utils.weak import WeakIdKeyDictionary
 
-from isoshard.parallel.slices.dispatch import drop_mark
-from isoshard.parallel.slices.mark import LOCAL_REMEDY, Mark, mark_of
-from isoshard.parallel.slices.totals import drop_share, set_share, share_of
-from isoshard.runtime import trees
+from isoshard.parallel.slices import ops
+from isoshard.parallel.slices.mark import LOCAL_REMEDY, Mark, mark_of, running
+from isoshard.runtime import internals, trees
 from isoshard.runtime.collectives import CollectiveHooks
 from isoshard.runtime.device import current_job
 
+_ADDITIVE = (internals.NORMS_CALL, "count_nonzero", "linalg_vector_norm", "nansum", "norm", "sum")
+# The outputs of the user's gathers and receives, each with the ranks that it came from.
+_received = WeakIdKeyDictionary()
+
 
 def watch_collectives() -> None:
-    current_job().once("collectives", CollectiveHooks).adapt = _adapt
+    current_job().once("collectives", CollectiveHooks).observer = _before_collective
+
+
+def note_whole(mark: Mark, call: str) -> None:
+    """A call on a slice is about to give the whole tensor's result."""
+    if len(mark.split.ranks) > 1 and running.where is None and ops.is_users_call():
+        running.last_whole = mark, call
+        if call in _ADDITIVE:
+            note_reading(mark, "sum")
+
+
+def note_reading(mark: Mark, reading: Literal["sum", "count"]) -> None:
+    """A function that takes both may divide the whole tensor's sum by this rank's count."""
+    if mark.role == "manual" or len(mark.split.ranks) == 1 or not ops.is_users_call():
+        return
+    frame = ops.calling_frame()
+    mark.readers.add((frame.f_code, reading))
+    if {(frame.f_code, "sum"), (frame.f_code, "count")} <= mark.readers:
+        _warn(
+            "A sum or norm over a tensor-parallel slice is the whole tensor's, but its `numel()` "
+            f"is this rank's, and `{frame.f_code.co_name}` takes both. For their ratio, use "
+            "`mean()`."
+        )
 
 
 def contribution(tensor: Tensor, ranks: Collection[int]) -> Tensor:
-    """What this rank gives to a sum or a gather over `ranks`, inside autograd."""
-    if (mark := mark_of(tensor)) is not None and _covers(ranks, mark):
-        return tensor.as_subclass(Tensor)
-    if (share := share_of(tensor)) is None or not _covers(ranks, share.mark):
-        return tensor
-    problem = "a sum or norm over it is already the whole tensor's"
-    if share.stale:
-        remedy = f"Leave out this second collective. {LOCAL_REMEDY}"
-        raise share.mark.error(f"{problem}, so it would count once for each slice", remedy)
-    warnings.warn(
-        f"`{share.mark.name}` is cut between tensor-parallel ranks, and {problem}. This "
-        "collective is given only each rank's own share of it, so that nothing counts twice. "
-        f"Leave the collective out, or average with ReduceOp.AVG. {LOCAL_REMEDY}",
-        stacklevel=2,
+    """What this rank gives to a sum or a gather of the user's over `ranks`, inside autograd."""
+    _warn_of_counting_twice(ranks)
+    mark = mark_of(tensor)
+    return tensor.as_subclass(Tensor) if mark and _joins_slices(ranks, mark) else tensor
+
+
+def are_peers_slices(tensors: list[Tensor], mark: Mark) -> bool:
+    """Whether the user has had all these tensors sent from the ranks that hold other slices."""
+    return bool(tensors) and all(_joins_slices(_received.get(t, ()), mark) for t in tensors)
+
+
+def _before_collective(name: str, ranks: Collection[int], args: tuple[Any, ...]) -> None:
+    operation = getattr(args[-1], "reduceOp", ReduceOp.SUM) if args else ReduceOp.SUM
+    if "gather" in name or ("reduce" in name and operation == ReduceOp.SUM):
+        _warn_of_counting_twice(ranks)
+    # The first argument is the output. A scatter may be handing out slices.
+    for output in () if "scatter" in name else trees.tensors(args[:1]):
+        if "gather" in name or name == "recv":
+            _received[output] = ranks
+        if (mark := mark_of(output)) and _joins_slices(ranks, mark) and hasattr(output, "unmark"):
+            output.unmark()
+
+
+def _warn_of_counting_twice(ranks: Collection[int]) -> None:
+    if running.last_whole is None or not _joins_slices(ranks, running.last_whole[0]):
+        return
+    (mark, call), running.last_whole = running.last_whole, None
+    _warn(
+        f"`{mark.name}` is cut between tensor-parallel ranks, and `{call}` on it has already given "
+        "the whole tensor's result. If this collective adds up or joins those results, it counts "
+        "the tensor once a rank: leave it out. A mean over the ranks is right."
     )
-    if not tensor.requires_grad:
-        return share.value
-    whole = tensor.as_subclass(Tensor)
-    return share.value + (whole - whole.detach())  # the whole's gradient is already this slice's
 
 
-def _adapt(method: str, ranks: frozenset[int], args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The first argument of a ProcessGroup's method is its output, and may be its input too."""
-    outputs, rest = list(trees.tensors(args[:1])), args[1:]
-    adds = "reduce" in method and getattr(args[-1], "reduceOp", ReduceOp.SUM) == ReduceOp.SUM
-    in_place = "reduce" in method and "scatter" not in method
-    with torch.no_grad():
-        if adds or "gather" in method:
-            rest = trees.map_tensors(lambda t: contribution(t, ranks) if share_of(t) else t, rest)
-        for output in outputs:
-            if mark := mark_of(output):
-                # It will hold other ranks' values, unless a scatter is handing out slices.
-                is_kept = "scatter" in method or isinstance(output, nn.Parameter)
-                if _covers(ranks, mark) and not is_kept:
-                    drop_mark(output)
-            elif share := share_of(output):
-                sent = contribution(output, ranks) if adds and in_place else output
-                drop_share(output)
-                if sent is not output:
-                    output.copy_(sent)
-                elif in_place and not _covers(ranks, share.mark):
-                    set_share(output, share._replace(stale=share.stale or len(ranks) > 1))
-    return *args[:1], *rest
+def _joins_slices(ranks: Collection[int], mark: Mark) -> bool:
+    return sum(rank in ranks for rank in mark.split.ranks) > 1
 
 
-def _covers(ranks: Collection[int], mark: Mark) -> bool:
-    return len(mark.split.ranks) > 1 and all(rank in ranks for rank in mark.split.ranks)
+def _warn(message: str) -> None:
+    """At the user's line, and by default once for each."""
+    frame = ops.calling_frame(("isoshard.", "torch."))
+    registry = frame.f_globals.setdefault("__warningregistry__", {})
+    place = frame.f_code.co_filename, frame.f_lineno
+    warnings.warn_explicit(f"{message} {LOCAL_REMEDY}", UserWarning, *place, registry=registry)

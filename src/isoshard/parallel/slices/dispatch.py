@@ -19,7 +19,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.compiler import is_dynamo_compiling
 from torch.distributed.tensor import DTensor
 
-from isoshard.parallel.slices import ops, whole
+from isoshard.parallel.slices import by_hand, ops, whole
 from isoshard.parallel.slices.call import Call, Run, run_plainly
 from isoshard.parallel.slices.direct import use_in_region
 from isoshard.parallel.slices.mark import LOCAL_REMEDY, Mark, Scope, mark_of, running, scope
@@ -60,6 +60,12 @@ class Slice(Checkpointable, Tensor):
                 return mark_gradient(gradient, args[0]) if cls.marks_gradient else gradient
             return dispatch(func, args, kwargs)
 
+    def unmark(self) -> None:
+        """It is about to hold other ranks' values. A parameter stays a slice."""
+        if type(self) is Slice:
+            delattr(self, marks.SLICE)
+            self.__class__ = Tensor  # type: ignore[assignment]
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         result = copy.deepcopy(_unmarked(self), memo)
         vars(result).update(vars(self))
@@ -94,12 +100,6 @@ def set_mark(tensor: T, mark: Mark) -> T:
         if (kind := _CLASSES.get(type(tensor))) is not None:
             tensor.__class__ = kind
     return tensor
-
-
-def drop_mark(tensor: Tensor) -> None:
-    if type(tensor) is Slice:
-        delattr(tensor, marks.SLICE)
-        tensor.__class__ = Tensor  # type: ignore[assignment]
 
 
 def mark_like(tensor: T, source: Tensor) -> T:
@@ -145,6 +145,8 @@ def dispatch(
     if op is Op.ELEMENTWISE and (mark := _common_mark(args, kwargs)):
         result = run(func, args, kwargs)
         return result if result is args[0] else set_mark(result, mark)
+    if not any(map(mark_of, trees.tensors((args, kwargs)))):  # a compiler's fakes have no marks
+        return run(func, args, kwargs)
     call = Call(func, args, kwargs, run)
     if handler := _ANYWHERE.get(op):
         return handler(call)
@@ -166,6 +168,8 @@ def dispatch(
         return set_mark(call.locally(), mark.transposed())
     if op is Op.COMPARE and any(other.shape == call.tensor.shape for other in call.others):
         return call.locally()  # the caller has cut the other tensor
+    if op is Op.JOIN and by_hand.are_peers_slices(call.others, mark):
+        return call.locally()
     return whole.on_whole(call)
 
 
@@ -292,7 +296,7 @@ def _size(call: Call) -> Any:
     caller, mark = ops.caller(), call.mark
     _check_initializer(mark)
     if call.name != "size":
-        whole.warn_of_ratio(call, "count")
+        by_hand.note_reading(mark, "count")
     initializing = caller == "torch.nn.init" and mark.role != "manual"
     if not initializing and caller != "torch.distributed.checkpoint.default_planner":
         return call.locally()
@@ -388,6 +392,7 @@ def _differentiate(call: Call) -> Any:
 
 
 _ANYWHERE: dict[Op, Callable[[Call], Any]] = {
+    Op.GRADIENT: lambda call: mark_gradient(call.locally(), call.tensor),
     Op.POINTER: _pointer,
     Op.SIZE: _size,
     Op.NEW: _new,

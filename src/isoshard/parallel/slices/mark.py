@@ -37,6 +37,8 @@ Where = Scope | Literal["block", "layer"] | None
 
 class _Running(threading.local):
     where: Where = None
+    # The last slice that the user's code has used whole since a forward pass, and the call.
+    last_whole: "tuple[Mark, str] | None" = None
 
 
 running = _Running()

@@ -83,6 +83,7 @@ _OPS |= dict.fromkeys(internals.METADATA_CALLS, Op.LOCAL)
 _OPS |= {internals.UNSCALE_CALL: Op.UNSCALE, internals.NORMS_CALL: Op.REDUCTION}
 _PROPERTIES = {"__get__": "get", "__set__": "set", "__delete__": "delete"}
 _IN_PLACE = re.compile(r"__setitem__|module_load|__i(?!n|ter)[a-z]+__|.*[^_]_")
+_DISTRIBUTED = ("torch.distributed", internals.FUNCTIONAL_COLLECTIVES)
 # Modules whose frames lie between a caller and the dispatch of its call.
 _DISPATCHING = ("isoshard.", "torch._", "torch.functional", "torch.overrides", "torch.utils._")
 
@@ -100,7 +101,7 @@ def op_of(func: Callable[..., Any]) -> Op:
     name = name_of(func)
     if name in _OPS:
         return _OPS[name]
-    if "." in name or (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
+    if "." in name or (getattr(func, "__module__", None) or "").startswith(_DISTRIBUTED):
         return Op.LOCAL
     if name.startswith(internals.FUSED_STEP_PREFIXES):
         return Op.FOREACH
@@ -126,9 +127,9 @@ def caller() -> str:
     return calling_frame().f_globals.get("__name__", "")
 
 
-def calling_frame() -> FrameType:
+def calling_frame(skipped: tuple[str, ...] = _DISPATCHING) -> FrameType:
     frame = sys._getframe()
-    while frame.f_globals.get("__name__", "").startswith(_DISPATCHING) and frame.f_back:
+    while frame.f_globals.get("__name__", "").startswith(skipped) and frame.f_back:
         frame = frame.f_back
     return frame
 

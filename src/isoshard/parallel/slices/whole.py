@@ -1,9 +1,8 @@
 """Calls on slices that need the other ranks' values."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,14 +10,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from isoshard.parallel import collectives
-from isoshard.parallel.slices import ops
+from isoshard.parallel.slices import by_hand, ops
 from isoshard.parallel.slices.call import Call
 from isoshard.parallel.slices.mark import LOCAL_REMEDY, Mark, gather, mark_of, meet
-from isoshard.parallel.slices.totals import Share, set_share
 from isoshard.runtime import internals, marks, trees
 
 _NORMS = (internals.NORMS_CALL, "linalg_vector_norm", "norm")
-_ADDITIVE = (*_NORMS, "count_nonzero", "dot", "linalg_norm", "logsumexp", "nansum", "sum")
 
 
 def on_whole(call: Call) -> Any:
@@ -35,47 +32,8 @@ def on_whole(call: Call) -> Any:
             "Call its layer, or give that the style 'colwise_gather_output'.",
         )
     meet(mark, name)
-    shares = _shares(call)
-    result = _gather_and_call(call)
-    for total, share in zip(trees.tensors(result), shares, strict=False):
-        set_share(total, Share(share, mark))
-    return result
-
-
-def warn_of_ratio(call: Call, reading: Literal["sum", "count"]) -> None:
-    """A function that takes both would divide the whole tensor's sum by this rank's count."""
-    mark, frame = call.mark, ops.calling_frame()
-    if mark.role == "manual" or len(mark.split.ranks) == 1 or not ops.is_users_call():
-        return
-    mark.readers.add((frame.f_code, reading))
-    if {(frame.f_code, "sum"), (frame.f_code, "count")} <= mark.readers:
-        warnings.warn_explicit(
-            "A sum or norm over a tensor-parallel slice is the whole tensor's, but its `numel()` "
-            f"is this rank's, and `{frame.f_code.co_name}` takes both. For their ratio, use "
-            f"`mean()`. {LOCAL_REMEDY}",
-            UserWarning,
-            frame.f_code.co_filename,
-            frame.f_lineno,
-            registry=frame.f_globals.setdefault("__warningregistry__", {}),
-        )
-
-
-def _shares(call: Call) -> list[Tensor]:
-    """What a sum or norm of the user's gives on this rank's slice alone."""
-    along_cut = not call.dims() or call.mark.dim in call.dims()
-    if call.name not in _ADDITIVE or not along_cut or call.kwargs.get("out") is not None:
-        return []
-    if len(call.mark.split.ranks) == 1 or not ops.is_users_call():
-        return []
-    warn_of_ratio(call, "sum")
-    if call.where is not None or (call.name == "dot" and call.others):
-        return []
-    with torch.no_grad():
-        return list(trees.tensors(call.locally()))
-
-
-def _gather_and_call(call: Call) -> Any:
-    mark, name = call.mark, call.name
+    if not ops.written(call.func, call.args, call.kwargs):
+        by_hand.note_whole(mark, name)
     if (order := _norm_order(call)) is not None:
         return _whole_norms(call, order)
     wholes: dict[int, Tensor] = {}

@@ -6,11 +6,12 @@ it stands for the whole weight.
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
@@ -276,6 +277,14 @@ def _differentiate(
             "`loss.backward(inputs=...)` and read `.grad`; or, for this rank's own whole "
             "gradients, call it inside `with isoshard.gathered(model):`."
         )
+    # A use of a shard outside the model must reach its hook, which refuses it. See `_used_outside`.
+    named = [t for t in trees.tensors(kwargs.get("inputs")) if isinstance(t, ShardedParameter)]
+    if edges := [get_gradient_edge(param) for param in named if param.requires_grad]:
+        inputs = kwargs["inputs"]
+        inputs = inputs.values() if isinstance(inputs, Mapping) else inputs
+        kwargs = kwargs | {
+            "inputs": ([inputs] if isinstance(inputs, Tensor) else [*inputs]) + edges
+        }
     return lambda: _call(
         func, args, kwargs, lambda p: (managed_param(p) or managed).state.unsharded
     )

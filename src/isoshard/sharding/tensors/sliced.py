@@ -30,7 +30,10 @@ class ShardedSlice(slices.Slice, ShardedTensor):
             return untraced(func, *args, **kwargs or {})
         if any(issubclass(kind, ShardedTensor) and kind not in _OURS for kind in types):
             return NotImplemented  # a parameter may stand for its whole weight
-        if operation_of(func).use is Use.DIFFERENTIATE:
+        use = operation_of(func).use
+        if use is not Use.METADATA and torch.compiler.is_compiling():
+            internals.break_graph(func)  # a graph would lose the marks and the collectives
+        if use is Use.DIFFERENTIATE:
             return ShardedTensor.__torch_function__(func, types, args, kwargs)
         with internals.without_overrides():
             return dispatch_slices(func, args, kwargs or {}, dispatch)
@@ -39,30 +42,8 @@ class ShardedSlice(slices.Slice, ShardedTensor):
         return slices.mark_like(super().full_tensor(**options), self)
 
 
-class ShardedTotal(slices.Total, ShardedTensor):
-    """A sum or norm over a `ShardedSlice`."""
-
-    def alias(self) -> Tensor:
-        with internals.without_overrides():
-            return adopt(rows.wrap(rows.unwrap(self), rows.spec_of(self)))
-
-    def full_tensor(self, **options: Any) -> Tensor:
-        return self._unwrapped("full_tensor", options)
-
-    def to_local(self, **options: Any) -> Tensor:
-        return self._unwrapped("to_local", options)
-
-    def _unwrapped(self, method: str, options: dict[str, Any]) -> Tensor:
-        result = getattr(self.alias(), method)(**options)
-        if (share := slices.share_of(self)) is None:
-            return result
-        value = getattr(share.value, method)()
-        return slices.set_share(result.view_as(result), share._replace(value=value))
-
-
 _OURS = (ShardedTensor, ShardedSlice)
 slices.register_class(ShardedTensor, ShardedSlice)
-slices.register_total(ShardedTensor, ShardedTotal)
 
 
 def dispatch_slices(func: Func, args: Any, kwargs: dict[str, Any], run: Func) -> Any:
@@ -76,7 +57,7 @@ def dispatch_slices(func: Func, args: Any, kwargs: dict[str, Any], run: Func) ->
             ours = adopt(rows.replicated(rows.unwrap(result), rows.spec_of(like)))
         else:
             ours = shard_like(result, like, operation_of(func).name)
-        return slices.set_share(slices.mark_like(ours, result), slices.share_of(result))
+        return slices.mark_like(ours, result)
 
     result = slices.dispatch(func, args, kwargs, run)
     return trees.map_tensors(relabel, result) if isinstance(result, Tensor | tuple) else result
