@@ -8,7 +8,8 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from support.parallel import PLAN, Transformer, assert_close, backward, twins
 from torch import nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
 
 import isoshard
 
@@ -56,6 +57,10 @@ def test_a_collective_after_a_whole_result_warns():
         with pytest.warns(UserWarning, match=r"gate_up\.weight.*counts the tensor once") as caught:
             collective(norm)
         assert caught[0].filename == __file__
+    for read in nn.utils.get_total_norm, lambda g: nn.functional.l1_loss(g, 2 * g):
+        result = read(full(gradient))
+        with pytest.warns(UserWarning, match="counts the tensor once"):
+            dist.all_reduce(result)
 
 
 @with_and_without_shard
@@ -85,7 +90,8 @@ def test_slices_gathered_by_hand_are_ordinary_tensors(rank):
     moves = [(dist.send, mine), (dist.recv, received)]
     for move, tensor in reversed(moves) if index else moves:
         move(tensor, dist.get_global_rank(group, 1 - index))
-    stacked = funcol.all_gather_tensor(mine, 0, group).wait()
+    stacked = DTensor.from_local(mine, DeviceMesh.from_group(group, mine.device.type), [Shard(0)])
+    stacked = stacked.full_tensor()
     if rank == 0:
         by_hand = parts, [mine, received], stacked.chunk(2)
         for whole in joined, *(torch.cat(each, 1) for each in by_hand):

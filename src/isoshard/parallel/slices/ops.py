@@ -3,6 +3,7 @@
 import functools
 import re
 import sys
+import traceback
 from collections.abc import Callable
 from enum import Enum, auto
 from types import FrameType
@@ -85,7 +86,14 @@ _PROPERTIES = {"__get__": "get", "__set__": "set", "__delete__": "delete"}
 _IN_PLACE = re.compile(r"__setitem__|module_load|__i(?!n|ter)[a-z]+__|.*[^_]_")
 _DISTRIBUTED = ("torch.distributed", internals.FUNCTIONAL_COLLECTIVES)
 # Modules whose frames lie between a caller and the dispatch of its call.
-_DISPATCHING = ("isoshard.", "torch._", "torch.functional", "torch.overrides", "torch.utils._")
+_DISPATCHING = (
+    "isoshard.",
+    "torch._",
+    "torch.functional",
+    "torch.nn.functional",
+    "torch.overrides",
+    "torch.utils._",
+)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -141,7 +149,10 @@ def is_users_call() -> bool:
         frame = frame.f_back
     ours = frame.f_globals["__name__"].startswith("isoshard.")
     entered_here = not ours or frame.f_code.co_name == "__torch_function__"
-    return entered_here and not caller.f_globals.get("__name__", "").startswith("torch.")
+    module = caller.f_globals.get("__name__", "")
+    if module == "torch.nn.utils.clip_grad":  # `get_total_norm` is there for its result
+        return all(f.f_code.co_name != "clip_grad_norm_" for f, _ in traceback.walk_stack(caller))
+    return entered_here and not module.startswith("torch.")
 
 
 def _is_pointwise(name: str) -> bool:
