@@ -159,7 +159,7 @@ class _Block:
             return hidden
         hidden = functional.scale_gradient(hidden, 1 / stack.border.weight)
         part = functional.split(hidden, group, TOKENS, lengths)
-        stack.tokens.begin(part)
+        stack.tokens.begin(part, lengths)
         return part
 
     def _leave(self, part: Tensor) -> Tensor:

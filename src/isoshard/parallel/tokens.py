@@ -52,16 +52,20 @@ class Tokens:
         self._trusted: set[tuple[str, bool]] = set()
         self._matched: set[tuple[str, bool]] = set()  # trusted once the pass ends
         self._irregular = False
+        self._cut: list[int] = []
 
     @torch.compiler.disable
     def ask(self, part: Tensor) -> Counts:
         everywhere = lengths_of(part, self.all_axes, TOKENS)
+        if self.group.simulated and self.all_axes is self.group and everywhere[0] in self._cut[:1]:
+            everywhere = self._cut  # a fake peer would answer with this rank's length
         by_rank = dict(zip(self.all_axes.ranks, everywhere, strict=True))
         return Counts([by_rank[r] for r in self.group.ranks], everywhere, part.shape[:-1], True)
 
     @torch.compiler.disable
-    def begin(self, part: Tensor) -> None:
-        """The first block has split the tokens."""
+    def begin(self, part: Tensor, lengths: list[int]) -> None:
+        """The first block has split the tokens into these lengths."""
+        self._cut = lengths
         self._latest = self.ask(part)._replace(asked=False)
         self._resume(self._latest)
 

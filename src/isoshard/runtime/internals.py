@@ -476,6 +476,14 @@ def outer_saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any],
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
+def hide_from_checkpoints(pack: Any, outer: object = None) -> None:
+    """Make selective checkpoints look past this pack hook, to the user's `outer` hooks.
+
+    In torch 2.16 they refuse to run under hooks that they don't know.
+    """
+    vars(pack).update(_checkpoint_internal=True, _user_hooks=outer)
+
+
 def saved_tensor_hooks_allowed() -> bool:
     return torch._C._autograd._saved_tensors_hooks_get_disabled_error_message() is None
 

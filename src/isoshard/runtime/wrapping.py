@@ -68,7 +68,12 @@ def bypassed(module: nn.Module, substitute: Callable[[Call], Call]) -> Iterator[
     table, key = _below_traceable(module, "forward")
     outer = table[key]
     *_, last = _chain(outer)
-    table[key] = substitute(last.inner or functools.partial(last.function, module))
+    call = last.inner or functools.partial(last.function, module)
+    replacement = substitute(call)
+    # A compiler would guard on the identity of our new `partial`, and so compile for every call.
+    table[key] = last.inner if replacement is call else replacement
+    if table[key] is None and table is vars(module):
+        del table[key]
     try:
         yield
     finally:

@@ -4,8 +4,10 @@ The memory is anonymous (`memfd`), so it goes when its last user does, however t
 size of /dev/shm doesn't matter.
 """
 
+import ctypes
 import itertools
 import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -18,9 +20,11 @@ from isoshard.transport import links
 from isoshard.transport.base import ByPeer, Consumer, Handle, Landing, Transport
 from isoshard.transport.group import Group
 
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
+
 
 def available(group: Group) -> bool:
-    linux = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
+    linux = sys.platform == "linux" and os.path.isdir("/proc/self/fd")
     return linux and group.on_one_host and group.size <= links.MAX_RANKS
 
 
@@ -119,7 +123,7 @@ class Shared(Transport):
             os.close(staging.file)
 
     def _share(self) -> list[int]:
-        return self.group.watch(self._links.share, os.memfd_create("isoshard"))
+        return self.group.watch(self._links.share, _anonymous_file())
 
     def _with_own(self, staged: list[list[Tensor]], own: Sequence[Tensor]) -> list[list[Tensor]]:
         pairs = zip(staged, own, strict=True)
@@ -184,6 +188,14 @@ class _Staging:
 
     def like(self, offset: int, tensor: Tensor) -> Tensor:
         return self.at(offset, tensor.numel(), tensor.dtype).view(tensor.shape)
+
+
+def _anonymous_file() -> int:
+    """conda's builds of Python lack `os.memfd_create`."""
+    file = ctypes.CDLL(None, use_errno=True).memfd_create(b"isoshard", _CLOSE_ON_EXEC)
+    if file < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return file
 
 
 def _aligned(nbytes: int) -> int:

@@ -116,8 +116,12 @@ class Workload:
 
 
 def _config_of(name: str) -> Any:
-    with blaming_input(f"open the model {name!r}", OSError, ValueError):
-        return models.transformers(name).AutoConfig.from_pretrained(name, trust_remote_code=False)
+    library = models.transformers(name)
+    with blaming_input(f"open the model {name!r}", Exception):  # a config's checks raise any type
+        config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"{name} is quantized, which isn't planned. Name its unquantized model.")
+    return config
 
 
 def _positions(config: Any) -> int | None:

@@ -18,6 +18,7 @@ from torch import Tensor
 from isoshard.cli.errors import blaming_input
 from isoshard.cli.train.corpus import Packed, Sequences
 from isoshard.cli.train.recipe import Recipe
+from isoshard.runtime import marks
 from isoshard.runtime.terminal import printable
 
 
@@ -51,8 +52,9 @@ class Progress:
         self, recipe: Recipe, corpus: Sequences, trained: Sequence[Tensor], done: int
     ) -> None:
         ranks, epochs = dist.get_world_size(), recipe.steps * recipe.batch_size / corpus.sequences
+        count = sum(marks.global_shape(param).numel() for param in trained)
         say(
-            f"Training {sum(param.numel() for param in trained):,} parameters of {recipe.model} on "
+            f"Training {count:,} parameters of {recipe.model} on "
             f"{ranks} rank{'s' * (ranks > 1)}: {epochs:.3g} passes over {corpus.tokens:,} tokens"
         )
         items = math.ceil(recipe.batch_size / recipe.micro_batch_size)

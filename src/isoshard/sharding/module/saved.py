@@ -48,10 +48,12 @@ def hooks_for(*, whole_unit: bool) -> saved_tensors_hooks | None:
 
 
 def _chained(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> saved_tensors_hooks:
-    return saved_tensors_hooks(
+    hooks = saved_tensors_hooks(
         lambda tensor: _as_weight(tensor) or pack(tensor),
         lambda packed: _unpack(packed) if type(packed) is _Weight else unpack(packed),
     )
+    internals.hide_from_checkpoints(hooks.pack_hook, (pack, unpack))
+    return hooks
 
 
 def _pack(tensor: Tensor) -> Any:
@@ -62,6 +64,9 @@ def _pack(tensor: Tensor) -> Any:
         return weight
     # Detached, or an output saved by its own node would be a cycle that is never collected.
     return tensor.detach(), internals.version(tensor)
+
+
+internals.hide_from_checkpoints(_pack)
 
 
 def _as_weight(tensor: Tensor) -> _Weight | None:
