@@ -163,6 +163,21 @@ def test_layouts_that_would_be_refused_are_left_out(tmp_path, plan):
     assert "No layout" in plan(f"--model {t5} --ranks 2 --length 8 --pipeline 2")
     llama = saved(tmp_path / "llama", "llama", **TINY)
     assert "can't divide the heads" in plan(f"--model {llama} --ranks 2 --length 8 --tensor 2")
+    mixtral = saved(tmp_path / "mixtral", "mixtral", **TINY, num_local_experts=2)
+    flags = f"--model {mixtral} --ranks 2 --length 8 --expert-parallel --lora 2"
+    assert plan(flags).count("gathered whole") == 1
+
+
+def test_context_ranks_need_not_divide_the_length(tmp_path, plan):
+    llama = saved(tmp_path, "llama", **TINY | {"num_key_value_heads": 2})
+    assert "--stage 3 --context 2" in plan(f"--model {llama} --ranks 2 --length 9 --context 2")
+
+
+def test_configs_that_cannot_be_planned(tmp_path, plan):
+    saved(tmp_path, "llama", **TINY, quantization_config={"quant_method": "gptq", "bits": 4})
+    assert "is quantized" in plan(f"--model {tmp_path} --ranks 2")
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "hidden_size": "big"}')
+    assert "Can't open the model" in plan(f"--model {tmp_path} --ranks 2")
 
 
 @pytest.mark.parametrize(

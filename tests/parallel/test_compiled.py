@@ -51,6 +51,14 @@ def test_the_built_in_llama(monkeypatch):
     assert len(graphs) == 1
 
 
+@pytest.mark.ranks(2)
+def test_blocks_with_a_norm_on_each_head_share_a_graph():
+    model, plain = twins(hugging_face("qwen3", use_cache=False))
+    graphs = compile_blocks(isoshard.tensor_parallel(model).model.layers)
+    assert_alike(model, plain, lengths=[7, 7])
+    assert len(graphs) == 1
+
+
 @pytest.mark.ranks(4)
 def test_a_sharded_llama_of_transformers():
     model, plain = twins(hugging_face("llama", use_cache=False))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 import isoshard
 from isoshard.cli.plan.meter import Meter
@@ -32,6 +33,8 @@ def dispatch(model: nn.Module, meter: Meter, *, exact: bool) -> set[Tensor]:
 
 
 def _forward(meter: Meter, exact: bool, module: nn.Module, _: Call, /, *a: Any, **k: Any) -> Tensor:
+    if parametrize.is_parametrized(module):
+        raise ValueError("--lora adapts the experts, so they would be gathered whole all the same.")
     layer, weights = expert.Experts(module), list(module.parameters())
 
     def send(rows: Tensor, counts: list[int]) -> Tensor:

@@ -102,7 +102,8 @@ class Planner:
             return trace_variant(self.workload, self.whole, variant)
         except Exception as error:  # A model may fail in any way once it is cut.
             axis = "context" if variant.context > 1 else "tensor"
-            self.refusals.setdefault(axis if variant[:2] != (1, 1) else "experts", _gist(error))
+            if (reason := _gist(error)) not in self.refusals.values():
+                self.refusals.setdefault(axis if variant[:2] != (1, 1) else "experts", reason)
             return None
 
     def _try_divide(self, traced: Trace, ranks: int, interleave: bool) -> pipeline.Pipeline | None:

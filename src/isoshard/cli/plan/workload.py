@@ -116,9 +116,7 @@ class Workload:
 
 
 def _config_of(name: str) -> Any:
-    library = models.transformers(name)
-    with blaming_input(f"open the model {name!r}", Exception):  # a config's checks raise any type
-        config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config = models.read_config(name)
     if getattr(config, "quantization_config", None):
         raise InputError(f"{name} is quantized, which isn't planned. Name its unquantized model.")
     return config
