@@ -21,13 +21,14 @@ def transformers(name: str) -> Any:
 
 
 def read_config(name: str) -> Any:
+    """A Hugging Face model's configuration. Code that comes with a model is never run."""
     library = transformers(name)
     with blaming_input(f"open the model {name!r}", Exception):  # a config's checks raise any type
         return library.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
 def config_of(name: str) -> Any:
-    """A Hugging Face model's configuration. Code that comes with a model is never run."""
+    """The same, for a model that must be a causal language model."""
     config = read_config(name)
     if type(config) not in transformers(name).MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(f"{name!r} is a {config.model_type} model, not a causal language model.")
