@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 import isoshard
+from isoshard.runtime.job import close_job
 
 # With 4 ranks, the model is sharded too.
 with_and_without_shard = pytest.mark.ranks(2, 4)
@@ -121,3 +122,11 @@ def test_initializers_that_go_by_the_shape_are_refused():
         for initialize in nn.init.orthogonal_, lambda w: nn.init.sparse_(w, 0.5):
             with pytest.raises(RuntimeError, match=r"gate_up\.weight.*this rank's shape"):
                 initialize(tensor)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_whole_result_of_an_earlier_job_does_not_warn():
+    gradients(spread()[0])[0].norm()
+    close_job()  # as the plugin does between tests
+    assert isoshard.comm.allreduce(torch.ones(()), dist.group.WORLD)[0] == 2

@@ -24,7 +24,9 @@ _received = WeakIdKeyDictionary()
 
 
 def watch_collectives() -> None:
-    current_job().once("collectives", CollectiveHooks).observer = _before_collective
+    job = current_job()
+    job.once("collectives", CollectiveHooks).observer = _before_collective
+    job.once("slices in use", lambda: running)
 
 
 def note_whole(mark: Mark, call: str) -> None:

@@ -40,6 +40,10 @@ class _Running(threading.local):
     # The last slice that the user's code has used whole since a forward pass, and the call.
     last_whole: "tuple[Mark, str] | None" = None
 
+    def close(self) -> None:
+        """With the job, since the pytest plugin runs many in one process."""
+        self.last_whole = None
+
 
 running = _Running()
 
