@@ -123,6 +123,16 @@ def test_gradients_that_nobody_kept_are_used_again():
     assert model.head.weight.grad is first()
 
 
+@pytest.mark.ranks(2, device="cpu")
+@all_transports
+def test_zero_grad_frees_large_gradients_unless_weights_need_no_gather(transport):
+    model = isoshard.shard(nn.Linear(512, 512, bias=False), transport=transport)
+    model(torch.ones(512)).sum().backward()
+    gradient = weakref.ref(model.weight.grad)
+    model.zero_grad()
+    assert (gradient() is not None) == (transport == "shared")
+
+
 @pytest.mark.ranks(2)
 @all_transports
 def test_backward_may_run_in_inference_mode(transport, rank):

@@ -125,8 +125,8 @@ def _check_split(
     where = f"`{path or 'the model'}` has {blocks} block{'s' * (blocks != 1)}"
     if split is None and not stages <= blocks <= MAX_BLOCKS:
         raise ValueError(
-            f"{where}, and {schedule} on {ranks} ranks needs from {stages} to {MAX_BLOCKS}. Use a "
-            "shorter pipeline axis, or pass `split`."
+            f"{where}, and {schedule} on {ranks} ranks needs from {stages} to {MAX_BLOCKS}. "
+            + ("Use a shorter pipeline axis." if blocks < stages else "Pass `split`.")
         )
     if split is None:
         return

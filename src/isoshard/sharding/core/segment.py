@@ -94,7 +94,9 @@ class Segment:
         specs = (internals.dtensor_spec(state.plain) for state in self.states)
         kinds = (state.gradient_class for state in self.states)
         gradients = list(map(internals.wrap_local, self.views(total), specs, kinds))
-        if len(self.states) > 1 or is_worth_keeping(total.nbytes, total.device):
+        # Beside the buffers of gathers, a large one would add to the peak of activations.
+        has_room = self.states[0].whole is not None or self._config.offloads
+        if len(self.states) > 1 or (has_room and is_worth_keeping(total.nbytes, total.device)):
             self._last = _Published(total, gradients)
         return gradients
 
