@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from support import models
 from support.models import build, data
+from support.operations import public_foreach
 from support.parallel import (
     PLAN,
     Transformer,
@@ -127,6 +128,20 @@ def test_slices_added_into_ordinary_tensors_and_edits_of_flattened_ones():
     with pytest.raises(RuntimeError, match=r"`embed\.weight` .* that part of every slice"):
         model.embed.weight.data.view(-1)[:3].zero_()
     assert_weights(model, plain)
+
+
+@pytest.mark.ranks(2)
+def test_public_foreach_functions():
+    model, plain = spread()
+    results = []
+    for each in model, plain:
+        backward(each, 0)
+        gradients = [p.grad for p in each.parameters()]
+        doubled = public_foreach("mul")(gradients, 2.0)
+        public_foreach("add_")(gradients, doubled)
+        found = [*public_foreach("norm")(gradients), *public_foreach("max")(doubled)]
+        results.append(torch.stack(found))
+    assert_close(*results)
 
 
 @pytest.mark.ranks(2)

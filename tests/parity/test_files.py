@@ -67,7 +67,7 @@ def moves_files_out_of_a_cache():
 def rotates_folders_and_files():
     os.rename("old", "older")
     os.mkdir("old")
-    torch.jit.save(torch.jit.trace(torch.nn.ReLU(), torch.ones(1)), "old/model.pt")
+    torch.jit.trace(torch.nn.ReLU(), torch.ones(1)).save("old/model.pt")
     shutil.rmtree("older")
     os.replace("best.pt", "last.pt")
     subprocess.run("echo new > best.pt", shell=True, check=True)

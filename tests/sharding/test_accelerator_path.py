@@ -100,6 +100,8 @@ def on_a_made_up_accelerator():
     torch.utils.backend_registration._setup_privateuseone_for_python_backend("chip")
     torch.chip.get_rng_state = torch.chip.set_rng_state = torch.chip.manual_seed = lambda *_: None
     torch.chip.device_count, torch.chip.set_device = lambda: 1, lambda _: None
+    with one_rank_of(1):  # torch 2.16 registers the fake backend anew at its first use
+        pass
     dist.Backend.default_device_backend_map["chip"] = "fake"
     dist.Backend.backend_capability["fake"].append("chip")
     with one_rank_of(4), torch.autograd.set_multithreading_enabled(False):

@@ -78,6 +78,25 @@ def test_torchs_pipeline_schedules(device):
                 optimizer.zero_grad()
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("async_op", [False, True])
+def test_finalize_backward_sends_what_was_held_back(async_op, rank):
+    plain, model = stage_module(0), isoshard.fully_shard(stage_module(0), transport="p2p")
+    batch = torch.arange(24.0).view(2, 2, 6) / 24
+    model.set_requires_gradient_sync(False)
+    model.set_reshard_after_backward(False)
+    for micro in batch[rank]:
+        model(micro).sum().backward()
+    model.set_requires_gradient_sync(True)
+    model.set_reshard_after_backward(True)
+    handle = model.finalize_backward(async_op=async_op)
+    assert handle.wait() is None if async_op else handle is None
+    (plain(batch).sum() / 2).backward()
+    if rank == 0:  # alone, so reading `.grad` can't be what reduces it
+        expected = plain[0].weight.grad.chunk(2)[0]
+        torch.testing.assert_close(model[0].weight.grad.to_local(), expected)
+
+
 class Encoder(nn.Sequential):
     def _encode(self, x):
         return nn.functional.linear(x, self[0].weight)[:, [0, 1, 2, 3, 4]]

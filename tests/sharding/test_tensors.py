@@ -60,6 +60,12 @@ def test_a_sample_of_torchs_functions(layout):
     assert [each for each in outcomes if each and not each.startswith("refused")] == []
 
 
+@pytest.mark.parametrize("name", ["add_", "mul", "norm", "max", "zero_"])
+def test_public_foreach_functions_are_not_taken_for_their_namesakes(name):
+    subjects, func = operations.Subjects((4, 4)), operations.public_foreach(name)
+    assert set(operations.differences(subjects, func, "gradients")) == {None}
+
+
 @on_each_layout
 def test_numbers_and_truth_values_are_the_whole_tensors(layout):
     def read(model):

@@ -41,6 +41,20 @@ def functions():
     return [named[key] for key in wanted if not key[1].startswith("torch.distributed")]
 
 
+def public_foreach(name):
+    """A function of `torch.foreach`, or a stand-in where torch lacks that module."""
+    if hasattr(torch, "foreach"):
+        return getattr(torch.foreach, name)
+
+    def function(tensors, *args):
+        if torch.overrides.has_torch_function(tensors):
+            return torch.overrides.handle_torch_function(function, tensors, tensors, *args)
+        return getattr(torch, f"_foreach_{name}")(tensors, *args)
+
+    function.__name__, function.__module__ = name, "torch.foreach"
+    return function
+
+
 def name_of(func):
     return getattr(func.__self__, "__name__", "") if func.__name__ == "__get__" else func.__name__
 

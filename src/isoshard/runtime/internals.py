@@ -296,6 +296,12 @@ with_overrides = torch._C._EnableTorchFunction
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
+def call_name(func: Callable[..., Any]) -> str:
+    """The name without an operator's overload. `torch.foreach.add` is `_foreach_add`."""
+    name = getattr(func, "__name__", "").partition(".")[0]
+    return FOREACH_PREFIX + name if getattr(func, "__module__", "") == "torch.foreach" else name
+
+
 def break_graph(func: Any) -> None:
     """If the compiler is trying `func` on fake tensors, make it leave the call out of its graph."""
     from torch._dynamo.utils import get_current_node
@@ -566,8 +572,10 @@ class FSDPStateShape:
 
     _state_ctx = types.SimpleNamespace(all_states=())
     _fsdp_param_groups = ()
-    _comm_ctx = None
     end_step: Callable[[], None]
+
+    def __init__(self) -> None:
+        self._comm_ctx = object()  # `defer_reduce_grad_wait` refuses stages that share one
 
     def _root_post_backward_final_callback(self) -> None:
         self.end_step()

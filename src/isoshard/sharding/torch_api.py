@@ -20,6 +20,7 @@ from isoshard.sharding.core.schedule import Direction
 from isoshard.sharding.core.settings import Controls, Precision, Settings
 from isoshard.sharding.module import methods
 from isoshard.sharding.module.engine import Engine, engines_of
+from isoshard.transport import Handle
 
 # These tune torch's buffers and streams, or repair what an exception left. Here every backward
 # pass finishes its own transfers, and unused parameters need no switch.
@@ -28,9 +29,12 @@ _WITHOUT_EFFECT = (
     "set_allocate_memory_from_process_group_for_comm",
     "set_force_sum_reduction_for_comms",
     "set_is_last_backward",
+    "set_keep_unsharded_storage",
+    "set_manual_backward_finalization",
     "set_reduce_scatter_max_input_buffers",
     "set_separate_reduce_scatter_group",
     "set_symm_mem_for_comm",
+    "set_unshard_in_current_stream",
 )
 
 
@@ -132,6 +136,11 @@ class ShardedModule(fsdp.FSDPModule):
         for bucket in engine.buckets:
             bucket.release_kept()
         engine.session.reshard_idle()
+
+    def finalize_backward(self, *, async_op: bool = False) -> Any:
+        """Reduce the gradients that were held back, and reshard. The handle is already done."""
+        _state(cast(nn.Module, self)).end_step()
+        return Handle() if async_op else None
 
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True

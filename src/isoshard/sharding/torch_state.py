@@ -19,10 +19,11 @@ from isoshard.sharding.module.engine import engines_of
 
 class RootState(internals.FSDPStateShape):
     def __init__(self, module: nn.Module) -> None:
+        super().__init__()
         self._module: Any = weakref.ref(module)
 
     def end_step(self) -> None:
-        """Reduce the gradients of a pipeline's micro-batches, and reshard."""
+        """Reduce the gradients of a step's micro-batches, and reshard."""
         module = self._module()
         engines = engines_of(module)
         for bucket in (bucket for engine in engines for bucket in engine.buckets):
@@ -31,7 +32,7 @@ class RootState(internals.FSDPStateShape):
                     state.unsharded.grad = None
                     bucket.gradients.add(state, gradient)
             bucket.release_kept()
-        together("the end of a pipeline's step", module.parameters())
+        together("finalize_backward, or the end of a pipeline's step", module.parameters())
         for engine in engines:
             engine.session.reshard_idle()
 

@@ -98,10 +98,10 @@ _DISPATCHING = (
 
 @functools.lru_cache(maxsize=4096)
 def name_of(func: Callable[..., Any]) -> str:
-    name = getattr(func, "__name__", "")
+    name = internals.call_name(func)
     if name in _PROPERTIES:
         return f"{getattr(func.__self__, '__name__', '')}.{_PROPERTIES[name]}"  # type: ignore[attr-defined]
-    return name.partition(".")[0]  # without the overload of a `torch.ops` function
+    return name
 
 
 @functools.lru_cache(maxsize=4096)

@@ -82,7 +82,7 @@ _IN_PLACE = re.compile(r"__setitem__|data\.__set__|__i(?!n|ter)[a-z]+__|.*[^_]_"
 
 @functools.lru_cache(maxsize=4096)
 def operation_of(func: Callable[..., Any]) -> Operation:
-    name = getattr(func, "__name__", "").partition(".")[0]  # without an operator's overload
+    name = internals.call_name(func)
     if name in ("__get__", "__set__", "__delete__"):
         name = f"{getattr(func.__self__, '__name__', '')}.{name}"  # type: ignore[attr-defined]
     module = getattr(func, "__module__", None) or ""
