@@ -232,14 +232,11 @@ def test_the_manual_has_every_option(command, isoshard_command, capsys, monkeypa
     assert [n for n in names if not re.search(rf"`--(\[?no-\]?)?{n}[ `]", manual)] == []
 
 
-def number_or_word(word):
-    return float(word) if re.fullmatch(r"\d+\.\d+", word) else word
-
-
 def test_the_manuals_plan(isoshard_command, capsys):
     manual = (ROOT / "docs" / "plan.md").read_text(encoding="utf-8")
     command, shown = re.search(r"\$ isoshard (plan .*?)\n(.*?)```", manual, re.DOTALL).groups()
     assert isoshard_command(*shlex.split(command)) == 0
-    expected = list(map(number_or_word, shown.split()))
-    printed = list(map(number_or_word, capsys.readouterr().out.split()))
-    assert printed[: len(expected)] == pytest.approx(expected, rel=0.005)  # torch's versions vary
+    expected, printed = shown.split(), capsys.readouterr().out.split()
+    for found, word in zip(printed[: len(expected)], expected, strict=True):
+        # A traced peak varies a little with torch's version.
+        assert found == word or float(found) == pytest.approx(float(word), rel=0.005)

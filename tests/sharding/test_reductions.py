@@ -131,6 +131,18 @@ def test_pieces_give_the_one_process_result(transport, exact, monkeypatch):
         assert_trains_alike(Tied, stage=stage, bits=exact, transport=transport, train={"items": 5})
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("exact", "packed"), [(False, False), (True, True)])
+def test_no_pieces_where_they_would_save_no_memory(exact, packed, monkeypatch):
+    in_pieces(monkeypatch)
+    monkeypatch.setattr(cuts, "ALONE_BYTES", 1 << 20 if packed else 8)
+    model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(2)))
+    isoshard.shard(model, transport="collective", exact=exact)
+    with sent() as found:
+        model(torch.ones(16)).sum().backward()
+    assert [nbytes for _, nbytes in found] == ([2048] if packed else [1024, 1024])
+
+
 class Untied(Tied):
     def __init__(self):
         super().__init__()

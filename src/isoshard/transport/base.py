@@ -60,6 +60,8 @@ class Transport(ABC):
     ranks start the same transfers in the same order, and wait for each of them, in any order.
     """
 
+    receives_sums = False  # an unordered `scatter` brings one addend, and not one from each rank
+
     def __init__(self, group: Group, purpose: str, device: torch.device) -> None:
         self.group = group
         self.device = device

@@ -16,6 +16,8 @@ _SIMULATED_HOST = 8
 
 
 class Collective(Transport):
+    receives_sums = True
+
     @property
     def prefers_sums(self) -> bool:
         # A ring leaves each host once, and an all-to-all once for each of its ranks.

@@ -107,7 +107,7 @@ def _transit(trained: list[Weight], job: Job, layout: Layout) -> int:
     for part, whole in zip(parts, _parts(trained, 1), strict=True):
         nbytes = part * shards * size
         is_copied = part in packed or part * shards != whole or part % replicas > 0
-        if nbytes > cuts.HUGE_BYTES:
+        if nbytes > cuts.HUGE_BYTES and job.exact and part not in packed:
             total += nbytes * is_copied
             piece = cuts.PIECE_BYTES * (1 + received)
         else:  # under `exact` a hybrid's rows are copied into the order of the ranks

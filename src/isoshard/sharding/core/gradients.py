@@ -145,7 +145,7 @@ class Gradients:
         scatter.scale, scatter.accepted = scale, accepted and functools.cache(accepted)
         if exact and route.shards.size > 1:
             scatter.replicas = replicas.size
-        yield from scatter.run(self._loads(wholes, pieces))
+        yield from scatter.run(self._loads(scatter, wholes, pieces))
         if scatter.accepted and route.everyone.index >= scatter.accepted():
             for state, gradient in sent.items():
                 self._keep(state, gradient)
@@ -204,9 +204,15 @@ class Gradients:
         self._unsettled = True
         return Scatter(carrier, self._config.pool, self._side, dtype, ordered, blank)
 
-    def _loads(self, wholes: list[Tensor], totals: list[Tensor]) -> list[Load]:
+    def _loads(self, scatter: Scatter, wholes: list[Tensor], totals: list[Tensor]) -> list[Load]:
         """It empties `wholes`, so that only the transfer keeps them alive."""
-        loads = list(map(Load, wholes, totals, [segment.format for segment in self._segments]))
+        # A reduce-scatter of autograd's own tensor needs no buffer, and packing has made one.
+        summed = scatter.carrier.receives_sums and not scatter.ordered
+        buffered = not summed or scatter.dtype != self._all[0].compute_dtype
+        loads = [
+            Load(whole, total, each.format, buffered and len(each.states) == 1 and not each.format)
+            for whole, total, each in zip(wholes, totals, self._segments, strict=True)
+        ]
         wholes.clear()
         return loads
 
@@ -216,7 +222,7 @@ class Gradients:
             with self._side.fork():
                 self._partial = [take(segment.length, *kind) for segment in self._segments]
         scatter = self._scatter(self._route.shards, dtype, blank=blank)
-        return scatter.run(self._loads(wholes, self._partial))
+        return scatter.run(self._loads(scatter, wholes, self._partial))
 
     def _share(self, pieces: list[Tensor]) -> Reduction:
         """Give each replica the pieces that the others own, through the device if offloaded."""

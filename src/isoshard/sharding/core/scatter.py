@@ -24,6 +24,7 @@ class Load(NamedTuple):
     whole: Tensor
     total: Tensor
     format: str | None
+    divisible: bool = False  # pieces would need less memory than the whole does
     columns: slice | None = None  # of the matrix, for a piece
 
 
@@ -57,10 +58,10 @@ class Scatter:
         for load in loads:
             column_bytes = self.carrier.size * self.dtype.itemsize
             pieces = cuts.pieces(load.total.numel(), column_bytes)
-            if load.format or len(pieces) == 1:
-                rest.append(load)
+            if load.divisible and len(pieces) > 1:
+                transfers += [[load._replace(total=load.total[at], columns=at)] for at in pieces]
             else:
-                transfers += [[Load(load.whole, load.total[at], None, at)] for at in pieces]
+                rest.append(load)
         return [*transfers, rest] if rest else transfers
 
     def _start(self, loads: Sequence[Load]) -> Handle:
