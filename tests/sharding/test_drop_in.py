@@ -79,12 +79,14 @@ def test_torchs_pipeline_schedules(device):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("async_op", [False, True])
-def test_finalize_backward_sends_what_was_held_back(async_op, rank):
+@pytest.mark.parametrize("sync", [False, True])
+@pytest.mark.parametrize(("async_op", "reshard"), [(False, True), (True, False)])
+def test_finalize_backward_leaves_whole_gradients(sync, async_op, reshard, rank):
     plain, model = stage_module(0), isoshard.fully_shard(stage_module(0), transport="p2p")
     batch = torch.arange(24.0).view(2, 2, 6) / 24
-    model.set_requires_gradient_sync(False)
-    model.set_reshard_after_backward(False)
+    model.set_requires_gradient_sync(sync)
+    model.set_reshard_after_backward(reshard)
+    model.finalize_backward()  # with nothing to do
     for micro in batch[rank]:
         model(micro).sum().backward()
     model.set_requires_gradient_sync(True)

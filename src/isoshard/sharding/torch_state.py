@@ -15,6 +15,7 @@ from isoshard.runtime import internals
 from isoshard.sharding.core.bucket import Hold
 from isoshard.sharding.meeting import together
 from isoshard.sharding.module.engine import engines_of
+from isoshard.sharding.module.forms import pop_gradient
 
 
 class RootState(internals.FSDPStateShape):
@@ -28,8 +29,8 @@ class RootState(internals.FSDPStateShape):
         engines = engines_of(module)
         for bucket in (bucket for engine in engines for bucket in engine.buckets):
             for state in bucket.states:
-                if (gradient := state.unsharded.grad) is not None:  # see `unshard_for_backward`
-                    state.unsharded.grad = None
+                # See `unshard_for_backward`.
+                if (gradient := pop_gradient(state.unsharded)) is not None:
                     bucket.gradients.add(state, gradient)
             bucket.release_kept()
         together("finalize_backward, or the end of a pipeline's step", module.parameters())

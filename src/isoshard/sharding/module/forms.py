@@ -211,9 +211,15 @@ def _unsharded(
     return leaf.requires_grad_(spec.trainable), accumulator
 
 
-def _take_gradient(leaf: Tensor) -> None:
+def pop_gradient(leaf: Tensor) -> Tensor | None:
+    """Remove the leaf's own gradient. Between passes, its `.grad` is the sharded parameter's."""
     gradient = _get_grad(leaf)
     _set_grad(leaf, None)
+    return gradient
+
+
+def _take_gradient(leaf: Tensor) -> None:
+    gradient = pop_gradient(leaf)
     if gradient is not None and (managed := managed_param(leaf)) is not None:
         if gradient.requires_grad:
             managed.state.after_hooks[_GRAPH_HOOK_ID] = _guard_graph
