@@ -67,7 +67,10 @@ def moves_files_out_of_a_cache():
 def rotates_folders_and_files():
     os.rename("old", "older")
     os.mkdir("old")
-    torch.jit.trace(torch.nn.ReLU(), torch.ones(1)).save("old/model.pt")
+    if hasattr(torch.jit, "save"):  # torch 2.16 has no TorchScript
+        torch.jit.save(torch.jit.trace(torch.nn.ReLU(), torch.ones(1)), "old/model.pt")
+    else:
+        torch.save(torch.ones(1), "old/model.pt")
     shutil.rmtree("older")
     os.replace("best.pt", "last.pt")
     subprocess.run("echo new > best.pt", shell=True, check=True)
