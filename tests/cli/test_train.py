@@ -237,6 +237,11 @@ def test_the_manuals_plan(isoshard_command, capsys):
     command, shown = re.search(r"\$ isoshard (plan .*?)\n(.*?)```", manual, re.DOTALL).groups()
     assert isoshard_command(*shlex.split(command)) == 0
     expected, printed = shown.split(), capsys.readouterr().out.split()
+    # The manual is of the pinned torch. Under another, a traced peak varies a little.
+    pins = (ROOT / "requirements-dev.txt").read_text().split()
+    is_pinned = f"torch=={torch.__version__.partition('+')[0]}" in pins
     for found, word in zip(printed[: len(expected)], expected, strict=True):
-        # A traced peak varies a little with torch's version.
-        assert found == word or float(found) == pytest.approx(float(word), rel=0.005)
+        if is_pinned or not re.fullmatch(r"\d+\.\d+", word):
+            assert found == word
+        else:
+            assert float(found) == pytest.approx(float(word), rel=0.005)

@@ -26,7 +26,7 @@ _received = WeakIdKeyDictionary()
 def watch_collectives() -> None:
     job = current_job()
     job.once("collectives", CollectiveHooks).observer = _before_collective
-    job.once("slices in use", lambda: running)
+    job.once("slices in use", lambda: running)  # so that the job closes it
 
 
 def note_whole(mark: Mark, call: str) -> None:

@@ -24,7 +24,7 @@ class Load(NamedTuple):
     whole: Tensor
     total: Tensor
     format: str | None
-    divisible: bool = False  # pieces would need less memory than the whole does
+    divisible: bool  # pieces would need less memory than the whole does
     columns: slice | None = None  # of the matrix, for a piece
 
 
@@ -55,10 +55,9 @@ class Scatter:
     def _transfers(self, loads: list[Load]) -> list[list[Load]]:
         """A huge gradient goes in pieces, to bound the memory in transit. The rest go as one."""
         transfers, rest = [], []
+        column_bytes = self.carrier.size * self.dtype.itemsize
         for load in loads:
-            column_bytes = self.carrier.size * self.dtype.itemsize
-            pieces = cuts.pieces(load.total.numel(), column_bytes)
-            if load.divisible and len(pieces) > 1:
+            if load.divisible and len(pieces := cuts.pieces(load.total.numel(), column_bytes)) > 1:
                 transfers += [[load._replace(total=load.total[at], columns=at)] for at in pieces]
             else:
                 rest.append(load)
