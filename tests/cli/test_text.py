@@ -91,6 +91,9 @@ def test_a_line_of_many_values_is_refused_before_it_is_parsed(tmp_path, monkeypa
         ("a.txt", "\ufeff \r\n", "has no text"),
         ("a.jsonl", '{"text": ""}', "has no text"),
         ("a.txt", "世界\n".encode("utf-16-le"), "is not utf-8 text.*--encoding"),
+        # A first character that ends in a zero byte looks like ASCII in the other byte order.
+        ("a.txt", "一二三\n".encode("utf-16-le"), "line 1, is not utf-16-be text.*--encoding"),
+        ("a.txt", "\u3000はい\r\n".encode("utf-16-be"), "is not utf-16-le text.*--encoding"),
         ("a.txt", "cut".encode("utf-16")[:-1], "is not utf-16 text.*--encoding"),
         ("a.gz", gzip.compress(b"words", mtime=0), "line 1, is not utf-8 text.*Unpack"),
     ],

@@ -22,6 +22,7 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json")
 _RECORD_START = re.compile(r'\s*\{(.*"text"|(.*,)?\s*"(messages|prompt|completion)"\s*:)')
 _BOM = "\ufeff"
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # A NUL, or a byte that did not decode.
+_SWAPPED_LINE_END = "\u0a00"  # UTF-16's, read in the wrong byte order. It is no character.
 _ENCODING_REMEDY = (
     "Unpack the file if it is compressed, or name its encoding, as in --encoding cp1252."
 )
@@ -84,7 +85,8 @@ def _lines(file: TextIO, limit: int) -> Iterator[tuple[str, str]]:
     number = 1
     while line := file.readline(limit):
         where = f"{file.name}, line {number}"
-        if _NOT_TEXT.search(line):
+        swapped = file.encoding.startswith("utf-16-") and _SWAPPED_LINE_END in line
+        if swapped or _NOT_TEXT.search(line):
             problem = f"is not {file.encoding} text, or has a NUL"
             raise InputError(f"{where}, {problem}. {_ENCODING_REMEDY}")
         yield where, line.removeprefix(_BOM)  # Files that were joined have a mark each.
