@@ -108,9 +108,9 @@ def mark_like(tensor: T, source: Tensor) -> T:
 
 
 def mark_gradient(gradient: Tensor | None, param: Tensor) -> Tensor | None:
-    if gradient is None or isinstance(gradient, Slice) or gradient.layout is not torch.strided:
+    if gradient is None or (mark := mark_of(param)) is None or isinstance(gradient, Slice):
         return gradient
-    return mark_like(gradient, param)
+    return set_mark(gradient, mark) if gradient.layout is torch.strided else gradient
 
 
 def unwrap(weight: Any) -> Any:

@@ -81,7 +81,7 @@ class ParamState(ParamSpec):
 
     def __post_init__(self) -> None:
         self._placeholder = self.unsharded.detach()
-        self._address = 0  # of the storage that `set_values` last gave it
+        self.address = 0  # of the storage that `set_values` last gave it
         self._swaps = 0
         self._own_references = 0
 
@@ -118,14 +118,7 @@ class ParamState(ParamSpec):
         if self.strides != self.cut.strides:
             whole = whole.new_empty_strided(self.shape, self.strides).copy_(whole)
         set_data(self.unsharded, whole)
-        self._address = internals.storage_address(whole)
-
-    def has_values(self, tensor: Tensor) -> bool:
-        """Whether `tensor` lies in the memory that `set_values` gave.
-
-        A kernel may move a weight with `set_`, as cuDNN does to put an RNN's in one buffer.
-        """
-        return internals.storage_address(tensor) == self._address
+        self.address = internals.storage_address(whole)
 
     def drop_values(self) -> None:
         """Let go of the unsharded values.

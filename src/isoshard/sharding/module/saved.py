@@ -70,29 +70,30 @@ internals.hide_from_checkpoints(_pack)
 
 
 def _as_weight(tensor: Tensor) -> _Weight | None:
-    if type(rebuilt := vars(tensor).get(marks.PACKED)) is Rebuilt:
+    if type(rebuilt := getattr(tensor, marks.PACKED, None)) is Rebuilt:
         weight = _as_weight(rebuilt.codes)
         return weight and weight._replace(rebuild=rebuilt.rebuild)
     base = internals.view_base(tensor)
     leaf = _source(tensor if base is None else base, tensor)
     if (managed := managed_param(leaf)) is None or leaf is not managed.state.unsharded:
         return None
-    if managed.bucket.is_resident or tensor.dtype != leaf.dtype or tensor.is_conj():
+    state, bucket = managed.state, managed.bucket
+    if bucket.is_resident or tensor.dtype != leaf.dtype or tensor.is_conj():
         return None
-    if not managed.state.has_values(tensor):
+    # A kernel may move a weight with `set_`, as cuDNN does to put an RNN's in one buffer.
+    if internals.storage_address(tensor) != state.address:
         return None
-    managed.bucket.note_saved()
+    bucket.note_saved()
     geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
-    return _Weight(
-        managed.state, managed.bucket, managed.session, geometry, internals.version(leaf)
-    )
+    return _Weight(state, bucket, managed.session, geometry, internals.version(leaf))
 
 
 def _source(base: Tensor, view: Tensor) -> Tensor:
     """Compiled code may detach a view that it saves. Then only its memory tells whose it is."""
     if type(base) is Tensor and not base.requires_grad and base.layout is torch.strided:
+        address = internals.storage_address(view)
         for state in itertools.chain(*running.values()):
-            if state.has_values(view):
+            if state.address == address:
                 with internals.without_overrides():
                     leaf = state.unsharded
                     if 0 <= view.storage_offset() - leaf.storage_offset() < leaf.numel():
