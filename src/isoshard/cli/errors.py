@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from typing import Any
 from isoshard.runtime.terminal import printable
 
 _NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+_KEYWORD_ADVICE = re.compile(r"\b([Pp]ass|Use|Name|Call)\b.*[ `(]\w+=")
 
 
 class InputError(Exception):
@@ -24,8 +26,14 @@ def blaming_input(what: str, *kinds: type[Exception]) -> Iterator[None]:
         yield
     except kinds as error:
         named = isinstance(error, OSError) and error.strerror and str(error.filename) in what
-        reason = getattr(error, "strerror", None) if named else error
+        reason = getattr(error, "strerror", None) if named else without_python(str(error))
         raise InputError(f"Can't {what}: {reason}") from error
+
+
+def without_python(text: str) -> str:
+    """A library error without its advice to pass a keyword argument, which a command can't."""
+    cause, *advice = re.split(r"(?<=\.) (?=[A-Z])", text)
+    return " ".join([cause, *(each for each in advice if not _KEYWORD_ADVICE.search(each))])
 
 
 def optional(library: str, purpose: str, extra: str = "hf") -> Any:

@@ -8,11 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.nn import functional as F
 
 from isoshard.cli.errors import InputError, blaming_input, optional
 from isoshard.cli.llama import Llama
 from isoshard.cli.shapes import SHAPES
+
+# What configs call the length of the longest sequence.
+_POSITIONS = "max_position_embeddings", "max_seq_len", "max_target_positions"
 
 
 def transformers(name: str) -> Any:
@@ -51,9 +55,34 @@ def with_lora(model: nn.Module, rank: int) -> nn.Module:
     peft = optional("peft", "--lora")
     transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())  # GPT-2's
     config = peft.LoraConfig(
-        r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=transposed
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules="all-linear",
+        exclude_modules=_unadaptable(model) or None,
+        fan_in_fan_out=transposed,
     )
     return peft.get_peft_model(model, config)
+
+
+def _unadaptable(model: Any) -> list[str]:
+    """Subclasses of Linear to whose output an adapter's can't be added, such as some routers."""
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    layers = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear) and type(module) is not nn.Linear and module is not head
+    }
+    samples = {type(layer): layer for layer in layers.values()}
+    unfit = {kind for kind, layer in samples.items() if not _acts_as_linear(layer)}
+    return [name for name, layer in layers.items() if type(layer) in unfit]
+
+
+def _acts_as_linear(layer: nn.Linear) -> bool:
+    with torch.device("cpu"), suppress(RuntimeError, TypeError):
+        zeros = {name: torch.zeros(()).expand(p.shape) for name, p in layer.named_parameters()}
+        output = functional_call(layer, zeros, torch.zeros(1, layer.in_features))
+        return isinstance(output, Tensor) and output.shape == (1, layer.out_features)
+    return False
 
 
 def blocks(module: nn.Module) -> list[nn.Module]:
@@ -99,6 +128,8 @@ def tokenizer_of(name: str, chat_template: Path | None = None) -> Any:
     """A Hugging Face model's tokenizer, or None for a built-in model, which reads bytes."""
     if name in SHAPES:
         return None
+    if Path(name).is_file():
+        raise InputError(f"{name!r} is a file. Name the folder with the weights and the tokenizer.")
     most = vocabulary(name)
     with blaming_input(f"open the tokenizer of {name!r}", OSError, ValueError):
         tokenizer = transformers(name).AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -129,11 +160,22 @@ def vocabulary(name: str) -> int:
     return config_of(name).get_text_config().vocab_size
 
 
+def positions(config: Any) -> int | None:
+    """The most tokens that the model reads at once, if it has a limit."""
+    limits = (getattr(config.get_text_config(), key, None) for key in _POSITIONS)
+    return next((most for most in limits if most and most > 0), None)
+
+
 def check_length(name: str, length: int, option: str) -> None:
-    if name not in SHAPES:
-        most = getattr(config_of(name).get_text_config(), "max_position_embeddings", None)
-        if most and 0 < most < length:
-            raise InputError(f"{name} reads at most {most} tokens at once. Lower {option}.")
+    if name not in SHAPES and (most := positions(read_config(name))) and most < length:
+        raise InputError(f"{name} reads at most {most} tokens at once. Lower {option}.")
+
+
+def written_weight_error(name: str, weight: str) -> InputError:
+    return InputError(
+        f"{name} writes to `{weight}` in its forward pass, which a sharded weight doesn't allow. "
+        "Train it in your own script: freeze such weights, and pass them as `shard`'s `ignore`."
+    )
 
 
 def loss(model: nn.Module, tokens: Tensor, *, built_in: bool) -> Tensor:

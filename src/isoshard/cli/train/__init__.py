@@ -150,9 +150,9 @@ def train(
 
 
 def _fit(recipe: Recipe) -> bool:
-    from isoshard.cli.train.loop import deterministic_kernels, fit
+    from isoshard.cli.train.loop import deterministic_kernels, fit, read_only_weights
 
-    with deterministic_kernels() if recipe.exact else nullcontext():
+    with deterministic_kernels() if recipe.exact else nullcontext(), read_only_weights(recipe):
         return fit(recipe)
 
 

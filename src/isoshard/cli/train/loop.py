@@ -93,6 +93,18 @@ def deterministic_kernels() -> Iterator[None]:
         settings.fill_uninitialized_memory = fill
 
 
+@contextmanager
+def read_only_weights(recipe: Recipe) -> Iterator[None]:
+    """Explain the library's refusal of a model that edits its own weights."""
+    try:
+        yield
+    except RuntimeError as error:
+        weight, found, _ = str(error).partition("` was written to during a forward")
+        if not found:
+            raise
+        raise models.written_weight_error(recipe.model, weight.rpartition("`")[2]) from error
+
+
 def _read(recipe: Recipe, paths: Sequence[Path], tokenizer: Any, stack: ExitStack) -> Sequences:
     scratch = stack.enter_context(tempfile.TemporaryFile(dir=recipe.out))  # noqa: SIM115
     if recipe.packing is Packing.joined:
