@@ -1,3 +1,4 @@
+import logging
 import re
 import runpy
 import shlex
@@ -7,12 +8,13 @@ import pytest
 import torch.distributed as dist
 import transformers
 import typer
-from support.language_models import byte_tokenizer
+from support.language_models import byte_tokenizer, write_model
 
 from isoshard import cli
-from isoshard.cli.plan import commands, spans, units
+from isoshard.cli.plan import commands, meter, spans, units
 from isoshard.cli.plan.job import Cluster, Job, Layout
 from isoshard.cli.plan.search import Planner
+from isoshard.cli.plan.workload import Workload
 from isoshard.cli.shapes import SHAPES
 from isoshard.cli.train.recipe import Dtype
 
@@ -103,6 +105,15 @@ def test_leaving_out_repeated_blocks_changes_nothing(tmp_path, monkeypatch):
     assert not quick.whole.fused_loss  # Gemma 2 caps its logits
 
 
+def test_context_ranks_split_a_hybrid_between_its_attentions(tmp_path, monkeypatch):
+    kinds = ["full_attention" if letter == "a" else "conv" for letter in "ccacaacc"]
+    settings = TINY | {"num_hidden_layers": 8, "num_key_value_heads": 2, "layer_types": kinds}
+    model = saved(tmp_path, "lfm2", **settings)
+    estimate = planner(model, ranks=2).estimate(Layout(context=2))
+    monkeypatch.setattr(spans, "_kind", lambda *_: object())
+    assert estimate and planner(model, ranks=2).estimate(Layout(context=2)) == estimate
+
+
 def test_time_and_traffic_by_hand():
     shape, tokens = SHAPES["small"], 16
     search = planner("small", ranks=16, fused_loss=False, dtype=Dtype.bfloat16)
@@ -171,6 +182,69 @@ def test_layouts_that_would_be_refused_are_left_out(tmp_path, plan):
 def test_context_ranks_need_not_divide_the_length(tmp_path, plan):
     llama = saved(tmp_path, "llama", **TINY | {"num_key_value_heads": 2})
     assert "--stage 3 --context 2" in plan(f"--model {llama} --ranks 2 --length 9 --context 2")
+
+
+def test_a_layout_that_is_left_out_gets_one_line_and_no_python(tmp_path, plan, caplog, monkeypatch):
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    bloom = saved(tmp_path, "bloom", hidden_size=8, n_layer=2, n_head=2, vocab_size=9)
+    printed = plan(f"--model {bloom} --ranks 2 --length 8")
+    assert "Some context layouts" in printed and "Some tensor layouts" in printed
+    assert "plan=" not in printed and not [r for r in caplog.records if r.exc_info]
+
+
+def test_a_router_without_topk_is_even_too(tmp_path):
+    search = planner(saved(tmp_path, "phimoe", **TINY, num_local_experts=4), ranks=2)
+    assert search.estimate(Layout(shard=2, expert_parallel=True)), search.refusals
+
+
+def test_a_router_that_casts_itself(tmp_path, plan):
+    sizes = {"d_model": 8, "d_ff": 8, "d_kv": 4, "num_heads": 2, "vocab_size": 9, "num_experts": 2}
+    sizes |= {"num_layers": 2, "num_sparse_encoder_layers": 1, "decoder_start_token_id": 0}
+    sizes |= {"num_decoder_layers": 1, "num_sparse_decoder_layers": 0}
+    flags = f"--model {saved(tmp_path, 'switch_transformers', **sizes)} --ranks 1 --length 8"
+    assert "shard(stage=0)" in plan(flags)
+    assert "Pass --dtype float32" in plan(f"{flags} --dtype bfloat16")
+
+
+def test_a_loop_over_tokens_is_announced(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(meter, "_MANY_OPERATIONS", 180)
+    mamba = saved(tmp_path, "mamba", hidden_size=8, num_hidden_layers=2, vocab_size=9)
+    for length, notices in (2, 0), (12, 1):
+        planner(mamba, length=length)
+        assert capsys.readouterr().err.count("shorter --length") == notices
+
+
+def test_the_model_is_the_one_that_the_config_names(tmp_path, plan):
+    def planned(kind, *architectures):
+        sizes = {"encoder_layers": 1, "decoder_layers": 1, "num_hidden_layers": 1, "vocab_size": 9}
+        return saved(tmp_path, kind, **sizes, pad_token_id=0, architectures=architectures or None)
+
+    for kind, *names in ["bart", "BartModel"], ["bert", "BertForSequenceClassification"]:
+        assert f"is a {names[0]}" in plan(f"--model {planned(kind, *names)} --ranks 1")
+    assert "is a whisper model" in plan(f"--model {planned('whisper')} --ranks 1")
+    for kind, *names, expected in [
+        ["bart", "BartForConditionalGeneration"],
+        ["bert", "BertForMaskedLM"],
+        ["bert", "BertLMHeadModel", "BertLMHeadModel"],
+        ["opt", "NotInTransformers", "OPTForCausalLM"],
+    ]:
+        job = Job(model=str(planned(kind, *names)), length=2, batch_size=1)
+        assert type(Workload(job).build()).__name__ == expected
+
+
+def test_the_default_length_is_one_that_the_model_reads(tmp_path, plan):
+    mpt = saved(tmp_path, "mpt", d_model=8, n_layers=1, n_heads=2, vocab_size=9, max_seq_len=12)
+    assert "--length 12 " in plan(f"--model {mpt} --ranks 1")
+    assert "at most 12 tokens" in plan(f"--model {mpt} --ranks 1 --length 13")
+
+
+def test_the_command_names_only_a_model_that_has_weights(tmp_path, plan):
+    saved(tmp_path, "llama", **TINY)
+    for model in tmp_path, tmp_path / "config.json":
+        assert "--model FOLDER " in plan(f"--model {model} --ranks 1 --length 2")
+    write_model(tmp_path, "gpt2", n_layer=1, n_embd=4, n_head=1)
+    assert f"--model {tmp_path} " in plan(f"--model {tmp_path} --ranks 1 --length 2")
 
 
 def test_configs_that_cannot_be_planned(tmp_path, plan):

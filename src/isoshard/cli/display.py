@@ -1,6 +1,7 @@
 """How the commands print."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from rich import box
 from rich.console import Console
@@ -12,6 +13,12 @@ from isoshard.runtime.terminal import printable
 def console() -> Console:
     """Standard output, on which names and paths are never read as markup."""
     return Console(markup=False, emoji=False, highlight=False)
+
+
+def status(text: str) -> AbstractContextManager[object]:
+    """Show what is going on until the block ends, if standard error is a terminal."""
+    errors = Console(stderr=True)
+    return errors.status(text, spinner="line") if errors.is_terminal else nullcontext()
 
 
 def print_table(title: str, rows: Sequence[Mapping[str, str]]) -> None:

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 import isoshard
+from isoshard.cli.plan.faking import even_choices
 from isoshard.cli.plan.meter import Meter
 from isoshard.parallel import expert
+from isoshard.runtime import trees
 from isoshard.runtime.wrapping import Call, wrap
 
 
@@ -40,6 +42,10 @@ def _forward(meter: Meter, exact: bool, module: nn.Module, _: Call, /, *a: Any, 
     def send(rows: Tensor, counts: list[int]) -> Tensor:
         return _Dispatch.apply(meter, layer, rows, *weights)
 
+    def route(tensor: Tensor) -> Tensor:  # however the router chose
+        return tensor if tensor.is_floating_point() else even_choices(tensor, layer.count)
+
+    a, k = trees.map_tensors(route, (a, k))
     return layer.call(module, send, a, k, exact=exact)
 
 

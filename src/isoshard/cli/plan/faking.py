@@ -5,8 +5,10 @@ other code paths if those are fake. So only weights are fake, and with them all 
 from a weight or is large. The rest is computed for real.
 """
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from isoshard.cli.errors import InputError
 from isoshard.runtime import internals
 from isoshard.runtime.job import close_job
 
@@ -37,15 +40,40 @@ def fake_ranks(ranks: int) -> Iterator[None]:
 @contextmanager
 def fake_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     """Give a model on `meta` fake tensors, as `shard` would give it whole ones in `dtype`."""
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    with FakeTensorMode(allow_non_fake_inputs=True), _unlogged():
         fakes: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
         for module in model.modules():
+            if internals.parameter_table(module):
+                vars(module)[internals.CONVERT_METHOD] = partial(_convert, module)
             for table in internals.parameter_table(module), internals.buffer_table(module):
                 for name, tensor in table.items():
                     if tensor is not None and tensor not in fakes:
                         fakes[tensor] = _fake(tensor, dtype)
                     table[name] = fakes.get(tensor)
         yield
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """FakeTensorMode logs the traceback of each error that it raises."""
+    logger = logging.getLogger(FakeTensorMode.__module__)
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = disabled
+
+
+def _convert(module: nn.Module, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+    """`module.to(...)` in a forward pass, where it doesn't change sharded weights either."""
+    for param in module.parameters(recurse):
+        if (dtype := fn(param).dtype) != param.dtype:
+            raise InputError(
+                f"The model casts a {type(module).__name__} to {dtype} in its forward pass, which "
+                f"sharded weights don't follow. Pass --dtype {str(dtype).removeprefix('torch.')}, "
+                "or change that dtype in its config.json."
+            )
+    return module
 
 
 def _fake(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -83,12 +111,26 @@ def _grows_large(op: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor
     return any(tensor.numel() > most for tensor in tensors_in(outputs))
 
 
-def _topk(scores: Tensor, k: int, dim: int = -1, *rest: Any) -> tuple[Tensor, Tensor]:
-    """A router gives every expert the same number of tokens."""
-    values, _ = aten.topk.default(scores, k, dim, *rest)
-    shape, choices = tuple(values.shape), scores.shape[dim]
+def even_choices(like: Tensor, count: int) -> Tensor:
+    """Real indices in the shape of `like`. A router gives each expert the same number of tokens."""
+    shape = torch.Size(like.shape)
     with internals.real_tensors():
-        return values, torch.arange(torch.Size(shape).numel()).remainder(choices).view(shape)
+        return torch.arange(shape.numel()).remainder(count).view(shape)
+
+
+def _topk(scores: Tensor, k: int, dim: int = -1, *rest: Any) -> tuple[Tensor, Tensor]:
+    values, indices = aten.topk.default(scores, k, dim, *rest)
+    return values, even_choices(indices, scores.shape[dim])
+
+
+def _max(scores: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    values, indices = aten.max.dim(scores, dim, keepdim)
+    return values, even_choices(indices, scores.shape[dim])
+
+
+def _argmax(scores: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    indices = aten.argmax.default(scores, dim, keepdim)
+    return even_choices(indices, 1 if dim is None else scores.shape[dim])
 
 
 def _index(tensor: Tensor, indices: list[Tensor | None]) -> Tensor:
@@ -112,6 +154,8 @@ def _grouped_mm(left: Tensor, right: Tensor, *rest: Any, **options: Any) -> Tens
 
 _STAND_INS: dict[Any, Callable[..., Any]] = {
     aten.topk.default: _topk,
+    aten.max.dim: _max,
+    aten.argmax.default: _argmax,
     aten.index.Tensor: _index,
     aten._grouped_mm.default: _grouped_mm,
     # Models ask whether activations have overflowed, and the like.

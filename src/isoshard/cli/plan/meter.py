@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ from isoshard.transport import Consumer, Group, Handle, Landing, Transport
 
 _ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
 _ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
+_MANY_OPERATIONS = 5_000  # in one stretch. A Llama block has a few hundred.
 
 
 @dataclass
@@ -25,6 +26,7 @@ class Usage:
     kept: int = 0
     peak: int = 0
     flops: int = 0
+    operations: int = 0
     # By "tensor", "context" and "experts":
     sent: Counter[str] = field(default_factory=Counter)
     transfers: Counter[str] = field(default_factory=Counter)
@@ -33,10 +35,13 @@ class Usage:
 class Meter(internals.DispatchMode):
     """Adds to `usage`, which the caller replaces to start a new stretch."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_loop: Callable[[], None] = lambda: None) -> None:
+        """`on_loop` is called during a stretch that has very many operations."""
         super().__init__()
+        self._on_loop = on_loop
         self.usage = Usage()
         self.needs_math_attention = False  # on CUDA
+        self.written: set[int] = set()  # the storages that were changed in place
         self._live: set[int] = set()
 
     def send(self, axis: str, nbytes: int) -> None:
@@ -45,10 +50,18 @@ class Meter(internals.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if op is torch.ops.prim.device.default:  # most of all calls
+            return args[0].fake_device
         result = op(*args, **kwargs)
+        self.usage.operations += 1
+        if self.usage.operations == _MANY_OPERATIONS:
+            self._on_loop()
         if outputs := tensors_in(result):
             self.usage.flops += _flops(op.overloadpacket, args, kwargs, result)
-        if outputs and not op.is_view and not internals.written_arguments(op, args, kwargs):
+        if written := internals.written_arguments(op, args, kwargs):
+            if op.overloadpacket is not aten.set_:  # parametrizations set a weight to itself
+                self.written.update(map(internals.storage_identity, tensors_in(written)))
+        elif outputs and not op.is_view:
             inputs = set(map(internals.storage_identity, tensors_in(args)))
             for tensor in outputs:
                 if (key := internals.storage_identity(tensor)) not in inputs:

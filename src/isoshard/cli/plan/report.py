@@ -1,5 +1,8 @@
 """Choosing the layouts to show, and printing them."""
 
+from dataclasses import replace
+from pathlib import Path
+
 from isoshard.cli.display import print_table
 from isoshard.cli.plan import commands
 from isoshard.cli.plan.job import Job
@@ -31,12 +34,13 @@ def report(planner: Planner, found: list[Estimate], room: int | None, top: int) 
         f"{job.model}: {parameters:,} parameters; ranks: {cluster.ranks:,}; "
         f"a step: {job.batch_size:,} × {job.length:,} tokens"
     )
+    if planner.workload.is_part(planner.whole.model):
+        _say("That is its language model alone, which is what isoshard train builds.")
     print_table(verdict, [_row(planner, each) for each in shown])
     if not fitting:
         _say(f"Try {', '.join(_remedies(job))} or more ranks.")
     elif planner.workload.is_trainable:
-        flags = commands.job_flags(job, fused_loss=planner.whole.fused_loss)
-        _say(f"{commands.launcher(cluster)} --data FILE --out DIR {flags} LAYOUT")
+        _say_command(planner)
     else:
         _say("isoshard train doesn't take this job. Make the layout's calls in your own script.")
     if fitting and job.exact:
@@ -47,6 +51,16 @@ def report(planner: Planner, found: list[Estimate], room: int | None, top: int) 
     for axis, reason in planner.refusals.items():
         _say(f"Some {axis} layouts are left out: {reason}")
     print(f"\n{_LEGEND}")
+
+
+def _say_command(planner: Planner) -> None:
+    job, path = planner.job, Path(planner.job.model)
+    is_bare = not job.built_in and path.exists() and not any(path.glob("*.safetensors"))
+    job = replace(job, model="FOLDER") if is_bare else job
+    flags = commands.job_flags(job, fused_loss=planner.whole.fused_loss)
+    _say(f"{commands.launcher(planner.cluster)} --data FILE --out DIR {flags} LAYOUT")
+    if is_bare:
+        _say("FOLDER must hold this config, the weights as safetensors, and the tokenizer.")
 
 
 def _trade_offs(found: list[Estimate], top: int) -> list[Estimate]:

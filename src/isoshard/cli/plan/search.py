@@ -3,10 +3,12 @@
 import functools
 import itertools
 import math
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from isoshard.cli.errors import InputError
+from isoshard.cli.display import status
+from isoshard.cli.errors import InputError, without_python
 from isoshard.cli.plan import experts, pipeline
 from isoshard.cli.plan.buckets import Holdings
 from isoshard.cli.plan.job import Cluster, Job, Layout
@@ -34,7 +36,8 @@ class Planner:
         self.job, self.cluster, self.workload = job, cluster, Workload(job)
         self.refusals: dict[str, str] = {}  # for each axis, the first reason to leave a size out
         try:
-            self.whole = trace_whole(self.workload)
+            with status("Tracing the whole model"):
+                self.whole = trace_whole(self.workload, functools.cache(_announce_loop))
         except InputError:
             raise
         except Exception as error:
@@ -99,7 +102,8 @@ class Planner:
         if variant == Variant():
             return self.whole
         try:
-            return trace_variant(self.workload, self.whole, variant)
+            with status(f"Tracing {variant}"):
+                return trace_variant(self.workload, self.whole, variant)
         except Exception as error:  # A model may fail in any way once it is cut.
             axis = "context" if variant.context > 1 else "tensor"
             if (reason := _gist(error)) not in self.refusals.values():
@@ -112,6 +116,14 @@ class Planner:
         except ValueError as error:
             self.refusals.setdefault("pipeline", _gist(error))
             return None
+
+
+def _announce_loop() -> None:
+    print(
+        "This model loops in Python, probably over its tokens, so each trace may take minutes. "
+        "A shorter --length is quicker, and --tensor 1 --context 1 needs fewer traces.",
+        file=sys.stderr,
+    )
 
 
 def _replicas(data: int, inner: int, host: int, pinned: int | None) -> list[int]:
@@ -138,4 +150,6 @@ def _divides_experts(layout: Layout, counts: set[int]) -> bool:
 
 def _gist(error: Exception) -> str:
     text = str(error).strip().partition("\n")[0]
-    return text if isinstance(error, ValueError) else f"{type(error).__name__}: {text}"
+    return (
+        without_python(text) if isinstance(error, ValueError) else f"{type(error).__name__}: {text}"
+    )

@@ -6,7 +6,7 @@ that are alike. Only one of each kind runs. The others hand their input on, and 
 
 import re
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -38,9 +38,11 @@ class Span:
 class Recorder:
     """Wraps the blocks. Call the model once, and then `backward`."""
 
-    def __init__(self, model: nn.Module, meter: Meter, like: Sequence[Span] = ()) -> None:
-        """`like` is an earlier recording, which says which blocks to leave out."""
-        self._meter, self._twins = meter, {span.block: span.twin or span.block for span in like}
+    def __init__(
+        self, model: nn.Module, meter: Meter, twins: Mapping[str, str] | None = None
+    ) -> None:
+        """`twins` is from `twins_in`, for a model whose repeated blocks are hollow."""
+        self._meter, self._twins = meter, twins or {}
         self.heads: set[Tensor] = set()  # the parameters whose gradients the last span completes
         self._model = model
         self._spans: list[Span] = []
@@ -48,7 +50,7 @@ class Recorder:
         self._outputs: list[weakref.ref[Tensor]] = []
         self._differentiating: int | None = None  # the index of the span
         names = {module: name for name, module in model.named_modules()}
-        found = [*map(names.__getitem__, repeated_blocks(model)), *filter(None, self._twins)]
+        found = [*map(names.__getitem__, repeated_blocks(model)), *self._twins]
         self.blocks = {name: model.get_submodule(name) for name in found}
         for name, block in self.blocks.items():
             siblings = list(model.get_submodule(name.rpartition(".")[0]).children())
@@ -77,7 +79,7 @@ class Recorder:
         outputs = {id(reference()) for reference in self._outputs}
         span.chained = all(id(tensor) in outputs for tensor in differentiable)
         self._open(span, inputs[:1])
-        # The ends differ: other code holds the first one's input, and context ranks split there.
+        # The ends differ: other code holds the first one's input and the last one's output.
         kind = None if first or last else self._twins.get(name) or _kind(block, inputs)
         if kind in self._traced:
             span.twin, extra = self._traced[kind]
@@ -113,6 +115,18 @@ class Recorder:
                     self.blocks[span.block].zero_grad()
             self._differentiating = index
             self._meter.usage = self._spans[index].backward if index >= 0 else Usage()
+
+
+def twins_in(spans: Sequence[Span], borders: Collection[str]) -> dict[str, str]:
+    """For each block, the one that runs in its place, or itself. No twin is across a border."""
+    twins: dict[str, str] = {}
+    firsts: dict[str, str] = {}
+    for span in spans:
+        if span.block in borders:
+            twins[span.block], firsts = span.block, {}
+        elif span.block:
+            twins.setdefault(span.block, firsts.setdefault(span.twin or span.block, span.block))
+    return twins
 
 
 def hollow_out(block: nn.Module) -> None:

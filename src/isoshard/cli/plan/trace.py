@@ -6,7 +6,7 @@ planned. Sharding and pipelines leave its arithmetic alone, and are worked out f
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -18,13 +18,14 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import isoshard
-from isoshard.cli import llama
+from isoshard.cli import llama, models
 from isoshard.cli.plan import experts, faking
 from isoshard.cli.plan.meter import Meter, MeteredTransport
-from isoshard.cli.plan.spans import Recorder, Span, hollow_out
+from isoshard.cli.plan.spans import Recorder, Span, hollow_out, twins_in
 from isoshard.cli.plan.workload import Workload
 from isoshard.layout import axes
 from isoshard.layout.cuts import Shape
+from isoshard.parallel import anatomy
 from isoshard.runtime import internals
 from isoshard.runtime.device import current_job
 from isoshard.transport import Group
@@ -36,6 +37,9 @@ class Variant(NamedTuple):
     tensor: int = 1
     context: int = 1
     expert_parallel: bool = False
+
+    def __str__(self) -> str:
+        return f"tensor {self.tensor}, context {self.context}" + ", experts" * self.expert_parallel
 
 
 class Weight(NamedTuple):
@@ -58,15 +62,18 @@ class Trace:
     math_attention: bool  # which holds a score for every pair of tokens
 
 
-def trace_whole(workload: Workload) -> Trace:
+def trace_whole(workload: Workload, on_loop: Callable[[], None]) -> Trace:
     """The uncut model's trace, which also settles the loss and the kernels for all others."""
     for math in False, True:
-        model, meter = workload.build(), Meter()
+        model, meter = workload.build(), Meter(on_loop)
         with _faking(workload, model, ranks=1, math=math), faking.RealIndices():
             fused = workload.job.fused_loss and workload.can_fuse_loss(model)
             recorder = Recorder(model, meter)
             with meter:
                 spans = recorder.backward(workload.loss(model, fused=fused))
+        for name, param in model.named_parameters():
+            if internals.storage_identity(param) in meter.written:
+                raise models.written_weight_error(workload.job.model, name)
         if not (meter.needs_math_attention and workload.job.device == "cuda"):
             break
     fixed = sum(t.nbytes for t in (*model.buffers(), *faking.tensors_in(workload.inputs)))
@@ -75,13 +82,13 @@ def trace_whole(workload: Workload) -> Trace:
 
 def trace_variant(workload: Workload, whole: Trace, variant: Variant) -> Trace:
     job, model, meter = workload.job, workload.build(), Meter()
-    twins = {span.block: span.twin for span in whole.spans if span.twin}
-    for name in twins:
+    twins = twins_in(whole.spans, _context_borders(model) if variant.context > 1 else ())
+    for name in twins.keys() - twins.values():
         hollow_out(model.get_submodule(name))
     with _faking(workload, model, variant.tensor * variant.context, math=whole.math_attention):
         _cut(model, variant, meter, llama.TENSOR_PLAN if job.built_in else None)
         owned = experts.dispatch(model, meter, exact=job.exact) if variant.expert_parallel else ()
-        recorder = Recorder(model, meter, whole.spans)
+        recorder = Recorder(model, meter, twins)
         with faking.RealIndices(), meter:
             spans = recorder.backward(workload.loss(model, fused=whole.fused_loss))
     params, weights = dict(model.named_parameters(remove_duplicate=False)), []
@@ -90,6 +97,13 @@ def trace_variant(workload: Workload, whole: Trace, variant: Variant) -> Trace:
         param = params[twin + weight.name.removeprefix(weight.block)]
         weights.append(weight._replace(shape=tuple(param.shape), dispatched=param in owned))
     return replace(whole, spans=spans, weights=weights)
+
+
+def _context_borders(model: nn.Module) -> set[str]:
+    """The blocks at which context ranks split the tokens, and join them again."""
+    names = {module: name for name, module in model.named_modules()}
+    stacks = anatomy.stacks(model, set(filter(anatomy.is_attention, names)))
+    return {names[blocks[end]] for _, blocks in stacks for end in (0, -1)}
 
 
 def _weights(model: nn.Module, recorder: Recorder) -> list[Weight]:

@@ -27,7 +27,7 @@ _DEFAULT_LENGTH = 4096
 
 
 def default_length(name: str) -> int:
-    most = None if name in SHAPES else _positions(_config_of(name))
+    most = None if name in SHAPES else models.positions(_config_of(name))
     return min(most or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
 
 
@@ -38,11 +38,18 @@ class Workload:
         self.job = job
         self._config = None if job.built_in else _config_of(job.model)
         self._task = _task_of(job, self._config)
-        if (most := self._config and _positions(self._config)) and most < job.length:
-            raise InputError(f"{job.model} reads at most {most} tokens at once. Lower --length.")
+        models.check_length(job.model, job.length, "--length")
         # Whether `isoshard train` takes the job.
         self.is_trainable = self._task == _CAUSAL and not (job.lora and job.built_in)
         self.inputs = self._inputs()
+
+    def is_part(self, model: Any) -> bool:
+        """Whether `build` made only the language model of a vision-language model."""
+        return (
+            self._task == _CAUSAL
+            and bool(self._config)
+            and (type(model.config) is not type(self._config))
+        )
 
     def build(self) -> nn.Module:
         job = self.job
@@ -122,33 +129,39 @@ def _config_of(name: str) -> Any:
     return config
 
 
-def _positions(config: Any) -> int | None:
-    most = getattr(config.get_text_config(), "max_position_embeddings", None)
-    return most if most and most > 0 else None
-
-
 def _task_of(job: Job, config: Any) -> str:
-    tasks = [_CAUSAL]
-    if config is not None:
-        library = models.transformers(job.model)
-        tables = {
-            task: getattr(library, f"MODEL_FOR_{key}_MAPPING") for task, key in _TASKS.items()
-        }
-        tasks = [task for task, table in tables.items() if type(config) in table]
-        # BERT and BART can be built as causal models too, though their weights are not one's.
-        saved = [task for task in tasks if task != _VISION_LANGUAGE]
-        saved = [
-            t for t in saved if tables[t][type(config)].__name__ in (config.architectures or ())
-        ]
-        tasks = saved + tasks if _VISION_LANGUAGE not in tasks else tasks
+    tasks = [_CAUSAL] if config is None else _tasks(job.model, config)
     if job.images and _VISION_LANGUAGE not in tasks:
         raise InputError(f"{job.model} is not a vision-language model. Leave out --images.")
-    if not tasks:
-        raise InputError(
-            f"{job.model} is a {config.model_type} model. plan knows the inputs and loss only of "
-            "language models, vision-language models and image classifiers."
-        )
     return _VISION_LANGUAGE if job.images else tasks[0]
+
+
+def _tasks(name: str, config: Any) -> list[str]:
+    """Those of the class that the config names. BERT's and BART's have several classes."""
+    library = models.transformers(name)
+    classes: dict[str, set[str]] = {}
+    for task, key in _TASKS.items():
+        if found := getattr(library, f"MODEL_FOR_{key}_MAPPING").get(type(config), None):
+            classes[task] = {each.__name__ for each in (found if type(found) is tuple else [found])}
+    # A name that transformers lacks, such as an old spelling, says nothing.
+    named = [each for each in config.architectures or () if hasattr(library, each)]
+    if named:
+        tasks = [task for task in classes if classes[task].intersection(named)]
+        if _VISION_LANGUAGE in tasks:  # `train` takes the language model of some
+            tasks = list(classes)
+    else:
+        is_encoder = "MaskedLM" in classes and not getattr(config, "is_decoder", False)
+        is_causal = not (is_encoder or config.is_encoder_decoder)
+        tasks = [task for task in classes if task != _CAUSAL or is_causal]
+    if tasks:
+        return tasks
+    others = " or ".join(sorted(set().union(*classes.values())))
+    raise InputError(
+        f"{name} is a {named[0] if named else f'{config.model_type} model'}. plan knows the inputs "
+        "and loss only of language models, vision-language models and image classifiers."
+        + f' To plan a {others} instead, put it in the config\'s "architectures".'
+        * bool(others)
+    )
 
 
 def _with_images(job: Job, dtype: torch.dtype) -> dict[str, Any]:
