@@ -63,6 +63,13 @@ def test_other_names_for_the_longest_sequence(tmp_path, kind, key):
         models.check_length(str(tmp_path), 8, "--length")
 
 
+def test_a_model_that_sees_the_token_to_predict(train, tmp_path):
+    write_model(tmp_path / "model", "roberta", **TINY)
+    assert "attends to later tokens" in train()
+    write_model(tmp_path / "model", "roberta", **TINY, is_decoder=True)
+    assert train() == 0
+
+
 def test_a_config_is_not_a_model(train, tmp_path):
     transformers.LlamaConfig().save_pretrained(tmp_path)
     assert "is a file" in train("--model", tmp_path / "config.json")

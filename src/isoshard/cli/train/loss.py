@@ -30,6 +30,11 @@ class Loss:
         self._fused = recipe.fused_loss
         with torch.no_grad():
             model.eval()
+            if not recipe.built_in and self._try(self._sees_ahead):
+                raise InputError(
+                    f"{recipe.model} attends to later tokens, so it would see those that it must "
+                    "predict. Name a causal language model."
+                )
             if recipe.packing is Packing.apart and self._leaks():
                 raise InputError(
                     f"In {recipe.model}, packed examples would see each other. Pass --packing none."
@@ -92,6 +97,11 @@ class Loss:
         is_plain = type(self._head) is nn.Linear and len(outputs) == 1
         return is_plain and torch.equal(logits.float(), outputs[0].float())
 
+    def _sees_ahead(self) -> bool:
+        """transformers also builds encoders, such as BERT, as causal language models."""
+        rows = torch.tensor([[3, 4], [3, 5]], device=isoshard.init())[:, : self._recipe.length]
+        return self._differ(*self._logits(rows, None)[:, 0].float())
+
     def _leaks(self) -> bool:
         """Whether an example's logits depend on the one before it, as in a recurrent model."""
         device, length = isoshard.init(), self._recipe.length
@@ -105,6 +115,9 @@ class Loss:
             first, second = (self._try(partial(last_logits, row)) for row in rows)
         except TypeError:  # It takes no positions.
             return True
+        return self._differ(first, second)
+
+    def _differ(self, first: Tensor, second: Tensor) -> bool:
         # Experts round a token differently according to which other tokens they are given.
         rounding = 1e-5 if self._recipe.dtype is Dtype.float32 else 1e-2
         return bool((first - second).abs().max() > rounding * first.abs().max())
