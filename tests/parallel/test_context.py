@@ -17,6 +17,7 @@ from support.parallel import (
     assert_weights,
     backward,
     everyone,
+    hugging_face,
     tokens,
     train,
     twins,
@@ -184,3 +185,11 @@ def test_four_layouts_from_loading_to_resuming(replicate, context, rank, tmp_pat
     for each in resumed, plain:
         train(each, optimizers[each], [2])
     assert_weights(resumed, plain)
+
+
+@pytest.mark.ranks(2)
+def test_a_residual_that_is_passed_to_the_attention():
+    with pytest.warns(match="can't divide"):
+        model = isoshard.context_parallel(build(hugging_face("bloom")))
+    with pytest.raises(RuntimeError, match=r"self_attention` runs on all tokens, but only its"):
+        model(tokens(0, 8))

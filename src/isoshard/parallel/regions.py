@@ -277,7 +277,16 @@ class Region:
         uneven = self.tokens.all_axes is not group and may_draw_unevenly(module, counts)
         with CommonRng(group, stream, ask=counts.asked, advance=uneven):
             inputs = replace((args, kwargs), lambda t: whole if t is part else t)
-            output = self._call(run, call, *inputs)
+            try:
+                output = self._call(run, call, *inputs)
+            except RuntimeError as error:
+                if any(t is not whole and t.shape == part.shape for t in trees.tensors(inputs)):
+                    error.add_note(
+                        f"`{self.name}` runs on all tokens, but only its first input is gathered. "
+                        "Use any other, such as a residual, in the block's own code, or leave "
+                        "sequence and context parallelism off."
+                    )
+                raise
         result = hidden_states(self.name, output)
         direct = run.rows == 1 and run.ends_with(result) and self.strips is None
         if run.lengths is not None and run.rows:
