@@ -13,6 +13,7 @@ from isoshard.parallel import collectives, quantized
 from isoshard.parallel.collectives import ranks_of
 from isoshard.parallel.slices import checked_dim, contribution
 from isoshard.quant import QuantizedTensor, Quantizer
+from isoshard.runtime.compiling import never_compiled
 from isoshard.transport import Group, Handle
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
 T = TypeVar("T")
 
 
+@never_compiled
 def allreduce(
     x: Tensor, group: ProcessGroup | None = None, *, async_op: bool = False
 ) -> tuple[Tensor, Handle | None]:
@@ -33,6 +35,7 @@ def allreduce(
     return _result(*_all_reduce(x, group, _via(x, async_op)), async_op)
 
 
+@never_compiled
 def symmetric_all_reduce(
     x: Tensor, group: ProcessGroup | None = None, *, async_op: bool = False
 ) -> tuple[Tensor, Handle | None]:
@@ -40,6 +43,7 @@ def symmetric_all_reduce(
     return _result(*_all_reduce(x, group, _via(x, background=False)), async_op)
 
 
+@never_compiled
 def gather_along_dim(
     x: Tensor, group: ProcessGroup | None = None, *, dim: int = 0, async_op: bool = False
 ) -> tuple[Tensor, Handle | None]:
@@ -49,6 +53,7 @@ def gather_along_dim(
     return _result(*collectives.all_gather(x, Group.of(ranks), dim, lengths, via), async_op)
 
 
+@never_compiled
 def gather_along_first_dim(
     x: Tensor | QuantizedTensor,
     group: ProcessGroup | None = None,
@@ -73,6 +78,7 @@ def gather_along_first_dim(
     return _result(*quantized.all_gather(x, quantizer, Group.of(ranks), lengths, via), async_op)
 
 
+@never_compiled
 def reduce_scatter_along_dim(
     x: Tensor, group: ProcessGroup | None = None, *, dim: int = 0, async_op: bool = False
 ) -> tuple[Tensor, Handle | None]:

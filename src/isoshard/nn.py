@@ -10,6 +10,7 @@ from isoshard.parallel.loss import Reduction, check_options, cross_entropy
 from isoshard.parallel.modules import AllGather, AllReduce, BasicLinear, Copy, ReduceScatter, Split
 from isoshard.parallel.slices import mark_sharded
 from isoshard.runtime import marks
+from isoshard.runtime.compiling import never_compiled
 from isoshard.transport import Group
 
 __all__ = [
@@ -25,7 +26,7 @@ __all__ = [
 ]
 
 
-@torch.compiler.disable
+@never_compiled
 def linear_cross_entropy(
     hidden: Tensor,
     head: nn.Linear,

@@ -17,6 +17,7 @@ from isoshard.checkpoint.errors import agreed
 from isoshard.checkpoint.extracting import Adapter
 from isoshard.checkpoint.huggingface import WHOLE_MODELS, Stem
 from isoshard.layout.boxes import Shape
+from isoshard.runtime.compiling import never_compiled
 from isoshard.transport import Group
 
 Layout = dict[str, tuple[torch.dtype, Shape]]
@@ -29,6 +30,7 @@ class _Content(NamedTuple):
     write_config: Callable[[Path], None]
 
 
+@never_compiled
 @without_autograd()
 def export(
     path: StrPath,

@@ -14,10 +14,12 @@ from isoshard.checkpoint.names import Contents, Renamer
 from isoshard.checkpoint.stored import Computed
 from isoshard.checkpoint.transfer import from_first, from_stage
 from isoshard.runtime.absent import Absent
+from isoshard.runtime.compiling import never_compiled
 from isoshard.sharding import is_sharded, is_spread, together, whole_of
 from isoshard.transport import Group
 
 
+@never_compiled
 @without_autograd()
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """The state dict that one process would have, as a copy on every rank's host.
@@ -42,6 +44,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     return state
 
 
+@never_compiled
 @without_autograd()
 def load_full_state_dict(
     model: nn.Module, state: Mapping[str, Any] | nn.Module | None, *, strict: bool = True

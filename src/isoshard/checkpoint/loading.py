@@ -27,11 +27,13 @@ from isoshard.checkpoint.huggingface import Stem
 from isoshard.checkpoint.names import Contents
 from isoshard.checkpoint.reader import ABSENT, Reader
 from isoshard.runtime import internals
+from isoshard.runtime.compiling import never_compiled
 from isoshard.transport import Group
 
 _VARIANTS = "safetensors.index.*.json", "*.safetensors"
 
 
+@never_compiled
 @without_autograd()
 def load(path: StrPath, model: Models, optimizer: Optimizers = None, *, strict: bool = True) -> Any:
     """Restore what `save` wrote on any layout, and return its `extra`. All ranks call this.

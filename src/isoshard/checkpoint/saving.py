@@ -26,6 +26,7 @@ from isoshard.checkpoint.errors import agreed
 from isoshard.checkpoint.names import Contents
 from isoshard.checkpoint.snapshot import Snapshot, assign
 from isoshard.checkpoint.values import Json
+from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.errors import PeerError, name_ranks
 from isoshard.transport import Group
 
@@ -62,6 +63,7 @@ def save(
     blocking: bool,
     trainable_only: bool = False,
 ) -> Future[None] | None: ...
+@never_compiled
 @without_autograd()
 def save(
     path: StrPath,

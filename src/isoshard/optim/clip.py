@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor
 from isoshard import sharding
 from isoshard.runtime import internals, marks
 from isoshard.runtime.absent import Absent, holder_of
+from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.device import current_device
 from isoshard.runtime.marks import this_rank
 from isoshard.transport import Transport, open_transport
@@ -38,6 +39,7 @@ _LOWEST, _HIGHEST = -1073 - 2 * _LIMB, 1024 - _LIMB
 _BINS = _HIGHEST - _LOWEST + 1
 
 
+@never_compiled
 @torch.no_grad()
 def clip_grad_norm_(
     params: Tensor | Iterable[Tensor],

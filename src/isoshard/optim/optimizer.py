@@ -21,6 +21,7 @@ from isoshard.optim.kinds import options_of
 from isoshard.optim.stepper import ParamGroup, Stepper
 from isoshard.runtime import internals, marks
 from isoshard.runtime.absent import holder_of
+from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.device import current_device
 from isoshard.runtime.marks import this_rank
 
@@ -103,6 +104,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         self._step(kwargs, joined=False)
         return loss
 
+    @never_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not set_to_none or self._plain or sharding.open_block(self._samples):
             super().zero_grad(set_to_none)
@@ -213,6 +215,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         for group, inner in zip(self.param_groups, self.optim.param_groups, strict=True):
             group.update(options_of(inner))
 
+    @never_compiled
     def _step(self, kwargs: Mapping[str, Any], *, joined: bool) -> None:
         self._refresh()
         sharding.complete_gradients("optimizer.step", self._samples)

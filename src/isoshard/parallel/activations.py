@@ -26,6 +26,7 @@ from isoshard.parallel.slices import ops
 from isoshard.parallel.slices.ops import Op
 from isoshard.parallel.strips import Strips, broadcast, join, separate
 from isoshard.runtime import internals, trees
+from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.errors import ExactnessWarning
 
 
@@ -158,7 +159,7 @@ def _dispatch(func: Callable[..., Any], mixed: bool, args: Any, kwargs: dict[str
         return func(*args, **kwargs) if metadata else _Call(func, args, kwargs).run()
 
 
-_uncompiled = torch.compiler.disable(_dispatch)  # a traced graph would lose the class
+_uncompiled = never_compiled(_dispatch)  # a traced graph would lose the class
 
 
 class _Call:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.device import current_job
 from isoshard.runtime.errors import MismatchError
 from isoshard.runtime.marks import Slicing, Span
@@ -49,7 +50,7 @@ def split_between(ranks: tuple[int, ...], dim: int, sections: Sequence[Sequence[
     return Slicing(dim, ranks, tuple(tuple(spans[r :: len(ranks)]) for r in range(len(ranks))))
 
 
-@torch.compiler.disable
+@never_compiled
 def lengths_of(part: Tensor, group: Group, dim: int) -> list[int]:
     """Every rank's length along `dim`. Asking every time lets lengths change between calls."""
     other_sizes = list(part.shape)

@@ -21,6 +21,7 @@ from isoshard.parallel.layers import Layer, matrix
 from isoshard.parallel.regions import LAYER, Border, Region, hidden_states
 from isoshard.parallel.tokens import TOKENS
 from isoshard.runtime import internals, trees, wrapping
+from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.wrapping import Call
 
 _REMEDY = "Compile without fullgraph=True."
@@ -56,7 +57,7 @@ class _Compiled:
     def compile(self, module: nn.Module, options: dict[str, Any]) -> None:
         self._options, self._forward = options, torch.compile(type(module).forward, **options)
 
-    @torch.compiler.disable
+    @never_compiled
     def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         trace = _Trace(module)
         off = self._options.get("disable") or internals.compiler_is_off()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from isoshard.parallel import collectives
 from isoshard.parallel.collectives import wait
+from isoshard.runtime.compiling import never_compiled
 from isoshard.transport import Group
 
 Step = Callable[[Tensor], Tensor]
@@ -20,6 +21,7 @@ class _Collective(torch.autograd.Function):
         return forward(tensor)
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         if torch.is_grad_enabled():  # the derivative of the backward step is the forward step
             return _Collective.apply(gradient, *ctx.steps), None, None
@@ -33,12 +35,13 @@ class _SaveEmpty(torch.autograd.Function):
         return tensor.detach()
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         _ = ctx.saved_tensors
         return gradient
 
 
-@torch.compiler.disable
+@never_compiled
 def force_recompute(tensor: Tensor) -> Tensor:
     """Identity; make any activation checkpoint around this point recompute up to here.
 
@@ -49,7 +52,7 @@ def force_recompute(tensor: Tensor) -> Tensor:
     return _SaveEmpty.apply(tensor)
 
 
-@torch.compiler.disable
+@never_compiled
 def apply(tensor: Tensor, forward: Step, backward: Step) -> Tensor:
     return _Collective.apply(tensor, forward, backward)
 

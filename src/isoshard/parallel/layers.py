@@ -4,7 +4,6 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from isoshard.parallel import activations, collectives, functional, slices, strips
@@ -12,6 +11,7 @@ from isoshard.parallel.anatomy import is_transposed
 from isoshard.parallel.linear import ParallelLinear
 from isoshard.parallel.regions import Region
 from isoshard.parallel.strips import Strips
+from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.wrapping import Call
 from isoshard.transport import Group
 
@@ -29,7 +29,7 @@ class Layer:
     sections: list[list[int]]
     region: Region | None
 
-    @torch.compiler.disable
+    @never_compiled
     def column(self, module: Any, call: Call, /, input: Tensor) -> Tensor:
         region = self.region
         if region is not None and self.style == "colwise":
@@ -39,7 +39,7 @@ class Layer:
         output = layer(input, matrix(module), slices.unwrap(module.bias))
         return self._gathered(output) if self.style == "colwise_gather_output" else output
 
-    @torch.compiler.disable
+    @never_compiled
     def row(self, module: Any, call: Call, /, input: Tensor) -> Tensor:
         region, lengths = self.region, self.sections[0]
         if input.shape[-1] == sum(lengths):
@@ -48,12 +48,12 @@ class Layer:
         reduce = None if region is None else functools.partial(region.fan_in, self.name)
         return ParallelLinear(self.group.ranks, "row")(input, matrix(module), module.bias, reduce)
 
-    @torch.compiler.disable
+    @never_compiled
     def embedding_columns(self, module: nn.Module, call: Call, /, input: Tensor) -> Tensor:
         with slices.scope("layer"):
             return self._gathered(call(input))
 
-    @torch.compiler.disable
+    @never_compiled
     def embedding_rows(self, module: Any, call: Call, /, input: Tensor) -> Tensor:
         lengths, padding = self.sections[0], module.padding_idx
         start, count = sum(lengths[: self.group.index]), lengths[self.group.index]
@@ -82,7 +82,7 @@ class StripLayer(Layer):
     strips: Strips
     lengths: list[list[int]]
 
-    @torch.compiler.disable
+    @never_compiled
     def column(self, module: Any, call: Call, /, input: Tensor) -> Tensor:
         region, input = self.region, activations.plain(input)
         if region is not None and self.style == "colwise":
@@ -99,7 +99,7 @@ class StripLayer(Layer):
             cut = cut.but(sections=sizes, lost=None if alike else self.name)
         return activations.track(output, cut)
 
-    @torch.compiler.disable
+    @never_compiled
     def row(self, module: Any, call: Call, /, input: Tensor) -> Tensor:
         region, group = self.region, self.group
         tracked = isinstance(input, activations.Activation)

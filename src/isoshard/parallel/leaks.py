@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from isoshard.parallel import functional
 from isoshard.runtime import internals, trees
+from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.wrapping import Call, wrap
 
 _ORIGINAL = "_isoshard_original"  # on an alias: the activation that it stands for
@@ -58,7 +59,7 @@ class Watcher:
         if self._stored != [] and torch.is_grad_enabled():
             self._guard_stored_losses(owner)
 
-    @torch.compiler.disable
+    @never_compiled
     def _surround_hooks(self, owner: nn.Module) -> None:
         for path, module in owner.named_modules():
             hooked = path in self._sides and any(internals.forward_hooks(module))
@@ -67,7 +68,7 @@ class Watcher:
                 wrap(module, hooks.outside, method=internals.CALL_METHOD)
                 wrap(module, hooks.inside)
 
-    @torch.compiler.disable
+    @never_compiled
     def _guard_stored_losses(self, owner: nn.Module) -> None:
         if self._stored is None:
             self._stored = [
@@ -154,7 +155,7 @@ def _alias(tensor: Tensor, backward: functional.Step) -> Tensor:
     return alias
 
 
-@torch.compiler.disable
+@never_compiled
 def _each_once(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
     """Change the activations that have gradients. One that appears twice stays one tensor."""
     if not torch.is_grad_enabled():

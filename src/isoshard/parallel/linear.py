@@ -13,6 +13,7 @@ from isoshard.parallel.collectives import Pending, divide, lengths_of, wait
 from isoshard.parallel.functional import Step
 from isoshard.parallel.products import Operand, as_matrix, product
 from isoshard.quant import Quantizer
+from isoshard.runtime.compiling import never_compiled
 from isoshard.transport import Group, Handle
 
 
@@ -103,7 +104,7 @@ class ParallelLinear:
             return collectives.reduce_scatter(tensor, group, 0, lengths)
         return collectives.all_reduce(tensor, group)
 
-    @torch.compiler.disable
+    @never_compiled
     def _fused(self, *tensors: Any) -> Tensor:
         kind = tensors[0].device.type
         if torch.is_autocast_enabled(kind) and tensors[0].dtype != torch.float64:
@@ -130,6 +131,7 @@ class _Linear(torch.autograd.Function):
         return wait(layer.reduced(output, ctx.lengths, partial=row)).detach()
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         backward = once_differentiable(_gradients) if ctx.layer.quantizes else _gradients
         return backward(ctx, gradient)

@@ -18,13 +18,14 @@ from isoshard.parallel.collectives import divide, own_part
 from isoshard.parallel.regions import Border
 from isoshard.parallel.strips import Strips, each_strip
 from isoshard.runtime import marks
+from isoshard.runtime.compiling import never_compiled
 from isoshard.transport import Group
 
 CHUNK_LOGITS = 1 << 26  # 256 MiB in fp32
 _CLASSES_AT_ONCE = 8192
 
 
-@torch.compiler.disable
+@never_compiled
 def losses(
     hidden: Tensor,
     weight: Tensor,
@@ -193,6 +194,7 @@ class _Loss(torch.autograd.Function):
         return each.sum() if summed else each
 
     @staticmethod
+    @never_compiled
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         # They are scaled in place, so a second backward pass has to compute them again.

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from isoshard.parallel import activations, collectives, strips
 from isoshard.parallel.collectives import lengths_of, ranks_of
+from isoshard.runtime.compiling import never_compiled
 from isoshard.transport import Group
 
 Reduction = Literal["mean", "sum", "none"]
@@ -73,7 +74,7 @@ class CausalLoss:
         return _loss(logits, target, self._group, ignore_index, 0.0, "sum") / num_items_in_batch
 
 
-@torch.compiler.disable
+@never_compiled
 def _loss(
     logits: Tensor, target: Tensor, group: Group, ignored: int, smoothing: float, how: Reduction
 ) -> Tensor:
@@ -121,6 +122,7 @@ class _CrossEntropy(torch.autograd.Function):
         return normalizer - expected
 
     @staticmethod
+    @never_compiled
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (normalizer, *saved), results = ctx.saved_tensors, []

@@ -13,6 +13,7 @@ from isoshard.parallel.linear import ParallelLinear
 from isoshard.parallel.slices import checked_dim
 from isoshard.quant import Quantizer
 from isoshard.runtime import marks
+from isoshard.runtime.compiling import never_compiled
 from isoshard.transport import Group
 
 
@@ -88,7 +89,7 @@ class BasicLinear(nn.Module):
                 split = marks.split_of(param) if param.shape != whole.shape else None
                 param.copy_(split.cut(whole) if split else whole)
 
-    @torch.compiler.disable
+    @never_compiled
     def forward(self, input: Tensor) -> Tensor:
         weight = slices.unwrap(self.weight)
         if input.ndim < 1 + self.sequence_parallel or input.shape[-1] != weight.shape[1]:

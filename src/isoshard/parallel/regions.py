@@ -25,6 +25,7 @@ from isoshard.parallel.randomness import CommonRng, ForkedRng
 from isoshard.parallel.strips import Strips
 from isoshard.parallel.tokens import TOKENS, Tokens, may_draw_unevenly, recomputing
 from isoshard.runtime import internals, marks, trees
+from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.wrapping import Call, handlers, wrap
 from isoshard.transport import Group
 
@@ -89,7 +90,7 @@ class Border:
             if part is module or self._sites(part, frozen=True):
                 wrap(part, self._with_aliases)
 
-    @torch.compiler.disable
+    @never_compiled
     def aliases_in(self, module: nn.Module) -> list[tuple[dict[str, Any], str, Tensor, Tensor]]:
         """(table, key, parameter, alias) for each parameter whose gradient is to be summed."""
         sites = self._sites(module) if torch.is_grad_enabled() else {}
@@ -108,7 +109,7 @@ class Border:
             for table, key, param, _ in sites:
                 table[key] = param
 
-    @torch.compiler.disable
+    @never_compiled
     def _aliases(self, params: list[Tensor]) -> tuple[Tensor, ...]:
         with internals.without_overrides():
             aliases = _Summed.apply(self, *params)
@@ -119,7 +120,7 @@ class Border:
                 marks.set_split(slices.mark_like(alias, param), split)
         return aliases
 
-    @torch.compiler.disable
+    @never_compiled
     def _sites(
         self, module: nn.Module, *, frozen: bool = False
     ) -> dict[Tensor, list[tuple[dict[str, Any], str]]]:
@@ -159,6 +160,7 @@ class _Summed(torch.autograd.Function):
         return params
 
     @staticmethod
+    @never_compiled
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         group, totals = ctx.border.group, {}

@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from isoshard.parallel import collectives, randomness, slices
 from isoshard.runtime import internals, marks, trees
+from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.device import current_job, init
 from isoshard.runtime.errors import ExactnessWarning, MismatchError
 from isoshard.runtime.mesh import mesh as new_mesh
@@ -70,7 +71,7 @@ class OptimizerWatch:
         self._seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.close = register_optimizer_step_pre_hook(self._before_step).remove
 
-    @torch.compiler.disable
+    @never_compiled
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if optimizer in self._seen or type(optimizer).__module__.startswith("isoshard."):
             return
@@ -143,7 +144,7 @@ class _Root:
         slices.running.last_whole = None
         return output
 
-    @torch.compiler.disable
+    @never_compiled
     def _check(self, inputs: list[Tensor]) -> None:
         group = self._group
         batches, _ = group.table(self._digest(inputs), 0)

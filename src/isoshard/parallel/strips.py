@@ -20,6 +20,7 @@ from torch.nn import functional as F
 from isoshard.parallel import collectives, functional
 from isoshard.parallel.collectives import divide, wait
 from isoshard.parallel.products import as_matrix
+from isoshard.runtime.compiling import never_compiled
 from isoshard.transport import Addends, Group, Landing, Pool
 
 Node = tuple[int, int]  # the sum of the strips in this range
@@ -193,6 +194,7 @@ class _Copies(torch.autograd.Function):
         return tuple(whole.detach() for _ in strips.mine)
 
     @staticmethod
+    @never_compiled
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
         return ctx.strips.total(gradients.__getitem__), None
@@ -205,6 +207,7 @@ class _Separate(torch.autograd.Function):
         return tuple(strip.detach() for strip in each_strip(tensor, dim, lengths))
 
     @staticmethod
+    @never_compiled
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         return _joined(gradients, ctx.dim), None, None
@@ -217,6 +220,7 @@ class _Join(torch.autograd.Function):
         return _joined(strips, dim).detach()
 
     @staticmethod
+    @never_compiled
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return None, *each_strip(gradient, ctx.dim, ctx.lengths)
@@ -236,6 +240,7 @@ class _Broadcast(torch.autograd.Function):
         return operand.expand(shape).detach()
 
     @staticmethod
+    @never_compiled
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         sums = map(Tensor.sum_to_size, each_strip(gradient, *ctx.cut), ctx.shapes)
@@ -258,6 +263,7 @@ class _Column(torch.autograd.Function):
         return output.view(*ctx.shape[:-1], len(weight)).detach()
 
     @staticmethod
+    @never_compiled
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = ctx.saved_tensors
@@ -296,6 +302,7 @@ class _Row(torch.autograd.Function):
         return output.view(*input.shape[:-1], len(weight)).detach()
 
     @staticmethod
+    @never_compiled
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = ctx.saved_tensors

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from isoshard.parallel.collectives import lengths_of
 from isoshard.runtime import internals, trees
+from isoshard.runtime.compiling import never_compiled
 from isoshard.transport import Group
 
 TOKENS = -2  # activations are (..., tokens, features)
@@ -54,7 +55,7 @@ class Tokens:
         self._irregular = False
         self._cut: list[int] = []
 
-    @torch.compiler.disable
+    @never_compiled
     def ask(self, part: Tensor) -> Counts:
         everywhere = lengths_of(part, self.all_axes, TOKENS)
         if self.group.simulated and self.all_axes is self.group and everywhere[0] in self._cut[:1]:
@@ -62,7 +63,7 @@ class Tokens:
         by_rank = dict(zip(self.all_axes.ranks, everywhere, strict=True))
         return Counts([by_rank[r] for r in self.group.ranks], everywhere, part.shape[:-1], True)
 
-    @torch.compiler.disable
+    @never_compiled
     def begin(self, part: Tensor, lengths: list[int]) -> None:
         """The first block has split the tokens into these lengths."""
         self._cut = lengths
@@ -78,7 +79,7 @@ class Tokens:
     def of_block(self, part: Tensor) -> Counts:
         return self._current or self.ask(part)
 
-    @torch.compiler.disable
+    @never_compiled
     def of_module(self, name: str, part: Tensor) -> Counts:
         """The counts of a tensor that a module in a block was given."""
         if (current := self._current) is None or self._irregular:
@@ -93,7 +94,7 @@ class Tokens:
             self._irregular = True
         return counts
 
-    @torch.compiler.disable
+    @never_compiled
     def resume_at(self, output: Any) -> None:
         """When backward reaches `output`, go back to the counts of the pass that has just run."""
         if (counts := self._latest) is not None and not recomputing():

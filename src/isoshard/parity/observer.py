@@ -26,6 +26,7 @@ from isoshard.parity.pieces import Place
 from isoshard.parity.record import Key, Record, Writer
 from isoshard.runtime import internals, marks
 from isoshard.runtime.absent import Absent
+from isoshard.runtime.compiling import never_compiled
 
 _SETTINGS = ("lr", "weight_decay", "momentum", "betas", "eps")
 
@@ -70,8 +71,8 @@ class Observer:
     def watching(self) -> Iterator[None]:
         wrapt.wrap_function_wrapper(torch.autograd, internals.RUN_BACKWARD, self._backward)
         with (
-            register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step)),
-            register_optimizer_step_post_hook(torch.compiler.disable(self._after_step)),
+            register_optimizer_step_pre_hook(never_compiled(self._before_step)),
+            register_optimizer_step_post_hook(never_compiled(self._after_step)),
             register_module_forward_pre_hook(self._before_forward),
             register_module_forward_hook(self._after_forward, with_kwargs=True),
         ):

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from isoshard.runtime import internals
+from isoshard.runtime.compiling import never_compiled
 
 # It gets the global ranks of the collective.
 Hook = Callable[[frozenset[int]], None]
@@ -41,7 +41,7 @@ class CollectiveHooks:
     def _wrap(self, name: str) -> object:
         original = getattr(dist.ProcessGroup, name)
 
-        @torch.compiler.disable
+        @never_compiled
         def wrapper(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
             self._notify(group, name, args)
             return original(group, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""Fusing one of our own functions with torch.compile, without changing its bits."""
+"""Keeping our own functions out of torch.compile, or fusing them without changing their bits."""
 
 import inspect
 import warnings
@@ -9,6 +9,17 @@ from typing import Any, TypeVar
 import torch
 
 R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def never_compiled(function: F) -> F:
+    """`torch.compiler.disable`, which keeps the function's type. It covers all that it calls.
+
+    Inside a compiled function, such as a whole training step, dynamo compiles every Python frame
+    that starts, autograd's callbacks included. It would replace our numpy records and shared
+    buffers with tensors of its own. So each way into the engine or a transport needs this.
+    """
+    return torch.compiler.disable(function)
 
 
 def on_first_call(kernel: Callable[..., R]) -> Callable[..., R]:

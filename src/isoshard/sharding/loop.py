@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from isoshard.runtime import internals, trees
+from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.device import current_job
 from isoshard.runtime.errors import MismatchError
 from isoshard.runtime.seeding import generator_states, seeded
@@ -121,6 +122,7 @@ def no_sync(model: nn.Module) -> Iterator[None]:
             each.sync = sync
 
 
+@never_compiled
 def collect(model: nn.Module, values: Iterable[T]) -> list[T]:
     """Every data-parallel rank's `values`, one for each of its items, in the items' order.
 
@@ -140,6 +142,7 @@ def collect(model: nn.Module, values: Iterable[T]) -> list[T]:
     return [value for values in rounds for value in values if value is not absent]
 
 
+@never_compiled
 def recovered_engines(model: nn.Module) -> list[Engine]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"The first argument is the model; got a {type(model).__name__}.")
@@ -180,6 +183,7 @@ def _seed_each(
             yield items[index]
 
 
+@never_compiled
 def check_same(group: Group, items: Sequence[Any], seed: int | None) -> None:
     if group.size == 1:
         return

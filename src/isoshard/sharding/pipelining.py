@@ -19,6 +19,7 @@ from isoshard.parallel import pipeline as pipelines
 from isoshard.parallel.pipeline import BufferWatch, Line, Message, Passes, Pipeline, loss_in
 from isoshard.runtime import marks, trees
 from isoshard.runtime.absent import Absent
+from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.device import current_job
 from isoshard.runtime.errors import PeerError, is_lost_peer, name_ranks
 from isoshard.runtime.seeding import seeded
@@ -72,6 +73,7 @@ class _Notice(Exception):
 
 
 class _PipelineStep:
+    @never_compiled
     def __init__(
         self,
         model: nn.Module,
@@ -104,6 +106,7 @@ class _PipelineStep:
         self._inputs: dict[Action, Message] = {}  # that have arrived, or have yet to be sent
         self._where = ""  # the pass that is running
 
+    @never_compiled
     def run(self) -> list[Any]:
         try:
             failure = self._attempt()

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
+from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.device import current_device, current_job
 from isoshard.runtime.errors import MismatchError, PeerError, is_lost_peer, name_ranks
 from isoshard.runtime.job import Job
@@ -103,10 +104,12 @@ class Group:
         future = self._tree.start(record.tobytes(), lambda each: _maximum(each, record).tobytes())
         return lambda: _maximum([self.watch(future.result)], record)
 
+    @never_compiled
     def maximum(self, record: Record) -> Record:
         """The elementwise maximum of all ranks' records, which have one size and dtype."""
         return self.start_maximum(record)()
 
+    @never_compiled
     def highest(self, numbers: Iterable[int]) -> list[int]:
         """`maximum`, for Python integers."""
         return self.maximum(np.fromiter(numbers, np.int64)).tolist()
@@ -114,6 +117,7 @@ class Group:
     def any(self, flag: bool) -> bool:
         return bool(self.highest([flag])[0])
 
+    @never_compiled
     def table(self, *numbers: int) -> list[list[int]]:
         """For each of these non-negative numbers, every rank's value of it."""
         table = np.zeros((len(numbers), self.size), np.int64)
@@ -130,6 +134,7 @@ class Group:
         """On the rank with this `index`, every rank's value. On the others, an empty list."""
         return self._collect(value, index)
 
+    @never_compiled
     def broadcast(self, value: T, index: int = 0) -> T:
         """The value that the rank with this `index` passes."""
         if self._tree is None:
@@ -137,6 +142,7 @@ class Group:
         message = _dumps(value) if index == self.index else b""
         return pickle.loads(self.watch(self._tree.combine, message, b"".join))
 
+    @never_compiled
     def _collect(self, value: T, target: int | None) -> list[T]:
         wanted = target in (None, self.index)
         if self._tree is None:
@@ -148,6 +154,7 @@ class Group:
 
     # Comparing
 
+    @never_compiled
     def all_equal(self, value: object) -> bool:
         """Whether `repr(value)` is the same on all ranks. Only a digest is sent."""
         digest = int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7])

@@ -19,6 +19,7 @@ from isoshard.parallel.pipeline.line import Form, Message, put_together, take_ap
 from isoshard.parallel.pipeline.rehearsal import collector, is_cache, rehearsed
 from isoshard.runtime import internals, marks, trees, wrapping
 from isoshard.runtime.absent import Absent, Watch, first_absent, watching
+from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.errors import EndOfStage
 from isoshard.runtime.seeding import generator_states, restore_generators
 from isoshard.runtime.wrapping import Call
@@ -68,7 +69,7 @@ class Gate:
             return stage.leave(self._index, call(*args, **kwargs))
         return stage.replay(self._index, module, args, kwargs)
 
-    @torch.compiler.disable
+    @never_compiled
     def _stage(self) -> "StageCall | None":
         """None inside the block's own call, and in a checkpoint's recomputation."""
         stage = _current.get()
@@ -134,7 +135,7 @@ class StageCall:
         if self.is_over and self.in_block is None:
             raise EndOfStage(self._carried)
 
-    @torch.compiler.disable
+    @never_compiled
     def enter(self, index: int, inputs: Any) -> bool:
         """Whether the block is this stage's."""
         name, stage = self.blocks.names[index], self.blocks.stage_of[index]
@@ -168,7 +169,7 @@ class StageCall:
             self.in_block = index
         return stage == self._stage
 
-    @torch.compiler.disable
+    @never_compiled
     def leave(self, index: int, output: Any) -> Any:
         if (absent := first_absent(output)) is not None:
             raise absent.error()
@@ -184,7 +185,7 @@ class StageCall:
         self.is_over = self._stage not in self.blocks.stage_of[index + 1 :]
         return self._placeholder(replay) if self.is_over else output
 
-    @torch.compiler.disable
+    @never_compiled
     def replay(self, index: int, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         replay = self._pending.pop(0)
         options = [each for each in (*args, *kwargs.values()) if isinstance(each, bool | str)]
@@ -290,6 +291,7 @@ class _Arrival(torch.autograd.Function):
         return tuple(tensors)
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
         if torch.is_grad_enabled() or any(each is not None for each in ctx.found):
             raise RuntimeError(

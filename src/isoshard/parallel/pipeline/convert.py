@@ -18,6 +18,7 @@ from isoshard.parallel.pipeline.call import Gate
 from isoshard.parallel.pipeline.stages import CHUNKS, Stages, divide
 from isoshard.runtime import internals, marks, wrapping
 from isoshard.runtime.absent import HOLDER, Absent, Holder, holder_of
+from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.device import current_job, init
 from isoshard.runtime.mesh import mesh as new_mesh
 from isoshard.transport import Group
@@ -167,8 +168,8 @@ class _OptimizerHooks:
     def __init__(self) -> None:
         self._hidden: dict[int, list[tuple[Tensor, Tensor]]] = {}
         self._handles = [
-            register_optimizer_step_pre_hook(torch.compiler.disable(self._hide)),
-            register_optimizer_step_post_hook(torch.compiler.disable(self._show)),
+            register_optimizer_step_pre_hook(never_compiled(self._hide)),
+            register_optimizer_step_post_hook(never_compiled(self._show)),
         ]
 
     def close(self) -> None:

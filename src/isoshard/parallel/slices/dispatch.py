@@ -26,6 +26,7 @@ from isoshard.parallel.slices.mark import LOCAL_REMEDY, Mark, Scope, mark_of, ru
 from isoshard.parallel.slices.ops import Op
 from isoshard.parallel.slices.saving import Checkpointable, saved_form
 from isoshard.runtime import internals, marks, trees
+from isoshard.runtime.compiling import never_compiled
 
 T = TypeVar("T")
 
@@ -173,7 +174,7 @@ def dispatch(
     return whole.on_whole(call)
 
 
-@torch.compiler.disable
+@never_compiled
 def _uncompiled(kind: type[Slice], *call: Any) -> Any:
     return kind.__torch_function__(*call)
 

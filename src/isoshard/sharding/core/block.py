@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 
+from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.errors import MismatchError, PeerError
 from isoshard.sharding.core.session import Session
 
@@ -10,6 +11,7 @@ from isoshard.sharding.core.session import Session
 class Block:
     """Ranks meet at the end of each round, and take the turns of each other's passes until then."""
 
+    @never_compiled
     def __init__(self, name: str, sessions: Mapping[Session, int | None], rounds: int) -> None:
         """`sessions` has, for `microbatches`, how many of each one's ranks compute an item."""
         self._name = name
@@ -34,6 +36,7 @@ class Block:
                 session.abandon_block(self._abandon)
             raise
 
+    @never_compiled
     def next_round(self) -> None:
         """One process finishes a round's items before the next round's, and so must we."""
         failed = self._end_round(failed=False)

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from torch.autograd.graph import increment_version
 
 from isoshard.runtime import internals
+from isoshard.runtime.compiling import never_compiled
 from isoshard.sharding.core.experts import Dispatcher
 from isoshard.sharding.core.gradients import Gradients
 from isoshard.sharding.core.param import ParamState, unsharded_write_error
@@ -165,6 +166,7 @@ class Bucket:
     def _locate(self) -> list[int]:
         return list(map(internals.storage_address, self._unsharded))
 
+    @never_compiled
     def _fill(self, gather: Gather | None, state: State) -> None:
         with internals.profiled(f"unshard {self.name}"), internals.unobserved():
             self._weights.fill(gather)

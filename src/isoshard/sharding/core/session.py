@@ -22,6 +22,7 @@ from torch import Tensor
 
 from isoshard.runtime import internals
 from isoshard.runtime.collectives import CollectiveHooks
+from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.device import accelerator_in_use, current_job
 from isoshard.runtime.errors import PeerError
 from isoshard.sharding.core.assignment import Assignment, Scaling
@@ -110,6 +111,7 @@ class Session:
 
     # Between passes
 
+    @never_compiled
     def meet(self, call: str, *, failed: bool = False) -> Outcome:
         """Wait for all ranks to make this call. If some make another, all raise."""
         with self.lock:
@@ -122,6 +124,7 @@ class Session:
             self._after_agreement(outcome)
         return outcome
 
+    @never_compiled
     def flush(self, *, everything: bool = True) -> None:
         """Send gradients that have been held back. All ranks call this, after `meet`."""
         if self._holding:
@@ -182,6 +185,7 @@ class Session:
         is_part = not entry.outermost and entry.key != self._last_forward
         return is_part or self._thread == threading.get_ident()
 
+    @never_compiled
     def begin(self, model: Model, entry: EntryPoint) -> None:
         """Note that a module of `model` starts to run. Pair with `end`, unless this raises."""
         if self.depth and not self.joins(entry):
@@ -269,6 +273,7 @@ class Session:
             raise result
         return result
 
+    @never_compiled
     def reshard_idle(self) -> None:
         """Reshard what nothing holds. It waits for the next gather, so neighbours can share one."""
         backward = self.phase is Phase.BACKWARD
@@ -327,6 +332,7 @@ class Session:
                     "runs a whole model or a backward pass. Make that call on the pass's thread."
                 )
 
+    @never_compiled
     def _begin_backward(self, origin: Assignment | None) -> None:
         if internals.graph_task() == -1:
             raise RuntimeError("A weight saved for backward can be read only during backward.")
@@ -364,16 +370,19 @@ class Session:
             self._pass_ended.notify_all()
             self._close(failed=False)
 
+    @never_compiled
     def _open(self, call: str, direction: Direction, key: object) -> None:
         if self.block != "microbatches":
             self.scaling.require_equal_passes()
         with internals.unobserved():
             self._scheduler.open(call, direction, key, uneven=self.block is not None)
 
+    @never_compiled
     def _need(self, turn: Turn) -> None:
         with internals.unobserved():
             self._scheduler.need(turn)
 
+    @never_compiled
     def _close(self, *, failed: bool) -> None:
         if backward := self.phase is Phase.BACKWARD:
             self.phase = Phase.IDLE

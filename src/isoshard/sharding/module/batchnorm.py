@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from isoshard.runtime.compiling import never_compiled
+
 
 def forward(
     module: nn.SyncBatchNorm, original: Callable[[Tensor], Tensor], input: Tensor
@@ -49,5 +51,6 @@ class _Sum(torch.autograd.Function):
         return total
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return _Sum.apply(gradient, ctx.group), None

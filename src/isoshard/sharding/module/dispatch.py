@@ -11,6 +11,7 @@ from torch.nn.utils import parametrize
 
 from isoshard.parallel.expert import Experts
 from isoshard.runtime import internals
+from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.wrapping import Call
 from isoshard.sharding.core.bucket import Bucket
 from isoshard.sharding.core.experts import DTYPES, Kind, Request
@@ -84,6 +85,7 @@ class _Dispatch(torch.autograd.Function):
         return session.dispatch(bucket, Request(kind, rows.detach(), counts))
 
     @staticmethod
+    @never_compiled
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         session, bucket, kind, counts, versions = ctx.call

@@ -12,6 +12,7 @@ from torch.autograd.graph import increment_version
 from isoshard.parallel import slices
 from isoshard.runtime import internals, marks
 from isoshard.runtime.absent import Absent
+from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.device import init as current_device
 from isoshard.sharding.core.bucket import Hold
 from isoshard.sharding.core.param import Site
@@ -80,6 +81,7 @@ def apply(module: nn.Module, original: Any, fn: Callable[[nn.Module], None]) -> 
 class WeightEditor:
     """Puts private whole copies of parameters in their modules, and writes them back."""
 
+    @never_compiled
     def __init__(
         self,
         model: nn.Module,
@@ -133,6 +135,7 @@ class WeightEditor:
         if not already:
             self._commit()
 
+    @never_compiled
     def open(self, param: Tensor) -> Tensor:
         """The whole copy of `param`, which its modules hold until it is written back."""
         state, split = state_of(param), marks.split_of(param) if self._across_tensor else None
@@ -164,6 +167,7 @@ class WeightEditor:
             whole.whole_of(param, state.plain) if split else whole.gather_rows(state, state.local)
         )
 
+    @never_compiled
     def _commit(self) -> None:
         for session in self._sessions if self._open and self._writable is None else ():
             session.meet(f"the end of {self._call}")
@@ -196,6 +200,7 @@ class WeightEditor:
         if trainable != state.trainable:
             param.requires_grad_(trainable)
 
+    @never_compiled
     def _close(self) -> None:
         for param in self._open:
             self._place(param, param)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from isoshard.runtime import trees
+from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.errors import EndOfStage
 from isoshard.sharding.core.bucket import Hold
 from isoshard.sharding.core.session import Phase, Session
@@ -50,7 +51,7 @@ class _Frame:
         self._claim = claim
         self._hooks: Any = None
 
-    @torch.compiler.disable
+    @never_compiled
     def enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """Swap the unit's parameters for unsharded ones, and gather their values."""
         with self._claim.engine.session.lock:
@@ -62,7 +63,7 @@ class _Frame:
                 self.fail(error)
                 raise
 
-    @torch.compiler.disable
+    @never_compiled
     def leave(self, output: Any) -> Any:
         engine, unit = self._claim.engine, self._claim.unit
         session = engine.session
@@ -78,7 +79,7 @@ class _Frame:
             session.end(failed=False)
         return output
 
-    @torch.compiler.disable
+    @never_compiled
     def fail(self, error: BaseException) -> None:
         if self._hooks is not None and "saved tensor hooks" in str(error):
             error.add_note(_FUNC_ADVICE)

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from isoshard.layout import cuts
 from isoshard.parallel import slices
 from isoshard.runtime import internals, marks
+from isoshard.runtime.compiling import never_compiled
 from isoshard.sharding.core.bucket import Hold
 from isoshard.sharding.core.param import (
     ParamSpec,
@@ -218,6 +219,7 @@ def pop_gradient(leaf: Tensor) -> Tensor | None:
     return gradient
 
 
+@never_compiled
 def _take_gradient(leaf: Tensor) -> None:
     gradient = pop_gradient(leaf)
     if gradient is not None and (managed := managed_param(leaf)) is not None:

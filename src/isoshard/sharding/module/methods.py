@@ -12,6 +12,7 @@ from torch import nn
 
 from isoshard.parallel import compiling, expert
 from isoshard.runtime import internals, wrapping
+from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.marks import CLAIM, OUTERMOST
 from isoshard.runtime.wrapping import Call, Handler
 from isoshard.sharding.core.session import Session
@@ -34,7 +35,7 @@ def attach(engine: Engine) -> None:
         if type(module).forward is nn.SyncBatchNorm.forward:
             _wrap(module, "forward", batchnorm.forward)
         if expert.is_marked(module):
-            _wrap(module, "forward", torch.compiler.disable(dispatch.forward))
+            _wrap(module, "forward", never_compiled(dispatch.forward))
         if not starts_unit and next(module.parameters(), None) is None:
             continue
         run_as_unit(module, "forward")

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from isoshard.runtime import internals, marks
+from isoshard.runtime.compiling import never_compiled
 from isoshard.sharding.module.assigned import Assignments
 from isoshard.sharding.module.engine import Engine, engine_of
 from isoshard.sharding.module.forms import StandIn
@@ -29,7 +30,7 @@ class OptimizerHook:
         self._gradients = weakref.WeakKeyDictionary()
         self.close = register_optimizer_step_pre_hook(self._before_step).remove
 
-    @torch.compiler.disable
+    @never_compiled
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         # `load_state_dict` replaces `state`, and torch has no global hook for it.
         if self._states.get(optimizer) is not optimizer.state:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from isoshard.runtime import internals, marks
+from isoshard.runtime.compiling import never_compiled
 from isoshard.sharding.core.bucket import Bucket
 from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.core.session import Session
@@ -50,7 +51,7 @@ def hooks_for(*, whole_unit: bool) -> saved_tensors_hooks | None:
 def _chained(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> saved_tensors_hooks:
     hooks = saved_tensors_hooks(
         lambda tensor: _as_weight(tensor) or pack(tensor),
-        lambda packed: _unpack(packed) if type(packed) is _Weight else unpack(packed),
+        lambda packed: _unpack_weight(packed) if type(packed) is _Weight else unpack(packed),
     )
     internals.hide_from_checkpoints(hooks.pack_hook, (pack, unpack))
     return hooks
@@ -103,11 +104,16 @@ def _source(base: Tensor, view: Tensor) -> Tensor:
 
 def _unpack(packed: Any) -> Tensor:
     # Autograd does not check the versions of tensors that hooks have saved.
-    if type(packed) is not _Weight:
-        tensor, version = packed
-        if internals.version(tensor) != version:
-            raise modified_error(f"a {tensor.dtype} tensor of shape {list(tensor.shape)}")
-        return tensor
+    if type(packed) is _Weight:
+        return _unpack_weight(packed)
+    tensor, version = packed
+    if internals.version(tensor) != version:
+        raise modified_error(f"a {tensor.dtype} tensor of shape {list(tensor.shape)}")
+    return tensor
+
+
+@never_compiled
+def _unpack_weight(packed: _Weight) -> Tensor:
     state, bucket, session, geometry, version, rebuild = packed
     session.begin_backward()
     if internals.version(state.unsharded) != version:

@@ -9,6 +9,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
 
 from isoshard.runtime import internals, trees
+from isoshard.runtime.compiling import never_compiled
 from isoshard.sharding.core.param import set_data
 from isoshard.sharding.tensors import aliases, elementwise, gathering, operators, reductions, rows
 from isoshard.sharding.tensors.rows import is_alike, local_of, spec_of
@@ -107,7 +108,7 @@ def dispatch(func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     return result
 
 
-@torch.compiler.disable
+@never_compiled
 def untraced(func: Func, /, *args: Any, **kwargs: Any) -> Any:
     """A break in the compiler's graph, for a call whose meaning depends on the engine's state."""
     return func(*args, **kwargs)

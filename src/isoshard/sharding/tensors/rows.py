@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from isoshard.layout import cuts
 from isoshard.runtime import internals
+from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.errors import MismatchError
 from isoshard.sharding.core.session import Session
 from isoshard.transport import Group
@@ -224,5 +225,6 @@ class _Wrap(torch.autograd.Function):
         return internals.wrap_local(local.detach(), spec)
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, gradient: DTensor) -> tuple[Tensor, None]:
         return gradient.redistribute(ctx.spec.mesh, ctx.spec.placements).to_local(), None
