@@ -104,6 +104,34 @@ def test_a_region_that_gets_other_tokens_than_its_block(pick):
     assert_alike(model, plain, lengths=(8, 8, 7, 7, 10, 1), loss=vector_loss)
 
 
+def skip_padding(mlp, x):
+    kept = x.detach().any(-1)
+    return mlp(x) + x if kept.all() else x.index_put((kept,), mlp(x[kept]), accumulate=True)
+
+
+class Skipping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mlp = models.Block()
+
+    def forward(self, x):
+        return skip_padding(self.mlp, x)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_selection_that_starts_in_a_later_pass_and_on_one_rank(nested):
+    def padded_loss(model, item, padding):
+        x = data(item, (8, 7)).double()
+        x[8 - padding :] = 0
+        return model(x).square().sum()
+
+    block = (lambda: nn.Sequential(Skipping())) if nested else Skipping
+    model, plain = twins(lambda: nn.Sequential(block(), block()).double())
+    isoshard.tensor_parallel(model, plan=PAIR, sequence_parallel=True)
+    assert_alike(model, plain, lengths=(0, 0, 2, 0), loss=padded_loss)
+
+
 class Twice(nn.Module):
     def __init__(self):
         super().__init__()

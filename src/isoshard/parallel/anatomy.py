@@ -1,5 +1,6 @@
 """What can be told about a model by looking: its layers, its heads, and what mixes tokens."""
 
+import dis
 import inspect
 import math
 import re
@@ -18,6 +19,7 @@ _ATTENTION = re.compile(r"attention|attn", re.IGNORECASE)
 _ATTENDING = frozenset({"scaled_dot_product_attention", "flex_attention", "softmax"})
 _FEED_FORWARD = re.compile(r"mlp|ffn|^ff$|feed_?forward|glu", re.IGNORECASE)
 _NORM = re.compile(r"LayerNorm|RMSNorm")
+_INDEXING = re.compile(r"^BINARY_(SUBSCR|SLICE|OP \[\])")  # the last from Python 3.14
 _ELEMENTWISE = ("torch.nn.modules.activation", "transformers.activations")
 
 
@@ -110,6 +112,26 @@ def mixers(block: nn.Module, known: Collection[nn.Module] = ()) -> list[nn.Modul
         return found if found or trusted else [module]
 
     return list(dict.fromkeys(search("", block)))
+
+
+def may_select_tokens(module: nn.Module, mixers: Collection[nn.Module]) -> bool:
+    """Whether the code around `mixers` could give them fewer tokens than its block has.
+
+    It can't if it only calls its children and does arithmetic, with no indexing and no other call.
+    """
+    if module in mixers or not any(part in mixers for part in module.modules()):
+        return False
+    if any(may_select_tokens(child, mixers) for _, child in _called_children(module)):
+        return True
+    if (forward := inspect.unwrap(type(module).forward)) is nn.Sequential.forward:
+        return False
+    code = getattr(forward, "__code__", None)
+    if code is None or code.co_freevars or any(map(inspect.iscode, code.co_consts)):
+        return True
+    known = {name for name, value in vars(module).items() if not callable(value)}
+    known |= {name for name, _ in (*module.named_children(), *module.named_parameters())}
+    indexes = (_INDEXING.search(f"{op.opname} {op.argrepr}") for op in dis.get_instructions(code))
+    return any(indexes) or not known.issuperset(code.co_names)
 
 
 def stacks(

@@ -116,7 +116,8 @@ class _Trace:
         region = next((each for each in self._regions if each.tokens), None)
         if region is None or region.tokens is None:
             return True
-        counts = region.tokens.of_module(f"around {region.name}", hidden_states("block", inputs))
+        part = hidden_states("block", inputs)
+        counts = region.tokens.of_module(f"around {region.name}", part, is_block=True)
         total = sum(counts.lengths)
         _tokens = torch.empty(total, counts.shape[-1], 0, device="cpu")
         return not counts.any_empty and counts.lengths == divide(total, len(counts.lengths))

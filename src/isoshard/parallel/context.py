@@ -80,7 +80,7 @@ def _convert(model: nn.Module, entries: dict[str, Entry], group: Group) -> None:
         )
 
     root.broadcast(model, group)
-    border, tokens = Border(group, mean=True), sequence.tokens_in(stacks, group)
+    border, tokens = Border(group, mean=True), sequence.tokens_in(stacks, group, set(mixers))
     for mixer, found in layers.items():
         if not found:
             Region(names[mixer], border, tokens[mixer]).attach(mixer, innermost=True)

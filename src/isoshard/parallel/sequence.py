@@ -41,10 +41,13 @@ def check_stacks(model: nn.Module, stacks: Stacks, option: str, wanted: str, rem
             )
 
 
-def tokens_in(stacks: Stacks, group: Group) -> dict[nn.Module, Tokens]:
+def tokens_in(stacks: Stacks, group: Group, mixers: set[nn.Module]) -> dict[nn.Module, Tokens]:
     """For each module in a block, the tokens of its stack."""
-    each = [(Tokens(group), blocks) for _, blocks in stacks]
-    return {part: tokens for tokens, blocks in each for b in blocks for part in b.modules()}
+    found: dict[nn.Module, Tokens] = {}
+    for _, blocks in stacks:
+        tokens = Tokens(group, selected=any(anatomy.may_select_tokens(b, mixers) for b in blocks))
+        found |= {part: tokens for block in blocks for part in block.modules()}
+    return found
 
 
 def split_tokens(

@@ -106,7 +106,7 @@ def _convert(
     gathering = [
         m for block in blocks for m in anatomy.mixers(block, {*paired, *_targets(entries)})
     ]
-    tokens = sequence.tokens_in(stacks, group)
+    tokens = sequence.tokens_in(stacks, group, set(gathering))
     border = Border(group)
     regions = {
         module: Region(names[module], border, tokens.get(module), strips)

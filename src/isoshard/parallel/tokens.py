@@ -1,8 +1,10 @@
 """Knowing every rank's number of tokens, without asking the ranks in every block.
 
 They are asked where the tokens are split. A module that needs all tokens may be given something
-else, such as an expert's selection, so each one asks too until a pass has shown that it gets its
-block's tokens. A checkpoint recomputes with the counts of the pass that backward has reached.
+else, so each one asks too until a pass has shown that it gets its block's tokens. If the block's
+code could select tokens, it always asks: in any pass a selection may drop some on one rank only,
+and the others can't tell. A checkpoint recomputes with the counts of the pass that backward has
+reached.
 """
 
 from typing import Any, NamedTuple
@@ -43,8 +45,9 @@ def may_draw_unevenly(module: nn.Module, counts: Counts) -> bool:
 class Tokens:
     """The tokens of one stack of blocks, which the ranks of `group` split."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, *, selected: bool) -> None:
         self.group = group
+        self._selected = selected  # the blocks' code may select among them
         self.all_axes = group  # the ranks that split the tokens, on this axis or another
         self._current: Counts | None = None  # of the pass that runs, forward or backward
         self._latest: Counts | None = None  # of the last forward pass
@@ -80,9 +83,10 @@ class Tokens:
         return self._current or self.ask(part)
 
     @never_compiled
-    def of_module(self, name: str, part: Tensor) -> Counts:
-        """The counts of a tensor that a module in a block was given."""
-        if (current := self._current) is None or self._irregular:
+    def of_module(self, name: str, part: Tensor, *, is_block: bool = False) -> Counts:
+        """The counts of a tensor that a module in a block, or the block itself, was given."""
+        in_doubt = self._irregular or (self._selected and not is_block)
+        if (current := self._current) is None or in_doubt:
             return self.ask(part)
         key = name, len(set(current.everywhere)) == 1
         if key in self._trusted and part.shape[:-1] == current.shape:
