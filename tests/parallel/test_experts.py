@@ -356,6 +356,29 @@ def test_warnings_of_other_bits_and_of_gathered_experts():
         torch.testing.assert_close(model(data(0, (6, WIDTH))), plain(data(0, (6, WIDTH))))
 
 
+class LikeWeight(nn.Module):
+    """Reads the weight's dtype before it is gathered, as peft does for its LoRA factors."""
+
+    def __init__(self, weight):
+        super().__init__()
+        self.factor = lambda: torch.eye(32, dtype=weight.dtype)
+
+    def forward(self, weight):
+        return weight @ self.factor()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:.*has a parametrization")
+def test_experts_show_their_compute_dtype_in_a_pass():
+    model, plain = converted(precision=isoshard.Precision(compute=torch.float64))
+    for each in model, plain.double():
+        experts = each.blocks[0].experts
+        parametrize.register_parametrization(experts, "up", LikeWeight(experts.up), unsafe=True)
+    x = data(0, (6, WIDTH)).double()
+    torch.testing.assert_close(model(x), plain(x))
+    assert all(param.dtype == torch.float32 for param in model.parameters())
+
+
 class Squared(Fused):
     def forward(self, hidden, index, weights):
         return super().forward(hidden, index, weights**2)

@@ -144,6 +144,30 @@ def test_bf16_compute_equals_a_bf16_model_with_fp32_sums(transport, rank):
         assert torch.equal(whole(param.grad), first + second)
 
 
+class Casting(Stack):
+    """Converts a layer as it runs, as the routers of Switch Transformers do."""
+
+    dtype = torch.float32
+
+    def forward(self, x):
+        return self.head.to(self.dtype)(self.trunk(x).to(self.dtype)).sum()
+
+
+@pytest.mark.ranks(2)
+def test_a_layer_that_forward_converts():
+    wide = Precision(compute=torch.float64)
+    model = sharded(Casting, precision=wide)
+    with pytest.warns(match="`head.weight` to torch.float32"), pytest.raises(RuntimeError):
+        model(data(0))
+    model, plain = build(Casting), build(Casting).double()
+    isoshard.shard(model, precision={model: wide, model.head: Precision()})
+    torch.testing.assert_close(model(data(0)), plain(data(0).double()))
+    model, plain = sharded(Casting, precision=wide), build(Casting).double()
+    model.dtype = plain.dtype = torch.float64
+    torch.testing.assert_close(model(data(0)), plain(data(0).double()))
+    assert model.head.weight.dtype == torch.float32
+
+
 @pytest.mark.ranks(2)
 def test_casts_and_overrides():
     model, seen = build(Stack), {}

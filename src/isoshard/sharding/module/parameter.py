@@ -39,6 +39,7 @@ _ALIASES = (Use.DETACH, Use.LIKE)
 # What a slice answers according to who asks: nn.init needs the whole fan.
 _SIZES = (Tensor.size, Tensor.numel)
 _GET_DATA: Func = Tensor.data.__get__  # type: ignore[attr-defined]
+_KIND = (Tensor.dtype.__get__, Tensor.device.__get__)  # type: ignore[attr-defined]
 
 
 class ShardedParameter(ShardedTensor):
@@ -61,6 +62,8 @@ class ShardedParameter(ShardedTensor):
             if use is Use.METADATA:
                 if func in _SIZES and slices.mark_of(args[0]):
                     return slices.dispatch(func, args, kwargs or {})
+                if func in _KIND and (expert := _running_expert(args[0])):
+                    return func(expert.unsharded)
                 return func(*args, **kwargs) if kwargs else func(*args)
             if use is Use.GRADIENT:
                 # Whoever reads or clears `.grad` expects every backward pass so far to be in it.
@@ -130,6 +133,14 @@ def before_write(written: list[Any]) -> None:
     """Raise if these shards may not be written to now."""
     for managed in filter(None, map(managed_param, written)):
         managed.before_write()
+
+
+def _running_expert(param: Tensor) -> ParamState | None:
+    """Experts are not swapped in a pass, but must show the dtype and device of its compute."""
+    managed = managed_param(param)
+    if managed is None or managed.state.experts is None or not managed.session.computing:
+        return None
+    return managed.state
 
 
 def _resolve(use: Use, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:

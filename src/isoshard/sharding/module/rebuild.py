@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -52,7 +53,7 @@ def rebuild(
 def convert(module: nn.Module, original: Call, /, *args: Any, **kwargs: Any) -> nn.Module:
     """`module.to(...)` and its kin. They convert small stand-ins, which show what was asked."""
     params = unexpose(module)  # none, in the calls that `original` makes on children
-    before = {managed: _stand_in(managed.state) for managed in params}
+    before = {managed: _stand_in(managed) for managed in params}
     strides = {managed: stand_in.stride() for managed, stand_in in before.items()}
     tables = {id(internals.parameter_table(each)) for each in module.modules()} if params else ()
     sites = [(m, table, key) for m in params for table, key in m.state.sites if id(table) in tables]
@@ -70,7 +71,8 @@ def convert(module: nn.Module, original: Call, /, *args: Any, **kwargs: Any) -> 
     for managed, result in after.items():
         state, restrided = managed.state, result.stride() != strides[managed]
         parked = _parks(managed, result.device)
-        changes = {"dtype": result.dtype, "is_meta": result.is_meta, "parked": parked}
+        dtype = _stored_dtype(managed, result.dtype)
+        changes = {"dtype": dtype, "is_meta": result.is_meta, "parked": parked}
         if restrided or any(getattr(state, name) != value for name, value in changes.items()):
             new_strides = result.stride() if restrided else state.strides
             specs[managed] = state.changed(strides=new_strides, **changes)
@@ -180,10 +182,27 @@ def _copy_engine(
     return twin
 
 
-def _stand_in(state: ParamState) -> nn.Parameter:
+def _stand_in(managed: ManagedParam) -> nn.Parameter:
+    state = managed.state
+    dtype = state.compute_dtype if managed.session.computing else state.dtype
     shape = (min(state.shape[0], 2), *state.shape[1:]) if state.shape else ()
-    small = state.local.new_empty_strided(shape, state.cut.strides)
+    small = state.local.new_empty_strided(shape, state.cut.strides, dtype=dtype)
     return nn.Parameter(small, requires_grad=False)
+
+
+def _stored_dtype(managed: ManagedParam, asked: torch.dtype) -> torch.dtype:
+    """A conversion inside a pass is about the weight that computes, and not about its shard."""
+    state = managed.state
+    if not managed.session.computing:
+        return asked
+    if asked == state.dtype != state.compute_dtype:
+        warnings.warn(
+            f"The model converts `{state.name}` to {asked} as it runs, but its precision keeps it "
+            f"in {state.compute_dtype}. Give its module a precision of its own, as in "
+            "shard(model, precision={model: precision, module: isoshard.Precision()}).",
+            stacklevel=2,
+        )
+    return state.dtype if asked == state.compute_dtype else asked
 
 
 @contextlib.contextmanager
