@@ -1,5 +1,6 @@
 """The hosts wait for each other as often in a deep model as in a shallow one."""
 
+import gc
 from functools import partial
 
 import pytest
@@ -62,6 +63,7 @@ def test_agreements_do_not_grow_with_the_blocks(layout, monkeypatch):
     monkeypatch.setattr(Group, "start_maximum", lambda *args: calls.append(0) or start(*args))
 
     def agreements(blocks):
+        gc.collect()  # a model that is freed later would make the schedules be learned again
         (model, plain), counts = spread(layout, blocks), []
         assert_alike(model, plain, lengths=(8, 7))
         for model.reentrant in (None, False) if layout == "sharded" else (None, False, True):
