@@ -1,7 +1,7 @@
 """The hosts wait for each other as often in a deep model as in a shallow one."""
 
 import gc
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 import torch
@@ -14,6 +14,7 @@ from support.parallel import (
     assert_alike,
     assert_gradients,
     everyone,
+    hugging_face,
     loss,
     twins,
 )
@@ -21,6 +22,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import isoshard
+from isoshard.parallel import anatomy
+from isoshard.runtime import wrapping
 from isoshard.transport import Group
 
 PAIR = {"up": "colwise", "down": "rowwise"}
@@ -120,16 +123,70 @@ class Skipping(nn.Module):
         return skip_padding(self.mlp, x)
 
 
+class Residual(Skipping):
+    def forward(self, x):
+        return x + self.mlp(x)
+
+
+def unpadded(forward):
+    return wraps(forward)(lambda self, x: skip_padding(partial(forward, self), x))
+
+
+class Decorated(Skipping):
+    forward = unpadded(Residual.forward)
+
+
+class ByFlag(Skipping):
+    def __init__(self):
+        super().__init__()
+        self.skip_padding = True
+
+    def forward(self, x):
+        return skip_padding(self.mlp, x) if self.skip_padding else x
+
+
+class ByArgument(Skipping):
+    def forward(self, x, route=skip_padding):
+        return route(self.mlp, x)
+
+
+class Delegating(Skipping):
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Identity()
+
+    def forward(self, x):
+        return self.router(self.mlp, x)
+
+
+def test_which_blocks_may_select_tokens():
+    def may_select(block):
+        return anatomy.may_select_tokens(nn.Sequential(block), {block.mlp})
+
+    patched, wrapped = Residual(), Residual()
+    patched.forward = partial(Skipping.forward, patched)
+    for block in patched, wrapped:
+        wrapping.wrap(block, lambda _, call, x: call(x))
+    assert not may_select(Residual()) and not may_select(wrapped)
+    assert may_select(patched)
+    for kind in Skipping, Decorated, ByFlag, ByArgument, Delegating:
+        assert may_select(kind()), kind
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3_text", "mixtral"])
+def test_the_blocks_of_transformers_cannot_select_tokens(name):
+    block = hugging_face(name)().model.layers[0]
+    assert not anatomy.may_select_tokens(block, {block.self_attn, block.mlp})
+
+
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("nested", [False, True])
-def test_a_selection_that_starts_in_a_later_pass_and_on_one_rank(nested):
+def test_a_selection_that_starts_in_a_later_pass_and_on_one_rank():
     def padded_loss(model, item, padding):
         x = data(item, (8, 7)).double()
         x[8 - padding :] = 0
         return model(x).square().sum()
 
-    block = (lambda: nn.Sequential(Skipping())) if nested else Skipping
-    model, plain = twins(lambda: nn.Sequential(block(), block()).double())
+    model, plain = twins(lambda: nn.Sequential(Skipping(), Skipping()).double())
     isoshard.tensor_parallel(model, plan=PAIR, sequence_parallel=True)
     assert_alike(model, plain, lengths=(0, 0, 2, 0), loss=padded_loss)
 

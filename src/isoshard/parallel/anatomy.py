@@ -1,13 +1,16 @@
 """What can be told about a model by looking: its layers, its heads, and what mixes tokens."""
 
-import dis
+import ast
 import inspect
 import math
 import re
+import textwrap
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import nn
+
+from isoshard.runtime import wrapping
 
 _HEAD_COUNT = re.compile(
     r"(n|num)?_?(local_)?(attention_|attn_|q_|query_|kv_|key_value_)?heads|n_?(kv_)?head(_kv)?"
@@ -19,7 +22,6 @@ _ATTENTION = re.compile(r"attention|attn", re.IGNORECASE)
 _ATTENDING = frozenset({"scaled_dot_product_attention", "flex_attention", "softmax"})
 _FEED_FORWARD = re.compile(r"mlp|ffn|^ff$|feed_?forward|glu", re.IGNORECASE)
 _NORM = re.compile(r"LayerNorm|RMSNorm")
-_INDEXING = re.compile(r"^BINARY_(SUBSCR|SLICE|OP \[\])")  # the last from Python 3.14
 _ELEMENTWISE = ("torch.nn.modules.activation", "transformers.activations")
 
 
@@ -121,17 +123,9 @@ def may_select_tokens(module: nn.Module, mixers: Collection[nn.Module]) -> bool:
     """
     if module in mixers or not any(part in mixers for part in module.modules()):
         return False
-    if any(may_select_tokens(child, mixers) for _, child in _called_children(module)):
+    if wrapping.is_patched(module) or not _only_calls_children(module):
         return True
-    if (forward := inspect.unwrap(type(module).forward)) is nn.Sequential.forward:
-        return False
-    code = getattr(forward, "__code__", None)
-    if code is None or code.co_freevars or any(map(inspect.iscode, code.co_consts)):
-        return True
-    known = {name for name, value in vars(module).items() if not callable(value)}
-    known |= {name for name, _ in (*module.named_children(), *module.named_parameters())}
-    indexes = (_INDEXING.search(f"{op.opname} {op.argrepr}") for op in dis.get_instructions(code))
-    return any(indexes) or not known.issuperset(code.co_names)
+    return any(may_select_tokens(child, mixers) for _, child in _called_children(module))
 
 
 def stacks(
@@ -159,6 +153,27 @@ def block_lists(model: nn.Module) -> list[str]:
         if isinstance(module, nn.ModuleList | nn.Sequential)
     }
     return sorted(sizes, key=lambda name: -sizes[name])
+
+
+def _only_calls_children(module: nn.Module) -> bool:
+    def is_foreign(wrapper: Any) -> bool:  # transformers' own decorators pass the tokens on
+        home = getattr(wrapper, "__globals__", {}).get("__name__", "")
+        return not home.startswith("transformers.")
+
+    if (forward := inspect.unwrap(type(module).forward, stop=is_foreign)) is nn.Sequential.forward:
+        return True
+    try:
+        [function] = ast.parse(textwrap.dedent(inspect.getsource(forward.__code__))).body
+    except (AttributeError, OSError, SyntaxError, ValueError):
+        return False
+    children = {f"self.{name}" for name, _ in module.named_children()}
+    return isinstance(function, ast.FunctionDef) and not any(
+        isinstance(node, ast.Subscript)
+        or (isinstance(node, ast.Call) and ast.unparse(node.func) not in children)
+        or (isinstance(node, ast.Call) and children.intersection(map(ast.unparse, node.args)))
+        for statement in function.body
+        for node in ast.walk(statement)
+    )
 
 
 def _in_order(blocks: Iterable[nn.Module]) -> Iterator[nn.Module]:

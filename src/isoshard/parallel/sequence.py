@@ -45,7 +45,9 @@ def tokens_in(stacks: Stacks, group: Group, mixers: set[nn.Module]) -> dict[nn.M
     """For each module in a block, the tokens of its stack."""
     found: dict[nn.Module, Tokens] = {}
     for _, blocks in stacks:
-        tokens = Tokens(group, selected=any(anatomy.may_select_tokens(b, mixers) for b in blocks))
+        # A rank that lacks a block's source can't tell.
+        selected = group.any(any(anatomy.may_select_tokens(block, mixers) for block in blocks))
+        tokens = Tokens(group, selected=selected)
         found |= {part: tokens for block in blocks for part in block.modules()}
     return found
 

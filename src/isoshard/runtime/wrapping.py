@@ -62,6 +62,13 @@ def handlers(module: nn.Module) -> list[Handler]:
     return [wrapper.handler for wrapper in _chain(table.get(key))][::-1]
 
 
+def is_patched(module: nn.Module) -> bool:
+    """Whether someone else has given the instance a `forward`."""
+    table, key = _below_traceable(module, "forward")
+    chain = list(_chain(table.get(key)))
+    return (chain[-1].inner if chain else table.get(key)) is not None
+
+
 @contextlib.contextmanager
 def bypassed(module: nn.Module, substitute: Callable[[Call], Call]) -> Iterator[None]:
     """For a while, put `substitute(call)` in the place of `handlers(module)` around `call`."""
