@@ -52,7 +52,7 @@ def assert_steps_alike(convert, make, step, optimizer=STATELESS):
 
 def plain_step(loss, model, optimizer):
     loss(model, 0).backward()
-    torch.compiler.disable(optimizer.step)()  # slow to trace, so only one test does
+    optimizer.step()
     optimizer.zero_grad()
 
 
@@ -96,6 +96,44 @@ def test_a_stock_optimizer_and_checkpoints(tmp_path):
         isoshard.load_full_state_dict(model, isoshard.full_state_dict(model))
 
     assert_steps_alike(partial(isoshard.shard, exact=True), partial(Stack, 1), step)
+
+
+def test_reading_and_editing_sharded_tensors():
+    def step(model, optimizer):
+        vector_loss(model, 0).backward()
+        weight = model.stem.weight
+        weight.grad[0].zero_()
+        weight.grad[-1] = 1
+        torch.compile(lambda column: column.mul_(2), backend="eager")(weight.grad[:, 0])
+        weight.grad.mul_(weight.detach().norm().item() * weight.norm().item())
+        weight.grad.div_(weight.grad.detach().norm().item())
+        weight.data.add_(weight.grad, alpha=-0.1)
+
+    assert_steps_alike(isoshard.shard, partial(Stack, 0), step)
+
+
+def test_one_graph_may_read_rows_but_not_edit_them():
+    model, plain = parallel.twins(partial(Stack, 0))
+    for each in isoshard.shard(model), plain:
+        vector_loss(each, 0).backward()
+    one_graph = partial(torch.compile, backend="aot_eager", fullgraph=True)
+    gradient, expected = model.stem.weight.grad, plain.stem.weight.grad
+    product = one_graph(lambda g: g.T @ g[:, :2] * g[0, 0])(gradient)
+    torch.testing.assert_close(product.full_tensor(), expected.T @ expected[:, :2] * expected[0, 0])
+    norm = one_graph(lambda g: g.detach().norm())(gradient)
+    assert norm.item() == pytest.approx(expected.norm().item())
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        one_graph(lambda g: g[0].zero_())(gradient)
+
+
+def test_a_gradient_scaler():
+    def step(model, optimizer):
+        scaler = torch.amp.GradScaler(isoshard.init().type)
+        scaler.scale(vector_loss(model, 0)).backward()
+        scaler.step(optimizer)
+        optimizer.zero_grad()
+
+    assert_steps_alike(isoshard.shard, partial(Stack, 0), step)
 
 
 @pytest.mark.parametrize("options", [{"sequence_parallel": True}, {"slices": 4}])

@@ -99,6 +99,7 @@ class Activation(Tensor):
     cut: Cut
 
     @classmethod
+    @internals.never_compiled_alone
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

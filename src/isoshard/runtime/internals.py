@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,8 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.utils import _python_dispatch
 from torch.utils.data import dataloader
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # Process groups
 
@@ -302,12 +304,30 @@ def call_name(func: Callable[..., Any]) -> str:
     return FOREACH_PREFIX + name if getattr(func, "__module__", "") == "torch.foreach" else name
 
 
-def break_graph(func: Any) -> None:
-    """If the compiler is trying `func` on fake tensors, make it leave the call out of its graph."""
+def never_compiled_alone(function: F) -> F:
+    """Dynamo may inline the function, but compiles neither its frame nor those that it starts.
+
+    A compiled `__torch_function__` has no guard on which property it reads, so `.device` would
+    run the code that was compiled for `.dtype`.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def break_graph(func: Any, *, required: bool = True) -> None:
+    """If the compiler is trying `func` on fake tensors, make it leave the call out of its graph.
+
+    Under `fullgraph` that is an error, so a break that is not `required` is left out there.
+    """
+    from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._dynamo.utils import get_current_node
     from torch._subclasses.fake_tensor import DataDependentOutputException
 
-    if get_current_node() is not None:
+    if get_current_node() is None:
+        return
+    if required or not InstructionTranslator.current_tx().one_graph:
         raise DataDependentOutputException(func)
 
 

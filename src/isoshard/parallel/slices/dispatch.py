@@ -41,6 +41,7 @@ class Slice(Checkpointable, Tensor):
     marks_gradient = True
 
     @classmethod
+    @internals.never_compiled_alone
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

@@ -141,6 +141,7 @@ class _ReadOnly(Tensor):
         return result
 
     @classmethod
+    @internals.never_compiled_alone
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

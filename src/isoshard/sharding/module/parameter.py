@@ -54,6 +54,7 @@ class ShardedParameter(ShardedTensor):
         return vars(self).get(MANAGED)
 
     @classmethod
+    @internals.never_compiled_alone
     def __torch_function__(cls, func: Func, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return untraced(func, *args, **kwargs or {})
@@ -72,6 +73,9 @@ class ShardedParameter(ShardedTensor):
                 if len(args) == 1:
                     return slices.mark_gradient(func(*args), args[0])
                 return func(*args) if args[1] is None else _set_gradient(managed, func, *args)
+            if torch.compiler.is_compiling():
+                # The compiler's fake parameter has no engine, and its alias would lose our class.
+                internals.break_graph(func, required=use is Use.DETACH)
             resolved = _resolve(use, func, args, kwargs or {})
         # Autograd runs the user's code, which must not find overrides turned off.
         return resolved() if use is Use.DIFFERENTIATE else resolved
@@ -89,6 +93,7 @@ class Retired(nn.Parameter):
     """What a parameter from before `shard` turns into. Stale references in a model keep working."""
 
     @classmethod
+    @internals.never_compiled_alone
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

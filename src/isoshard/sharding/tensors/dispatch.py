@@ -26,6 +26,7 @@ class ShardedTensor(DTensor):
     is_sparse = False  # optimizers ask every gradient, and this is quicker than dispatch
 
     @classmethod
+    @internals.never_compiled_alone
     def __torch_function__(cls, func: Func, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # it knows DTensor's dispatch, and not ours
             with internals.without_overrides():
@@ -34,6 +35,10 @@ class ShardedTensor(DTensor):
         with internals.without_overrides():
             if use is Use.METADATA:
                 return func(*args, **kwargs) if kwargs else func(*args)
+            if torch.compiler.is_compiling():
+                internals.break_graph(func, required=_edits_a_copy(func, args))
+                if use is Use.DETACH:  # through `__torch_dispatch__`, which keeps the class
+                    return func(*args)
             if use is not Use.DIFFERENTIATE:
                 return dispatch(func, args, kwargs or {})
             args, kwargs = _for_autograd(func, args, kwargs or {})
@@ -41,6 +46,7 @@ class ShardedTensor(DTensor):
         return func(*args, **kwargs)
 
     @classmethod
+    @internals.never_compiled_alone
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return operators.run(ShardedTensor, op, args, kwargs or {})
 
@@ -79,6 +85,16 @@ class ShardedTensor(DTensor):
         if (whole := aliases.copy_of(self)) is not None:
             with internals.without_overrides():
                 whole.refresh(call)
+
+
+def _edits_a_copy(func: Func, args: Any) -> bool:
+    """A graph uses DTensor's operators. Their view of some rows is a copy, which loses writes."""
+    op, target = operation_of(func), args[0] if args else None
+    if not (op.in_place and isinstance(target, DTensor)):
+        return False
+    base = internals.view_base(target)
+    is_cut = isinstance(base, DTensor) and not spec_of(base).is_replicated()
+    return op.name == "__setitem__" or (is_cut and spec_of(target).is_replicated())
 
 
 def _refuse_as_data(target: Tensor, value: Tensor) -> None:

@@ -25,6 +25,7 @@ class ShardedSlice(slices.Slice, ShardedTensor):
     __deepcopy__ = ShardedTensor.__deepcopy__
 
     @classmethod
+    @internals.never_compiled_alone
     def __torch_function__(cls, func: Func, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return untraced(func, *args, **kwargs or {})
