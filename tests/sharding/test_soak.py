@@ -13,7 +13,9 @@ SOAK = Path(__file__).parents[2] / "benchmarks" / "soak.py"
 
 @pytest.mark.ranks(2)
 @all_transports
-def test_steps_leave_no_objects_descriptors_or_mappings_behind(transport):
+def test_steps_leave_no_objects_descriptors_or_mappings_behind(transport, monkeypatch):
+    # Lightning sets it. With no driver, a CUDA build's Adam then leaves a ctypes class each step.
+    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
     early, late = runpy.run_path(str(SOAK))["soak"](transport, 60)
     assert late["descriptors"] == early["descriptors"]
     assert late["shared mappings"] == early["shared mappings"]
