@@ -58,7 +58,7 @@ def _planned(model: nn.Module, plan: Plan | None) -> dict[str, Entry]:
 
 def _convert(model: nn.Module, entries: dict[str, Entry], group: Group) -> None:
     names = {module: name for name, module in model.named_modules()}
-    stacks = list(anatomy.stacks(model, set(filter(anatomy.is_attention, names))))
+    stacks = anatomy.attention_stacks(model)
     remedy = (
         "An attention is recognized as a module of its own with linear layers, and with "
         "`num_heads` or `head_dim` among its attributes, or Attention in its class's name."

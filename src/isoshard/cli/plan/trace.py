@@ -102,8 +102,7 @@ def trace_variant(workload: Workload, whole: Trace, variant: Variant) -> Trace:
 def _context_borders(model: nn.Module) -> set[str]:
     """The blocks at which context ranks split the tokens, and join them again."""
     names = {module: name for name, module in model.named_modules()}
-    stacks = anatomy.stacks(model, set(filter(anatomy.is_attention, names)))
-    return {names[blocks[end]] for _, blocks in stacks for end in (0, -1)}
+    return {names[blocks[end]] for _, blocks in anatomy.attention_stacks(model) for end in (0, -1)}
 
 
 def _weights(model: nn.Module, recorder: Recorder) -> list[Weight]:
