@@ -4,7 +4,7 @@ import inspect
 import warnings
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -20,6 +20,15 @@ def never_compiled(function: F) -> F:
     buffers with tensors of its own. So each way into the engine or a transport needs this.
     """
     return torch.compiler.disable(function)
+
+
+def repeatable(function: F) -> F:
+    """`torch.compile`, to kernels that depend on nothing but the arguments' shapes and dtypes.
+
+    A dynamic kernel is tuned to the first shape that a rank happens to see, and autotuning picks
+    among orders of addition by timing them. Either would make the bits depend on the rank.
+    """
+    return cast(F, torch.compile(function, dynamic=False, options={"deterministic": True}))
 
 
 def on_first_call(kernel: Callable[..., R]) -> Callable[..., R]:
