@@ -1,6 +1,6 @@
 """Keeping our own functions out of torch.compile, or fusing them without changing their bits."""
 
-import inspect
+import sys
 import warnings
 from collections.abc import Callable
 from functools import wraps
@@ -27,8 +27,9 @@ def repeatable(function: F) -> F:
 
     A dynamic kernel is tuned to the first shape that a rank happens to see, and autotuning picks
     among orders of addition by timing them. Either would make the bits depend on the rank.
+    Every new shape is compiled, so the caller must keep them few.
     """
-    return cast(F, torch.compile(function, dynamic=False, options={"deterministic": True}))
+    return _without_limit(function, dynamic=False, options={"deterministic": True})
 
 
 def on_first_call(kernel: Callable[..., R]) -> Callable[..., R]:
@@ -59,7 +60,24 @@ def on_first_call(kernel: Callable[..., R]) -> Callable[..., R]:
 
 def _compile(kernel: Callable[..., R]) -> Callable[..., R]:
     # Keep every rounding of the function: in particular, no fused multiply-add.
-    settings: dict[str, Any] = {"options": {"emulate_precision_casts": True}}
-    if "recompile_limit" in inspect.signature(torch.compile).parameters:
-        settings["recompile_limit"] = 64  # each dtype and each value of a flag takes one
-    return torch.compile(kernel, dynamic=True, **settings)
+    return _without_limit(kernel, dynamic=True, options={"emulate_precision_casts": True})
+
+
+def _without_limit(function: F, **settings: Any) -> F:
+    """`torch.compile`. At dynamo's limit on recompiling it would run eagerly, with other bits."""
+    compiled = torch.compile(function, **settings)
+
+    @wraps(function, updated=())
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # it joins the caller's graph
+            return function(*args, **kwargs)
+        # torch.compile has no argument for the second limit, nor in torch 2.11 for the first.
+        config: Any = torch._dynamo.config
+        limits = config.recompile_limit, config.accumulated_recompile_limit
+        config.recompile_limit = config.accumulated_recompile_limit = sys.maxsize
+        try:
+            return compiled(*args, **kwargs)
+        finally:
+            config.recompile_limit, config.accumulated_recompile_limit = limits
+
+    return cast(F, run)
