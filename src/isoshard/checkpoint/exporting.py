@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from isoshard.checkpoint import background, folder, huggingface, publishing, streaming, tensorfile
 from isoshard.checkpoint.arguments import StrPath, folder_at, meet_ranks, without_autograd
+from isoshard.checkpoint.casting import Cast
 from isoshard.checkpoint.errors import agreed
-from isoshard.checkpoint.extracting import Adapter
+from isoshard.checkpoint.extracting import PEFT_PREFIX, Adapter
 from isoshard.checkpoint.huggingface import WHOLE_MODELS, Stem
 from isoshard.layout.boxes import Shape
 from isoshard.runtime.compiling import never_compiled
@@ -48,7 +49,7 @@ def export(
 
     Args:
         path: A folder. Weights and configs in it are replaced, and other files stay.
-        dtype: Cast floating-point tensors to this.
+        dtype: Cast floating-point tensors to this, but for those that `from_pretrained` would not.
         max_file_bytes: Start a new file rather than put more tensor data than this in one.
         original_format: Write the names and shapes that `save_pretrained` does, not the model's.
         adapter: Write only the peft adapter of this name, for `PeftModel.from_pretrained`.
@@ -102,8 +103,9 @@ def _whole_model(
     stem = Stem.diffusers if is_diffusion else Stem.transformers
     with agreed(ranks):
         saved = streaming.AsSaved(model, convert=original_format)
-        files = _divide(_layout(saved.blanks(dtype)), limit, stem)
-    weights = streaming.stream(ranks, "export", model, saved.items, dtype, streaming.BUCKET_BYTES)
+        cast = Cast(model, dtype)
+        files = _divide(_layout(saved.blanks(cast)), limit, stem)
+    weights = streaming.stream(ranks, "export", model, saved.items, cast, streaming.BUCKET_BYTES)
     return _Content(
         stem,
         files,
@@ -116,8 +118,9 @@ def _adapter_alone(
     ranks: Group, model: nn.Module, dtype: torch.dtype | None, name: str
 ) -> _Content:
     adapter = Adapter(ranks, model, name)
-    state = {key: t.to(streaming.dtype_of(t, dtype)) for key, t in adapter.state.items()}
     with agreed(ranks):
+        cast = Cast(model, dtype)
+        state = {k: t.to(cast(k.removeprefix(PEFT_PREFIX), t)) for k, t in adapter.state.items()}
         files = {Stem.peft.single: _layout(state)}  # peft reads no index
     return _Content(Stem.peft, files, iter(state.items()), adapter.write_config)
 

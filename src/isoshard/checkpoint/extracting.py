@@ -18,6 +18,8 @@ from isoshard.runtime import marks
 from isoshard.sharding import as_parameter, local_values
 from isoshard.transport import Group
 
+PEFT_PREFIX = "base_model.model."
+
 
 class Adapter:
     """peft picks the tensors, from a copy of the model whose base weights are on `meta`.
@@ -65,7 +67,7 @@ class Adapter:
             if self._ranks.index == 0:
                 twin = adapters.twin(self._owner, self._values)
                 state = peft.get_peft_model_state_dict(twin, adapter_name=self._name)
-                prefix = "" if is_peft(twin, "peft_model", "PeftModel") else "base_model.model."
+                prefix = "" if is_peft(twin, "peft_model", "PeftModel") else PEFT_PREFIX
                 self.state = {prefix + key: tensor.detach() for key, tensor in state.items()}
 
 

@@ -55,6 +55,11 @@ def diffusion(model: nn.Module) -> Any:
     return _inside(model, "diffusers.models.modeling_utils", "ModelMixin")
 
 
+def is_model(module: nn.Module) -> bool:
+    """Whether this very module is a transformers or diffusers model."""
+    return module is pretrained(module) or module is diffusion(module)
+
+
 def _inside(model: nn.Module, home: str, name: str) -> Any:
     base, inner = getattr(sys.modules.get(home), name, None), unwrapped(model)
     return inner if base is not None and isinstance(inner, base) else None
@@ -118,18 +123,29 @@ def never_saved(model: nn.Module) -> Collection[str]:
     return getattr(pretrained(model), "_keys_to_ignore_on_save", None) or ()
 
 
+def config_in(model: Any, dtype: torch.dtype) -> Any:
+    """A copy of a transformers model's config, as `from_pretrained(dtype=dtype)` leaves it."""
+    config = copy.deepcopy(model.config)
+    for each in _with_sub_configs(config):
+        each.dtype = dtype
+    return config
+
+
+def _with_sub_configs(config: Any) -> list[Any]:
+    inner = (getattr(config, key, None) for key in config.sub_configs)
+    return [config, *(each for each in inner if each is not None)]
+
+
 def write_config(folder: Path, model: nn.Module, dtype: torch.dtype | None, *, tied: bool) -> None:
     if (inner := diffusion(model)) is not None:
         inner.save_config(folder)
     if (inner := pretrained(model)) is None:
         return
-    config: Any = copy.deepcopy(inner.config)
+    config = config_in(inner, dtype or inner.dtype)
     config.architectures = [type(inner).__name__.removeprefix("FSDP")]
-    for each in config, *(getattr(config, key, None) for key in config.sub_configs):
-        if each is not None:
-            each.dtype = dtype or inner.dtype
-            if not tied:
-                each.tie_word_embeddings = False
+    if not tied:
+        for each in _with_sub_configs(config):
+            each.tie_word_embeddings = False
     if inner.is_remote_code():
         from transformers.dynamic_module_utils import custom_object_save
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from isoshard.checkpoint import adapters, conversions, huggingface, merging
 from isoshard.checkpoint.arguments import without_autograd
+from isoshard.checkpoint.casting import Cast
 from isoshard.checkpoint.errors import agreed
 from isoshard.checkpoint.names import Contents, Renamer
 from isoshard.checkpoint.snapshot import require_values
@@ -59,11 +60,11 @@ class AsSaved:
         """From the stream of `items`."""
         return self._to_files(weights)
 
-    def blanks(self, dtype: torch.dtype | None) -> dict[str, Tensor]:
+    def blanks(self, cast: Cast) -> dict[str, Tensor]:
         """What `convert` will yield, in its order, on `meta`."""
         return dict(
             self.convert(
-                (name, torch.empty(marks.global_shape(t), dtype=dtype_of(t, dtype), device="meta"))
+                (name, torch.empty(marks.global_shape(t), dtype=cast(name, t), device="meta"))
                 for name, t in self._state.items()
             )
         )
@@ -84,7 +85,7 @@ def stream_weights(
     around it. Tensors are on the compute device, and are the consumer's to keep.
 
     Args:
-        dtype: Cast floating-point tensors to this.
+        dtype: Cast floating-point tensors to this, but for those that `from_pretrained` would not.
         dst: Yield only on this rank. The others still iterate, and get nothing.
         merge_lora: Yield the base model's weights with the active adapters folded in.
         original_format: Yield the tensors that `export` writes, and so merge adapters too.
@@ -108,7 +109,8 @@ def stream_weights(
                 raise ValueError(f"dst={dst} is not one of the ranks that hold this model.")
             saved = AsSaved(model, convert=True) if original_format else None
             items = saved.items if saved else items_of(model, merge=merge_lora)
-        return stream(ranks, "stream_weights", model, items, dtype, bucket_bytes), saved
+            cast = Cast(model, dtype)
+        return stream(ranks, "stream_weights", model, items, cast, bucket_bytes), saved
 
     def generate() -> Iterator[tuple[str, Tensor]]:
         weights, saved = start()
@@ -161,23 +163,19 @@ def _merged_item(path: str, name: str, layer: nn.Module) -> Item:
     return Item(inputs, {**outputs}, (path, layer))
 
 
-def dtype_of(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
-    return dtype if dtype is not None and tensor.dtype.is_floating_point else tensor.dtype
-
-
 def stream(
     ranks: Group,
     call: str,
     model: nn.Module,
     items: Sequence[Item],
-    dtype: torch.dtype | None,
+    cast: Cast,
     bucket_bytes: int,
 ) -> Iterator[tuple[str, Tensor]]:
     # Ranks meet before each bucket, for which one parameter of each placement is enough.
     samples = [group[0] for group in by_placement(model.parameters())]
     for number, bucket in enumerate(_buckets(items, bucket_bytes)):
         together(f"{call} (bucket {number})", samples)
-        ready = _gather(ranks, bucket, dtype)
+        ready = _gather(ranks, bucket, cast)
         while ready:
             yield ready.pop()
 
@@ -196,21 +194,20 @@ def _buckets(items: Sequence[Item], limit: int) -> Iterator[list[Item]]:
 
 
 @without_autograd()
-def _gather(
-    ranks: Group, bucket: list[Item], dtype: torch.dtype | None
-) -> list[tuple[str, Tensor]]:
+def _gather(ranks: Group, bucket: list[Item], cast: Cast) -> list[tuple[str, Tensor]]:
     """The bucket's weights, last first."""
-    # Cast before sending, unless adapters are to be merged in the model's own precision.
-    asked = [
-        (t, t.dtype if i.layer is not None else dtype_of(t, dtype))
-        for i in bucket
-        for t in i.inputs
-    ]
+    asked = []
+    for item in bucket:
+        for tensor in item.inputs:
+            # Cast before sending, unless adapters are to be merged in the model's own precision.
+            dtypes = {cast(name, tensor) for name in item.outputs}
+            early = item.layer is None and len(dtypes) == 1
+            asked.append((tensor, dtypes.pop() if early else tensor.dtype))
     gathered, ready = iter(wholes(ranks, asked)), []
     for item in bucket:
         inputs = {tensor: next(gathered) for tensor in item.inputs}
         merged = merging.merged(*item.layer, inputs) if item.layer is not None else {}
         for name, (like, key) in item.outputs.items():
-            value = inputs[like] if key is None else merged[key].to(dtype_of(like, dtype))
-            ready.append((name, value))
+            value = inputs[like] if key is None else merged[key]
+            ready.append((name, value.to(cast(name, like))))
     return ready[::-1]
