@@ -122,6 +122,9 @@ def test_one_graph_may_read_rows_but_not_edit_them():
     torch.testing.assert_close(product.full_tensor(), expected.T @ expected[:, :2] * expected[0, 0])
     norm = one_graph(lambda g: g.detach().norm())(gradient)
     assert norm.item() == pytest.approx(expected.norm().item())
+    totals = one_graph(lambda w, g: (w.norm(), (w * g).sum(), *torch._foreach_norm([g])))
+    found, wanted = (totals(each.stem.weight, each.stem.weight.grad) for each in (model, plain))
+    assert [x.item() for x in found] == pytest.approx([x.item() for x in wanted])
     with pytest.raises(torch._dynamo.exc.Unsupported):
         one_graph(lambda g: g[0].zero_())(gradient)
 

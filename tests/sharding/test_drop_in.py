@@ -6,6 +6,7 @@ import itertools
 import peft
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from support.parity import both_transports, whole
 from torch import nn
@@ -35,6 +36,12 @@ def shard_blocks(model, **options):
     return model
 
 
+class Stage(pipelining.PipelineStage):
+    def _get_init_p2p_neighbors_ops(self):
+        """At the turn of a V, torch 2.11 sends to its own rank, which Gloo can't."""
+        return [op for op in super()._get_init_p2p_neighbors_ops() if op.peer != dist.get_rank()]
+
+
 @pytest.mark.ranks(4)
 def test_torchs_pipeline_schedules(device):
     mesh = init_device_mesh(device.type, (2, 2), mesh_dim_names=("pp", "dp"))
@@ -61,7 +68,7 @@ def test_torchs_pipeline_schedules(device):
             apply(part, mesh=mesh["dp"], **options)
         parts, group = copy.deepcopy(parts), mesh["pp"].get_group()
         stages = [
-            pipelining.PipelineStage(part, index, count, device, group=group)
+            Stage(part, index, count, device, group=group)
             for part, index in zip(parts, mine, strict=True)
         ]
         schedule = kind(stages if count > 2 else stages[0], 4, loss_fn=nn.functional.mse_loss)

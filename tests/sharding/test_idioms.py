@@ -182,3 +182,16 @@ def test_compiled_code_reduces_and_draws_over_the_whole_tensor():
         results.append((norm.item(), noisy.std().item(), noisy.tolist()))
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-6)
     assert_same_weights(model, plain)
+
+
+def test_operators_that_bypass_torch_calls_reduce_over_the_whole_tensor():
+    """TorchScript, in the versions of torch that have it. Otherwise, a graph of operators."""
+
+    def doubled_norm(gradient):
+        return torch.ops.aten.linalg_vector_norm(gradient * 2)
+
+    model, plain = twins()
+    with warnings.catch_warnings(action="ignore"):
+        script = getattr(torch.jit, "script", lambda function: function)(doubled_norm)
+    norms = [script(each.stem.weight.grad).item() for each in (model, plain)]
+    assert norms[0] == pytest.approx(norms[1])

@@ -23,6 +23,11 @@ class RootState(internals.FSDPStateShape):
         super().__init__()
         self._module: Any = weakref.ref(module)
 
+    @property
+    def _fsdp_param_group(self) -> "RootState":
+        """torch 2.11's `share_comm_ctx` only writes to it. With None, trackers would miscount."""
+        return self
+
     def end_step(self) -> None:
         """Reduce the gradients of a step's micro-batches, and reshard."""
         module = self._module()

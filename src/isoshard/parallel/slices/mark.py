@@ -36,9 +36,11 @@ Where = Scope | Literal["block", "layer"] | None
 
 
 class _Running(threading.local):
-    where: Where = None
-    # The last slice that the user's code has used whole since a forward pass, and the call.
-    last_whole: "tuple[Mark, str] | None" = None
+    def __init__(self) -> None:
+        # No defaults on the class: the compiler of torch 2.11 would read those instead.
+        self.where: Where = None
+        # The last slice that the user's code has used whole since a forward pass, and the call.
+        self.last_whole: tuple[Mark, str] | None = None
 
     def close(self) -> None:
         """With the job, since the pytest plugin runs many in one process."""

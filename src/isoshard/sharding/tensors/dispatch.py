@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
 
-from isoshard.runtime import internals, trees
+from isoshard.runtime import backports, internals, trees
 from isoshard.runtime.compiling import never_compiled
 from isoshard.sharding.core.param import set_data
 from isoshard.sharding.tensors import aliases, elementwise, gathering, operators, reductions, rows
@@ -35,10 +35,11 @@ class ShardedTensor(DTensor):
         with internals.without_overrides():
             if use is Use.METADATA:
                 return func(*args, **kwargs) if kwargs else func(*args)
-            if torch.compiler.is_compiling():
+            if backports.is_compiling():
                 internals.break_graph(func, required=_edits_a_copy(func, args))
                 if use is Use.DETACH:  # through `__torch_dispatch__`, which keeps the class
-                    return func(*args)
+                    with backports.subclass_dispatch():
+                        return func(*args)
             if use is not Use.DIFFERENTIATE:
                 return dispatch(func, args, kwargs or {})
             args, kwargs = _for_autograd(func, args, kwargs or {})
@@ -107,6 +108,7 @@ def _refuse_as_data(target: Tensor, value: Tensor) -> None:
 
 
 internals.allow_foreach(ShardedTensor)
+backports.subclass_dispatch_in_torchscript(ShardedTensor)
 _SET_DATA_HOOK = internals.before_set_data(_refuse_as_data)
 
 

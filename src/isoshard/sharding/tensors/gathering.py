@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from isoshard.runtime import internals, trees
+from isoshard.runtime import backports, internals, trees
 from isoshard.sharding.tensors import aliases, rows
 from isoshard.sharding.tensors.rows import Spec, local_of, spec_of
 from isoshard.sharding.tensors.uses import Operation, Use
@@ -18,8 +18,9 @@ def on_whole(op: Operation, func: Callable[..., Any], args: Any, kwargs: dict[st
     tensors = list({id(t): t for t in trees.tensors((args, kwargs))}.values())
     sharded = [tensor for tensor in tensors if isinstance(tensor, DTensor)]
     like = next((spec for spec in map(spec_of, sharded) if rows.is_labelled(spec)), None)
-    if like is None:
-        return func(*args, **kwargs)
+    if like is None:  # such as a compiler's fake tensors, which `operators.py` serves
+        with backports.subclass_dispatch():
+            return func(*args, **kwargs)
     for tensor in sharded:
         rows.require_own_rows(spec_of(tensor), like)
     # A draw reads only the shape of its first tensor.

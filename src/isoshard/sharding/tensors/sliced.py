@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from isoshard.parallel import slices
-from isoshard.runtime import internals, trees
+from isoshard.runtime import backports, internals, trees
 from isoshard.sharding.tensors import rows
 from isoshard.sharding.tensors.dispatch import ShardedTensor, adopt, dispatch, shard_like, untraced
 from isoshard.sharding.tensors.uses import Use, operation_of
@@ -32,7 +32,7 @@ class ShardedSlice(slices.Slice, ShardedTensor):
         if any(issubclass(kind, ShardedTensor) and kind not in _OURS for kind in types):
             return NotImplemented  # a parameter may stand for its whole weight
         use = operation_of(func).use
-        if use is not Use.METADATA and torch.compiler.is_compiling():
+        if use is not Use.METADATA and backports.is_compiling():
             internals.break_graph(func)  # a graph would lose the marks and the collectives
         if use is Use.DIFFERENTIATE:
             return ShardedTensor.__torch_function__(func, types, args, kwargs)
