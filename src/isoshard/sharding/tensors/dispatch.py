@@ -61,7 +61,7 @@ class ShardedTensor(DTensor):
     def full_tensor(self, **options: Any) -> Tensor:
         self._refresh("full_tensor")
         with internals.without_overrides():
-            return super().full_tensor(**options)
+            return rows.full(self, **options)
 
     def __format__(self, spec: str) -> str:
         return object.__format__(self, spec) if self.ndim else format(self.item(), spec)

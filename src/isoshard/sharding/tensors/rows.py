@@ -162,6 +162,18 @@ def meet(spec: Spec, call: str) -> Group:
     return session.group
 
 
+def full(tensor: DTensor, **options: Any) -> Tensor:
+    """`DTensor.full_tensor`, also for rows on the host, which NCCL does not take.
+
+    Those are offloaded, or come from `.cpu()`. They travel on the mesh's device, and then return.
+    """
+    spec, home = spec_of(tensor), local_of(tensor).device
+    if home.type in (spec.mesh.device_type, "meta") or spec.is_replicated():
+        return DTensor.full_tensor(tensor, **options)
+    moved = wrap(unwrap(tensor).to(spec.mesh.device_type), spec)
+    return DTensor.full_tensor(moved, **options).to(home)
+
+
 def gather(tensor: DTensor) -> Tensor:
     """A whole copy with the tensor's strides, inside autograd. Ranks must have met."""
     if tensor.is_meta:
@@ -169,14 +181,14 @@ def gather(tensor: DTensor) -> Tensor:
     if spec_of(tensor).is_replicated():
         return unwrap(tensor).clone()
     if is_differentiable(tensor) or not is_ours(tensor):
-        whole = DTensor.full_tensor(tensor)
+        whole = full(tensor)
         return whole.new_empty_strided(tensor.shape, tensor.stride()).copy_(whole)
     # As bytes, since backends lack some dtypes.
     spec, local = spec_of(tensor), local_of(tensor).detach()
     width = tensor.nbytes // len(tensor)
     mine = internals.as_bytes(local).view(len(local), width)
     in_bytes = cut_spec(spec, (len(tensor), width), (width, 1), torch.uint8)
-    received = internals.wrap_local(mine, in_bytes).full_tensor()
+    received = full(internals.wrap_local(mine, in_bytes))
     whole = local.new_empty_strided(spec.shape, spec.stride)
     internals.as_bytes(whole).copy_(received.flatten())
     return whole
