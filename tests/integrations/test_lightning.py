@@ -81,6 +81,7 @@ def trainer_for(folder, device, epochs, strategy="auto", *, automatic=True):
         num_nodes=ranks // local,
         strategy=strategy,
         max_epochs=epochs,
+        deterministic=True,  # as `exact` asks of an accelerator
         callbacks=ModelCheckpoint(folder, "{epoch}", save_top_k=-1),
         use_distributed_sampler=False,
         logger=False,
@@ -96,7 +97,7 @@ def saved(path):
 
 def test_checkpoints_move_between_rank_counts_and_plain_lightning(tmp_path, device):
     def fit(name, kind, strategy, resume=None):
-        warnings.filterwarnings("error", category=ExactnessWarning, append=device.type != "cpu")
+        warnings.filterwarnings("error", category=ExactnessWarning)
         task, trainer = Task(kind), trainer_for(tmp_path / name, device, 2, strategy)
         trainer.fit(task, loader(), ckpt_path=resume and tmp_path / resume / "epoch=0.ckpt")
         return task, trainer

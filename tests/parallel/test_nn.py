@@ -91,9 +91,10 @@ def test_cross_entropy_over_a_split_vocabulary(rank, world_size):
         options = {"reduction": reduction, "label_smoothing": smoothing, "ignore_index": ignored}
         losses = [
             cross_entropy(part, labels, **options),
-            F.cross_entropy(whole.transpose(1, 2), labels, **options),
+            F.cross_entropy(whole.flatten(0, 1), labels.flatten(), **options),
         ]
-        torch.testing.assert_close(*losses)
+        torch.testing.assert_close(losses[0].flatten(), losses[1].flatten())
+        assert losses[0].shape == (target.shape if reduction == "none" else ())
         for loss in losses:
             loss.square().sum().backward()
         torch.testing.assert_close(part.grad, whole.grad.tensor_split(world_size, -1)[rank])

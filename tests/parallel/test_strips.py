@@ -206,7 +206,7 @@ def test_code_between_the_layers():
 
 
 @pytest.mark.ranks(2)
-def test_optimizers_are_exact_or_warn():
+def test_optimizers_are_exact_or_warn(device):
     def trained(mesh, dtype, make):
         model = build(partial(Between, lambda module, hidden, x: hidden.tanh())).to(dtype)
         isoshard.tensor_parallel(model, mesh=mesh, plan=UP_DOWN, slices=2)
@@ -223,9 +223,14 @@ def test_optimizers_are_exact_or_warn():
     ]:
         make = partial(isoshard.ShardedOptimizer, optimizer_class=kind, lr=0.1, **options)
         assert_same_bits(*(trained(mesh, dtype, make) for mesh in meshes()))
-        if kind is torch.optim.AdamW:
+        if kind is not torch.optim.AdamW:
+            continue
+        stock = partial(kind, **options)
+        if device.type == "cpu":  # only its kernels round a tensor's last elements differently
             with pytest.warns(ExactnessWarning, match=r"ShardedOptimizer\(params, AdamW"):
-                trained(meshes()[1], dtype, partial(kind, **options))
+                trained(meshes()[1], dtype, stock)
+        else:
+            assert_same_bits(*(trained(mesh, dtype, stock) for mesh in meshes()))
 
 
 @pytest.mark.ranks(2)

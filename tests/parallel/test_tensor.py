@@ -257,7 +257,7 @@ def test_logits_can_stay_split_for_the_loss():
     logits, target = model(tokens(0)), tokens(1)
     assert logits.shape[-1] <= 8
     isoshard.nn.cross_entropy(logits, target).backward()
-    F.cross_entropy(plain(tokens(0)).transpose(1, 2), target).backward()
+    F.cross_entropy(plain(tokens(0)).flatten(0, 1), target.flatten()).backward()
     assert_gradients(model, plain)
 
 

@@ -169,7 +169,9 @@ def test_a_step_asks_less_of_the_device_than_fsdp2s(monkeypatch):
     """The short version of benchmarks/device_model.py."""
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     compare = importlib.import_module("device_model").compare
-    few, many = (compare(replace(SHAPES["llama-8b"], blocks=1), ranks, 64) for ranks in (4, 8))
+    shape = replace(SHAPES["llama-8b"], blocks=1)
+    with torch.device("cpu"):  # its fake ranks are on the CPU
+        few, many = (compare(shape, ranks, 64) for ranks in (4, 8))
     assert many["default"] == pytest.approx(many["exact"], rel=1e-3)
     assert few["exact"][1] == many["exact"][1]  # kernels don't grow with the ranks
     peak, _, moved, sent = map(operator.truediv, many["exact"], many["FSDP2"])
@@ -178,7 +180,7 @@ def test_a_step_asks_less_of_the_device_than_fsdp2s(monkeypatch):
 
 def test_the_fused_sum_is_one_kernel_with_the_bits_of_a_loop(monkeypatch):
     monkeypatch.setattr(sums, "FUSED_ROWS", 16)
-    rows = torch.randn(32, 1003, generator=torch.Generator().manual_seed(0)).mul(9).exp().bfloat16()
+    rows = data(0, (32, 1003)).mul(9).exp().bfloat16()
     fused, looped = torch.empty(1003), torch.empty(1003)
     metrics.reset()
     with torch.compiler.config.patch(force_disable_caches=True), warnings.catch_warnings():
