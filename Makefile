@@ -3,8 +3,9 @@ BIN := .venv/bin
 # Modules are compiled when first imported, and only once: the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --no-compile
+OLDEST_VENV ?= .venv-oldest
 
-.PHONY: demo test test-gpu test-gpu-short lint
+.PHONY: demo test test-oldest test-gpu test-gpu-short lint
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -12,6 +13,12 @@ demo: .venv/installed
 # On CPU ranks, and so the same on every host.
 test: lint
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist loadfile --ranks-device=cpu
+
+# The same tests on the oldest versions that pyproject.toml allows.
+test-oldest:
+	test -x "$(OLDEST_VENV)/bin/pip" || $(PYTHON) -m venv "$(OLDEST_VENV)"
+	"$(OLDEST_VENV)/bin/pip" install --quiet --no-compile --requirement requirements-oldest.txt --editable .
+	CUDA_VISIBLE_DEVICES= "$(OLDEST_VENV)/bin/pytest" -n 2 --dist loadfile --ranks-device=cpu $(ARGS)
 
 # These install nothing if you name an interpreter that has the packages: GPU_PYTHON=python3.
 test-gpu test-gpu-short: $(if $(GPU_PYTHON),,.venv/installed-dev)

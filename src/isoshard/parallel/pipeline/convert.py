@@ -16,7 +16,7 @@ from torch.optim.optimizer import (
 from isoshard.parallel import sequence
 from isoshard.parallel.pipeline.call import Gate
 from isoshard.parallel.pipeline.stages import CHUNKS, Stages, divide
-from isoshard.runtime import internals, marks, wrapping
+from isoshard.runtime import internals, marks, versions, wrapping
 from isoshard.runtime.absent import HOLDER, Absent, Holder, holder_of
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.device import current_job, init
@@ -53,6 +53,7 @@ def pipeline_parallel(
         raise TypeError(f"split lists each stage's number of blocks; got {split!r}.")
     if any({marks.CLAIM, HOLDER} & vars(module).keys() for module in model.modules()):
         raise ValueError("Call pipeline_parallel once, and before shard.")
+    versions.require_for(model)  # an older transformers would lose the routers' losses
     if mesh is None and (mesh := marks.remembered_mesh(model)) is None:
         mesh = current_job().once(("mesh", "pipeline"), lambda: new_mesh(shard=1, pipeline=-1))
     if not isinstance(mesh, DeviceMesh) or mesh.get_coordinate() is None:
