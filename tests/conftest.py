@@ -7,7 +7,7 @@ from hypothesis.internal.conjecture import providers
 providers._get_local_constants = providers.Constants
 
 # Tests of these packages make their models and data on the rank's device.
-ON_DEVICE = {"sharding", "optim", "parallel", "checkpoint", "transport", "quant"}
+ON_DEVICE = {"attention", "sharding", "optim", "parallel", "checkpoint", "transport", "quant"}
 
 
 @pytest.fixture(autouse=True)
