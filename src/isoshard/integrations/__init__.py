@@ -3,7 +3,7 @@
 from importlib import import_module
 from types import ModuleType
 
-__all__ = ["accelerate", "lightning"]
+__all__ = ["accelerate", "lightning", "transformers"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -9,6 +9,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from importlib.util import find_spec
 from typing import Any
 
 import accelerate.accelerator as accelerator_module
@@ -19,7 +20,7 @@ from accelerate.state import AcceleratorState, PartialState, is_initialized
 from accelerate.utils import fsdp_utils
 from torch import Tensor, nn
 
-from isoshard import optim, sharding
+from isoshard import integrations, optim, sharding
 from isoshard.integrations import plugin, quantized
 from isoshard.integrations import settings as shared
 from isoshard.integrations.seams import Seam
@@ -38,7 +39,8 @@ def enable(**settings: Any) -> contextlib.ExitStack:
     """Make every model that accelerate prepares run on isoshard. Call it first in the script.
 
     The settings are those of `isoshard.shard`, and take precedence over the script's FSDP
-    configuration. To undo the call, close the result, or use it in a `with` statement.
+    configuration. Under `exact`, transformers' models get `isoshard.nn.attention`, unless they are
+    asked for another. To undo the call, close the result, or use it in a `with` statement.
     """
     global _undo
     shared.check("enable", settings)
@@ -67,9 +69,16 @@ def enable(**settings: Any) -> contextlib.ExitStack:
         }
         for seam, handler in handlers.items():
             seam.wrap(handler, undo)
+        if _replaces_attention(settings):
+            integrations.transformers.use_by_default(undo)
         undo.callback(_RESET.find())
         _undo = undo.pop_all()
     return _undo
+
+
+def _replaces_attention(settings: Mapping[str, Any]) -> bool:
+    """Exact runs need deterministic kernels, and with a mask SDPA's are very slow."""
+    return bool(settings.get("exact")) and find_spec("transformers") is not None
 
 
 # Starting
@@ -160,6 +169,8 @@ def _innermost(optimizer: Any) -> Any:
 def _prepare_model(
     settings: Mapping[str, Any], original: Call, accelerator: Accelerator, model: nn.Module
 ) -> nn.Module:
+    if _replaces_attention(settings) and not plugin.is_sharded(model):
+        integrations.transformers.adopt(model)  # in case it was made before `enable`
     plugin.shard(accelerator, model, settings)
     return model
 
@@ -168,10 +179,8 @@ def _prepare_reference(
     settings: Mapping[str, Any], original: Call, model: nn.Module, accelerator: Accelerator
 ) -> nn.Module:
     # `units` and `ignore` may name parts of the trained model.
-    plugin.shard(
-        accelerator, model, {k: v for k, v in settings.items() if k not in ("units", "ignore")}
-    )
-    return model.eval()
+    general = {k: v for k, v in settings.items() if k not in ("units", "ignore")}
+    return _prepare_model(general, original, accelerator, model).eval()
 
 
 def _checkpoint_blocks(original: Call, accelerator: Accelerator, model: nn.Module) -> nn.Module:
