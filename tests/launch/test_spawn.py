@@ -3,8 +3,8 @@ import importlib.util
 import os
 import pickle
 import random
-import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -22,6 +22,7 @@ import torch.distributed as dist
 import isoshard
 from isoshard.launch.failure import Failure
 from isoshard.launch.launcher import Launcher
+from isoshard.runtime import internals
 from isoshard.runtime.errors import PeerError
 from isoshard.testing import RankError
 
@@ -137,22 +138,43 @@ def test_output_reaches_the_callers_streams_in_whole_lines(capfd):
 
     spawn(talk, 2)
     output = capfd.readouterr()
-    errors = re.sub(r"\[W.*\[c10d\].*\n", "", output.err)  # torch's, on a host without DNS.
-    assert (sorted(output.out.splitlines()), errors) == (["out 0", "out 1"], "errerr")
+    assert (sorted(output.out.splitlines()), output.err) == (["out 0", "out 1"], "errerr")
 
 
-def test_everything_listens_on_loopback():
-    def listening(caller):
+def test_the_store_is_private_and_ranks_listen_only_on_loopback():
+    def exposure(caller):
+        store = internals.root_store(dist.group.WORLD.get_group_store())
+        modes = [
+            os.stat(each).st_mode & 0o777 for each in (os.path.dirname(store.path), store.path)
+        ]
         port = int(os.environ["MASTER_PORT"])
-        store = [
+        served = [
             each for each in psutil.Process(caller).net_connections() if each.laddr.port == port
         ]
-        return [
+        return modes, *(
             {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
-            for sockets in (store, psutil.Process().net_connections())
-        ]
+            for sockets in (served, psutil.Process().net_connections())
+        )
 
-    assert spawn(listening, 2, os.getpid()) == [[{"127.0.0.1"}] * 2] * 2
+    assert spawn(exposure, 2, os.getpid()) == [([0o700, 0o600], set(), {"127.0.0.1"})] * 2
+
+
+@pytest.mark.parametrize("method", [None, "env://", "tcp://{MASTER_ADDR}:{MASTER_PORT}"])
+def test_a_group_made_from_the_variables_uses_the_private_store(method):
+    def join():
+        rank, url = int(os.environ["RANK"]), method and method.format(**os.environ)
+        dist.init_process_group("gloo", url, rank=rank, world_size=2)
+        return total(1), type(internals.root_store(dist.group.WORLD.get_group_store())).__name__
+
+    assert spawn(join, 2, process_group=False) == [(2, "FileStore")] * 2
+
+
+def test_a_rank_can_serve_a_store_of_its_own_on_the_port():
+    def serve():
+        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        socket.create_server(address).close()
+
+    assert spawn(serve, 1, process_group=False) == [None]
 
 
 def test_calls_from_several_threads_do_not_meet():

@@ -1,5 +1,6 @@
 """`spawn` in a script of its own, where signals can be sent to the caller."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -52,8 +53,15 @@ isoshard.spawn(stubborn, 2, device="cpu")
 @contextmanager
 def script(source, folder):
     (folder / "script.py").write_text(source)
+    # The working folder is one that others can write to.
+    (shared := folder / "shared").mkdir()
+    (shared / "json.py").write_text("raise SystemExit('imported from the working folder')")
+    command, environment = (
+        [sys.executable, folder / "script.py"],
+        os.environ | {"TMPDIR": str(folder)},
+    )
     with psutil.Popen(
-        [sys.executable, folder / "script.py"], stdout=subprocess.PIPE, text=True
+        command, stdout=subprocess.PIPE, text=True, cwd=shared, env=environment
     ) as process:
         try:
             yield process
@@ -72,12 +80,14 @@ def test_a_script_needs_no_main_guard_and_sigterm_lets_its_ranks_save(tmp_path):
 
 
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGKILL])
-def test_no_process_outlives_the_caller(signum, tmp_path):
+def test_no_process_or_store_outlives_the_caller(signum, tmp_path):
     with script(STUBBORN, tmp_path) as process:
         assert [process.stdout.readline() for _ in range(2)] == ["ready\n"] * 2
         started = process.children(recursive=True)
         assert len(started) == 5  # The server, two ranks and their children.
+        assert list(tmp_path.glob("isoshard-*/*.store"))
         process.send_signal(signum)
         # The ranks and their children hold this pipe open for as long as they live.
         assert process.communicate(timeout=120)[0] == ""
         assert not [each for each in psutil.wait_procs(started, 10)[1] if each.status() != "zombie"]
+    assert not list(tmp_path.glob("isoshard-*"))

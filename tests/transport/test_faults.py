@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -18,7 +19,6 @@ from support.nccl import Device
 from support.parity import backward, sharded
 
 import isoshard
-from isoshard.launch import rendezvous
 from isoshard.runtime.device import current_job
 from isoshard.transport import Group, links, open_transport, watchdog
 
@@ -196,11 +196,12 @@ def test_a_peer_that_has_finished_is_not_lost(tmp_path):
 def outlive_the_store(rank, ranks, folder, fault):
     """Rank 0 serves the store, as under srun, and ends first."""
     os.dup2(sys.stderr.fileno(), 2)  # torch logs there
-    del os.environ["TORCHELASTIC_USE_AGENT_STORE"]
-    launcher = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+    launcher, _, _ = next(dist.rendezvous("env://"))
     if rank == 0:
-        store = rendezvous.host_store()
-        launcher.set("port", str(store.port))
+        listener = socket.create_server(("127.0.0.1", 0))
+        launcher.set("port", str(port := listener.getsockname()[1]))
+        options = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
+        store = dist.TCPStore("127.0.0.1", port, is_master=True, **options)
     else:
         store = dist.TCPStore("127.0.0.1", int(launcher.get("port")))
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import isoshard
-from isoshard.runtime import internals
+from isoshard.runtime import internals, network
 from isoshard.runtime.device import current_job
 from isoshard.runtime.job import close_job, meet
 from isoshard.transport import Group, links, open_transport
@@ -102,8 +102,30 @@ def test_hosts_agree_without_looking_up_their_own_names(rank, monkeypatch):
 
 
 def test_the_host_of_the_store_takes_the_address_that_leads_to_its_peer(monkeypatch):
-    routes = {"master": "127.0.1.1", "192.0.2.2": "192.0.2.1"}
-    monkeypatch.setattr(links, "_source_address", routes.get)
-    monkeypatch.setattr(links.internals, "store_host", lambda: "master")
-    (pair := dist.HashStore()).set("address/1", "192.0.2.2")
-    assert links._address(pair, 0) == "192.0.2.1"
+    routes = {"master": "127.0.0.1", "192.0.2.2": "192.0.2.1"}
+    monkeypatch.setattr(network, "_source_address", routes.get)
+    mine = network.own_address("master")
+    assert network.reachable(mine, [mine, "192.0.2.2"]) == "192.0.2.1"
+    assert network.reachable(mine, [mine, mine]) == mine
+    assert network.reachable("192.0.2.2", [mine, "192.0.2.2"]) == "192.0.2.2"
+
+
+def test_no_gloo_group_of_ours_listens_at_the_hosts_name():
+    def interfaces():
+        """As srun starts two hosts. Gloo looks up the name only if it is given no interface."""
+        del os.environ["LOCAL_WORLD_SIZE"]
+        loopback, seen = os.environ.pop(network.INTERFACE), []
+        make = dist.distributed_c10d._new_process_group_helper
+
+        def spy(*args, **kwargs):
+            seen.append(os.getenv(network.INTERFACE) == loopback)
+            return make(*args, **kwargs)
+
+        dist.distributed_c10d._new_process_group_helper = spy
+        isoshard.init()
+        del os.environ[network.INTERFACE]  # as under a group that the user made
+        open_transport("p2p", (0, 1), torch.device("cpu"), "pipeline").exchange({}, {}).wait()
+        return seen, network.INTERFACE in os.environ
+
+    found = isoshard.spawn(interfaces, 2, device="cpu", process_group=False)
+    assert found == [([True, True], False)] * 2

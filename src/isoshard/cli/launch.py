@@ -1,6 +1,5 @@
 """One way to run a command's ranks, whether torchrun started them or we do."""
 
-import os
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
@@ -29,8 +28,7 @@ def launched_ranks() -> int | None:
 
 
 def spans_hosts() -> bool:
-    launched = launched_ranks()
-    return launched is not None and os.environ.get("LOCAL_WORLD_SIZE") != str(launched)
+    return launched_ranks() is not None and not environment.on_one_host()
 
 
 def is_first() -> bool:

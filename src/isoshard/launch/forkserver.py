@@ -14,6 +14,7 @@ import faulthandler
 import gc
 import json
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -60,26 +61,31 @@ class Link:
 
 
 def command(
-    control: int, parent: int, preload: list[str], skipped: list[str] | None = None
+    control: int, parent: int, folder: str, preload: list[str], skipped: list[str] | None = None
 ) -> list[str]:
     """The command line that runs `main` in a new interpreter, with this one's import path."""
-    arguments = json.dumps([control, parent, preload, skipped])
-    return [sys.executable, "-c", _MAIN, arguments, *map(str, sys.path)]
+    arguments = json.dumps([control, parent, folder, preload, skipped])
+    # Without -P, a `json.py` in the working folder would be imported.
+    return [sys.executable, "-P", "-c", _MAIN, arguments, *map(str, sys.path)]
 
 
-def main(control: int, parent: int, preload: list[str], skipped: list[str] | None) -> None:
+def main(
+    control: int, parent: int, folder: str, preload: list[str], skipped: list[str] | None
+) -> None:
     """Serve until the parent is gone. In a forked rank, run what the parent sends and return."""
     # Registered first, so run last: unloading torch would take longer than most ranks live.
     atexit.register(_exit_now)
     _on_parent_death(signal.SIGKILL)
     gc.disable()  # Imports make little garbage, and looking for it is a third of their time.
     if (to_skip := _import_all(preload, skipped)) is not None:
-        os.execv(sys.executable, command(control, parent, preload, to_skip))
+        os.execv(sys.executable, command(control, parent, folder, preload, to_skip))
     _on_parent_death(0)
     gc.freeze()  # Collecting would copy the pages that ranks share.
     gc.enable()
+    _keep_from_cleaners(folder)
     descriptors = _fork_on_request(socket.socket(fileno=control), parent, skipped or [])
     if descriptors is None:
+        shutil.rmtree(folder, ignore_errors=True)  # The parent may have been killed.
         return
     _on_parent_death(signal.SIGKILL)
     os.close(descriptors.status)
@@ -187,6 +193,14 @@ def _fork_on_request(control: socket.socket, parent: int, skipped: list[str]) ->
     for pid in ranks:
         os.waitpid(pid, 0)
     return None
+
+
+def _keep_from_cleaners(folder: str) -> None:
+    """systemd removes temporary files after some days, but leaves a locked folder alone."""
+    import fcntl  # Windows lacks it.
+
+    with suppress(OSError):
+        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
 
 
 def _reap(ranks: dict[int, Connection]) -> None:

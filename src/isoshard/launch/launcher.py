@@ -1,6 +1,7 @@
 """The parent's handles on the fork server and on the ranks that it forks."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -145,6 +146,7 @@ class Launcher:
         self.environment = dict(os.environ)  # For the server, and so for what imports read.
         self._server: subprocess.Popen[bytes] | None = None
         self._control: socket.socket
+        self.folder: str  # For stores. Only this user can enter it, and it goes with the server.
         self._owner = os.getpid()
         self._lock = threading.Lock()
 
@@ -199,9 +201,10 @@ class Launcher:
             self.close()
             self._control, theirs = socket.socketpair()
             self._log = tempfile.TemporaryFile()  # noqa: SIM115
+            self.folder = tempfile.mkdtemp(prefix="isoshard-")
             with theirs:
                 self._server = subprocess.Popen(
-                    forkserver.command(theirs.fileno(), os.getpid(), self._preload),
+                    forkserver.command(theirs.fileno(), os.getpid(), self.folder, self._preload),
                     env={"OMP_NUM_THREADS": "1", **self.environment},
                     stdin=subprocess.DEVNULL,
                     stdout=self._log,
@@ -251,6 +254,7 @@ class Launcher:
         server.wait()
         self._control.close()
         self._log.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 def set_environment(variables: dict[str, str]) -> None:

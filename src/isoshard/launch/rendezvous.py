@@ -1,9 +1,12 @@
-"""How local ranks find each other: a store in the parent, and torchrun's variables."""
+"""How local ranks find each other: a private store, and torchrun's variables."""
 
 import math
 import os
 import random
 import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -12,8 +15,8 @@ import torch
 import torch.distributed as dist
 
 from isoshard.runtime import device as devices
+from isoshard.runtime import environment, network, stores
 
-_LOOPBACK = "127.0.0.1"
 # By backend, the variables under which several ranks can use one device.
 _SHARING = {
     # NCCL refuses two ranks on one device of one host. So each rank claims to be a host of its
@@ -29,14 +32,18 @@ _SHARING = {
 }
 
 
-def host_store() -> dist.TCPStore:
-    """A new store on a free loopback port. It serves for as long as it is referenced."""
-    # Left to itself, the store would listen on every interface.
-    listener = socket.create_server((_LOOPBACK, 0))
-    port = listener.getsockname()[1]
-    return dist.TCPStore(
-        _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+@contextmanager
+def private_store(folder: str) -> Iterator[tuple[str, int]]:
+    """The path of a new store in a private `folder`, and the port that stands for it."""
+    with socket.socket() as holder:
+        # Nothing listens here. The port is kept from other jobs, and a rank can still serve on it.
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((network.LOOPBACK, 0))
+        port = holder.getsockname()[1]
+        descriptor, path = tempfile.mkstemp(stores.suffix(port), dir=folder)
+        os.close(descriptor)
+        # The file lasts as long as the folder: a FileStore blocks on one that is missing.
+        yield path, port
 
 
 def accelerators() -> tuple[str, int]:
@@ -104,6 +111,7 @@ class World:
     """What each rank needs in order to join the others."""
 
     size: int
+    store: str
     port: int
     device: str
     threads: int
@@ -139,14 +147,19 @@ class World:
             "LOCAL_WORLD_SIZE": min(per_host, self.size - host * per_host),
             "ROLE_WORLD_SIZE": self.size,
             "GROUP_WORLD_SIZE": math.ceil(self.size / per_host),
-            "MASTER_ADDR": _LOOPBACK,
+            "MASTER_ADDR": network.LOOPBACK,
             "MASTER_PORT": self.port,
-            "TORCHELASTIC_USE_AGENT_STORE": True,  # Or rank 0 would try to host the store.
+            stores.VARIABLE: self.store,
+            "TORCHELASTIC_USE_AGENT_STORE": False,  # An outer torchrun's agent is not on our port.
             "OMP_NUM_THREADS": self.threads,
             **self.device_variables(rank),
         }
+        for names in environment.VARIABLES.values():  # accelerate would take an outer mpirun's.
+            for name in names:
+                os.environ.pop(name, None)
         os.environ.update({name: str(value) for name, value in variables.items()})
-        devices.prefer_loopback()
+        network.prefer_loopback()
+        stores.use_private()
         # Also rebuilds torch's thread pool after the fork, before autograd's threads can race to.
         torch.set_num_threads(self.threads)
 
@@ -157,7 +170,8 @@ class World:
         timeout = max(devices.DEFAULT_TIMEOUT, timedelta(seconds=2 * (self.timeout or 0)))
         backend = self.backend or dist.get_default_backend_for_device(device)
         # Under a prefix, so that a group made later from the variables meets no stale keys.
-        store = dist.PrefixStore("isoshard", dist.TCPStore(_LOOPBACK, self.port, timeout=timeout))
+        store = dist.PrefixStore("isoshard", dist.FileStore(self.store, -1))
+        store.set_timeout(timeout)
         rank = int(os.environ["RANK"])
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=self.size, timeout=timeout

@@ -77,9 +77,9 @@ def spawn(
         from isoshard.launch import rendezvous
 
         kind = launcher.choose_device(ranks) if device is None else rendezvous.check(device, ranks)
-        store = rendezvous.host_store()
+        store, port = stack.enter_context(rendezvous.private_store(launcher.folder))
         threads = threads or rendezvous.default_threads()
-        world = rendezvous.World(ranks, store.port, kind, threads, timeout=seconds)
+        world = rendezvous.World(ranks, store, port, kind, threads, timeout=seconds)
         started: list[Rank] = []
         stack.callback(end, started)
         for number in range(ranks):

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import socket
 import warnings
 from datetime import timedelta
 from types import ModuleType
@@ -10,7 +9,7 @@ from types import ModuleType
 import torch
 import torch.distributed as dist
 
-from isoshard.runtime import environment, internals
+from isoshard.runtime import environment, internals, network, stores
 from isoshard.runtime.job import Job, job_of, meet
 
 DEFAULT_TIMEOUT = timedelta(minutes=10)
@@ -131,16 +130,6 @@ def accelerator_in_use() -> ModuleType | None:
     return module if getattr(module, "is_initialized", module.is_available)() else None
 
 
-def prefer_loopback() -> None:
-    """Keep Gloo off the network when every rank is on this host, unless the user chose.
-
-    NCCL is left alone: a trainer on one host may send its weights to a server on another.
-    """
-    for _, name in socket.if_nameindex():
-        if name in ("lo", "lo0"):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-
-
 def _local_rank(devices: int) -> int:
     """The launcher's, or else what it would be with a rank for each of a host's `devices`."""
     if (local := environment.local_rank()) is not None:
@@ -161,14 +150,19 @@ def _join(device: torch.device, timeout: timedelta) -> None:
         torch.accelerator.set_device_index(device.index)
     elif not (chosen and torch.accelerator.current_device_index()):
         select_device(kind)
-    if size == 1 or os.environ.get("LOCAL_WORLD_SIZE") == str(size):
-        prefer_loopback()
+    if environment.on_one_host():
+        network.prefer_loopback()
     store: dist.Store = dist.HashStore()
     if size > 1:
+        stores.use_private()
         store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
         store.set_timeout(timeout)
         # torchrun keeps its store when it restarts the ranks, with their old addresses in it.
-        store, _ = meet(dist.PrefixStore(f"isoshard-{size}", store), range(size), rank, timeout)
+        store = dist.PrefixStore(f"isoshard-{size}", store)
+        mine = network.own_address(os.environ["MASTER_ADDR"])
+        store, addresses = meet(store, range(size), rank, timeout, mine)
+        if kind == "cpu":  # for the default group, and for those of meshes later
+            os.environ.update(network.gloo_variables(network.reachable(mine, addresses)))
     backend = dist.get_default_backend_for_device(kind)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     atexit.register(_leave)

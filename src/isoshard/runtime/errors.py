@@ -10,6 +10,7 @@ _PEER_GONE = re.compile(
     r"|[Tt]imed out|(Read|Write|Connect) (timeout|error)|pair closure|No route|unreachable"
     r"|remote process exited|RemoteError|was aborted"
 )
+_STORE_TIMEOUT = re.compile("Wait timeout|Timeout waiting for key")  # a FileStore's
 
 
 class MismatchError(RuntimeError):
@@ -41,7 +42,7 @@ def is_lost_peer(error: BaseException | None) -> bool:
         if isinstance(error, PeerError | dist.DistStoreError | dist.DistNetworkError):
             return True
         text = str(error) if isinstance(error, RuntimeError) else ""
-        if _BACKEND.search(text) and _PEER_GONE.search(text):
+        if (_BACKEND.search(text) and _PEER_GONE.search(text)) or _STORE_TIMEOUT.match(text):
             return True
         error = error.__cause__
     return False

@@ -68,12 +68,27 @@ def extend_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
                 cast(Any, group._get_backend(device))._set_default_timeout(timeout)
 
 
-def store_host() -> str:
-    """Where the default group's store is served, or "" if it is not on the network."""
-    store = default_store()
+def root_store(store: dist.Store) -> dist.Store:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return getattr(store, "host", "")
+    return store
+
+
+def store_host() -> str:
+    """Where the default group's store is served, or "" if it is not on the network."""
+    return getattr(root_store(default_store()), "host", "")
+
+
+def substitute_store(for_port: Callable[[int], dist.Store | None]) -> None:
+    """Ask `for_port` before "env://" or "tcp://" opens a TCPStore. Schemes can't be replaced."""
+    module: Any = sys.modules["torch.distributed.rendezvous"]
+    original = inspect.unwrap(module._create_c10d_store)
+
+    @functools.wraps(original)
+    def create(hostname: str, port: int, *args: Any, **kwargs: Any) -> dist.Store:
+        return for_port(port) or original(hostname, port, *args, **kwargs)
+
+    module._create_c10d_store = create
 
 
 def new_group(

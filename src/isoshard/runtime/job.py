@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from isoshard.runtime import internals
+from isoshard.runtime import environment, internals, network, stores
 from isoshard.runtime.errors import name_ranks
 
 T = TypeVar("T")
 
-_VOID = b"void"
+_VOID = "void"
 
 
 class Job:
@@ -64,8 +64,13 @@ class Job:
             backend = dist.get_backend()
 
         def make() -> dist.ProcessGroup:
-            store = internals.default_store() if simulated else self.meet(ranks, purpose)[0]
-            return internals.new_group(name, ranks, backend, store, self._timeout_of(backend))
+            store, variables = internals.default_store(), {}
+            if not simulated:
+                mine = network.own_address()
+                store, addresses = self.meet(ranks, purpose, mine)
+                variables = network.gloo_variables(network.reachable(mine, addresses))
+            with environment.overridden(variables):
+                return internals.new_group(name, ranks, backend, store, self._timeout_of(backend))
 
         return self.once(name, make)
 
@@ -93,7 +98,7 @@ def meet(
     first = rank == ranks[0]
     number = store.add("meetings", int(first))
     if first:
-        store.compare_set(f"{number - 1}/roster", "", _VOID.decode())
+        store.compare_set(f"{number - 1}/roster", "", _VOID)
         store.set(f"{number - 1}/over", "")
     while True:
         here: Any = dist.PrefixStore(str(number), store)
@@ -102,23 +107,23 @@ def meet(
             here.set("full", "")
         try:
             if first:
-                here.wait(["full"], timeout)
+                stores.wait(here, "full", timeout)
                 here.set("roster", here.get("entries").decode())
             if count <= len(ranks):
-                here.wait(["roster"], timeout)
-                if (roster := here.get("roster")) != _VOID:
+                roster = stores.get(here, "roster", timeout)
+                if roster != _VOID:
                     return here, _in_order(_parse(roster), ranks)
-            here.wait(["over"], timeout)
+            stores.wait(here, "over", timeout)
         except dist.DistStoreError as error:
-            absent = set(ranks) - _parse(here.get("entries")).keys() or ranks[:1]
+            absent = set(ranks) - _parse(here.get("entries").decode()).keys() or ranks[:1]
             raise dist.DistStoreError(
                 f"{name_ranks(absent)} did not join in {timeout.total_seconds():g} s"
             ) from error
         number += 1
 
 
-def _parse(roster: bytes) -> dict[int, str]:
-    lines = (line.partition(" ") for line in roster.decode().splitlines())
+def _parse(roster: str) -> dict[int, str]:
+    lines = (line.partition(" ") for line in roster.splitlines())
     return {int(rank): entry for rank, _, entry in lines}
 
 

@@ -54,10 +54,16 @@ class WarmRanks:
         self, item: pytest.Item, nextitem: pytest.Item | None, asked: Options, timeout: float
     ) -> Verdict:
         from isoshard.launch import rendezvous
+
+        self._launcher.warm_up()
+        with rendezvous.private_store(self._launcher.folder) as (store, port):
+            return self._run(item, nextitem, asked, self._world(asked, store, port, timeout))
+
+    def _run(
+        self, item: pytest.Item, nextitem: pytest.Item | None, asked: Options, world: "World"
+    ) -> Verdict:
         from isoshard.testing import worker
 
-        store = rendezvous.host_store()
-        world = self._world(asked, store.port, timeout)
         folder = self._new_folder(re.sub(r"\W", "_", item.name)[:30])
         task = worker.Task.of(item, None if asked.fresh else nextitem, world, folder)
         members = {} if asked.fresh else self._warm.setdefault((world.device, world.sharing), {})
@@ -70,7 +76,7 @@ class WarmRanks:
             ranks = [members[number].rank for number in range(world.size)]
             for rank in ranks:
                 rank.send(task)
-            supervisor = Supervisor(ranks, timeout)
+            supervisor = Supervisor(ranks, world.timeout)
             error = supervisor.run()
             # An error on an accelerator can poison the process for good.
             if asked.fresh or (error and world.device != "cpu"):
@@ -89,7 +95,7 @@ class WarmRanks:
         for members in self._warm.values():
             _retire(members, list(members), _EXIT_SECONDS)
 
-    def _world(self, asked: Options, port: int, timeout: float) -> "World":
+    def _world(self, asked: Options, store: str, port: int, timeout: float) -> "World":
         from isoshard.launch import rendezvous
 
         (size,), backend = asked.counts, asked.backend
@@ -99,7 +105,7 @@ class WarmRanks:
         if served not in (None, device):
             backend = None  # NCCL, say, on ranks that fell back to CPU.
         threads = asked.threads or rendezvous.default_threads()
-        return rendezvous.World(size, port, device, threads, backend, timeout)
+        return rendezvous.World(size, store, port, device, threads, backend, timeout)
 
     def _new_folder(self, name: str) -> Path:
         # pytest offers its factory only as a fixture, and no fixture runs in this process.

@@ -7,7 +7,6 @@ to shared memory before the receiver's reads, and closes when its process dies.
 import contextlib
 import functools
 import hashlib
-import ipaddress
 import os
 import select
 import shutil
@@ -21,7 +20,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from isoshard.runtime import internals
+from isoshard.runtime import internals, network, stores
 from isoshard.runtime.job import Job
 
 # In a `Clique` every rank sends before it receives, so a few messages must fit in a socket.
@@ -159,15 +158,18 @@ def connect(
             side, connection = int(index > peer), None
             if near(peer) and side:
                 # Containers can share a kernel and a name, and still not see each other's files.
-                connection = _dial(pair.get("path").decode())
+                connection = _dial(stores.get(pair, "path", job.timeout))
                 pair.set("dialled", "1" if connection else "")
             elif near(peer):
                 pair.set("path", path)
-                connection = listener.accept()[0] if pair.get("dialled") and listener else None
+                if stores.get(pair, "dialled", job.timeout) and listener:
+                    connection = listener.accept()[0]
             if connection:
                 made[peer] = UnixLink(job, peer, connection)
             else:
-                made[peer] = GlooLink(job, pair, side, devices(_address(pair, side)))
+                pair.set(f"address/{side}", mine := network.own_address())
+                theirs = stores.get(pair, f"address/{1 - side}", job.timeout)
+                made[peer] = GlooLink(job, pair, side, devices(network.reachable(mine, [theirs])))
     return made
 
 
@@ -252,27 +254,6 @@ def host_identity() -> str:
     namespace = "/proc/self/ns/net"
     inode = os.stat(namespace).st_ino if os.path.exists(namespace) else 0
     return hashlib.sha256(f"{socket.gethostname()} {inode}".encode()).hexdigest()[:12]
-
-
-def _address(pair: dist.Store, side: int) -> str:
-    """An address of this host that the peer can reach, or "" to let Gloo look up the host's name.
-
-    That name often doesn't resolve, or resolves to loopback, which NCCL doesn't mind. The route
-    to the job's store is known to work, except on the store's own host, where it may be loopback.
-    """
-    mine = _source_address(internals.store_host())
-    pair.set(f"address/{side}", mine)
-    theirs = pair.get(f"address/{1 - side}").decode()
-    return _source_address(theirs) if mine and ipaddress.ip_address(mine).is_loopback else mine
-
-
-def _source_address(host: str) -> str:
-    """The address that this host would send from, to reach `host`. Nothing is sent."""
-    for family in (socket.AF_INET, socket.AF_INET6) if host else ():
-        with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect((host, 1))
-            return probe.getsockname()[0]
-    return ""
 
 
 def _dial(path: str) -> socket.socket | None:

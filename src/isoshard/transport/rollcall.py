@@ -5,7 +5,7 @@ victim too. So the first rank to notice calls the roll in the job's store, and a
 rank answers with what that rank is doing. Ranks that don't answer are gone; ranks that answer and
 aren't waiting are stuck. Until then the thread sleeps on a key, and puts no load on the store.
 
-Note [Dismissal]: unless a launcher serves the store, it ends with rank 0, and torch then logs a C++
+Note [Dismissal]: unless the store is a launcher's, it ends with rank 0, and torch then logs a C++
 stack for each thread that waits on it and each later call. So before rank 0 exits, it calls the
 roll with an empty verdict, which tells the others to stop using the store.
 """
@@ -22,6 +22,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from isoshard.runtime import stores
 from isoshard.runtime.errors import name_ranks
 from isoshard.runtime.job import Job
 
@@ -52,7 +53,11 @@ class RollCall:
         self._on_verdict = on_verdict
         self._verdict: str | None = None
         self._heard = threading.Event()
-        self._closed = self._left = False
+        self._closed = threading.Event()
+        self._left = False
+        # See Note [Dismissal].
+        agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        self._serves_store = rank == 0 and not (agent or stores.is_file(store))
         self._finished: dict[int, bool | None] = {}
         # A waiting thread keeps its connection to the store to itself.
         self._thread = threading.Thread(
@@ -102,10 +107,10 @@ class RollCall:
                 return
             self.leave()
             self._store.add("departures", 1)
-            if self._rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+            if self._serves_store:
                 self._dismiss()
 
-        self._closed = True
+        self._closed.set()
         if self._thread.is_alive():
             _bounded(wake, 2)
 
@@ -151,13 +156,19 @@ class RollCall:
             "raise isoshard.init(timeout=...)."
         )
 
+    def _await_bell(self, store: Any) -> None:
+        bell = [f"bell/{self._rank}"]
+        while not (self._closed.is_set() or store.check(bell)):
+            if stores.is_file(store):  # its own wait would poll a hundred times a second
+                self._closed.wait(0.1)
+            else:
+                with contextlib.suppress(dist.DistStoreError):
+                    store.wait(bell, _LONG)
+
     def _listen(self, store: Any) -> None:
         with contextlib.suppress(RuntimeError):  # the store has gone
-            while True:
-                with contextlib.suppress(dist.DistStoreError):
-                    store.wait([f"bell/{self._rank}"], _LONG)
-                    break
-            if self._closed:
+            self._await_bell(store)
+            if self._closed.is_set():
                 return
             if not store.check(["verdict"]):
                 store.append("answers", json.dumps([self._rank, *self._answer()]) + "\n")
