@@ -96,7 +96,7 @@ class Store:
         return int(self._update([key], lambda old: b"%d" % (int(old or 0) + amount)))
 
     def compare_set(self, key, expected, value):
-        self._update([key], lambda old: value.encode() if old == expected.encode() else old)
+        return self._update([key], lambda old: value.encode() if old == expected.encode() else old)
 
     def check(self, keys):
         self.calls["store"] += 1
@@ -155,6 +155,7 @@ def in_memory():
             GlooLink=lambda job, pair, side, _: Link(job, pair.prefix, side),
             _listener=lambda _: contextlib.nullcontext((listener, "path")),
             _dial=bool,
+            _authenticate=lambda *_: None,
         ),
     ):
         yield

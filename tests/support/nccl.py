@@ -16,6 +16,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 from torch.utils._pytree import tree_leaves, tree_map
 
 from isoshard.runtime import internals
@@ -50,8 +51,9 @@ def unobserved():
 class Transfer:
     """Runs on copies. Its outputs are poison, and its tensors must not change, until `wait`."""
 
-    def __init__(self, device, start, arguments, outputs, inputs):
+    def __init__(self, device, group, start, arguments, outputs, inputs):
         self.device, self.tensors = device, tree_leaves(arguments)
+        self.fatal = group.group_name in device.fatal_groups
         with unobserved():
             for tensor in self.tensors:
                 if tensor.dtype not in DTYPES:
@@ -73,7 +75,7 @@ class Transfer:
             return True
         self.device.pending.remove(self)
         if self.device.runs_ahead:
-            self.device.enqueue(self.work)
+            self.device.enqueue(self.work, fatal=self.fatal)
             return True
         self.work.wait()
         with unobserved():
@@ -94,24 +96,28 @@ class Device:
     sets `runs_ahead`. From then on `wait` returns at once, with poison in the outputs, and never
     raises. The host blocks in `item`, `synchronize` and `destroy_process_group` instead, and if a
     peer is lost, until the groups are aborted. A group that is shut down after that kills the
-    process, as NCCL's watchdog thread does after a minute.
+    process, as NCCL's watchdog thread does after a minute. A group made under the stand-in doesn't
+    get that minute, unless its error handling was off when it was made.
     """
 
     def __init__(self):
         self.runs_ahead = False
         self.aborted = threading.Event()
         self.pending = []
+        self.fatal_groups = set()
         self.launches = []  # for each, the names of its transfers, which are equal on all ranks
         self._counts = Counter()
         self._batch = None
         self._stream = []
         self._lost_a_peer = False
 
-    def enqueue(self, work):
+    def enqueue(self, work, fatal=False):
         def kernel():
             try:
                 work.wait()
             except RuntimeError:
+                if fatal:
+                    os.kill(os.getpid(), signal.SIGKILL)
                 self._lost_a_peer = True
                 self.aborted.wait()
 
@@ -139,6 +145,7 @@ class Device:
             (dist, "batch_isend_irecv", self._batched(dist.batch_isend_irecv)),
             (dist, "destroy_process_group", self._blocking(dist.destroy_process_group)),
             (torch.Tensor, "item", self._blocking(torch.Tensor.item)),
+            (c10d, "_new_process_group_helper", self._reading_variables()),
             (torch.cpu, "synchronize", self.synchronize),
         ]
         with contextlib.ExitStack() as stack:
@@ -172,7 +179,7 @@ class Device:
             def start(*copies):
                 return original(group, *copies, *args[count:], **kwargs)
 
-            transfer = Transfer(self, start, args[:count], outputs, inputs)
+            transfer = Transfer(self, group, start, args[:count], outputs, inputs)
             ends = {"send": (group.rank(), *args[1:2]), "recv": (*args[1:2], group.rank())}
             self._record(group, ends.get(name, "collective"))
             return transfer
@@ -202,6 +209,16 @@ class Device:
                 self._batch = None
 
         return batch
+
+    def _reading_variables(self):
+        original = c10d._new_process_group_helper
+
+        def make(size, rank, ranks, backend, store, name, *args, **kwargs):
+            if os.getenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3") in ("1", "3"):
+                self.fatal_groups.add(name)
+            return original(size, rank, ranks, backend, store, name, *args, **kwargs)
+
+        return make
 
     def _fatal_after_an_error(self, original):
         def call(group):

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from contextlib import ExitStack
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -19,7 +20,6 @@ from support.nccl import Device
 from support.parity import backward, sharded
 
 import isoshard
-from isoshard.runtime.device import current_job
 from isoshard.transport import Group, links, open_transport, watchdog
 
 
@@ -122,6 +122,7 @@ def leave(carrier, tensor):
 
 def run_ahead(rank, ranks, fault, survivor, one_host, stack=ExitStack()):  # noqa: B008
     """The last rank meets `fault`, while the others' hosts run ahead of their devices."""
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"  # as torchrun does
     device = isoshard.init()
     if not one_host:
         links.host_identity = lambda: str(rank)
@@ -157,6 +158,54 @@ def test_a_host_that_runs_ahead_is_stopped_wherever_it_blocks(
     for said in survivors:
         assert said.startswith("PeerError") and verdict in said and "garbage" in said
     assert fault is not fail or culprit == "ValueError: bad batch\n"
+
+
+def hurry():
+    watchdog.TICK_SECONDS, watchdog.PATIENCE_SECONDS, watchdog.EXIT_SECONDS = 0.05, 0.1, 1
+
+
+def pause(rank, ranks, survivor, stack=ExitStack()):  # noqa: B008
+    """The last rank evaluates while the other waits on a patient group, and later gets stuck."""
+    hurry()
+    isoshard.init(device="cpu")
+    stand_in = stack.enter_context(Device().installed())
+    group, patient = Group.of(range(ranks)), dist.new_group(timeout=timedelta(hours=1))
+    stand_in.runs_ahead = True
+    dist.all_reduce(torch.ones(1), group=patient)
+    isoshard.init(timeout=0.5)
+    time.sleep(1.5 * rank)
+    dist.all_reduce(torch.ones(1), group=patient)
+    survivor(group)
+    group.any(True)
+    print("paused", file=sys.stderr)
+    if rank:
+        dawdle()
+    dist.all_reduce(torch.ones(1))
+    torch.cpu.synchronize()
+
+
+@pytest.mark.parametrize("survivor", [lambda _: torch.cpu.synchronize(), lambda it: it.any(True)])
+def test_a_groups_longer_timeout_holds_until_its_ranks_meet_again(survivor, tmp_path):
+    said, _ = outcomes(2, tmp_path, lambda *args: pause(*args[:-1]), survivor, dawdle, device="cpu")
+    assert said.startswith("paused\nPeerError") and "0.5 s for a stuck peer: rank 1" in said
+
+
+def break_the_network(rank, ranks, stack=ExitStack()):  # noqa: B008
+    """Both ranks live, and only the backend knows. Then it blocks the exit."""
+    hurry()
+    isoshard.init(device="cpu")
+    stand_in = stack.enter_context(Device().installed())
+    open_transport("auto", range(ranks), torch.device("cpu"), "test").connect()
+    stand_in.enqueue(mock.Mock(wait=stand_in.aborted.wait))
+    dist.ProcessGroupGloo.get_error = lambda _: torch._C._distributed_c10d.ErrorType.COMM_ERROR
+    dist.destroy_process_group = dawdle
+    torch.cpu.synchronize()
+
+
+def test_an_error_of_the_backend_ends_the_job_even_if_the_exit_blocks(tmp_path):
+    options = {"process_group": False, "device": "cpu", "timeout": 100}
+    for status, said in isoshard.spawn(as_a_script, 2, tmp_path, break_the_network, **options):
+        assert status == -signal.SIGALRM and "(the backend lost a connection)" in said
 
 
 def look_at_the_main_thread_amid_garbage():
@@ -226,7 +275,7 @@ def test_ranks_that_outlive_the_store_say_only_what_happened_to_rank_0(fault, tm
 @pytest.mark.ranks(2)
 def test_a_rank_that_never_joins_a_group_is_named(rank):
     dist.barrier()
-    current_job().timeout /= 10_000
+    isoshard.init(timeout=0.06)
     if rank == 0:
         with pytest.raises(isoshard.runtime.errors.PeerError, match="rank 1 did not join"):
             Group.of(range(2))

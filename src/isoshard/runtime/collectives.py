@@ -23,16 +23,18 @@ class CollectiveHooks:
     def __init__(self) -> None:
         self.hooks: list[Hook] = []
         self.observer: Observer | None = None
+        # It gets the group and its global ranks, for sends too.
+        self.on_launch: Callable[[dist.ProcessGroup, frozenset[int]], None] | None = None
         self._ranks: dict[str, frozenset[int]] = {}
         methods = vars(dist.ProcessGroup)
-        names = *internals.COLLECTIVE_METHODS, "recv"
+        names = *internals.COLLECTIVE_METHODS, "send", "recv"
         self._originals = {name: methods[name] for name in names if name in methods}
         self._wrappers = {name: self._wrap(name) for name in self._originals}
         self._library = internals.before_functional_collectives(self._notify)
 
     def close(self) -> None:
         self.hooks.clear()
-        self.observer = None
+        self.observer = self.on_launch = None
         del self._library
         for name, wrapper in self._wrappers.items():
             if vars(dist.ProcessGroup)[name] is wrapper:  # or another wrapper has covered it
@@ -57,6 +59,10 @@ class CollectiveHooks:
         if name not in self._ranks:
             self._ranks[name] = frozenset(dist.get_process_group_ranks(group))
         ranks = self._ranks[name]
+        if self.on_launch is not None:
+            self.on_launch(group, ranks)
+        if call == "send":
+            return
         if call == "recv":
             ranks = frozenset((dist.get_rank(), dist.get_global_rank(group, args[1])))
         else:

@@ -56,6 +56,8 @@ def default_store() -> dist.Store:
 
 def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta | None:
     """The timeout that the group was made with, where its backend tells."""
+    if torch.device(device.type) not in group._device_types:
+        return None
     options = getattr(group._get_backend(device), "options", None)
     return getattr(options, "_timeout", None)
 
@@ -152,8 +154,8 @@ def abort(group: dist.ProcessGroup) -> None:
 def abandon(groups: Sequence[dist.ProcessGroup]) -> None:
     """Keep `destroy_process_group` and the exit from waiting for these aborted groups' threads.
 
-    After an error, NCCL's watchdog thread sleeps for a minute and then ends the process with
-    SIGABRT. Both `shutdown` and the destructor join it, so neither may run.
+    After an error in a user's group, NCCL's watchdog thread sleeps for a minute and then ends the
+    process with SIGABRT. Both `shutdown` and the destructor join it, so neither may run.
     """
     kind: Any = dist.ProcessGroup
     shutdown = kind.shutdown
@@ -193,10 +195,17 @@ def before_exit(method: Callable[[], None]) -> None:
         cast(Any, threading)._register_atexit(call)
 
 
-def serve_host_tensors(group: dist.ProcessGroup, gloo: Callable[[], dist.ProcessGroup]) -> None:
-    """If `group` has no backend for CPU tensors, give it that of a Gloo group of its ranks."""
-    if (cpu := torch.device("cpu")) not in group._device_types:
-        group._register_backend(cpu, dist.ProcessGroup.BackendType.GLOO, gloo()._get_backend(cpu))
+def takes_host_tensors(group: dist.ProcessGroup) -> bool:
+    return torch.device("cpu") in group._device_types
+
+
+def has_lost_connection(group: dist.ProcessGroup) -> bool:
+    """Whether a backend's own thread has seen a transfer fail, where the backend tells."""
+    for device in group._device_types:
+        with suppress(AttributeError, RuntimeError):
+            if cast(Any, group._get_backend(device)).get_error().name == "COMM_ERROR":
+                return True
+    return False
 
 
 def registered_name(group: dist.ProcessGroup) -> str | None:

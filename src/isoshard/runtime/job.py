@@ -15,6 +15,12 @@ from isoshard.runtime.errors import name_ranks
 T = TypeVar("T")
 
 _VOID = "void"
+# Our watchdog names the culprit, and aborts. NCCL's own would block launches for a minute after an
+# error, and then end the process with SIGABRT. Each group reads these when it is made.
+_LEAVE_ERRORS_TO_US = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
+}
 
 
 class Job:
@@ -22,9 +28,16 @@ class Job:
 
     def __init__(self, world: dist.ProcessGroup, timeout: timedelta) -> None:
         self.world = world
-        self.timeout = timeout
+        # By their ranks, the timeouts of the user's groups that may have a transfer under way.
+        self.group_timeouts: dict[frozenset[int], timedelta] = {}
+        self._timeout = timeout
         self._made: dict[Hashable, Any] = {}
         self._pid = os.getpid()
+
+    @property
+    def timeout(self) -> timedelta:
+        """How long a wait may last. On an accelerator, any can be behind a user's transfer."""
+        return max([self._timeout, *self.group_timeouts.values()])
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """The object filed under `key`, made on first use and closed with the job."""
@@ -37,7 +50,7 @@ class Job:
 
     def set_timeout(self, timeout: timedelta) -> None:
         """A backend keeps the timeout that it was made with, and must not give up sooner."""
-        self.timeout = timeout
+        self._timeout = timeout
         internals.extend_timeout(self.world, timeout)
         for group in self.process_groups():
             internals.extend_timeout(group, self._timeout_of(group.name()))
@@ -69,7 +82,7 @@ class Job:
                 mine = network.own_address()
                 store, addresses = self.meet(ranks, purpose, mine)
                 variables = network.gloo_variables(network.reachable(mine, addresses))
-            with environment.overridden(variables):
+            with environment.overridden(variables | _LEAVE_ERRORS_TO_US):
                 return internals.new_group(name, ranks, backend, store, self._timeout_of(backend))
 
         return self.once(name, make)
@@ -82,7 +95,7 @@ class Job:
                 made.close()
 
     def _timeout_of(self, backend: str) -> timedelta:
-        # A device backend's own watchdog kills the process: let ours name the culprit first.
+        # A device backend's own watchdog may end the process: let ours name the culprit first.
         return self.timeout + timedelta(seconds=0 if backend == dist.Backend.GLOO else 30)
 
 

@@ -108,7 +108,9 @@ def prepare(
                 raise ValueError(f"`{name}` belongs to a lazy module. Run one forward pass first.")
     precisions = {k: v for root in roots for k, v in unit_rules.precisions(root, precision).items()}
     ignored = _ignored_parameters(roots, ignore)
-    topology = Topology.of(mesh if mesh is not None else marks.remembered_mesh(roots[0]))
+    if mesh is None:
+        mesh = marks.remembered_mesh(roots[0])
+    topology = Topology.of(mesh, offload=settings.offload)
     holders = (holder_of(param) for root in roots for param in root.parameters())
     if (holder := next(filter(None, holders), None)) and set(topology.ranks) - set(holder.peers):
         raise ValueError(
@@ -136,8 +138,7 @@ def start(prepared: Prepared, controls: Controls) -> None:
     def first_ranks(state: ParamState, original: Tensor) -> Tensor | None:
         return None if state.is_meta else state.own_rows(whole.broadcast(state, original))
 
-    if settings.offload:
-        topology.serve_host_tensors()
+    topology.connect(settings.transport, sharded=STAGES[settings.stage].shards)
     engine = Engine(partition, topology, settings, controls, first_ranks)
     everyone = topology.route(settings.transport, sharded=False).everyone
     for buffer, sites in buffers.items():

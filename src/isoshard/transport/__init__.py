@@ -36,6 +36,8 @@ _CLASSES: dict[str, type[Transport]] = {
 }
 Name = Literal["auto", "shared", "p2p", "collective"]
 NAMES = get_args(Name)
+# All ranks have met before these transfers, so they can't interleave with the engine's.
+_BETWEEN_PASSES = ("norm", "optimizer", "whole")
 
 
 def open_transport(
@@ -48,6 +50,8 @@ def open_transport(
     group = Group.of(ranks)
     if len(ranks) == 1:
         return Alone(group, purpose, device)
+    if purpose in _BETWEEN_PASSES and watchdog.runs_ahead(device):
+        purpose = "engine"  # its communicators are open already
     can_share = device.type == "cpu" and shared.available(group)
     if name == "auto":
         name = "collective" if watchdog.runs_ahead(device) else "shared" if can_share else "p2p"

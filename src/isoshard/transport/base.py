@@ -11,7 +11,7 @@ from torch import Tensor
 
 from isoshard.layout import cuts
 from isoshard.runtime import internals
-from isoshard.runtime.device import current_device
+from isoshard.runtime.device import accelerator_in_use, current_device
 from isoshard.runtime.streams import Inline
 from isoshard.transport.group import Group
 from isoshard.transport.pool import Pool
@@ -81,6 +81,12 @@ class Transport(ABC):
         The addends are valid only during the call, which is made by `wait` at the latest.
         """
 
+    def connect(self) -> None:
+        """Open the backend's communicator, which takes memory outside torch's cache. Collective."""
+        if not self._connected:
+            Transport._all_reduce(self, torch.zeros(1, device=self.device)).wait()
+            self._connected = True
+
     def exchange(self, outgoing: ByPeer, incoming: ByPeer) -> Handle:
         """Send `outgoing[i]` to the rank with index i, and fill `incoming[i]` from it.
 
@@ -88,10 +94,7 @@ class Transport(ABC):
         shape, strides and device, and be empty. A rank may be its own peer. One that has
         nothing to move makes the call too.
         """
-        if not self._connected:
-            # NCCL needs all ranks in a communicator's first call, and sends may leave some out.
-            Transport._all_reduce(self, torch.zeros(1, device=self.device)).wait()
-            self._connected = True
+        self.connect()  # NCCL needs all ranks in a communicator's first call; sends may omit some
         own = zip(incoming.get(self.index, ()), outgoing.get(self.index, ()), strict=True)
         for place, tensor in own:
             place.detach().copy_(tensor.detach().reshape(place.shape))
@@ -160,6 +163,8 @@ class Transport(ABC):
     def _process_group(self) -> dist.ProcessGroup:
         # An accelerator's backend doesn't take host tensors.
         backend = "" if self.device.type == current_device().type else dist.Backend.GLOO
+        if not (backend or self.group.simulated) and (accelerator := accelerator_in_use()):
+            accelerator.empty_cache()  # it may hold all the memory, and the backend needs some
         group = self.group
         return group.watch(group.job.process_group, group.ranks, self._purpose, backend)
 

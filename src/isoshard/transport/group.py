@@ -107,7 +107,10 @@ class Group:
     @never_compiled
     def maximum(self, record: Record) -> Record:
         """The elementwise maximum of all ranks' records, which have one size and dtype."""
-        return self.start_maximum(record)()
+        result = self.start_maximum(record)()
+        if self._watchdog is not None:
+            self._watchdog.met(self.ranks)
+        return result
 
     @never_compiled
     def highest(self, numbers: Iterable[int]) -> list[int]:
@@ -126,6 +129,17 @@ class Group:
 
     # Python values, which are pickled
 
+    def dumps(self, value: object) -> bytes:
+        """A signed pickle, for `loads` on another of these ranks."""
+        assert self._tree is not None
+        _Pickler(stream := io.BytesIO()).dump(value)
+        return self._tree.key.seal(stream.getvalue())
+
+    def loads(self, joined: bytes) -> list[Any]:
+        """The values in some results of `dumps`, which lie end to end."""
+        assert self._tree is not None
+        return [pickle.loads(data) for data in self._tree.key.unseal(joined)]
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order. Its cost grows with the ranks: not for every step."""
         return self._collect(value, None)
@@ -139,17 +153,17 @@ class Group:
         """The value that the rank with this `index` passes."""
         if self._tree is None:
             return value
-        message = _dumps(value) if index == self.index else b""
-        return pickle.loads(self.watch(self._tree.combine, message, b"".join))
+        message = self.dumps(value) if index == self.index else b""
+        return self.loads(self.watch(self._tree.combine, message, b"".join))[0]
 
     @never_compiled
     def _collect(self, value: T, target: int | None) -> list[T]:
         wanted = target in (None, self.index)
         if self._tree is None:
             return [value] * self.size * wanted
-        message = _dumps((self.index, value))
-        stream = io.BytesIO(self.watch(self._tree.combine, message, b"".join, target))
-        values = dict(pickle.load(stream) for _ in range(self.size * wanted))
+        message = self.dumps((self.index, value))
+        joined = self.watch(self._tree.combine, message, b"".join, target)
+        values = dict(self.loads(joined)) if wanted else {}
         return [values[index] for index in sorted(values)]
 
     # Comparing
@@ -248,11 +262,6 @@ class _Pickler(pickle.Pickler):
 
 def _to_own_device(data: bytes) -> torch.Tensor:
     return pickle.loads(data).to(current_device())
-
-
-def _dumps(value: object) -> bytes:
-    _Pickler(stream := io.BytesIO()).dump(value)
-    return stream.getvalue()
 
 
 def _maximum(messages: list[bytes], like: Record) -> Record:

@@ -11,6 +11,7 @@ import os
 import select
 import shutil
 import socket
+import sys
 import tempfile
 import weakref
 from collections import deque
@@ -22,6 +23,7 @@ import torch.distributed as dist
 
 from isoshard.runtime import internals, network, stores
 from isoshard.runtime.job import Job
+from isoshard.transport.keys import SIGNATURE_BYTES, Key
 
 # In a `Clique` every rank sends before it receives, so a few messages must fit in a socket.
 MAX_MESSAGE = 2048
@@ -49,8 +51,8 @@ class UnixLink:
     def send(self, message: bytes) -> None:
         self.write(len(message).to_bytes(8) + message)
 
-    def receive(self) -> bytes:
-        return self.read(int.from_bytes(self.read(8)))
+    def receive(self, limit: int = sys.maxsize) -> bytes:
+        return self.read(min(int.from_bytes(self.read(8)), limit))
 
     def write(self, data: bytes) -> None:
         try:
@@ -111,10 +113,10 @@ class GlooLink:
         if rest:
             self._start(self._pair.send, bytearray(rest), self._REST).wait(self._job.timeout)
 
-    def receive(self) -> bytes:
+    def receive(self, limit: int = sys.maxsize) -> bytes:
         arrival, self._arrival = self._arrival, None
         (arrival or self._start(self._pair.recv, self._frame, self._FIRST)).wait(self._job.timeout)
-        length = int.from_bytes(self._frame[:8])
+        length = min(int.from_bytes(self._frame[:8]), limit)
         message = bytes(self._frame[8 : 8 + length])
         if rest := bytearray(length - len(message)):
             self._start(self._pair.recv, rest, self._REST).wait(self._job.timeout)
@@ -144,7 +146,12 @@ Link = UnixLink | GlooLink
 
 
 def connect(
-    job: Job, store: dist.Store, index: int, peers: Sequence[int], near: Callable[[int], bool]
+    job: Job,
+    store: dist.Store,
+    key: Key,
+    index: int,
+    peers: Sequence[int],
+    near: Callable[[int], bool],
 ) -> dict[int, Link]:
     """A link to each of `peers`, which make the same call. Those that are `near` share this host.
 
@@ -170,7 +177,19 @@ def connect(
                 pair.set(f"address/{side}", mine := network.own_address())
                 theirs = stores.get(pair, f"address/{1 - side}", job.timeout)
                 made[peer] = GlooLink(job, pair, side, devices(network.reachable(mine, [theirs])))
+            _authenticate(made[peer], key, index, peer)
     return made
+
+
+def _authenticate(link: Link, key: Key, index: int, peer: int) -> None:
+    """Each end signs its direction. They take turns, since Gloo's send waits for the receiver."""
+    proof = key.sign(f"{index} to {peer}".encode())
+    if index < peer:
+        link.send(proof)
+    theirs = link.receive(SIGNATURE_BYTES)
+    if index > peer:
+        link.send(proof)
+    key.verify(f"{peer} to {index}".encode(), theirs)
 
 
 class Clique:

@@ -12,6 +12,7 @@ thread a PeerError, which is raised as the blocked call returns, and aborts a mo
 import contextlib
 import gc
 import os
+import signal
 import sys
 import threading
 import time
@@ -25,6 +26,7 @@ import torch
 import torch.distributed as dist
 
 from isoshard.runtime import internals
+from isoshard.runtime.collectives import CollectiveHooks
 from isoshard.runtime.device import current_device
 from isoshard.runtime.errors import PeerError, is_lost_peer, name_ranks
 from isoshard.runtime.job import Job
@@ -77,6 +79,8 @@ class Watchdog:
         self._aborted = threading.Event()
         self._thread = _spawn(self._run)
         internals.before_exit(self._before_exit)
+        if runs_ahead(self._device):
+            job.once("collectives", CollectiveHooks).on_launch = self._respect_timeout
 
     def enroll(self, ranks: tuple[int, ...], store: dist.Store, tree: Tree) -> None:
         """A subgroup uses the roll call of the group around it, where the culprit may be."""
@@ -111,6 +115,12 @@ class Watchdog:
             raise self._error()
         return result
 
+    def met(self, ranks: Sequence[int]) -> None:
+        """All of `ranks` have come this far, so none keeps an earlier transfer waiting."""
+        for members in list(self._job.group_timeouts):
+            if members.issubset(ranks):
+                self._job.group_timeouts.pop(members, None)
+
     def close(self) -> None:
         self._closed = True
         self._stop.set()
@@ -119,6 +129,14 @@ class Watchdog:
             self._rolls.pop()[0].close()
 
     # Noticing
+
+    def _respect_timeout(self, group: dist.ProcessGroup, ranks: frozenset[int]) -> None:
+        """The user launches on `group`. The default group's timeout is the job's."""
+        if group is self._job.world or len(ranks) == 1:
+            return
+        if own := internals.group_timeout(group, self._device):
+            timeouts = self._job.group_timeouts
+            timeouts[ranks] = max(own, timeouts.get(ranks, own))
 
     def _run(self) -> None:
         position, since = None, 0.0
@@ -136,7 +154,10 @@ class Watchdog:
             return False
         ranks = waits[0] if waits else self._widest()
         dead = self._dead_neighbour(ranks)
-        if dead is None and still < timeout / 2:
+        broken = any(map(internals.has_lost_connection, self._job.process_groups()))
+        if broken and dead is None and still >= PATIENCE_SECONDS:
+            self._blame(self._widest(), "the backend lost a connection")
+        if self._failure is not None or (dead is None and still < timeout / 2):
             return True
         # The first collective on a communicator blocks the host, and leaves the device idle.
         if not waits and not (dead and _is_in_collective()):
@@ -236,6 +257,8 @@ class Watchdog:
         if ahead and dist.group.WORLD is self._job.world:
             groups = internals.all_groups()  # the user's kernels would hold up the device too
             internals.abandon(groups)
+            if not self._exiting:  # now, in case a backend ends the process before Python can
+                self._report()
         time.sleep(TICK_SECONDS)  # for all ranks to hear the verdict
         # All at once, since one communicator's abort can wait for the kernels of another.
         threads = list(map(_spawn, aborts + [partial(internals.abort, each) for each in groups]))
@@ -250,10 +273,13 @@ class Watchdog:
                 self._exit()
             time.sleep(0.05)
 
-    def _exit(self) -> NoReturn:
+    def _report(self) -> None:
         with contextlib.suppress(OSError, ValueError):
             print(f"PeerError on rank {self._rank}: {self._failure}", file=sys.stderr, flush=True)
             sys.stdout.flush()
+
+    def _exit(self) -> NoReturn:
+        self._report()
         os._exit(1)
 
     def _before_exit(self) -> None:
@@ -279,6 +305,10 @@ class Watchdog:
         if self._failure is not None:
             self._progress += 1
             self._thread.join()
+            if runs_ahead(self._device) and error is not None:
+                # Unloading an aborted backend may block, after our threads have ended.
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.setitimer(signal.ITIMER_REAL, 3 * EXIT_SECONDS)
         for roll, _ in self._rolls:
             roll.close()
 

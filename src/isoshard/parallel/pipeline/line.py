@@ -1,4 +1,4 @@
-"""Messages between the ranks along a pipeline axis: a pickled note on the host, then tensors."""
+"""Messages between the ranks along a pipeline axis: a signed pickle on the host, then tensors."""
 
 import io
 import pickle
@@ -93,7 +93,7 @@ class Line:
         """None says that some stage has failed."""
         tensors = [] if message is None else message.tensors
         note = message and (message.note, list(map(Form.of, tensors)))
-        text = torch.from_numpy(np.frombuffer(pickle.dumps(note), np.uint8).copy())
+        text = torch.from_numpy(np.frombuffer(self._notes.group.dumps(note), np.uint8).copy())
         length = torch.tensor([len(text)], device="cpu")
         handles = [self._notes.exchange({peer: [part]}, {}) for part in (length, text)]
         self._sending.append([*handles, self._data.exchange({peer: tensors}, {})])
@@ -105,7 +105,8 @@ class Line:
         self._notes.exchange({}, {peer: [length]}).wait()
         text = torch.empty(int(length), dtype=torch.uint8, device="cpu")
         self._notes.exchange({}, {peer: [text]}).wait()
-        if (sent := pickle.loads(text.numpy().tobytes())) is None:
+        (sent,) = self._notes.group.loads(text.numpy().tobytes())
+        if sent is None:
             return None
         note, forms = sent
         tensors = [form.empty() for form in forms]

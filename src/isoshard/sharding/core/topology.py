@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 import torch.distributed as dist
@@ -12,7 +12,7 @@ from torch.distributed.tensor import Placement, Replicate, Shard
 from isoshard.layout.axes import AXES, NAMES, Grid, Role
 from isoshard.runtime import internals
 from isoshard.runtime.device import current_job, init
-from isoshard.transport import Transport, open_transport
+from isoshard.transport import Transport, open_transport, watchdog
 
 # The axes of torch's FSDP, whose meshes have the last of them or both.
 _FSDP_AXES = ("replicate", "shard")
@@ -31,8 +31,9 @@ class Route:
 class Topology:
     """This rank's place in a mesh. `ranks` are those with which it reduces gradients."""
 
-    def __init__(self, mesh: DeviceMesh) -> None:
+    def __init__(self, mesh: DeviceMesh, *, offload: bool) -> None:
         self.mesh = mesh
+        self._offload = offload
         self.device = init() if mesh.device_type != "cpu" else torch.device("cpu")
         with internals.real_tensors():
             self.grid = grid = Grid(mesh.mesh.numpy(), _axis_names(mesh))
@@ -44,13 +45,14 @@ class Topology:
         self.batch_ranks = grid.along(rank, lambda axis: axis.divides_batch)
 
     @staticmethod
-    def of(mesh: DeviceMesh | None) -> "Topology":
+    def of(mesh: DeviceMesh | None, *, offload: bool = False) -> "Topology":
         job = current_job()
         if mesh is None:
-            return job.once("flat topology", lambda: Topology(_flat_mesh(job.world)))
+            flat = job.once("flat mesh", lambda: _flat_mesh(job.world))
+            return job.once(("flat topology", offload), lambda: Topology(flat, offload=offload))
         if not isinstance(mesh, DeviceMesh):
             raise TypeError(f"mesh must come from isoshard.mesh(...); got {type(mesh).__name__}.")
-        return job.once(("topology", mesh), lambda: Topology(mesh))
+        return job.once(("topology", mesh, offload), lambda: Topology(mesh, offload=offload))
 
     def route(self, transport: str, *, sharded: bool) -> Route:
         """Replicating is hybrid sharding with a shard axis of one."""
@@ -65,16 +67,39 @@ class Topology:
         shards, replicas = among(self.shard_ranks), among(self.replica_ranks)
         return Route(shards, replicas, everyone, (*leading, Shard(0)))
 
-    def serve_host_tensors(self) -> None:
-        """Let DTensor's collectives, as in stock clipping, take offloaded shards. Collective."""
-        for group in self.parameter_mesh.get_all_groups():
-            ranks = dist.get_process_group_ranks(group)
-            gloo = partial(current_job().process_group, ranks, "offload", dist.Backend.GLOO)
-            internals.serve_host_tensors(group, gloo)
+    def connect(self, transport: str, *, sharded: bool) -> None:
+        """Open the communicators of passes, clipping and exports while memory is free. Collective.
+
+        Opened at their first use, they would find the device full, perhaps hours into a run.
+        """
+        if not watchdog.runs_ahead(self.device) or dist.get_backend() == "fake":
+            return
+        route = self.route(transport, sharded=sharded)
+        spans = [self.grid.ranks, self.ranks]
+        for axis in AXES:
+            if axis.role is Role.SEPARATE:
+                spans.append(self.grid.along(dist.get_rank(), axis.__eq__))
+        others = [open_transport("auto", ranks, self.device, "whole") for ranks in spans]
+        for each in route.everyone, route.shards, route.replicas, *others:
+            each.connect()
 
     @cached_property
     def parameter_mesh(self) -> DeviceMesh:
         """The mesh of the parameters' DTensors: (shard), or (replicate, shard)."""
+        mesh = self._data_parallel_mesh()
+        if not self._offload or all(map(internals.takes_host_tensors, mesh.get_all_groups())):
+            return mesh
+        # DTensor's collectives, as in `full_tensor`, need groups that take offloaded shards.
+        groups = []
+        for group in mesh.get_all_groups():
+            ranks = dist.get_process_group_ranks(group)
+            backend = f"cpu:gloo,{dist.get_backend_config(group)}"
+            groups.append(current_job().process_group(ranks, "offloaded-dtensor", backend))
+        names = mesh.mesh_dim_names or _axis_names(mesh)
+        with internals.real_tensors():
+            return DeviceMesh.from_group(groups, mesh.device_type, mesh.mesh, mesh_dim_names=names)
+
+    def _data_parallel_mesh(self) -> DeviceMesh:
         if _axis_names(self.mesh) in (_FSDP_AXES, _FSDP_AXES[1:]):
             return self.mesh
         names = _FSDP_AXES[len(self.replica_ranks) == 1 :]
