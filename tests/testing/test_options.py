@@ -33,7 +33,7 @@ def worlds(monkeypatch):
     worlds = {}
 
     def run(pool, item, nextitem, asked, timeout):
-        worlds[item.name] = pool._world(asked, 0, timeout)
+        worlds[item.name] = pool._world(asked, "", 0, timeout)
         return Verdict(item, [], None, [])
 
     monkeypatch.setattr("isoshard.launch.rendezvous.accelerators", lambda: ("cuda", 2))
