@@ -23,7 +23,9 @@ def soak(numbers):
     alarms, tolerances = [], defaultdict(list)
     for number in numbers:
         training, ranks = trainings.correct(number), 4 if number % 12 == 11 else 2
-        report = isoshard.check(training, ranks=ranks)
+        # These clip by torch's function, which does not keep the bits of exact=True.
+        rtol = 1e-9 if training.engine == "exact" and training.clip else 0
+        report = isoshard.check(training, ranks=ranks, rtol=rtol)
         print(number, training.engine, training.precision, training.optimizer, end=": ")
         print(str(report).splitlines()[0] if report.ok else report, flush=True)
         if not report.ok:

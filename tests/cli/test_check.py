@@ -91,6 +91,15 @@ def test_the_command_reports_a_difference_in_three_forms(folder):
     data = json.loads((folder / "r.json").read_text())
     assert (data["finding"]["message"], data["comparisons"][0]["steps"]) == (cause, 2)
     assert cause in (folder / "r.html").read_text(encoding="utf-8")
+    assert check("code/train.py", *options).exit_code == 0  # Its own reports are replaced.
+    assert json.loads((folder / "r.json").read_text())["verdict"] == "equal"
+
+
+def test_a_file_that_appears_meanwhile_is_not_overwritten(folder):
+    (folder / "other.py").write_text(f"open({str(folder / 'r.json')!r}, 'a').write('results')")
+    result = check("other.py", "--json", "r.json")
+    assert result.exit_code == 2 and "not a report" in result.output
+    assert (folder / "r.json").read_text().startswith("results")
 
 
 def test_a_correct_script_exits_with_0():
@@ -127,7 +136,9 @@ def test_a_reference_script():
         (["code/train.py", "--ranks", "1"], "2 or more"),
         (["code/train.py", "--steps", "0"], "steps must be"),
         (["code/train.py", "--html", "nowhere/r.html"], "Can't write"),
-        (["code/train.py", "--json", "code/train.py"], "would overwrite the script"),
+        (["code/train.py", "--json", "code/train.py"], "not a report"),
+        (["code/train.py", "--html", "code/neighbour.py"], "not a report"),
+        (["code/train.py", "--json", "r", "--html", "r"], "the same file"),
     ],
 )
 def test_what_cannot_be_told_exits_with_2(arguments, words):

@@ -1,6 +1,7 @@
 """Correct trainings pass, however they are written."""
 
 import runpy
+import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -58,7 +59,9 @@ def test_tolerances_follow_the_precision():
     assert 4e-3 < tolerance("autocast") < 0.1
 
 
-def test_observing_changes_nothing_and_stops_the_run(tmp_path):
+def test_observing_changes_nothing_and_stops_the_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
     def train(folder):
         def save(model, step):
             if dist.get_world_size() == 2 and dist.get_rank() == 0:

@@ -1,124 +1,159 @@
-"""Undoing a script's changes never costs the user a file."""
+"""A check costs the user no file, and is not misled by those that its runs leave."""
 
 import os
+import re
 import shutil
-import subprocess
 import tempfile
+import textwrap
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
+import torch.distributed as dist
+from support import toys
 
 import isoshard
-from isoshard.parity.files import Journal
+from isoshard.parity import files
+from isoshard.parity.runs import Script
+
+SCRIPT = """
+import os, pathlib, shutil, subprocess
+import torch, torch.distributed as dist
+
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+if dist.get_rank() == 0:
+{}
+for batch in torch.randn(3, 8, 4):
+    model(batch.chunk(dist.get_world_size())[dist.get_rank()]).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
 
 
 @pytest.fixture(autouse=True)
 def _in_a_project(tmp_path, monkeypatch):
-    (work := tmp_path / ".cache" / "project").mkdir(parents=True)
-    monkeypatch.chdir(work)
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    for name in "best.pt", "last.pt", "old/deep/kept.txt", ".cache/data.bin", ".cache/set/a.bin":
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(name)
-    Path("latest.pt").symlink_to("last.pt")
+    for name in "work/best.pt", "work/log.txt", "work/old/kept.txt", "data/a.txt", "data/b/c.txt":
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    (tmp_path / "work/latest.pt").symlink_to("best.pt")
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
 
 
-def files():
-    return {
-        str(path): path.readlink() if path.is_symlink() else path.is_file() and path.read_bytes()
-        for path in Path().rglob("*")
-    }
+def contents(folder):
+    paths = (Path(top, name) for top, _, names in os.walk(folder) for name in names)
+    return {path: path.read_bytes() for path in paths if not path.is_symlink()}
 
 
-def run(script):
-    def watched(journal, folder):
-        os.chdir(folder)
-        journal.watch()
-        script()
-
-    journal = Journal(Path("../records"))
-    isoshard.spawn(watched, 1, journal, Path.cwd(), device="cpu", process_group=False)
-    return journal
-
-
-def saves_through_a_link():
-    torch.save(1, "latest.pt")
-    save_file({"a": torch.ones(1)}, "latest.pt")
+def check(lines):
+    """Returns the contents of the files in the folder that the report names."""
+    Path("train.py").write_text(SCRIPT.format(textwrap.indent(textwrap.dedent(lines), "    ")))
+    before = contents(".")
+    report = isoshard.check(Script("train.py"), device="cpu")
+    assert report.ok, str(report)
+    assert contents(".") == before
+    named = re.findall(r"are in (.*)\.$", " ".join(report.comparisons[0].notes))
+    assert named == list(map(str, Path(tempfile.tempdir).glob("isoshard-check-*")))
+    return list(contents(named[0]).values()) if named else []
 
 
-def replaces_a_file_by_a_hard_link():
-    os.remove("best.pt")
-    os.link("last.pt", "best.pt")
+def test_every_run_finds_the_users_files_and_changes_only_copies():
+    lines = """
+    assert open("log.txt").read() == "work/log.txt" and open("../data/a.txt").read() == "data/a.txt"
+    print("more", file=open(pathlib.Path(__file__).parent / "log.txt", "a"), flush=True)
+    shutil.copytree("old", "old.bak")
+    subprocess.run("rm -r old && echo new > latest.pt", shell=True, check=True)
+    assert open("best.pt").read() == "new\\n"
+    """
+    assert set(check(lines)) == {b"work/log.txtmore\n", b"work/old/kept.txt", b"new\n"}
 
 
-def writes_under_a_second_name():
-    os.link("last.pt", "new.pt")
-    Path("new.pt").write_text("new")
-    os.truncate("best.pt", 0)
+def test_a_script_that_writes_nothing_leaves_nothing():
+    Path("neighbour.py").touch()
+    assert check("import neighbour") == []
 
 
-def moves_files_out_of_a_cache():
-    shutil.move(".cache/data.bin", "data.bin")
-    shutil.move(".cache/set", "set")
+def test_a_file_that_is_too_large_to_copy_is_not_overwritten(monkeypatch):
+    monkeypatch.setattr(files, "_BYTES", 0)
+    lines = """
+    from safetensors.torch import save_file
+    assert os.path.islink("best.pt")
+    torch.save(1, "best.pt")
+    save_file({"a": torch.ones(1)}, "old/kept.txt")
+    open("log.txt", "w").write("new")
+    """
+    assert b"new" in check(lines)
 
 
-def rotates_folders_and_files():
-    os.rename("old", "older")
-    os.mkdir("old")
-    if hasattr(torch.jit, "save"):  # torch 2.16 has no TorchScript
-        torch.jit.save(torch.jit.trace(torch.nn.ReLU(), torch.ones(1)), "old/model.pt")
-    else:
-        torch.save(torch.ones(1), "old/model.pt")
-    shutil.rmtree("older")
-    os.replace("best.pt", "last.pt")
-    subprocess.run("echo new > best.pt", shell=True, check=True)
+def test_what_is_moved_into_the_copy_is_not_deleted():
+    lines = 'os.system("mv ../data/a.txt moved.txt; mv ../data/b/c.txt log.txt")'
+    assert set(check(lines)) == {b"data/a.txt", b"data/b/c.txt"}
 
 
-def makes_calls_that_fail():
-    for call, *paths in (os.rename, "old", ".cache"), (os.remove, "old"), (os.rmdir, "old"):
-        with pytest.raises(OSError):
-            call(*paths)
+def test_what_others_write_meanwhile_stays(tmp_path):
+    def progress(what):
+        with open("log.txt", "a") as log:
+            print(what, file=log)
+
+    Path("train.py").write_text(SCRIPT.format('    open("log.txt", "w").close()'))
+    assert isoshard.check(Script("train.py"), device="cpu", progress=progress)
+    assert Path("log.txt").read_text().startswith("work/log.txt2 ranks\none process\n")
 
 
-@pytest.mark.parametrize("same_disk", [True, False])
-@pytest.mark.parametrize(
-    "script",
-    [
-        saves_through_a_link,
-        replaces_a_file_by_a_hard_link,
-        writes_under_a_second_name,
-        moves_files_out_of_a_cache,
-        rotates_folders_and_files,
-        makes_calls_that_fail,
-    ],
-)
-def test_all_is_put_back(script, same_disk, monkeypatch):
-    if not same_disk and os.path.isdir("/dev/shm"):
-        monkeypatch.setattr(tempfile, "tempdir", "/dev/shm")
-    before = files()
-    assert not run(script).undo()
-    assert files() == before
+def backs_up_a_file(folder):
+    shutil.copy(folder / "a.txt", folder / "a.bak")
+    os.system(f"echo new > {folder}/a.txt")
 
 
-def test_what_others_put_in_a_new_folder_stays():
-    def script():
-        os.makedirs("out/empty")
-        Path("out/log.txt").write_text("log")
-        subprocess.run(["mv", "best.pt", "out"], check=True)
-
-    assert run(script).undo() == [Path.cwd() / "out"]
-    assert os.listdir("out") == ["best.pt"]
+def rotates_a_file(folder):
+    os.replace(folder / "a.txt", folder / "a.bak")
+    (folder / "a.txt").write_text("new")
 
 
-def test_an_original_that_cannot_be_put_back_is_kept(tmp_path):
-    def script():
-        Path("last.pt").write_text("new")
-        os.remove("best.pt")
-        subprocess.run(["mkdir", "best.pt"], check=True)
+def saves_and_clears(folder):
+    torch.save(1, folder / "a.txt")
+    shutil.rmtree(folder / "b", ignore_errors=True)
 
-    with pytest.raises(OSError, match=r"best\.pt, which could not be put back"):
-        run(script).undo()
-    assert Path("last.pt").read_text() == "last.pt"
-    assert "best.pt" in [path.read_text() for path in tmp_path.glob("isoshard-originals-*/*")]
+
+@pytest.mark.parametrize("change", [backs_up_a_file, rotates_a_file, saves_and_clears])
+def test_what_is_replaced_elsewhere_is_kept(change, tmp_path):
+    def train():
+        if dist.get_rank() == 0:
+            change(tmp_path / "data")
+        toys.train()
+
+    assert isoshard.check(train, steps=1)
+    assert {b"data/a.txt", b"data/b/c.txt"} <= set(contents(tmp_path).values())
+
+
+def resumes(path, what):
+    """Saves once, so that all runs but the first resume alike."""
+    model, first = toys.network(), 0
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    if path.exists():
+        state = torch.load(path)
+        if what == "weights":
+            model.load_state_dict(state["weights"])
+        elif what == "optimizer":
+            optimizer.load_state_dict(state["optimizer"])
+        else:
+            first = {"position": 1, "finished": 5}[what]
+    for step in range(first, 5):
+        model(toys.share(step)).square().mean().backward()
+        toys.average(model)
+        optimizer.step()
+        optimizer.zero_grad()
+        if dist.get_rank() == 0 and not path.exists():
+            torch.save({"weights": model.state_dict(), "optimizer": optimizer.state_dict()}, path)
+
+
+@pytest.mark.parametrize("what", ["weights", "optimizer", "position", "finished"])
+def test_resuming_from_an_earlier_run_is_not_a_difference(what, tmp_path):
+    report = isoshard.check(partial(resumes, tmp_path / "state.pt", what), steps=2)
+    assert (report.verdict, report.finding.cause) == ("inconclusive", "unrepeatable"), str(report)
+    assert "resume from a file" in report.finding.message

@@ -1,5 +1,6 @@
 """Scripts as people write them, unedited."""
 
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -10,12 +11,10 @@ import isoshard
 from isoshard.parity.runs import Script
 
 DDP = """
-import os, pathlib, shutil
 import torch, torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler
 
 dist.init_process_group("gloo")
-rank = dist.get_rank()
 torch.manual_seed(0)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
 optimizer, data = torch.optim.SGD(model.parameters(), 0.1), torch.randn(32, 4)
@@ -31,6 +30,7 @@ for x in DataLoader(data, batch_size=2, sampler=DistributedSampler(data)):
 def _in_an_empty_folder(tmp_path, monkeypatch):
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
 
 def check(folder, lines):
@@ -59,26 +59,7 @@ def test_a_planted_bug_is_named(name):
     assert (report.verdict, report.finding.cause) == ("different", scripts.SCRIPTS[name][0]), report
 
 
-def test_every_run_finds_the_files_of_the_first_and_none_is_left_changed(tmp_path):
-    Path("old").mkdir()
-    for name in "log.txt", "best.pt", "old/kept.txt", "renamed.txt":
-        Path(name).write_text(name)
-    before = files()
-    lines = """
-    if rank == 0:
-        assert open("log.txt").read() == "log.txt"
-        print("more", file=open("log.txt", "a"), flush=True)
-        torch.save(model.state_dict(), "best.pt")
-        os.makedirs("runs/first")
-        pathlib.Path("runs/first/loss.txt").write_text("0")
-        os.replace("renamed.txt", "runs/renamed.txt")
-        shutil.rmtree("old")
-    """
-    assert check(tmp_path, lines).ok
-    assert files() == before
-
-
 def test_what_needs_a_gpu_is_named(tmp_path):
     report = check(tmp_path, "model.cuda()\ngraph = torch.cuda.CUDAGraph()")
     assert (report.verdict, report.finding.cause) == ("inconclusive", "needs-gpu")
-    assert "`graph = torch.cuda.CUDAGraph()` (train.py, line 12)" in report.finding.message
+    assert "`graph = torch.cuda.CUDAGraph()` (train.py, line 10)" in report.finding.message

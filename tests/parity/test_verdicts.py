@@ -175,6 +175,66 @@ def test_a_lossy_reduction_differs_unless_it_is_allowed_for():
     assert isoshard.check(train, rtol=0.01, steps=2).ok
 
 
+@pytest.mark.parametrize("kind", ["gradient", "weight"])
+def test_under_exact_one_rounding_is_a_difference(kind):
+    def train(micro):
+        model = isoshard.shard(toys.network(), exact=True)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        fault = 1 + 3e-7 * (dist.get_world_size() > 1)
+        if kind == "weight":
+            optimizer.register_step_post_hook(lambda *_: model[2].weight.data.mul_(fault))
+        for step in range(2):
+            with isoshard.microbatches(model, toys.whole_batch(step).chunk(micro())) as share:
+                for item in share:
+                    model(item).square().sum().backward()
+            if kind == "gradient":
+                model[2].weight.grad *= fault
+            optimizer.step()
+            optimizer.zero_grad()
+
+    report = isoshard.check(partial(train, lambda: 4), steps=1)
+    assert (report.verdict, report.finding.cause) == ("different", "inexact"), str(report)
+    wrong = [(c.parameter, c.kind) for c in report.comparisons[0].cells if c.status == "different"]
+    assert wrong == [("2.weight", kind)]
+    if kind == "gradient":
+        assert isoshard.check(partial(train, lambda: 4), steps=1, rtol=1e-6)
+        report = isoshard.check(partial(train, dist.get_world_size), steps=1)
+        assert report.ok and "other micro-batches" in report.comparisons[0].notes[0]
+
+
+def test_bf16_that_cannot_be_compared_in_fp32_is_not_a_pass():
+    def make():
+        model = toys.network().bfloat16()
+        assert model[0].weight.itemsize == 2
+        return model
+
+    train = partial(toys.train, make, data=lambda step: toys.share(step).bfloat16())
+    assert "could not be compared in fp32" in finding(train, "inconclusive", "noisy").message
+    assert isoshard.check(train, steps=2, rtol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("reduced", "persistent", "cause"),
+    [(False, True, "buffer"), (True, True, None), (False, False, None)],
+)
+def test_a_buffer_that_no_gradient_depends_on(reduced, persistent, cause):
+    class Mean(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(8), persistent)
+            self.register_buffer("rank", torch.tensor(float(dist.get_rank())))
+
+        def forward(self, x):
+            mean = x.detach().mean(0)
+            if reduced:
+                dist.all_reduce(mean.div_(dist.get_world_size()))
+            self.mean.lerp_(mean, 0.1)
+            return x
+
+    report = isoshard.check(partial(toys.train, lambda: toys.network(Mean())), steps=2)
+    assert (report.finding and report.finding.cause) == cause, str(report)
+
+
 def test_a_collective_missing_from_backward_is_located():
     def make():
         torch.manual_seed(1)

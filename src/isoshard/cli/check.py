@@ -1,5 +1,7 @@
 """`isoshard check`: whether a script trains on several ranks as it does in one process."""
 
+import errno
+import re
 import signal
 import traceback
 from pathlib import Path
@@ -15,6 +17,12 @@ from isoshard.runtime.terminal import printable
 
 _STATUS = {"equal": 0, "different": 1, "inconclusive": 2}
 _HEADLINES = {"EQUAL": "bold green", "DIFFERENT": "bold red", "COULD NOT TELL": "bold yellow"}
+# How the JSON and the page begin.
+_REPORT = re.compile(
+    rb'\{\n "verdict": "\w+",\n "identical": \w+,\n "finding": '
+    rb"|<!doctype html>.*<title>isoshard check: ",
+    re.DOTALL,
+)
 
 
 def check(
@@ -56,14 +64,16 @@ def check(
         raise typer.BadParameter("check starts its own ranks. Run it without torchrun.")
     counts = _counts(ranks)
     for option, path in (("--json", json_file), ("--html", html_file)):
-        _check_output(option, path, [script, reference])
+        _check_output(option, path)
+    if json_file and html_file and json_file.samefile(html_file):
+        raise typer.BadParameter("--json and --html name the same file.")
 
     from isoshard import parity
     from isoshard.parity.runs import Script
 
     passed = tuple(arguments or ())
     errors = Console(stderr=True)
-    # Unwind as on Ctrl-C, so that the script's files are put back and the records deleted.
+    # Unwind as on Ctrl-C, so that the records are deleted.
     handlers = {
         number: signal.signal(number, signal.default_int_handler)
         for number in (signal.SIGTERM, signal.SIGHUP)
@@ -84,6 +94,7 @@ def check(
         _show(str(report))
         for path, render in ((json_file, report.to_json), (html_file, report.to_html)):
             if path:
+                _refuse_foreign(path)  # Another job may have written it since.
                 path.write_text(render(), encoding="utf-8")
     except Exception as error:
         expected = isinstance(error, ValueError | OSError) or no_room(error)
@@ -103,18 +114,24 @@ def _counts(ranks: str) -> list[int]:
         raise typer.BadParameter(problem, param_hint="--ranks") from None
 
 
-def _check_output(option: str, path: Path | None, scripts: list[Path | None]) -> None:
+def _check_output(option: str, path: Path | None) -> None:
     """Refuse before the runs, not after them."""
     if path is None:
         return
-    name = printable(str(path), keep="")
-    if path.exists() and any(script and path.samefile(script) for script in scripts):
-        raise typer.BadParameter(f"That would overwrite the script {name}.", param_hint=option)
     try:
+        _refuse_foreign(path)
         path.touch()
     except OSError as error:
-        problem = f"Can't write {name}: {error.strerror}."
+        problem = f"Can't write {printable(str(path), keep='')}: {error.strerror}."
         raise typer.BadParameter(problem, param_hint=option) from None
+
+
+def _refuse_foreign(path: Path) -> None:
+    if path.is_file():
+        with path.open("rb") as file:
+            if (start := file.read(500)) and not _REPORT.match(start):
+                reason = "It is not a report of `isoshard check`, so choose another name"
+                raise FileExistsError(errno.EEXIST, reason, str(path))
 
 
 def _show(report: str) -> None:

@@ -4,12 +4,14 @@ import contextlib
 import inspect
 import tempfile
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
 from isoshard.launch import rendezvous
 from isoshard.launch.launcher import Launcher
 from isoshard.launch.spawn import MAX_RANKS, check_count, check_seconds
+from isoshard.parity import files
 from isoshard.parity.judge import Judge
 from isoshard.parity.report import Report
 from isoshard.parity.runs import Runner, Train
@@ -58,12 +60,20 @@ def check(
     if not 0 <= rtol < 0.5:
         raise ValueError(f"rtol must be at least 0 and below 0.5, not {rtol}.")
     seconds = check_seconds("timeout", timeout)
-    with _launcher() as launcher, tempfile.TemporaryDirectory(prefix="isoshard-check-") as folder:
+    with (
+        _launcher() as launcher,
+        tempfile.TemporaryDirectory(prefix=files.PREFIX) as folder,
+        files.output_folder() as output,
+    ):
         most = max(counts)  # All runs use one kind of device, or their rounding would differ.
         kind = launcher.choose_device(most) if device is None else rendezvous.check(device, most)
-        runner = Runner(Path(folder), steps, seconds, kind, progress or (lambda _: None))
+        runner = Runner(Path(folder), output, steps, seconds, kind, progress or (lambda _: None))
         alone = train if reference is None else reference
-        return Report(tuple(Judge(runner, train, alone, n, rtol).compare() for n in counts))
+        found = [Judge(runner, train, alone, count, rtol).compare() for count in counts]
+    if output.exists():
+        note = f"What the runs wrote, and copies of any files that they replaced, are in {output}."
+        found[-1] = replace(found[-1], notes=(*found[-1].notes, note))
+    return Report(tuple(found))
 
 
 def _check_function(name: str, function: Train) -> None:

@@ -12,21 +12,25 @@ import json
 import pickle
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import wrapt
+import xxhash
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
-from isoshard.parity.substitutes import user_frame
-from isoshard.runtime import internals
+from isoshard.parity import epochs
+from isoshard.parity.substitutes.calls import user_frame
+from isoshard.runtime import internals, trees
 
 _STREAM = "_isoshard_stream"
 _END = "end"
+_NEXT_INDEX = "_next_index"
+_LOADERS = 4  # whose passes are followed to the end
 
 
 @dataclass
@@ -37,6 +41,8 @@ class _Stream:
     loader: DataLoader[Any]
     position: int = 0
     pending: list[bytes] = field(default_factory=list)
+    indices: list[Any] = field(default_factory=list)  # of each batch, as the sampler gave them
+    hashes: list[list[int]] = field(default_factory=list)  # of each batch's samples
 
 
 class _Loaders:
@@ -47,36 +53,95 @@ class _Loaders:
         self.on_batch: Callable[[], None] = lambda: None
         self._folder = folder / "batches"
         self._passes: Counter[str] = Counter()
+        self._opening: _Stream | None = None
+        self._recent: dict[str, Any] = {}  # the iterators whose batches the next loss may be of
+        self._evaluated = False
+        self._trained: dict[int, tuple[_Stream, Any]] = {}  # each loader's first pass
         wrapt.wrap_function_wrapper(DataLoader, "__iter__", self._iterate)
         wrapt.wrap_function_wrapper(internals.LoaderIterator, "__next__", self._advance)
+        wrapt.wrap_function_wrapper(internals.LoaderIterator, _NEXT_INDEX, self._sample)
+
+    def evaluating(self) -> None:
+        self._evaluated = True
+
+    def training(self) -> None:
+        while self._recent:
+            stream = getattr(iterator := self._recent.popitem()[1], _STREAM)
+            self._trained.setdefault(id(stream.loader), (stream, iterator))
+
+    def finish_epochs(self, folder: Path, rank: int) -> None:
+        for stream, iterator in itertools.islice(self._trained.values(), _LOADERS):
+            if stream.hashes:
+                epoch = _finish_epoch(stream, iterator)
+                (folder / f"{stream.name}.epoch.{rank}").write_bytes(pickle.dumps(epoch))
 
     def _iterate(self, call: Any, loader: DataLoader[Any], args: Any, kwargs: Any) -> Any:
         # By the line that iterates, since a rank may have loaders that others lack.
         frame = user_frame()
         line = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
         self._passes[line] += 1
-        with self._starting(loader):
-            iterator = call()
         name = f"{zlib.crc32(line.encode())}-{self._passes[line]}"
-        setattr(iterator, _STREAM, _Stream(name, loader))
+        self._opening = stream = _Stream(name, loader)
+        self._starting(loader)
+        collate = loader.collate_fn
+        loader.collate_fn = _Collate(collate, batched=loader.batch_sampler is not None)
+        try:
+            iterator = call()
+        finally:
+            loader.collate_fn, self._opening = collate, None
+        setattr(iterator, _STREAM, stream)
         return iterator
 
+    def _sample(self, call: Any, iterator: Any, args: Any, kwargs: Any) -> Any:
+        indices = call()
+        if stream := self._opening or getattr(iterator, _STREAM, None):
+            stream.indices.append(indices)
+        return indices
+
     def _advance(self, call: Any, iterator: Any, args: Any, kwargs: Any) -> Any:
-        stream = getattr(iterator, _STREAM, None)
-        batch = call() if stream is None else self._next(stream, call)
+        if (stream := getattr(iterator, _STREAM, None)) is None:
+            return call()
+
+        def fetch() -> _Collated:
+            collated = call()
+            stream.hashes.append(collated.hashes)
+            return collated
+
+        batch = self._next(stream, fetch)
+        if self._evaluated:
+            self._recent, self._evaluated = {}, False
+        if torch.is_grad_enabled():
+            self._recent[stream.name] = iterator
         self.on_batch()
         return batch
 
-    def _starting(self, loader: DataLoader[Any]) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+    def _starting(self, loader: DataLoader[Any]) -> None:
+        pass
 
     def _next(self, stream: _Stream, fetch: Callable[[], Any]) -> Any:
         raise NotImplementedError
 
 
+def _finish_epoch(stream: _Stream, iterator: Any) -> epochs.Epoch:
+    loader, flat = stream.loader, itertools.chain.from_iterable
+    is_open = getattr(iterator, _STREAM) is stream  # Persistent workers' iterator is used again.
+    setattr(iterator, _STREAM, None)
+    first = stream.hashes[0]
+    epoch = epochs.Epoch(_hash((first, stream.indices[:1])), _batch_size(loader) or len(first))
+    if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+        hashes = (each.hashes for each in epochs.reseeded(iterator if is_open else ()))
+        epoch.samples.follow(flat(itertools.chain(stream.hashes, hashes)), epochs.SAMPLES)
+    else:
+        rest = iter(getattr(iterator, _NEXT_INDEX), None) if is_open else ()
+        indices = flat(itertools.chain(stream.indices, rest))
+        epoch.read_indexed(indices, lambda index: _hash(loader.dataset[index]), _length(loader))
+    return epoch
+
+
 class _Collated(NamedTuple):
     samples: bytes  # empty if they can't be pickled
     batch: Any
+    hashes: list[int]
 
 
 @dataclass
@@ -84,13 +149,32 @@ class _Collate:
     """It may run in a worker process, so it returns the samples with the batch."""
 
     collate: Callable[[Any], Any]
+    batched: bool
 
     def __call__(self, samples: Any) -> _Collated:
-        try:
-            _Pickler(stream := io.BytesIO()).dump(samples)
-        except Exception:
-            stream = io.BytesIO()
-        return _Collated(stream.getvalue(), self.collate(samples))
+        pickled, hashes = _pickled(samples), []  # before `collate` can change them
+        if pickled and self.batched and isinstance(samples, list):
+            hashes = list(map(_hash, samples))
+        batch = self.collate(samples)
+        return _Collated(pickled, batch, hashes or _row_hashes(batch))
+
+
+def _row_hashes(batch: Any) -> list[int]:
+    """If the data set makes the batches, its samples are the rows of their largest tensor."""
+    dense = [each for each in trees.tensors(batch) if each.ndim and each.layout is torch.strided]
+    return list(map(_hash, max(dense, key=Tensor.numel, default=())))
+
+
+def _hash(sample: Any) -> int:
+    return xxhash.xxh3_64_intdigest(_pickled(sample))
+
+
+def _pickled(samples: Any) -> bytes:
+    try:
+        _Pickler(stream := io.BytesIO()).dump(samples)
+    except Exception:
+        return b""
+    return stream.getvalue()
 
 
 class _Pickler(pickle.Pickler):
@@ -116,19 +200,14 @@ class Recorder(_Loaders):
         self._folder.mkdir(exist_ok=True)
         wrapt.register_post_import_hook(self._follow_accelerate, "accelerate.data_loader")
 
-    @contextlib.contextmanager
-    def _starting(self, loader: DataLoader[Any]) -> Iterator[None]:
+    def _starting(self, loader: DataLoader[Any]) -> None:
         if (size := _size_of(loader)) is not None:
-            (self._folder / f"{size}.{self._rank}").write_text(json.dumps(len(loader)))
-        collate, loader.collate_fn = loader.collate_fn, _Collate(loader.collate_fn)
-        try:
-            yield
-        finally:
-            loader.collate_fn = collate
+            with contextlib.suppress(TypeError):  # Its sampler has no length.
+                (self._folder / f"{size}.{self._rank}").write_text(json.dumps(len(loader)))
 
     def _next(self, stream: _Stream, fetch: Callable[[], Any]) -> Any:
         try:
-            samples, batch = fetch()
+            samples, batch, _ = fetch()
         except StopIteration:
             (self._folder / f"{stream.name}.{_END}.{self._rank}").touch()
             raise
@@ -186,7 +265,7 @@ class Replayer(_Loaders):
             with contextlib.suppress(TypeError, RuntimeError):
                 samples = _join(list(map(pickle.loads, parts)), batched=batched)
         if samples is None:
-            batch = fetch()
+            batch = fetch().batch
         else:
             with contextlib.suppress(StopIteration):
                 fetch()  # for the random numbers that it draws
@@ -210,8 +289,13 @@ def _batch_size(loader: DataLoader[Any]) -> int | None:
 
 def _size_of(loader: DataLoader[Any]) -> str | None:
     """What tells a loader from the script's others, before it is iterated."""
+    length = _length(loader)
+    return None if length is None else f"length-{length}-{_batch_size(loader)}"
+
+
+def _length(loader: DataLoader[Any]) -> int | None:
     with contextlib.suppress(TypeError):
-        return f"length-{len(loader.dataset)}-{_batch_size(loader)}"  # type: ignore[arg-type]
+        return len(loader.dataset)  # type: ignore[arg-type]
     return None
 
 

@@ -54,6 +54,7 @@ def explain(gaps: Gaps, first: Gap) -> Finding:
         "initial": [_seeds],
         "gradient": [_untrained, _not_finite, _unsynchronised, _scale, _inputs, _some, _weighting],
         "weight": [_settings, _replicas_drift, _idle, _not_reduced, _update],
+        "buffer": [_buffer],
     }
     cause, message = next(filter(None, (each(gaps, first) for each in suspects[first.key.kind])))
     return Finding(cause, message, first.key.step, first.key.name)
@@ -65,6 +66,18 @@ def replicas_apart(gaps: Gaps, gap: Gap) -> Finding:
         return explain(gaps, gap)
     message = f"`{gap.key.name}` differs between ranks: never synchronised."
     return Finding("unsynchronised", message, gap.key.step, gap.key.name)
+
+
+def inexact(gap: Gap) -> Finding:
+    what = {"initial": "initial value", "gradient": "gradient", "weight": "update"}[gap.key.kind]
+    error = max(gap.error, gap.spread) / (gap.scale or 1)
+    message = (
+        f"The script asks for one process's bits, but the {what} of `{gap.key.name}` is off by "
+        f"{error:.1e}. Look for arithmetic that depends on the rank count, a clip other than "
+        "isoshard.clip_grad_norm_, a fused optimizer, nondeterministic kernels, or an "
+        "ExactnessWarning. To allow rounding, pass an rtol."
+    )
+    return Finding("inexact", message, gap.key.step, gap.key.name)
 
 
 def listed(names: Collection[str]) -> str:
@@ -102,7 +115,7 @@ def _seeds(gaps: Gaps, gap: Gap) -> Explanation:
     wrong = [
         entry.rank
         for entry in gaps.ranks.entries[gap.key]
-        if distance(entry.place.cut(whole), gaps.ranks.piece(gap.key, entry)) > gap.tolerance
+        if distance(entry.place.cut(whole), gaps.ranks.piece(entry)) > gap.tolerance
     ]
     if 0 < len(wrong) < len(gaps.ranks.entries[gap.key]):
         return "seeds", (
@@ -178,7 +191,7 @@ def _scaled_by_rank(gaps: Gaps, gap: Gap) -> Explanation:
     for each in beside:
         whole = gaps.alone.whole(each.key).values
         for entry in gaps.ranks.entries[each.key]:
-            fit = Fit.of(entry.place.cut(whole), gaps.ranks.piece(each.key, entry))
+            fit = Fit.of(entry.place.cut(whole), gaps.ranks.piece(entry))
             fits[entry.rank] = fits.get(entry.rank, Fit()) + fit
     tolerance = math.hypot(*(each.tolerance for each in beside))
     factors = {rank: fit.factor for rank, fit in fits.items() if fit.ours}
@@ -208,18 +221,16 @@ def _inputs(gaps: Gaps, gap: Gap) -> Explanation:
             "and they were not the same ones. Take batches from a DataLoader whose collate_fn "
             "draws no random numbers, or keep the global batch fixed and divide it among the ranks."
         )
-    # BatchNorm's difference is certain, whatever noise is drawn outside the model.
-    batch_norm = theirs.batch_norm and theirs.count != ours.count
-    if ours.draws != theirs.draws or (ours.noise != theirs.noise and not batch_norm):
-        return "random", (
-            "The script draws random numbers, other than dropout's, and the ranks draw other ones "
-            "than one process. Turn that off for the check, or use isoshard.microbatches(seed=...)."
-        )
-    if batch_norm:
+    if theirs.batch_norm and theirs.count != ours.count:  # certain, whatever noise is drawn
         return "batch-norm", (
             f"The gradient of `{gap.key.name}` is off by {_share(gap)}: BatchNorm takes its "
             "statistics from each rank's share of the batch. Use SyncBatchNorm, or micro-batches "
             "of the same size at every rank count."
+        )
+    if ours.noise != theirs.noise:
+        return "random", (
+            "The script draws random numbers, other than dropout's, and the ranks draw other ones "
+            "than one process. Turn that off for the check, or use isoshard.microbatches(seed=...)."
         )
     return None
 
@@ -322,6 +333,14 @@ def _update(gaps: Gaps, gap: Gap) -> Explanation:
         f"`{name}` has the right gradient, but its update is {how}: the optimizer's state differs, "
         "it takes a statistic from a shard that should come from the whole tensor, or weights are "
         "edited between steps."
+    )
+
+
+def _buffer(gaps: Gaps, gap: Gap) -> Explanation:
+    how = "differs between ranks" if gap.spread > gap.tolerance else f"is off by {_share(gap)}"
+    return "buffer", (
+        f"The buffer `{gap.key.name}` {how}, and is saved with the model. Update it from all "
+        "ranks' statistics, or register it with persistent=False if it is each rank's own."
     )
 
 

@@ -115,10 +115,6 @@ class Gaps:
         self._set_tolerances()
         self.reduced_in_step = self._allow_for_late_reduction()
 
-    @property
-    def identical(self) -> bool:
-        return not any(gap.error or gap.spread for gap in self.all)
-
     def different(self) -> list[Gap]:
         return [gap for gap in self.all if gap.status == "different"]
 
@@ -142,18 +138,24 @@ class Gaps:
         for gap, moved in moves:
             if gap.key.kind != "initial" and math.isfinite(moved):
                 gap.noise = max(gap.noise, moved)
-            if gap.key.kind == "gradient":
+            if gap.key.kind in ("gradient", "buffer"):
                 gap.floor = max(gap.floor, self._roundings * roughness * gap.grain)
         self._set_tolerances()
+
+    def demand_bits(self, names: set[str]) -> None:
+        for gap in self.all:
+            if gap.key.name in names:
+                gap.tolerance = 0.0
 
     def _measure(self, key: Key) -> Gap | None:
         if key not in self.alone.entries or key not in self.ranks.entries:
             trained = self.alone.has_values(key) or self.ranks.has_values(key)
             return Gap(key, math.inf) if key.kind == "gradient" and trained else None
+        if key.kind == "buffer" and not self._is_trained(key):
+            return None
         ours, whole = self.alone.whole(key).values, self.ranks.whole(key)
         theirs = whole.values
-        same = self.alone.entries[key][0].stored == "by the leader"
-        gap = Gap(key, 0.0 if same else distance(ours, theirs), spread=whole.spread)
+        gap = Gap(key, distance(ours, theirs), spread=whole.spread)
         gap.find_fit = functools.partial(self._fit, key)
         gap.size = length = norm(ours)
         if (before := self._before(key)) is not None:
@@ -164,13 +166,19 @@ class Gaps:
         largest = _largest(ours) if ours.numel() and roughness else 0.0
         # In a small tensor, one value that rounds the other way is much of the norm.
         gap.grain = length + (2 * largest if math.isfinite(largest) else 0.0)
-        if key.kind == "gradient":
+        if key.kind in ("gradient", "buffer"):
             gap.floor = self._roundings * roughness * gap.grain
             gap.finite = math.isfinite(largest)
             gap.error_of_sum = distance(ours, whole.summed()) if whole.spread else math.inf
         elif key.kind == "initial" or not self.changed_settings(key):
             gap.floor = roughness * gap.grain
         return gap
+
+    def _is_trained(self, key: Key) -> bool:
+        """A buffer that never changes may describe its rank, and shows in the gradients."""
+        steps = (self.alone.entries.get(key._replace(step=step), []) for step in self.alone.steps)
+        changes = len({entry.digest for entries in steps for entry in entries}) > 1
+        return changes and self.ranks.fits(key, self.alone.entries[key][0].place.shape)
 
     def _before(self, key: Key) -> Tensor | None:
         """What matters of a weight is its update, which may be tiny beside it."""

@@ -5,7 +5,7 @@ from isoshard.parity.inputs import Passes
 from isoshard.parity.record import Record, Step
 from isoshard.runtime.errors import name_ranks
 
-_REMEDY = (
+REMEDY = (
     "Give each rank its own share: use a DistributedSampler, pass the loader through "
     "accelerator.prepare, or choose the data by the rank."
 )
@@ -24,7 +24,7 @@ def same_share(step: Step, alone: Passes) -> str | None:
     if others and len(_alike(step)) == 1 and 0 < first.values < alone.values:
         return (
             f"All ranks train on the same share of the data, {first.values:,} of the "
-            f"{alone.values:,} input values of one process, and none on the rest. {_REMEDY}"
+            f"{alone.values:,} input values of one process, and none on the rest. {REMEDY}"
         )
     return None
 
@@ -48,7 +48,7 @@ def _in_step(step: Step, alone: Passes) -> Finding | None:
         return None
     message = (
         f"{name_ranks(repeating).capitalize()} train on the same data, and each computes all of "
-        f"it: they repeat one process's work, and don't divide it. {_REMEDY}"
+        f"it: they repeat one process's work, and don't divide it. {REMEDY}"
     )
     return Finding("same-data", message, 1)
 

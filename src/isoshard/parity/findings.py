@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 Verdict = Literal["equal", "different", "inconclusive"]
-Kind = Literal["initial", "gradient", "weight"]
+Kind = Literal["initial", "gradient", "weight", "buffer"]
 Status = Literal["identical", "equal", "noisy", "different"]
 
 KINDS: tuple[Kind, ...] = get_args(Kind)

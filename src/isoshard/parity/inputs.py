@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.nn.modules.batchnorm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 
-from isoshard.parity import noise, substitutes
+from isoshard.parity import noise
+from isoshard.parity.substitutes.calls import suspended
 from isoshard.runtime import internals, marks, trees
 from isoshard.runtime.device import accelerator_in_use
 
@@ -30,7 +31,7 @@ class Passes:
     count: int = 0
     values: int = 0
     digest: int = 0  # the sum of the values' hashes
-    draws: list[str] = field(default_factory=list)  # generator state and data, where it was used
+    batches: list[int] = field(default_factory=list)  # the digests of the distinct micro-batches
     batch_norm: bool = False
     roughness: float = 0.0  # of the coarsest dtype that a layer returned
     rows: int = 0  # of the model's input
@@ -44,7 +45,7 @@ class Passes:
             self.count + other.count,
             self.values + other.values,
             (self.digest + other.digest) % _MODULUS,
-            sorted({*self.draws, *other.draws}),
+            sorted({*self.batches, *other.batches}),
             self.batch_norm or other.batch_norm,
             max(self.roughness, other.roughness),
             self.rows + other.rows,
@@ -71,7 +72,6 @@ class Inputs:
     def __init__(self) -> None:
         self._passes = Passes()
         self._model: nn.Module | None = None
-        self._state = b""
         self._since: str | None = None  # the generators at the last batch, or else forward pass
 
     def loaded(self) -> None:
@@ -85,7 +85,6 @@ class Inputs:
     def before(self, module: nn.Module) -> None:
         self._model = module if self._model is None else self._model
         if module is self._model:
-            self._state = _generator_state()
             self._since = self._since or _generators()
 
     def after(self, module: nn.Module, inputs: Any, output: Any) -> None:
@@ -101,13 +100,11 @@ class Inputs:
             return
         # Only the first tensor: masks and positions depend on how the batch is cut.
         first = next((each for each in trees.tensors(inputs) if _is_data(each)), None)
-        values, digest = (0, 0) if first is None else _digest(marks.local(first))
-        drawn = hashlib.sha256(self._state + str(digest).encode()).hexdigest()[:16]
-        draws, rows = (
-            [drawn] * (_generator_state() != self._state),
-            first is not None and len(first),
-        )
-        self._passes += Passes(1, values, digest, draws, rows=int(rows))
+        if first is None:
+            self._passes += Passes(1)
+        else:
+            values, digest = _digest(marks.local(first))
+            self._passes += Passes(1, values, digest, [digest], rows=len(first))
 
     def differentiating(self, outputs: Any) -> None:
         for loss in trees.tensors(outputs):
@@ -147,7 +144,7 @@ def _is_data(tensor: Tensor) -> bool:
 def _digest(data: Tensor) -> tuple[int, int]:
     data = data.detach().cpu()
     if data.is_floating_point():  # Either side may have cast its inputs.
-        with substitutes.suspended():
+        with suspended():
             data = data.to(torch.bfloat16).view(torch.int16)
     hashes = data.long().flatten().numpy().astype(np.uint64) + np.uint64(1)
     for _ in range(2):
@@ -159,11 +156,7 @@ def _digest(data: Tensor) -> tuple[int, int]:
 def _generators() -> str:
     """A digest of the global generators of torch, NumPy and Python."""
     others = pickle.dumps((np.random.get_state(), random.getstate()))
-    return hashlib.sha256(_generator_state() + others).hexdigest()[:16]
-
-
-def _generator_state() -> bytes:
     states = [torch.get_rng_state()]
     if accelerator := accelerator_in_use():
         states.append(accelerator.get_rng_state())
-    return b"".join(state.numpy().tobytes() for state in states)
+    return hashlib.sha256(b"".join([others, *(s.numpy().tobytes() for s in states)])).hexdigest()

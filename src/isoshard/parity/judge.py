@@ -5,11 +5,13 @@ import functools
 import itertools
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from isoshard.parity import causes, division
+from isoshard.parity import causes, division, epochs
 from isoshard.parity.compare import TOO_NOISY, Gaps
 from isoshard.parity.findings import Comparison, Finding
+from isoshard.parity.record import Record
 from isoshard.parity.runs import Run, Runner, Setup, Train
 
 # More perturbed runs only widen tolerances, so one is enough for a pass. After each further one, a
@@ -20,7 +22,17 @@ _REPEATABLE = 10
 _COARSE = 1e-4  # a roughness between fp32's and fp16's
 # A run in fp32 may still round somewhere, as in a hook that compresses gradients.
 _LIFTED_RTOL = 0.005
+_UNLIFTED_RTOL = 0.02
 _SAME_LOSS = 0.05  # above bf16's rounding, and far below a factor of two
+# No file of an earlier run can be behind these.
+_NOT_RESUMED = frozenset(
+    """drift incomparable inexact not-distributed partial recording same-data seeds skipped-data
+    unrepeatable unsynchronised untied""".split()  # noqa: SIM905
+)
+_REPEAT = (
+    "It may resume from a file that an earlier run left: give it a relative output path, or turn "
+    "resuming off. Otherwise, seed every generator, the data loader's too."
+)
 _WANTS_GPU = re.compile(r"cuda|nccl|\bgpus?\b|accelerator|pin_memory|device_ids", re.IGNORECASE)
 _NEEDS_GPU = re.compile(r"cuda|nccl|\bgpus?\b|nvidia|flash.?att|triton|'CPU'", re.IGNORECASE)
 
@@ -52,8 +64,15 @@ class Judge:
         if lifted.verdict == "equal" and judge._gaps and judge._gaps.alone.roughness <= _COARSE:
             note = f"Run in fp32 too, it is equal to within {rtol:.1%} or its rounding."
             return replace(found, findings=(), notes=(*found.notes, note))
-        note = "It could not be run in fp32 too, so an error below the tolerances would be missed."
-        return replace(found, notes=(*found.notes, note))
+        if found.findings or self.rtol >= _UNLIFTED_RTOL:
+            return found
+        message = (
+            "The ranks agree with one process to within bf16's or fp16's rounding. That can hide "
+            "an error of a few percent, and the script could not be compared in fp32. Check it in "
+            f"fp32, or pass an rtol of {_UNLIFTED_RTOL} to accept such an error."
+        )
+        details = "\n".join(each.message for each in lifted.findings)
+        return replace(found, findings=(Finding("noisy", message, details=details),))
 
     def _compare_once(self) -> Comparison:
         with contextlib.ExitStack() as stack:
@@ -65,10 +84,10 @@ class Judge:
             # A crash may be what a difference led to, so that comes first.
             failure = self._failure(ranks, alone)
             findings = (finding, failure) if finding and finding.proves else (failure, finding)
+            if any(findings) and (other := self._repeat_ranks(ranks, findings)):
+                findings, self._gaps = (other, None), None
         substituted = dict.fromkeys(t for r in (ranks, alone) for t in r.record.told("substituted"))
         notes = [f"For the check: {'; '.join(substituted)}."] * bool(substituted)
-        if left := ", ".join(str(path) for path in sorted(self.runner.left) if path.exists()):
-            notes.append(f"Left, for the files that compiled code or others put there: {left}.")
         gaps = self._gaps
         return Comparison(
             ranks=self.ranks,
@@ -101,6 +120,18 @@ class Judge:
         what = "one process, on its own batches"
         return stack.enter_context(self.runner.run(what, self.reference, self.setup))
 
+    def _repeat_ranks(self, ranks: Run, findings: Iterable[Finding | None]) -> Finding | None:
+        """One process may differ only because it resumed from a file that the ranks left."""
+        if ranks.failure or any(each and each.cause in _NOT_RESUMED for each in findings):
+            return None
+        setup = Setup(self.setup.pretends_gpu, self.setup.lifted)
+        with self.runner.run(f"{self.ranks} ranks again", self.train, setup, self.ranks) as again:
+            how = _how_it_failed(again) if again.failure else _change(ranks.record, again.record)
+            if how is None:
+                return None
+            message = f"The training is not repeatable: a second run on the ranks {how}. {_REPEAT}"
+            return Finding("unrepeatable", message, details=again.account())
+
     def _obstacle(self, ranks: Run, alone: Run) -> Finding | None:
         """The reason, if any, why there is nothing to compare."""
         for run in (ranks, alone):
@@ -128,7 +159,8 @@ class Judge:
         if not any(alone.record.steps_by_rank):
             message = (
                 "No optimizer step was seen in one process. The training must call `step` on a "
-                "torch.optim.Optimizer, in the process that it was started in."
+                "torch.optim.Optimizer, in the process that it was started in, and must not resume "
+                "from a run that has finished."
             )
             return Finding("no-step", message, details=alone.account())
         if self.ranks > 1 and ranks.record.completed and not ranks.record.connected:
@@ -180,7 +212,29 @@ class Judge:
         if (different := gaps.different()) and not (undivided and undivided.proves):
             finding = causes.explain(gaps, different[0])
             return (finding.cause == "divided" and self._grows_with_batch(gaps, finding)) or finding
-        return undivided or _too_little_to_tell(gaps)
+        if finding := undivided or epochs.misdivided(ranks.record.folder, alone.record.folder):
+            return finding
+        return self._inexact(gaps) or _too_little_to_tell(gaps)
+
+    def _inexact(self, gaps: Gaps) -> Finding | None:
+        """`exact=True` promises one process's bits on the same micro-batches."""
+        ranks, alone = gaps.ranks, gaps.alone
+        names = {name for name, exact in ranks.exact.items() if exact}
+        if self.rtol or not names or not any(gap.excess for gap in gaps.all):
+            return None
+        if None in ranks.exact.values():
+            self._notes.append("Tensor parallelism gives the same bits only with `slices=`.")
+            return None
+        if self.reference is not self.train and alone.roughness > _COARSE:
+            return None  # Under `Precision`, the bits are those of the same program on one rank.
+        for step in range(1, gaps.steps + 1):
+            if ranks.steps[step].passes.batches != alone.steps[step].passes.batches:
+                self._notes.append(
+                    "The bits can't be the same, since one process had other micro-batches."
+                )
+                return None
+        gaps.demand_bits(names)
+        return next(map(causes.inexact, gaps.different()), None)
 
     def _grows_with_batch(self, gaps: Gaps, finding: Finding) -> Finding | None:
         """A loss that is divided by the script's batch size is too large on a wider batch."""
@@ -208,7 +262,7 @@ class Judge:
         setup = replace(self.setup, baseline=gaps.alone)
         with self.runner.run("one process again", self.reference, setup) as again:
             if again.failure:
-                message = f"The one-process run is not repeatable: it {_how_it_failed(again)}."
+                message = f"A second one-process run {_how_it_failed(again)}. {_REPEAT}"
                 return Finding("unrepeatable", message, details=again.account())
             moves = gaps.moves(again.record)
         for (step, kind), group in itertools.groupby(moves, lambda move: move[0].key[:2]):
@@ -221,9 +275,7 @@ class Judge:
                 )
                 message = (
                     "The training is not repeatable: two one-process runs had different "
-                    f"{'gradients' if step else 'initial values'} for `{name}`. Seed every "
-                    "generator, the data loader's too, and don't resume from files that an earlier "
-                    "run wrote."
+                    f"{'gradients' if step else 'initial values'} for `{name}`. {_REPEAT}"
                 )
                 return Finding("unrepeatable", message, step, name)
         if any(distance for _, distance in moves):
@@ -264,6 +316,31 @@ class Judge:
             told = {gap.key.name for gap in of_kind if gap.status != "noisy"}
             if noisy := [n for n in dict.fromkeys(g.key.name for g in of_kind) if n not in told]:
                 notes.append(f"Too small beside rounding: the {what} of {causes.listed(noisy)}.")
+
+
+def _change(first: Record, again: Record) -> str | None:
+    """How a second run on the ranks differs from the first, by more than rounding."""
+    if first.steps_by_rank != again.steps_by_rank:
+        return f"took {again.completed} steps, where the first took {first.completed}"
+    for number, step in first.steps.items():
+        other = again.steps[number]
+        if (step.passes.digest, step.settings) != (other.passes.digest, other.settings):
+            return f"had other inputs or optimizer settings at step {number}"
+    gaps = Gaps(again, first, rtol=0)
+    gaps.add_noise([(gap, 0.0) for gap in gaps.all], first.roughness)
+    rounded = False  # by kernels that add in any order, which the optimizer then amplifies
+    for (step, _), group in itertools.groupby(gaps.all, lambda gap: gap.key[:2]):
+        beside = list(group)
+        error = math.hypot(*(gap.error for gap in beside))
+        allowed = _REPEATABLE * math.hypot(*(gap.floor for gap in beside))
+        if rounded:
+            allowed += TOO_NOISY * math.hypot(*(gap.size for gap in beside))
+        if error > allowed:
+            return f"had other values for `{max(beside, key=lambda gap: gap.error).key.name}`"
+        rounded = rounded or error > 0
+        if rounded and step > 1:
+            break
+    return None
 
 
 def _too_little_to_tell(gaps: Gaps) -> Finding | None:

@@ -3,7 +3,7 @@
 import gc
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ class Names:
 
     def __init__(self, known_shapes: dict[str, tuple[int, ...]]) -> None:
         self._named: dict[int, Named] = {}
+        self._models: dict[str, nn.Module] = {}  # by prefix
         self._prefixes: Counter[str] = Counter()
         self._known_shapes = known_shapes
 
@@ -48,9 +49,17 @@ class Names:
         self._adopt(new, list(self._known_shapes)[count : count + len(new)])
         return new
 
+    def buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """Those that a state dict would hold. Taking one might communicate."""
+        for prefix, model in self._models.items():
+            for path, module in model.named_modules():
+                for name, buffer in module.named_buffers(path, recurse=False):
+                    if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
+                        yield prefix + _WRAPPERS.sub("", name), buffer
+
     def _add(self, model: nn.Module) -> None:
         prefix = f"{self._unique(_class_name(model))}." if self._named else ""
-        earlier = set(self._named)
+        earlier, self._models[prefix] = set(self._named), model
         for name, param in model.named_parameters(remove_duplicate=False):
             name = prefix + _WRAPPERS.sub("", name)
             if id(param) not in self._named:

@@ -17,16 +17,18 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from isoshard.parity import pieces, substitutes
+from isoshard.parity import pieces
 from isoshard.parity.batches import Recorder, Replayer
 from isoshard.parity.inputs import Inputs, Passes
 from isoshard.parity.names import Names
 from isoshard.parity.noise import Shaker
 from isoshard.parity.pieces import Place
 from isoshard.parity.record import Key, Record, Writer
+from isoshard.parity.substitutes.calls import suspended
 from isoshard.runtime import internals, marks
 from isoshard.runtime.absent import Absent
 from isoshard.runtime.compiling import never_compiled
+from isoshard.sharding import origin_of
 
 _SETTINGS = ("lr", "weight_decay", "momentum", "betas", "eps")
 
@@ -85,11 +87,15 @@ class Observer:
     def _backward(self, run: Any, _: object, args: Any, kwargs: Any) -> Any:
         with contextlib.suppress(RuntimeError), torch.no_grad():
             self._inputs.differentiating(args[0])
+        if self._loaders:
+            self._loaders.training()
         return run(*args, **kwargs)
 
     def _before_forward(self, module: nn.Module, args: Any) -> None:
         if torch.is_grad_enabled():
             self._inputs.before(module)
+        elif self._loaders:
+            self._loaders.evaluating()
 
     def _after_forward(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         if torch.is_grad_enabled():
@@ -126,6 +132,8 @@ class Observer:
             return
         settings = {}
         with _recording():
+            if not self._stepped:
+                self._buffers()
             for param, group in _trained(optimizer):
                 key = Key(self._step, "weight", self._names[param])
                 self._writer.tensor(key, param, param)
@@ -148,13 +156,18 @@ class Observer:
         for new in self._names.learn(params):
             param = new.param
             if param.requires_grad or _is_readable(param):
-                self._writer.parameter(new.name, new.aliases, param.requires_grad)
+                self._writer.parameter(new.name, new.aliases, param.requires_grad, _is_exact(param))
                 self._writer.tensor(Key(0, "initial", new.name), param, param)
         if any(self._names[param] in self._stepped for param in params):
             self._ever_stepped |= self._stepped
             self._step, self._stepped = self._step + 1, set()
         if self._step > self._last:
             self._finish()
+
+    def _buffers(self) -> None:
+        for name, buffer in self._names.buffers():
+            if buffer.is_floating_point() and _is_readable(buffer):
+                self._writer.tensor(Key(self._step, "buffer", name), buffer, buffer)
 
     def _finish(self) -> NoReturn:
         self._finished, self._depth = True, 0
@@ -218,7 +231,7 @@ class Observer:
 @contextlib.contextmanager
 def _recording() -> Iterator[None]:
     try:
-        with torch.no_grad(), substitutes.suspended():
+        with torch.no_grad(), suspended():
             yield
     except Exception as error:
         reason = traceback.format_exception_only(error)[-1].strip()
@@ -244,6 +257,14 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
         with contextlib.suppress(KeyError, TypeError, ValueError):
             settings[name] = plain(group[name])
     return settings
+
+
+def _is_exact(param: Tensor) -> bool | None:
+    """Whether `exact=True` or `slices=` asks for one process's bits. None if a cut forbids them."""
+    origin, split = origin_of(param), marks.split_of(param)
+    if split and not split.strips:
+        return None
+    return origin.exact if origin else split is not None
 
 
 def _is_readable(param: Tensor) -> bool:

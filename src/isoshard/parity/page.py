@@ -47,7 +47,6 @@ _KEY = {
     "gross": "over 10",
     "noisy": "? too noisy",
 }
-_COLUMNS = {"initial": "weights", "gradient": "gradient", "weight": "weights"}
 
 
 def render(comparisons: Sequence[Comparison]) -> str:
@@ -88,7 +87,7 @@ def _map(cells: Sequence[Cell]) -> str:
         f'<th colspan="{len(list(group))}">{f"step {step}" if step else "initial"}</th>'
         for step, group in itertools.groupby(step for step, _ in columns)
     )
-    kinds = "".join(f'<th scope="col">{_COLUMNS[KINDS[kind]]}</th>' for _, kind in columns)
+    kinds = "".join(f'<th scope="col">{text.label(KINDS[kind])}</th>' for _, kind in columns)
     body = "\n".join(
         f'<tr><th scope="row">{_escape(name)}</th>'
         + "".join(_cell(row.get(column), first) for column in columns)

@@ -1,6 +1,6 @@
 """What a run leaves on disk: a file for each distinct tensor, and for each rank an index of JSON.
 
-Replicas share a file. A one-process run writes only its difference from the ranks' record, and a
+Replicas share a file. A one-process run writes only what differs from the ranks' record, and a
 further one only its distances from the first.
 """
 
@@ -24,8 +24,6 @@ from isoshard.parity.pieces import Place, Whole
 from isoshard.runtime import internals, marks
 from isoshard.runtime.absent import Absent
 
-# A difference below this share of a tensor's norm is kept in bf16. That loses about a rounding.
-_SMALL = 1e-4
 Topic = Literal["substituted", "note", "failed at", "adapts"]
 
 
@@ -43,7 +41,6 @@ class Entry:
     place: Place
     dtype: torch.dtype
     digest: str | None  # of its bytes, and its file's name. None for a gradient that is None
-    stored: Literal["whole", "difference", "by the leader"] = "whole"
 
 
 @dataclass
@@ -85,9 +82,11 @@ class Writer:
                 "moved", key=key, distance=self._baseline.distance(key, place, values, digest)
             )
             return
-        stored = "whole" if values is None else self._store(key, place, values, str(digest))
-        facts = {"place": vars(place), "dtype": str(dtype), "digest": digest, "stored": stored}
-        self._add("tensor", key=key, **facts)
+        if values is not None and not (self._leader and self._leader.file(str(digest)).exists()):
+            with contextlib.suppress(FileExistsError):  # A replica is writing it, or has.
+                with (self._folder / str(digest)).open("xb") as file:
+                    file.write(_bytes_of(values))
+        self._add("tensor", key=key, place=vars(place), dtype=str(dtype), digest=digest)
 
     def tell(self, topic: Topic, text: str) -> None:
         """Unlike the other facts, this is visible at once."""
@@ -96,24 +95,8 @@ class Writer:
             with (self._folder / f"{self._rank}.told").open("a", encoding="utf-8") as file:
                 file.write(json.dumps([topic, text]) + "\n")
 
-    def _store(self, key: Key, place: Place, values: Tensor, digest: str) -> str:
-        stored, leader = "whole", self._leader
-        if leader and key.step <= leader.completed and leader.fits(key, place.shape):
-            if {entry.digest for entry in leader.entries[key]} == {digest}:
-                return "by the leader"
-            theirs = place.cut(leader.whole(key).values)
-            if theirs.dtype == values.dtype == torch.float32:
-                if not (distance := pieces.distance(values, theirs)):
-                    return "by the leader"
-                if distance < _SMALL * pieces.norm(values):
-                    stored, values = "difference", (values - theirs).bfloat16()
-        with contextlib.suppress(FileExistsError):  # A replica is writing it, or has.
-            with (self._folder / _file_name(key, digest, stored)).open("xb") as file:
-                file.write(_bytes_of(values))
-        return stored
-
-    def parameter(self, name: str, aliases: list[str], trainable: bool) -> None:
-        self._add("parameter", name=name, aliases=aliases, trainable=trainable)
+    def parameter(self, name: str, aliases: list[str], trainable: bool, exact: bool | None) -> None:
+        self._add("parameter", name=name, aliases=aliases, trainable=trainable, exact=exact)
 
     def stepped(self, step: int, passes: Passes, **facts: Any) -> None:
         """Make everything so far visible, so that a rank that is killed leaves whole steps."""
@@ -143,6 +126,7 @@ class Record:
         self.steps_by_rank = [0] * ranks
         self.aliases: dict[str, str] = {}  # a tied parameter's other names
         self.trainable: set[str] = set()
+        self.exact: dict[str, bool | None] = {}  # see `observer._is_exact`
         self.connected = False  # whether there was a process group
         for rank in range(ranks):
             for facts in _lines(folder / f"{rank}.jsonl"):
@@ -179,25 +163,20 @@ class Record:
         entries = self.entries[key]
         readers: dict[object, Any] = {}  # one for equal replicas, which are then not compared
         for entry in entries:
-            readers.setdefault(
-                (entry.place, entry.digest), functools.partial(self.piece, key, entry)
-            )
+            readers.setdefault((entry.place, entry.digest), functools.partial(self.piece, entry))
         found = [(entry.place, readers[entry.place, entry.digest]) for entry in entries]
         return pieces.assemble(found, entries[0].dtype)
 
-    def piece(self, key: Key, entry: Entry) -> Tensor:
+    def piece(self, entry: Entry) -> Tensor:
         shape = entry.place.part.local_shape
         if entry.digest is None or not math.prod(shape):
             return torch.zeros(shape, dtype=entry.dtype, device="cpu")
-        path = str(self.folder / _file_name(key, entry.digest, entry.stored))
-        read = functools.partial(torch.from_file, path, size=math.prod(shape), device="cpu")
-        if entry.stored == "whole":
-            return read(dtype=entry.dtype).view(shape)
-        assert self._leader is not None
-        theirs = entry.place.cut(self._leader.whole(key).values)
-        if entry.stored == "by the leader":
-            return theirs
-        return theirs + read(dtype=torch.bfloat16).view(shape)
+        path, size = str(self.file(entry.digest)), math.prod(shape)
+        return torch.from_file(path, size=size, dtype=entry.dtype, device="cpu").view(shape)
+
+    def file(self, digest: str) -> Path:
+        path = self.folder / digest
+        return path if path.exists() or self._leader is None else self._leader.file(digest)
 
     def distance(self, key: Key, place: Place, values: Tensor | None, digest: str | None) -> float:
         """How far another one-process run's tensor is from this one's."""
@@ -217,7 +196,7 @@ class Record:
             part, term, weight = map(_frozen, fact["place"].values())
             place = Place(Part(*part), term, weight)
             dtype = getattr(torch, fact["dtype"].removeprefix("torch."))
-            entry = Entry(rank, place, dtype, fact["digest"], fact["stored"])
+            entry = Entry(rank, place, dtype, fact["digest"])
             self.entries.setdefault(Key(*fact["key"]), []).append(entry)
         elif what == "moved":
             self.moves[Key(*fact["key"])] = fact["distance"]
@@ -225,7 +204,9 @@ class Record:
             self.entries.setdefault(Key(*fact["key"]), [])
         elif what == "parameter":
             self.aliases.update(dict.fromkeys(fact["aliases"], fact["name"]))
-            self.trainable.update([fact["name"]] if fact["trainable"] else [])
+            if fact["trainable"]:
+                self.trainable.add(fact["name"])
+            self.exact[fact["name"]] = fact["exact"]
         else:
             step = self.steps.setdefault(fact["step"], Step())
             passes = Passes(**fact["passes"])
@@ -235,11 +216,6 @@ class Record:
             step.settings = fact["settings"] | step.settings
             self.steps_by_rank[rank] = fact["step"]
             self.connected |= fact["connected"]
-
-
-def _file_name(key: Key, digest: str, stored: str) -> str:
-    """A difference is from one of the leader's tensors, so equal values don't share a file."""
-    return digest if stored == "whole" else xxhash.xxh3_128_hexdigest(repr(tuple(key)).encode())
 
 
 def _lines(path: Path) -> list[Any]:

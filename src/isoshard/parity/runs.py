@@ -15,12 +15,12 @@ from pathlib import Path
 from isoshard.launch.failure import RankError
 from isoshard.launch.forkserver import flush_output
 from isoshard.launch.spawn import spawn
-from isoshard.parity import substitutes
+from isoshard.parity import files
 from isoshard.parity.batches import Recorder, Replayer
-from isoshard.parity.files import Journal
 from isoshard.parity.noise import Shaker
 from isoshard.parity.observer import Observer, RecordingError
 from isoshard.parity.record import Record, Writer
+from isoshard.parity.substitutes import calls, dropout, frameworks, gpu, precision
 
 Train = Callable[[], object]
 
@@ -90,44 +90,47 @@ class Setup:
 
 @dataclass
 class Runner:
-    folder: Path
+    folder: Path  # for the records
+    output: Path  # for what the training writes
     steps: int
     timeout: float
     device: str
     progress: Callable[[str], object]
-    left: set[Path] = field(default_factory=set)  # new folders that could not be removed
-    _numbers: Iterator[int] = field(default_factory=itertools.count)
+    _numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
 
     @contextlib.contextmanager
     def run(self, what: str, train: Train, setup: Setup, ranks: int = 1) -> Iterator[Run]:
         """The run's record lasts as long as the block."""
         self.progress(what + ", in fp32" * setup.lifted)
-        folder = self.folder / str(next(self._numbers))
-        folder.mkdir()
-        failure, journal = None, Journal(self.folder) if isinstance(train, Script) else None
-        try:
-            spawn(
-                _observe,
-                ranks,
-                *(train, folder, self.steps, self.device, setup, journal),
-                timeout=self.timeout,
-                device=self.device,
-                process_group=not isinstance(train, Script),
-                grace=5,
-            )
-        except RankError as error:
-            failure = error
-        finally:
-            if journal is not None:
-                self.left.update(journal.undo())
+        (folder := self.folder / f"run-{next(self._numbers)}").mkdir()
+        is_script, failure = isinstance(train, Script), None
+        with contextlib.ExitStack() as stack:
+            here = Path.cwd()
+            if is_script:
+                here = stack.enter_context(files.working_copy(self.output, folder.name))
+            try:
+                spawn(
+                    _observe,
+                    ranks,
+                    *(train, folder, self.output, here, self.steps, self.device, setup),
+                    timeout=self.timeout,
+                    device=self.device,
+                    process_group=not is_script,
+                    grace=5,
+                )
+            except RankError as error:
+                failure = error
         yield Run(Record(folder, ranks, setup.leader), failure)
         shutil.rmtree(folder)
 
 
 def _observe(
-    train: Train, folder: Path, steps: int, device: str, setup: Setup, journal: Journal | None
+    train: Train, folder: Path, output: Path, here: Path, steps: int, device: str, setup: Setup
 ) -> None:
     rank, leader = int(os.environ["RANK"]), setup.leader
+    os.chdir(here)
+    os.environ["PWD"] = str(here)
+    files.keep_replaced(output)
     flush_output()
     with (folder / f"{rank}.log").open("ab") as log:
         for descriptor in (1, 2):
@@ -140,26 +143,28 @@ def _observe(
     with contextlib.closing(Writer(folder, rank, leader, setup.baseline)) as writer:
         shaker = None if setup.trial is None else Shaker(setup.trial)
         with _substituted(functools.partial(writer.tell, "substituted"), device, setup):
-            if journal is not None:
-                journal.watch()
             try:
                 with Observer(writer, steps, leader, shaker, loaders).watching():
                     train()
             except Exception as error:
                 frames = traceback.extract_tb(error.__traceback__)
-                for frame in [each for each in frames if substitutes.is_users(each.filename)][-1:]:
+                for frame in [each for each in frames if calls.is_users(each.filename)][-1:]:
                     where = f"{Path(frame.filename).name}, line {frame.lineno}"
                     writer.tell("failed at", f"`{frame.line}` ({where})")
                 raise
+            if loaders and setup.baseline is None:
+                loaders.finish_epochs(folder, rank)
 
 
 @contextlib.contextmanager
-def _substituted(tell: substitutes.Tell, device: str, setup: Setup) -> Iterator[None]:
-    substitutes.run_eagerly(tell)
-    substitutes.distribute_frameworks(tell, device)
-    rewrites = [substitutes.pretend_gpu(tell)] if setup.pretends_gpu else []
-    if rewrites := rewrites + ([substitutes.lift_precision()] if setup.lifted else []):
-        substitutes.rewrite_calls(rewrites)
-    kernels = substitutes.disable_dropout(tell, device)
+def _substituted(tell: calls.Tell, device: str, setup: Setup) -> Iterator[None]:
+    dropout.run_eagerly(tell)
+    frameworks.distribute_frameworks(tell, device)
+    rewrites = [gpu.pretend_gpu(tell)] if setup.pretends_gpu else []
+    if setup.lifted:
+        rewrites.append(precision.lift_precision())
+    if rewrites:
+        calls.rewrite_calls(rewrites)
+    kernels = dropout.disable_dropout(tell, device)
     yield
     del kernels

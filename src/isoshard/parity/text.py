@@ -3,12 +3,11 @@
 import textwrap
 from collections.abc import Sequence
 
-from isoshard.parity.findings import Cell, Comparison, Finding
+from isoshard.parity.findings import Cell, Comparison, Finding, Kind
 from isoshard.runtime.terminal import printable
 
 _WIDTH = 100
 _ROWS = 12
-_KINDS = {"initial": "initial weights", "gradient": "gradient", "weight": "weights"}
 
 
 def render(comparisons: Sequence[Comparison]) -> str:
@@ -26,7 +25,11 @@ def headline(comparison: Comparison) -> str:
 
 
 def describe(cell: Cell) -> str:
-    return f"step {cell.step} {_KINDS[cell.kind]}" if cell.step else _KINDS[cell.kind]
+    return f"step {cell.step} {label(cell.kind)}" if cell.step else "initial weights"
+
+
+def label(kind: Kind) -> str:
+    return "weights" if kind in ("initial", "weight") else kind
 
 
 def _where(finding: Finding) -> str:
