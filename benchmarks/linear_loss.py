@@ -1,6 +1,10 @@
-"""Time and peak memory of `isoshard.nn.linear_cross_entropy` beside the plain loss."""
+"""Time and peak memory of `isoshard.nn.linear_cross_entropy`, forward and backward, beside peers.
+
+It runs on an accelerator if there is one, and otherwise on one core.
+"""
 
 import argparse
+import importlib.util
 import itertools
 import statistics
 import time
@@ -11,40 +15,103 @@ from torch.nn import functional as F
 
 import isoshard
 
+ON_ACCELERATOR = {"classes": 128256, "tokens": 8192, "width": 2048, "dtype": "bfloat16"}
+ON_CPU = {"classes": 49152, "tokens": 2048, "width": 576, "dtype": "float32"}
+SMALL = {"classes": 4096, "tokens": 256, "width": 64}
+
 
 def plain(hidden, head, target):
     return F.cross_entropy(head(hidden).float(), target)
 
 
-def measure(loss, hidden, head, target):
-    """Seconds of this process, and the most bytes allocated at once, gradients included."""
-    hidden.grad = head.weight.grad = None
-    with torch.profiler.profile(profile_memory=True) as profile:
+def steps(hidden, head, target):
+    """For each contender, a function that computes both gradients."""
+    inputs = hidden, head.weight
+    upstream = torch.randn(len(hidden), head.out_features, dtype=hidden.dtype)
+
+    def step(loss):
+        return lambda: torch.autograd.grad(loss(hidden, head, target), inputs)
+
+    result = {
+        "products": lambda: torch.autograd.grad(head(hidden), inputs, upstream),
+        "plain": step(plain),
+        "compiled": step(torch.compile(plain)),
+        "isoshard": step(isoshard.nn.linear_cross_entropy),
+    }
+    if not hidden.is_cpu and importlib.util.find_spec("liger_kernel"):
+        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+        liger = LigerFusedLinearCrossEntropyLoss()
+        result["Liger"] = step(lambda hidden, head, target: liger(head.weight, hidden, target))
+    return result
+
+
+def seconds(step, device):
+    if device.type == "cpu":
         start = time.process_time()
-        loss(hidden, head, target).backward()
-        seconds = time.process_time() - start
+        step()
+        return time.process_time() - start
+    step()  # keeps the device busy while the host launches, as a model would
+    start, end = (torch.Event(device, enable_timing=True) for _ in range(2))
+    start.record()
+    step()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
+
+
+def peak_bytes(step, device):
+    """The most that is allocated at once, gradients included."""
+    if device.type != "cpu":
+        before = torch.accelerator.memory_allocated()
+        torch.accelerator.reset_peak_memory_stats()
+        step()
+        return torch.accelerator.max_memory_allocated() - before
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
-    return seconds, max(itertools.accumulate(event.nbytes() for event in events))
+    return max(itertools.accumulate(event.nbytes() for event in events))
+
+
+def parse(device):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--small", action="store_true", help="tiny sizes, for a rehearsal")
+    for name in "classes", "tokens", "width":
+        parser.add_argument(f"--{name}", type=int)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"])
+    parser.add_argument("--rounds", type=int, default=3 if device.type == "cpu" else 11)
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="contenders beside isoshard")
+    parser.set_defaults(**(ON_CPU if device.type == "cpu" else ON_ACCELERATOR))
+    if parser.parse_args().small:
+        parser.set_defaults(**SMALL)
+    return parser.parse_args()
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"classes": 131072, "tokens": 4096, "width": 576, "rounds": 3}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    options = parser.parse_args()
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    options = parse(device)
     torch.set_num_threads(1)
-    hidden = torch.randn(options.tokens, options.width, requires_grad=True)
-    head = nn.Linear(options.width, options.classes, bias=False)
-    target = torch.randint(options.classes, (options.tokens,))
-    losses = {"plain": plain, "isoshard": isoshard.nn.linear_cross_entropy}
-    rounds = [
-        [measure(loss, hidden, head, target) for loss in losses.values()]
-        for _ in range(options.rounds)
-    ]
-    for name, runs in zip(losses, zip(*rounds, strict=True), strict=True):
-        seconds, peak = map(statistics.median, zip(*runs, strict=True))
-        print(f"{name:10}{seconds:7.2f} s{peak / 1e9:7.2f} GB")
+    torch.manual_seed(0)
+    dtype = getattr(torch, options.dtype)
+    with device:
+        hidden = torch.randn(options.tokens, options.width, dtype=dtype, requires_grad=True)
+        head = nn.Linear(options.width, options.classes, bias=False, dtype=dtype)
+        contenders = steps(hidden, head, torch.randint(options.classes, (options.tokens,)))
+    if options.only:
+        contenders = {name: contenders[name] for name in [*options.only, "isoshard"]}
+    for step in contenders.values():
+        step()  # compiles
+    rounds = [[seconds(s, device) for s in contenders.values()] for _ in range(options.rounds)]
+    times = dict(zip(contenders, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    print(
+        f"{options.tokens} tokens, width {options.width}, {options.classes} classes, "
+        f"{options.dtype}, {device.type}, torch {torch.__version__}"
+    )
+    print(f"{'':10}{'ms':>10}{'/ isoshard':>12}{'MiB':>9}")
+    for name, step in contenders.items():
+        ratio, peak = times[name] / times["isoshard"], peak_bytes(step, device) / 2**20
+        print(f"{name:10}{times[name] * 1e3:10.2f}{ratio:12.2f}{peak:9.1f}")
 
 
 if __name__ == "__main__":

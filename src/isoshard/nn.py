@@ -1,11 +1,13 @@
 """Building blocks for models that are written to be tensor-parallel, and the losses for them."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from isoshard import sharding
-from isoshard.parallel import linear_loss
+from isoshard.parallel import linear_loss, logits
 from isoshard.parallel.loss import Reduction, check_options, cross_entropy
 from isoshard.parallel.modules import AllGather, AllReduce, BasicLinear, Copy, ReduceScatter, Split
 from isoshard.parallel.slices import mark_sharded
@@ -35,6 +37,8 @@ def linear_cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     reduction: Reduction = "mean",
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
 ) -> Tensor:
     """torch's cross-entropy of `head(hidden)`, without ever holding all of those logits.
 
@@ -44,9 +48,15 @@ def linear_cross_entropy(
     Args:
         hidden: Of shape (..., features).
         head: Its weight and bias are used. It is not called, so its hooks don't run.
-        target: Class numbers, of shape (...). Ignored tokens cost nothing.
+        target: Class numbers, of shape (...). If it is on the CPU, wherever `hidden` is, ignored
+            tokens cost nothing. Elsewhere they are computed, since the host never waits.
+        logit_scale: Multiplies the head's output.
+        softcap: The logits are then `softcap * tanh(logit_scale * head(hidden) / softcap)`.
     """
     check_options(label_smoothing, reduction)
+    for name, value in ("logit_scale", logit_scale), ("softcap", 1 if softcap is None else softcap):
+        if not 0 < value < math.inf:
+            raise ValueError(f"{name} must be positive and finite, or left out; got {value!r}.")
     if getattr(type(head), "forward", None) is not nn.Linear.forward or "weight" in vars(head):
         raise TypeError(
             f"head must be a plain nn.Linear, with no adapters; got a {type(head).__name__}. "
@@ -59,23 +69,39 @@ def linear_cross_entropy(
         )
     ranks = vars(head).get(marks.CONTEXT_RANKS)
 
-    def run(hidden: Tensor, target: Tensor) -> Tensor:
-        weight, flat = _checked(head.weight), target.flatten()
-        counted = (flat != ignore_index).nonzero().squeeze(1)
+    def run(hidden: Tensor) -> Tensor:
+        weight, tokens = _checked(head.weight), hidden.reshape(-1, hidden.shape[-1])
+        classes, kept = target.flatten(), None
+        counted = classes != ignore_index
+        if logits.on_host(target):
+            kept = counted.nonzero().squeeze(1)
+            classes, kept = classes[kept], kept.to(hidden.device, non_blocking=True)
+            tokens = tokens.index_select(0, kept)
+        else:
+            tokens = tokens.where(counted.unsqueeze(1), 0)  # padding may hold NaN
         losses = linear_loss.losses(
-            hidden.reshape(-1, hidden.shape[-1]).index_select(0, counted),
+            tokens,
             weight,
             head.bias,
-            flat.index_select(0, counted),
+            classes,
             context=ranks and Group.of(ranks),
+            ignored=ignore_index,
             smoothing=label_smoothing,
+            scale=logit_scale,
+            cap=softcap,
             summed=reduction != "none",
         )
         if reduction == "none":
-            return losses.new_zeros(flat.shape).index_copy(0, counted, losses).view_as(target)
-        return losses / len(counted) if reduction == "mean" else losses
+            if kept is not None:
+                losses = losses.new_zeros(target.numel()).index_copy(0, kept, losses)
+            return losses.view(target.shape)
+        if reduction == "sum":
+            return losses
+        # As in torch, the mean of no tokens is NaN, and its gradient zero.
+        count = counted.sum().to(losses.device, non_blocking=True)
+        return (losses / count.clamp_min(1)).where(count > 0, math.nan)
 
-    return sharding.call_unsharded(head, run, hidden, target)
+    return sharding.call_unsharded(head, run, hidden)
 
 
 def _checked(weight: Tensor) -> Tensor:

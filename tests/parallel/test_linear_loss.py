@@ -1,6 +1,10 @@
 """`linear_cross_entropy` against torch's loss of the whole logits."""
 
+import copy
+import functools
 import itertools
+import math
+import warnings
 from dataclasses import replace
 
 import pytest
@@ -8,6 +12,7 @@ import torch
 from support.memory import peak_of
 from support.models import build
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -15,12 +20,33 @@ import isoshard
 from isoshard.cli.llama import TENSOR_PLAN, Llama
 from isoshard.cli.shapes import SHAPES
 from isoshard.nn import linear_cross_entropy
-from isoshard.parallel import linear_loss
+from isoshard.parallel import linear_loss, logits
+from isoshard.runtime import internals
+
+CAPPED = {"logit_scale": 0.7, "softcap": 3.0}
 
 
-def plain_loss(hidden, head, target, **options):
-    logits = head(hidden).flatten(0, -2)
-    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+def chunks_of(tokens, monkeypatch, *, classes, itemsize):
+    monkeypatch.setattr(linear_loss, "CHUNK_LOGITS", tokens * classes)
+    monkeypatch.setattr(linear_loss, "CHUNK_BYTES", tokens * itemsize)
+
+
+def as_on_an_accelerator(monkeypatch, *, compiled):
+    """Tokens are masked and padded, and with `compiled` the kernels go through inductor."""
+    monkeypatch.setattr(logits, "on_host", lambda tensor: False)
+    if not compiled:
+        for module, name in KERNELS:
+            monkeypatch.setattr(module, name, getattr(module, name).__wrapped__)
+
+
+KERNELS = (logits, "summarize"), (logits, "differentiate"), (linear_loss, "_scale_and_cast")
+
+
+def plain_loss(hidden, head, target, logit_scale=1, softcap=None, **options):
+    products = head(hidden).flatten(0, -2)
+    wide = products.to(torch.promote_types(products.dtype, torch.float32)) * logit_scale
+    if softcap is not None:
+        wide = softcap * torch.tanh(wide / softcap)
     loss = F.cross_entropy(wide, target.flatten(), **options)
     return loss.view_as(target) if loss.ndim else loss
 
@@ -37,29 +63,119 @@ def results(loss_of, hidden, head, target, **options):
     return loss, *(torch.autograd.grad(loss, inputs, weights, retain_graph=True) for _ in range(2))
 
 
-def test_the_loss_and_gradients_are_torchs(monkeypatch):
-    monkeypatch.setattr(linear_loss, "CHUNK_LOGITS", 4 * 11)
+@pytest.mark.parametrize("padded", [False, True])
+def test_the_loss_and_gradients_are_torchs(padded, monkeypatch):
+    chunks_of(4, monkeypatch, classes=11, itemsize=8)
+    monkeypatch.setattr(logits, "_HOST_TILE", 3 * 11)
+    if padded:
+        as_on_an_accelerator(monkeypatch, compiled=False)
     hidden = (5 * torch.randn(3, 7, 5, dtype=torch.float64)).requires_grad_()
-    for reduction, smoothing, bias, trained, target in itertools.product(
+    for reduction, options, (bias, trained), target in itertools.product(
         ["mean", "sum", "none"],
-        [0, 0.2],
-        [False, True],
-        [False, True],
+        [{}, {"label_smoothing": 0.2, **CAPPED}, {"logit_scale": 4}, {"softcap": 2}],
+        [(False, True), (True, True), (True, False)],
         [targets(11, 3, 7), torch.full((3, 7), -100)],
     ):
         head = nn.Linear(5, 11, bias, dtype=torch.float64).requires_grad_(trained)
         ours, theirs = (
-            results(each, hidden, head, target, reduction=reduction, label_smoothing=smoothing)
+            results(each, hidden, head, target, reduction=reduction, **options)
             for each in (linear_cross_entropy, plain_loss)
         )
         torch.testing.assert_close(ours[0], theirs[0], equal_nan=True)
-        if not ours[0].isnan().any():
-            torch.testing.assert_close(ours, theirs)
+        torch.testing.assert_close(ours[1:], theirs[1:])
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_ignored_tokens_and_masked_classes_add_nothing(padded, monkeypatch):
+    if padded:
+        as_on_an_accelerator(monkeypatch, compiled=False)
+    hidden, head, target = torch.randn(4, 5), nn.Linear(5, 7), torch.tensor([0, 3, 2, 3])
+    head.bias.data[4:] = -math.inf
+    theirs = results(plain_loss, hidden.requires_grad_(), head, target, ignore_index=3)
+    hidden.data[target == 3] = math.nan
+    for place in target, target.cpu():
+        ours = results(linear_cross_entropy, hidden, head, place, ignore_index=3)
+        torch.testing.assert_close(ours, theirs)
+
+
+def test_compiled_kernels_serve_every_length_and_value(monkeypatch):
+    chunks_of(8, monkeypatch, classes=37, itemsize=2)
+    as_on_an_accelerator(monkeypatch, compiled=True)
+    head, stance = nn.Linear(16, 37, dtype=torch.bfloat16), "default"
+    for tokens, cap, reduction in (19, 3.0, "mean"), (3, 5.0, "sum"), (40, 2.0, "none"):
+        hidden = torch.randn(tokens, 16, dtype=torch.bfloat16, requires_grad=True)
+        options = {"label_smoothing": 1 / tokens, "logit_scale": cap / 4, "softcap": cap}
+        arguments = hidden, head, targets(37, tokens)
+        with warnings.catch_warnings(), torch.compiler.set_stance(stance):
+            warnings.filterwarnings("error", "torch.compile failed")
+            ours = results(linear_cross_entropy, *arguments, reduction=reduction, **options)
+        theirs = results(plain_loss, *arguments, reduction=reduction, **options)
+        torch.testing.assert_close(ours[0], theirs[0])
+        for mine, expected in zip(ours[1] + ours[2], theirs[1] + theirs[2], strict=True):
+            assert (mine - expected).norm() < 0.01 * expected.norm()
+        stance = "fail_on_recompile"
+
+
+def test_without_a_compiler_it_runs_eagerly_and_says_why(monkeypatch):
+    def broken(*args):
+        raise RuntimeError("no compiler")
+
+    monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: broken)
+    as_on_an_accelerator(monkeypatch, compiled=False)
+    for name in "summarize", "differentiate":
+        monkeypatch.setattr(logits, name, logits._by_rows(getattr(logits, name)))
+    arguments = torch.randn(9, 5, requires_grad=True), nn.Linear(5, 11), targets(11, 9)
+    with pytest.warns(UserWarning, match="slower: no compiler"):
+        ours = results(linear_cross_entropy, *arguments)
+    torch.testing.assert_close(ours, results(plain_loss, *arguments))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_an_accelerator_is_never_waited_for(reduction, monkeypatch):
+    """Fake tensors raise when a value is read, or a shape depends on one."""
+    as_on_an_accelerator(monkeypatch, compiled=True)
+    with FakeTensorMode():
+        head = nn.Linear(2048, 20000, dtype=torch.bfloat16)
+        hidden = torch.empty(5000, 2048, dtype=torch.bfloat16, requires_grad=True)
+        target = torch.zeros(5000, dtype=torch.int64)
+        options = {"reduction": reduction, "label_smoothing": 0.1, **CAPPED}
+        _, gradients, _ = results(linear_cross_entropy, hidden, head, target, **options)
+    assert [each.shape for each in gradients] == [(5000, 2048), (20000, 2048), (20000,)]
+
+
+class WideProducts(internals.DispatchMode):
+    """Stands in for `addmm(out_dtype=)`, which only accelerators have."""
+
+    def __init__(self):
+        super().__init__()
+        self.betas = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is not torch.ops.aten.addmm.dtype_out:
+            return op(*args, **kwargs or {})
+        total, left, right, dtype = args
+        self.betas.append(kwargs.get("beta", 1))
+        return torch.addmm(total, left.to(dtype), right.to(dtype), **kwargs)
+
+
+def test_the_products_add_up_the_weights_gradient_themselves(monkeypatch):
+    chunks_of(4, monkeypatch, classes=11, itemsize=2)
+    as_on_an_accelerator(monkeypatch, compiled=False)
+    probe = functools.cache(linear_loss._widens_products.__wrapped__)
+    monkeypatch.setattr(linear_loss, "_widens_products", probe)
+    head, target = nn.Linear(5, 11, dtype=torch.bfloat16), targets(11, 10)
+    hidden = torch.randn(10, 5, dtype=torch.bfloat16)
+    with WideProducts() as mode:
+        loss = linear_cross_entropy(hidden, head, target)
+    assert mode.betas == [1, 0, 1, 1]  # the probe, and three chunks
+    (ours,) = torch.autograd.grad(loss, head.weight)
+    (theirs,) = torch.autograd.grad(plain_loss(hidden, head, target), head.weight)
+    assert (ours - theirs).norm() < 0.01 * theirs.norm()
 
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_bf16_is_as_accurate_as_the_plain_loss(autocast, monkeypatch, device):
-    monkeypatch.setattr(linear_loss, "CHUNK_LOGITS", 2 * 16)
+    chunks_of(2, monkeypatch, classes=16, itemsize=2)
     target, head, hidden = targets(16, 600), nn.Linear(8, 16), torch.randn(600, 8)
     exact, errors = results(plain_loss, hidden.requires_grad_(), head, target), []
     if not autocast:
@@ -74,6 +190,7 @@ def test_bf16_is_as_accurate_as_the_plain_loss(autocast, monkeypatch, device):
 
 def test_memory_is_one_chunk_and_the_gradients(monkeypatch):
     monkeypatch.setattr(linear_loss, "CHUNK_LOGITS", 64 * 4096)
+    monkeypatch.setattr(logits, "_HOST_TILE", 4 * 4096)
     with torch.device("cpu"):
         hidden, head, peaks = torch.randn(512, 64, requires_grad=True), nn.Linear(64, 4096), []
         for each in linear_cross_entropy, plain_loss:
@@ -127,7 +244,7 @@ def gradients(model, loss_of, where, **options):
 @pytest.mark.ranks(4)
 @pytest.mark.filterwarnings("error::isoshard.runtime.errors.ExactnessWarning")
 def test_every_layout(monkeypatch):
-    monkeypatch.setattr(linear_loss, "CHUNK_LOGITS", 2 * 11)
+    chunks_of(2, monkeypatch, classes=11, itemsize=8)
     seen, run = [], linear_loss._Head.run
     monkeypatch.setattr(
         linear_loss._Head, "run", lambda h, i, *a: seen.append(len(i[0])) or run(h, i, *a)
@@ -141,7 +258,7 @@ def test_every_layout(monkeypatch):
             isoshard.shard(model, exact=True, transport="p2p")
         for where, options in (
             ("inside", {}),
-            ("outside", {"reduction": "sum", "label_smoothing": 0.1}),
+            ("outside", {"reduction": "sum", "label_smoothing": 0.1, **CAPPED}),
             ("checkpointed", {"reduction": "none"}),
         ):
             seen.clear()
@@ -153,6 +270,32 @@ def test_every_layout(monkeypatch):
             else:
                 theirs = gradients(plain, plain_loss, where, **options)
                 torch.testing.assert_close(ours, theirs, atol=1e-12, rtol=1e-8, check_device=False)
+
+
+@pytest.mark.ranks(4)
+def test_padded_chunks_with_cut_classes_and_tokens(monkeypatch):
+    chunks_of(2, monkeypatch, classes=11, itemsize=8)
+    as_on_an_accelerator(monkeypatch, compiled=False)
+    mesh = isoshard.mesh(tensor=2, context=2)
+    model, plain = build(Model).double(), build(Model).double()
+    isoshard.tensor_parallel(model, mesh=mesh, plan=TENSOR_PLAN | {"lm_head": "colwise"})
+    isoshard.context_parallel(model, mesh=mesh)
+    for options in CAPPED, {"reduction": "none", "label_smoothing": 0.1}:
+        ours = gradients(model, linear_cross_entropy, "outside", **options)
+        theirs = gradients(plain, plain_loss, "outside", **options)
+        torch.testing.assert_close(ours, theirs, atol=1e-12, rtol=1e-8, check_device=False)
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_whose_classes_are_all_masked():
+    model = build(lambda: nn.Sequential(nn.Linear(4, 6)))
+    model[0].bias.data[3:] = -math.inf
+    hidden, target = torch.ones(3, 4, requires_grad=True), torch.tensor([0, 1, 2])
+    theirs = results(plain_loss, hidden, copy.deepcopy(model[0]), target)
+    isoshard.tensor_parallel(model, plan={"0": "colwise"})
+    loss = linear_cross_entropy(hidden, model[0], target)
+    loss.backward(loss.new_tensor(0.5))
+    torch.testing.assert_close((loss, hidden.grad), (theirs[0], theirs[1][0]))
 
 
 @pytest.mark.ranks(2)
@@ -173,5 +316,8 @@ def test_a_head_of_its_own_precision_and_refusals():
     ):
         with pytest.raises(error, match=message):
             linear_cross_entropy(hidden, *args)
+    for name, value in ("softcap", 0), ("logit_scale", math.nan):
+        with pytest.raises(ValueError, match=f"{name} must be positive"):
+            linear_cross_entropy(hidden, head, target, **{name: value})
     with torch.device("cpu"), pytest.raises((IndexError, RuntimeError), match="out of"):
         linear_cross_entropy(hidden.cpu(), nn.Linear(4, 5), target.cpu())

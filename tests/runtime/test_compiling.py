@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from isoshard.runtime.compiling import repeatable
 
@@ -34,3 +35,10 @@ def test_repeatable_joins_the_callers_graph(graphs):
     inner = repeatable(lambda x: x + 1)
     assert torch.compile(lambda x: inner(x) * 2, fullgraph=True)(torch.ones(())) == 4
     assert len(graphs) == 1
+
+
+def test_a_dispatch_mode_makes_one_call_eager_and_warns(graphs):
+    compiled, x = repeatable(lambda x: x + torch.compiler.is_dynamo_compiling()), torch.zeros(())
+    with FlopCounterMode(display=False), pytest.warns(UserWarning, match="runs eagerly"):
+        assert compiled(x) == 0
+    assert compiled(x) == 1

@@ -3,8 +3,13 @@
 A chunk's logits are turned into their gradient in place, and are at once multiplied into the
 gradients of the inputs. So a summed loss takes the plain one's three products, all in the forward
 pass, and backward only scales. A loss for each token takes a fourth, to recompute the logits.
+
+On an accelerator the host waits for nothing, and the compiled kernels see one shape: the last chunk
+is padded for them, though not for the products.
 """
 
+import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,16 +17,20 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
 
-from isoshard.parallel import collectives, functional, slices
+from isoshard.parallel import collectives, functional, logits, slices
 from isoshard.parallel.collectives import divide, own_part
 from isoshard.parallel.regions import Border
 from isoshard.parallel.strips import Strips, each_strip
-from isoshard.runtime import marks
-from isoshard.runtime.compiling import never_compiled
+from isoshard.runtime import internals, marks
+from isoshard.runtime.compiling import never_compiled, on_first_call
 from isoshard.transport import Group
 
-CHUNK_LOGITS = 1 << 26  # 256 MiB in fp32
+CHUNK_LOGITS = 1 << 26  # on the host: 256 MiB in fp32
+# On an accelerator, in bytes for each class: 2,048 tokens in bf16. Each chunk reads and writes the
+# weight's whole gradient, and with fewer tokens that takes about as long as the product.
+CHUNK_BYTES = 4096
 _CLASSES_AT_ONCE = 8192
 
 
@@ -33,7 +42,10 @@ def losses(
     target: Tensor,
     *,
     context: Group | None,
+    ignored: int,
     smoothing: float,
+    scale: float,
+    cap: float | None,
     summed: bool,
 ) -> Tensor:
     """The loss of each of `hidden` [tokens, features], or their sum. All ranks get all of it.
@@ -41,9 +53,15 @@ def losses(
     The `context` ranks divide the tokens, and the ranks that cut `weight` divide the classes.
     """
     split = marks.split_of(weight)
-    head = _Head(split, len(weight) if split is None else split.size, smoothing)
+    classes = len(weight) if split is None else split.size
+    dtype, kind = None, hidden.device.type
+    if torch.is_autocast_enabled(kind) and hidden.dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(kind)
+    head = _Head(split, classes, smoothing, scale, cap, dtype)
+    counted = target != ignored
     # Indexing refuses a class outside the vocabulary as torch does, on all ranks.
-    target = torch.arange(head.classes, device=target.device).index_select(0, target)
+    target = torch.arange(classes, device=target.device).index_select(0, target.where(counted, 0))
+    target = target.where(counted, -1).to(hidden.device, non_blocking=target.is_cpu)
     params = [None if p is None else _for_tokens(p, context) for p in (weight, bias)]
     if context is not None:  # see Note [Partial gradients]
         lengths = divide(len(target), context.size)
@@ -52,10 +70,7 @@ def losses(
         target = own_part(target, context, 0, lengths)
     if split is not None and not split.strips:  # strips add up their own terms
         hidden = functional.copy(hidden, Group.of(split.ranks))
-    inputs, kind = [hidden, *params], hidden.device.type
-    if torch.is_autocast_enabled(kind) and hidden.dtype != torch.float64:
-        inputs = [t if t is None else t.to(torch.get_autocast_dtype(kind)) for t in inputs]
-    result = _Loss.apply(*inputs, target, head, summed, torch.is_grad_enabled())
+    result = _Loss.apply(hidden, *params, target, head, summed, torch.is_grad_enabled())
     if context is None:
         return result
     result = functional.scale_gradient(result, context.size)
@@ -77,50 +92,78 @@ class _Head:
     split: marks.Slicing | None
     classes: int  # on all ranks
     smoothing: float
+    scale: float
+    cap: float | None
+    autocast: torch.dtype | None
 
     def run(
         self, inputs: Sequence[Any], target: Tensor, wanted: Sequence[bool], scales: Tensor | None
     ) -> tuple[Tensor, list[Any]]:
-        """Each token's loss, and the `wanted` gradients of their sum, weighted by `scales`."""
+        """Each token's loss, and the `wanted` gradients of their sum, weighted by `scales`.
+
+        A `target` of -1 is ignored.
+        """
+        if self.autocast is not None:
+            inputs = [t if t is None else t.to(self.autocast) for t in inputs]
         hidden, weight, bias = inputs
-        wide = torch.promote_types(hidden.dtype, torch.float32)
-        # The same on all ranks, and with strips for any rank count.
-        sharing = 1 if self.split is None or self.split.strips else len(self.split.ranks)
-        size = max(CHUNK_LOGITS * sharing // self.classes, 1)
-        result = hidden.new_empty(len(hidden), dtype=wide)
+        tokens, wide = len(hidden), torch.promote_types(hidden.dtype, torch.float32)
+        result = hidden.new_empty(tokens, dtype=wide)
+        new = hidden.new_empty if tokens else hidden.new_zeros  # the first chunk overwrites them
         totals: list[Any] = [
-            torch.zeros_like(t, dtype=wide, memory_format=torch.contiguous_format) if w else None
-            for t, w in zip(inputs, wanted, strict=True)
+            new(t.shape, dtype=wide) if w else None for t, w in zip(inputs, wanted, strict=True)
         ]
         weights, biases, weight_totals, bias_totals = map(self._parts, (weight, bias, *totals[1:]))
-        all_products = [hidden.new_empty(min(size, len(hidden)), len(part)) for part in weights]
-        widened = [p if p.dtype == wide else torch.empty_like(p, dtype=wide) for p in all_products]
-        for start in range(0, len(hidden), size):
+        size, counted, options = self._chunk_size(hidden), target >= 0, self._options(result)
+        scales = counted.to(wide) if scales is None else scales.where(counted, 0)
+        if not logits.on_host(hidden):
+            target, scales = (F.pad(t, (0, -tokens % size)) for t in (target, scales))
+        all_columns = list(self._columns(target.unsqueeze(1), weights))
+        buffers = [hidden.new_empty(min(size, len(target)), len(part)) for part in weights]
+        for start in range(0, tokens, size):
             chunk = slice(start, start + size)
-            rows = hidden[chunk]
-            products, logits = ([t[: len(rows)] for t in each] for each in (all_products, widened))
+            rows, columns = hidden[chunk], [each[chunk] for each in all_columns]
+            products = [buffer[: len(rows)] for buffer in buffers]
+            padded = [buffer[: len(columns[0])] for buffer in buffers]
             for index, product in enumerate(products):
                 if bias is None:
                     torch.mm(rows, weights[index].t(), out=product)
                 else:
                     torch.addmm(biases[index], rows, weights[index].t(), out=product)
-                logits[index].copy_(product)
-            result[chunk] = self._differentiate(logits, target[chunk], any(wanted))
-            for index, values in enumerate(logits if any(wanted) else ()):
-                products[index].copy_(
-                    values if scales is None else values.mul_(scales[chunk, None])
-                )
+            highest, total, expected = self._summarize(options, padded, columns, wide)
+            result[chunk] = (total.log() + (highest - expected))[: len(rows)]
+            if not any(wanted):
+                continue
+            terms = torch.stack([highest, total, scales[chunk]], 1)
+            for index, gradient in enumerate(products):
+                logits.differentiate(options, padded[index], columns[index], terms)
                 if wanted[1]:
-                    _add_product(weight_totals[index], products[index].t(), rows)
+                    _add_product(weight_totals[index], gradient.t(), rows, first=start == 0)
                 if wanted[2]:
-                    bias_totals[index] += values.sum(0)
+                    term = gradient.sum(0, dtype=wide)
+                    bias_totals[index].copy_(term if start == 0 else term + bias_totals[index])
             if wanted[0]:
                 totals[0][chunk] = self._input_gradient(products, weights)
         for total, parts in zip(totals[1:], (weight_totals, bias_totals), strict=True):
-            if total is not None:  # a strip that wasn't aligned is a copy
+            if total is not None and parts[0] is not total:  # a strip that wasn't aligned is a copy
                 for place, part in zip(total.split(list(map(len, parts))), parts, strict=True):
                     place.copy_(part)
-        return result, totals
+        return result.where(counted, 0), totals
+
+    def _chunk_size(self, hidden: Tensor) -> int:
+        """In tokens. It is the same on all ranks, and with strips for any rank count."""
+        sharing = 1 if self.split is None or self.split.strips else len(self.split.ranks)
+        if logits.on_host(hidden):
+            return max(CHUNK_LOGITS * sharing // self.classes, 1)
+        return CHUNK_BYTES * sharing // hidden.itemsize
+
+    def _options(self, like: Tensor) -> logits.Options:
+        return logits.Options(
+            scale=None if self.scale == 1 else like.new_full((), self.scale),
+            cap=None if self.cap is None else like.new_full((), self.cap),
+            # Or a masked logit of -inf would give NaN.
+            smoothing=None if self.smoothing == 0 else like.new_full((), self.smoothing),
+            classes=self.classes,
+        )
 
     def _parts(self, tensor: Tensor | None) -> list[Any]:
         """This rank's classes: all at once, or strip by strip. See Note [Strips]."""
@@ -134,52 +177,74 @@ class _Head:
         strips = Strips(sum(map(len, self.split.strips)), Group.of(self.split.ranks))
         return strips.total(lambda index: gradients[index] @ weights[index], new=True)
 
-    def _differentiate(self, parts: list[Tensor], target: Tensor, needed: bool) -> Tensor:
-        """The tokens' losses. If it is `needed`, the logits in `parts` then hold their gradient."""
-        places, summaries = list(self._places(target.unsqueeze(1), parts)), []
-        for logits, (local, here) in zip(parts, places, strict=True):
-            expected = logits.gather(1, local).where(here, 0)
-            if self.smoothing:  # otherwise a masked logit of -inf would give NaN
-                mean = logits.sum(1, keepdim=True) / self.classes
-                expected = (1 - self.smoothing) * expected + self.smoothing * mean
-            highest = logits.amax(1, keepdim=True).clamp_min_(torch.finfo(logits.dtype).min)
-            total = logits.sub_(highest).exp_().sum(1, keepdim=True)
-            summaries.append(torch.stack([highest, total, expected]))
-        if self.split is not None:
-            table = collectives.stack(torch.stack(summaries), Group.of(self.split.ranks))
-            highests, totals, terms = table.flatten(0, 1).unbind(1)
-            highest, expected = highests.amax(0), terms.sum(0)
-            total = (totals * (highests - highest).exp()).sum(0)
-            factors = [(own[0] - highest).exp() / total for own in summaries]
-        else:
-            factors = [total.reciprocal()]
-        if needed:
-            for logits, factor, (local, here) in zip(parts, factors, places, strict=True):
-                logits.mul_(factor)
-                if self.smoothing:
-                    logits.sub_(self.smoothing / self.classes)
-                logits.scatter_add_(1, local, here.to(logits.dtype) * (self.smoothing - 1))
-        return (total.log() + (highest - expected)).squeeze(1)
+    def _summarize(
+        self, options: logits.Options, parts: list[Tensor], columns: list[Tensor], wide: torch.dtype
+    ) -> Sequence[Tensor]:
+        """`logits.summarize`, over the classes of all ranks."""
+        summaries = [part.new_empty(len(part), 3, dtype=wide) for part in parts]
+        for part, column, summary in zip(parts, columns, summaries, strict=True):
+            logits.summarize(options, part, column, summary)
+        if self.split is None:
+            return summaries[0].unbind(1)
+        table = collectives.stack(torch.stack(summaries), Group.of(self.split.ranks))
+        highests, totals, terms = table.flatten(0, 1).unbind(2)
+        highest = highests.amax(0)
+        totals = (totals * (highests - highest).exp()).where(highests != -math.inf, 0)
+        return highest, totals.sum(0), terms.sum(0)
 
-    def _places(self, target: Tensor, parts: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each part, each class's column in it, and whether it has one."""
+    def _columns(self, target: Tensor, parts: list[Tensor]) -> Iterator[Tensor]:
+        """For each part of the weight, each class's place in it, or -1."""
+        if self.split is None:
+            yield target
+            return
         local, row = torch.full_like(target, -1), 0
-        for start, stop in [(0, self.classes)] if self.split is None else self.split.mine:
+        for start, stop in self.split.mine:
             local = (target - start + row).where((start <= target) & (target < stop), local)
             row += stop - start
-        for logits in parts:
-            here = (local >= 0) & (local < logits.shape[1])
-            yield local.where(here, 0), here
-            local = local - logits.shape[1]
+        for part in parts:
+            yield local.where((local >= 0) & (local < len(part)), -1)
+            local = local - len(part)
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def _add_product(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> None:
+    """Chunks are summed in fp32, as the terms of one product would be. The `first` overwrites."""
+    beta = 0 if first else 1
+    # In torch 2.11, `out_dtype` fails on fake tensors.
+    on_device = not logits.on_host(total) and not internals.faking()
     if total.dtype == left.dtype:
-        total.addmm_(left, right)
-        return
-    # Chunks are summed in fp32, as the terms of one product would be.
-    for rows, part in zip(total.split(_CLASSES_AT_ONCE), left.split(_CLASSES_AT_ONCE), strict=True):
-        rows += part @ right
+        total.addmm_(left, right, beta=beta)
+    elif on_device and _widens_products(total.device, left.dtype):
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
+    else:
+        blocks = zip(total.split(_CLASSES_AT_ONCE), left.split(_CLASSES_AT_ONCE), strict=True)
+        for rows, part in blocks:
+            (rows.copy_ if first else rows.add_)(part @ right)
+
+
+@functools.cache
+def _widens_products(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `addmm` has `out_dtype`. That depends on the backend and the chip's generation."""
+    factor = torch.zeros(8, 8, dtype=dtype, device=device)
+    total = factor.float()
+    try:
+        torch.addmm(total, factor, factor, out_dtype=total.dtype, out=total)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return False
+    return True
+
+
+@on_first_call
+def _scale_and_cast(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    return (total * factor).to(dtype)
+
+
+def _scaled(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A gradient for an input of `dtype`. It may overwrite `total`."""
+    if total.dtype == dtype or logits.on_host(total):
+        return total.mul_(factor)  # autograd casts it
+    return _scale_and_cast(total.flatten(), factor, dtype).view_as(total)
 
 
 class _Loss(torch.autograd.Function):
@@ -191,6 +256,7 @@ class _Loss(torch.autograd.Function):
             each, totals = ctx.head.run(inputs, target, wanted, None)
         ctx.save_for_backward(*inputs, target)
         ctx.totals = totals if summed else None
+        ctx.dtypes = [t if t is None else t.dtype for t in inputs]
         return each.sum() if summed else each
 
     @staticmethod
@@ -200,7 +266,8 @@ class _Loss(torch.autograd.Function):
         # They are scaled in place, so a second backward pass has to compute them again.
         totals, ctx.totals = ctx.totals, None
         if totals is not None:
-            totals = [total if total is None else total.mul_(gradient) for total in totals]
+            pairs = zip(totals, ctx.dtypes, strict=True)
+            totals = [t if t is None else _scaled(t, gradient, dtype) for t, dtype in pairs]
         else:
             *inputs, target = ctx.saved_tensors
             scales = gradient.expand(len(target))

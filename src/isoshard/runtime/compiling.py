@@ -7,6 +7,9 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.utils._python_dispatch import any_torch_dispatch_mode_on_stack
+
+from isoshard.runtime import internals
 
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -29,26 +32,39 @@ def repeatable(function: F) -> F:
     among orders of addition by timing them. Either would make the bits depend on the rank.
     Every new shape is compiled, so the caller must keep them few.
     """
-    return _without_limit(function, dynamic=False, options={"deterministic": True})
+    return _compile(function, as_eager=False, dynamic=False, options={"deterministic": True})
 
 
-def on_first_call(kernel: Callable[..., R]) -> Callable[..., R]:
-    """Compile when first called. Where the device has no working compiler, run `kernel` itself."""
+def _elementwise(kernel: F) -> F:
+    """For all shapes, with every rounding of the function: in particular, no fused multiply-add."""
+    return _compile(kernel, as_eager=True, dynamic=True, options={"emulate_precision_casts": True})
+
+
+def on_first_call(
+    kernel: Callable[..., R],
+    *,
+    compiler: Callable[[Callable[..., R]], Callable[..., R]] = _elementwise,
+    fallback: Callable[..., R] | None = None,
+) -> Callable[..., R]:
+    """Compile when first called. With no working compiler, run `fallback`, or `kernel` itself."""
+    eager = fallback or kernel
     chosen: Callable[..., R] | None = None
 
     @wraps(kernel)
     def run(*args: Any) -> R:
         nonlocal chosen
+        if not torch.compiler.is_dynamo_compiling() and internals.faking():
+            return eager(*args)  # a compiled kernel needs memory
         try:
-            chosen = chosen or _compile(kernel)
+            chosen = chosen or compiler(kernel)
             # Or each grad mode, and each shape of a view's base, would compile a copy of its own.
             with torch.no_grad():
                 return chosen(*[a.detach() if isinstance(a, torch.Tensor) else a for a in args])
         except Exception as error:
-            if chosen is kernel or isinstance(error, torch.OutOfMemoryError):
+            if chosen is eager or isinstance(error, torch.OutOfMemoryError):
                 raise
             # If this fails too, the compiler was not at fault.
-            result, chosen = kernel(*args), kernel
+            result, chosen = eager(*args), eager
             warnings.warn(
                 f"torch.compile failed on {kernel.__name__}, so it will be slower: {error}",
                 stacklevel=2,
@@ -58,20 +74,23 @@ def on_first_call(kernel: Callable[..., R]) -> Callable[..., R]:
     return run
 
 
-def _compile(kernel: Callable[..., R]) -> Callable[..., R]:
-    # Keep every rounding of the function: in particular, no fused multiply-add.
-    return _without_limit(kernel, dynamic=True, options={"emulate_precision_casts": True})
-
-
-def _without_limit(function: F, **settings: Any) -> F:
-    """`torch.compile`. At dynamo's limit on recompiling it would run eagerly, with other bits."""
+def _compile(function: F, *, as_eager: bool, **settings: Any) -> F:
+    """`torch.compile`, which never gives up in silence. `as_eager`: it has eager code's bits."""
     compiled = torch.compile(function, **settings)
 
     @wraps(function, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # it joins the caller's graph
             return function(*args, **kwargs)
-        # torch.compile has no argument for the second limit, nor in torch 2.11 for the first.
+        if any_torch_dispatch_mode_on_stack():  # dynamo would skip it now, and ever after
+            if not as_eager:
+                warnings.warn(
+                    "Under a dispatch mode, such as a FLOP counter, compiled code runs eagerly and "
+                    "may round differently.",
+                    stacklevel=2,
+                )
+            return function(*args, **kwargs)
+        # At either limit dynamo would run it eagerly. Neither is an argument in torch 2.11.
         config: Any = torch._dynamo.config
         limits = config.recompile_limit, config.accumulated_recompile_limit
         config.recompile_limit = config.accumulated_recompile_limit = sys.maxsize
