@@ -273,8 +273,8 @@ def test_the_optimizer_does_not_keep_memory_that_the_model_has_left(kind, stage)
     assert_same_bits(model, plain)
 
 
-@pytest.mark.ranks(2)
-def test_an_owner_gets_gradients_aligned_as_in_one_process():
+@pytest.mark.ranks(1, 2)
+def test_whole_gradients_are_aligned_as_in_one_process():
     class Aligned(Lamb):
         def step(self):
             assert all(p.grad.data_ptr() % 64 == 0 for p in self.param_groups[0]["params"])

@@ -81,7 +81,7 @@ def gather(holders: Group, bindings: Iterable[tuple[Owned, Status]]) -> None:
         if not binding.is_mine:
             outgoing[binding.owner] += [part[at] for part in parts for _, at in binding.boxes[me]]
         elif not binding.is_copied:
-            binding.proxy.grad = _aligned(parts[1]) if status >= Status.DENSE else None
+            binding.proxy.grad = aligned(parts[1]) if status >= Status.DENSE else None
         else:
             wholes = [binding.proxy.detach()]
             if status >= Status.DENSE:
@@ -153,7 +153,7 @@ def _exchange(holders: Group, outgoing: ByRank, incoming: ByRank) -> None:
     transport.exchange(sends, receives).wait()
 
 
-def _aligned(gradient: Tensor) -> Tensor:
+def aligned(gradient: Tensor) -> Tensor:
     """Accelerators order a sum by its input's alignment, so start where a new tensor would."""
     return gradient.clone() if gradient.storage_offset() else gradient
 

@@ -222,7 +222,8 @@ class Stepper:
         with internals.without_overrides():
             for binding in self._direct:
                 if (gradient := binding.param.grad) is not None:
-                    binding.proxy.grad = internals.local_tensor(gradient)  # type: ignore[arg-type]
+                    local = internals.local_tensor(gradient)  # type: ignore[arg-type]
+                    binding.proxy.grad = local if self._elementwise else owners.aligned(local)
                     stepped.append(binding)
             for padded in self._padded:
                 if (gradient := padded.param.grad) is not None:
