@@ -1,6 +1,7 @@
 """`clip_grad_norm_` gives the true norm, with the same bits on every layout."""
 
 import math
+import warnings
 from functools import partial
 
 import pytest
@@ -10,12 +11,14 @@ from hypothesis import strategies as st
 from support.optimizers import ODD, Bag, backward
 from support.parity import assert_same_gradients, whole
 from torch import nn
+from torch._inductor import metrics
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import isoshard
 from isoshard import clip_grad_norm_
-from isoshard.optim import clip
+from isoshard.optim import rows
+from isoshard.runtime.compiling import on_first_call
 
 ORDERS = (2.0, 1.0, 2.5, math.inf)
 
@@ -74,9 +77,13 @@ class AcceleratorSums(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         name = func.overloadpacket.__name__
         assert name != "_local_scalar_dense", "the host waited for the device"
-        if name in ("sum", "linalg_vector_norm") and args[0].ndim == 2:
-            rows = args[0]
-            args = rows.roll(len(rows) + rows.data_ptr() % 16, 1), *args[1:]
+        if (
+            name in ("sum", "linalg_vector_norm")
+            and args[0].ndim == 2
+            and args[0].is_floating_point()
+        ):
+            terms = args[0]
+            args = terms.roll(len(terms) + terms.data_ptr() % 16, 1), *args[1:]
         result = func(*args, **(kwargs or {}))
         self.launches += not func.is_view
         if name in ("cat", "pow", "_to_copy", "abs"):
@@ -86,7 +93,7 @@ class AcceleratorSums(TorchDispatchMode):
 
 @pytest.fixture
 def as_on_an_accelerator(monkeypatch):
-    monkeypatch.setattr(clip, "_FIXED_ORDER", ())
+    monkeypatch.setattr(rows, "FIXED_ORDER", ())
 
 
 @pytest.mark.ranks(2)
@@ -101,16 +108,17 @@ def test_the_bits_do_not_depend_on_a_kernels_order(rank):
         misaligned = torch.empty(mine.numel() + 1)[1:].view_as(mine).copy_(mine)
         plain, expected = with_gradient(gradient), gradient.double().norm().item()
         with AcceleratorSums():
-            rows = [clip._row_norms(each, 2.0) for each in (gradient, mine, misaligned)]
+            each_row = [next(rows.row_norms([x], 2.0)) for x in (gradient, mine, misaligned)]
             norms = [clip_grad_norm_(each, 1.0) for each in (plain, model[0])]
-        assert torch.equal(rows[0].chunk(2)[rank], rows[1]) and torch.equal(*rows[1:]), shape
+        assert torch.equal(each_row[0].chunk(2)[rank], each_row[1]), shape
+        assert torch.equal(*each_row[1:]), shape
         assert norms[0].item() == norms[1].item() == pytest.approx(expected, rel=2e-7)
 
 
 @pytest.mark.ranks(3)
 @pytest.mark.usefixtures("as_on_an_accelerator")
 def test_an_accelerators_sum_on_every_shape_and_dtype(monkeypatch):
-    monkeypatch.setattr(clip, "_BATCH", 256)
+    monkeypatch.setattr(rows, "BATCH", 256)
     for dtype in (torch.float32, torch.float64, torch.bfloat16):
         shapes = [*ODD, (50, 333), (9, 13), (2, 700), (1000,)]
         assert_clips_alike(partial(Bag, shapes, dtype), (2.0, 1.0, math.inf))
@@ -128,8 +136,33 @@ def test_an_accelerators_sum_takes_few_launches_and_bounded_memory(monkeypatch):
         return mode
 
     assert cost([(8, 64), (64,)] * 100).launches == cost([(8, 64), (64,)] * 2).launches
-    monkeypatch.setattr(clip, "_BATCH", 4096)
+    monkeypatch.setattr(rows, "BATCH", 4096)
     assert cost([(100, 1000), (2, 50_000), *[(3, 500)] * 20]).largest <= 4096
+
+
+@pytest.mark.usefixtures("as_on_an_accelerator")
+def test_folding_wide_rows_changes_no_bit(monkeypatch):
+    def norms(gradients):
+        return torch.cat(list(rows.row_norms(gradients, 2.0))).sort().values
+
+    torch.manual_seed(0)
+    shapes = (9, 512), (3, 32 * 43), (5, 512), (2, 16, 64), (4, 520), (0, 512), (700,)
+    dtypes = torch.float32, torch.bfloat16, torch.float64
+    gradients = [torch.randn(shape).mul(3).exp().to(dtype) for shape in shapes for dtype in dtypes]
+    folded = norms(gradients)
+    monkeypatch.setattr(rows, "_FOLDED_WIDTH", math.inf)
+    assert torch.equal(folded, norms(gradients))
+
+
+def test_the_compiled_fold_is_one_kernel_with_the_eager_bits():
+    torch.manual_seed(0)
+    compiled = on_first_call(rows.fold_squares)
+    metrics.reset()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "torch.compile failed")
+        for gradient in torch.randn(9, 32 * 43), torch.randn(20, 512):
+            assert torch.equal(compiled(gradient), rows.fold_squares(gradient))
+    assert metrics.generated_kernel_count == 1
 
 
 @pytest.mark.ranks(2)

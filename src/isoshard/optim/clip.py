@@ -3,22 +3,17 @@
 Note [Exact sum]: a row of a gradient is never divided between data-parallel ranks, so its norm can
 have the same bits wherever it is computed. The rows' powers are then added as integers, in one bin
 for each binary exponent. That sum is exact, so its order doesn't matter, and takes one all-reduce.
-
-Note [Order within a row]: the CPU's norm kernel adds a row's elements in an order that depends
-only on the row's length, so we use it. An accelerator's kernel shares a row between more threads
-when there are fewer rows, and groups elements by their address. There we add the halves of each row
-elementwise until one column is left, which leaves the kernel no order to choose.
 """
 
-import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from isoshard import sharding
+from isoshard.optim import rows
 from isoshard.runtime import internals, marks
 from isoshard.runtime.absent import Absent, holder_of
 from isoshard.runtime.compiling import never_compiled
@@ -27,16 +22,14 @@ from isoshard.runtime.marks import this_rank
 from isoshard.transport import Transport, open_transport
 
 _CALL = "clip_grad_norm_"
-# The device types whose norm kernel has a fixed order. See Note [Order within a row].
-_FIXED_ORDER = frozenset({"cpu"})
-# Elsewhere this many elements are reduced at a time, in scratch memory of about 12 bytes for each.
-_BATCH = 1 << 24
-# CPU kernels run on one thread up to this many elements, and round alike in blocks of this many.
-_SERIAL, _BLOCK = 32768, 64
+# CPU kernels round alike in blocks of this many elements.
+_BLOCK = 64
 # A float64 goes into two bins, as integers of this many bits, which leaves room for 2**36 terms.
 _LIMB = 27
 _LOWEST, _HIGHEST = -1073 - 2 * _LIMB, 1024 - _LIMB
 _BINS = _HIGHEST - _LOWEST + 1
+# An accelerator adds the terms of one bin in turn, so they are dealt to this many sets of bins.
+_LANES = 256
 
 
 @never_compiled
@@ -93,7 +86,7 @@ def clip_grad_norm_(
     transport = None
     if len(ranks) > 1:
         transport = open_transport("auto", ranks, current_device(), "norm")
-    norms = [_row_norms(gradient, order).to(device) for gradient in _batched(counted)]
+    norms = [each.to(device) for each in rows.row_norms(counted, order)]
     norms.append(torch.zeros(1, dtype=torch.float64, device=device))
     total = _largest(norms, transport) if order == math.inf else _norm(norms, order, transport)
     wide = any(sample.dtype in (torch.float64, torch.complex128) for sample in samples)
@@ -111,69 +104,7 @@ def _by_strip(gradient: Tensor, split: marks.Slicing | None) -> Iterable[Tensor]
     """Tensor parallelism does divide rows. Under `slices=`, it never divides a strip's rows."""
     if split is None or not (split.strips and split.dim and gradient.numel()):
         return [gradient]
-    return _as_rows(gradient).split(list(split.my_strips), 1)
-
-
-def _batched(gradients: list[Tensor]) -> Iterator[Tensor]:
-    """The gradients' rows in any order. Those of one length are joined, to share launches."""
-    waiting: dict[object, tuple[list[Tensor], int]] = {}
-    for gradient in gradients:
-        if gradient.device.type in _FIXED_ORDER:
-            yield gradient
-            continue
-        rows = _as_rows(gradient)
-        batch, size = waiting.get(kind := (rows.device, rows.dtype, rows.size(1)), ([], 0))
-        if batch and size + rows.numel() > _BATCH:
-            yield _joined(batch)
-            batch, size = [], 0
-        batch.append(rows)
-        waiting[kind] = batch, size + rows.numel()
-    yield from (_joined(batch) for batch, _ in waiting.values())
-
-
-def _joined(batch: list[Tensor]) -> Tensor:
-    return batch[0] if len(batch) == 1 else torch.cat(batch)
-
-
-def _as_rows(gradient: Tensor) -> Tensor:
-    if gradient.is_sparse and gradient.sparse_dim() == 1:
-        gradient = gradient.coalesce().values()
-    elif gradient.layout is not torch.strided:
-        gradient = gradient.to_dense()
-    if gradient.ndim < 2 or not gradient.numel():
-        return gradient.reshape(-1, 1)
-    return gradient.contiguous().flatten(1)
-
-
-def _row_norms(gradient: Tensor, order: float) -> Tensor:
-    """See Note [Order within a row]."""
-    rows = _as_rows(gradient)
-    count, width = rows.shape
-    if not count or (width == 1 and not rows.is_complex()):
-        return rows.reshape(-1).abs()
-    if rows.device.type not in _FIXED_ORDER and order != math.inf:
-        sums = [
-            functools.reduce(torch.add, (_power_sums(x, order) for x in block.split(_BATCH, 1)))
-            for block in rows.split(max(_BATCH // width, 1))
-        ]
-        return _joined(sums).pow_(1 / order)
-    if count == 1 and width >= _SERIAL and rows.is_cpu:  # threads would share a lone row
-        return _row_norms(rows.repeat(2, 1), order)[:1]
-    if rows.dtype in (torch.bfloat16, torch.float16):
-        return torch.linalg.vector_norm(rows, order, 1, dtype=torch.float32)
-    return torch.linalg.vector_norm(rows, order, 1)
-
-
-def _power_sums(rows: Tensor, order: float) -> Tensor:
-    """Each row's sum of `abs(x) ** order`, added pairwise by elementwise kernels."""
-    if order != 2 or rows.is_complex():
-        rows = rows.abs()
-    terms = rows.to(torch.promote_types(rows.dtype, torch.float32)).pow(order)
-    width = terms.size(1)
-    while half := width // 2:
-        width -= half
-        terms.narrow(1, 0, half).add_(terms.narrow(1, width, half))
-    return terms.select(1, 0).to(torch.float64, copy=True)
+    return rows.as_rows(gradient).split(list(split.my_strips), 1)
 
 
 def _largest(norms: list[Tensor], transport: Transport | None) -> Tensor:
@@ -189,7 +120,9 @@ def _norm(norms: list[Tensor], order: float, transport: Transport | None) -> Ten
     """See Note [Exact sum]."""
     padding = norms[-1].new_zeros(-sum(map(Tensor.numel, norms)) % _BLOCK)
     bins = padding.new_zeros(_BINS + 2, dtype=torch.int64)  # then counts of inf and NaN
-    size = _SERIAL if padding.is_cpu else _BATCH // 16
+    on_host = padding.device.type in rows.FIXED_ORDER
+    size = rows.SERIAL if padding.is_cpu else rows.BATCH // 16
+    lanes = bins.new_zeros(1 if on_host else _LANES, _BINS)
     for chunk in torch.cat([*norms, padding]).split(size):
         terms = chunk.pow(order)
         bins[-2:] += torch.stack([terms.isinf(), terms.isnan()]).sum(1)
@@ -197,8 +130,11 @@ def _norm(norms: list[Tensor], order: float, transport: Transport | None) -> Ten
         high = fractions.mul_(2.0**_LIMB).floor()
         low = fractions.sub_(high).mul_(2.0**_LIMB)
         places = exponents.long().sub_(_LOWEST + 2 * _LIMB)
-        bins.scatter_add_(0, places, low.long())
-        bins[_LIMB:].scatter_add_(0, places, high.long())
+        if not on_host:
+            places += torch.arange(len(places), device=places.device) % _LANES * _BINS
+        lanes.view(-1).scatter_add_(0, places, low.long())
+        lanes.view(-1)[_LIMB:].scatter_add_(0, places, high.long())
+    bins[:_BINS] = lanes.sum(0)
     if transport is not None:
         bins = bins.to(current_device())
         transport.all_reduce(bins).wait()
