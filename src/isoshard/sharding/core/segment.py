@@ -11,6 +11,7 @@ from isoshard.layout import cuts
 from isoshard.quant import wire
 from isoshard.runtime import internals
 from isoshard.sharding.core.param import ParamState
+from isoshard.sharding.core.pinned import pinned_zeros
 from isoshard.sharding.core.settings import Config
 from isoshard.transport.pool import Pool, Usage, is_worth_keeping, usage
 
@@ -61,8 +62,9 @@ class Segment:
         if self._last is not None and self._last.is_abandoned():
             return self._last.total
         self._last = None
-        pinned = self._config.offloads and not internals.faking()
-        return self.states[0].local.new_empty(self.length, pin_memory=pinned)
+        if self._config.offloads:
+            return pinned_zeros(self.length, self.states[0].dtype, self._config.device)
+        return self.states[0].local.new_empty(self.length)
 
     def total_behind(self, existing: Mapping[ParamState, Tensor]) -> Tensor | None:
         """The total that an earlier pass published, if these gradients are still its views."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from isoshard.layout import cuts
 from isoshard.runtime import internals
 from isoshard.sharding.core.param import ParamSpec, ParamState
+from isoshard.sharding.core.pinned import pinned_zeros
 from isoshard.sharding.core.settings import Config
 from isoshard.sharding.core.topology import Route
 
@@ -82,7 +83,9 @@ def _own_storage(
 def _in_private(spec: ParamSpec, cut: cuts.Cut, index: int, config: Config) -> Memory:
     on_host = (config.settings.offload or spec.parked) and not spec.is_meta
     device = "meta" if spec.is_meta else "cpu" if on_host else config.device
-    pinned = on_host and not spec.parked and config.device.type != "cpu" and not internals.faking()
-    padded = torch.zeros(cut.part, dtype=spec.dtype, device=device, pin_memory=pinned)
+    if on_host and config.offloads and not spec.parked:
+        padded = pinned_zeros(cut.part, spec.dtype, config.device)
+    else:
+        padded = torch.zeros(cut.part, dtype=spec.dtype, device=device)
     local = padded.as_strided(cut.shape_of(index), cut.strides).detach()
     return Memory(cut, local, padded, local if cut.parts == 1 else None)

@@ -1,0 +1,45 @@
+"""Pinned host memory of the size that is asked for.
+
+torch's pinned allocator rounds each block up to a power of two, and never returns it. So large
+tensors get pages of their own, which are registered with the driver.
+"""
+
+import mmap
+import os
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from isoshard.runtime import internals
+from isoshard.transport import pool
+
+_PORTABLE = 1  # the pages count as pinned for every device
+
+
+def pinned_zeros(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Host memory that `device` can read and write while the host goes on."""
+    module, nbytes = torch.get_device_module(device), numel * dtype.itemsize
+    if internals.faking() or nbytes < pool.SMALLEST_BYTES or not hasattr(module, "cudart"):
+        return torch.zeros(numel, dtype=dtype, device="cpu", pin_memory=not internals.faking())
+    # Shared pages: a fork, such as a data loader's, would make private ones copy-on-write.
+    pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_SHARED)
+    array = np.frombuffer(pages, np.uint8)
+    address = array.ctypes.data
+    if code := int(module.cudart().cudaHostRegister(address, nbytes, _PORTABLE)):
+        raise RuntimeError(
+            f"offload=True could not pin {nbytes:,} more bytes of host memory (the driver's error "
+            f"is {code}). Use more hosts, or leave offload out."
+        )
+    weakref.finalize(array, _unpin, module, device, address, pages, os.getpid()).atexit = False
+    # Not a view of bytes: a gradient is known by the base of its views.
+    return torch.frombuffer(array, dtype=dtype)
+
+
+def _unpin(module: Any, device: torch.device, address: int, pages: mmap.mmap, pid: int) -> None:
+    """`pages` is passed so that it stays mapped until now."""
+    if os.getpid() == pid:  # a forked child may not call the driver
+        module.synchronize(device)  # a queued copy may still use the pages
+        module.cudart().cudaHostUnregister(address)
