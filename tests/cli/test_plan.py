@@ -55,6 +55,7 @@ def test_the_peak_is_that_of_train_with_the_printed_flags(tmp_path):
     benchmark["write_files"](tmp_path, {"llama"})
     cases = [
         ("llama", Layout(shard=2), {"batch_size": 2, "dtype": Dtype.bfloat16}),
+        ("llama", Layout(shard=2), {"batch_size": 4, "dtype": Dtype.bfloat16}),
         ("llama", Layout(tensor=2, stage=0), {"batch_size": 1, "checkpoint_activations": True}),
         ("llama", Layout(pipeline=2, stage=0), {"batch_size": 3}),
     ]

@@ -24,6 +24,7 @@ from isoshard.layout import cuts
 from isoshard.runtime import internals, streams
 from isoshard.runtime.errors import ExactnessWarning
 from isoshard.sharding.core import weights
+from isoshard.sharding.module.managed import state_of
 from isoshard.transport import Group
 
 
@@ -149,6 +150,62 @@ def test_tensors_stay_on_their_device(offload, replicate):
         "sent": {"chip"},
         "mixing": {"aten.copy_.default", "aten._foreach_copy_.default"} if offload else set(),
     }
+
+
+class Waits(TorchDispatchMode):
+    """Copies between devices that block the host. Reading a fake tensor's value raises."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if "copy" in func.__name__:
+            leaves = tree_leaves((args, kwargs, result))
+            devices = {leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)}
+            queued = (kwargs or {}).get("non_blocking") or args[2:] == (True,)
+            if len(devices) > 1 and not queued:
+                self.found.append(str(func))
+        return result
+
+
+def a_steady_step(replicate):
+    with internals.real_tensors():
+        mesh = isoshard.mesh(replicate=replicate)
+    precision = isoshard.Precision(compute=torch.bfloat16)
+    model = build(lambda: nn.Sequential(*(nn.Linear(512, 512) for _ in range(2))))
+    isoshard.shard(model, mesh=mesh, exact=True, precision=precision)
+    optimizer = isoshard.ShardedOptimizer(model.parameters(), torch.optim.AdamW, fused=True)
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False
+    for _ in range(2):
+        with Waits() as waits:
+            items = [torch.ones(4, 512)] * 8
+            losses = isoshard.forward_backward(model, items, lambda m, x: m(x).sum(), seed=0)
+            norm = isoshard.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+    return waits.found, [each.device.type for each in (*losses, norm)]
+
+
+@pytest.mark.parametrize("replicate", [1, 2])
+def test_the_host_never_waits_for_the_device_in_a_steady_step(replicate):
+    assert run_on_chip(a_steady_step, replicate) == ([], ["chip"] * 9)
+
+
+def casts_kept_on_the_device(offload):
+    precision = isoshard.Precision(compute=torch.bfloat16)
+    model = isoshard.shard(nn.Linear(4, 4, bias=False), offload=offload, precision=precision)
+    with isoshard.microbatches(model, range(8)) as share:
+        for _ in share:
+            model(torch.ones(4)).sum().backward()
+            kept = bool(state_of(model.weight).casts)
+    return kept
+
+
+def test_offloaded_shards_leave_no_cast_on_the_device():
+    assert run_on_chip(lambda: list(map(casts_kept_on_the_device, (False, True)))) == [True, False]
 
 
 @pytest.mark.ranks(2)

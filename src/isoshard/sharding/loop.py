@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -19,6 +20,7 @@ from isoshard.sharding.core.block import Block
 from isoshard.sharding.core.session import Session
 from isoshard.sharding.fingerprint import fingerprint
 from isoshard.sharding.module.engine import Engine, engines_of
+from isoshard.sharding.values import gather_values
 from isoshard.transport import Group
 
 T = TypeVar("T")
@@ -55,7 +57,7 @@ def microbatches(
     repeats = {each: assignment.ranks_per_item(each.group.ranks) for each in sessions_of(engines)}
     for each in repeats:
         assignment.require_equal_passes(each.group.ranks)
-    block = Block("microbatches", repeats, rounds=max(-(-len(items) // shares), 1))
+    block = Block("microbatches", repeats, max(-(-len(items) // shares), 1), engines)
     check_same(session.group, items, seed)
 
     def my_items() -> Iterator[int]:
@@ -122,21 +124,27 @@ def no_sync(model: nn.Module) -> Iterator[None]:
             each.sync = sync
 
 
-@never_compiled
 def collect(model: nn.Module, values: Iterable[T]) -> list[T]:
     """Every data-parallel rank's `values`, one for each of its items, in the items' order.
 
     Tensors come back detached, on the host.
     """
-    mine = [trees.map_tensors(lambda t: t.detach().to("cpu", copy=True), v) for v in values]
+    return collect_on(torch.device("cpu"), model, values)
+
+
+@never_compiled
+def collect_on(device: torch.device | None, model: nn.Module, values: Iterable[T]) -> list[T]:
+    """`collect`. Without a `device`, tensors stay on theirs, and the host does not wait for it."""
+    mine = [trees.map_tensors(lambda t: t.detach().to(device=device, copy=True), v) for v in values]
     if not (engines := recovered_engines(model)):
         return mine
     widest = _widest(engines)
-    session, grid = widest.session, widest.config.topology.grid
+    session, topology = widest.session, widest.config.topology
     session.meet("collect")
+    everyone = topology.route(widest.config.settings.transport, sharded=False).everyone
     shares: dict[int, list[T]] = {}
-    for rank, share in zip(session.group.ranks, session.group.gather(mine), strict=True):
-        shares.setdefault(grid.batch_index(rank), share)
+    for rank, share in zip(session.group.ranks, gather_values(everyone, mine), strict=True):
+        shares.setdefault(topology.grid.batch_index(rank), share)
     absent: Any = object()
     rounds = itertools.zip_longest(*shares.values(), fillvalue=absent)
     return [value for values in rounds for value in values if value is not absent]

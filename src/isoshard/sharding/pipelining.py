@@ -20,7 +20,7 @@ from isoshard.parallel.pipeline import BufferWatch, Line, Message, Passes, Pipel
 from isoshard.runtime import marks, trees
 from isoshard.runtime.absent import Absent
 from isoshard.runtime.compiling import never_compiled
-from isoshard.runtime.device import current_job
+from isoshard.runtime.device import current_device, current_job
 from isoshard.runtime.errors import PeerError, is_lost_peer, name_ranks
 from isoshard.runtime.seeding import seeded
 from isoshard.sharding import loop
@@ -29,7 +29,8 @@ from isoshard.sharding.core.block import Block
 from isoshard.sharding.core.topology import Topology
 from isoshard.sharding.meeting import meet
 from isoshard.sharding.module.engine import Engine
-from isoshard.transport import Group
+from isoshard.sharding.values import gather_values
+from isoshard.transport import Transport, open_transport
 
 Model = TypeVar("Model", bound=nn.Module)
 Item = TypeVar("Item")
@@ -50,7 +51,8 @@ def forward_backward(
 
     Args:
         loss_fn: Calls the model on one item. It returns the loss, or a tuple that starts with the
-            loss, or without gradients anything. Tensors come back detached, on the host.
+            loss, or without gradients anything. Tensors come back detached, and stay on the
+            device, so that the host need not wait for it.
         seed: As for `microbatches`. A pipeline draws one from torch's generator if none is given.
     """
     engines = loop.recovered_engines(model)
@@ -65,7 +67,7 @@ def forward_backward(
             if torch.is_grad_enabled():
                 loss_in(result).backward()
             results.append(trees.map_tensors(Tensor.detach, result))
-    return loop.collect(model, results)
+    return loop.collect_on(None, model, results)
 
 
 class _Notice(Exception):
@@ -135,7 +137,7 @@ class _PipelineStep:
         for session in self._sessions:
             self._assignment.require_equal_passes(session.group.ranks)
         computes = sum(step.do is Do.COMPUTE for step in self._steps)
-        block = Block("microbatches", ranks_per_item, rounds=computes)
+        block = Block("microbatches", ranks_per_item, computes, self._engines)
         try:
             holding = OpenAssignment.of_job().holding(self._assignment)
             with block.running(), holding, _absent_in_compute_dtype(self._engines):
@@ -215,23 +217,32 @@ class _PipelineStep:
     def _conclude(self) -> list[Any]:
         """Give all ranks the losses and the buffers."""
         pipeline, passes = self._pipeline, self._passes
-        results = trees.map_tensors(lambda t: t.to("cpu", copy=True), passes.results)
+        results = trees.map_tensors(Tensor.clone, passes.results)
         final = pipeline.stages.holders[-1]
         if pipeline.place == final and self._assignment.shares > 1:
-            shares = Group.of(self._topology.batch_ranks).gather(results)
+            shares = gather_values(self._among_shares(), results)
             results = {index: result for share in shares for index, result in share.items()}
-        stages = Group.of(pipeline.line).gather((results, self._buffers.report()))
-        problem = pipelines.stale_read([report for _, report in stages])
+        # The transport that has carried the activations.
+        line = open_transport("p2p", pipeline.line, current_device(), "pipeline")
+        results = gather_values(line, results)[final]
+        reports = line.group.gather(self._buffers.report())
+        problem = pipelines.stale_read(reports)
         if len(pipeline.peers) > 1 and self._everyone.any(problem is not None):
             problem = next(filter(None, self._everyone.gather(problem)))
         if problem is not None:
             raise RuntimeError(problem)
-        for place in sorted(range(len(stages)), key=lambda place: place == final):
-            self._buffers.adopt(stages[place][1].changes)
+        for place in sorted(range(len(reports)), key=lambda place: place == final):
+            self._buffers.adopt(reports[place].changes)
         for param in self._absent if self._training else ():
             if param.requires_grad and param.grad is None:
                 param.grad = Absent.like(param, param.device, f"the gradient of {param.origin}")
-        return [result for _, result in sorted(stages[final][0].items())]
+        return [result for _, result in sorted(results.items())]
+
+    def _among_shares(self) -> Transport:
+        """The engine's own, so that no communicator is opened for the losses."""
+        config = self._engines[0].config
+        ranks = self._topology.batch_ranks
+        return open_transport(config.settings.transport, ranks, config.device, "engine")
 
     def _describe(self, place: int) -> str:
         everyone, width = self._pipeline.everyone, len(self._pipeline.peers)

@@ -21,6 +21,7 @@ class Bucket:
     elements: int
     trained: int  # of those elements
     weights: int  # unsharded, unless they are the shards' own memory
+    casts: int  # what Note [Cast once] keeps at stage 3
     unpacking: int  # the copy of small weights, which travel packed
     gradients: int  # unsharded
     kept_totals: int  # of the sharded gradients, those that `zero_grad` doesn't free
@@ -88,11 +89,19 @@ def _bucket(weights: list[Weight], job: Job, layout: Layout) -> Bucket:
         elements=sum(parts),
         trained=sum(gradients),
         weights=sum(parts) * shards * size * (shards > 1 or size != FP32),
+        casts=_casts(weights, job, shards),
         unpacking=sum(_packed(parts, size)) * shards * size * (shards > 1),
         gradients=sum(_parts(trained, 1)) * size,
         kept_totals=sum(packed) * FP32,
         transit=_transit(trained, job, layout),
     )
+
+
+def _casts(weights: list[Weight], job: Job, shards: int) -> int:
+    if job.itemsize == FP32:
+        return 0
+    packed = _packed(_parts(weights, shards), job.itemsize) if shards > 1 else []
+    return sum(n for n in _parts(_trained(weights), shards) if n not in packed) * job.itemsize
 
 
 def _transit(trained: list[Weight], job: Job, layout: Layout) -> int:
@@ -109,7 +118,7 @@ def _transit(trained: list[Weight], job: Job, layout: Layout) -> int:
         is_copied = part in packed or part * shards != whole or part % replicas > 0
         if nbytes > cuts.HUGE_BYTES and job.exact and part not in packed:
             total += nbytes * is_copied
-            piece = cuts.PIECE_BYTES * (1 + received)
+            piece = cuts.PIECE_BYTES * (1 + received) if peers > 1 else 0
         else:  # under `exact` a hybrid's rows are copied into the order of the ranks
             total += nbytes * (is_copied + (is_hybrid and job.exact) + received)
     if is_hybrid and not job.exact:  # the replica's sums

@@ -60,6 +60,14 @@ class _Replay:
         kept = [held.root] if stage.frees_weights else held.buckets
         self._resting = held.state - FP32 * held.trained + sum(bucket.weights for bucket in kept)
         self._resting += 2 * pipeline.handed  # one message arriving, and one leaving
+        # See Note [Cast once]. Each pass of a pipeline is a round of its block.
+        self._casts_once = job.itemsize != FP32 and (self.rounds > 1 or layout.pipeline > 1)
+        self._unshards_to_casts = self._casts_once and stage.frees_weights and layout.shards == 1
+        if self._casts_once:
+            self._resting += sum(n for _, n in held.experts.values()) * job.itemsize
+        if self._casts_once and stage.frees_weights:
+            self._resting += sum(bucket.casts for bucket in held.buckets)
+            self._resting -= held.root.casts * self._unshards_to_casts
         self._totals = _Ledger()  # sharded gradients
         self._graphs = _Ledger()  # by stage and round
         self._weights = 0  # unsharded
@@ -121,7 +129,10 @@ class _Replay:
 
     def _unshard(self, arrived: Bucket | None, *others: Bucket | None) -> None:
         """Have just these buckets' weights, beside those that always stay."""
-        self._weights = sum(bucket.weights for bucket in (arrived, *others) if bucket)
+        buckets = [bucket for bucket in (arrived, *others) if bucket]
+        self._weights = sum(bucket.weights for bucket in buckets)
+        if self._unshards_to_casts:
+            self._weights -= sum(bucket.casts for bucket in buckets)
         self._note(arrived.unpacking if arrived else 0)
 
     def _reduce(self, bucket: Bucket, *, last: bool) -> None:
@@ -140,7 +151,8 @@ class _Replay:
     def _experts(self, span: Span) -> tuple[int, int]:
         """The cast weights and the gradients of the rank's own experts, while they run."""
         (elements, trained), size = self._held.experts.get(span.block, (0, 0)), self._job.itemsize
-        return elements * size * (size != FP32), trained * size
+        cast = elements - trained if self._casts_once else elements
+        return cast * size * (size != FP32), trained * size
 
     def _note(self, more: int) -> None:
         live = self._totals.total + self._graphs.total + self._weights + self._pending.total

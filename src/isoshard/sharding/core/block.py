@@ -1,22 +1,37 @@
 """A `microbatches` or `uneven` block, in which ranks may run different numbers of passes."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
 
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.errors import MismatchError, PeerError
-from isoshard.sharding.core.session import Session
+from isoshard.sharding.core.bucket import Bucket
+from isoshard.sharding.core.session import Model, Session
 
 
 class Block:
     """Ranks meet at the end of each round, and take the turns of each other's passes until then."""
 
     @never_compiled
-    def __init__(self, name: str, sessions: Mapping[Session, int | None], rounds: int) -> None:
-        """`sessions` has, for `microbatches`, how many of each one's ranks compute an item."""
+    def __init__(
+        self,
+        name: str,
+        sessions: Mapping[Session, int | None],
+        rounds: int,
+        models: Iterable[Model] = (),
+    ) -> None:
+        """`sessions` has, for `microbatches`, how many of each one's ranks compute an item.
+
+        `models` are those that every round trains. See Note [Cast once].
+        """
         self._name = name
         self._sessions = sessions
         self._left = rounds
+        self._casting: list[Bucket] = []
+        if rounds > 1 and torch.is_grad_enabled():
+            self._casting = [bucket for model in models for bucket in model.buckets]
         self.peer_failed = False
         for session in sessions:
             session.meet(f"the start of {name}")
@@ -26,12 +41,15 @@ class Block:
     def running(self) -> Iterator[None]:
         for session in self._sessions:
             session.enter_block(self._name)
+        for bucket in self._casting:
+            bucket.keep_casts()
         self._begin_round()
         try:
             yield
             while self._left:
                 self.next_round()
         except BaseException:
+            self._drop_casts()
             for session in self._sessions if self._left else ():  # see Note [Lazy recovery]
                 session.abandon_block(self._abandon)
             raise
@@ -73,8 +91,13 @@ class Block:
                 self._end_round(failed=True)
             self._leave()
 
+    def _drop_casts(self) -> None:
+        while self._casting:
+            self._casting.pop().drop_casts()
+
     def _leave(self) -> None:
         self._left = 0
+        self._drop_casts()
         with contextlib.ExitStack() as stack:
             for session in reversed(list(self._sessions)):
                 stack.callback(session.leave_block)

@@ -105,6 +105,17 @@ class Bucket:
         if self._state is State.UNSHARDED:
             self._state = State.EXPIRED
 
+    def keep_casts(self) -> None:
+        """Cast shards only once, until `drop_casts`. See Note [Cast once]."""
+        casts_again = self.config.stage.frees_weights or self.dispatcher is not None
+        if casts_again and not (self.is_resident or self.config.offloads):
+            for state in self.states:
+                state.casts = {} if state.trainable else None
+
+    def drop_casts(self) -> None:
+        for state in self.states:
+            state.casts = None
+
     def is_held(self, *reasons: Hold) -> bool:
         """Whether it is held for one of these reasons, or for any if none is given."""
         return any(map(self._holds.__contains__, reasons)) if reasons else bool(self._holds)
@@ -146,6 +157,7 @@ class Bucket:
         if versions == self._shard_versions:
             return
         self.refuse_writes()
+        self._forget_casts()
         changes = zip(self._unsharded, versions, self._shard_versions, strict=True)
         increment_version([weight for weight, new, old in changes if new != old])
         self._shard_versions = versions
@@ -160,8 +172,14 @@ class Bucket:
         before, versions = self._unsharded_versions, list(map(internals.version, self._unsharded))
         if versions != before:
             self._unsharded_versions = versions
+            self._forget_casts()  # the edit may have gone into one
             changes = zip(self.states, before, versions, strict=True)
             raise unsharded_write_error(next(s.name for s, old, new in changes if old != new))
+
+    def _forget_casts(self) -> None:
+        for state in self.states:
+            if state.casts:
+                state.casts.clear()
 
     def _locate(self) -> list[int]:
         return list(map(internals.storage_address, self._unsharded))

@@ -4,6 +4,7 @@ By default a rank computes the experts that its shard holds, and nothing moves. 
 `size`, or for an expert that is a module of its own, the owner fetches the rows that it lacks.
 """
 
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from isoshard.sharding.core.gradients import Gradients
 from isoshard.sharding.core.param import ExpertLayer, ParamState
 from isoshard.sharding.core.settings import Config
+from isoshard.sharding.core.sums import add_each
 
 Span = tuple[int, int]
 
@@ -58,7 +60,12 @@ class Ownership:
     def fetch_weights(self) -> list[Tensor]:
         """The rows that this rank computes with, outside autograd. Collective."""
         me, states = self.index, self._states
-        held = [s.local.detach().to(self.config.device, s.compute_dtype) for s in states]
+        held = []
+        for state in states:
+            cast = functools.partial(
+                state.local.detach().to, self.config.device, state.compute_dtype
+            )
+            held.append(state.cast_once("rows", cast))
         if self.in_place:
             return held
         weights = [self.empty(state, _length(self.computed(me, state))) for state in states]
@@ -163,15 +170,10 @@ class Delivery:
 
 
 def _add(total: Tensor, term: Tensor | None, scale: float, *, blank: bool) -> None:
-    if term is None:
-        if blank:
-            total.zero_()
-    elif not blank:
-        total.add_(term.to(total.device), alpha=scale)
-    elif (term.dtype, term.device) == (total.dtype, total.device):
-        torch.mul(term, scale, out=total)
-    else:
-        total.copy_(term).mul_(scale)
+    if term is not None:
+        add_each(total, [term.to(total.device)], scale, blank)
+    elif blank:
+        total.zero_()
 
 
 def _run_around(index: int, length: int) -> range:

@@ -82,6 +82,7 @@ class ParamState(ParamSpec):
     def __post_init__(self) -> None:
         self._placeholder = self.unsharded.detach()
         self.address = 0  # of the storage that `set_values` last gave it
+        self.casts: dict[str, Tensor] | None = None  # see Note [Cast once]
         self._swaps = 0
         self._own_references = 0
 
@@ -101,6 +102,14 @@ class ParamState(ParamSpec):
     def own_rows(self, whole: Tensor) -> Tensor:
         start, stop = self.cut.span(self.route.shards.index)
         return whole[start:stop] if self.shape else whole
+
+    def cast_once(self, form: str, cast: Callable[[], Tensor]) -> Tensor:
+        """The result of `cast`, or its last one for this `form` while casts are kept."""
+        if self.casts is None:
+            return cast()
+        if form not in self.casts:
+            self.casts[form] = cast()
+        return self.casts[form]
 
     def set_trainable(self, trainable: bool) -> None:
         self.trainable = trainable

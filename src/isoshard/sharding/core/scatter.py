@@ -93,6 +93,9 @@ class Scatter:
         if load.columns is not None or self.replicas > 1 or whole.dtype != self.dtype:
             rows = whole.view(size // self.replicas, self.replicas, -1).transpose(0, 1)
             rows = rows if load.columns is None else rows[..., load.columns]
-            whole = self.pool.take(rows.numel(), self.dtype, whole.device)
-            whole.view(rows.shape).copy_(rows)
+            if rows.dtype != self.dtype or not rows.is_contiguous():
+                rows = (
+                    self.pool.take(rows.numel(), self.dtype, rows.device).view_as(rows).copy_(rows)
+                )
+            whole = rows.view(-1)
         return encoded(whole.view(size, -1), load.format, self.pool) if load.format else whole

@@ -6,11 +6,15 @@ import torch
 from torch import Tensor
 
 from isoshard.quant import wire
+from isoshard.runtime import internals
 from isoshard.runtime.compiling import on_first_call
 from isoshard.transport import Addends
 
 # The fused kernel is unrolled, so this bounds the time that it takes to compile.
 FUSED_ROWS = 64
+# The CPU first copies a term of another dtype. Above this many elements the copy misses the cache,
+# and faults in fresh pages.
+HOST_PIECE = 1 << 20
 
 
 def accumulate(
@@ -41,12 +45,23 @@ def accumulate(
 def add_each(total: Tensor, terms: Iterable[Tensor], scale: float, blank: bool) -> None:
     for term in terms:
         if not blank:
-            total.add_(term, alpha=scale)
+            _add(total, term, scale)
+        elif scale == 1:
+            total.copy_(term)
         elif term.dtype == total.dtype:
             torch.mul(term, scale, out=total)
         else:
             total.copy_(term).mul_(scale)
         blank = False
+
+
+def _add(total: Tensor, term: Tensor, scale: float) -> None:
+    copies = total.is_cpu and term.dtype != total.dtype and not internals.faking()
+    if copies and len(total) > HOST_PIECE:
+        for place, piece in zip(total.split(HOST_PIECE), term.split(HOST_PIECE), strict=True):
+            place.add_(piece, alpha=scale)
+    else:
+        total.add_(term, alpha=scale)
 
 
 def add_fused(total: Tensor, rows: Tensor, scale: float, blank: bool) -> None:

@@ -1,5 +1,13 @@
-"""A bucket's weights, from shards to unsharded tensors: packing, the gather and unpacking."""
+"""A bucket's weights, from shards to unsharded tensors: packing, the gather and unpacking.
 
+Note [Cast once]: weights can't be written inside `microbatches`, so if it has several rounds a rank
+keeps its shards as they were first cast or compressed. In bf16 that adds an eighth to AdamW's
+state. Not kept are frozen shards, to which it would add half; offloaded ones, which must stay off
+the device; small ones, which one kernel casts as it packs them; and other ranks' rows in common
+memory. Below stage 3 the unsharded weights stay anyway.
+"""
+
+import functools
 from typing import NamedTuple
 
 import torch
@@ -37,16 +45,18 @@ class Weights:
                 [_format(state) is not None for state in states],
             )
         ]
-        self._copied = [shard for segment in self._segments for shard in segment.copied]
 
     def start_gather(self) -> Gather:
         outputs = [segment.output.take() for segment in self._segments]
         with self._side.fork():
             parts = [s.pack(output) for s, output in zip(self._segments, outputs, strict=True)]
-            if self._copied:  # all casts and uploads in one call, straight to their places
-                pairs = zip(self._segments, outputs, strict=True)
-                places = [place for segment, output in pairs for place in segment.places(output)]
-                internals.copy_each_(places, self._copied, non_blocking=True)
+            places, copied = [], []
+            for segment, output in zip(self._segments, outputs, strict=True):
+                if segment.copied and not segment.keeps_cast:
+                    places += output.views[1 : 1 + len(segment.copied)]
+                    copied += segment.copied
+            if copied:  # all casts and uploads in one call, straight to their places
+                internals.copy_each_(places, copied, non_blocking=True)
             if self._config.offloads and streams.has_streams(device := self._config.device):
                 self._uploaded = torch.accelerator.current_stream(device).record_event()
             shards = self._states[0].route.shards
@@ -62,7 +72,9 @@ class Weights:
         """Give the unsharded parameters their values: those of a gather, unless they are local."""
         if gather is None:
             for state in self._states:
-                state.set_values(self._convert(state))
+                convert = functools.partial(self._convert, state)
+                is_all_ours = state.cut.parts == 1
+                state.set_values(state.cast_once("whole", convert) if is_all_ours else convert())
             return
         gather.handle.wait()
         for segment, output in zip(self._segments, gather.outputs, strict=True):
@@ -130,20 +142,21 @@ class _WeightSegment:
         else:
             self.output = self._weights = Buffer(pool, size * row, dtype, device, views + sent)
 
+    @property
+    def keeps_cast(self) -> bool:
+        """See Note [Cast once]."""
+        return len(self._states) == 1 and self._states[0].casts is not None
+
     def pack(self, output: Loan) -> Tensor:
-        """This rank's part. The caller copies the shards in `copied` to their `places` in it."""
+        """This rank's part. Unless it `keeps_cast`, the caller copies `copied` into it."""
         first = self._states[0]
-        if self._format:
-            rows = first.padded.to(self._config.device, non_blocking=True)
-            return encoded(rows.view(-1, first.cut.width), self._format, self._config.pool)
+        if self._format or (self.copied and self.keeps_cast):
+            return first.cast_once("part", self._cast)
         if self.copied:
             return output.views[-1]
         if len(self._states) > 1:
             return torch.cat([state.padded for state in self._states], out=output.views[-1])
         return first.padded
-
-    def places(self, output: Loan) -> list[Tensor]:
-        return output.views[1 : 1 + len(self.copied)]
 
     def unpack(self, received: Loan) -> None:
         weights = received
@@ -163,6 +176,13 @@ class _WeightSegment:
         if self._in_use is not None:
             self._weights.give_back(self._in_use)
             self._in_use = None
+
+    def _cast(self) -> Tensor:
+        state, pool, device = self._states[0], self._config.pool, self._config.device
+        if self._format:
+            rows = state.padded.to(device, non_blocking=True).view(-1, state.cut.width)
+            return encoded(rows, self._format, pool)
+        return pool.take(state.cut.part, self._dtype, device).copy_(state.padded)
 
 
 def _format(state: ParamState) -> str | None:

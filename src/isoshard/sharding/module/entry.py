@@ -119,7 +119,7 @@ class _Frame:
     def _prepare(self, inputs: Any) -> Any:
         device, precision = self._claim.engine.config.device, self._claim.unit.precision
         if device.type != "cpu" and self._is_outermost():
-            inputs = trees.map_tensors(lambda tensor: tensor.to(device), inputs)
+            inputs = trees.map_tensors(lambda tensor: _upload(tensor, device), inputs)
         if precision.cast_inputs and precision.compute is not None:
             inputs = _cast(inputs, precision.compute)
         return inputs
@@ -205,6 +205,12 @@ def _watch(output: object, session: Session) -> None:
     for tensor in trees.tensors(output):
         if tensor.grad_fn is not None:
             tensor.register_hook(lambda _: session.reach_output(origin))
+
+
+def _upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Pageable memory is read before this returns. Pinned memory would be read after an edit."""
+    queued = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_pinned()
+    return tensor.to(device, non_blocking=queued)
 
 
 def _cast(tree: Any, dtype: torch.dtype) -> Any:
