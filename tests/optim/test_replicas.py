@@ -163,8 +163,9 @@ def test_late_groups_schedules_and_freezing():
 @pytest.mark.ranks(2)
 def test_closures_keywords_hooks_and_options_that_a_step_writes():
     class Unusual(optim.SGD):
-        def step(self, *, log):
-            log.append("step")
+        def step(self, *, log=None):
+            if log is not None:
+                log.append("step")
             self.param_groups[0]["note"] = 7
             self.state["calls"] = self.state.get("calls", 0) + 1
             super().step()

@@ -219,6 +219,17 @@ def test_an_optimizer_that_couples_tensors_gets_them_all():
 
 
 @pytest.mark.ranks(2)
+def test_an_optimizer_that_cannot_be_tried_gets_all_tensors():
+    class Picky(Normalized):
+        def step(self):
+            assert len(self.param_groups[0]["params"][0]) > 4
+            super().step()
+
+    with pytest.warns(UserWarning, match="fails on the small tensors"):
+        check(Picky, partial(Bag, [(9, 5), (8, 5)]))
+
+
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("kind", [ADAMW, Lamb], ids=["fused", "whole"])
 @pytest.mark.usefixtures("like_nccl")
 def test_late_groups_schedules_and_missing_gradients(kind, monkeypatch):

@@ -58,7 +58,7 @@ def refuse_closure_loops(kind: Any) -> None:
 def couples_tensors(factory: Factory, groups: Sequence[Mapping[str, Any]]) -> bool:
     """Whether one tensor's update depends on another's gradient, as under a global norm.
 
-    Found by trial, on small stand-ins. An optimizer that can't run on them is taken not to.
+    Found by trial, on small stand-ins. An optimizer that can't run on them is taken to.
     """
     if class_of(factory) in ELEMENTWISE | _TENSORWISE:
         return False
@@ -66,7 +66,7 @@ def couples_tensors(factory: Factory, groups: Sequence[Mapping[str, Any]]) -> bo
         warnings.simplefilter("ignore")
         first, second = (_trial(factory, groups, others) for others in (1e-3, -1e3))
         return len(first) != len(second) or not all(map(_same, first, second))
-    return False
+    return True
 
 
 def _trial(factory: Factory, groups: Sequence[Mapping[str, Any]], others: float) -> list[Any]:
@@ -80,6 +80,8 @@ def _trial(factory: Factory, groups: Sequence[Mapping[str, Any]], others: float)
     device = params[0].device
     with torch.random.fork_rng([device] if device.type != "cpu" else [], device_type=device.type):
         optimizer = factory(copies)
+        if hasattr(optimizer, "train"):  # a schedule-free one refuses to step before that
+            optimizer.train()
         for _ in range(_TRIAL_STEPS):
             for param in params:
                 param.grad = param.detach() * (1.0 if param is params[0] else others)

@@ -270,7 +270,8 @@ class Stepper:
             if kinds.couples_tensors(self._factory, as_given):
                 raise ValueError(
                     f"{kinds.name_of(self._factory)} updates each tensor from the gradients of "
-                    "others, which other pipeline stages have. Shard the model without a pipeline."
+                    "others, or fails on the small tensors that would tell. Other pipeline stages "
+                    "have those gradients. Shard the model without a pipeline."
                 )
             return
         rank_sets = {frozenset(placement_of(param, self._replicas).ranks) for param in params}
@@ -280,9 +281,10 @@ class Stepper:
         name, self._sole_owner = kinds.name_of(self._factory), min(widest)
         self._replicas = tuple(sorted(widest))
         warnings.warn(
-            f"{name} updates each tensor from the gradients of others, so rank {min(widest)} "
-            "steps all parameters at once and holds all the state. The results are right, but "
-            "that rank needs memory for the whole model.",
+            f"{name} updates each tensor from the gradients of others, or fails on the small "
+            f"tensors that would tell. So rank {min(widest)} steps all parameters at once and "
+            "holds all the state. The results are right, but that rank needs memory for the whole "
+            "model.",
             stacklevel=2,
         )
 
