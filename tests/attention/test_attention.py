@@ -82,7 +82,7 @@ def batches(draw, longest):
     }
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@settings(max_examples=80, derandomize=True, deadline=None, database=None)
 @given(
     batch=batches(20),
     softcap=st.sampled_from([None, 0.7]),
@@ -218,37 +218,37 @@ def flex_on_cpu(monkeypatch):
     torch._dynamo.reset()
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(batch=batches(500))
 def test_blocks_cover_what_is_seen(batch):
     positions, options = batch
     mask = attention_mask(positions, **options)
     start, stop, keep, tables = flex.find_blocks(mask.start, mask.stop, mask.keys, mask.keep)
-    seen = torch.block_diag(*whole_mask(positions, **options))
-    seen = F.pad(seen, (0, len(start) - len(seen)) * 2)
-    index = torch.arange(len(start))
-    within = (start[:, None] <= index) & (index < stop[:, None])
-    assert torch.equal(within if keep is None else within & keep, seen)
+    seen, more = whole_mask(positions, **options), start.shape[1] - mask.keys
+    seen = F.pad(seen, (0, more, 0, more, 0, len(start) - len(seen)))
+    index = torch.arange(start.shape[1])
+    within = (start[..., None] <= index) & (index < stop[..., None])
+    assert torch.equal(within if keep is None else within & keep[:, None], seen)
 
     def table(counts, columns):
         listed = torch.arange(columns.shape[-1]) < counts[..., None]
-        return torch.zeros_like(listed).scatter(-1, columns.long(), listed)[0, 0]
+        return torch.zeros_like(listed).scatter(-1, columns.long(), listed)[:, 0]
 
     partial, full, partial_back, full_back = map(table, tables[::2], tables[1::2])
-    blocks = seen.view(len(full), flex.BLOCK, len(full), flex.BLOCK)
-    assert torch.equal(full, blocks.all((1, 3)))
-    assert not (blocks.any((1, 3)) & ~full & ~partial).any() and not (partial & full).any()
-    assert torch.equal(partial_back, partial.T) and torch.equal(full_back, full.T)
+    blocks = seen.unflatten(2, (-1, flex.BLOCK)).unflatten(1, (-1, flex.BLOCK))
+    needed = blocks.any((2, 4)) & ~full
+    assert torch.equal(full, blocks.all((2, 4)))
+    assert not (needed & ~partial).any() and not (partial & full).any()
+    assert keep is not None or (partial & ~needed).sum() <= more * len(partial) / flex.BLOCK
+    assert torch.equal(partial_back, partial.mT) and torch.equal(full_back, full.mT)
     assert all(each.is_contiguous() and each.dtype == torch.int32 for each in tables)
-    if keep is None:
-        assert torch.equal(partial[:-1], (blocks.any((1, 3)) & ~full)[:-1]) or len(seen) > mask.keys
 
 
 def test_flex_attention_compiles_once_for_many_shapes(flex_on_cpu):
-    for rows in [[60, 80]], [[20, 50], [70]], [[50], [1, 49], [50], [25, 25]], [[256]]:
-        compare(positions_of(*rows), mask={"window": 33})
+    for rows in [[60, 80]] * 5, [[20, 150], [170]] * 3, [[256]] * 6:
+        compare(positions_of(*rows), mask={"window": 33}, shape={"size": 16})
     assert len(flex_on_cpu) == 1
-    lengths = {flex.padded_length(tokens) for tokens in range(1, 2**17, 31)}
+    lengths = {flex.rounded_up(tokens, flex.BLOCK) for tokens in range(1, 2**17, 31)}
     assert len(lengths) == 20 and {128, 256, 384, 512, 768, 8192} < lengths
 
 

@@ -1,7 +1,7 @@
 """Attention on an accelerator, by torch's flex attention, whose backward pass has no atomics.
 
-A batch's rows are joined into one, which is padded to one of a few lengths. So kernels are compiled
-for those lengths alone, whatever shapes the batches have. The padding's blocks are skipped.
+A batch is padded to one of a few sizes and lengths, so kernels are compiled for those alone,
+whatever shapes the batches have. The padding's blocks are skipped.
 """
 
 from typing import NamedTuple
@@ -19,7 +19,7 @@ _SMALLEST_HEAD = 16  # that Triton's products take
 
 
 class Blocks(NamedTuple):
-    """The mask of the joined row, and the tables of a `BlockMask` in its constructor's order."""
+    """The mask of the padded batch, and the tables of a `BlockMask` in its constructor's order."""
 
     start: Tensor
     stop: Tensor
@@ -40,31 +40,27 @@ def takes(query: Tensor) -> bool:
     return is_plain and query.dtype != torch.float64 and query.numel() > 0
 
 
-def padded_length(tokens: int) -> int:
-    """The next of 128, 256, 384, 512, 768, 1,024, 1,536 and so on: two in each doubling."""
-    step = BLOCK
-    while 4 * step <= tokens:
-        step *= 2
-    return max(-(-tokens // step), 1) * step
+def rounded_up(size: int, unit: int = 1) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16 and so on units: two in each doubling."""
+    while 4 * unit <= size:
+        unit *= 2
+    return max(-(-size // unit), 1) * unit
 
 
 def find_blocks(start: Tensor, stop: Tensor, keys: int, keep: Tensor | None) -> Blocks:
     """For each block of queries, the blocks of keys that it sees in part and in full."""
-    device, all_keys = start.device, len(start) * keys
-    offsets = keys * torch.arange(len(start), dtype=start.dtype, device=device)[:, None]
-    # The queries that pad the row see nothing.
-    start, stop = (_joined(edge + offsets, all_keys) for edge in (start, stop))
-    left = torch.arange(0, padded_length(all_keys), BLOCK, device=device)
+    start, stop = _padded(start, keys), _padded(stop, keys)  # the added queries see nothing
+    left = torch.arange(0, rounded_up(keys, BLOCK), BLOCK, device=start.device)
     right = left + BLOCK
-    earliest_start, latest_start = start.view(-1, BLOCK).aminmax(dim=1, keepdim=True)
-    earliest_stop, latest_stop = stop.view(-1, BLOCK).aminmax(dim=1, keepdim=True)
-    seen = (earliest_start < right) & (left < latest_stop)
-    full = (latest_start <= left) & (right <= earliest_stop)
+    first_start, last_start = start.view(len(start), 1, -1, BLOCK).aminmax(dim=3, keepdim=True)
+    first_stop, last_stop = stop.view(len(stop), 1, -1, BLOCK).aminmax(dim=3, keepdim=True)
+    seen = (first_start < right) & (left < last_stop)
+    full = (last_start <= left) & (right <= first_stop)
     if keep is not None:
-        keep = _joined(keep, False)
-        full = full & keep.view(-1, BLOCK).all(1)
+        keep = _padded(keep, False).contiguous()
+        full = full & keep.view(len(keep), 1, 1, -1, BLOCK).all(4)
     partial = seen & ~full
-    tables = tuple(t for each in (partial, full, partial.T, full.T) for t in _listed(each))
+    tables = tuple(t for each in (partial, full, partial.mT, full.mT) for t in _listed(each))
     return Blocks(start, stop, keep, tables)
 
 
@@ -77,12 +73,13 @@ def attend(
     scale: float,
     softcap: float | None,
 ) -> Tensor:
-    batch, _, queries, _ = query.shape
-    q, k, v = (_joined(x.transpose(1, 2), 0, _SMALLEST_HEAD) for x in (query, key, value))
+    q, k, v = (
+        _padded(x.transpose(1, 2), 0, _SMALLEST_HEAD).transpose(1, 2) for x in (query, key, value)
+    )
     output = _attend(q, k, v, sinks, blocks, scale, softcap)
-    if output.shape[::2] != (batch * queries, value.shape[3]):
-        output = output[: batch * queries, :, : value.shape[3]]
-    return output.unflatten(0, (batch, queries)).transpose(1, 2)
+    if q.shape == query.shape and v.shape[3] == value.shape[3]:
+        return output
+    return output[: len(query), :, : query.shape[2], : value.shape[3]]
 
 
 @repeatable
@@ -95,43 +92,37 @@ def _attend(
     scale: float,
     softcap: float | None,
 ) -> Tensor:
-    """The inputs and the result are [tokens, heads, head size]."""
     start, stop, keep, tables = blocks
 
-    def sees(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
-        within = (start[q] <= k) & (k < stop[q])
-        return within if keep is None else within & keep[k]
+    def sees(row: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        within = (start[row, q] <= k) & (k < stop[row, q])
+        return within if keep is None else within & keep[row, k]
 
-    def capped(score: Tensor, batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    def capped(score: Tensor, row: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
         return score if softcap is None else softcap * torch.tanh(score / softcap)
 
-    mask = BlockMask((len(query), len(key)), *tables, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees)  # type: ignore[misc, arg-type]
+    lengths = query.shape[2], key.shape[2]
+    mask = BlockMask(lengths, *tables, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees)  # type: ignore[misc, arg-type]
+    wanted = AuxRequest(lse=sinks is not None)
     output, extra = flex_attention(
-        query.transpose(0, 1)[None],
-        key.transpose(0, 1)[None],
-        value.transpose(0, 1)[None],
-        score_mod=capped,
-        block_mask=mask,
-        scale=scale,
-        enable_gqa=True,
-        return_aux=AuxRequest(lse=sinks is not None),
+        query, key, value, capped, mask, scale, enable_gqa=True, return_aux=wanted
     )
-    if sinks is not None and extra.lse is not None:  # A sink takes its share of the softmax.
-        share = torch.sigmoid(extra.lse - sinks[:, None].float())
-        output = (output * share[..., None]).to(output.dtype)
-    return output[0].transpose(0, 1)
+    if sinks is None or extra.lse is None:
+        return output
+    share = torch.sigmoid(extra.lse - sinks[:, None].float())  # what the sink leaves of the softmax
+    return (output * share[..., None]).to(output.dtype)
 
 
-def _joined(rows: Tensor, fill: float, width: int = 0) -> Tensor:
-    """[batch, length, ...] as [padded length, ...], with a last dimension of at least `width`."""
-    row = rows.flatten(0, 1).contiguous()
-    padding = [0] * (2 * row.ndim)
-    padding[1] = max(width - row.shape[-1], 0)
-    padding[-1] = padded_length(len(row)) - len(row)
-    return F.pad(row, padding, value=fill) if any(padding) else row
+def _padded(rows: Tensor, fill: float, width: int = 0) -> Tensor:
+    """[batch, length, ...] with both rounded up, and a last dimension of at least `width`."""
+    batch, length = rows.shape[:2]
+    padding = [0] * (2 * rows.ndim)  # from the last dimension to the first
+    padding[1] = max(width - rows.shape[-1], 0)
+    padding[-3], padding[-1] = rounded_up(length, BLOCK) - length, rounded_up(batch) - batch
+    return F.pad(rows, padding, value=fill) if any(padding) else rows
 
 
 def _listed(table: Tensor) -> tuple[Tensor, Tensor]:
     """For each row of a table, how many columns are true, and all columns with those first."""
-    table = table.to(torch.int8, memory_format=torch.contiguous_format)[None, None]
+    table = table.to(torch.int8, memory_format=torch.contiguous_format)
     return table.sum(-1).int(), table.argsort(dim=-1, descending=True, stable=True).int()

@@ -23,7 +23,7 @@ class Mask:
             first = (keep.cumsum(1) == 0).sum(1, keepdim=True)
             last = keys - (keep.flip(1).cumsum(1) == 0).sum(1, keepdim=True)
             start, stop = torch.maximum(start, first), torch.minimum(stop, last)
-        self.start, self.stop = start.int(), torch.maximum(start, stop).int()
+        self.start, self.stop = start.int().contiguous(), stop.clamp(min=start).int().contiguous()
         self.keys, self.keep = keys, keep
         self.blocks = None
         if flex.runs_on(start.device):
