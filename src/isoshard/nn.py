@@ -1,4 +1,4 @@
-"""Building blocks for models that are written to be tensor-parallel, and the losses for them."""
+"""Attention, losses, and building blocks for models that are written to be tensor-parallel."""
 
 import math
 
@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from isoshard import sharding
+from isoshard.attention import attention, attention_mask
 from isoshard.parallel import linear_loss, logits
 from isoshard.parallel.loss import Reduction, check_options, cross_entropy
 from isoshard.parallel.modules import AllGather, AllReduce, BasicLinear, Copy, ReduceScatter, Split
@@ -22,6 +23,8 @@ __all__ = [
     "Copy",
     "ReduceScatter",
     "Split",
+    "attention",
+    "attention_mask",
     "cross_entropy",
     "linear_cross_entropy",
     "mark_sharded",

@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from isoshard.runtime.compiler import compiler_problem
-from isoshard.runtime.compiling import repeatable
+from isoshard.runtime.compiling import compiler_problem, repeatable
 
 BLOCK = 128  # queries, and keys
 _SMALLEST_HEAD = 16  # that Triton's products take

@@ -1,9 +1,10 @@
-"""Keeping our own functions out of torch.compile, or fusing them without changing their bits."""
+"""Keeping our own functions out of torch.compile, or compiling them to bits that repeat."""
 
 import sys
 import warnings
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, wraps
 from typing import Any, TypeVar, cast
 
 import torch
@@ -13,6 +14,11 @@ from isoshard.runtime import internals
 
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
+
+# torch.compile's settings for kernels that depend on nothing but the arguments' shapes and dtypes.
+# A dynamic kernel is tuned to the first shape that a rank happens to see, and autotuning picks
+# among orders of addition by timing them. Either would make the bits depend on the rank.
+REPEATABLE: dict[str, Any] = {"dynamic": False, "options": {"deterministic": True}}
 
 
 def never_compiled(function: F) -> F:
@@ -26,13 +32,36 @@ def never_compiled(function: F) -> F:
 
 
 def repeatable(function: F) -> F:
-    """`torch.compile`, to kernels that depend on nothing but the arguments' shapes and dtypes.
+    """Compile with `REPEATABLE`. Every new shape is compiled, so the caller must keep them few."""
+    return _compile(function, as_eager=False, **REPEATABLE)
 
-    A dynamic kernel is tuned to the first shape that a rank happens to see, and autotuning picks
-    among orders of addition by timing them. Either would make the bits depend on the rank.
-    Every new shape is compiled, so the caller must keep them few.
-    """
-    return _compile(function, as_eager=False, dynamic=False, options={"deterministic": True})
+
+def compiler_problem(device: torch.device) -> str | None:
+    """Why `torch.compile` makes no kernels for this device, or None if it does."""
+    if internals.compiler_is_off() or internals.faking():
+        return "it is turned off"
+    return _try_compiling(device)
+
+
+@cache
+def _try_compiling(device: torch.device) -> str | None:
+    try:
+        torch.compile(lambda x: x + 1)(torch.zeros(8, device=device))
+    except Exception as error:  # each backend and each missing tool has a type of its own
+        return str(error).strip().partition("\n")[0] or type(error).__name__
+    return None
+
+
+@contextmanager
+def without_recompile_limits() -> Iterator[None]:
+    """At either limit dynamo would run eagerly, with other bits. In torch 2.11 both are global."""
+    config: Any = torch._dynamo.config
+    limits = config.recompile_limit, config.accumulated_recompile_limit
+    config.recompile_limit = config.accumulated_recompile_limit = sys.maxsize
+    try:
+        yield
+    finally:
+        config.recompile_limit, config.accumulated_recompile_limit = limits
 
 
 def _elementwise(kernel: F) -> F:
@@ -90,13 +119,7 @@ def _compile(function: F, *, as_eager: bool, **settings: Any) -> F:
                     stacklevel=2,
                 )
             return function(*args, **kwargs)
-        # At either limit dynamo would run it eagerly. Neither is an argument in torch 2.11.
-        config: Any = torch._dynamo.config
-        limits = config.recompile_limit, config.accumulated_recompile_limit
-        config.recompile_limit = config.accumulated_recompile_limit = sys.maxsize
-        try:
+        with without_recompile_limits():
             return compiled(*args, **kwargs)
-        finally:
-            config.recompile_limit, config.accumulated_recompile_limit = limits
 
     return cast(F, run)
