@@ -14,6 +14,7 @@ from isoshard.cli.errors import InputError
 from isoshard.cli.train import text
 from isoshard.cli.train.corpus import IGNORED, Packed
 from isoshard.cli.train.examples import Encoder, Example
+from isoshard.cli.train.schema import Account, understood
 
 
 def chat(*turns):
@@ -228,7 +229,7 @@ def test_a_bad_file_is_named(tmp_path, monkeypatch, name, content, complaint):
     monkeypatch.setattr(text, "MAX_RECORD", 200_000)
     (tmp_path / name).write_text(content)
     with pytest.raises(InputError, match=complaint):
-        list(text.pieces(tmp_path / name))
+        list(text.pieces(text.records(tmp_path / name)))
 
 
 @pytest.mark.parametrize("several", [False, True])
@@ -258,3 +259,57 @@ def test_packing_keeps_each_example_whole_and_once(several):
     assert sorted(found) == sorted(expected)
     assert (packed.cut, packed.dropped) == (1, 1)
     assert (packed.tokens > 0.9 * 16 * packed.sequences) == several
+
+
+def meant(account=None, **fields):
+    record = understood(fields, "a, line 3", account or Account())
+    return record and shown(record.fields)[0]
+
+
+def test_a_system_field_comes_first():
+    turns, expected = chat("1", "x"), "s:Be brief<end>\nu:1<end>\na:[x<end>]\n"
+    assert meant(system="Be brief", messages=turns) == expected
+    assert meant(system_prompt="Be brief", prompt=turns[:1], completion=turns[1:]) == expected
+    turns.insert(0, {"role": "system", "content": "Be brief"})
+    assert meant(system="Be brief", messages=turns) == meant(system="", messages=turns) == expected
+    assert meant(system="Be brief", prompt="1", completion="x") == "Be brief\n\n1[x<end>]"
+
+
+@pytest.mark.parametrize(
+    "mark", [{"label": False}, {"kto_tag": "FALSE"}, {"weight": 0}, {"train": 0}, {"masked": True}]
+)
+def test_what_is_marked_as_unwanted_is_not_learnt(mark):
+    account, turns = Account(form="JSON lines"), chat("1", "bad", "2", "good")
+    assert meant(account, messages=turns, **mark) is None
+    assert meant(account, prompt="1", completion="x", label=True, id=3) == "1[x<end>]"
+    assert str(account) == (
+        'read as JSON lines, 2 records; left out 1 marked as not to be learnt; ignored "id"'
+    )
+    assert meant(text="spam", **mark) == "[spam<end>]"
+    turns[1] |= mark
+    assert meant(messages=turns) == "u:1<end>\na:bad<end>\nu:2<end>\na:[good<end>]\n"
+
+
+@pytest.mark.parametrize(
+    ("more", "complaint"),
+    [
+        ({"label": 0}, "Write true or false"),
+        ({"weight": 0.5}, "Write true or false"),
+        ({"images": ["a.png"]}, "would not be shown"),
+        ({"history": [["a", "b"]]}, "would not be shown"),
+        ({"system": "other"}, "another system message"),
+    ],
+)
+def test_fields_whose_meaning_would_be_lost_are_refused(more, complaint):
+    with pytest.raises(InputError, match=complaint):
+        meant(messages=[{"role": "system", "content": "0"}, *chat("1", "x")], **more)
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, MARKED], ids=["plain", "marked"])
+@pytest.mark.parametrize(("end", "stops"), [("<stop>", {257}), ("END", set())])
+def test_the_token_that_ends_a_turn_is_found(template, end, stops):
+    tokenizer = byte_tokenizer(template.replace("<end>", end))
+    tokenizer.add_tokens(["<stop>", "</answer>"])
+    encoder = Encoder(tokenizer)
+    list(encoder.examples(text.Record("a", {"messages": chat("1", "x</answer>")})))
+    assert encoder.stops == stops

@@ -1,4 +1,7 @@
+import collections
+import csv
 import gzip
+import io
 import json
 import tracemalloc
 
@@ -7,14 +10,17 @@ import torch
 
 from isoshard.cli.errors import InputError
 from isoshard.cli.train import text
-from isoshard.cli.train.corpus import Corpus
+from isoshard.cli.train.corpus import Corpus, shuffled
+from isoshard.cli.train.schema import Account
 
 DOCUMENTS = ["Grüße, 世界 🙂\nsecond line\u2028", " indented \n"]
 RECORDS = "".join(json.dumps({"id": 1, "text": d}, ensure_ascii=False) + "\n" for d in DOCUMENTS)
 
 
 def read(path, encoding=None):
-    return "".join("|" if piece is None else piece for piece in text.pieces(path, encoding))
+    return "".join(
+        "|" if piece is None else piece for piece in text.pieces(text.records(path, encoding))
+    )
 
 
 def written(path, content):
@@ -108,7 +114,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, line):
     path = written(tmp_path / "a", line * (2_000_000 // len(line)))
     tracemalloc.start()
     with (tmp_path / "scratch").open("w+b") as scratch:
-        assert Corpus(text.pieces(path), None, 16, scratch).tokens > 1_900_000
+        assert Corpus(text.pieces(text.records(path)), None, 16, scratch).tokens > 1_900_000
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 1_000_000
@@ -128,3 +134,62 @@ def test_each_epoch_has_every_sequence_once(tmp_path, sequences):
     if sequences > 2:
         assert not torch.equal(epochs[0], epochs[1])
         assert not torch.equal(epochs[0], reseeded)
+
+
+def test_batches_mix_the_halves_of_the_data_as_chance_does():
+    for seed in 0, 1, 69:
+        draws = [shuffled(position, 20_000, seed) < 10_000 for position in range(8 * 400)]
+        shares = torch.tensor(draws).view(-1, 8).sum(1).double()
+        assert (shares.mean(), shares.var()) == pytest.approx((4, 2), abs=0.35)  # binomial
+
+
+def test_every_order_is_as_likely():
+    orders = (tuple(shuffled(4 * epoch + i, 4, 0) for i in range(4)) for epoch in range(720))
+    counts = collections.Counter(orders)
+    assert len(counts) == 24
+    assert sum((count - 30) ** 2 / 30 for count in counts.values()) < 50  # chi-squared, p = 0.001
+
+
+@pytest.mark.parametrize(
+    ("name", "delimiter"), [("a.csv", ","), ("a.CSV", ";"), ("a.tsv", "\t"), ("a.csv.00", ",")]
+)
+def test_tables_are_records(tmp_path, name, delimiter):
+    documents = [*DOCUMENTS, 'He said "a,b;\tc"', "x" * 200_000]
+    csv.writer(table := io.StringIO(), delimiter=delimiter).writerows(
+        [("", "Text "), *enumerate(documents), ("", "")]
+    )
+    path, account = written(tmp_path / name, table.getvalue().encode("utf-8-sig")), Account()
+    assert read(path) == "|".join(documents) + "|"
+    list(text.records(path, account=account))
+    assert str(account).endswith('between its columns, 4 records; ignored ""')
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.tsv", "text\na, b\n", "a, b|"),
+        ("a.json.txt", json.dumps([{"id": 1, "text": "a"}], indent=2), "a|"),
+        ("a.txt", "text\nis one word", "text\nis one word|"),
+        ("a.txt", "Text, as they all say, is cheap", "Text, as they all say, is cheap|"),
+        ("a.txt", "[1] {a}", "[1] {a}|"),
+    ],
+)
+def test_content_tells_records_from_prose(tmp_path, name, content, expected):
+    assert read(path := written(tmp_path / name, content)) == expected
+    assert [record.fields for record in text.records(path, plain=True)] == [{"text": content}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "complaint"),
+    [
+        ("a.csv", "question,answer\na,b", "begins with 'question,answer', and not with a header"),
+        ("a.csv", 'text\n"a\nb"\nc,d', "line 4, has 2 cells, not 1"),
+        ("a.csv", 'text\na\n"b\nc', "line 3, is not a table's row"),
+        ("a.csv", "text,text\na,b", 'has "text" twice'),
+        ("a.csv", "prompt,completion\n\"[{'role': 'user'}]\",b", 'in "prompt", is not JSON'),
+        ("a.jsonl.00", '{"instruction": "a", "output": "b"}', 'but "instruction", "output"'),
+    ],
+)
+def test_records_that_cannot_be_read_are_not_taken_for_text(tmp_path, name, content, complaint):
+    with pytest.raises(InputError, match=complaint):
+        read(written(tmp_path / name, content))

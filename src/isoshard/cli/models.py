@@ -124,6 +124,22 @@ def weights_folder(name: str) -> Path:
         return index.parent
 
 
+def file_of(name: str, file: str) -> Path | None:
+    """One of a Hugging Face model's files, if it has it."""
+    if Path(name).is_dir():
+        return Path(name, file) if Path(name, file).is_file() else None
+    hub = import_module("huggingface_hub")
+    with blaming_input(f"download {name!r}", OSError, ValueError):
+        with suppress(hub.errors.EntryNotFoundError):
+            return Path(hub.hf_hub_download(name, file))
+        return None
+
+
+def check_unquantized(name: str) -> None:
+    if name not in SHAPES and getattr(read_config(name), "quantization_config", None):
+        raise InputError(f"{name} is quantized, and can't be trained. Name its unquantized form.")
+
+
 def tokenizer_of(name: str, chat_template: Path | None = None) -> Any:
     """A Hugging Face model's tokenizer, or None for a built-in model, which reads bytes."""
     if name in SHAPES:

@@ -14,7 +14,15 @@ from isoshard.cli import launch
 from isoshard.cli.errors import InputError, blaming_input, optional
 from isoshard.cli.shapes import MODEL_HELP, SHAPES
 from isoshard.cli.train import text
-from isoshard.cli.train.recipe import Dtype, Format, Packing, Recipe, Schedule, Transport
+from isoshard.cli.train.recipe import (
+    Dtype,
+    ExportDtype,
+    Format,
+    Packing,
+    Recipe,
+    Schedule,
+    Transport,
+)
 
 # After a SIGTERM, ranks finish their step and save. Whoever sent it may lose patience sooner.
 _GRACE_SECONDS = 3600
@@ -32,7 +40,7 @@ def train(
     *,
     data: Annotated[
         list[Path],
-        typer.Option(help="Chats, pairs or text, in JSON, Parquet or plain text. May be repeated."),
+        typer.Option(help="Chats, pairs or text, in JSON, CSV, Parquet or text. May be repeated."),
     ],
     out: Annotated[Path, typer.Option(help="The folder for the model, the log and checkpoints.")],
     model: Annotated[str, typer.Option(help=MODEL_HELP)] = "small",
@@ -43,6 +51,9 @@ def train(
     adapter_only: Annotated[
         bool, typer.Option("--adapter-only", help="Write the adapters, not the merged model.")
     ] = False,
+    export_dtype: Annotated[
+        ExportDtype, typer.Option(help="Of the written weights. base is that of --model's files.")
+    ] = ExportDtype.float32,
     seed: Annotated[
         int, typer.Option(min=0, max=2**20, help="For new weights, data order and dropout.")
     ] = 0,
@@ -59,6 +70,9 @@ def train(
     encoding: Annotated[
         str | None, _batches(help="The data's, if it is not UTF-8, UTF-16 or UTF-32.")
     ] = None,
+    plain_text: Annotated[
+        bool, _batches("--plain-text", help="Read each file as one text, even if it has records.")
+    ] = False,
     chat_template: Annotated[
         Path | None, _batches(help="A Jinja file, to replace the tokenizer's own template.")
     ] = None,
@@ -135,7 +149,7 @@ def train(
     lr = (3e-3 if model in SHAPES else 5e-4 if lora else 5e-5) if lr is None else lr
     warmup = steps // 20 if warmup is None else warmup
     eval_data = eval_data or []
-    firsts = [next(text.records(path, encoding)) for path in (*data, *eval_data)]
+    firsts = [next(text.records(path, encoding, plain=plain_text)) for path in (*data, *eval_data)]
     is_text = all("text" in record.fields for record in firsts)
     packing = packing or (Packing.joined if is_text else Packing.apart)
     fused_loss = packing is not Packing.joined if fused_loss is None else fused_loss
@@ -166,6 +180,9 @@ def _check(recipe: Recipe, ranks: int) -> None:
         optional("tensorboard", "--tensorboard", "tensorboard")
     if not recipe.built_in and Path(recipe.model).resolve() == recipe.out.resolve():
         raise InputError("--out would overwrite the model that --model names. Choose another.")
+    for path in Path(recipe.model), *recipe.data, *recipe.eval_data:
+        if path.resolve().is_relative_to(recipe.output.own.resolve()):
+            raise InputError(f"A run clears {recipe.output.own}. Move {path} out of it.")
     with blaming_input(f"write to the folder {recipe.out}", OSError):
         recipe.out.mkdir(parents=True, exist_ok=True)
         with closing(tempfile.TemporaryFile(dir=recipe.out, buffering=0)) as probe:
@@ -176,6 +193,8 @@ def _check(recipe: Recipe, ranks: int) -> None:
             f"{recipe.out / other} exists, and from_pretrained would mix a model with an adapter "
             "beside it. Remove the earlier output, or choose another --out."
         )
+    if (recipe.checkpoint / "config.json").exists():
+        raise InputError(f"{recipe.checkpoint} holds a model, and saves go there. Move it.")
     if recipe.has_checkpoint() and not recipe.resume:
         raise InputError(
             f"{recipe.checkpoint} holds an earlier run. Pass --resume to go on with it, or choose "

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from isoshard.cli.errors import InputError
-from isoshard.cli.train.text import Record
+from isoshard.cli.train.schema import Record
 
 Messages = list[dict[str, Any]]
 Render = Callable[[Messages], str]

@@ -1,7 +1,6 @@
 """Batches of tokens that depend on the seed and the step alone, so any rank can make any."""
 
-import math
-import random
+import hashlib
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,6 +17,24 @@ IGNORED = -100
 _OPEN_SEQUENCES = 64  # among which packing looks for room
 
 
+def shuffled(position: int, count: int, seed: int) -> int:
+    """Which of `count` items comes at a position. Each epoch is another permutation of them.
+
+    A Feistel network permutes numbers of an even count of bits, and so needs no table. Applying it
+    again until the result is below `count` permutes those.
+    """
+    epoch, index = divmod(position, count)
+    half = max((count.bit_length() + 1) // 2, 3)  # Narrower networks favour some orders.
+    mask = (1 << half) - 1
+    while True:
+        left, right = index >> half, index & mask
+        for turn in range(8):
+            digest = hashlib.blake2b(f"{seed}:{epoch}:{turn}:{right}".encode(), digest_size=8)
+            left, right = right, left ^ (int.from_bytes(digest.digest()) & mask)
+        if (index := left << half | right) < count:
+            return index
+
+
 class Sequences(ABC):
     """Sequences of `length` tokens, kept in the file `scratch`."""
 
@@ -32,7 +49,7 @@ class Sequences(ABC):
     def batch(self, step: int, size: int, seed: int) -> Tensor:
         """The sequences of a step, counted from 0."""
         positions = range(step * size, (step + 1) * size)
-        return self._stacked(self._shuffled(position, seed) for position in positions)
+        return self._stacked(shuffled(position, self.sequences, seed) for position in positions)
 
     def in_order(self, size: int) -> Iterator[Tensor]:
         for start in range(0, self.sequences, size):
@@ -44,15 +61,6 @@ class Sequences(ABC):
     def _write(self, data: Any) -> None:
         self._file.write(data.tobytes())
         self.checksum = zlib.crc32(data.tobytes(), self.checksum)
-
-    def _shuffled(self, position: int, seed: int) -> int:
-        """Each epoch visits every sequence once, by a random stride, which needs no table."""
-        epoch, index = divmod(position, self.sequences)
-        draw = random.Random(f"{seed}:{epoch}").random  # the one method that never changes
-        start, stride = (int(draw() * self.sequences) for _ in range(2))
-        while math.gcd(stride, self.sequences) != 1:
-            stride += 1
-        return (start + index * stride) % self.sequences
 
 
 class Corpus(Sequences):

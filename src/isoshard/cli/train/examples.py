@@ -1,5 +1,6 @@
 """Turning records into tokens, and marking those that the loss counts."""
 
+import contextlib
 import datetime
 import inspect
 import itertools
@@ -12,9 +13,10 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from isoshard.cli.errors import InputError
 from isoshard.cli.train import calls
 from isoshard.cli.train.calls import Messages
-from isoshard.cli.train.text import Record, check_characters
+from isoshard.cli.train.schema import Record, check_characters
 
 _ROLES = "system", "developer", "user", "assistant", "tool"
 _MARKS_TURNS = re.compile(r"\{%-?\s*generation\s*-?%\}")
@@ -34,7 +36,9 @@ class Encoder:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer, self._start, self._end = tokenizer, [], [*b"\n\n"]
-        self._inside_text = False
+        self._inside_text = self.has_chats = False
+        self.stops: set[int] = set()  # the tokens that end what the model is taught to say
+        self.ends_turns = False  # whether one of them ends an answer in a chat
         if tokenizer is not None:
             self._start = [t for t in tokenizer.encode("a")[:1] if t == tokenizer.bos_token_id]
             self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
@@ -47,14 +51,36 @@ class Encoder:
             self._inside_text = record.continued
             yield Example(tokens, [True] * len(tokens), is_text=True)
         elif "messages" in fields:
-            yield from self._chat(record, _messages(record, "messages"), 1)
+            yield from self._conversation(record, _messages(record, "messages"), 1)
         elif isinstance(fields["prompt"], str) and isinstance(fields["completion"], str):
-            yield self._pair(record, fields["prompt"], fields["completion"])
+            parts = [*(message["content"] for message in _system(record, [])), fields["prompt"]]
+            yield self._pair(record, "\n\n".join(parts), fields["completion"])
         else:
             prompt, completion = _messages(record, "prompt"), _messages(record, "completion")
-            yield from self._chat(record, prompt + completion, len(prompt))
+            yield from self._conversation(record, prompt + completion, len(prompt))
+
+    def _conversation(self, record: Record, messages: Messages, first: int) -> Iterator[Example]:
+        system = _system(record, messages)
+        messages, first = system + messages, len(system) + first
+        yield from self._chat(record, messages, first)
+        if not self.has_chats:
+            self.has_chats = True
+            with contextlib.suppress(InputError):
+                self._find_stop(record, messages, first)
+
+    def _find_stop(self, record: Record, messages: Messages, first: int) -> None:
+        """The last token of a plain answer. That of a real one may be part of its content."""
+        turn = next(i for i in range(first, len(messages)) if messages[i]["role"] == "assistant")
+        chat = [*messages[:turn], {"role": "assistant", "content": "Yes"}]
+        *_, example = self._chat(record, chat, turn)
+        learnt = itertools.compress(example.tokens, example.counted)
+        last = [token for token in learnt if self._tokenizer.decode([token]).strip()][-1:]
+        if last and last[0] in self._tokenizer.added_tokens_decoder:
+            self.stops.update(last)
+            self.ends_turns = True
 
     def _pair(self, record: Record, prompt: str, completion: str) -> Example:
+        self.stops.update(self._end)
         text = prompt + completion
         tokens, counted, _ = self._marked(record, text, [(len(prompt), len(text))])
         start = self._start if tokens[:1] != self._start else []
@@ -196,6 +222,19 @@ def _messages(record: Record, field: str) -> Messages:
         # Templates test for a field's presence.
         messages.append({k: v for k, v in message.items() if v is not None} | {"content": content})
     return messages
+
+
+def _system(record: Record, messages: Messages) -> Messages:
+    """The message that a record's "system" field puts before these."""
+    if "system" not in record.fields:
+        return []
+    if (content := _text_of({"content": record.fields["system"]})) is None:
+        raise record.error('has a "system" that is not text.')
+    if not messages or messages[0]["role"] not in ("system", "developer"):
+        return [{"role": "system", "content": content}]
+    if messages[0]["content"].strip() != content.strip():
+        raise record.error('has a "system" field, and another system message. Remove one.')
+    return []
 
 
 def _text_of(message: dict[str, Any]) -> str | None:

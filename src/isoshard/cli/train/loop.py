@@ -18,28 +18,42 @@ import isoshard
 from isoshard.cli import llama, models
 from isoshard.cli.errors import InputError, blaming_input
 from isoshard.cli.train import progress, saving, text
+from isoshard.cli.train.base import Base
 from isoshard.cli.train.corpus import Corpus, Packed, Sequences
 from isoshard.cli.train.examples import Encoder
 from isoshard.cli.train.loss import Loss, count
 from isoshard.cli.train.recipe import Packing, Recipe
+from isoshard.cli.train.schema import Account, Record
 
 
 def fit(recipe: Recipe) -> bool:
     """Train, and write the model. False if a SIGTERM ended the run early, after a save."""
     device, tokenizer = isoshard.init(), models.tokenizer_of(recipe.model, recipe.chat_template)
     with ExitStack() as stack:
-        corpus = _read(recipe, recipe.data, tokenizer, stack)
-        held_out = _read(recipe, recipe.eval_data, tokenizer, stack) if recipe.eval_data else None
+        encoder, held_out = Encoder(tokenizer), None
+        corpus, reread = _read(recipe, recipe.data, tokenizer, encoder, stack)
+        if recipe.eval_data:
+            held_out, _ = _read(recipe, recipe.eval_data, tokenizer, Encoder(tokenizer), stack)
         highest = max(each.highest_token for each in (corpus, held_out) if each)
         models.check_token(recipe.model, tokenizer, highest)
         model = _build(recipe)
+        base = None if recipe.built_in else Base(recipe.model)
+        if base is not None:
+            progress.describe_base(recipe.model, base)
         loss_of = Loss(recipe, model)
         for block in models.blocks(model) if recipe.compile else ():
             block.compile(dynamic=False)  # or a rank's kernels would depend on the shapes it saw
         trained = [param for param in model.parameters() if param.requires_grad]
         optimizer = isoshard.ShardedOptimizer(trained, torch.optim.AdamW, fused=True)
-        identity, resumes = recipe.identity(corpus.checksum), any(_largest(recipe.has_checkpoint()))
-        done = saving.restore(recipe, model, optimizer, identity) if resumes else 0
+        identity = recipe.identity(
+            corpus.checksum, base.checksum() if base and recipe.lora else None
+        )
+        done = 0
+        if any(_largest(recipe.has_checkpoint())):
+            done = saving.restore(recipe, model, optimizer, identity, reread=reread)
+        progress.on_first_rank(
+            recipe, lambda: saving.stage(recipe, base, tokenizer, encoder.stops, resumed=done > 0)
+        )
         optimizer.param_groups[0]["weight_decay"] = recipe.weight_decay  # not the checkpoint's
         report = stack.enter_context(closing(progress.Progress(recipe, corpus, trained, done)))
         terminated = stack.enter_context(_noting_sigterm())
@@ -48,7 +62,7 @@ def fit(recipe: Recipe) -> bool:
                 with report.evaluating(done) as note:
                     note(_evaluate(recipe, model, loss_of, held_out))
             if done == recipe.steps:
-                saving.export(recipe, model, tokenizer)
+                saving.export(recipe, model, base)
                 return True
             optimizer.param_groups[0]["lr"] = lr = recipe.learning_rate(done)
             batch = corpus.batch(done, recipe.batch_size, recipe.seed)
@@ -63,7 +77,7 @@ def fit(recipe: Recipe) -> bool:
             stop, memory = _largest(terminated(), progress.memory(device))
             report.record(done, loss=loss, norm=norm, lr=lr, memory=memory)
             if stop or recipe.saves_after(done):
-                saving.save(recipe, model, optimizer, {"step": done, "identity": identity})
+                saving.save(recipe, model, optimizer, done, identity)
             if stop and done < recipe.steps:
                 progress.say("Stopped by SIGTERM. Pass --resume to go on.")
                 return False
@@ -105,21 +119,34 @@ def read_only_weights(recipe: Recipe) -> Iterator[None]:
         raise models.written_weight_error(recipe.model, weight.rpartition("`")[2]) from error
 
 
-def _read(recipe: Recipe, paths: Sequence[Path], tokenizer: Any, stack: ExitStack) -> Sequences:
+def _read(
+    recipe: Recipe, paths: Sequence[Path], tokenizer: Any, encoder: Encoder, stack: ExitStack
+) -> tuple[Sequences, bool]:
+    """The files' sequences, and whether any file's `Account` says `reread`."""
     scratch = stack.enter_context(tempfile.TemporaryFile(dir=recipe.out))  # noqa: SIM115
+    accounts = [Account() for _ in paths]
+
+    def records() -> Iterator[Record]:
+        for path, account in zip(paths, accounts, strict=True):
+            yield from text.records(path, recipe.encoding, account, plain=recipe.plain_text)
+            progress.say(f"{path}: {account}")
+
+    data: Sequences
     if recipe.packing is Packing.joined:
-        pieces = (piece for path in paths for piece in text.pieces(path, recipe.encoding))
-        return Corpus(pieces, tokenizer, recipe.length, scratch)
-    records = (record for path in paths for record in text.records(path, recipe.encoding))
-    examples = itertools.chain.from_iterable(map(Encoder(tokenizer).examples, records))
-    packed = Packed(examples, recipe.length, scratch, several=recipe.packing is Packing.apart)
-    progress.describe(packed, paths)
-    return packed
+        data = Corpus(text.pieces(records()), tokenizer, recipe.length, scratch)
+    else:
+        examples = itertools.chain.from_iterable(map(encoder.examples, records()))
+        data = Packed(examples, recipe.length, scratch, several=recipe.packing is Packing.apart)
+        progress.describe(data, paths)
+    if encoder.has_chats and not encoder.ends_turns:
+        progress.say("Warning: the chat template ends an answer with no token to stop at.")
+    return data, any(account.reread for account in accounts)
 
 
 def _build(recipe: Recipe) -> nn.Module:
     """The model in its layout. No rank ever holds all of it, unless the stage says so."""
     models.check_length(recipe.model, recipe.length, "--length")
+    models.check_unquantized(recipe.model)
     with torch.device("meta"):
         model = models.build(recipe.model)
         if recipe.checkpoint_activations:

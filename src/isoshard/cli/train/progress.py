@@ -8,23 +8,42 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from isoshard.cli.errors import blaming_input
+from isoshard.cli.errors import InputError, blaming_input
+from isoshard.cli.train.base import Base
 from isoshard.cli.train.corpus import Packed, Sequences
 from isoshard.cli.train.recipe import Recipe
 from isoshard.runtime import marks
 from isoshard.runtime.terminal import printable
 
+T = TypeVar("T")
+_EVENTS = ".isoshard"  # ends the names of our files for TensorBoard
+
 
 def say(message: str) -> None:
     if dist.get_rank() == 0:
         print(printable(message, keep=""), flush=True)
+
+
+def on_first_rank(recipe: Recipe, work: Callable[[], T]) -> T:
+    """Work in the output folder. All ranks call this, and get the result or the error."""
+    outcome: list[Any] = [None, None]
+    if dist.get_rank() == 0:
+        try:
+            with blaming_input(f"write to the folder {recipe.out}", OSError):
+                outcome[0] = work()
+        except InputError as error:
+            outcome[1] = str(error)
+    dist.broadcast_object_list(outcome, src=0)
+    if outcome[1] is not None:
+        raise InputError(outcome[1])
+    return outcome[0]
 
 
 def memory(device: torch.device) -> int:
@@ -47,6 +66,14 @@ def describe(data: Packed, paths: Sequence[Path]) -> None:
         )
 
 
+def describe_base(name: str, base: Base) -> None:
+    if base.has_encoder:
+        say(f"Warning: only the decoder of {name} is trained, with no input from its encoder.")
+    if base.untrained:
+        parts = sorted({".".join(key.split(".")[:2]) for key in base.untrained})
+        say(f"{len(base.untrained):,} tensors are not trained, and stay: {', '.join(parts[:6])}")
+
+
 class Progress:
     def __init__(
         self, recipe: Recipe, corpus: Sequences, trained: Sequence[Tensor], done: int
@@ -63,19 +90,36 @@ class Progress:
         if recipe.resume:
             say(f"Resuming after step {done}" if done else "No checkpoint yet: starting at step 1")
         self._recipe, self._first = recipe, done + 1
-        self._log, self._evaluations = recipe.out / "log.jsonl", recipe.out / "eval.jsonl"
         self._shown = done, time.perf_counter()
         self._board: Any = None
-        if dist.get_rank() != 0:
-            return
+        on_first_rank(recipe, lambda: self._open(done))
+
+    def _open(self, done: int) -> None:
+        recipe = self._recipe
+        self._log = recipe.output.log("log.jsonl", resumed=done > 0)
+        self._evaluations = recipe.output.log("eval.jsonl", resumed=done > 0)
+        logs = {"train": self._log}
         # Steps after the checkpoint will be taken again, and so will its own evaluation.
         _truncate(self._log, done + 1)
-        if self._evaluations.exists():
+        if recipe.eval_data or self._evaluations.exists():
             _truncate(self._evaluations, done + (done > 0 and not recipe.evaluates_after(done)))
+            logs["eval"] = self._evaluations
+        for path in logs.values():
+            if (usual := path.name.removeprefix("isoshard-")) != path.name:
+                say(f"{usual} is not a run's own, so that log goes to {path}")
         if recipe.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._board = SummaryWriter(recipe.out / "tensorboard", purge_step=done and done + 1)
+            # A kill loses the events that were buffered, so they are written anew from the logs.
+            folder = recipe.out / "tensorboard"
+            for path in folder.glob(f"events.out.tfevents.*{_EVENTS}"):
+                path.unlink()
+            self._board = SummaryWriter(folder, purge_step=0, filename_suffix=_EVENTS)
+            entries = []
+            for section, path in logs.items():
+                entries += [(section, json.loads(line)) for line in path.read_text().splitlines()]
+            for section, entry in sorted(entries, key=lambda each: each[1]["step"]):
+                self._plot(section, **entry)
 
     def close(self) -> None:
         if self._board is not None:
@@ -116,7 +160,11 @@ class Progress:
     def _write(self, path: Path, section: str, step: int, **values: float) -> None:
         with blaming_input(f"write {path}", OSError), path.open("a") as log:
             print(json.dumps({"step": step, **values}), file=log)
-        for name, value in values.items() if self._board is not None else ():
+        if self._board is not None:
+            self._plot(section, step, **values)
+
+    def _plot(self, section: str, step: int, **values: float) -> None:
+        for name, value in values.items():
             self._board.add_scalar(f"{section}/{name}", value, step)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from isoshard.cli.errors import InputError
 from isoshard.cli.shapes import SHAPES
+from isoshard.cli.train.output import Output
 
 
 class Schedule(StrEnum):
@@ -24,6 +25,13 @@ class Packing(StrEnum):
 class Dtype(StrEnum):
     float32 = "float32"
     bfloat16 = "bfloat16"
+
+
+class ExportDtype(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+    base = "base"
 
 
 # These two repeat the library's choices, whose modules import torch. A test keeps them alike.
@@ -53,6 +61,7 @@ class Recipe:
     model: str
     steps: int
     encoding: str | None
+    plain_text: bool
     chat_template: Path | None
     packing: Packing
     length: int
@@ -66,6 +75,7 @@ class Recipe:
     clip: float
     lora: int | None
     adapter_only: bool
+    export_dtype: ExportDtype
     save_every: int | None
     keep: int | None
     resume: bool
@@ -109,11 +119,15 @@ class Recipe:
     def checkpoint(self) -> Path:
         return self.out / "checkpoint"
 
+    @property
+    def output(self) -> Output:
+        return Output(self.out)
+
     def has_checkpoint(self) -> bool:
         """A first save that was cut short leaves the folder, but no manifest."""
         return (self.checkpoint / "manifest.json").exists()
 
-    def identity(self, checksum: int) -> dict[str, object]:
+    def identity(self, checksum: int, base_checksum: int | None) -> dict[str, object]:
         """What a resumed run must repeat, or it would skip some data and see some twice."""
         return {
             "--packing": self.packing.value,
@@ -122,7 +136,7 @@ class Recipe:
             "--batch-size": self.batch_size,
             "--seed": self.seed,
             # A checkpoint of adapters does not hold the weights that they adapt.
-            "--lora on": self.model if self.lora else None,
+            "--lora on": f"weights of checksum {base_checksum}" if self.lora else None,
         }
 
     def saves_after(self, done: int) -> bool:

@@ -1,25 +1,32 @@
-"""Read plain text, JSON and Parquet, as editors and tools save them, a record at a time."""
+"""Read plain text, JSON, CSV and Parquet, as editors and tools save them, a record at a time."""
 
+import csv
 import io
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, TextIO
 
 from isoshard.cli.errors import InputError, blaming_input, optional
+from isoshard.cli.train import schema
+from isoshard.cli.train.schema import REMEDY, Account, Record
 
 PIECE = 1 << 16  # characters
 MAX_RECORD = 1 << 26
 # Characters of a record that are outside its strings. Parsed, each can take 25 bytes or more.
 MAX_STRUCTURE = 1 << 22
-FIELDS = "text", "messages", "prompt", "completion", "tools", "chat_template_kwargs"
-REMEDY = 'A record is one object, with "text", with "messages", or with "prompt" and "completion".'
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 _TOKEN = re.compile(_STRING.pattern + r"|[][{},]", re.DOTALL)
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json")
-_RECORD_START = re.compile(r'\s*\{(.*"text"|(.*,)?\s*"(messages|prompt|completion)"\s*:)')
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_RECORD_START = re.compile(r'\s*(\[\s*)?\{\s*"(?:[^"\\]++|\\.)*+"\s*:')
+# What the first version of checkpoints took for JSON under another suffix.
+_FIRST_RECORD_START = re.compile(r'\s*\{(.*"text"|(.*,)?\s*"(messages|prompt|completion)"\s*:)')
+_DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
+_HEADERS = {"text"}, {"messages"}, {"prompt", "completion"}, {"instruction", "output"}
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _BOM = "\ufeff"
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # A NUL, or a byte that did not decode.
 _SWAPPED_LINE_END = "\u0a00"  # UTF-16's, read in the wrong byte order. It is no character.
@@ -28,32 +35,33 @@ _ENCODING_REMEDY = (
 )
 
 
-class Record(NamedTuple):
-    where: str
-    fields: dict[str, Any]  # those of `FIELDS` that are not null
-    continued: bool = False  # whether the next one has more of the same text
+def records(
+    path: Path, encoding: str | None = None, account: Account | None = None, *, plain: bool = False
+) -> Iterator[Record]:
+    """The file's records, with long texts in pieces. A plain text file is one text.
 
-    def error(self, problem: str) -> InputError:
-        return InputError(f"{self.where}, {problem}")
-
-
-def records(path: Path, encoding: str | None = None) -> Iterator[Record]:
-    """The file's records, with long texts in pieces. A plain text file is one text."""
+    Args:
+        account: Is told how the file was read.
+        plain: Take the file for plain text, whatever its name and content.
+    """
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a regular file. Put the text in one, and pass that.")
-    blank = True
+    blank, account = True, account or Account()
     with blaming_input(f"read {path}", OSError, LookupError), path.open("rb") as raw:
-        is_parquet = raw.peek(5).startswith(b"PAR1\x15") or path.suffix.lower() == ".parquet"
-        for record in _rows(path) if is_parquet else _decoded(path, raw, encoding):
+        if raw.peek(5).startswith(b"PAR1\x15") or path.suffix.lower() == ".parquet":
+            found = _understood(_rows(path, account), account)
+        else:
+            found = _decoded(path, raw, encoding, account, plain)
+        for record in found:
             blank = blank and not record.fields.get("text", "other").strip()
             yield record
     if blank:
-        raise InputError(f"{path} has no text to train on.")
+        raise InputError(f"{path} has no text to train on: {account}.")
 
 
-def pieces(path: Path, encoding: str | None = None) -> Iterator[str | None]:
-    """The file's text in pieces of bounded length, and None after each document."""
-    for record in records(path, encoding):
+def pieces(texts: Iterable[Record]) -> Iterator[str | None]:
+    """The records' text in pieces of bounded length, and None after each document."""
+    for record in texts:
         if "text" not in record.fields:
             raise record.error('has no "text" field to join to the others. Pass --packing apart.')
         yield record.fields["text"]
@@ -61,23 +69,98 @@ def pieces(path: Path, encoding: str | None = None) -> Iterator[str | None]:
             yield None
 
 
-def _decoded(path: Path, raw: io.BufferedReader, encoding: str | None) -> Iterator[Record]:
+def _understood(values: Iterable[tuple[str, Any]], account: Account) -> Iterator[Record]:
+    for where, value in values:
+        if (record := schema.understood(value, where, account)) is None:
+            continue
+        if "text" not in record.fields:
+            yield record
+            continue
+        text = record.fields["text"]
+        for start in range(0, len(text), PIECE):
+            yield Record(where, {"text": text[start : start + PIECE]}, start + PIECE < len(text))
+
+
+def _decoded(
+    path: Path, raw: io.BufferedReader, encoding: str | None, account: Account, plain: bool
+) -> Iterator[Record]:
     encoding = encoding or json.detect_encoding(raw.peek(4))
     # A decoder reads ahead, so its errors can't name a line. `_lines` finds the escapes.
     with io.TextIOWrapper(raw, encoding, errors="surrogateescape") as file:
         try:
-            first = next((line for _, line in _lines(file, PIECE) if line.strip()), "")
-            file.seek(0)
-            if path.suffix.lower() not in _JSON_SUFFIXES and not _RECORD_START.match(first):
-                yield from _plain(file)
-                return
-            is_array = first.lstrip().startswith("[")
-            for where, item in _items(file) if is_array else _lines(file, MAX_RECORD + 1):
-                _check_size(item, where)
-                if is_array or item.strip():
-                    yield from _checked(_parsed(item, where), where)
+            values = None if plain else _values(file, path.suffix.lower(), account)
+            yield from _plain(file) if values is None else _understood(values, account)
         except UnicodeError:  # Not all of UTF-16's and UTF-32's errors can be escaped.
             raise InputError(f"{path} is not {encoding} text. {_ENCODING_REMEDY}") from None
+
+
+def _values(file: TextIO, suffix: str, account: Account) -> Iterator[tuple[str, Any]] | None:
+    """The file's values and where each is, or None if it is plain text."""
+    lines = (line for _, line in _lines(file, PIECE) if line.strip())
+    start = "".join(itertools.islice(lines, 3))[:PIECE]
+    file.seek(0)
+    if suffix in _JSON_SUFFIXES or _RECORD_START.match(start):
+        is_array = start.lstrip().startswith("[")
+        account.form = "a JSON array" if is_array else "JSON lines"
+        account.reread = suffix not in _JSON_SUFFIXES and not _FIRST_RECORD_START.match(start)
+        return _json(file, is_array)
+    first = start.partition("\n")[0]
+    for delimiter, word in _DELIMITERS.items():
+        names = _names(next(csv.reader([first], delimiter=delimiter, skipinitialspace=True), []))
+        # Prose may begin with the word "text", but then it goes on in phrases.
+        is_header = len(names) > 1 and all(len(name.split()) < 3 for name in names)
+        if (is_header or suffix in _TABLE_SUFFIXES) and any(h <= set(names) for h in _HEADERS):
+            if len(names) == 1 and suffix == ".tsv" and delimiter != "\t":
+                continue
+            account.form, account.reread = f"a table with {word} between its columns", True
+            return _table(file, delimiter)
+    if suffix in _TABLE_SUFFIXES and first:
+        raise InputError(
+            f"{file.name} begins with {first[:60]!r}, and not with a header that has the column "
+            '"text", or "messages", or "prompt" and "completion". Add one, or pass --plain-text.'
+        )
+    return None
+
+
+def _json(file: TextIO, is_array: bool) -> Iterator[tuple[str, Any]]:
+    for where, item in _items(file) if is_array else _lines(file, MAX_RECORD + 1):
+        _check_size(item, where)
+        if is_array or item.strip():
+            yield where, schema.parsed(item, where)
+
+
+def _names(header: list[str]) -> list[str]:
+    return [cell.strip().casefold() for cell in header]
+
+
+def _table(file: TextIO, delimiter: str) -> Iterator[tuple[str, Any]]:
+    csv.field_size_limit(MAX_RECORD)
+    lines = (line for _, line in _lines(file, MAX_RECORD + 1))
+    reader, names = csv.reader(lines, delimiter=delimiter, strict=True), None
+    remedy = "Put a cell that has a separator or a quote in quotes, and double its own."
+    where = f"{file.name}, line 1"
+    try:
+        for row in reader:
+            if not any(map(str.strip, row)):
+                pass
+            elif names is None:
+                names = _names(row)
+                if twice := [name for name in schema.NAMES if names.count(name) > 1]:
+                    raise InputError(f'{where}, has "{twice[0]}" twice. Rename one column.')
+            elif len(row) != len(names):
+                raise InputError(f"{where}, has {len(row)} cells, not {len(names)}. {remedy}")
+            else:
+                yield where, {n: _cell(n, cell, where) for n, cell in zip(names, row, strict=True)}
+            where = f"{file.name}, line {reader.line_num + 1}"
+    except csv.Error as error:
+        raise InputError(f"{where}, is not a table's row: {error}. {remedy}") from None
+
+
+def _cell(name: str, cell: str, where: str) -> Any:
+    if name in ("messages", "prompt", "completion") and _MESSAGES.match(cell):
+        _check_size(cell, where)
+        return schema.parsed(cell, f'{where}, in "{name}"')
+    return cell if cell or name in ("text", "prompt", "completion") else None
 
 
 def _lines(file: TextIO, limit: int) -> Iterator[tuple[str, str]]:
@@ -130,18 +213,19 @@ def _items(file: TextIO) -> Iterator[tuple[str, str]]:
     raise InputError(f"{file.name}, record {number}, is cut short: the array has no end.")
 
 
-def _rows(path: Path) -> Iterator[Record]:
+def _rows(path: Path, account: Account) -> Iterator[tuple[str, Any]]:
     arrow, parquet = (
         optional(name, str(path), "parquet") for name in ("pyarrow", "pyarrow.parquet")
     )
     with blaming_input(f"read {path}", arrow.ArrowException, ValueError):
         file = parquet.ParquetFile(path)
-        columns = [name for name in FIELDS if name in file.schema_arrow.names]
+        columns = [name for name in schema.NAMES if name in file.schema_arrow.names]
+        account.form = "Parquet"
+        account.ignore(set(file.schema_arrow.names) - set(columns))
         rows = (row for rows in file.iter_batches(64, columns=columns) for row in rows.to_pylist())
         kinds = {name: file.schema_arrow.field(name).type for name in columns}
         for number, row in enumerate(rows, 1):
-            fields = {name: _as_json(row[name], kind) for name, kind in kinds.items()}
-            yield from _checked(fields, f"{path}, row {number}")
+            yield f"{path}, row {number}", {n: _as_json(row[n], kind) for n, kind in kinds.items()}
 
 
 def _as_json(value: Any, kind: Any) -> Any:
@@ -163,46 +247,3 @@ def _check_size(item: str, where: str) -> None:
             f"{where}, has over {MAX_STRUCTURE:,} characters outside its strings. Give each "
             "record a line of its own, and keep only the fields to train on."
         )
-
-
-def _parsed(item: str, where: str) -> Any:
-    try:
-        return json.loads(item)
-    except json.JSONDecodeError as error:
-        reason = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
-        raise InputError(f"{where}, is not JSON: {reason}. {REMEDY}") from None
-    except (RecursionError, ValueError):
-        raise InputError(f"{where}, has too deep a nesting or too long a number.") from None
-
-
-def _checked(value: Any, where: str) -> Iterator[Record]:
-    given = value if isinstance(value, dict) else {}
-    record = Record(where, {key: given[key] for key in FIELDS if given.get(key) is not None})
-    fields = record.fields
-    for key in "tools", "chat_template_kwargs":
-        if isinstance(fields.get(key), str):  # as tables often store them
-            fields[key] = _parsed(fields[key] or "null", f'{where}, in "{key}"')
-            if fields[key] is None:
-                del fields[key]
-    is_example = "messages" in fields or {"prompt", "completion"} <= fields.keys()
-    if is_example and fields.get("text", "") == "":  # as a table fills a column that a row lacks
-        fields.pop("text", None)
-        yield record
-        return
-    if "text" not in given:
-        names = [json.dumps(key[:40]) for key in given if given[key] is not None][:5]
-        instead = f", but {', '.join(names)}" if names else ""
-        raise record.error(f'has no "text" field, nor a chat or a pair{instead}. {REMEDY}')
-    if not isinstance(text := given["text"], str):
-        raise record.error(f'has a "text" that is not a string. {REMEDY}')
-    check_characters(text, record)
-    for start in range(0, len(text), PIECE):
-        yield Record(where, {"text": text[start : start + PIECE]}, start + PIECE < len(text))
-
-
-def check_characters(text: str, record: Record) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        half = json.dumps(text[error.start])
-        raise record.error(f"has half of a character, {half}. Remove it.") from None

@@ -1,0 +1,262 @@
+"""What `isoshard train` leaves in its folder: the user's files, and a model like its base."""
+
+import errno
+import json
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from support.language_models import SIZES, TEMPLATE, byte_tokenizer, write_model
+
+import isoshard
+from isoshard.cli.train import base
+
+TINY = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 8}
+TINY |= {"num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0}
+CHAT = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+
+
+@pytest.fixture
+def train(isoshard_command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_model("base", "llama", **TINY)
+    Path("data.jsonl").write_text(json.dumps({"text": "Some words to learn."}))
+
+    def run(out, *more, data="data.jsonl"):
+        flags = "--model", "base", "--data", data, "--out", out, "--steps", 3, "--length", 8
+        return isoshard_command("train", *flags, "--batch-size", 1, "--device", "cpu", *more)
+
+    return run
+
+
+def files(folder):
+    paths = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+def outcome(folder):
+    """Everything in a folder, but for random prefixes, their checksums, and times."""
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+    found = []
+    for path in Path(folder).rglob("*"):
+        content = path.read_bytes() if path.is_file() else b""
+        if "tfevents" in path.name:
+            events = LegacyEventFileLoader(str(path)).Load()
+            content = repr([(event.step, str(event.summary)) for event in events]).encode()
+        unstable = r"isoshard-[0-9a-f]{16}|tfevents.*|\"sha256\": ?\"\w+"
+        name = re.sub(unstable, "", str(path.relative_to(folder)))
+        found.append((name, re.sub(unstable.encode(), b"", content)))
+    return sorted(found)
+
+
+def states_of(folder, run):
+    """Copies of the folder after each change that `run` makes, which is what a kill would leave."""
+    calls = {"open", "close", "__exit__", "mkdir", "rmdir", "unlink", "link", "rename", "replace"}
+    copies, last = [], None
+
+    def watch(frame, event, function):
+        nonlocal last
+        if event != "c_return" or function.__name__ not in calls:
+            return
+        if function.__module__ in ("posix", "io", "_io") or hasattr(function.__self__, "fileno"):
+            state = {path: path.is_file() and path.stat().st_size for path in folder.rglob("*")}
+            if state != last and folder.exists():
+                last = state
+                copies.append(shutil.copytree(folder, folder.with_name(f"killed-{len(copies)}")))
+
+    previous = sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        assert run() == 0
+    finally:
+        sys.setprofile(previous)
+    return copies
+
+
+def test_a_kill_at_any_point_and_a_resume_leave_the_same_folder(train):
+    flags = "--save-every", 1, "--keep", 1, "--eval-data", "data.jsonl", "--eval-every", 1
+    flags += "--tensorboard", "--resume", "--steps", 2
+    assert train("whole", "--steps", 1) == 0  # an earlier model, which is replaced
+    copies = states_of(Path("whole"), lambda: train("whole", *flags))
+    expected = outcome("whole")
+    assert len(copies) > 60
+    for copy in copies[::3]:
+        assert train(copy, *flags) == 0, copy
+        assert outcome(copy) == expected, copy
+
+
+def test_the_users_logs_and_checkpoints_stay(train, capfd):
+    shutil.copytree("base", "checkpoint-1")  # as Trainer names its own
+    shutil.copy("data.jsonl", "eval.jsonl")
+    Path("log.jsonl").write_text('{"step": 1, "loss": 2.0}\n')
+    Path("tensorboard").mkdir()
+    Path("tensorboard/events.out.tfevents.1.host").write_text("theirs")
+    before = files(".")
+    flags = "--model", "checkpoint-1", "--eval-data", "eval.jsonl", "--tensorboard", "--resume"
+    flags += "--save-every", 1, "--keep", 1
+    assert train(".", *flags, "--steps", 1) == 0
+    assert "eval.jsonl is not a run's own" in capfd.readouterr().out
+    Path("isoshard-checkpoint-1/notes.txt").write_text("the best so far")
+    assert train(".", *flags) == 0
+    assert before.items() <= files(".").items()
+    kept = sorted(map(str, Path().glob("*checkpoint-*")))
+    assert kept == ["checkpoint-1", "checkpoint-3", "isoshard-checkpoint-1"]
+    assert len(Path("isoshard-log.jsonl").read_text().splitlines()) == 3
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["config.json", "tokenizer.json", "model.safetensors", "model-00001-of-00002.safetensors"],
+)
+def test_a_model_file_that_is_not_ours_is_refused_before_training(train, name, capfd):
+    assert train("out", "--steps", 1) == 0
+    Path("out", name).write_text("theirs")
+    before = {key: value for key, value in files("out").items() if not key.startswith(".")}
+    capfd.readouterr()
+    assert f"{name} is in the way" in train("out")
+    assert "step 1" not in capfd.readouterr().out
+    assert before.items() <= files("out").items()
+
+
+def test_a_file_that_appears_during_the_run_stays_and_so_does_the_model(train, monkeypatch):
+    def export(*args, **kwargs):
+        Path("out/model.safetensors").write_text("theirs")
+        original(*args, **kwargs)
+
+    original = isoshard.export
+    monkeypatch.setattr(isoshard, "export", export)
+    assert "The model is in out/.isoshard/staging" in train("out")
+    assert Path("out/model.safetensors").read_text() == "theirs"
+    transformers.AutoModelForCausalLM.from_pretrained("out/.isoshard/staging")
+    assert "A run clears" in train("out", "--model", "out/.isoshard/staging")
+
+
+def test_the_folder_needs_no_rename_and_no_link(train, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    flags = "--save-every", 1, "--keep", 2
+    assert train("usual", *flags) == 0
+    monkeypatch.setattr(os, "rename", unsupported)
+    monkeypatch.setattr(os, "link", unsupported)
+    assert train("mounted", *flags) == 0
+    assert outcome("mounted") == outcome("usual")
+
+
+@pytest.mark.parametrize("lacks", [(), ("--packing",)], ids=["with packing", "before packing"])
+def test_a_folder_of_the_first_version_resumes(train, monkeypatch, capfd, lacks):
+    def save(*args, extra, **kwargs):
+        identity = {key: value for key, value in extra["identity"].items() if key not in lacks}
+        extra = {"step": extra["step"], "identity": identity | {"--lora on": "base/"}}
+        original(*args, extra=extra, **kwargs)
+
+    original, flags = isoshard.save, ("--save-every", 1, "--keep", 2, "--lora", 2, "--resume")
+    with monkeypatch.context() as patch:
+        patch.setattr(isoshard, "save", save)
+        assert train("out", *flags, "--steps", 2) == 0
+    shutil.rmtree("out/.isoshard")
+    earlier = Path("out/model.safetensors").read_bytes()
+    Path("other.jsonl").write_text(json.dumps({"text": "Other words to learn."}))
+    assert "--data of checksum" in train("out", *flags, data="other.jsonl")
+    assert train("out", *flags) == 0
+    assert "order of the data changes" in capfd.readouterr().out
+    assert Path("out/earlier-model/model.safetensors").read_bytes() == earlier
+    assert sorted(p.name for p in Path("out").glob("checkpoint-*")) == [
+        "checkpoint-2",
+        "checkpoint-3",
+    ]
+    assert len(Path("out/log.jsonl").read_text().splitlines()) == 3
+
+
+def test_lora_resumes_on_the_same_weights_wherever_they_are(train):
+    flags = "--lora", 2, "--save-every", 1, "--resume"
+    assert train("out", *flags, "--steps", 1) == 0
+    model = transformers.AutoModelForCausalLM.from_pretrained("base")
+    model.save_pretrained("moved", max_shard_size=5000)
+    byte_tokenizer().save_pretrained("moved")
+    assert train("out", *flags, "--steps", 2, "--model", "moved") == 0
+    weights = {name: t.clone() for name, t in load_file("base/model.safetensors").items()}
+    weights["model.norm.weight"][3] += 1e-6
+    save_file(weights, "base/model.safetensors")
+    assert "--lora on weights of checksum" in train("out", *flags)
+
+
+def test_the_model_stops_where_it_was_taught_to(train):
+    tokenizer = byte_tokenizer(TEMPLATE.replace("<end>", "<stop>"))
+    tokenizer.add_tokens(["<stop>"], special_tokens=True)
+    tokenizer.save_pretrained("base")
+    config = transformers.LlamaConfig(**TINY, **SIZES | {"vocab_size": 258})
+    transformers.LlamaForCausalLM(config).save_pretrained("base")
+    Path("chat.jsonl").write_text(json.dumps({"messages": CHAT}))
+    assert train("out", "--steps", 25, "--lr", 0.03, "--length", 12, data="chat.jsonl") == 0
+    model = transformers.AutoModelForCausalLM.from_pretrained("out")
+    prompt = torch.tensor([tokenizer.encode("u:a<stop>\na:")])
+    assert tokenizer.decode(model.generate(prompt, max_new_tokens=9)[0]).endswith("a:b<stop>")
+    assert model.generation_config.eos_token_id == [256, 257]
+
+
+def qwen():
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    vision |= {"out_hidden_size": 16, "num_position_embeddings": 16}
+    text = TINY | SIZES | {"layer_types": ["full_attention"], "head_dim": 16}
+    config = transformers.AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
+    return transformers.AutoModelForImageTextToText.from_config(config)
+
+
+def llama4():
+    vision = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 32, "image_size": 28}
+    vision |= {"num_attention_heads": 2, "vision_output_dim": 8}
+    vision |= {"projector_input_dim": 8, "projector_output_dim": 8}
+    text = TINY | SIZES | {"num_local_experts": 2, "intermediate_size_mlp": 8}
+    config = transformers.AutoConfig.for_model("llama4", text_config=text, vision_config=vision)
+    return transformers.AutoModelForImageTextToText.from_config(config)
+
+
+def whisper():
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
+    sizes = {f"{side}_{key}": sizes[key] for key in sizes for side in ("encoder", "decoder")}
+    config = transformers.WhisperConfig(d_model=8, pad_token_id=0, **sizes, **SIZES)
+    return transformers.WhisperForConditionalGeneration(config)
+
+
+@pytest.mark.parametrize(
+    ("make", "untrained", "said"),
+    [
+        (qwen, "visual|mtp", "model.visual, mtp.fc"),
+        (llama4, "vision_model|multi_modal|mtp", "vision_model"),
+        (whisper, r"encoder\.|mtp", "only the decoder"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:The model has no use")
+def test_the_output_serves_in_the_bases_place(train, capfd, monkeypatch, make, untrained, said):
+    model = make().bfloat16()
+    model.save_pretrained("base")
+    before = {name: t.clone() for name, t in load_file("base/model.safetensors").items()}
+    before["mtp.fc.weight"] = torch.randn(2, 2).bfloat16()
+    save_file(before, "base/model.safetensors")
+    Path("base/preprocessor_config.json").write_text('{"size": 3}')
+    monkeypatch.setattr(base, "_FILE_BYTES", 10_000)
+    assert train("out", "--export-dtype", "base", "--lr", 0.01, "--steps", 1) == 0
+    assert said in capfd.readouterr().out
+    after = {k: t for path in Path("out").glob("*.safetensors") for k, t in load_file(path).items()}
+    assert {k: (t.shape, t.dtype) for k, t in after.items()} == {
+        k: (t.shape, t.dtype) for k, t in before.items()
+    }
+    changed = [name for name in before if not torch.equal(before[name], after[name])]
+    assert changed and not [name for name in changed if re.search(untrained, name)]
+    for name in "config.json", "preprocessor_config.json":
+        assert json.loads(files("out")[name]) == json.loads(files("base")[name])
+    opened, report = type(model).from_pretrained("out", output_loading_info=True)
+    assert not report["missing_keys"] and opened.dtype == torch.bfloat16
+
+
+def test_a_quantized_model_is_refused(train):
+    write_model("base", "llama", **TINY, quantization_config={"quant_method": "fp8"})
+    assert "is quantized" in train("out")
