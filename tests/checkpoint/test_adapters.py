@@ -148,9 +148,10 @@ def test_adapters_that_transformers_added(tmp_path):
     isoshard.export(tmp_path, model, adapter="default")
     assert sorted(os.listdir(tmp_path)) == ["adapter_config.json", "adapter_model.safetensors"]
     assert_close(logits(peft.PeftModel.from_pretrained(llama(), tmp_path)), expected, "alone")
-    with pytest.warns(UserWarning, match="both a model and an adapter"):
+    with pytest.raises(FileExistsError, match="would apply the adapter"):
         isoshard.export(tmp_path, model)
-    isoshard.load(tmp_path, plain := llama())
+    isoshard.export(tmp_path / "merged", model)
+    isoshard.load(tmp_path / "merged", plain := llama())
     assert_close(logits(plain), expected, "merged")
 
 

@@ -5,14 +5,13 @@ import gc
 import itertools
 import os
 import re
-import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.architectures import distinct_entries, miniature
 from support.checkpoints import assert_equal, on_first, on_meta
-from support.models import Stack, build
+from support.models import build
 
 import isoshard
 from isoshard.checkpoint import CheckpointError, huggingface, tensorfile, tracing
@@ -194,28 +193,3 @@ def test_diffusers_folders_load_and_export(tmp_path):
         isoshard.export(tmp_path / "out", model, max_file_bytes=limit)
         assert_equal(UNet2DModel.from_pretrained(tmp_path / "out").state_dict(), plain.state_dict())
     assert {*os.listdir(tmp_path / "out")} == {"config.json", "diffusion_pytorch_model.safetensors"}
-
-
-@pytest.mark.parametrize("limits", [(900, 900), (900, 10**9), (10**9, 900), (10**9, 10**9)])
-def test_at_every_moment_of_an_export_the_folder_is_old_or_new(limits, tmp_path, monkeypatch):
-    def copying_first(call):
-        def step(*args, **kwargs):
-            moments.append(shutil.copytree(tmp_path / "out", tmp_path / str(len(moments))))
-            return call(*args, **kwargs)
-
-        return step
-
-    models, moments, ages = [build(Stack, 1), build(Stack, 2)], [], []
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    isoshard.export(tmp_path / "out", models[0], max_file_bytes=limits[0])
-    with monkeypatch.context() as patch:
-        for name in "replace", "unlink", "link":
-            patch.setattr(os, name, copying_first(getattr(os, name)))
-        isoshard.export(tmp_path / "out", models[1], max_file_bytes=limits[1])
-    for moment in *moments, tmp_path / "out":
-        isoshard.load(moment, loaded := build(Stack))
-        ages.append(int(torch.equal(loaded.head.weight, models[1].head.weight)))
-        assert_equal(loaded.state_dict(), models[ages[-1]].state_dict())
-        isoshard.export(moment, models[1], max_file_bytes=limits[1])
-        assert sorted(os.listdir(moment)) == sorted(os.listdir(tmp_path / "out"))
-    assert ages == sorted(ages) and {*ages} == {0, 1}

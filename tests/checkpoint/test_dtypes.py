@@ -3,8 +3,9 @@
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.checkpoints import assert_equal, on_first
+from support.checkpoints import assert_equal, on_first, on_meta
 from support.models import build
+from support.parity import SGD
 from torch import nn
 
 import isoshard
@@ -57,6 +58,28 @@ def test_exports_and_streams_are_cast_as_from_pretrained_casts(kind, dtype, tmp_
     isoshard.export(tmp_path / "ours", isoshard.shard(model), dtype=dtype)
     assert_equal(*(load_file(tmp_path / name / "model.safetensors") for name in ("ours", "theirs")))
     assert_equal(dict(isoshard.stream_weights(model, dtype=dtype)), theirs.state_dict())
+
+
+@pytest.mark.ranks(2)
+def test_a_half_precision_model_loads_as_from_pretrained_loads_it(tmp_path):
+    def blank():
+        return isoshard.shard(on_meta(lambda: make("gpt_oss", dtype=torch.float16)))
+
+    base = build(lambda: noisy(make("gpt_oss")))
+    on_first(lambda: base.save_pretrained(tmp_path / "base"))
+    theirs = type(base).from_pretrained(tmp_path / "base", dtype=torch.float16).state_dict()
+    model, resumed = blank(), blank()
+    assert in_fp32(theirs) - in_fp32(model.state_dict())
+    isoshard.load(tmp_path / "base", model)
+    assert_equal(model.state_dict(), theirs)
+    optimizer, its_optimizer = (SGD(each.parameters()) for each in (model, resumed))
+    for param in model.parameters():
+        param.grad = param.detach() / 3
+    optimizer.step()
+    isoshard.save(tmp_path / "run", model, optimizer)
+    isoshard.load(tmp_path / "run", resumed, its_optimizer)
+    assert_equal(resumed.state_dict(), model.state_dict())
+    assert_equal(its_optimizer.state_dict(), optimizer.state_dict())
 
 
 def test_wrappers_and_adapters_keep_the_same_tensors(tmp_path):

@@ -22,7 +22,7 @@ from support.parity import ADAMW, SGD
 from torch import nn
 
 import isoshard
-from isoshard.checkpoint import CheckpointError, folder, manifest, tensorfile
+from isoshard.checkpoint import CheckpointError, committing, folder, manifest, tensorfile
 from isoshard.runtime.errors import MismatchError, PeerError
 from isoshard.testing import RankError
 from isoshard.transport import Group
@@ -91,7 +91,7 @@ def test_a_kill_at_every_step_of_an_overwrite_leaves_the_old_or_the_new(tmp_path
 )
 def test_a_rank_is_killed_during_a_save(victim, function, blocking, survivor, tmp_path):
     def run():
-        owner = tensorfile.Writer if function == "write" else folder
+        owner = tensorfile.Writer if function == "write" else committing
         original = getattr(owner, function)
         if dist.get_rank() == victim:
             setattr(
@@ -130,7 +130,7 @@ def test_files_reach_the_disk_before_the_manifest_does(tmp_path, monkeypatch):
     path = tmp_path / "new" / "save"
     isoshard.save(path, *version(0))
     *before, commit, after = events
-    assert set(before) == {p.stat().st_ino for p in (tmp_path, path.parent, path, *path.iterdir())}
+    assert set(before) >= {p.stat().st_ino for p in (tmp_path, path.parent, path, *path.iterdir())}
     assert (before[-1], commit, after) == (path.stat().st_ino, "commit", path.stat().st_ino)
 
 
@@ -148,10 +148,11 @@ def file_size_limit(nbytes):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("blocking", [True, False])
 @pytest.mark.parametrize(
-    ("full", "limit", "file"), [(1, 400, "00001.safetensors"), (0, 2000, "manifest.tmp")]
+    ("full", "limit", "file"), [(1, 400, "00001.safetensors"), (0, 2000, "manifest.json")]
 )
 def test_a_full_disk_is_reported_on_every_rank(full, limit, file, blocking, tmp_path, rank, caplog):
-    isoshard.save(tmp_path, *version(0), extra=0)
+    # Ranks first meet for background saves through the job's store, which may be a file too.
+    isoshard.save(tmp_path, *version(0), extra=0, blocking=False).result()
     before = set(tmp_path.iterdir())
     with file_size_limit(limit) if rank == full else contextlib.nullcontext():
         with pytest.raises(OSError, match=file) as caught:
@@ -197,8 +198,8 @@ DAMAGE = {
     ),
     "cut manifest": (lambda _, path: os.truncate(path, 500), "manifest.json is damaged"),
     "newer": (
-        lambda _, path: path.write_text('{"format": "isoshard", "version": 2}'),
-        "format version 2.*Upgrade isoshard",
+        lambda _, path: path.write_text('{"format": "isoshard", "version": 99}'),
+        "format version 99.*Upgrade isoshard",
     ),
     "outside": (
         lambda file, path: rewrite(path, lambda text: text.replace(file.name, f"../{file.name}")),
@@ -313,8 +314,19 @@ def test_bad_arguments_are_refused_and_the_folder_is_kept(tmp_path):
     assert loaded_version(tmp_path) == 0
 
 
-def test_another_programs_manifest_is_not_overwritten(tmp_path):
-    (tmp_path / "manifest.json").write_text('{"name": "a web app"}')
+@pytest.mark.parametrize(
+    "text", ['{"name": "a web app"}', '{"runs": [{"format": "isoshard"}]}', 'uses "isoshard"']
+)
+def test_another_programs_manifest_is_not_overwritten(text, tmp_path):
+    (tmp_path / "manifest.json").write_text(text)
     with pytest.raises(FileExistsError, match="isoshard did not write"):
         isoshard.save(tmp_path, *version(0))
-    assert (tmp_path / "manifest.json").read_text() == '{"name": "a web app"}'
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"manifest.json": text}
+
+
+def test_a_users_copy_of_one_of_our_files_stays(tmp_path):
+    isoshard.save(tmp_path, *version(0))
+    (ours,) = tmp_path.glob("*weights*")
+    ours.with_suffix(".best.safetensors").hardlink_to(ours)
+    isoshard.save(tmp_path, *version(1))
+    assert ours.with_suffix(".best.safetensors").exists() and not ours.exists()

@@ -30,7 +30,8 @@ QUICK = settings(
 
 
 # `formats/N` is `write_sample` run on two ranks by the first release with that version. Never
-# write one again, nor change what these three functions make.
+# write one again, nor change what these three functions make. `formats/2` was written on a
+# mount without renames.
 def sample(scale):
     model = nn.Sequential(nn.Embedding(3, 2), nn.BatchNorm1d(2), nn.Linear(2, 3, bias=False))
     model[2].weight = model[0].weight
@@ -79,10 +80,8 @@ def test_a_checkpoint_of_each_version_loads(version):
 @pytest.mark.ranks(2)
 def test_what_is_written_follows_the_manual(tmp_path):
     write_sample(tmp_path)
-    written, kept = (
-        json.loads((path / "manifest.json").read_text())
-        for path in (tmp_path, FORMATS / str(manifest.VERSION))
-    )
+    written = json.loads((tmp_path / "manifest.json").read_text())
+    kept = json.loads(manifest.find(FORMATS / str(manifest.VERSION)).read_text())
     for key in "version", "ranks", "models", "extra":
         assert written[key] == kept[key], "the format has changed, and needs a new version"
     assert written["optimizers"]["optimizer"]["state"] == kept["optimizers"]["optimizer"]["state"]
@@ -107,6 +106,8 @@ def test_an_editor_may_reformat_the_manifest(folder, encoding):
     text = json.dumps(content, indent=2, sort_keys=True, ensure_ascii=False)
     (folder / "manifest.json").write_text(text, encoding, newline="\r\n")
     assert_loads_the_sample(folder)
+    isoshard.save(folder, sample(0), extra="\ud800")
+    assert isoshard.load(folder, sample(0)) == "\ud800" and len(list(folder.iterdir())) == 2
 
 
 def places(node, path=()):

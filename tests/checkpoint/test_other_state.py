@@ -102,3 +102,14 @@ def test_a_moving_average_in_extra(tmp_path):
             assert torch.equal(whole(loaded[name]).cpu(), whole(expected).cpu())
     with pytest.raises(TypeError, match=r"extra\['0.weight'\], a DTensor.*Pass its model"):
         isoshard.save(tmp_path, {}, extra=average_of(model))
+
+
+def test_what_a_module_derives_after_load_state_dict_is_renewed(tmp_path):
+    def renew(layer, keys):
+        layer.total = layer.weight.sum().item()
+
+    saved, model = (torch.nn.Sequential(torch.nn.Linear(3, 2)) for _ in range(2))
+    model[0].register_load_state_dict_post_hook(renew)
+    isoshard.save(tmp_path, saved)
+    isoshard.load(tmp_path, model)
+    assert model[0].total == saved[0].weight.sum().item()

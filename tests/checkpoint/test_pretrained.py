@@ -1,6 +1,7 @@
 """Hugging Face folders in and out, against `from_pretrained`."""
 
 import json
+import os
 import warnings
 
 import pytest
@@ -279,3 +280,71 @@ def test_save_pretrained_on_a_sharded_model(tmp_path, rank):
             assert_equal(saved, safetensors.torch.load_file(tmp_path / "plain/model.safetensors"))
     with pytest.raises(MismatchError, match="save_pretrained"):
         isoshard.full_state_dict(model) if rank else model.save_pretrained(tmp_path / "alone")
+
+
+def test_a_base_models_stop_tokens_reach_the_export(tmp_path):
+    base, model = make(), on_meta(make)
+    base.generation_config.update(eos_token_id=[0, 7], max_length=9)
+    base.save_pretrained(tmp_path / "base")
+    model.generation_config.max_length = 11
+    isoshard.load(tmp_path / "base", model)
+    isoshard.export(tmp_path / "out", model)
+    settings = from_pretrained(tmp_path / "out").generation_config
+    assert (settings.eos_token_id, settings.max_length) == ([0, 7], 11)
+
+
+def test_a_model_and_an_adapter_never_share_a_folder(tmp_path):
+    model = with_lora(make())
+    for name, first, second in ("a", None, "default"), ("b", "default", None):
+        isoshard.export(tmp_path / name, model, adapter=first)
+        before = set((tmp_path / name).iterdir())
+        with pytest.raises(FileExistsError, match="would apply the adapter"):
+            isoshard.export(tmp_path / name, model, adapter=second)
+        assert set((tmp_path / name).iterdir()) == before
+
+
+def test_an_export_removes_only_its_own_files(tmp_path):
+    def contents(folder):
+        return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+    make().save_pretrained(tmp_path / "one file")
+    make().save_pretrained(tmp_path / "shards", max_shard_size=9000)
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app" / "config.json").write_text('{"model_type": "llama", "lr": 0.1}')
+    for name, limit in ("one file", 3000), ("shards", 10**9), ("app", 10**9):
+        before = contents(tmp_path / name)
+        with pytest.raises(FileExistsError, match="Export to another folder"):
+            isoshard.export(tmp_path / name, make(seed=1), max_file_bytes=limit)
+        assert contents(tmp_path / name) == before
+    shards = {k: v for k, v in contents(tmp_path / "shards").items() if "-of-" in k}
+    isoshard.export(tmp_path / "shards", make(seed=1), max_file_bytes=3000)
+    isoshard.export(tmp_path / "shards", make(seed=1))
+    assert {k: v for k, v in contents(tmp_path / "shards").items() if "-of-" in k} == shards
+    assert_equal(from_pretrained(tmp_path / "shards").state_dict(), make(seed=1).state_dict())
+
+
+def test_weights_that_are_replaced_during_a_load_are_reported(tmp_path, monkeypatch):
+    def replace_then_read(*args):
+        monkeypatch.undo()
+        isoshard.export(tmp_path, build(Stack, 1))
+        tensorfile.read_box(*args)
+
+    isoshard.export(tmp_path, build(Stack))
+    os.utime(tmp_path / "model.safetensors", (0, 0))
+    monkeypatch.setattr(tensorfile, "read_box", replace_then_read)
+    with pytest.raises(CheckpointError, match="was replaced while"):
+        isoshard.load(tmp_path, build(Stack))
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_configs_and_the_index_are_those_of_save_pretrained(kind, tmp_path):
+    def read(name):
+        return [json.loads((tmp_path / side / name).read_text()) for side in ("ours", "theirs")]
+
+    isoshard.export(tmp_path / "ours", make(kind), max_file_bytes=9000)
+    make(kind).save_pretrained(tmp_path / "theirs", max_shard_size=9000)
+    assert_equal(*read("config.json"))
+    assert_equal(*read("generation_config.json"))
+    ours, theirs = read("model.safetensors.index.json")
+    assert ours["metadata"] == {"writer": "isoshard", **theirs["metadata"]}
+    assert ours["weight_map"].keys() == theirs["weight_map"].keys()

@@ -320,8 +320,11 @@ def test_ignored_parameters_keep_each_ranks_values(tmp_path, rank):
     isoshard.load(tmp_path, other, its_optimizer)
     assert_equal(other.head.state_dict(), build(Stack, rank).head.state_dict())
     assert_equal(its_optimizer.state_dict(), optimizer.state_dict())
-    with pytest.warns(match="`head.weight`, `head.bias` differed between the 2 ranks"):
-        isoshard.load(tmp_path, make(7, mesh=isoshard.mesh(replicate=2)["shard"]))
+    alone = make(7, mesh=isoshard.mesh(replicate=2)["shard"])
+    with pytest.raises(CheckpointError, match=r"`head.bias` differed between the 2 ranks"):
+        isoshard.load(tmp_path, alone)
+    isoshard.load(tmp_path, alone, strict=False)
+    assert_equal(alone.head.state_dict(), build(Stack, 0).head.state_dict())
 
 
 @pytest.mark.ranks(2)

@@ -261,3 +261,13 @@ def test_with_fsdp2_and_torchs_checkpoint(first, second, save, load, tmp_path, r
     if save is stock_save:
         with pytest.raises(CheckpointError, match=r"pickles.*checkpoint\.load"):
             isoshard.load(tmp_path, *loaded)
+
+
+@pytest.mark.ranks(2)
+def test_a_step_inside_a_stream_is_refused():
+    model, other = isoshard.shard(build(Stack)), build(Stack)
+    for _ in isoshard.stream_weights(model, bucket_bytes=0):
+        torch.optim.SGD(other.parameters()).step()
+    with pytest.raises(RuntimeError, match="would mix old and new weights"):
+        for _ in isoshard.stream_weights(model, bucket_bytes=0):
+            torch.optim.SGD(model.parameters()).step()

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import warnings
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +11,9 @@ from torch import Tensor, nn
 
 from isoshard.checkpoint import huggingface
 from isoshard.checkpoint.names import Contents, Renamer
+from isoshard.checkpoint.stored import Source
+from isoshard.runtime import internals
+from isoshard.sharding import as_parameter
 
 
 class Cast:
@@ -26,7 +30,7 @@ class Cast:
         for path, module in model.named_modules():
             if not huggingface.is_model(module):
                 continue
-            kept = dict.fromkeys(listed_as_fp32(module, nearest), torch.float32)
+            kept = dict.fromkeys(_listed_as_fp32(module, nearest), torch.float32)
             if module not in built and huggingface.pretrained(module):
                 # A subclass may need more than a config. The models inside it are built instead.
                 with contextlib.suppress(Exception):
@@ -41,7 +45,37 @@ class Cast:
         return self._kept.get(name, self.dtype)
 
 
-def listed_as_fp32(model: Any, dtype: torch.dtype) -> list[str]:
+def widen(model: nn.Module, sources: Mapping[str, Source]) -> None:
+    """Give fp32 values room, where a half-precision model asks for it. Collective.
+
+    Only `from_pretrained` acts on the model's list. `from_config` does not.
+    """
+    rename, chosen = Renamer(model), set()
+    for path, module in model.named_modules():
+        if not huggingface.is_model(module):
+            continue
+        state = Contents.of(module).state
+        for dtype in torch.float16, torch.bfloat16:
+            for name in _listed_as_fp32(module, dtype):
+                source = sources.get(f"{rename(path)}.{name}".lstrip("."))
+                if source and source.dtype == torch.float32 and state[name].dtype == dtype:
+                    chosen.add(id(state[name]))
+    for module in model.modules() if chosen else ():
+        own = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+        if keys := [key for key, tensor in own if id(as_parameter(tensor)) in chosen]:
+            _to_fp32(module, keys)
+
+
+def _to_fp32(module: nn.Module, keys: Collection[str]) -> None:
+    def convert(tensor: Tensor) -> Tensor:
+        # Looked up now, since a sharded module converts stand-ins for its parameters.
+        own = [getattr(module, key) for key in keys]
+        return tensor.float() if any(tensor is t or tensor is t.grad for t in own) else tensor
+
+    getattr(module, internals.CONVERT_METHOD)(convert, recurse=False)
+
+
+def _listed_as_fp32(model: Any, dtype: torch.dtype) -> list[str]:
     """The names of the tensors that a transformers or diffusers model asks to keep in fp32."""
     names = Contents.of(model).state
     if huggingface.diffusion(model):

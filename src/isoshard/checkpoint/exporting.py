@@ -3,8 +3,8 @@
 import contextlib
 import itertools
 import json
-import warnings
-from collections.abc import Callable, Generator, Iterator, Mapping
+import tempfile
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,8 +16,9 @@ from isoshard.checkpoint.arguments import StrPath, folder_at, meet_ranks, withou
 from isoshard.checkpoint.casting import Cast
 from isoshard.checkpoint.errors import agreed
 from isoshard.checkpoint.extracting import PEFT_PREFIX, Adapter
-from isoshard.checkpoint.huggingface import WHOLE_MODELS, Stem
+from isoshard.checkpoint.huggingface import Stem
 from isoshard.layout.boxes import Shape
+from isoshard.runtime import marks
 from isoshard.runtime.compiling import never_compiled
 from isoshard.transport import Group
 
@@ -27,6 +28,7 @@ Layout = dict[str, tuple[torch.dtype, Shape]]
 class _Content(NamedTuple):
     stem: Stem
     files: dict[str, Layout]
+    index_text: bytes | None  # if there are several files
     weights: Iterator[tuple[str, Tensor]]  # all ranks exhaust this, and the first gets the files'
     write_config: Callable[[Path], None]
 
@@ -48,7 +50,7 @@ def export(
     the written weights, and the config of a transformers or diffusers model goes with them.
 
     Args:
-        path: A folder. Weights and configs in it are replaced, and other files stay.
+        path: A folder. Its earlier export and files of the same names are replaced; others stay.
         dtype: Cast floating-point tensors to this, but for those that `from_pretrained` would not.
         max_file_bytes: Start a new file rather than put more tensor data than this in one.
         original_format: Write the names and shapes that `save_pretrained` does, not the model's.
@@ -68,32 +70,27 @@ def export(
         content = _whole_model(ranks, model, dtype, max_file_bytes, original_format)
     else:
         content = _adapter_alone(ranks, model, dtype, adapter)
-    with contextlib.ExitStack() as claim:
+    with contextlib.ExitStack() as stack:
         with agreed(ranks):
             if ranks.index == 0:
-                claim.enter_context(folder.claimed(target))
-        failure, staging = None, target / f"{folder.new_prefix()}-export.tmp"
-        writers = claim.enter_context(contextlib.closing(_writers(staging, content)))
+                names = [*content.files, *([content.stem.index_file] if content.index_text else [])]
+                configs, claim = _configs(content), stack.enter_context(publishing.claimed(target))
+                publication = publishing.Publication(claim, content.stem, names, configs)
+                writers = _writers(publication.folder, content)
+                stack.enter_context(contextlib.closing(writers))
+        failure = None
         for name, tensor in content.weights:
             if ranks.index == 0 and failure is None:
                 try:
                     next(writers).write(name, tensor)
                 except Exception as error:  # the others hear of it when they have sent the rest
                     failure = error
-        with agreed(ranks), claim:
+        with agreed(ranks), stack:
             if failure is not None:
                 raise failure
             if ranks.index == 0:
                 next(writers, None)
-                content.write_config(staging)
-                replaced = WHOLE_MODELS if adapter is None else [Stem.peft]
-                publishing.publish(staging, target, content.stem, replaced)
-    if ranks.index == 0 and (target / Stem.peft.config).exists() and huggingface.entry_of(target):
-        warnings.warn(
-            f"{target} holds both a model and an adapter, so `from_pretrained` will apply the "
-            "adapter even if it is merged already. Give each a folder of its own.",
-            stacklevel=3,
-        )
+                publication.commit()
 
 
 def _whole_model(
@@ -102,13 +99,14 @@ def _whole_model(
     is_diffusion = original_format and huggingface.diffusion(model) is not None
     stem = Stem.diffusers if is_diffusion else Stem.transformers
     with agreed(ranks):
-        saved = streaming.AsSaved(model, convert=original_format)
         cast = Cast(model, dtype)
-        files = _divide(_layout(saved.blanks(cast)), limit, stem)
+        saved = streaming.AsSaved(model, cast, convert=original_format)
+        files = _divide(_layout(saved.blanks()), limit, stem)
     weights = streaming.stream(ranks, "export", model, saved.items, cast, streaming.BUCKET_BYTES)
     return _Content(
         stem,
         files,
+        _index(files, saved.items) if len(files) > 1 else None,
         saved.convert(weights) if ranks.index == 0 else weights,
         lambda path: huggingface.write_config(path, model, dtype, tied=saved.tied),
     )
@@ -121,8 +119,9 @@ def _adapter_alone(
     with agreed(ranks):
         cast = Cast(model, dtype)
         state = {k: t.to(cast(k.removeprefix(PEFT_PREFIX), t)) for k, t in adapter.state.items()}
+        state = dict(sorted(state.items(), key=lambda pair: -pair[1].itemsize))  # the file's order
         files = {Stem.peft.single: _layout(state)}  # peft reads no index
-    return _Content(Stem.peft, files, iter(state.items()), adapter.write_config)
+    return _Content(Stem.peft, files, None, iter(state.items()), adapter.write_config)
 
 
 def _layout(tensors: Mapping[str, Tensor]) -> Layout:
@@ -152,15 +151,28 @@ def _divide(layout: Layout, limit: int, stem: Stem) -> dict[str, Layout]:
     return {f"{stem}-{i:05}-of-{len(files):05}.safetensors": f for i, f in enumerate(files, 1)}
 
 
-def _writers(staging: Path, content: _Content) -> Generator[tensorfile.Writer, None, None]:
+def _index(files: Mapping[str, Layout], items: Sequence[streaming.Item]) -> bytes:
+    tensors = {like for item in items for like, _ in item.outputs.values()}
+    params = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter)]
+    metadata = {
+        **tensorfile.SIGNATURE,
+        "total_parameters": sum(marks.global_shape(param).numel() for param in params),
+        "total_size": sum(_nbytes(*entry) for each in files.values() for entry in each.values()),
+    }
+    homes = {name: file for file, layout in files.items() for name in layout}
+    return json.dumps({"metadata": metadata, "weight_map": homes}, indent=2).encode() + b"\n"
+
+
+def _configs(content: _Content) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as scratch:
+        content.write_config(Path(scratch))
+        return {path.name: path.read_bytes() for path in Path(scratch).iterdir()}
+
+
+def _writers(home: Path, content: _Content) -> Generator[tensorfile.Writer, None, None]:
     """Yield each tensor's writer in turn. Exhausting the generator completes the files."""
-    staging.mkdir()
-    stem, files = content.stem, content.files
-    for file, layout in files.items():
-        with tensorfile.Writer(staging / file, layout) as writer:
+    for file, layout in content.files.items():
+        with tensorfile.Writer(home / file, layout) as writer:
             yield from itertools.repeat(writer, len(layout))
-    if stem.single not in files:
-        total = sum(_nbytes(*entry) for layout in files.values() for entry in layout.values())
-        homes = {name: file for file, layout in files.items() for name in layout}
-        index = {"metadata": {"total_size": total}, "weight_map": homes}
-        folder.write_synced(staging / stem.index_file, json.dumps(index, indent=2).encode() + b"\n")
+    if content.index_text:
+        folder.write_synced(home / content.stem.index_file, content.index_text)

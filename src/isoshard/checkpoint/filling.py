@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
 from isoshard import sharding
-from isoshard.checkpoint import adapters
+from isoshard.checkpoint import adapters, casting
 from isoshard.checkpoint.errors import CheckpointError, agreed, listing
 from isoshard.checkpoint.names import Contents
 from isoshard.checkpoint.stored import Source
@@ -88,6 +88,7 @@ class Filling:
     def allocate(self, ranks: Group) -> None:
         """Leave `meta`, and initialize what there are no values for. Collective."""
         model = self._model
+        casting.widen(model, self.sources)
         empty = set().union(*ranks.gather(set(self.blank)))
         if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
             sharding.allocate(model)
@@ -124,6 +125,8 @@ class Filling:
             state: Any = OrderedDict((self._keys[name], v) for name, v in self._others.items())
             internals.copy_state_versions(self._model.state_dict(), state)
             self._model.load_state_dict(state, strict=False)
+        else:
+            _run_post_hooks(self._model)
 
     def _other(self, name: str, target: Any, value: Any, contents: Contents) -> Any:
         """Modules' extra state, and whatever else they load by themselves."""
@@ -170,6 +173,14 @@ def fill(ranks: Group, fillings: Collection[Filling]) -> None:
     with agreed(ranks):
         for filling in fillings:
             filling.write()
+
+
+def _run_post_hooks(model: nn.Module) -> None:
+    """Those of `load_state_dict`, with which modules renew what they derive from their weights."""
+    for child in model.children():
+        _run_post_hooks(child)
+    for hook in model._load_state_dict_post_hooks.values():
+        hook(model, nn.modules.module._IncompatibleKeys([], []))
 
 
 def _converts(a: torch.dtype, b: torch.dtype) -> bool:

@@ -1,8 +1,4 @@
-"""Replacing what a folder holds, so that a crash at any moment leaves the old or the new.
-
-Each save writes files under new names, and then renames its manifest over the last one. Files
-that the manifest does not list are leftovers, which the next save removes.
-"""
+"""Writing to a folder that may be on NFS, Lustre or a mounted bucket, beside other writers."""
 
 import contextlib
 import errno
@@ -10,63 +6,75 @@ import fcntl
 import os
 import re
 import secrets
-import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from isoshard.checkpoint import manifest
 from isoshard.checkpoint.errors import CheckpointError
 from isoshard.checkpoint.tensorfile import naming
 
-_OURS = re.compile(r"isoshard-[0-9a-f]{16}-[\w.-]+\.(safetensors|tmp)")
+_LOCK = ".isoshard-writing.lock"
+_UNSUPPORTED = errno.ENOSYS, errno.ENOTSUP, errno.EINVAL, errno.EPERM, errno.EXDEV
 
 
-def new_prefix() -> str:
-    return f"isoshard-{secrets.token_hex(8)}"
+class Claim(NamedTuple):
+    """One write to a folder."""
+
+    folder: Path
+    number: int  # above that of each write that had left anything there when this one began
+    staging: Path  # a subfolder of its own
+    renames: bool
+    deletes: bool
+
+    @property
+    def prefix(self) -> str:
+        return f"isoshard-{self.number:016x}"
 
 
 @contextlib.contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Make the folder, keep other writers out of it, and sweep it before and after."""
+def claimed(folder: Path, call: str = "save") -> Iterator[Claim]:
+    """Make the folder, lock it if that is possible, and find out what its file system can do."""
     new = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     for path in new:
         sync(path.parent)
     with _locked(folder):
-        _sweep(folder)
+        # The random step keeps apart two writers that no lock does.
+        number = max(numbered(folder, ".*").values(), default=0) + 1 + secrets.randbits(40)
+        staging = folder / f"isoshard-{number:016x}-{call}.tmp"
+        staging.mkdir()
         try:
-            yield
+            yield Claim(folder, number, staging, *_probe(staging))
         finally:
-            _sweep(folder)
+            with contextlib.suppress(OSError):
+                staging.rmdir()
 
 
-def refuse_foreign_manifest(folder: Path) -> None:
-    if manifest.is_foreign(folder):
-        problem = "Save to another folder, since isoshard did not write"
-        raise FileExistsError(errno.EEXIST, problem, str(folder / manifest.NAME))
+def names_in(folder: Path) -> list[str]:
+    """The folder's entries now, or none if it is no folder.
+
+    NFS remembers that a name did not exist, for up to a minute or until its parent is opened.
+    """
+    for parent in reversed(folder.parents):
+        with contextlib.suppress(OSError):
+            os.close(os.open(parent, os.O_RDONLY | os.O_DIRECTORY))
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
-def commit(folder: Path, prefix: str, sizes: Mapping[str, int], text: bytes) -> None:
-    """Publish a manifest whose files, of these sizes, their writers have synced."""
-    for name, size in sizes.items():
-        try:
-            with (folder / name).open("rb") as file:  # opening refreshes a network cache
-                complete = os.fstat(file.fileno()).st_size == size
-        except FileNotFoundError:
-            complete = False
-        if not complete:
-            raise not_shared(folder)
-    temporary = folder / f"{prefix}-manifest.tmp"
-    write_synced(temporary, text)
-    sync(folder)
-    temporary.replace(folder / manifest.NAME)
-    sync(folder)
+def numbered(folder: Path, ending: str) -> dict[Path, int]:
+    """Our entries whose names end in this pattern, with their writes' numbers, oldest first."""
+    pattern = re.compile(rf"isoshard-([0-9a-f]{{16,}})-(?:{ending})")
+    matches = (pattern.fullmatch(name) for name in names_in(folder))
+    found = sorted((int(match[1], 16), match[0]) for match in matches if match)
+    return {folder / name: number for number, name in found}
 
 
-def not_shared(folder: Path) -> CheckpointError:
+def busy(folder: Path) -> CheckpointError:
     return CheckpointError(
-        f"Ranks don't all see the same folder at {folder}. Pass one path on all ranks, on a "
-        "file system that they share."
+        f"Another process is writing to {folder}. Give each job a folder of its own."
     )
 
 
@@ -80,39 +88,60 @@ def write_synced(path: Path, data: bytes) -> None:
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        with naming(path):
+        with naming(path), if_supported():  # some mounts can't sync folders
             os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts can't sync folders
-            raise
     finally:
         os.close(descriptor)
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
+def if_supported() -> Iterator[None]:
+    """Leave the block at an operation that the file system lacks."""
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise CheckpointError(
-                f"Another process is writing to {folder}. Give each job a folder of its own."
-            ) from None
-        except OSError:  # this file system has no locks
-            pass
         yield
-    finally:
-        with contextlib.suppress(OSError):  # closing is not enough once a data loader has forked
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
 
 
-def _sweep(folder: Path) -> None:
-    """Remove our files that the manifest does not list. If it can't be read, keep them all."""
-    with contextlib.suppress(OSError, CheckpointError):
-        exists = os.path.lexists(folder / manifest.NAME)
-        listed = manifest.read(folder)["files"] if exists else {}
-        for path in folder.iterdir():
-            if _OURS.fullmatch(path.name) and path.name not in listed:
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+def _probe(staging: Path) -> tuple[bool, bool]:
+    """Whether a file can be renamed over another, and whether one can be deleted."""
+    source, target = staging / "probe-0", staging / "probe-1"
+    renames = deletes = False
+    try:
+        for path in source, target:
+            with path.open("xb") as file:
+                os.fsync(file.fileno())  # a bucket has an empty file only after this
+        with if_supported():
+            source.replace(target)
+            renames = True
+        with if_supported():
+            source.unlink(missing_ok=True)
+            target.unlink()
+            deletes = True
+    except FileNotFoundError as error:
+        raise busy(staging.parent) from error
+    return renames, deletes
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Turns a second writer away early. Nothing relies on it: many mounts lock one host or none.
+
+    NFS sends a lock to its server only for a regular file that is open for writing.
+    """
+    with contextlib.ExitStack() as stack:
+        try:
+            file = stack.enter_context((folder / _LOCK).open("ab"))
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a forked data loader keeps it open
+        except BlockingIOError:
+            raise busy(folder) from None
+        except OSError:
+            pass
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                stack.close()
+                (folder / _LOCK).unlink()

@@ -18,6 +18,7 @@ from isoshard.checkpoint.names import unwrapped
 from isoshard.checkpoint.stored import InFiles, Source
 from isoshard.layout.boxes import Box
 
+_GENERATION = "generation_config.json"
 _INDEX_LIMITS = jsonfile.Limits(1 << 28, word=b'"weight_map"')
 _DTYPES = {code: dtype for dtype, code in tensorfile.CODES.items()}
 
@@ -36,6 +37,11 @@ class Stem(StrEnum):
     @property
     def index_file(self) -> str:
         return f"{self}.safetensors.index.json"
+
+    @property
+    def entries(self) -> tuple[str, str]:
+        """The files at which a reader starts."""
+        return self.single, self.index_file
 
     @property
     def config(self) -> str:
@@ -69,7 +75,7 @@ def entry_of(path: Path) -> Path | None:
     """The file at which a reader of `path` starts: a single one, or else an index."""
     if path.is_file():
         return path if path.suffix == ".safetensors" or _is_index(path) else None
-    names = (name for stem in WHOLE_MODELS for name in (stem.single, stem.index_file))
+    names = (name for stem in WHOLE_MODELS for name in stem.entries)
     return next((path / name for name in names if (path / name).exists()), None)
 
 
@@ -133,7 +139,7 @@ def config_in(model: Any, dtype: torch.dtype) -> Any:
 
 def _with_sub_configs(config: Any) -> list[Any]:
     inner = (getattr(config, key, None) for key in config.sub_configs)
-    return [config, *(each for each in inner if each is not None)]
+    return [config, *(c for each in inner if each is not None for c in _with_sub_configs(each))]
 
 
 def write_config(folder: Path, model: nn.Module, dtype: torch.dtype | None, *, tied: bool) -> None:
@@ -141,7 +147,8 @@ def write_config(folder: Path, model: nn.Module, dtype: torch.dtype | None, *, t
         inner.save_config(folder)
     if (inner := pretrained(model)) is None:
         return
-    config = config_in(inner, dtype or inner.dtype)
+    config = config_in(inner, dtype) if dtype else copy.deepcopy(inner.config)
+    config.dtype = dtype or inner.dtype
     config.architectures = [type(inner).__name__.removeprefix("FSDP")]
     if not tied:
         for each in _with_sub_configs(config):
@@ -153,4 +160,16 @@ def write_config(folder: Path, model: nn.Module, dtype: torch.dtype | None, *, t
     config.save_pretrained(folder)
     if inner.can_generate() and inner.generation_config is not None:
         # Not `save_pretrained`, which refuses settings that many published models have.
-        inner.generation_config.to_json_file(folder / "generation_config.json")
+        inner.generation_config.to_json_file(folder / _GENERATION, keys_to_pop=["compile_config"])
+
+
+def generation_config(model: Any, folder: Path) -> Any:
+    """The folder's settings, such as its stop tokens, under any that were changed on the model."""
+    own = getattr(model, "generation_config", None)
+    if own is None or not (folder / _GENERATION).is_file():
+        return None
+    default, loaded = own.from_model_config(model.config), own.from_pretrained(folder)
+    for key, value in vars(own).items():
+        if value != getattr(default, key, None):
+            setattr(loaded, key, value)
+    return loaded

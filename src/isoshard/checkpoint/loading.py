@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import os
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +11,15 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from isoshard.checkpoint import background, conversions, huggingface, manifest, optimizers, values
+from isoshard.checkpoint import (
+    background,
+    conversions,
+    huggingface,
+    manifest,
+    optimizers,
+    publishing,
+    values,
+)
 from isoshard.checkpoint.arguments import (
     Models,
     Optimizers,
@@ -52,15 +61,16 @@ def load(path: StrPath, model: Models, optimizer: Optimizers = None, *, strict: 
     background.wait()
     ranks = meet_ranks("load", models.values())
     with agreed(ranks):
-        is_checkpoint = _is_checkpoint(source)
+        entry = _entry_of(source)
+        is_checkpoint = entry.name.endswith(manifest.NAME)
     ranks.require_equal(
         (is_checkpoint, [*models], [*named]),
         "Ranks passed different folders, models or optimizers to load. Pass the same on all.",
     )
     if not is_checkpoint:
-        return _load_pretrained(ranks, source, models, named, strict)
+        return _load_pretrained(ranks, entry, models, named, strict)
     with agreed(ranks):
-        reader = Reader(source, ranks)
+        reader = Reader(entry, ranks)
     ranks.require_equal(
         reader.content["sha256"],
         f"Ranks see different checkpoints at {source}. Pass one folder that they all see.",
@@ -83,11 +93,14 @@ def load(path: StrPath, model: Models, optimizer: Optimizers = None, *, strict: 
     return extra
 
 
-def _is_checkpoint(path: Path) -> bool:
-    if (path / manifest.NAME).exists():
-        return not (huggingface.entry_of(path) and manifest.is_foreign(path))
-    if huggingface.entry_of(path):
-        return False
+def _entry_of(path: Path) -> Path:
+    """A checkpoint's manifest, or else the file at which pretrained weights start."""
+    saved = manifest.find(path)
+    weights = huggingface.entry_of(publishing.whole_export(path))
+    if saved and not (weights and manifest.is_foreign(path)):
+        return saved
+    if weights:
+        return weights
     if (path / "model_index.json").exists():
         raise CheckpointError(f"{path} is a diffusers pipeline. Pass one model's subfolder.")
     if (path / ".metadata").exists():
@@ -133,11 +146,10 @@ def _filling_for(reader: Reader, label: str, model: nn.Module, strict: bool) -> 
         if (node := reader.mine(node)) is not ABSENT:
             tensor = values.tensor_id(node)
             found[name] = reader.decode(node) if tensor is None else reader.source(tensor)
-    if apart:
-        warnings.warn(
+    if apart and strict:
+        raise CheckpointError(
             f"{listing(apart)} differed between the {reader.content['ranks']} ranks that saved "
-            "them. All ranks now get the first one's values.",
-            stacklevel=4,
+            "them. Load on as many ranks, or pass strict=False to give all the first one's values."
         )
 
     def left_out(name: str, value: Any) -> bool:
@@ -160,12 +172,15 @@ def _load_pretrained(
         if named or len(models) != 1:
             raise CheckpointError(f"{path} holds only weights. Pass one model and no optimizer.")
         (model,) = models.values()
-        contents = Contents.of(model)
-        found = huggingface.sources(huggingface.entry_of(path) or path)
+        contents, before = Contents.of(model), _stamp(path)
+        generation = None
+        found = huggingface.sources(path)
         if (inner := huggingface.diffusion(model)) is not None:
             getattr(inner, internals.DIFFUSERS_RENAME_METHOD)(found)
         if (inner := huggingface.pretrained(model)) is not None:
             found, rules = conversions.from_files(inner, contents.state, found)
+            if any(param.is_meta for param in inner.parameters()):
+                generation = huggingface.generation_config(inner, path.parent)
         spare = [name for name in found if name not in contents.state]
         found = {name: source for name, source in found.items() if name in contents.state}
         if not found:
@@ -183,5 +198,16 @@ def _load_pretrained(
         if strict and spare and ranks.index == 0:  # such as the head of another task
             warnings.warn(f"The model has no use for {listing(spare)} in {path}.", stacklevel=4)
     fill(ranks, [filling])
+    with agreed(ranks):
+        if _stamp(path) != before:  # unlike a checkpoint's, these files' names are used again
+            raise CheckpointError(f"{path} was replaced while it was being read. Load it again.")
     if inner is not None:
         conversions.remember(inner, rules)
+    if generation is not None:
+        inner.generation_config = generation
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    with path.open("rb") as file:  # opening refreshes a network cache
+        status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns

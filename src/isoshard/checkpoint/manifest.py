@@ -7,11 +7,16 @@ in `parse`, and add a checkpoint of the new version to tests/checkpoint/formats.
 import hashlib
 import json
 import math
+import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
-from isoshard.checkpoint import jsonfile, values
+import pydantic
+from pydantic import AfterValidator, FailFast, Field
+from typing_extensions import TypedDict  # pydantic can't read `typing`'s before Python 3.12
+
+from isoshard.checkpoint import folder, jsonfile, values
 from isoshard.checkpoint.errors import CheckpointError, damaged
 from isoshard.checkpoint.values import Json
 from isoshard.layout import boxes
@@ -19,33 +24,77 @@ from isoshard.layout.boxes import Box
 
 NAME = "manifest.json"
 FORMAT = "isoshard"
-VERSION = 1
+VERSION = 2
 LIMITS = jsonfile.Limits(1 << 30, word=f'"{FORMAT}"'.encode(), items=b"[{")
-MAX_BLOCK_BYTES = 1 << 28
-MAX_RANKS = 1 << 20
+_OPENING = f'{{"format":"{FORMAT}",'.encode()
+# Stands in for the manifest where that has a numbered name.
+STUB = _OPENING + f'"version":{VERSION}}}\n'.encode()
 _FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}\.safetensors")
 
-# `int` is a count, `object` is a value, and a dict with the key `str` is a table of any keys.
-_SCHEMA = {
-    "ranks": int,
-    "files": {str: {"bytes": int, "block_bytes": int, "crc32": [int]}},
-    "tensors": {
-        str: {
-            "dtype": str,
-            "shape": [int],
-            "pieces": [{"file": str, "start": [int], "shape": [int]}],
-        }
-    },
-    "models": {str: {"trainable_only": bool, "state": {str: object}}},
-    "optimizers": {
-        str: {
-            "class": str,
-            "groups": [{"params": [str], "options": {str: object}}],
-            "state": {str: {str: object}},
-        }
-    },
-    "extra": {"keyed": bool, "values": {str: object}},
-}
+
+def _check_value(node: Json) -> Json:
+    if isinstance(node, dict) and "per_rank" in node:
+        _require(isinstance(node["per_rank"], dict) and bool(node["per_rank"]), "it is for no rank")
+    return node
+
+
+_T = TypeVar("_T")
+# Stopping at the first error keeps a malformed file from filling the memory with errors.
+_List = Annotated[list[_T], FailFast()]
+_Table = Annotated[dict[str, _T], FailFast()]
+_Count = Annotated[int, Field(ge=0, lt=1 << 63)]
+_Values = _Table[Annotated[Any, AfterValidator(_check_value)]]
+
+
+class _File(TypedDict):
+    bytes: _Count
+    block_bytes: Annotated[int, Field(gt=0, le=1 << 28)]
+    crc32: _List[_Count]
+
+
+class _Piece(TypedDict):
+    file: str
+    start: _List[_Count]
+    shape: _List[_Count]
+
+
+class _Tensor(TypedDict):
+    dtype: str
+    shape: Annotated[_List[_Count], Field(max_length=64)]
+    pieces: _List[_Piece]
+
+
+class _Model(TypedDict):
+    trainable_only: bool
+    state: _Values
+
+
+class _ParamGroup(TypedDict):
+    params: _List[str]
+    options: _Values
+
+
+_Optimizer = TypedDict(
+    "_Optimizer", {"class": str, "groups": _List[_ParamGroup], "state": _Table[_Values]}
+)
+
+
+class _Extra(TypedDict):
+    keyed: bool
+    values: _Values
+
+
+class _Manifest(TypedDict):
+    version: Annotated[int, Field(ge=1)]
+    ranks: Annotated[int, Field(gt=0, le=1 << 20)]
+    files: _Table[_File]
+    tensors: _Table[_Tensor]
+    models: _Table[_Model]
+    optimizers: _Table[_Optimizer]
+    extra: _Extra
+
+
+_SCHEMA = pydantic.TypeAdapter(_Manifest)
 
 
 def render(content: dict[str, Json]) -> bytes:
@@ -66,17 +115,38 @@ def digest(content: dict[str, Json]) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def is_foreign(folder: Path) -> bool:
+def markers(path: Path) -> list[Path]:
+    """The files by which saves have committed where there is no rename, oldest first."""
+    return list(folder.numbered(path, "committed"))
+
+
+def marked_by(marker: Path) -> Path:
+    return marker.with_name(marker.name.replace("committed", NAME))
+
+
+def find(path: Path) -> Path | None:
+    """The manifest of the folder's checkpoint."""
+    if found := markers(path):
+        return marked_by(found[-1])
+    return path / NAME if NAME in folder.names_in(path) else None
+
+
+def is_foreign(path: Path) -> bool:
     """Whether another program wrote the folder's manifest.json. Ours may be damaged."""
-    if not (folder / NAME).is_file():
-        return False
-    with (folder / NAME).open("rb") as file:
-        text = file.read(1 << 20).replace(b"\0", b"")
-    return bool(text) and FORMAT.encode() not in text
+    if not (path / NAME).is_file():
+        return os.path.lexists(path / NAME)
+    with (path / NAME).open("rb") as file:
+        if _OPENING.startswith(file.read(len(_OPENING))):
+            return False
+    try:
+        content = jsonfile.read(path / NAME, LIMITS)  # an editor may have reformatted it
+    except CheckpointError:
+        return True
+    return not isinstance(content, dict) or content.get("format") != FORMAT
 
 
-def read(folder: Path) -> dict[str, Json]:
-    return parse(jsonfile.read(folder / NAME, LIMITS), folder / NAME)
+def read(path: Path) -> dict[str, Json]:
+    return parse(jsonfile.read(path, LIMITS), path)
 
 
 def parse(content: Json, path: Path) -> dict[str, Json]:
@@ -90,14 +160,15 @@ def parse(content: Json, path: Path) -> dict[str, Json]:
             f"{VERSION}. Upgrade isoshard."
         )
     try:
-        _require(type(version) is int and version >= 1, "it has no format version")
         _require(content.get("sha256") == digest(content), "its checksum is wrong")
-        _check_schema(content, _SCHEMA, "manifest")
-        _require(0 < content["ranks"] <= MAX_RANKS, "its number of ranks is impossible")
+        _SCHEMA.validate_python(content, strict=True)
         for name, file in content["files"].items():
             _check_file(name, file)
         for name, tensor in content["tensors"].items():
             _check_tensor(name, tensor, content["files"])
+    except pydantic.ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        raise damaged(path, f"at {list(first['loc'])}, {first['msg'].lower()}") from None
     except (ValueError, RecursionError) as error:
         raise damaged(path, str(error)) from None
     return content
@@ -112,39 +183,18 @@ def key_of(tensor: str, box: Box) -> str:
     return f"{tensor}@{','.join(map(str, box.start))}"
 
 
-def _check_schema(node: Json, schema: Any, where: str) -> None:
-    if schema is object:
-        ranks = values.by_rank(node)
-        if isinstance(node, dict) and "per_rank" in node:
-            _require(isinstance(ranks, dict) and bool(ranks), f"{where} is for no rank")
-    elif isinstance(schema, type):
-        is_count = type(node) is int and 0 <= node < 1 << 63
-        fits = is_count if schema is int else isinstance(node, schema)
-        _require(fits, f"{where} is not a {'count' if schema is int else schema.__name__}")
-    elif isinstance(schema, list):
-        _require(isinstance(node, list), f"{where} is not a list")
-        for item in node:
-            _check_schema(item, schema[0], where)
-    else:
-        _require(isinstance(node, dict), f"{where} is not an object")
-        for key, inner in (dict.fromkeys(node, schema[str]) if str in schema else schema).items():
-            _require(key in node, f"{where} lacks {key!r}")
-            _check_schema(node[key], inner, f"{where}[{key!r}]")
-
-
 def _check_file(name: str, file: Json) -> None:
     _require(
         _FILE_NAME.fullmatch(name) is not None,
         f"it points to {name!r}, which is outside its folder or not a safetensors file",
     )
-    _require(0 < file["block_bytes"] <= MAX_BLOCK_BYTES, f"{name} has an impossible block size")
     blocks = -(-file["bytes"] // file["block_bytes"])
     _require(len(file["crc32"]) == blocks, f"{name} has the wrong number of checksums")
 
 
 def _check_tensor(name: str, tensor: Json, files: dict[str, Json]) -> None:
     shape, itemsize = tuple(tensor["shape"]), values.dtype_named(tensor["dtype"]).itemsize
-    possible = len(shape) <= 64 and math.prod(max(size, 1) for size in shape) < 1 << 56
+    possible = math.prod(max(size, 1) for size in shape) < 1 << 56
     _require(possible, f"{name!r} has an impossible shape")
     cells = [box_of(piece) for piece in tensor["pieces"]]
     _require(boxes.is_grid(cells, shape), f"the pieces of {name!r} do not make up its shape")

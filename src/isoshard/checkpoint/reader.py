@@ -22,15 +22,15 @@ ABSENT = object()
 
 
 class Reader:
-    def __init__(self, folder: Path, ranks: Group) -> None:
-        self.folder = folder
-        self.content = manifest.read(folder)
+    def __init__(self, path: Path, ranks: Group) -> None:
+        self.folder, self._manifest = path.parent, path
+        self.content = manifest.read(path)
         self.same_ranks: bool = self.content["ranks"] == ranks.size
         self.used_files: set[str] = set()
         self._ranks = ranks
         self._sources: dict[str, Source] = {}
         self._headers: dict[str, dict[str, tensorfile.Entry]] = {}
-        self._paths = {name: folder / name for name in self.content["files"]}
+        self._paths = {name: self.folder / name for name in self.content["files"]}
         self._pieces: dict[str, list[tuple[str, Json]]] = defaultdict(list)
         for name, tensor in self.content["tensors"].items():
             for piece in tensor["pieces"]:
@@ -49,7 +49,7 @@ class Reader:
     def source(self, name: str) -> Source:
         if name not in self._sources:
             if (tensor := self.content["tensors"].get(name)) is None:
-                raise damaged(self.folder / manifest.NAME, f"it has no tensor {name!r}")
+                raise damaged(self._manifest, f"it has no tensor {name!r}")
             places = []
             for piece in tensor["pieces"]:
                 box, file = manifest.box_of(piece), piece["file"]
@@ -76,7 +76,7 @@ class Reader:
         except (CheckpointError, torch.OutOfMemoryError):
             raise
         except (ValueError, TypeError, KeyError, RuntimeError) as error:
-            raise damaged(self.folder / manifest.NAME, f"a value is malformed ({error})") from None
+            raise damaged(self._manifest, f"a value is malformed ({error})") from None
 
     def extra(self, names: Mapping[Tensor, list[str]]) -> Any:
         found, params = {}, {name: param for param, each in names.items() for name in each}

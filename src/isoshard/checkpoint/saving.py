@@ -11,7 +11,7 @@ from typing import Any, Literal, overload
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from isoshard.checkpoint import background, folder, manifest, optimizers, tensorfile, values
+from isoshard.checkpoint import background, committing, manifest, optimizers, tensorfile, values
 from isoshard.checkpoint.arguments import (
     Models,
     Optimizers,
@@ -22,7 +22,8 @@ from isoshard.checkpoint.arguments import (
     parameter_names,
     without_autograd,
 )
-from isoshard.checkpoint.errors import agreed
+from isoshard.checkpoint.errors import CheckpointError, agreed
+from isoshard.checkpoint.folder import Claim
 from isoshard.checkpoint.names import Contents
 from isoshard.checkpoint.snapshot import Snapshot, assign
 from isoshard.checkpoint.values import Json
@@ -95,7 +96,7 @@ def save(
         ([*models], [(k, len(o.param_groups)) for k, o in named.items()], blocking, trainable_only),
         "Ranks passed different models, optimizers or options to save. Pass the same on all.",
     )
-    with contextlib.ExitStack() as claim:
+    with contextlib.ExitStack() as stack:
         names = parameter_names(models)
         snapshot = Snapshot(names, alone=ranks.size == 1)
         with agreed(ranks):
@@ -108,26 +109,24 @@ def save(
                 "optimizers": states,
                 "extra": snapshot.value(extra, "extra"),
             }
-            if ranks.index == 0:
-                claim.enter_context(folder.claimed(target))
-                folder.refuse_foreign_manifest(target)
-        reports, offers, (prefix, *_) = zip(
-            *ranks.gather((report, snapshot.offers, folder.new_prefix())), strict=True
+            claim = stack.enter_context(committing.claimed(target)) if ranks.index == 0 else None
+        reports, offers, (claim, *_) = zip(
+            *ranks.gather((report, snapshot.offers, claim)), strict=True
         )
-        tensors, files = _assign_files(offers, snapshot, prefix, ranks.index)
+        tensors, files = _assign_files(offers, snapshot, claim.prefix, ranks.index)
         content = functools.partial(_merge, reports, tensors)
         if blocking:
-            _write(ranks, target, prefix, files, content, claim)
+            _write(ranks, target, claim, files, content, stack)
             return None
         with agreed(ranks):
             for pieces in files.values():
                 pieces.update({key: tensorfile.host_copy(view) for key, view in pieces.items()})
         behind = ranks.background()
-        held = claim.pop_all()
+        held = stack.pop_all()
 
     def write_behind() -> None:
         try:
-            _write(behind, target, prefix, files, content, held)
+            _write(behind, target, claim, files, content, held)
         except PeerError as error:
             raise PeerError(
                 f"One of {name_ranks(ranks.ranks)} was lost during a background save. The folder "
@@ -197,22 +196,29 @@ def _merge(reports: Sequence[Json], tensors: Json) -> Json:
 def _write(
     ranks: Group,
     target: Path,
-    prefix: str,
+    claim: Claim,
     files: Files,
     content: Callable[[], Json],
-    claim: contextlib.ExitStack,
+    held: contextlib.ExitStack,
 ) -> None:
-    with claim:
+    with held:
         with agreed(ranks):
-            if not target.is_dir():
-                raise folder.not_shared(target)
+            # This host may remember that the folder did not exist, and a bucket has no empty ones.
+            target.mkdir(parents=True, exist_ok=True)
             mine = {name: _write_file(target / name, files.pop(name)) for name in list(files)}
         written = {name: file for each in ranks.gather(mine) for name, file in each.items()}
-        with agreed(ranks), claim:
+        try:
+            with agreed(ranks):
+                if ranks.index == 0:
+                    committing.check_files(claim, {k: file["bytes"] for k, file in written.items()})
+        except CheckpointError:
+            for name in mine:  # the first rank may not see them
+                with contextlib.suppress(OSError):
+                    (target / name).unlink()
+            raise
+        with agreed(ranks), held:
             if ranks.index == 0:
-                text = manifest.render({**content(), "files": written})
-                sizes = {name: file["bytes"] for name, file in written.items()}
-                folder.commit(target, prefix, sizes, text)
+                committing.commit(claim, manifest.render({**content(), "files": written}))
 
 
 def _write_file(path: Path, pieces: dict[str, Tensor]) -> Json:

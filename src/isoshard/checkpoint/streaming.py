@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from isoshard.checkpoint import adapters, conversions, huggingface, merging
 from isoshard.checkpoint.arguments import without_autograd
@@ -39,7 +40,7 @@ class Item:
 class AsSaved:
     """The weights that `save_pretrained` writes, or without `convert` the model's own."""
 
-    def __init__(self, model: nn.Module, *, convert: bool) -> None:
+    def __init__(self, model: nn.Module, cast: Cast, *, convert: bool) -> None:
         self.items = items_of(model, merge=True)
         homes = {name: item for item in self.items for name in item.outputs}
         inner = huggingface.pretrained(model)
@@ -53,6 +54,9 @@ class AsSaved:
         }
         for name in omitted & homes.keys():
             del homes[name].outputs[name]
+        # Widest first, as in a file: a mounted bucket can't seek while it writes.
+        self.items.sort(key=lambda item: -_itemsize(item, cast))
+        self._cast = cast
         self._state = {n: like for item in self.items for n, (like, _) in item.outputs.items()}
         self._to_files = conversions.ToFiles(inner, self._state) if inner and convert else iter
 
@@ -60,14 +64,18 @@ class AsSaved:
         """From the stream of `items`."""
         return self._to_files(weights)
 
-    def blanks(self, cast: Cast) -> dict[str, Tensor]:
+    def blanks(self) -> dict[str, Tensor]:
         """What `convert` will yield, in its order, on `meta`."""
         return dict(
             self.convert(
-                (name, torch.empty(marks.global_shape(t), dtype=cast(name, t), device="meta"))
+                (name, torch.empty(marks.global_shape(t), dtype=self._cast(name, t), device="meta"))
                 for name, t in self._state.items()
             )
         )
+
+
+def _itemsize(item: Item, cast: Cast) -> int:
+    return max((cast(name, like).itemsize for name, (like, _) in item.outputs.items()), default=0)
 
 
 def stream_weights(
@@ -107,9 +115,9 @@ def stream_weights(
         with agreed(ranks):
             if dst is not None and ranks.size > 1 and dst not in ranks.ranks:
                 raise ValueError(f"dst={dst} is not one of the ranks that hold this model.")
-            saved = AsSaved(model, convert=True) if original_format else None
-            items = saved.items if saved else items_of(model, merge=merge_lora)
             cast = Cast(model, dtype)
+            saved = AsSaved(model, cast, convert=True) if original_format else None
+            items = saved.items if saved else items_of(model, merge=merge_lora)
         return stream(ranks, "stream_weights", model, items, cast, bucket_bytes), saved
 
     def generate() -> Iterator[tuple[str, Tensor]]:
@@ -173,11 +181,23 @@ def stream(
 ) -> Iterator[tuple[str, Tensor]]:
     # Ranks meet before each bucket, for which one parameter of each placement is enough.
     samples = [group[0] for group in by_placement(model.parameters())]
-    for number, bucket in enumerate(_buckets(items, bucket_bytes)):
-        together(f"{call} (bucket {number})", samples)
-        ready = _gather(ranks, bucket, cast)
-        while ready:
-            yield ready.pop()
+    params, stepped = set(model.parameters()), False
+
+    def notice(optimizer: Optimizer, *arguments: object) -> None:
+        nonlocal stepped
+        stepped |= any(p in params for group in optimizer.param_groups for p in group["params"])
+
+    with register_optimizer_step_post_hook(notice):
+        for number, bucket in enumerate(_buckets(items, bucket_bytes)):
+            if stepped:
+                raise RuntimeError(
+                    f"An optimizer stepped inside the loop of {call}, which would mix old and new "
+                    "weights. Finish the loop first."
+                )
+            together(f"{call} (bucket {number})", samples)
+            ready = _gather(ranks, bucket, cast)
+            while ready:
+                yield ready.pop()
 
 
 def _buckets(items: Sequence[Item], limit: int) -> Iterator[list[Item]]:

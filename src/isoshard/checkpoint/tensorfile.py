@@ -11,6 +11,7 @@ import io
 import json
 import math
 import os
+import re
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -27,6 +28,9 @@ from isoshard.layout.boxes import Box, Shape
 # The span of one checksum, and about the most that is held at once on the way to or from a file.
 BLOCK_BYTES = 8 << 20
 _HEADER_LIMITS = jsonfile.Limits(100_000_000)  # the safetensors library's own limit on bytes
+# Near the start of each file and index that we write, so that we know which ones we may remove.
+SIGNATURE = {"writer": "isoshard"}
+SIGNED = re.compile(rb'"writer": ?"isoshard"')
 
 CODES = {
     torch.float64: "F64",
@@ -65,7 +69,7 @@ class Writer:
         # Widest first, so that each tensor is aligned for readers that map the file.
         self.order = sorted(tensors, key=lambda key: -tensors[key][0].itemsize)
         self._path, self._starts, end = path, {}, 0
-        header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+        header: dict[str, object] = {"__metadata__": {"format": "pt", **SIGNATURE}}
         for key in self.order:
             dtype, shape = tensors[key]
             self._starts[key], end = end, end + math.prod(shape) * dtype.itemsize
