@@ -40,12 +40,16 @@ class Entry:
 
 def builtin_plan(model: nn.Module) -> dict[str, str | Sequence[int]]:
     """The plans of the Hugging Face models in `model`. Experts stay replicated."""
+    declared = _declared_plan(model)
+    return {key: style for key, style in declared.items() if "experts" not in key.split(".")}
+
+
+def _declared_plan(model: nn.Module) -> dict[str, str | Sequence[int]]:
     plan: dict[str, str | Sequence[int]] = {}
     for name, module in model.named_modules():
         if hasattr(type(module), "tp_plan"):
             own = {**_KNOWN.get(type(module).__name__, {}), **(cast(Any, module).tp_plan or {})}
-            kept = {key: style for key, style in own.items() if "experts" not in key.split(".")}
-            plan |= {f"{name}.{key}".lstrip("."): style for key, style in kept.items()}
+            plan |= {f"{name}.{key}".lstrip("."): style for key, style in own.items()}
     return plan
 
 
@@ -53,11 +57,13 @@ def resolve(model: nn.Module, plan: Plan | None) -> dict[str, Entry]:
     """The entry of each name that `plan`, or else the model's own plan, has something for."""
     if plan is not None and not isinstance(plan, Mapping):
         raise TypeError(f"plan must be a dict from name patterns to styles; got {plan!r}.")
-    own = builtin_plan(model)
+    own, declared = builtin_plan(model), _declared_plan(model)
     targets = {**dict(model.named_modules()), **dict(model.named_parameters())}
     entries: dict[str, Entry] = {}
     for pattern, style in (own if plan is None else plan).items():
-        builtin = pattern in own and own[pattern] == style
+        builtin = pattern in declared and declared[pattern] == style
+        if builtin and pattern not in own:  # an expert's entry, from `plan=model.tp_plan | ...`
+            continue
         names = _matches(pattern, targets, anywhere=not builtin)
         if not names and not builtin:
             raise ValueError(
