@@ -2,7 +2,6 @@
 
 import torch
 
-from isoshard.quant.formats import scale_for
 from isoshard.quant.kernels import reference
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -39,15 +38,14 @@ def assert_same(actual, expected):
 
 def with_gaps(x):
     """Room for the bytes of `x`, laid out as on the wire."""
-    return torch.zeros(len(x), x.shape[1] + 5, dtype=torch.uint8)[:, :-5]
+    return torch.zeros(len(x), x.shape[1] + 5, dtype=torch.uint8, device=x.device)[:, :-5]
 
 
 def by_rows(backend, x, fp8, add):
-    amax, data, out = backend.row_amax(x), with_gaps(x), noise(*x.shape, dtype=x.dtype)
-    scale = scale_for(amax, fp8)
-    backend.quantize_rows(x, scale, data, fp8)
-    backend.dequantize_rows(data, scale.reciprocal(), out, fp8, add)
-    return amax, data, out
+    data, out = with_gaps(x), noise(*x.shape, dtype=x.dtype)
+    scale_inv = backend.quantize_rows(x, data, fp8, None, False)
+    backend.dequantize_rows(data, scale_inv, out, fp8, add)
+    return scale_inv, data, out
 
 
 def by_blocks(backend, x, fp8, add, dim, ceil):

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from isoshard.quant.checks import as_fp8_dtype, as_input, check_float_dtype, check_tensor
-from isoshard.quant.formats import scale_for
 from isoshard.quant.kernels import kernels_for
 from isoshard.quant.memory import empty_output
 
@@ -54,15 +53,16 @@ class Float8CurrentScalingQuantizer:
                 `amax()` over the shards of a larger tensor. Finite values above it saturate.
         """
         row = self._as_row(tensor)
-        if amax is None:
-            amax = kernels_for(row).row_amax(row)
-        elif not isinstance(amax, Tensor) or amax.numel() != 1:
-            raise ValueError("amax must be a tensor of one element, like the result of amax().")
-        amax = amax.detach().to(row.device, torch.float32).view(1).clamp(min=self.amax_epsilon)
-        scale = scale_for(amax, self.fp8_dtype, power_of_two=self.force_pow_2_scales)
+        if amax is None and self.amax_epsilon:
+            amax = self.amax(row)
+        if amax is not None:
+            if not isinstance(amax, Tensor) or amax.numel() != 1:
+                raise ValueError("amax must be a tensor of one element, like the result of amax().")
+            amax = amax.detach().to(row.device, torch.float32).view(1).clamp(min=self.amax_epsilon)
         data = torch.empty_like(row, dtype=torch.uint8)
-        kernels_for(row, scale, data).quantize_rows(row, scale, data, self.fp8_dtype)
-        return Float8Tensor(data.view(tensor.shape), scale.reciprocal(), self, tensor.dtype)
+        kernels = kernels_for(row, data) if amax is None else kernels_for(row, data, amax)
+        scale_inv = kernels.quantize_rows(row, data, self.fp8_dtype, amax, self.force_pow_2_scales)
+        return Float8Tensor(data.view(tensor.shape), scale_inv, self, tensor.dtype)
 
     def amax(self, tensor: Tensor) -> Tensor:
         """The largest magnitude, as fp32 of shape (1,); 0 for an empty tensor.

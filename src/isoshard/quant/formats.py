@@ -32,15 +32,17 @@ FORMATS = {
 }
 
 
-def scale_for(amax: Tensor, fp8: torch.dtype, *, power_of_two: bool = False) -> Tensor:
-    """The fp32 factors that take each largest magnitude to the format's maximum.
-
-    This is never compiled, because generated GPU code may divide approximately.
-    """
-    # `number / tensor` multiplies by a reciprocal, which rounds twice.
-    scale = torch.full_like(amax, FORMATS[fp8].max).div_(amax)
-    scale.clamp_(max=torch.finfo(torch.float32).max)
+def scale_for(amax: Tensor, fp8: torch.dtype, power_of_two: bool) -> Tensor:
+    """The fp32 factors that take each largest magnitude to the format's maximum."""
+    scale = divide(FORMATS[fp8].max, amax).clamp_(max=torch.finfo(torch.float32).max)
     scale = torch.where((amax > 0) & (amax < torch.inf), scale, 1.0)
     if power_of_two:
         scale = (scale.view(torch.int32) & EXPONENT).view(torch.float32)
     return scale
+
+
+def divide(number: int, by: Tensor) -> Tensor:
+    """The correctly rounded fp32 quotient. `number / by` would round a reciprocal first."""
+    if torch.compiler.is_compiling():
+        by = by.double()  # generated GPU code divides fp32 approximately
+    return torch.full_like(by, number).div_(by).float()

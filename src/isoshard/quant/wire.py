@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from isoshard.quant.checks import check_float_dtype, check_tensor
-from isoshard.quant.formats import BLOCK, E4M3, scale_for
+from isoshard.quant.formats import BLOCK, E4M3
 from isoshard.quant.kernels import kernels_for
 
 
@@ -31,9 +31,8 @@ def encode(rows: Tensor, format: str, *, out: Tensor | None = None) -> Tensor:
     rows, width = rows.detach(), rows.shape[1]
     kernels = kernels_for(rows, out)
     if format == "fp8":
-        scale = scale_for(kernels.row_amax(rows), E4M3)
-        kernels.quantize_rows(rows, scale, out[:, :width], E4M3)
-        out[:, width:] = scale.reciprocal().unsqueeze(1).view(torch.uint8)
+        scale_inv = kernels.quantize_rows(rows, out[:, :width], E4M3, None, False)
+        out[:, width:] = scale_inv.unsqueeze(1).view(torch.uint8)
     else:
         out[:, width:] = kernels.quantize_blocks(rows, out[:, :width], E4M3, 1, True)
     return out

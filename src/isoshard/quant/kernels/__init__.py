@@ -1,4 +1,4 @@
-"""Three implementations of the same five kernels, and the choice between them.
+"""Three implementations of the same six kernels, and the choice between them.
 
 `reference` is plain torch and defines the results. `cpu` (numba) and `compiled` (torch.compile)
 give the same bytes faster.
@@ -27,8 +27,10 @@ class Kernels(Protocol):
     def row_amax(self, x: Tensor) -> Tensor:
         """Each row's largest magnitude in fp32, with NaN counted as Inf."""
 
-    def quantize_rows(self, x: Tensor, scale: Tensor, out: Tensor, fp8: torch.dtype) -> None:
-        """Multiply each row by its scale and round it into `out`."""
+    def quantize_rows(
+        self, x: Tensor, out: Tensor, fp8: torch.dtype, amax: Tensor | None, power_of_two: bool
+    ) -> Tensor:
+        """Scale each row by `amax`, or its own, and round it into `out`. Returns `scale_inv`."""
 
     def quantize_blocks(
         self, x: Tensor, out: Tensor, fp8: torch.dtype, dim: int, ceil: bool
@@ -48,6 +50,9 @@ class Kernels(Protocol):
         dim: int,
         add: float | None,
     ) -> None: ...
+
+    def transpose(self, data: Tensor) -> Tensor:
+        """A contiguous transpose. The rows come in groups, whose size shows their alignment."""
 
 
 def kernels_for(*tensors: Tensor) -> Kernels:

@@ -13,10 +13,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from isoshard.quant.formats import BLOCK, FORMATS
-from isoshard.quant.kernels import loops
+from isoshard.quant.formats import BLOCK, FORMATS, scale_for
+from isoshard.quant.kernels import loops, reference
 
 _BITS = {torch.float32: "int32", torch.bfloat16: "int16"}
+
+transpose = reference.transpose
 
 
 def row_amax(x: Tensor) -> Tensor:
@@ -25,9 +27,13 @@ def row_amax(x: Tensor) -> Tensor:
     return amax
 
 
-def quantize_rows(x: Tensor, scale: Tensor, out: Tensor, fp8: torch.dtype) -> None:
+def quantize_rows(
+    x: Tensor, out: Tensor, fp8: torch.dtype, amax: Tensor | None, power_of_two: bool
+) -> Tensor:
+    scale = scale_for(row_amax(x) if amax is None else amax, fp8, power_of_two)
     loops.run(loops.quantize_rows, _bits(x), _bits(scale), *_bytes(out), _codec(fp8))
     increment_version(out)
+    return scale.reciprocal()
 
 
 def quantize_blocks(x: Tensor, out: Tensor, fp8: torch.dtype, dim: int, ceil: bool) -> Tensor:

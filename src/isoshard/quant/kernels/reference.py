@@ -4,30 +4,56 @@ No tensor here has a float8 dtype: torch's casts treat overflow differently by f
 and some devices lack them. Nothing reads a value back to the host.
 """
 
+from functools import reduce
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from isoshard.quant.formats import BLOCK, EXPONENT, FORMATS, NAN_CODE, NAN_SCALE, ROUND_UP, Format
+from isoshard.quant.formats import (
+    BLOCK,
+    EXPONENT,
+    FORMATS,
+    NAN_CODE,
+    NAN_SCALE,
+    ROUND_UP,
+    Format,
+    divide,
+    scale_for,
+)
+
+TILE = 8192  # the longest reduction that inductor never splits
 
 
 def row_amax(x: Tensor) -> Tensor:
     if x.shape[1] == 0:
         return x.new_zeros(x.shape[0], dtype=torch.float32)
+    if torch.compiler.is_compiling() and x.shape[1] > TILE:
+        # Inductor would choose a split for the first shape that it sees, and keep it for all.
+        x = _split(x, 1, TILE).abs().amax(2)
     return _amax(x, 1)
 
 
-def quantize_rows(x: Tensor, scale: Tensor, out: Tensor, fp8: torch.dtype) -> None:
+def quantize_rows(
+    x: Tensor, out: Tensor, fp8: torch.dtype, amax: Tensor | None, power_of_two: bool
+) -> Tensor:
+    scale = scale_for(row_amax(x) if amax is None else amax, fp8, power_of_two)
     x, fmt = x.float(), FORMATS[fp8]
-    codes = _round(x, scale.unsqueeze(1), fmt)
+    codes = _round(x, _stored(scale).unsqueeze(1), fmt)
     if fmt.has_inf:
         codes += x.isinf()  # it saturated, and Inf's code follows the maximum's
-    out.copy_(codes.masked_fill_(x.isnan() if fmt.has_inf else ~x.isfinite(), NAN_CODE))
+    out.copy_(codes.masked_fill_(x.isnan() if fmt.has_inf else ~(x.abs() < torch.inf), NAN_CODE))
+    return divide(1, scale)
 
 
 def quantize_blocks(x: Tensor, out: Tensor, fp8: torch.dtype, dim: int, ceil: bool) -> Tensor:
-    blocks, fmt = _split(x.float(), dim), FORMATS[fp8]
-    amax = _amax(blocks, dim + 1).view(torch.int32).unsqueeze(dim + 1)
+    blocks, fmt = _split(x.float(), dim, BLOCK), FORMATS[fp8]
+    if dim == 0 and torch.compiler.is_compiling():
+        # In deterministic mode, a reduction down the columns would get one column at a time.
+        candidates = _stored(reduce(torch.maximum, blocks.abs().split(1, 1)))
+    else:
+        candidates = blocks
+    amax = _amax(candidates, dim + 1).view(torch.int32).unsqueeze(dim + 1)
     scales = (((amax + ROUND_UP if ceil else amax) >> 23) - fmt.max_exponent).clamp_(min=0)
     factors = ((254 - scales) << 23).view(torch.float32)
     if ceil:
@@ -55,37 +81,54 @@ def dequantize_blocks(
     _write(_widen(data, FORMATS[fp8]).mul_(factors), out, add)
 
 
+def transpose(data: Tensor) -> Tensor:
+    return data.flatten(0, 1).t().contiguous()
+
+
 def _amax(x: Tensor, dim: int) -> Tensor:
     amax = x.abs().amax(dim).float()
     return torch.where(amax.isnan(), torch.inf, amax)
+
+
+def _stored(values: Tensor) -> Tensor:
+    """Make inductor store these, where it would compute them again for each element."""
+    return values.as_strided(values.shape, values.stride())
 
 
 def _round(x: Tensor, scale: Tensor, fmt: Format) -> Tensor:
     """The codes of `x * scale`, to nearest even and saturating. NaN gives any code."""
     dropped = 23 - fmt.mantissa_bits
     lowest = (128 - fmt.bias) << 23  # the smallest normal value, whose spacing subnormals share
-    magnitude = x.abs().mul_(scale).clamp_(max=fmt.max)
-    exponent = (magnitude.view(torch.int32) & EXPONENT).clamp_(min=lowest)
+    largest = ((127 + fmt.max_exponent) << 23) + (3 << 21)  # the significand is 1.75
+    # As integers, magnitudes keep their order, and comparing them needs no test for NaN.
+    magnitude = x.abs().mul_(scale).view(torch.int32).clamp_(max=largest)
+    exponent = (magnitude & EXPONENT).clamp_(min=lowest)
     # The anchor's last place is worth one FP8 step, so adding it makes the hardware round, and
     # leaves the number of steps in the low byte of the sum. That byte starts at minus the lowest
     # exponent, so adding the exponent completes the code.
     anchor = (exponent + ((dropped << 23) + (-lowest >> dropped & 0xFF))).view(torch.float32)
-    steps = magnitude.add_(anchor).view(torch.int32)
+    steps = anchor.add_(magnitude.view(torch.float32)).view(torch.int32)
     codes = exponent.bitwise_right_shift_(dropped).add_(steps).bitwise_and_(0x7F)
     return codes.to(torch.uint8).add_(x.signbit(), alpha=0x80)
 
 
 def _widen(data: Tensor, fmt: Format) -> Tensor:
-    """The fp32 values of FP8 codes, looked up in a table of all 256."""
-    codes = torch.arange(256, dtype=torch.int32, device=data.device)
-    magnitude = codes & 0x7F
-    exponent = (magnitude >> fmt.mantissa_bits).clamp(min=1)
-    steps = magnitude - ((exponent - 1) << fmt.mantissa_bits)
-    table = steps * ((exponent + 127 - fmt.bias - fmt.mantissa_bits) << 23).view(torch.float32)
-    is_inf = table == 2.0 ** (fmt.max_exponent + 1)  # e4m3 does not reach this
-    table = torch.where(is_inf, torch.inf, torch.where(table > fmt.max, torch.nan, table))
-    table = torch.where(codes == magnitude, table, -table)
+    """The fp32 values of FP8 codes. Unless the passes are fused, a table of all 256 is faster."""
+    if torch.compiler.is_compiling():
+        return _values(data.int(), fmt)
+    table = _values(torch.arange(256, dtype=torch.int32, device=data.device), fmt)
     return table.index_select(0, data.int().flatten()).view(data.shape)
+
+
+def _values(codes: Tensor, fmt: Format) -> Tensor:
+    """Move each code's fields to their places in an fp16, and correct for its bias of 15."""
+    magnitude = codes & 0x7F
+    # The sign is set as a bit, because Triton negates by subtracting from 0, which loses -0.
+    bits = (magnitude << (10 - fmt.mantissa_bits)) | ((codes & 0x80) << 8)
+    values = bits.short().view(torch.float16).float()
+    if not fmt.has_inf:
+        values = torch.where(magnitude == NAN_CODE, torch.nan, values)
+    return values * 2.0 ** (15 - fmt.bias)
 
 
 def _write(values: Tensor, out: Tensor, add: float | None) -> None:
@@ -95,8 +138,9 @@ def _write(values: Tensor, out: Tensor, add: float | None) -> None:
         out.add_(values.mul_(add))  # `alpha=` would fuse the two roundings on some devices only
 
 
-def _split(matrix: Tensor, dim: int) -> Tensor:
+def _split(matrix: Tensor, dim: int, size: int) -> Tensor:
     """Give the blocks a dimension of their own after `dim`, filling a short one with zeros."""
-    if dim == 1 and matrix.shape[1] % BLOCK:
-        matrix = F.pad(matrix, (0, BLOCK - matrix.shape[1] % BLOCK))
-    return matrix.unflatten(dim, (matrix.shape[dim] // BLOCK, BLOCK))
+    blocks = (matrix.shape[dim] + size - 1) // size
+    if dim == 1 and matrix.shape[1] % size:
+        matrix = F.pad(matrix, (0, blocks * size - matrix.shape[1]))
+    return matrix.unflatten(dim, (blocks, size))
