@@ -172,6 +172,13 @@ def test_quantized_products_multiply_the_rounded_operands(recipe):
         assert_same_product(*pair)
 
 
+def test_an_fp8_layer_saves_its_input_as_bytes_and_its_weight_as_it_is():
+    layer, saved = BasicLinear(32, 64, **RECIPES[0]), []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        layer(data(0, (96, 32)))
+    assert [tensor.nbytes for tensor in saved] == [96 * 32, layer.weight.nbytes, 4]
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("recipe", RECIPES, ids=["fp8", "mxfp8"])
 def test_quantized_layers_round_as_one_rank_does_and_gather_fp8(recipe, monkeypatch):
@@ -212,9 +219,12 @@ def test_a_scaled_product_is_used_where_torch_has_one(
             scales = scales[order > 0][order[order > 0].argsort()].view(rows, columns // 32)
         return codes.float() * (scales.float() - 127).exp2().repeat_interleave(32, 1)
 
-    def kernel(a, b, scale_a, kind_a, scale_b, kind_b, *swizzles, output_dtype):
+    def kernel(
+        a, b, scale_a, kind_a, scale_b, kind_b, *swizzles, output_dtype, use_fast_accum=False
+    ):
         assert a.is_contiguous() and b.t().is_contiguous() and E4M3 in (a.dtype, b.dtype)
         assert all(size % 16 == 0 for size in b.shape)
+        assert not (use_fast_accum and calls)  # gradients are accumulated in full
         if swizzles:
             calls.append(unpack(a, scale_a, swizzles[0]) @ unpack(b.t(), scale_b, swizzles[1]).t())
         else:

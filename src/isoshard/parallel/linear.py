@@ -12,7 +12,7 @@ from isoshard.parallel import collectives, functional, quantized
 from isoshard.parallel.collectives import Pending, divide, lengths_of, wait
 from isoshard.parallel.functional import Step
 from isoshard.parallel.products import Operand, as_matrix, product
-from isoshard.quant import Quantizer
+from isoshard.quant import Float8Tensor, Quantizer
 from isoshard.runtime.compiling import never_compiled
 from isoshard.transport import Group, Handle
 
@@ -121,11 +121,16 @@ class _Linear(torch.autograd.Function):
     def forward(
         ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, layer: ParallelLinear
     ) -> Tensor:
-        ctx.save_for_backward(input, weight)
         ctx.layer, ctx.lengths, row = layer, layer.lengths(input), layer.mode == "row"
         factor = layer.sliced(weight, layer.weight)
         tokens, arrival = layer.operand(input, layer.input, ctx.lengths, whole=not row)
         arrival.wait()
+        # Gathered tokens and quantized weights are made again, so that they aren't kept whole.
+        if isinstance(tokens, Float8Tensor) and (row or not layer.sequence):
+            ctx.save_for_backward(tokens.data, weight, tokens.scale_inv)
+        else:
+            ctx.save_for_backward(input, weight)
+        ctx.dtype = input.dtype
         output = product(tokens, 1, factor, 1, bias).view(*tokens.shape[:-1], len(weight))
         # Detached, since autograd forbids editing in place a view that was made here.
         return wait(layer.reduced(output, ctx.lengths, partial=row)).detach()
@@ -138,7 +143,7 @@ class _Linear(torch.autograd.Function):
 
 
 def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    input, weight = ctx.saved_tensors
+    input, weight, *scales = ctx.saved_tensors
     layer, lengths, row = ctx.layer, ctx.lengths, ctx.layer.mode == "row"
     for_input, for_weight, for_bias, _ = ctx.needs_input_grad
     results: list[Pending | None] = [None, None, None]
@@ -146,7 +151,10 @@ def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     upstream, arrival = layer.operand(gradient, layer.gradient, lengths, whole=row)
     arrival.wait()
     # The gather overlaps the first product, and the reduction overlaps the second.
-    if for_weight:
+    if scales:
+        tokens: Operand = Float8Tensor(input, scales[0], layer.input, ctx.dtype)
+        arrival = Handle()
+    elif for_weight:
         tokens, arrival = layer.operand(input, layer.input, lengths, whole=not row)
     if for_input:
         share = product(upstream, 1, factor, 0).view(*upstream.shape[:-1], weight.shape[1])

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from isoshard import quant
 from isoshard.quant import Float8Tensor, MXFP8Tensor, QuantizedTensor
 from isoshard.quant.formats import E4M3
+from isoshard.quant.kernels import kernels_for
 
 Operand = Tensor | QuantizedTensor
 
@@ -33,9 +34,10 @@ def _scaled_product(left: Operand, left_dim: int, right: Operand, right_dim: int
     if isinstance(left, Float8Tensor) and isinstance(right, Float8Tensor):
         a, b = _codes(left.data, left, left_dim), _codes(right.data, right, right_dim)
         recipe = F.ScalingType.TensorWise
-        return F.scaled_mm(
-            a, b.t(), left.scale_inv, recipe, right.scale_inv, recipe, output_dtype=left.dtype
-        )
+        scales = left.scale_inv, recipe, right.scale_inv, recipe
+        # As in TransformerEngine and torchao, only the forward product accumulates in fewer bits.
+        forward = left_dim == right_dim == 1
+        return F.scaled_mm(a, b.t(), *scales, output_dtype=left.dtype, use_fast_accum=forward)
     assert isinstance(left, MXFP8Tensor) and isinstance(right, MXFP8Tensor)
     blocks = _blocks(left, left_dim), _blocks(right, right_dim)
     return _block_product(*blocks[0], *blocks[1], left.dtype) if blocks[0] and blocks[1] else None
@@ -73,7 +75,10 @@ def _dense(operand: Operand, contracted: int) -> Tensor:
 
 
 def _codes(data: Tensor, operand: QuantizedTensor, contracted: int) -> Tensor:
-    return as_matrix(data, contracted).contiguous().view(operand.fp8_dtype)
+    matrix = as_matrix(data).contiguous()
+    if contracted == 0:
+        matrix = kernels_for(matrix).transpose(matrix.unflatten(0, (-1, _TILE)))
+    return matrix.view(operand.fp8_dtype)
 
 
 def _blocks(operand: MXFP8Tensor, contracted: int) -> tuple[Tensor, Tensor] | None:
