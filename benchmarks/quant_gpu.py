@@ -1,8 +1,8 @@
 """The quantizers on an accelerator: their speed beside a copy, and their bytes beside the CPU's.
 
-python benchmarks/quant_gpu.py [--size 8192] [--calls 20]
+python benchmarks/quant_gpu.py [--size 8192] [--calls 20] [--no-torchao]
 
-torchao is timed too, if it is installed. The exit status is 1 if a result differs from the CPU's.
+The exit status is 1 if a result differs from the CPU's. one_rank.py times FP8 on a slow link.
 """
 
 import argparse
@@ -23,11 +23,13 @@ FP8 = quant.Float8CurrentScalingQuantizer
 QUANTIZERS = {
     "FP8": FP8(),
     "MXFP8, rowwise": quant.MXFP8Quantizer(columnwise=False),
+    "MXFP8, columnwise": quant.MXFP8Quantizer(rowwise=False),
     "MXFP8, both ways": quant.MXFP8Quantizer(),
 }
+TORCHAO_LINEAR = "torchao float8, compiled"
 
 
-def microseconds(function, device, calls):
+def seconds(function, device, calls):
     """The median of five rounds, after one that compiles."""
     rounds = []
     for _ in range(6):
@@ -36,29 +38,47 @@ def microseconds(function, device, calls):
             function()
         torch.get_device_module(device).synchronize()
         rounds.append((time.perf_counter() - start) / calls)
-    return f"{statistics.median(rounds[1:]) * 1e6:,.0f}"
+    return statistics.median(rounds[1:])
 
 
 def round_trip(quantizer, x):
-    return quantizer(x).dequantize(dtype=torch.float32)
+    return quantizer(x).dequantize(dtype=torch.float32).view(torch.int32)
 
 
-def formats(x, with_torchao):
+def encode(format, rows, x):
+    return wire.encode(x.view(rows, -1), format)
+
+
+def formats(x):
     """By name: how to quantize, how to dequantize, and a result to compare with the CPU's."""
-    cases = {"`clone()`": (x.clone, None, None)}
-    cases["cast to e4m3"] = (partial(x.to, torch.float8_e4m3fn), None, None)
+    cases = {"cast to e4m3": (partial(x.to, torch.float8_e4m3fn), None, None)}
     for name, each in QUANTIZERS.items():
         cases[name] = (partial(each, x), each(x).dequantize, partial(round_trip, each))
     for name in ("fp8", "mxfp8"):
-        encode = partial(wire.encode, format=name)
-        decode = partial(wire.decode, encode(x), name, out=torch.empty_like(x))
-        cases[f'wire `"{name}"`'] = (partial(encode, x), decode, encode)
-    if with_torchao:
-        from torchao.prototype.mx_formats.mx_tensor import to_mx
-
-        compiled = partial(torch.compile(to_mx), x, torch.float8_e4m3fn, 32)
-        cases["torchao MXFP8, rowwise, compiled"] = (compiled, None, None)
+        # A gather sends a weight's rows, and a reduction one long row for each rank.
+        for rows in (len(x), 8):
+            there, out = partial(encode, name, rows), torch.empty_like(x).view(rows, -1)
+            back = partial(wire.decode, there(x), name, out=out)
+            cases[f'wire `"{name}"`, {rows:,} rows'] = (partial(there, x), back, there)
     return cases
+
+
+def torchao_formats(x):
+    from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
+    from torchao.float8.float8_training_tensor import LinearMMConfig
+    from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
+
+    # Inductor's C++ lacks the dtype of torchao's scales, so a rehearsal on CPU only traces.
+    compiled = partial(torch.compile, dynamic=False, backend="eager" if x.is_cpu else "inductor")
+    e4m3 = torch.float8_e4m3fn
+    fp8 = partial(compiled(hp_tensor_to_float8_dynamic), x, e4m3, LinearMMConfig())
+    there = partial(compiled(to_mx), x, e4m3, 32)
+    scales, data = there()
+    back = partial(compiled(to_dtype), data, scales, e4m3, 32, x.dtype)
+    return {
+        "torchao FP8, compiled": (fp8, None, None),
+        "torchao MXFP8, rowwise, compiled": (there, back, None),
+    }
 
 
 def layers(inputs, outputs, device, with_torchao):
@@ -68,10 +88,11 @@ def layers(inputs, outputs, device, with_torchao):
     ours = BasicLinear(inputs, outputs, grad_output_quantizer=FP8("e5m2"), **fp8, **options)
     cases = {"bf16 `nn.Linear`": dense(), "FP8 `BasicLinear`": ours}
     if with_torchao:
-        from torchao.float8 import convert_to_float8_training
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-        converted = convert_to_float8_training(torch.nn.Sequential(dense()))
-        cases["torchao float8, compiled"] = torch.compile(converted)
+        config = Float8LinearConfig(emulate=not quant.is_fp8_matmul_available(device=device))
+        converted = convert_to_float8_training(torch.nn.Sequential(dense()), config=config)
+        cases[TORCHAO_LINEAR] = torch.compile(converted)
     return cases
 
 
@@ -79,35 +100,62 @@ def forward_and_backward(layer, x, gradient):
     torch.autograd.grad(layer(x), [x, *layer.parameters()], gradient)
 
 
+def report_formats(x, timed, with_torchao):
+    """Returns how many results differ from the CPU's."""
+    size, copy = len(x), timed(x.clone)
+    sample = (torch.randn(size, size) * torch.randn(size, 1).mul(3).exp()).bfloat16()
+
+    def beside_a_copy(function):
+        if function is None:
+            return ""
+        taken = timed(function)
+        return f"{taken * 1e6:,.0f} ({taken / copy:.2f})"
+
+    print(f"`clone()` of {size:,} × {size:,} in bf16 takes {copy * 1e6:,.0f} µs.\n")
+    print("| µs (÷ `clone()`) | quantize | dequantize | unlike the CPU's |")
+    print("| --- " * 4 + "|")
+    cases, different = formats(x) | (torchao_formats(x) if with_torchao else {}), 0
+    for name, (there, back, result) in cases.items():
+        count = (result(sample.to(x.device)).cpu() != result(sample)).sum() if result else ""
+        different += count or 0
+        print(f"| {name} | {beside_a_copy(there)} | {beside_a_copy(back)} | {count} |", flush=True)
+    return different
+
+
+def report_layers(size, device, timed, with_torchao):
+    tokens, inputs, outputs = 2 * size, size // 2, size * 7 // 4
+    randn = partial(torch.randn, device=device, dtype=torch.bfloat16)
+    x, gradient = randn(tokens, inputs, requires_grad=True), randn(tokens, outputs)
+    times = {
+        name: timed(partial(forward_and_backward, layer, x, gradient))
+        for name, layer in layers(inputs, outputs, device, with_torchao).items()
+    }
+    peer = TORCHAO_LINEAR if with_torchao else next(iter(times))
+    print(f"\nFP8 matrix units: {quant.is_fp8_matmul_available(device=device)}\n")
+    print(f"| {tokens:,} tokens, {inputs:,} to {outputs:,} | forward and backward, µs | ÷ {peer} |")
+    print("| --- " * 3 + "|")
+    for name, taken in times.items():
+        print(f"| {name} | {taken * 1e6:,.0f} | {taken / times[peer]:.2f} |")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=8192, help="side of the bf16 matrix")
     parser.add_argument("--calls", type=int, default=20, help="in a round")
     parser.add_argument("--device", default=preferred_type())
+    parser.add_argument(
+        "--torchao",
+        action=argparse.BooleanOptionalAction,
+        help="time it too; the default on an accelerator, if it is installed",
+    )
     args = parser.parse_args()
-    timed = partial(microseconds, device=args.device, calls=args.calls)
-    with_torchao = args.device != "cpu" and find_spec("torchao") is not None
-    randn = partial(torch.randn, device=args.device, dtype=torch.bfloat16)
+    if args.torchao is None:
+        args.torchao = args.device != "cpu" and find_spec("torchao") is not None
+    timed = partial(seconds, device=args.device, calls=args.calls)
     torch.manual_seed(0)
-    sample = (torch.randn(1024, 1024) * torch.randn(1024, 1).mul(3).exp()).bfloat16()
-
-    print(f"| {args.size:,} × {args.size:,} | quantize, µs | dequantize, µs | unlike the CPU's |")
-    print("| --- " * 4 + "|")
-    different = 0
-    for name, (there, back, result) in formats(randn(args.size, args.size), with_torchao).items():
-        count = (result(sample.to(args.device)).cpu() != result(sample)).sum() if result else ""
-        different += count or 0
-        print(f"| {name} | {timed(there)} | {timed(back) if back else ''} | {count} |", flush=True)
-
-    tokens, inputs, outputs = 2 * args.size, args.size // 2, args.size * 7 // 4
-    x, gradient = randn(tokens, inputs, requires_grad=True), randn(tokens, outputs)
-    print(f"\nFP8 matrix units: {quant.is_fp8_matmul_available(device=args.device)}\n")
-    print(f"| {tokens:,} tokens, {inputs:,} to {outputs:,} | forward and backward, µs |")
-    print("| --- | --- |")
-    for name, layer in layers(inputs, outputs, args.device, with_torchao).items():
-        print(
-            f"| {name} | {timed(partial(forward_and_backward, layer, x, gradient))} |", flush=True
-        )
+    x = torch.randn(args.size, args.size, device=args.device, dtype=torch.bfloat16)
+    different = report_formats(x, timed, args.torchao)
+    report_layers(args.size, args.device, timed, args.torchao)
     sys.exit(1 if different else 0)
 
 
