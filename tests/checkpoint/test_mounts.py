@@ -272,3 +272,20 @@ def test_a_bucket_without_deletes_takes_one_export_and_no_seeks(tmp_path, monkey
         isoshard.export(tmp_path, torch.nn.BatchNorm1d(4))
     isoshard.load(tmp_path, model)
     assert len(written) == len(model.state_dict())
+
+
+@pytest.mark.parametrize("name", ["local", "no links"])
+def test_a_killed_first_export_is_absent_or_whole(name, tmp_path, monkeypatch):
+    mount(monkeypatch, name)
+    path, whole = tmp_path / "out", 0
+    for index, state in enumerate(states_during(lambda: export(path, 1, 9, monkeypatch), path)):
+        copy = restored(state, path, tmp_path / str(index))
+        assert not any(each.is_symlink() for each in copy.iterdir())
+        if huggingface.entry_of(copy):
+            isoshard.load(copy, model := small(99))
+            assert_equal(model.state_dict(), small(1).state_dict())
+            assert (copy / "config.json").exists()
+            whole += 1
+        export(copy, 1, 9, monkeypatch)
+        assert sorted(os.listdir(copy)) == sorted(os.listdir(path))
+    assert whole

@@ -67,8 +67,10 @@ class Publication:
 
     def commit(self) -> None:
         folder.sync(self.folder)
-        if self._claim.renames and len(self._changed) == 1 and not self._obsolete:
-            (self.folder / self._entry).replace(self._target / self._entry)
+        if self._claim.renames and self._needs_no_switch():
+            for name in self._changed:
+                folder.sync(self._target)
+                (self.folder / name).replace(self._target / name)
         elif not self._direct and not (self._claim.renames and self._switch()):
             self._copy()
         folder.sync(self._target)
@@ -76,6 +78,10 @@ class Publication:
             if number <= self._claim.number and (staging / "whole").exists():
                 (staging / "whole").unlink()
         _sweep(self._target, range(self._claim.number))
+
+    def _needs_no_switch(self) -> bool:
+        """Whether no reader can see a mixture while the files are renamed one by one."""
+        return not self._replaced or (self._changed == [self._entry] and not self._obsolete)
 
     def _switch(self) -> bool:
         """False, with nothing changed, if the file system has no symbolic links."""
