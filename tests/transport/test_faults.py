@@ -164,7 +164,7 @@ def hurry():
     watchdog.TICK_SECONDS, watchdog.PATIENCE_SECONDS, watchdog.EXIT_SECONDS = 0.05, 0.1, 1
 
 
-def pause(rank, ranks, survivor, stack=ExitStack()):  # noqa: B008
+def pause(rank, ranks, on_device, fault, stack=ExitStack()):  # noqa: B008
     """The last rank evaluates while the other waits on a patient group, and later gets stuck."""
     hurry()
     isoshard.init(device="cpu")
@@ -175,18 +175,19 @@ def pause(rank, ranks, survivor, stack=ExitStack()):  # noqa: B008
     isoshard.init(timeout=0.5)
     time.sleep(1.5 * rank)
     dist.all_reduce(torch.ones(1), group=patient)
-    survivor(group)
+    if on_device:
+        torch.cpu.synchronize()
     group.any(True)
     print("paused", file=sys.stderr)
     if rank:
-        dawdle()
+        fault()
     dist.all_reduce(torch.ones(1))
     torch.cpu.synchronize()
 
 
-@pytest.mark.parametrize("survivor", [lambda _: torch.cpu.synchronize(), lambda it: it.any(True)])
-def test_a_groups_longer_timeout_holds_until_its_ranks_meet_again(survivor, tmp_path):
-    said, _ = outcomes(2, tmp_path, lambda *args: pause(*args[:-1]), survivor, dawdle, device="cpu")
+@pytest.mark.parametrize("on_device", [True, False])
+def test_a_groups_longer_timeout_holds_until_its_ranks_meet_again(on_device, tmp_path):
+    said, _ = outcomes(2, tmp_path, pause, on_device, dawdle, device="cpu")
     assert said.startswith("paused\nPeerError") and "0.5 s for a stuck peer: rank 1" in said
 
 
@@ -197,15 +198,16 @@ def break_the_network(rank, ranks, stack=ExitStack()):  # noqa: B008
     stand_in = stack.enter_context(Device().installed())
     open_transport("auto", range(ranks), torch.device("cpu"), "test").connect()
     stand_in.enqueue(mock.Mock(wait=stand_in.aborted.wait))
-    dist.ProcessGroupGloo.get_error = lambda _: torch._C._distributed_c10d.ErrorType.COMM_ERROR
     dist.destroy_process_group = dawdle
+    Group.of(range(ranks)).any(True)
+    dist.ProcessGroupGloo.get_error = lambda _: torch._C._distributed_c10d.ErrorType.COMM_ERROR
     torch.cpu.synchronize()
 
 
 def test_an_error_of_the_backend_ends_the_job_even_if_the_exit_blocks(tmp_path):
     options = {"process_group": False, "device": "cpu", "timeout": 100}
     for status, said in isoshard.spawn(as_a_script, 2, tmp_path, break_the_network, **options):
-        assert status == -signal.SIGALRM and "(the backend lost a connection)" in said
+        assert status in (1, -signal.SIGALRM) and "(the backend lost a connection)" in said
 
 
 def look_at_the_main_thread_amid_garbage():

@@ -158,12 +158,14 @@ class RollCall:
 
     def _await_bell(self, store: Any) -> None:
         bell = [f"bell/{self._rank}"]
-        while not (self._closed.is_set() or store.check(bell)):
-            if stores.is_file(store):  # its own wait would poll a hundred times a second
-                self._closed.wait(0.1)
-            else:
-                with contextlib.suppress(dist.DistStoreError):
-                    store.wait(bell, _LONG)
+        if stores.is_file(store):  # its own wait would poll a hundred times a second
+            while not (store.check(bell) or self._closed.wait(0.1)):
+                pass
+            return
+        while True:
+            with contextlib.suppress(dist.DistStoreError):
+                store.wait(bell, _LONG)
+                return
 
     def _listen(self, store: Any) -> None:
         with contextlib.suppress(RuntimeError):  # the store has gone
