@@ -80,7 +80,7 @@ class LiveBytes(TorchDispatchMode):
             is_plain = (
                 getattr(type(leaf), "__torch_dispatch__", 0) is torch.Tensor.__torch_dispatch__
             )
-            if is_plain and leaf.is_cpu:
+            if is_plain and leaf.is_cpu and leaf.untyped_storage().resizable():  # no mapped file
                 self._live[id(leaf.untyped_storage())] = leaf.untyped_storage()
         if not op.is_view:
             self.peak = max(self.peak, sum(storage.nbytes() for storage in self._live.values()))

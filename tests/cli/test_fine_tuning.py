@@ -1,6 +1,8 @@
 """`isoshard train` on chats, against a plain loop over one chat at a time."""
 
+import dataclasses
 import json
+import math
 import os
 import shutil
 from functools import partial
@@ -11,7 +13,11 @@ import transformers
 from support.language_models import byte_tokenizer, write_model
 from torch.nn import functional as F
 
+import isoshard
 from isoshard.cli import llama
+from isoshard.cli.train import kernels
+from isoshard.cli.train.recipe import Recipe
+from isoshard.runtime import compiling
 
 CHATS = [(f"{n}?" * (n % 3 + 1), "yes " * (n % 4) + "!") for n in range(7)]
 LLAMA = {
@@ -53,15 +59,19 @@ def logged(path, key):
     return [json.loads(line)[key] for line in path.read_text().splitlines()]
 
 
-def plain_loss_and_norm(model):
-    tokenizer, total, count = byte_tokenizer(), 0, 0
+def plain_loss_and_norm(model, balancing=0.0):
+    tokenizer, total, count, auxiliary = byte_tokenizer(), 0, 0, 0
     for question, answer in CHATS:
         asked, answered = map(tokenizer.encode, (f"u:{question}<end>\na:", f"{answer}<end>"))
-        logits = model(input_ids=torch.tensor([asked + answered])).logits[0, len(asked) - 1 : -1]
+        options = {"output_router_logits": True} if balancing else {}
+        output = model(input_ids=torch.tensor([asked + answered[:-1]]), **options)
+        logits = output.logits[0, len(asked) - 1 :]
+        auxiliary += balancing and balancing * output.aux_loss / len(CHATS)
         total = total + F.cross_entropy(logits, torch.tensor(answered), reduction="sum")
         count += len(answered)
-    gradients = torch.autograd.grad(total / count, list(model.requires_grad_().parameters()))
-    return (total / count).item(), torch.nn.utils.get_total_norm(gradients).item()
+    loss = total / count + auxiliary
+    gradients = torch.autograd.grad(loss, list(model.requires_grad_().parameters()))
+    return loss.item(), torch.nn.utils.get_total_norm(gradients).item()
 
 
 def assert_trained_as_a_plain_loop(out, base):
@@ -125,14 +135,132 @@ def test_an_adapter_alone(train, tmp_path):
     assert "would mix a model with an adapter" in train("out", "--lora", 2)
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("granite", {"logits_scaling": 3.0}),
+        ("gemma2", {"final_logit_softcapping": 1.5, "head_dim": 8, "sliding_window": 5}),
+    ],
+)
+def test_scaled_and_capped_logits_are_never_held(train, tmp_path, capfd, kind, settings):
+    write_model(tmp_path / kind, kind, **LLAMA, **settings)
+    assert train("out", "--device", "cpu", model=kind) == 0
+    assert "holds all" not in capfd.readouterr().out
+    assert_trained_as_a_plain_loop(tmp_path / "out", tmp_path / kind)
+
+
+def test_other_changes_to_the_logits_get_the_plain_loss(train, tmp_path, capfd, monkeypatch):
+    def forward(*args, **kwargs):
+        output = original(*args, **kwargs)
+        output.logits = output.logits.clamp(max=1.0)
+        return output
+
+    original = transformers.LlamaForCausalLM.forward
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "forward", forward)
+    assert train("out", "--device", "cpu") == 0
+    assert "the loss holds all of them" in capfd.readouterr().out
+    assert_trained_as_a_plain_loop(tmp_path / "out", tmp_path / "llama")
+
+
 @pytest.mark.filterwarnings("ignore")
-def test_models_that_scale_logits_or_cannot_keep_examples_apart(train, tmp_path, capfd):
-    write_model(tmp_path / "granite", "granite", **LLAMA, logits_scaling=3.0)
-    assert train("scaled", "--device", "cpu", model="granite") == 0
-    assert "the loss holds all logits" in capfd.readouterr().out
-    assert_trained_as_a_plain_loop(tmp_path / "scaled", tmp_path / "granite")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_small_leak_is_found_in_any_dtype(train, tmp_path, dtype):
+    """With the default initialization, an earlier example moves the logits by under 1%."""
     write_model(tmp_path / "mamba", "mamba", num_hidden_layers=1, hidden_size=8, state_size=2)
-    assert "Pass --packing none" in train("recurrent", model="mamba")
+    assert "Pass --packing none" in train("out", "--dtype", dtype, model="mamba")
+    sizes = {key: LLAMA[key] for key in LLAMA if key != "initializer_range"}
+    write_model(tmp_path / "bert", "roberta", **sizes, pad_token_id=0)
+    assert "attends to later tokens" in train("out", "--dtype", dtype, model="bert")
+
+
+def test_the_first_line_says_how_it_computes(train, tmp_path, capfd, monkeypatch):
+    def first_line(out, *more):
+        assert train(out, "--device", "cpu", "--steps", 1, *more) == 0
+        return capfd.readouterr().out.splitlines()[0]
+
+    def fail(*_, **__):
+        raise RuntimeError("No working C++ compiler found\nand more")
+
+    assert first_line("a") == "Computing on cpu in float32, eagerly"
+    monkeypatch.setattr(compiling, "_try_compiling", compiling._try_compiling.__wrapped__)
+    monkeypatch.setattr(torch, "compile", fail)
+    assert first_line("b", "--compile").endswith("does not work: No working C++ compiler found")
+
+
+@pytest.mark.ranks(1, device="cpu")
+@pytest.mark.parametrize(
+    ("has_bfloat16", "given", "expected"),
+    [
+        (True, {}, ("bfloat16", True)),
+        (False, {}, ("float32", True)),
+        (True, {"dtype": "float32", "compile": False}, ("float32", False)),
+        (True, {"slices": 2}, ("bfloat16", False)),
+    ],
+)
+def test_an_accelerator_gets_bf16_and_compiled_blocks(monkeypatch, has_bfloat16, given, expected):
+    monkeypatch.setattr(isoshard, "init", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bfloat16)
+    monkeypatch.setattr(kernels, "compiler_problem", lambda device: None)
+    unset = dict.fromkeys(field.name for field in dataclasses.fields(Recipe))
+    needed = {"lr": 0, "weight_decay": 0, "clip": 0, "tensor": 1, "context": 1}
+    with kernels.chosen(Recipe(**unset | needed | given)) as recipe:
+        assert (recipe.dtype, recipe.compile) == expected
+
+
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+
+
+def test_a_mixture_gets_its_balancing_loss(train, tmp_path):
+    """The config doesn't ask for router logits, as few do. A micro-batch is one padded chat."""
+    write_model(tmp_path / "moe", "qwen3_moe", **LLAMA, **EXPERTS, router_aux_loss_coef=3.0)
+    options = "--packing", "none", "--device", "cpu"
+    assert train("with", *options, model="moe", batch=7) == 0
+    assert train("without", *options, "--no-aux-loss", model="moe", batch=7) == 0
+    assert_trained_as_a_plain_loop(tmp_path / "without", tmp_path / "moe")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "moe")
+    loss, norm = plain_loss_and_norm(model, balancing=3.0)
+    first = json.loads((tmp_path / "with" / "log.jsonl").read_text().splitlines()[0])
+    assert [first["loss"] + first["aux_loss"], first["norm"]] == pytest.approx([loss, norm], 1e-5)
+    assert logged(tmp_path / "with" / "eval.jsonl", "loss")[0] == pytest.approx(first["loss"])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_loss_on_the_logits_is_applied(train, tmp_path, capfd):
+    sizes = {
+        "mamba_n_heads": 2,
+        "mamba_d_state": 2,
+        "mamba_chunk_size": 8,
+        "attn_layer_indices": [1],
+    }
+    write_model(tmp_path / "z", "bamba", **LLAMA, **sizes, z_loss_coefficient=0.5)
+    assert train("out", "--packing", "none", "--device", "cpu", "--steps", 1, model="z") == 0
+    assert "the loss holds all of them" in capfd.readouterr().out
+    assert logged(tmp_path / "out" / "log.jsonl", "aux_loss")[0] > 0.5 * math.log(257) ** 2
+
+
+@pytest.mark.ranks(2, device="cpu", timeout=400)
+def test_compiled_blocks_have_the_same_bits_on_any_layout(train, tmp_path, rank, monkeypatch):
+    if rank == 0:
+        write_model(tmp_path / "moe", "qwen3_moe", **LLAMA, **EXPERTS)
+    torch.distributed.barrier()
+    layouts = [
+        ["--stage", 0],
+        ["--checkpoint-activations"],
+        ["--expert-parallel"],
+        ["--pipeline", 2],
+    ]
+    graphs, inductor = [], torch._TorchCompileInductorWrapper.__call__
+
+    def counting(wrapper, graph, *args, **kwargs):
+        graphs.append((graph.code, torch.is_grad_enabled()))
+        return inductor(wrapper, graph, *args, **kwargs)
+
+    monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", counting)
+    for number, layout in enumerate(layouts):
+        assert train(f"{number}", "--compile", *layout, model="moe") == 0
+    assert len(graphs) == len(set(graphs)) > 1, "blocks and layouts share their graphs"
+    for name in "model.safetensors", "log.jsonl":
+        assert len({(tmp_path / f"{n}" / name).read_bytes() for n in range(len(layouts))}) == 1
 
 
 def test_a_built_in_model_on_pairs(isoshard_command, tmp_path, monkeypatch):
@@ -157,7 +285,8 @@ def test_a_built_in_model_on_pairs(isoshard_command, tmp_path, monkeypatch):
         )
     assert len(calls) == 2 * 4
     assert train("packed", 1) == pytest.approx(alone, rel=1e-5)
-    backend = lambda graph, inputs: graphs.append(graph) or graph  # noqa: E731
+    backend = lambda graph, inputs, options: graphs.append(graph) or graph  # noqa: E731
+    monkeypatch.setattr(kernels, "compiler_problem", lambda device: None)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     assert train("compiled", 1, "--compile") == pytest.approx(alone, rel=1e-5)
     assert len(graphs) == 1

@@ -103,7 +103,7 @@ def test_leaving_out_repeated_blocks_changes_nothing(tmp_path, monkeypatch):
     estimates = list(map(quick.estimate, layouts))
     monkeypatch.setattr(spans, "_kind", lambda *_: object())
     assert list(map(planner(model, ranks=2).estimate, layouts)) == estimates
-    assert not quick.whole.fused_loss  # Gemma 2 caps its logits
+    assert quick.whole.fused_loss  # though Gemma 2 caps its logits
 
 
 def test_context_ranks_split_a_hybrid_between_its_attentions(tmp_path, monkeypatch):
@@ -137,11 +137,14 @@ def test_time_and_traffic_by_hand():
     assert sent == 4 * shape.blocks * tokens * shape.width * 4
 
 
-def test_cuda_holds_all_scores_for_grouped_heads_in_fp32(tmp_path):
+def test_sdpa_on_cuda_holds_all_scores_for_grouped_heads_in_fp32(tmp_path, monkeypatch):
+    def activations(device):
+        return planner(model, length=1024, device=device).estimate(Layout()).memory.activations
+
     model = saved(tmp_path, "llama", **TINY)
-    cpu, cuda = (planner(model, length=1024, device=name) for name in ("cpu", "cuda"))
-    more = cuda.estimate(Layout()).memory.activations - cpu.estimate(Layout()).memory.activations
-    assert more >= 2 * 2 * 1024**2 * 4
+    assert activations("cuda") == activations("cpu") < 1024**2 * 4
+    monkeypatch.setattr("isoshard.integrations.transformers.adopt", lambda model: None)
+    assert activations("cuda") - activations("cpu") >= 2 * 2 * 1024**2 * 4
 
 
 def test_lora_on_a_built_in_shape_is_planned_without_a_command(plan):

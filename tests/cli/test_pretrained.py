@@ -80,7 +80,7 @@ def plain_loop(folder, clip):
 @pytest.mark.ranks(2, device="cpu")
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_the_export_has_the_bits_of_a_plain_loop(train, files, tmp_path, kind):
-    assert train(kind, "out", "--clip", 0.1) == 0
+    assert train(kind, "out", "--clip", 0.1, "--no-fused-loss") == 0
     torch.distributed.barrier()
     trained = opened(tmp_path / "out")
     torch.testing.assert_close(trained.state_dict(), plain_loop(files / kind, 0.1), atol=0, rtol=0)
@@ -149,7 +149,7 @@ def test_every_axis_writes_the_bytes_of_a_sharded_run(train, files, tmp_path, ra
         sizes = CONFIGS["llama"] | {"num_experts": 4, "num_experts_per_tok": 2}
         write_model(files / "moe", "qwen3_moe", moe_intermediate_size=16, **sizes)
     torch.distributed.barrier()
-    common = "--slices", 2, "--steps", 2, "--packing", "apart", "--no-fused-loss"
+    common = "--slices", 2, "--steps", 2, "--packing", "apart"
     assert train("moe", "sharded", *common, "--expert-parallel") == 0
     assert train("moe", "all", *common, "--expert-parallel", "--pipeline", 2, "--tensor", 2) == 0
     assert train("moe", "gathered", *common) == 0

@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 from isoshard import transport
-from isoshard.cli import models
+from isoshard.cli import llama
 from isoshard.cli.bench import spec
 from isoshard.cli.train import recipe
 from isoshard.cli.train.corpus import Corpus
@@ -59,15 +59,15 @@ def test_data_parallel_layouts_give_the_same_bits(train, tmp_path, capfd):
 
 
 def test_exact_asks_for_deterministic_kernels(train, monkeypatch):
-    seen, loss = [], models.loss
+    seen, forward = [], llama.Llama.forward
 
-    def watched(model, tokens, **options):
+    def watched(model, tokens, *more, **options):
         fill = torch.utils.deterministic.fill_uninitialized_memory
         seen.append((torch.get_deterministic_debug_mode(), fill))
         tokens.new_zeros(2).put_(tokens.new_zeros(1), tokens.new_ones(1))  # It has no such kernel.
-        return loss(model, tokens, **options)
+        return forward(model, tokens, *more, **options)
 
-    monkeypatch.setattr(models, "loss", watched)
+    monkeypatch.setattr(llama.Llama, "forward", watched)
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", "")
     monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG")
     assert re.search("uses put_, .* --no-exact", train("exact"))

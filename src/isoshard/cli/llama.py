@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from isoshard.attention import Mask, attention, attention_mask
 from isoshard.cli.shapes import Shape
 
 TENSOR_PLAN = {
@@ -40,12 +41,14 @@ class Llama(nn.Module):
     def forward(
         self, input_ids: Tensor, position_ids: Tensor | None = None, *, packed: bool = False
     ) -> Tensor:
-        """If `packed`, each position 0 starts an example, which attends to no other."""
+        """If `packed`, each position 0 starts an example, and `isoshard.nn.attention` runs.
+
+        Otherwise the model is plain PyTorch, as benchmarks want.
+        """
         x, mask = self.embed_tokens(input_ids), None
         rotation = self._rotation(x, position_ids)
         if packed and position_ids is not None:
-            example = (position_ids == 0).cumsum(-1)
-            mask = (example[:, None, :, None] == example[:, None, None, :]).tril()
+            mask = attention_mask(position_ids)
         for layer in self.layers:
             if self.recompute:
                 x = checkpoint(layer, x, rotation, mask, use_reentrant=False)
@@ -73,7 +76,7 @@ class Block(nn.Module):
         self.mlp = SwiGLU(shape)
 
     def forward(
-        self, x: Tensor, rotation: Rotation | None = None, mask: Tensor | None = None
+        self, x: Tensor, rotation: Rotation | None = None, mask: Mask | None = None
     ) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), rotation, mask)
         return x + self.mlp(self.post_attention_layernorm(x))
@@ -88,7 +91,7 @@ class Attention(nn.Module):
         self.v_proj = nn.Linear(shape.width, shape.kv_heads * self.head_dim, bias=False)
         self.o_proj = nn.Linear(shape.width, shape.width, bias=False)
 
-    def forward(self, x: Tensor, rotation: Rotation | None, mask: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, rotation: Rotation | None, mask: Mask | None = None) -> Tensor:
         # Head counts are inferred, because tensor parallelism leaves each rank only some.
         q, k, v = (
             projection(x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
@@ -96,10 +99,11 @@ class Attention(nn.Module):
         )
         if rotation is not None:
             q, k = _rotate(q, *rotation), _rotate(k, *rotation)
-        grouped = q.shape[1] != k.shape[1]
-        mixed = F.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=mask is None, enable_gqa=grouped
-        )
+        if mask is None:
+            grouped = q.shape[1] != k.shape[1]
+            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped)
+        else:
+            mixed = attention(q, k, v, mask)
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
 

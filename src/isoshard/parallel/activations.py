@@ -59,7 +59,7 @@ _ALONG_DIMS = _names(
     var"""
 )
 _NORMS = _names("layer_norm rms_norm")
-_BATCHED = _names("__matmul__ bmm matmul scaled_dot_product_attention")
+_BATCHED = _names("__matmul__ attention bmm matmul scaled_dot_product_attention")
 _ARITHMETIC = _names("add div mul sub")
 _LANES = 64  # the most elements that an elementwise CPU kernel takes at a time
 _PROBE = 1_000_003  # a size by which to recognize a dimension

@@ -23,6 +23,7 @@ from isoshard.cli.bench.report import Figures, Result
 from isoshard.cli.bench.spec import Case, Engine, Turns
 from isoshard.cli.errors import InputError
 from isoshard.launch.launcher import Launcher
+from isoshard.transport import Group
 
 # With a fixed threshold glibc returns large blocks at once, which takes fragmentation out.
 _MMAP_THRESHOLD = "MALLOC_MMAP_THRESHOLD_"
@@ -125,8 +126,7 @@ def _bytes_sent() -> int:
 def _peak(case: Case, engine: Engine) -> int:
     """How far the ranks' summed proportional set size rises, from before the model is built."""
     models.vocabulary(case.model)  # Libraries that the model needs don't count.
-    pids = [0] * case.ranks
-    dist.all_gather_object(pids, os.getpid())
+    pids = Group.of(range(case.ranks)).gather(os.getpid())
     # The ranks share pages with the process that forked them.
     processes = [psutil.Process(pid) for pid in (*pids, os.getppid())]
     totals, done = [], threading.Event()

@@ -3,7 +3,7 @@
 import shlex
 
 from isoshard.cli.plan.job import Cluster, Job, Layout
-from isoshard.cli.train.recipe import Dtype, Packing
+from isoshard.cli.train.recipe import Packing
 
 
 def launcher(cluster: Cluster) -> str:
@@ -17,11 +17,11 @@ def launcher(cluster: Cluster) -> str:
 def job_flags(job: Job, *, fused_loss: bool) -> str:
     flags = ["--model", job.model, "--length", job.length, "--batch-size", job.batch_size]
     flags += ["--micro-batch-size", job.micro_batch_size] * (job.micro_batch_size > 1)
-    flags += ["--dtype", job.dtype] * (job.dtype is not Dtype.float32)
+    flags += ["--dtype", job.dtype]
     flags += ["--lora", job.lora] * bool(job.lora)
     # `apart` needs the most memory, so whichever `train` chooses for the data will fit.
     flags += ["--packing", job.packing] * (job.packing is not Packing.apart)
-    flags += ["--fused-loss" if fused_loss else "--no-fused-loss"]
+    flags += [] if fused_loss else ["--no-fused-loss"]
     flags += ["--checkpoint-activations"] * job.checkpoint_activations
     flags += ["--no-exact"] * (not job.exact)
     return shlex.join(map(str, flags))

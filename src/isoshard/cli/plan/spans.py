@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from isoshard.cli.plan.faking import tensors_in
 from isoshard.cli.plan.meter import Meter, Usage
-from isoshard.runtime import internals
+from isoshard.runtime import internals, trees
 from isoshard.runtime.wrapping import Call, wrap
 from isoshard.sharding.module.units import repeated_blocks
 
@@ -48,6 +48,7 @@ class Recorder:
         self._spans: list[Span] = []
         self._traced: dict[Hashable, tuple[str, int | None]] = {}
         self._outputs: list[weakref.ref[Tensor]] = []
+        self._masks: list[object] = []
         self._differentiating: int | None = None  # the index of the span
         names = {module: name for name, module in model.named_modules()}
         found = [*map(names.__getitem__, repeated_blocks(model)), *self._twins]
@@ -74,6 +75,8 @@ class Recorder:
         if self._differentiating is not None:  # a checkpoint is recomputing it
             return call(*a, **k)
         inputs = tensors_in((a, k))
+        # A mask is freed by the last block to use it, which its twins would do again.
+        self._masks += [each for each in trees.leaves((a, k)) if not isinstance(each, Tensor)]
         differentiable = [tensor for tensor in inputs if tensor.requires_grad]
         span = Span(name, handed=sum(tensor.nbytes for tensor in differentiable or inputs[:1]))
         outputs = {id(reference()) for reference in self._outputs}

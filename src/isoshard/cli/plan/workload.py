@@ -1,5 +1,6 @@
 """The model on `meta`, one micro-batch for it, and its loss."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -12,7 +13,6 @@ from isoshard.cli.errors import InputError, blaming_input, optional
 from isoshard.cli.plan.job import Job
 from isoshard.cli.shapes import SHAPES
 from isoshard.cli.train.recipe import Packing
-from isoshard.runtime import internals
 
 _CAUSAL, _VISION_LANGUAGE, _VISION = "CausalLM", "ImageTextToText", "ImageClassification"
 # The first of transformers' `AutoModelFor...` classes that has the model is used.
@@ -59,6 +59,9 @@ class Workload:
             else:
                 auto = getattr(models.transformers(job.model), f"AutoModelFor{self._task}")
                 model = auto.from_config(self._config, dtype=torch.float32)
+                if self._task == _CAUSAL:
+                    with warnings.catch_warnings(action="ignore"):
+                        isoshard.integrations.transformers.adopt(model)
             if job.checkpoint_activations:
                 models.checkpoint_activations(model)
             if job.lora and job.built_in:  # peft leaves out the heads only of transformers' models
@@ -68,14 +71,13 @@ class Workload:
         return model.train()
 
     def can_fuse_loss(self, model: Any) -> bool:
-        """Whether the logits are the head's output. Some models scale or cap that."""
+        """Whether the logits are the head's output, or may be a scaled or capped copy of it."""
         if self._task != _CAUSAL or type(head := self._head(model)) is not nn.Linear:
             return False
         outputs: list[Tensor] = []
         with torch.no_grad(), head.register_forward_hook(lambda *call: outputs.append(call[-1])):
             logits = self._logits(model, {"input_ids": self.inputs["input_ids"][:1, :2]})
-        # A cast is harmless, but can't be told from arithmetic without values.
-        return len(outputs) == 1 and logits is outputs[0] and not internals.version(logits)
+        return [each.shape for each in outputs] == [logits.shape]
 
     def loss(self, model: Any, *, fused: bool) -> Tensor:
         if self._task != _CAUSAL:
@@ -99,7 +101,8 @@ class Workload:
 
     def _logits(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         if self.job.built_in:
-            return model(**inputs, packed="position_ids" in inputs)
+            tokens = inputs["input_ids"]
+            return model(tokens, torch.arange(tokens.shape[1]).expand_as(tokens), packed=True)
         return model(**inputs, use_cache=False).logits
 
     def _inputs(self) -> dict[str, Any]:

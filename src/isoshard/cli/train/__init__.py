@@ -2,7 +2,7 @@
 
 import signal
 import tempfile
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -97,6 +97,9 @@ def train(
     ] = None,
     weight_decay: Annotated[float, _optimizer(min=0, help="For every trained weight.")] = 0.01,
     clip: Annotated[float, _optimizer(min=0, help="The largest gradient norm; 0 for any.")] = 1.0,
+    aux_loss: Annotated[
+        bool, _optimizer(help="Add the model's own losses, such as a mixture's load balancing.")
+    ] = True,
     save_every: Annotated[
         int | None, _saving(min=1, help="Steps between saves. SIGTERM always saves.")
     ] = None,
@@ -131,17 +134,20 @@ def train(
     exact: Annotated[
         bool, _layout(help="Add gradients in one process's order, with deterministic kernels.")
     ] = True,
-    fused_loss: Annotated[
-        bool | None, _memory(help="Never hold all the logits.", show_default="unless joined")
-    ] = None,
+    fused_loss: Annotated[bool, _memory(help="Never hold all the logits.")] = True,
     checkpoint_activations: Annotated[
         bool, _memory("--checkpoint-activations", help="Recompute each block in backward.")
     ] = False,
-    compile: Annotated[bool, _memory("--compile", help="torch.compile each block.")] = False,
+    compile: Annotated[
+        bool | None, _memory(help="torch.compile each block.", show_default="on accelerators")
+    ] = None,
     offload: Annotated[
         bool, _memory("--offload", help="Keep shards, gradients and moments on the host.")
     ] = False,
-    dtype: Annotated[Dtype, _precision(help="Of compute. Weights stay fp32.")] = Dtype.float32,
+    dtype: Annotated[
+        Dtype | None,
+        _precision(help="Of compute. Weights stay fp32.", show_default="bfloat16 on accelerators"),
+    ] = None,
     gather_format: Annotated[Format | None, _precision(help="Compress gathered weights.")] = None,
     reduce_format: Annotated[Format | None, _precision(help="Compress gradients.")] = None,
 ) -> None:
@@ -152,7 +158,6 @@ def train(
     firsts = [next(text.records(path, encoding, plain=plain_text)) for path in (*data, *eval_data)]
     is_text = all("text" in record.fields for record in firsts)
     packing = packing or (Packing.joined if is_text else Packing.apart)
-    fused_loss = packing is not Packing.joined if fused_loss is None else fused_loss
     options = locals()
     recipe = Recipe(**{field.name: options[field.name] for field in fields(Recipe)})
     ranks = launch.count_ranks(ranks, default=1)
@@ -164,10 +169,11 @@ def train(
 
 
 def _fit(recipe: Recipe) -> bool:
-    from isoshard.cli.train.loop import deterministic_kernels, fit, read_only_weights
+    from isoshard.cli.train import kernels
+    from isoshard.cli.train.loop import fit, read_only_weights
 
-    with deterministic_kernels() if recipe.exact else nullcontext(), read_only_weights(recipe):
-        return fit(recipe)
+    with kernels.chosen(recipe) as settled, read_only_weights(recipe):
+        return fit(settled)
 
 
 def _check(recipe: Recipe, ranks: int) -> None:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import signal
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -11,16 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 import isoshard
 from isoshard.cli import llama, models
 from isoshard.cli.errors import InputError, blaming_input
-from isoshard.cli.train import progress, saving, text
+from isoshard.cli.train import kernels, progress, saving, text
 from isoshard.cli.train.base import Base
 from isoshard.cli.train.corpus import Corpus, Packed, Sequences
 from isoshard.cli.train.examples import Encoder
+from isoshard.cli.train.forward import Forward
 from isoshard.cli.train.loss import Loss, count
 from isoshard.cli.train.recipe import Packing, Recipe
 from isoshard.cli.train.schema import Account, Record
@@ -40,16 +39,16 @@ def fit(recipe: Recipe) -> bool:
         base = None if recipe.built_in else Base(recipe.model)
         if base is not None:
             progress.describe_base(recipe.model, base)
-        loss_of = Loss(recipe, model)
-        for block in models.blocks(model) if recipe.compile else ():
-            block.compile(dynamic=False)  # or a rank's kernels would depend on the shapes it saw
+        loss_of = Loss(recipe, Forward(recipe, model))
+        if recipe.compile:
+            kernels.compile_blocks(recipe, model)
         trained = [param for param in model.parameters() if param.requires_grad]
         optimizer = isoshard.ShardedOptimizer(trained, torch.optim.AdamW, fused=True)
         identity = recipe.identity(
             corpus.checksum, base.checksum() if base and recipe.lora else None
         )
         done = 0
-        if any(_largest(recipe.has_checkpoint())):
+        if progress.all_ranks().any(recipe.has_checkpoint()):
             done = saving.restore(recipe, model, optimizer, identity, reread=reread)
         progress.on_first_rank(
             recipe, lambda: saving.stage(recipe, base, tokenizer, encoder.stops, resumed=done > 0)
@@ -57,6 +56,7 @@ def fit(recipe: Recipe) -> bool:
         optimizer.param_groups[0]["weight_decay"] = recipe.weight_decay  # not the checkpoint's
         report = stack.enter_context(closing(progress.Progress(recipe, corpus, trained, done)))
         terminated = stack.enter_context(_noting_sigterm())
+        batch = corpus.batch(done, recipe.batch_size, recipe.seed)
         while True:
             if held_out and recipe.evaluates_after(done):
                 with report.evaluating(done) as note:
@@ -65,46 +65,24 @@ def fit(recipe: Recipe) -> bool:
                 saving.export(recipe, model, base)
                 return True
             optimizer.param_groups[0]["lr"] = lr = recipe.learning_rate(done)
-            batch = corpus.batch(done, recipe.batch_size, recipe.seed)
-            loss = _run(recipe, model, loss_of, batch, seed=recipe.seed << 22 | done)
-            norm = isoshard.clip_grad_norm_(trained, recipe.clip or math.inf).item()
-            if not math.isfinite(loss + norm):
-                raise InputError(f"Step {done + 1} diverged, to a loss of {loss}. Lower --lr.")
+            terms = _run(recipe, model, loss_of, batch, seed=recipe.seed << 22 | done)
+            total_norm = isoshard.clip_grad_norm_(trained, recipe.clip or math.inf)
             optimizer.step()
             optimizer.zero_grad()
             done += 1
+            batch = corpus.batch(done, recipe.batch_size, recipe.seed)
+            # Only here does the host wait for the device.
+            (loss, aux_loss), norm = map(sum, terms.tolist()), total_norm.item()
             # Ranks get the signal at different moments, and must stop after the same step.
-            stop, memory = _largest(terminated(), progress.memory(device))
-            report.record(done, loss=loss, norm=norm, lr=lr, memory=memory)
+            stop, memory = progress.all_ranks().highest([terminated(), progress.memory(device)])
+            if not math.isfinite(loss + aux_loss + norm):
+                raise InputError(f"Step {done} diverged, to a loss of {loss}. Lower --lr.")
+            report.record(done, loss=loss, aux_loss=aux_loss, norm=norm, lr=lr, memory=memory)
             if stop or recipe.saves_after(done):
                 saving.save(recipe, model, optimizer, done, identity)
             if stop and done < recipe.steps:
                 progress.say("Stopped by SIGTERM. Pass --resume to go on.")
                 return False
-
-
-@contextmanager
-def deterministic_kernels() -> Iterator[None]:
-    """Ask for kernels that give the same bits on every run."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    settings: Any = torch.utils.deterministic
-    mode, fill = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
-    # Not "warn", under which attention keeps its nondeterministic backward kernels.
-    torch.set_deterministic_debug_mode("error")
-    settings.fill_uninitialized_memory = False  # It would write every new tensor twice.
-    try:
-        yield
-    except RuntimeError as error:
-        kernel, found, _ = str(error).partition(" does not have a deterministic implementation")
-        if not found:
-            raise
-        raise InputError(
-            f"The model uses {kernel}, which has no deterministic kernel on this device. Pass "
-            "--no-exact, and runs will differ by rounding."
-        ) from error
-    finally:
-        torch.set_deterministic_debug_mode(mode)
-        settings.fill_uninitialized_memory = fill
 
 
 @contextmanager
@@ -149,14 +127,16 @@ def _build(recipe: Recipe) -> nn.Module:
     models.check_unquantized(recipe.model)
     with torch.device("meta"):
         model = models.build(recipe.model)
-        if recipe.checkpoint_activations:
+        if not recipe.built_in:
+            kernels.choose_attention(model)
+        if recipe.checkpoint_activations and not recipe.compile:
             models.checkpoint_activations(model)
         if recipe.lora:
             model = models.with_lora(model, recipe.lora)
     axes = "pipeline", "replicate", "context", "tensor"
     mesh = isoshard.mesh(**{axis: getattr(recipe, axis) for axis in axes})
     precision = isoshard.Precision(
-        compute=getattr(torch, recipe.dtype),
+        compute=getattr(torch, str(recipe.dtype)),
         gather_format=recipe.gather_format.value if recipe.gather_format else None,
         reduce_format=recipe.reduce_format.value if recipe.reduce_format else None,
     )
@@ -188,11 +168,16 @@ def _build(recipe: Recipe) -> nn.Module:
     return model.train()
 
 
-def _run(recipe: Recipe, model: nn.Module, loss_of: Loss, batch: Tensor, seed: int) -> float:
-    """A global batch's mean loss. Unless gradients are off, add up its gradient too."""
-    items, total = batch.to(isoshard.init()).split(recipe.micro_batch_size), count(batch)
-    losses = isoshard.forward_backward(model, items, lambda _, x: loss_of(x, total), seed=seed)
-    return sum(loss.item() for loss in losses)
+def _run(recipe: Recipe, model: nn.Module, loss_of: Loss, batch: Tensor, seed: int) -> Tensor:
+    """The micro-batches' cross-entropies and auxiliary losses, as two rows on the device.
+
+    Unless gradients are off, add up their gradients too.
+    """
+    if isoshard.init().type != "cpu":
+        batch = batch.pin_memory()  # or a copy to the device would wait for it
+    items, total = batch.split(recipe.micro_batch_size), count(batch)
+    results = isoshard.forward_backward(model, items, lambda _, x: loss_of(x, total), seed=seed)
+    return torch.stack([terms for _, terms in results], 1)
 
 
 @torch.no_grad()
@@ -200,17 +185,10 @@ def _evaluate(recipe: Recipe, model: nn.Module, loss_of: Loss, held_out: Sequenc
     model.eval()
     total, tokens = 0.0, 0
     for batch in held_out.in_order(recipe.batch_size):
-        total += _run(recipe, model, loss_of, batch, seed=0) * count(batch)
+        total += sum(_run(recipe, model, loss_of, batch, seed=0)[0].tolist()) * count(batch)
         tokens += count(batch)
     model.train()
     return total / tokens
-
-
-def _largest(*values: int) -> list[int]:
-    """The maximum of each value over all ranks."""
-    record = torch.tensor(values, dtype=torch.int64, device=isoshard.init())
-    dist.all_reduce(record, dist.ReduceOp.MAX)
-    return record.tolist()
 
 
 @contextmanager

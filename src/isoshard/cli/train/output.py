@@ -20,7 +20,7 @@ from isoshard.cli.errors import InputError
 _MODEL_FILE = re.compile(
     r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_config\.json"
 )
-_LOG_LINE = re.compile(rb'\{"step": \d+, "loss": [^,]+(, "norm": [^,]+, "lr": [^,]+)?\}\n')
+_LOG_LINE = re.compile(rb'\{"step": \d+, "loss": [^,]+(, "(norm|lr|aux_loss)": [^,]+)*\}\n')
 _KEPT = re.compile(r"(?:isoshard-)?checkpoint-([1-9]\d*)")
 _MANIFEST = "manifest.json"
 

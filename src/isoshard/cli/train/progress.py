@@ -21,6 +21,7 @@ from isoshard.cli.train.corpus import Packed, Sequences
 from isoshard.cli.train.recipe import Recipe
 from isoshard.runtime import marks
 from isoshard.runtime.terminal import printable
+from isoshard.transport import Group
 
 T = TypeVar("T")
 _EVENTS = ".isoshard"  # ends the names of our files for TensorBoard
@@ -33,17 +34,23 @@ def say(message: str) -> None:
 
 def on_first_rank(recipe: Recipe, work: Callable[[], T]) -> T:
     """Work in the output folder. All ranks call this, and get the result or the error."""
-    outcome: list[Any] = [None, None]
+    result: Any = None
+    problem = None
     if dist.get_rank() == 0:
         try:
             with blaming_input(f"write to the folder {recipe.out}", OSError):
-                outcome[0] = work()
+                result = work()
         except InputError as error:
-            outcome[1] = str(error)
-    dist.broadcast_object_list(outcome, src=0)
-    if outcome[1] is not None:
-        raise InputError(outcome[1])
-    return outcome[0]
+            problem = str(error)
+    result, problem = all_ranks().broadcast((result, problem))
+    if problem is not None:
+        raise InputError(problem)
+    return result
+
+
+def all_ranks() -> Group:
+    """For small values, which travel between the hosts and wait for no device."""
+    return Group.of(range(dist.get_world_size()))
 
 
 def memory(device: torch.device) -> int:
@@ -138,12 +145,15 @@ class Progress:
         yield note
         self._shown = self._shown[0], self._shown[1] + time.perf_counter() - start
 
-    def record(self, step: int, *, loss: float, norm: float, lr: float, memory: int) -> None:
+    def record(
+        self, step: int, *, loss: float, aux_loss: float, norm: float, lr: float, memory: int
+    ) -> None:
         """Note a finished step, counted from 1."""
         if dist.get_rank() != 0:
             return
         recipe = self._recipe
-        self._write(self._log, "train", step, loss=loss, norm=norm, lr=lr)
+        more = {"aux_loss": aux_loss} if aux_loss else {}
+        self._write(self._log, "train", step, loss=loss, norm=norm, lr=lr, **more)
         if step % recipe.log_every == 0 or step in (self._first, recipe.steps):
             (since, then), now = self._shown, time.perf_counter()
             speed = (step - since) * recipe.batch_size * recipe.length / (now - then)

@@ -73,6 +73,7 @@ class Recipe:
     warmup: int
     weight_decay: float
     clip: float
+    aux_loss: bool
     lora: int | None
     adapter_only: bool
     export_dtype: ExportDtype
@@ -93,9 +94,9 @@ class Recipe:
     exact: bool
     fused_loss: bool
     checkpoint_activations: bool
-    compile: bool
+    compile: bool | None  # None until the ranks know their devices, as is `dtype`
     offload: bool
-    dtype: Dtype
+    dtype: Dtype | None
     gather_format: Format | None
     reduce_format: Format | None
 
