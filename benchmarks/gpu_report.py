@@ -27,13 +27,21 @@ ROOT = Path(__file__).resolve().parents[1]
 SHORT_TESTS_A_FILE = 2
 BENCHMARKS = {
     "full": [
+        "throughput.py",
+        "linear_loss.py",
         "one_rank.py --model 0.4b --tokens 1024 floor fsdp2 isoshard isoshard+exact",
         "one_rank.py --model llama-8b floor fsdp2 isoshard isoshard+exact isoshard+fp8",
         "one_rank.py --model llama-8b --link 50 fsdp2 isoshard isoshard+exact isoshard+fp8",
         "quant_gpu.py",
     ],
-    "short": ["one_rank.py --model 1b floor fsdp2 isoshard", "quant_gpu.py --calls 5"],
+    "short": [
+        "throughput.py chats",
+        "one_rank.py --model 1b floor fsdp2 isoshard",
+        "quant_gpu.py --calls 5",
+    ],
     "cpu": [
+        "throughput.py --size tiny",
+        "linear_loss.py --small",
         "one_rank.py --model small --tokens 8 --steps 1 --threads 1 floor fsdp2 isoshard+exact",
         "quant_gpu.py --size 128 --calls 1",
     ],
@@ -132,7 +140,7 @@ def run_benchmark(line, device):
 def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pytest", nargs="*", help="pytest's own arguments, after --")
-    parser.add_argument("--short", action="store_true", help="a sample, in under five minutes")
+    parser.add_argument("--short", action="store_true", help="a sample, in about ten minutes")
     parser.add_argument("--only", choices=["tests", "benchmarks"])
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu-report.md")
     parser.add_argument("--device", help="default: the accelerator")

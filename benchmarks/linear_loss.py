@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import isoshard
+from isoshard.runtime.device import preferred_type
 
 ON_ACCELERATOR = {"classes": 128256, "tokens": 8192, "width": 2048, "dtype": "bfloat16"}
 ON_CPU = {"classes": 49152, "tokens": 2048, "width": 576, "dtype": "float32"}
@@ -74,8 +75,11 @@ def peak_bytes(step, device):
     return max(itertools.accumulate(event.nbytes() for event in events))
 
 
-def parse(device):
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse():
+    parser = argparse.ArgumentParser(description=__doc__, add_help=False)
+    parser.add_argument("--device", type=torch.device, default=preferred_type())
+    device = parser.parse_known_args()[0].device
+    parser.add_argument("-h", "--help", action="help")
     parser.add_argument("--small", action="store_true", help="tiny sizes, for a rehearsal")
     for name in "classes", "tokens", "width":
         parser.add_argument(f"--{name}", type=int)
@@ -89,8 +93,8 @@ def parse(device):
 
 
 def main():
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    options = parse(device)
+    options = parse()
+    device = options.device
     torch.set_num_threads(1)
     torch.manual_seed(0)
     dtype = getattr(torch, options.dtype)
