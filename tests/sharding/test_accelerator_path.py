@@ -14,6 +14,7 @@ from support.parity import assert_same_gradients, assert_trains_alike, backward,
 from support.traffic import turns
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import DeviceMesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -206,6 +207,26 @@ def casts_kept_on_the_device(offload):
 
 def test_offloaded_shards_leave_no_cast_on_the_device():
     assert run_on_chip(lambda: list(map(casts_kept_on_the_device, (False, True)))) == [True, False]
+
+
+def reading_rows_on_the_host():
+    model = isoshard.shard(build(Stack))
+    model(torch.ones(4, 7)).backward()
+    weight, devices = model.stem.weight, []
+
+    def all_gather(part, *args, **kwargs):
+        devices.append(part.device.type)
+        return torch.cat([part] * 4)
+
+    names = [n for n in ("all_gather_tensor", "all_gather_single") if hasattr(functional, n)]
+    with mock.patch.multiple(functional, **dict.fromkeys(names, all_gather)):
+        gradient = weight.grad.cpu()
+        wholes = [gradient.full_tensor(), gradient.T.full_tensor(), weight.cpu().full_tensor()]
+    return set(devices), {whole.device.type for whole in wholes}
+
+
+def test_rows_on_the_host_travel_on_the_device():
+    assert run_on_chip(reading_rows_on_the_host) == ({"chip"}, {"cpu"})
 
 
 @pytest.mark.ranks(2)

@@ -17,7 +17,7 @@ from isoshard.checkpoint import tracing
 from isoshard.checkpoint.errors import CheckpointError, listing
 from isoshard.checkpoint.names import Renamer
 from isoshard.checkpoint.stored import Source
-from isoshard.runtime import internals, marks
+from isoshard.runtime import internals, marks, versions
 
 
 class _Plain:
@@ -79,6 +79,7 @@ def from_files(
     model: Any, state: Mapping[str, Any], found: Mapping[str, Source]
 ) -> tuple[dict[str, Source], list[Any]]:
     """`found` as `from_pretrained` would give it to a model with this `state`; the rules used."""
+    versions.require_for(model)
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import dot_natural_key, rename_source_key
 
@@ -113,6 +114,7 @@ class ToFiles:
     """Turns a stream of the tensors in `state` into those that `save_pretrained` writes."""
 
     def __init__(self, model: Any, state: Mapping[str, Tensor]) -> None:
+        versions.require_for(model)
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import PrefixChange, dot_natural_key
 

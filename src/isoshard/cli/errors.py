@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
+from isoshard.runtime import versions
 from isoshard.runtime.terminal import printable
 
 _NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
@@ -38,10 +39,13 @@ def without_python(text: str) -> str:
 
 def optional(library: str, purpose: str, extra: str = "hf") -> Any:
     try:
-        return import_module(library)
+        module = import_module(library)
     except ImportError as error:
         remedy = f"Run: pip install 'isoshard[{extra}]'"
         raise InputError(f"{purpose} needs {library}. {remedy}") from error
+    with blaming_input(f"use {library}", RuntimeError):
+        versions.require(library)
+    return module
 
 
 def no_room(error: BaseException) -> str | None:

@@ -24,7 +24,7 @@ from isoshard import integrations, optim, sharding
 from isoshard.integrations import plugin, quantized
 from isoshard.integrations import settings as shared
 from isoshard.integrations.seams import Seam
-from isoshard.runtime import device, environment
+from isoshard.runtime import device, environment, versions
 
 __all__ = ["enable"]
 
@@ -44,6 +44,7 @@ def enable(**settings: Any) -> contextlib.ExitStack:
     """
     global _undo
     shared.check("enable", settings)
+    versions.require("accelerate")
     _undo.close()
     if is_initialized():
         raise RuntimeError(

@@ -53,6 +53,8 @@ def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
 
 
 def _is_dataclass(value: Any) -> bool:
+    if value is None:  # the compiler of torch 2.11 can't ask this of None
+        return False
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 

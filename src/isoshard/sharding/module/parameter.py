@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
 from isoshard.parallel import slices
-from isoshard.runtime import internals, trees
+from isoshard.runtime import backports, internals, trees
 from isoshard.runtime.marks import MANAGED
 from isoshard.sharding.core.bucket import Hold
 from isoshard.sharding.core.param import ParamState, unsharded_write_error
@@ -73,7 +73,7 @@ class ShardedParameter(ShardedTensor):
                 if len(args) == 1:
                     return slices.mark_gradient(func(*args), args[0])
                 return func(*args) if args[1] is None else _set_gradient(managed, func, *args)
-            if torch.compiler.is_compiling():
+            if backports.is_compiling():
                 # The compiler's fake parameter has no engine, and its alias would lose our class.
                 internals.break_graph(func, required=use is Use.DETACH)
             resolved = _resolve(use, func, args, kwargs or {})
