@@ -207,6 +207,7 @@ def test_compilation(tmp_path, device):
     before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     with on_isoshard():
         compiled = {"torch_compile": True, "torch_compile_backend": "eager"}
+        compiled["tf32"] = False  # which compiling would turn on
         assert_close(train(Bigrams(), tmp_path / "compiled", device, **compiled), expected)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > before
 
