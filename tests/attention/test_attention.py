@@ -1,6 +1,7 @@
 """Both kernels, beside attention that is written out with a whole mask."""
 
 import math
+import types
 
 import pytest
 import torch
@@ -213,6 +214,7 @@ def flex_on_cpu(monkeypatch):
     )
     monkeypatch.setattr(flex, "runs_on", lambda device: True)
     monkeypatch.setattr(flex, "_attend", compiled)
+    monkeypatch.setattr(torch.cpu, "get_device_properties", lambda _: None, raising=False)
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
     yield graphs
     torch._dynamo.reset()
@@ -258,3 +260,16 @@ def test_flex_attention_with_padding_caps_and_sinks(flex_on_cpu):
     options = {"shape": {"value_size": 20}, "softcap": 0.7, "sinks": True}
     compare(positions_of([70], [20, 50]), mask={"keep": keep}, **options)
     assert len(flex_on_cpu) == 1
+
+
+@pytest.mark.parametrize(
+    ("shared_memory", "size", "small"),
+    [(232448, 256, False), (232448, 512, True), (101376, 128, False), (101376, 192, True)],
+)
+def test_wide_heads_get_tiles_that_fit(flex_on_cpu, monkeypatch, shared_memory, size, small):
+    """The limits are an H100's and an L4's."""
+    card = types.SimpleNamespace(shared_memory_per_block_optin=shared_memory)
+    monkeypatch.setattr(torch.cpu, "get_device_properties", lambda _: card)
+    with torch.device("cpu"), torch.no_grad():
+        attention(*inputs_for(1, 3, size=size, dtype=torch.bfloat16))
+    assert ("fwd_BLOCK_M" in flex_on_cpu[0].code) == small

@@ -207,6 +207,21 @@ def test_an_accelerator_gets_bf16_and_compiled_blocks(monkeypatch, has_bfloat16,
         assert (recipe.dtype, recipe.compile) == expected
 
 
+@pytest.mark.parametrize(
+    ("error", "remedy"),
+    [
+        (torch._dynamo.exc.TorchRuntimeError("no kernel"), "no kernel\nPass --no-compile"),
+        (RuntimeError("expected scalar type Float but found BFloat16"), "Pass --dtype float32"),
+    ],
+)
+def test_a_model_that_the_defaults_break_is_told_the_flag(train, monkeypatch, error, remedy):
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr(transformers.LlamaModel, "forward", fail)
+    assert remedy in train("out", "--dtype", "bfloat16", "--device", "cpu")
+
+
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 
 

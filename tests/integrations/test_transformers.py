@@ -137,6 +137,28 @@ def test_blocks_compile_whole(kind):
     assert len(graphs) == 1
 
 
+def test_a_whole_model_in_one_graph_or_under_torch_func():
+    model, batch = miniature("llama", "isoshard"), BATCHES[2]
+    logits, gradients = results(model, **batch)
+
+    def loss(weights):
+        return torch.func.functional_call(model, weights, (TOKENS,), batch).logits.sin().mean()
+
+    with pytest.warns(SlowAttentionWarning, match="torch.func"):
+        found = torch.func.grad(loss)(dict(model.named_parameters()))
+    torch.testing.assert_close(tuple(found.values()), gradients)
+    with pytest.warns(SlowAttentionWarning):
+        whole = torch.compile(model, fullgraph=True, backend="eager")(TOKENS, **batch).logits
+    torch.testing.assert_close(whole.flatten(0, 1), logits)
+    torch.compiler.reset()
+    torch.compile(model, backend="eager")(TOKENS, **batch)  # It may break the graph, and is served.
+
+
+def test_layers_that_contradict_their_mask_get_sdpas_result():
+    with pytest.warns(SlowAttentionWarning, match="its layers are not"):
+        compare("gemma", BATCHES[:2], use_bidirectional_attention=True)
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("axis", ["tensor", "context", "pipeline"])
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss"])

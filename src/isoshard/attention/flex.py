@@ -4,7 +4,9 @@ A batch is padded to one of a few sizes and lengths, so kernels are compiled for
 whatever shapes the batches have. The padding's blocks are skipped.
 """
 
-from typing import NamedTuple
+import math
+import operator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +17,17 @@ from isoshard.runtime.compiling import compiler_problem, repeatable
 
 BLOCK = 128  # queries, and keys
 _SMALLEST_HEAD = 16  # that Triton's products take
+# For wide heads, torch's tiles need more shared memory than many devices have. It tries no others.
+_SMALL_TILES: Any = {
+    "fwd_BLOCK_M": 32,
+    "fwd_BLOCK_N": 16,
+    "fwd_num_stages": 2,
+    "bwd_BLOCK_M1": 16,
+    "bwd_BLOCK_N1": 32,
+    "bwd_BLOCK_M2": 32,
+    "bwd_BLOCK_N2": 16,
+    "bwd_num_stages": 1,
+}
 
 
 class Blocks(NamedTuple):
@@ -103,13 +116,31 @@ def _attend(
     lengths = query.shape[2], key.shape[2]
     mask = BlockMask(lengths, *tables, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees)  # type: ignore[misc, arg-type]
     wanted = AuxRequest(lse=sinks is not None)
+    widest = max(operator.index(query.shape[3]), operator.index(value.shape[3]))  # not symbolic
+    fits = _usual_tiles_fit(query.device, widest, query.dtype)
     output, extra = flex_attention(
-        query, key, value, capped, mask, scale, enable_gqa=True, return_aux=wanted
+        query,
+        key,
+        value,
+        capped,
+        mask,
+        scale,
+        enable_gqa=True,
+        kernel_options=None if fits else _SMALL_TILES,
+        return_aux=wanted,
     )
     if sinks is None or extra.lse is None:
         return output
     share = torch.sigmoid(extra.lse - sinks[:, None].float())  # what the sink leaves of the softmax
     return (output * share[..., None]).to(output.dtype)
+
+
+@torch.compiler.assume_constant_result
+def _usual_tiles_fit(device: torch.device, head_size: int, dtype: torch.dtype) -> bool:
+    """They hold about 390 heads. A device that reports no limit is left to torch."""
+    head_bytes = (1 << (head_size - 1).bit_length()) * dtype.itemsize
+    properties = torch.get_device_module(device).get_device_properties(device)
+    return 390 * head_bytes <= getattr(properties, "shared_memory_per_block_optin", math.inf)
 
 
 def _padded(rows: Tensor, fill: float, width: int = 0) -> Tensor:

@@ -22,7 +22,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from isoshard.attention import Mask, attention
 from isoshard.integrations.seams import Seam
 from isoshard.runtime import trees
-from isoshard.runtime.compiling import never_compiled
+from isoshard.runtime.compiling import never_compiled, wants_one_graph
 
 __all__ = ["SlowAttentionWarning", "register"]
 
@@ -118,6 +118,7 @@ class _ModelMask:
 
     def __init__(self, runs: Mask, arguments: dict[str, Any]) -> None:
         self.runs, self._arguments = runs, arguments
+        self.may_be_left_out = arguments.get("allow_is_causal_skip", False)
         self._built: dict[str, Tensor | None] = {}
 
     def built_for(self, implementation: str) -> Any:
@@ -152,8 +153,14 @@ class _ModelMask:
         return func(*tensor(args), **{key: tensor(each) for key, each in (kwargs or {}).items()})
 
 
-@never_compiled
 def _make_mask(**arguments: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling() and wants_one_graph():
+        return _dense(arguments)  # A rule can't be inspected while it is traced.
+    return _find_runs(arguments)
+
+
+@never_compiled
+def _find_runs(arguments: dict[str, Any]) -> Any:
     if isinstance(given := arguments.get("attention_mask"), _ModelMask):
         return given  # `generate` makes a static cache's mask ahead of the model
     if (positions := _positions.get()) is not None:
@@ -179,7 +186,7 @@ def _attend(
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     sinks, softcap = options.get("s_aux"), options.get("softcap")
-    if (obstacle := _obstacle(query, attention_mask, options)) is None:
+    if (obstacle := _obstacle(module, query, attention_mask, options)) is None:
         scale, mask = options.get("scaling"), attention_mask.runs
         output = attention(query, key, value, mask, scale=scale, softcap=softcap, sinks=sinks)
         return output.transpose(1, 2).contiguous(), None
@@ -195,7 +202,7 @@ def _attend(
     return own(module, query, key, value, attention_mask, **options)
 
 
-def _obstacle(query: Tensor, mask: Any, options: dict[str, Any]) -> str | None:
+def _obstacle(module: nn.Module, query: Tensor, mask: Any, options: dict[str, Any]) -> str | None:
     """Why this call is left to the model's own attention, if it is."""
     for name, option in options.items():
         # Such a tensor has an entry for each pair of tokens, or for each head of each token.
@@ -205,6 +212,11 @@ def _obstacle(query: Tensor, mask: Any, options: dict[str, Any]) -> str | None:
         return "it uses dropout"
     if not isinstance(mask, _ModelMask):
         return "it uses a mask of its own"
+    is_causal = options.get("is_causal", getattr(module, "is_causal", None))
+    if is_causal is False and mask.may_be_left_out:
+        return "its mask is causal and its layers are not"  # SDPA then goes by the layers
+    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+        return "it runs inside torch.func"
     if mask.runs.blocks is None and not query.is_cpu:
         return "torch.compile does not work on its device"
     return None

@@ -17,6 +17,7 @@ class Forward:
 
     Attributes:
         adds_losses: Whether to ask for them.
+        wants_balancing: Whether the config gives a router's loss a weight.
         packs: Whether `isoshard`'s attention is told where examples end, which spares a wait for
             the device. Otherwise the model must see that from the positions.
     """
@@ -25,7 +26,7 @@ class Forward:
         self.model, self._built_in = model, recipe.built_in
         self._apart = recipe.packing is Packing.apart
         self._options: dict[str, bool] = {}
-        self.adds_losses = self.packs = self._calls_loss_function = False
+        self.adds_losses = self.wants_balancing = self.packs = self._calls_loss_function = False
         if recipe.built_in:
             self.head, self.embedding = model.lm_head, model.embed_tokens
             return
@@ -38,6 +39,7 @@ class Forward:
         self.adds_losses = recipe.aux_loss
         # Many configs give a router's loss a weight, and leave it to the trainer to ask for it.
         weight = getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", 0))
+        self.wants_balancing = bool(weight) and recipe.aux_loss
         if hasattr(config, "output_router_logits"):
             self._options["output_router_logits"] = bool(weight)
 

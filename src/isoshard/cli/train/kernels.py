@@ -47,7 +47,14 @@ def chosen(recipe: Recipe) -> Iterator[Recipe]:
         if recipe.exact:
             stack.enter_context(_deterministic())
         progress.say(f"Computing on {device.type} in {dtype}, {how}")
-        yield dataclasses.replace(recipe, dtype=dtype, compile=compiles)
+        try:
+            yield dataclasses.replace(recipe, dtype=dtype, compile=compiles)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise InputError(
+                f"torch.compile failed on {recipe.model}: {cause}\nPass --no-compile to run its "
+                "blocks eagerly, or set TORCH_COMPILE_DISABLE=1 to compile nothing."
+            ) from error
 
 
 def choose_attention(model: nn.Module) -> None:

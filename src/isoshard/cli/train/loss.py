@@ -27,6 +27,8 @@ class Loss:
             progress.say("The model changes or uses its logits, so the loss holds all of them.")
         if forward.adds_losses:
             progress.say("Adding the model's auxiliary losses. Pass --no-aux-loss to drop them.")
+        elif forward.wants_balancing:
+            progress.say("The config weights a router's loss, but the model's code computes none.")
 
     def __call__(self, micro: Tensor, total: int) -> tuple[Tensor, Tensor]:
         """What to minimize, and its two terms: the cross-entropy and the auxiliary losses.

@@ -85,6 +85,12 @@ def _try_packed(recipe: Recipe, forward: Forward) -> tuple[Tensor, Tensor, Tenso
             if recipe.packing is not Packing.apart:
                 raise
             raise _leak_error(recipe) from None
+        except RuntimeError as error:
+            if "BFloat16" not in str(error):  # torch has no class for a mismatch of dtypes
+                raise
+            raise InputError(
+                f"{recipe.model} can't compute in bfloat16 ({error}). Pass --dtype float32."
+            ) from error
     dist.all_reduce(sizes, dist.ReduceOp.MAX)  # one pipeline stage has them
     return (sizes > _CANCELLED * sizes.max()).cpu(), first, auxiliary
 
