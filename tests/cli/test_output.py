@@ -6,7 +6,9 @@ import os
 import re
 import shutil
 import sys
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +17,8 @@ from safetensors.torch import load_file, save_file
 from support.language_models import SIZES, TEMPLATE, byte_tokenizer, write_model
 
 import isoshard
-from isoshard.cli.train import base
+from isoshard.cli.train import base, output, progress
+from isoshard.transport import Group
 
 TINY = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 8}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0}
@@ -136,18 +139,100 @@ def test_a_file_that_appears_during_the_run_stays_and_so_does_the_model(train, m
     assert Path("out/model.safetensors").read_text() == "theirs"
     transformers.AutoModelForCausalLM.from_pretrained("out/.isoshard/staging")
     assert "A run clears" in train("out", "--model", "out/.isoshard/staging")
+    staged = files("out/.isoshard/staging")
+    assert "The model is in out/.isoshard/staging" in train("out")
+    Path("out/model.safetensors").unlink()
+    assert "diverged" in train("out", "--lr", 1e30)
+    assert staged.items() <= files("out").items()
+
+
+def test_a_complete_model_is_published_after_a_kill(tmp_path):
+    def stage(folder, model):
+        folder.clear_staging()
+        for name, content in model.items():
+            (folder.staging / name).write_bytes(content)
+
+    folder = output.Output(tmp_path / "out")
+    stage(folder, {"config.json": b"1", "old.json": b"1", "model.safetensors": b"1"})
+    folder.publish()
+    stage(folder, new := {"config.json": b"2", "new.json": b"2", "model.safetensors": b"2"})
+    _, *copies = states_of(folder.folder, lambda: folder.publish() or 0)  # but for an empty mark
+    assert len(copies) > 10
+    for copy in map(output.Output, copies):
+        if copy.has_unpublished():
+            copy.publish()
+        assert {k: v for k, v in files(copy.folder).items() if not k.startswith(".")} == new
+
+
+def test_large_files_are_not_hashed_and_an_edit_still_shows(train, monkeypatch):
+    def file_digest(file, kind):
+        assert not file.name.endswith(".safetensors")
+        return original(file, kind)
+
+    original, flags = output.hashlib.file_digest, ("--save-every", 1, "--resume", "--steps")
+    monkeypatch.setattr(output.hashlib, "file_digest", file_digest)
+    monkeypatch.setattr(output, "_HASHED_BYTES", 10_000)
+    assert train("out", *flags, 1) == train("out", *flags, 2) == 0
+    for aside in "earlier-model", "earlier-model-2":
+        assert not Path("out", aside).exists()
+        edited = Path("out/model.safetensors").read_bytes()[:-1] + b"x"
+        Path("out/model.safetensors").write_bytes(edited)
+        os.utime("out/model.safetensors", (1, 1))
+        assert train("out", *flags, 2) == 0
+        assert files("out")[f"{aside}/model.safetensors"] == edited
+
+
+@pytest.mark.ranks(2)
+def test_ranks_keep_meeting_while_the_first_works():
+    def meet(group, flag):
+        result = original(group, flag)
+        meetings.release()
+        return result
+
+    def work():
+        return [meetings.acquire(timeout=30) for _ in range(3)]
+
+    original, meetings = Group.any, threading.Semaphore(0)
+    progress.all_ranks()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Group, "any", meet)
+        patch.setattr(progress, "_HEARTBEAT_SECONDS", 0.01)
+        assert progress.on_first_rank(SimpleNamespace(out="out"), work) == [True] * 3
+
+
+def unsupported(*args, **kwargs):
+    raise OSError(errno.ENOSYS, "Function not implemented")
 
 
 def test_the_folder_needs_no_rename_and_no_link(train, monkeypatch):
-    def unsupported(*_):
-        raise OSError(errno.ENOSYS, "Function not implemented")
+    def saved_step(folder):
+        model = transformers.AutoModelForCausalLM.from_pretrained("base")
+        return isoshard.load(folder, model)["step"]
 
-    flags = "--save-every", 1, "--keep", 2
+    flags = "--save-every", 1, "--keep", 2, "--resume", "--schedule", "constant"
     assert train("usual", *flags) == 0
-    monkeypatch.setattr(os, "rename", unsupported)
-    monkeypatch.setattr(os, "link", unsupported)
-    assert train("mounted", *flags) == 0
-    assert outcome("mounted") == outcome("usual")
+    for call in "rename", "replace", "link", "symlink":
+        monkeypatch.setattr(os, call, unsupported)
+    assert train("mounted", *flags, "--steps", 2) == train("mounted", *flags) == 0
+    assert sorted(os.listdir("mounted")) == sorted(os.listdir("usual"))
+    for name in "model.safetensors", "log.jsonl":
+        assert files("mounted")[name] == files("usual")[name]
+    assert [saved_step(f"mounted/checkpoint-{step}") for step in (2, 3)] == [2, 3]
+    folder = output.Output(Path("mounted"))
+    for copy in states_of(
+        folder.folder, lambda: folder.keep(Path("mounted/checkpoint"), 4, 1) or 0
+    ):
+        for marker in copy.glob("checkpoint-*/*-committed"):
+            assert saved_step(marker.parent) in (2, 3)
+        for stub in copy.glob("checkpoint-*/manifest.json"):
+            assert list(stub.parent.glob("*-committed"))
+
+
+def test_a_folder_without_deletes_is_refused_before_training(train, monkeypatch, capfd):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "unlink", unsupported)
+        assert "can't be deleted in out" in train("out")
+    assert "step 1" not in capfd.readouterr().out
 
 
 @pytest.mark.parametrize("lacks", [(), ("--packing",)], ids=["with packing", "before packing"])
@@ -255,6 +340,51 @@ def test_the_output_serves_in_the_bases_place(train, capfd, monkeypatch, make, u
         assert json.loads(files("out")[name]) == json.loads(files("base")[name])
     opened, report = type(model).from_pretrained("out", output_loading_info=True)
     assert not report["missing_keys"] and opened.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("make", [qwen, llama4, whisper])
+@pytest.mark.filterwarnings("ignore:The model has no use")
+def test_an_adapter_serves_on_the_bases_architecture(train, make):
+    import peft
+
+    (model := make()).save_pretrained("base")
+    flags = "--lora", 2, "--lr", 0.01, "--steps", 1
+    assert train("merged", *flags) == train("out", *flags, "--adapter-only") == 0
+    expected = type(model).from_pretrained("merged").state_dict()
+    assert any(not torch.equal(t, expected[name]) for name, t in model.state_dict().items())
+    assert peft.PeftConfig.from_pretrained("out").base_model_name_or_path == "base"
+    for adapted in (
+        peft.PeftModel.from_pretrained(type(model).from_pretrained("base"), "out"),
+        peft.AutoPeftModel.from_pretrained("out"),
+    ):
+        for name, tensor in adapted.merge_and_unload().state_dict().items():
+            if ".layers." in name:  # AutoPeftModel fits the embedding to Qwen's tokenizer.
+                torch.testing.assert_close(tensor, expected[name])
+
+
+def test_the_code_that_configs_name_is_copied_and_not_run(train):
+    code = {"modeling_x.py": "from .parts import Part", "parts.py": "from .modeling_x import X"}
+    code |= {"processing_x.py": "raise SystemExit"}
+    for name, text in code.items():
+        Path("base", name).write_text(text)
+    Path("outside.py").write_text("")
+    classes = {"AutoModel": "modeling_x.X", "AutoA": "other/repo--a.A", "AutoB": "../outside.B"}
+    config = json.loads(Path("base/config.json").read_text())
+    Path("base/config.json").write_text(json.dumps(config | {"auto_map": classes}))
+    Path("base/processor_config.json").write_text('{"auto_map": {"A": ["processing_x.P", null]}}')
+    assert train("out", "--steps", 1) == 0
+    assert {
+        k: v.decode() for k, v in files("out").items() if k.endswith(".py")
+    }.items() >= code.items()
+    assert not list(Path("out").rglob("outside.py"))
+
+
+def test_no_file_of_the_base_stays_mapped(train):
+    import psutil
+
+    kept = base.Base("base")
+    assert kept.dtype == torch.float32
+    assert not [each for each in psutil.Process().memory_maps() if os.getcwd() in each.path]
 
 
 def test_a_quantized_model_is_refused(train):

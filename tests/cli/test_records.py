@@ -22,16 +22,17 @@ def chat(*turns):
     return [{"role": next(roles), "content": turn} for turn in turns]
 
 
+def show(tokenizer, example):
+    """Its text, with what counts in brackets."""
+    runs = itertools.groupby(zip(*example[:2], strict=True), key=lambda pair: pair[1])
+    texts = ((counts, tokenizer.decode([token for token, _ in run])) for counts, run in runs)
+    return "".join(f"[{each}]" if counts else each for counts, each in texts)
+
+
 def shown(fields, template=TEMPLATE):
-    """The examples' text, with what counts in brackets."""
     tokenizer = byte_tokenizer(template)
-
-    def show(example):
-        runs = itertools.groupby(zip(*example[:2], strict=True), key=lambda pair: pair[1])
-        texts = ((counts, tokenizer.decode([token for token, _ in run])) for counts, run in runs)
-        return "".join(f"[{each}]" if counts else each for counts, each in texts)
-
-    return list(map(show, Encoder(tokenizer).examples(text.Record("a, line 3", fields))))
+    examples = Encoder(tokenizer).examples(text.Record("a, line 3", fields))
+    return [show(tokenizer, each) for each in examples]
 
 
 MARKED = TEMPLATE.replace(
@@ -306,10 +307,67 @@ def test_fields_whose_meaning_would_be_lost_are_refused(more, complaint):
 
 
 @pytest.mark.parametrize("template", [TEMPLATE, MARKED], ids=["plain", "marked"])
-@pytest.mark.parametrize(("end", "stops"), [("<stop>", {257}), ("END", set())])
+@pytest.mark.parametrize(("end", "stops"), [("<stop>", {257}), ("END", {256})])
 def test_the_token_that_ends_a_turn_is_found(template, end, stops):
     tokenizer = byte_tokenizer(template.replace("<end>", end))
     tokenizer.add_tokens(["<stop>", "</answer>"])
     encoder = Encoder(tokenizer)
     list(encoder.examples(text.Record("a", {"messages": chat("1", "x</answer>")})))
     assert encoder.stops == stops
+
+
+def taught(template, messages, **more):
+    """The examples as `shown` gives them, the stop tokens, and whether the reading is new."""
+    tokenizer, account = byte_tokenizer(template), Account()
+    tokenizer.add_tokens(["<user>", "<assistant>", "<tool>", "</call>", "<eom>"])
+    encoder = Encoder(tokenizer)
+    examples = list(encoder.examples(understood({"messages": messages, **more}, "a", account)))
+    stops = sorted(tokenizer.decode([token]) for token in encoder.stops)
+    return [show(tokenizer, each) for each in examples], stops, account.reread
+
+
+WITH_A_CALL = [*calling({})["messages"], {"role": "tool", "content": "r"}, chat("", "x")[1]]
+
+
+def test_a_calls_own_end_token_is_a_stop_token():
+    end = "{{ 'f</call>' * (m.tool_calls or []) | length }}"
+    end += "{{ '<eom>' if m.tool_calls and builtin else '<end>' }}"
+    template = TEMPLATE.replace("<end>", end)
+    assert taught(template, WITH_A_CALL)[1] == ["<end>"]
+    assert taught(template, WITH_A_CALL, chat_template_kwargs={"builtin": 1}) == (
+        ["u:Hi<end>\na:[f</call><eom>]\nt:r<end>\na:[x<end>]\n"],
+        ["<end>", "<eom>"],
+        False,
+    )
+
+
+@pytest.mark.parametrize("marked", [False, True])
+def test_without_an_end_token_the_next_roles_is_taught(marked):
+    said = "{{ m.content }}{{ 'f</call>' * (m.tool_calls or []) | length }}"
+    answer = "{% generation %}" + said + "{% endgeneration %}" if marked else said
+    template = (
+        "{% for m in messages %}<{{ m.role }}>{% if m.role == 'assistant' %}"
+        + answer
+        + "{% else %}"
+        "{{ m.content }}{% endif %}{% endfor %}{{ '<assistant>' if add_generation_prompt }}"
+    )
+    examples, stops, reread = taught(template, WITH_A_CALL + chat("2", "y"))
+    assert examples == [
+        "<user>Hi<assistant>[f</call><tool>]r<assistant>[x<user>]2<assistant>[y<user>]"
+    ]
+    assert stops == ["<tool>", "<user>"] and reread
+    assert taught(template, WITH_A_CALL[:2])[0] == ["<user>Hi<assistant>[f</call><tool>]"]
+
+
+def test_without_a_roles_token_the_end_of_text_is_taught():
+    assert shown({"messages": chat("1", "x", "2", "y")}, TEMPLATE.replace("<end>", "")) == [
+        "u:1\na:[x\n<end>]",
+        "u:1\na:x\nu:2\na:[y\n<end>]",
+    ]
+
+
+def test_an_end_token_outside_the_marks_is_taught():
+    template = MARKED.replace("<end>{% endgeneration %}", "{% endgeneration %}<end>")
+    assert shown({"messages": chat("1", "x", "2", "y")}, template) == [
+        "u:1<end>\na:[x<end>]\nu:2<end>\na:[y<end>]\n"
+    ]

@@ -7,7 +7,7 @@ import itertools
 import json
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -39,6 +39,7 @@ class Encoder:
         self._inside_text = self.has_chats = False
         self.stops: set[int] = set()  # the tokens that end what the model is taught to say
         self.ends_turns = False  # whether one of them ends an answer in a chat
+        self._endings: dict[str, str] = {}
         if tokenizer is not None:
             self._start = [t for t in tokenizer.encode("a")[:1] if t == tokenizer.bos_token_id]
             self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
@@ -62,22 +63,8 @@ class Encoder:
     def _conversation(self, record: Record, messages: Messages, first: int) -> Iterator[Example]:
         system = _system(record, messages)
         messages, first = system + messages, len(system) + first
+        self.has_chats = True
         yield from self._chat(record, messages, first)
-        if not self.has_chats:
-            self.has_chats = True
-            with contextlib.suppress(InputError):
-                self._find_stop(record, messages, first)
-
-    def _find_stop(self, record: Record, messages: Messages, first: int) -> None:
-        """The last token of a plain answer. That of a real one may be part of its content."""
-        turn = next(i for i in range(first, len(messages)) if messages[i]["role"] == "assistant")
-        chat = [*messages[:turn], {"role": "assistant", "content": "Yes"}]
-        *_, example = self._chat(record, chat, turn)
-        learnt = itertools.compress(example.tokens, example.counted)
-        last = [token for token in learnt if self._tokenizer.decode([token]).strip()][-1:]
-        if last and last[0] in self._tokenizer.added_tokens_decoder:
-            self.stops.update(last)
-            self.ends_turns = True
 
     def _pair(self, record: Record, prompt: str, completion: str) -> Example:
         self.stops.update(self._end)
@@ -100,23 +87,42 @@ class Encoder:
             )
         self._check_variables(record)
         messages = calls.fitted(record, messages, partial(self._render, record))
-        whole, spans = self._render(record, messages), []
+        whole = self._render(record, messages)
         check_characters(whole, record)
         self._check_written(record, messages, whole)
-        if _MARKS_TURNS.search(self._template(record)):
-            marked = self._render(
-                record, messages, tokenize=True, return_assistant_tokens_mask=True
-            )
-            tokens, mask = marked["input_ids"], marked["assistant_masks"]
-            asked = self._boundary(tokens, self._render(record, messages[: answers[0]]))
-            counted = [bool(each) and i >= asked for i, each in enumerate(mask)]
-            if turns != answers:
-                counted = _keep_runs(record, counted, [i in turns for i in answers])
-            yield Example(tokens, counted)
+        endings = {turn: self._ending(record, messages[: turn + 1]) for turn in turns}
+        if any(endings.values()):
+            record.note_reread()
+        if not _MARKS_TURNS.search(self._template(record)):
+            yield from self._after_prompts(record, messages, whole, endings)
             return
-        for turn in turns:
+        tokens, counted, _ = self._as_marked(record, messages, answers[0])
+        if turns != answers:
+            counted = _keep_runs(record, counted, [i in turns for i in answers])
+        ending = self._encode(endings.get(len(messages) - 1, ""))
+        tokens, counted = tokens + ending, counted + [True] * len(ending)
+        for edge in [i for i in range(1, len(tokens)) if counted[i - 1] and not counted[i]]:
+            has_ended = self._added(reversed(tokens[:edge])) in self.stops
+            if not has_ended and (token := self._added(tokens[edge:])) in self.stops:
+                stop = tokens.index(token, edge) + 1  # The marks left the end token out.
+                counted[edge:stop] = [True] * (stop - edge)
+                record.note_reread()
+        yield Example(tokens, counted)
+
+    def _as_marked(self, record: Record, messages: Messages, first: int) -> Example:
+        marked = self._render(record, messages, tokenize=True, return_assistant_tokens_mask=True)
+        tokens, mask = marked["input_ids"], marked["assistant_masks"]
+        asked = self._boundary(tokens, self._render(record, messages[:first]))
+        return Example(tokens, [bool(each) and i >= asked for i, each in enumerate(mask)])
+
+    def _after_prompts(
+        self, record: Record, messages: Messages, whole: str, endings: dict[int, str]
+    ) -> Iterator[Example]:
+        """What follows the generation prompt counts, in each turn that `endings` has."""
+        whole, spans = whole + endings.get(len(messages) - 1, ""), []
+        for turn, ending in endings.items():
             asked = self._render(record, messages[:turn], add_generation_prompt=True)
-            answered = self._render(record, messages[: turn + 1])
+            answered = self._render(record, messages[: turn + 1]) + ending
             if not answered.startswith(asked):
                 raise record.error(
                     f"has a message, number {turn + 1}, that the chat template does not write "
@@ -131,6 +137,62 @@ class Encoder:
                 yield self._marked(record, answered, [span])
         if spans:
             yield self._marked(record, whole, spans)
+
+    def _ending(self, record: Record, chat: Messages) -> str:
+        """What the last turn needs after it to end in a stop token, which is noted in `stops`."""
+        variables = record.fields.get("chat_template_kwargs")
+        kind = repr((bool(chat[-1].get("tool_calls")), "tools" in record.fields, variables))
+        if kind not in self._endings:
+            self._endings[kind] = ""
+            with contextlib.suppress(InputError):
+                self._endings[kind] = self._find_ending(record, chat)
+        return self._endings[kind]
+
+    def _find_ending(self, record: Record, chat: Messages) -> str:
+        # A real answer's last token may be part of its content.
+        plain = [*chat[:-1], {"role": "assistant", "content": "Yes"}]
+        has_calls = bool(chat[-1].get("tool_calls"))
+        chat = chat if has_calls else plain
+        answered = self._render(record, chat)
+        token, ending = self._own_end(record, chat, answered), ""
+        if token is None and has_calls and not self._ending(record, plain):
+            return ""
+        if token is None:  # GLM stops at the next role's token. Without one, the text must end.
+            reply = {"role": "tool" if has_calls else "user", "content": "No"}
+            end = answered if has_calls else answered[answered.rfind("Yes") :]
+            _, found, rest = self._render(record, [*chat, reply]).rpartition(end)
+            following = self._encode(rest if found else "")
+            if (token := self._added(following)) is None:
+                following, token = self._end, self._tokenizer.eos_token_id
+            if token is None:
+                return ""
+            ending = self._tokenizer.decode(following[: following.index(token) + 1])
+        self.stops.add(token)
+        self.ends_turns = True
+        return ending
+
+    def _own_end(self, record: Record, chat: Messages, answered: str) -> int | None:
+        """The token with which the template ends the last turn, if there is one."""
+        *earlier, turn = chat
+        if _MARKS_TURNS.search(self._template(record)):
+            tokens, counted, _ = self._as_marked(record, chat, len(earlier))
+        else:
+            *_, last = self._after_prompts(record, chat, answered, {len(earlier): ""})
+            tokens, counted, _ = last
+        edge = max((i + 1 for i, counts in enumerate(counted) if counts), default=len(tokens))
+        token = self._added(reversed(tokens[:edge]))
+        if token is not None and turn.get("tool_calls"):
+            twice = [*earlier, turn | {"tool_calls": turn["tool_calls"] * 2}]
+            text = self._tokenizer.decode([token])
+            with contextlib.suppress(InputError):  # Some templates take only one call.
+                if self._render(record, twice).count(text) > answered.count(text):
+                    token = None  # It closes each call, and another may follow.
+        return self._added(tokens[edge:]) if token is None else token
+
+    def _added(self, tokens: Iterable[int]) -> int | None:
+        """The first of these that is not white space, if it is an added token."""
+        token = next((each for each in tokens if self._tokenizer.decode([each]).strip()), None)
+        return token if token in self._tokenizer.added_tokens_decoder else None
 
     def _check_variables(self, record: Record) -> None:
         if not isinstance(variables := record.fields.get("chat_template_kwargs", {}), dict):

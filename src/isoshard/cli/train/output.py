@@ -6,15 +6,16 @@ and removed after it, so a kill leaves nothing of ours unaccounted for. Nothing 
 
 import filecmp
 import hashlib
-import json
+import itertools
 import os
 import re
 import shutil
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from isoshard.cli.errors import InputError
+from isoshard.cli.errors import InputError, blaming_input
 
 # Files that any export writes, or that a reader would take in place of its weights.
 _MODEL_FILE = re.compile(
@@ -22,7 +23,7 @@ _MODEL_FILE = re.compile(
 )
 _LOG_LINE = re.compile(rb'\{"step": \d+, "loss": [^,]+(, "(norm|lr|aux_loss)": [^,]+)*\}\n')
 _KEPT = re.compile(r"(?:isoshard-)?checkpoint-([1-9]\d*)")
-_MANIFEST = "manifest.json"
+_HASHED_BYTES = 1 << 26
 
 
 class Output:
@@ -32,9 +33,10 @@ class Output:
         self.folder, self.own = folder, folder / ".isoshard"
         self.staging = self.own / "staging"  # The model is put together here.
         self.saving = self.own / "saving"  # It exists while a save is unfinished.
+        self._staged = self.own / "staged"  # the model's file names, once it is complete
         self._logs = self.own / "logs"  # empty receipts: a log's lines show the rest
-        self._kept = self.own / "checkpoints"  # the names in each kept folder
-        self._model = self.own / "model"  # SHA-256, or nothing while the file is being written
+        self._kept = self.own / "checkpoints"  # the names in each kept folder, as written
+        self._model = self.own / "model"  # a fingerprint, or nothing while the file is written
 
     def log(self, name: str, *, resumed: bool) -> Path:
         """Where to keep this log. A resumed run's own logs need no receipt."""
@@ -61,7 +63,7 @@ class Output:
         places = self._places(f"checkpoint-{step}")
         if (target := next((path for path in places if not os.path.lexists(path)), None)) is None:
             raise _foreign(places[-1])
-        names = [*json.loads((checkpoint / _MANIFEST).read_bytes())["files"], _MANIFEST]
+        names, _ = _read_checkpoint(checkpoint)
         _write(self._kept / target.name, "\n".join(names))
         target.mkdir()
         for name in names:
@@ -75,31 +77,45 @@ class Output:
 
     def adopt_kept(self, checkpoint: Path) -> None:
         """Write receipts for the kept folders of a run from before there were any."""
-        identity = json.loads((checkpoint / _MANIFEST).read_bytes())["extra"]["values"]["identity"]
+        identity = _read_checkpoint(checkpoint)[1]["identity"]
         for path in self.folder.iterdir():
             if _KEPT.fullmatch(path.name) and not path.is_symlink():
-                with suppress(OSError, ValueError, LookupError, TypeError):
-                    manifest = json.loads((path / _MANIFEST).read_bytes())
-                    if manifest["extra"]["values"]["identity"] == identity:
-                        _write(self._kept / path.name, "\n".join([*manifest["files"], _MANIFEST]))
+                with suppress(InputError, LookupError):
+                    names, extra = _read_checkpoint(path)
+                    if extra["identity"] == identity:
+                        _write(self._kept / path.name, "\n".join(names))
+
+    def has_unpublished(self) -> bool:
+        """Whether a run ended with a complete model, some or all of which is still staged."""
+        names = self._staged.read_text().split("\n") if self._staged.exists() else [""]
+        return (self.staging / names[-1]).is_file()
 
     def clear_staging(self) -> None:
+        _write(self._staged, "")
+        try:
+            self._staged.unlink()
+        except OSError as error:
+            raise InputError(
+                f"Files can't be deleted in {self.folder} ({error.strerror}), and a run needs "
+                "that. Mount it with deletes allowed, or choose another --out."
+            ) from error
         if self.staging.exists():
             shutil.rmtree(self.staging)
-        self.staging.mkdir(parents=True)
+        self.staging.mkdir()
 
     def in_the_way(self) -> list[str]:
         """The files that `publish` would replace or leave stale, and that are not ours."""
         names = {*_files(self.staging), *filter(_MODEL_FILE.fullmatch, os.listdir(self.folder))}
         present = (name for name in sorted(names) if os.path.lexists(self.folder / name))
-        return [name for name in present if not self._is_staged(name) and not self._is_ours(name)]
+        return [name for name in present if not self._is_ours(name) and not self._is_staged(name)]
 
     def set_aside(self, names: Collection[str]) -> Path:
         """Move files to a folder that no run removes."""
-        aside = self.folder / "earlier-model"
+        for number in itertools.count(1):
+            aside = self.folder / ("earlier-model" if number == 1 else f"earlier-model-{number}")
+            if not any(os.path.lexists(aside / name) for name in names):
+                break
         for name in names:
-            if os.path.lexists(aside / name):
-                raise _foreign(self.folder / name)
             (aside / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.move(self.folder / name, aside / name)
         return aside
@@ -109,35 +125,39 @@ class Output:
             raise _foreign(self.folder / names[0])
 
     def publish(self) -> None:
-        """Replace the model by the staged one. No reader finds parts of both."""
+        """Replace the model by the staged one, or finish that. No reader finds parts of both."""
+        if not self.has_unpublished():
+            _write(self._staged, "\n".join(_files(self.staging)))
         if names := self.in_the_way():
             raise InputError(
-                f"{self.folder / names[0]} appeared during the run, and stays. The model is in "
-                f"{self.staging}: move it elsewhere before the next run."
+                f"{self.folder / names[0]} appeared during a run, and stays. The model is in "
+                f"{self.staging}: move one of the two elsewhere before the next run."
             )
-        digests = {name: _digest(self.staging / name) for name in _files(self.staging)}
+        staged = _files(self.staging)
+        moved = set(self._staged.read_text().split("\n")) - set(staged)
         for name in reversed(_files(self._model)):
-            if not self._is_ours(name):
+            if name not in moved:
+                if self._is_ours(name):
+                    (self.folder / name).unlink()
                 (self._model / name).unlink()
-            elif not self._is_staged(name):
-                (self.folder / name).unlink()
-                (self._model / name).unlink()
-        for name, digest in digests.items():
-            if not (self.folder / name).exists():
+        for name in staged:
+            if not (self.folder / name).exists():  # The user's own copy of a file stays theirs.
                 _write(self._model / name, "")
-                (self.folder / name).parent.mkdir(exist_ok=True)
+                (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(self.staging / name, self.folder / name, shutil.copyfile)
-            if (self._model / name).exists():  # The user's own copy of a file stays theirs.
-                _write(self._model / name, digest)
+                _write(self._model / name, _fingerprint(self.folder / name))
+        self._staged.unlink()
         shutil.rmtree(self.staging)
 
     def _places(self, name: str) -> list[Path]:
         return [self.folder / name, self.folder / f"isoshard-{name}"]
 
     def _drop(self, kept: Path) -> None:
-        (kept / _MANIFEST).unlink(missing_ok=True)  # The rest must not pass for a checkpoint.
+        receipt = self._kept / kept.name
+        for name in reversed(receipt.read_text().split()):
+            (kept / name).unlink(missing_ok=True)
         shutil.rmtree(kept)
-        (self._kept / kept.name).unlink()
+        receipt.unlink()
 
     def _is_staged(self, name: str) -> bool:
         paths = self.staging / name, self.folder / name
@@ -147,7 +167,7 @@ class Output:
         path, receipt = self.folder / name, self._model / name
         if path.is_symlink() or not path.is_file() or not receipt.exists():
             return False
-        return _digest(path).startswith(receipt.read_text())
+        return receipt.read_text() in ("", _fingerprint(path))
 
 
 def _foreign(path: Path) -> InputError:
@@ -175,7 +195,23 @@ def _is_log(path: Path) -> bool:
     return True
 
 
-def _digest(path: Path) -> str:
+def _read_checkpoint(folder: Path) -> tuple[list[str], dict[str, Any]]:
+    """Its files, with those that commit it last, and its `extra` as the manifest has it."""
+    from isoshard.checkpoint import CheckpointError, manifest
+
+    with blaming_input(f"read {folder}", OSError, CheckpointError):
+        found = manifest.find(folder) or folder / manifest.NAME
+        content = manifest.read(found)
+    names = [*content["files"], found.name]
+    if markers := manifest.markers(folder):
+        names += [markers[-1].name, manifest.NAME]
+    return names, content["extra"]["values"]
+
+
+def _fingerprint(path: Path) -> str:
+    """Hashing a large model would take minutes."""
+    if (status := path.stat()).st_size > _HASHED_BYTES:
+        return f"{status.st_size} bytes at {status.st_mtime_ns}"
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -4,8 +4,10 @@ import itertools
 import json
 import math
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,6 +27,7 @@ from isoshard.transport import Group
 
 T = TypeVar("T")
 _EVENTS = ".isoshard"  # ends the names of our files for TensorBoard
+_HEARTBEAT_SECONDS = 1.0
 
 
 def say(message: str) -> None:
@@ -33,16 +36,32 @@ def say(message: str) -> None:
 
 
 def on_first_rank(recipe: Recipe, work: Callable[[], T]) -> T:
-    """Work in the output folder. All ranks call this, and get the result or the error."""
+    """Work in the output folder. All ranks call this, and get the result or the error.
+
+    Copying a large model may outlast the job's timeout, so the ranks keep meeting meanwhile.
+    """
+    ranks, finished = all_ranks(), threading.Event()
+
+    def meet_until_finished() -> None:
+        while ranks.any(ranks.index == 0 and not finished.wait(_HEARTBEAT_SECONDS)):
+            pass
+
     result: Any = None
     problem = None
-    if dist.get_rank() == 0:
-        try:
-            with blaming_input(f"write to the folder {recipe.out}", OSError):
-                result = work()
-        except InputError as error:
-            problem = str(error)
-    result, problem = all_ranks().broadcast((result, problem))
+    if ranks.index == 0:
+        with ThreadPoolExecutor(1) as pool:
+            meetings = pool.submit(meet_until_finished)
+            try:
+                with blaming_input(f"write to the folder {recipe.out}", OSError):
+                    result = work()
+            except InputError as error:
+                problem = str(error)
+            finally:
+                finished.set()
+        meetings.result()
+    else:
+        meet_until_finished()
+    result, problem = ranks.broadcast((result, problem))
     if problem is not None:
         raise InputError(problem)
     return result

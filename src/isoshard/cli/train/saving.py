@@ -96,12 +96,18 @@ def stage(
 ) -> None:
     """Write all of the model but its weights, to know before training that it will have room."""
     output = recipe.output
+    if output.has_unpublished():
+        output.publish()
+        progress.say(f"Finished writing an earlier run's model to {recipe.out}")
     output.clear_staging()
     if base is not None:
         base.copy_companions(output.staging, new_template=recipe.chat_template is not None)
         tokenizer.save_pretrained(output.staging)
-        if not recipe.adapter_only:
+        if recipe.adapter_only:
+            base.architecture()  # If it can't be built, say so before training.
+        else:
             base.write_config(output.staging, _dtype(recipe, base))
+        base.copy_code(output.staging)
         for token in base.write_generation_config(output.staging, stops):
             progress.say(
                 f"{tokenizer.decode([token])} becomes a stop token in generation_config.json"
@@ -117,6 +123,8 @@ def export(recipe: Recipe, model: nn.Module, base: Base | None) -> None:
     exported = staging / "weights"
 
     def publish() -> None:
+        if base is not None and recipe.adapter_only:
+            base.fit_adapter(exported)
         if base is not None and base.untrained and not recipe.adapter_only:
             base.complete(exported, staging)
         else:

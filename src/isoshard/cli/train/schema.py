@@ -22,6 +22,11 @@ class Record(NamedTuple):
     where: str
     fields: dict[str, Any]  # only those that are used
     continued: bool = False  # whether the next one has more of the same text
+    account: "Account | None" = None  # of its file
+
+    def note_reread(self) -> None:
+        if self.account is not None:
+            self.account.reread = True
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.where}, {problem}")
@@ -98,7 +103,7 @@ def _example(given: Record, account: Account) -> Record:
             used[key] = [_weighted(given, message, account) for message in used[key]]
     marks = {key for key in _MARKS if str(fields.get(key)).strip().lower() in _TRUTH}
     account.ignore(fields.keys() - {"text", *keys, *_OF_CHATS, *_SYSTEM, *marks})
-    return Record(given.where, used)
+    return Record(given.where, used, account=account)
 
 
 def _weighted(record: Record, message: Any, account: Account) -> Any:
