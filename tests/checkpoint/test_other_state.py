@@ -113,3 +113,36 @@ def test_what_a_module_derives_after_load_state_dict_is_renewed(tmp_path):
     isoshard.save(tmp_path, saved)
     isoshard.load(tmp_path, model)
     assert model[0].total == saved[0].weight.sum().item()
+
+
+class Derives(nn.Linear):
+    def _load_from_state_dict(self, *args):
+        super()._load_from_state_dict(*args)
+        self.total = whole(self.weight).sum().item()
+
+
+@pytest.mark.ranks(2)
+def test_pre_hooks_and_overrides_see_what_is_loaded(tmp_path):
+    def make(seed):
+        torch.manual_seed(seed)
+        return nn.Sequential(Derives(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 3))
+
+    def edit(module, state, prefix, *unused):
+        state[prefix + "weight"] = 2 * state[prefix + "weight"]
+        del state[prefix + "bias"]
+
+    def hooked(model):
+        model[2].register_load_state_dict_pre_hook(edit)
+        return model
+
+    saved, expected = make(0), hooked(make(1))
+    saved(torch.eye(3))
+    expected.load_state_dict(saved.state_dict(), strict=False)
+    isoshard.save(tmp_path, saved)
+    with torch.device("meta"):
+        blank = isoshard.shard(make(1))
+    for model in hooked(make(1)), isoshard.shard(hooked(make(1))), blank:
+        isoshard.load(tmp_path, model)
+        assert_same(model, saved if model is blank else expected)
+        assert model[0].total == expected[0].total
+        assert torch.equal(model[1].running_mean, saved[1].running_mean)

@@ -1,6 +1,5 @@
 """Putting values into a model: every check comes first, and then the changes."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -15,6 +14,9 @@ from isoshard.checkpoint.names import Contents
 from isoshard.checkpoint.stored import Source
 from isoshard.runtime import internals, marks
 from isoshard.transport import Group
+
+# Their loading hooks only serve older state dicts and wrappers, which `load` handles by itself.
+_KNOWN_PACKAGES = "torch", "isoshard", "transformers", "peft"
 
 
 class Filling:
@@ -63,6 +65,7 @@ class Filling:
         filled = {id(targets[name]) for name in (*self.sources, *self._others)}
         tensors = [*model.named_parameters(), *model.named_buffers()]
         self.blank = {key: t for key, t in tensors if t.is_meta and id(t) not in filled}
+        self._on_meta = {name for name in self.sources if targets[name].is_meta}
         new = adapters.adapter_names(model)
         missing = [
             name
@@ -90,7 +93,7 @@ class Filling:
         model = self._model
         casting.widen(model, self.sources)
         empty = set().union(*ranks.gather(set(self.blank)))
-        if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
+        if any(tensor.is_meta for tensor in _tensors_of(model)):
             sharding.allocate(model)
         missed = []
         if empty:
@@ -113,20 +116,34 @@ class Filling:
     def write(self) -> None:
         contents = Contents.of(self._model)  # leaving `meta` has replaced the buffers
         targets = {**contents.state, **contents.transient}
+        hooked = [module for module in self._model.modules() if _has_own_loading(module)]
+        guarded = {id(sharding.as_parameter(t)) for m in hooked for t in _tensors_of(m)}
+        state = self._model.state_dict() if hooked or self._others else {}
+        loaded = {}  # by the target's id, for `load_state_dict`
         for name, source in self.sources.items():
-            target = targets[name]
+            target = into = targets[name]
+            if state and name in self._keys:
+                value = state[self._keys[name]]
+                # A hook may drop or edit a value, so the module keeps its own until then.
+                if id(target) in guarded and name not in self._on_meta:
+                    into = value = value.clone()
+                loaded[id(target)] = value
             # A buffer that was made in inference mode, such as a cache, can be written only there.
-            with torch.inference_mode(target.is_inference()), torch.no_grad():
+            with torch.inference_mode(into.is_inference()), torch.no_grad():
                 if tuple(marks.global_shape(target)) != source.shape:  # a cache that has grown
                     target.resize_(source.shape)
-                source.read(marks.views_of(sharding.local_values(target), marks.part_of(target)))
+                source.read(marks.views_of(sharding.local_values(into), marks.part_of(target)))
             increment_version(target)
-        if self._others:
-            state: Any = OrderedDict((self._keys[name], v) for name, v in self._others.items())
-            internals.copy_state_versions(self._model.state_dict(), state)
-            self._model.load_state_dict(state, strict=False)
-        else:
+        if not (hooked or self._others):
             _run_post_hooks(self._model)
+            return
+        state.clear()  # it keeps its modules' versions
+        for name, key in self._keys.items():
+            if name in self._others:
+                state[key] = self._others[name]
+            elif id(targets[name]) in loaded:
+                state[key] = loaded[id(targets[name])]
+        self._model.load_state_dict(state, strict=False)
 
     def _other(self, name: str, target: Any, value: Any, contents: Contents) -> Any:
         """Modules' extra state, and whatever else they load by themselves."""
@@ -173,6 +190,17 @@ def fill(ranks: Group, fillings: Collection[Filling]) -> None:
     with agreed(ranks):
         for filling in fillings:
             filling.write()
+
+
+def _has_own_loading(module: nn.Module) -> bool:
+    """Whether a pre-hook or an override expects to see this module's state as it is loaded."""
+    hooks = [getattr(each, "hook", each) for each in module._load_state_dict_pre_hooks.values()]
+    homes = (getattr(each, "__module__", "") for each in (*hooks, module._load_from_state_dict))
+    return any(str(home).partition(".")[0] not in _KNOWN_PACKAGES for home in homes)
+
+
+def _tensors_of(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
 
 
 def _run_post_hooks(model: nn.Module) -> None:
