@@ -4,7 +4,6 @@ import os
 import pickle
 import random
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -12,6 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -156,7 +156,7 @@ def test_the_store_is_private_and_ranks_listen_only_on_loopback():
             for sockets in (served, psutil.Process().net_connections())
         )
 
-    assert spawn(exposure, 2, os.getpid()) == [([0o700, 0o600], set(), {"127.0.0.1"})] * 2
+    assert spawn(exposure, 2, os.getpid()) == [([0o700, 0o600], *[{"127.0.0.1"}] * 2)] * 2
 
 
 @pytest.mark.parametrize("method", [None, "env://", "tcp://{MASTER_ADDR}:{MASTER_PORT}"])
@@ -169,12 +169,28 @@ def test_a_group_made_from_the_variables_uses_the_private_store(method):
     assert spawn(join, 2, process_group=False) == [(2, "FileStore")] * 2
 
 
-def test_a_rank_can_serve_a_store_of_its_own_on_the_port():
-    def serve():
-        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        socket.create_server(address).close()
+def test_a_program_that_a_rank_starts_joins_without_serving_a_store():
+    program = """if True:
+        import os, psutil, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.barrier()
+        ports = {c.laddr.port for c in psutil.Process().net_connections() if c.status == "LISTEN"}
+        print(dist.get_world_size(), int(os.environ["MASTER_PORT"]) in ports)
+    """
 
-    assert spawn(serve, 1, process_group=False) == [None]
+    def start():
+        return subprocess.check_output([sys.executable, "-c", program], text=True).split()[-2:]
+
+    assert spawn(start, 2, process_group=False) == [["2", "False"]] * 2
+
+
+def test_a_rank_that_names_another_port_serves_it():
+    def join():
+        with mock.patch.object(sys.modules["torch.distributed.rendezvous"], "TCPStore") as store:
+            next(dist.rendezvous("tcp://127.0.0.1:1", 0, 1))
+        return store.call_args.kwargs["is_master"]
+
+    assert spawn(join, 1, process_group=False) == [True]
 
 
 def test_calls_from_several_threads_do_not_meet():

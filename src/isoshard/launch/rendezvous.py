@@ -1,14 +1,18 @@
 """How local ranks find each other: a private store, and torchrun's variables."""
 
 import math
+import multiprocessing.connection
 import os
 import random
 import socket
+import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,15 +39,39 @@ _SHARING = {
 @contextmanager
 def private_store(folder: str) -> Iterator[tuple[str, int]]:
     """The path of a new store in a private `folder`, and the port that stands for it."""
-    with socket.socket() as holder:
-        # Nothing listens here. The port is kept from other jobs, and a rank can still serve on it.
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind((network.LOOPBACK, 0))
-        port = holder.getsockname()[1]
+    waker, woken = socket.socketpair()
+    with waker, woken, socket.create_server((network.LOOPBACK, 0)) as listener:
+        port = listener.getsockname()[1]
         descriptor, path = tempfile.mkstemp(stores.suffix(port), dir=folder)
         os.close(descriptor)
-        # The file lasts as long as the folder: a FileStore blocks on one that is missing.
-        yield path, port
+        server = threading.Thread(target=_serve, args=(listener, woken), daemon=True)
+        server.start()
+        try:
+            # The file lasts as long as the folder: a FileStore blocks on one that is missing.
+            yield path, port
+        finally:
+            waker.send(b"\0")
+            server.join()
+
+
+def _serve(listener: socket.socket, woken: socket.socket) -> None:
+    """Serve a TCPStore to programs that ranks start, which know only torchrun's variables.
+
+    Left to themselves they would serve one on every interface. Ours starts at their first call.
+    """
+    if woken not in multiprocessing.connection.wait([listener, woken]):
+        (host, port), copy = listener.getsockname(), listener.dup().detach()
+        store = dist.TCPStore(
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=copy
+        )
+        woken.recv(1)
+        del store
+
+
+def _ignore_agent() -> None:
+    """A rank itself uses the private store, or serves its own if it names another port."""
+    module: Any = sys.modules["torch.distributed.rendezvous"]
+    module._torchelastic_use_agent_store = lambda: False
 
 
 def accelerators() -> tuple[str, int]:
@@ -150,7 +178,7 @@ class World:
             "MASTER_ADDR": network.LOOPBACK,
             "MASTER_PORT": self.port,
             stores.VARIABLE: self.store,
-            "TORCHELASTIC_USE_AGENT_STORE": False,  # An outer torchrun's agent is not on our port.
+            "TORCHELASTIC_USE_AGENT_STORE": True,  # See `_serve`.
             "OMP_NUM_THREADS": self.threads,
             **self.device_variables(rank),
         }
@@ -160,6 +188,7 @@ class World:
         os.environ.update({name: str(value) for name, value in variables.items()})
         network.prefer_loopback()
         stores.use_private()
+        _ignore_agent()
         # Also rebuilds torch's thread pool after the fork, before autograd's threads can race to.
         torch.set_num_threads(self.threads)
 

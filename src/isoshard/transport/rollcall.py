@@ -12,7 +12,7 @@ roll with an empty verdict, which tells the others to stop using the store.
 
 import contextlib
 import json
-import os
+import sys
 import threading
 import time
 from collections import defaultdict
@@ -56,7 +56,7 @@ class RollCall:
         self._closed = threading.Event()
         self._left = False
         # See Note [Dismissal].
-        agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        agent = sys.modules["torch.distributed.rendezvous"]._torchelastic_use_agent_store()
         self._serves_store = rank == 0 and not (agent or stores.is_file(store))
         self._finished: dict[int, bool | None] = {}
         # A waiting thread keeps its connection to the store to itself.
