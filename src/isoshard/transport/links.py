@@ -23,7 +23,7 @@ import torch.distributed as dist
 
 from isoshard.runtime import internals, network, stores
 from isoshard.runtime.job import Job
-from isoshard.transport.keys import SIGNATURE_BYTES, Key
+from isoshard.transport.keys import SIGNATURE_BYTES, Key, LinkKeys
 
 # In a `Clique` every rank sends before it receives, so a few messages must fit in a socket.
 MAX_MESSAGE = 2048
@@ -146,18 +146,15 @@ Link = UnixLink | GlooLink
 
 
 def connect(
-    job: Job,
-    store: dist.Store,
-    key: Key,
-    index: int,
-    peers: Sequence[int],
-    near: Callable[[int], bool],
-) -> dict[int, Link]:
-    """A link to each of `peers`, which make the same call. Those that are `near` share this host.
+    job: Job, store: dist.Store, index: int, peers: Sequence[int], near: Callable[[int], bool]
+) -> tuple[dict[int, Link], Key]:
+    """A link to each of `peers`, which make the same call, and the first rank's key for pickles.
 
-    Each rank takes its peers in ascending order, so no two wait for each other.
+    Peers that are `near` share this host. Each rank takes its peers in ascending order, so no two
+    wait for each other, and the key comes from the one lower peer before it goes to the others.
     """
     made: dict[int, Link] = {}
+    keys, signing = LinkKeys(store), Key()
     devices = functools.cache(internals.gloo_device)
     with _listener(job) as (listener, path):
         for peer in sorted(peers):
@@ -172,17 +169,21 @@ def connect(
                 if stores.get(pair, "dialled", job.timeout) and listener:
                     connection = listener.accept()[0]
             if connection:
-                made[peer] = UnixLink(job, peer, connection)
+                made[peer], tag = UnixLink(job, peer, connection), keys.tag
             else:
-                pair.set(f"address/{side}", mine := network.own_address())
-                theirs = stores.get(pair, f"address/{1 - side}", job.timeout)
+                mine = network.own_address()
+                pair.set(f"address/{side}", f"{keys.tag} {mine}")
+                tag, _, theirs = stores.get(pair, f"address/{1 - side}", job.timeout).partition(" ")
                 made[peer] = GlooLink(job, pair, side, devices(network.reachable(mine, [theirs])))
-            _authenticate(made[peer], key, index, peer)
-    return made
+            signing = _authenticate(made[peer], keys.for_peer(tag), index, peer, signing)
+    return made, signing
 
 
-def _authenticate(link: Link, key: Key, index: int, peer: int) -> None:
-    """Each end signs its direction. They take turns, since Gloo's send waits for the receiver."""
+def _authenticate(link: Link, key: Key, index: int, peer: int, signing: Key) -> Key:
+    """Each end signs its direction, and both return the lower one's `signing` key.
+
+    They take turns, since Gloo's send waits for the receiver.
+    """
     proof = key.sign(f"{index} to {peer}".encode())
     if index < peer:
         link.send(proof)
@@ -190,6 +191,10 @@ def _authenticate(link: Link, key: Key, index: int, peer: int) -> None:
     if index > peer:
         link.send(proof)
     key.verify(f"{peer} to {index}".encode(), theirs)
+    if index > peer:
+        return key.unwrap(link.receive(2 * SIGNATURE_BYTES))
+    link.send(key.wrap(signing))
+    return signing
 
 
 class Clique:

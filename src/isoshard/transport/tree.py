@@ -11,7 +11,6 @@ import torch.distributed as dist
 
 from isoshard.runtime.job import Job
 from isoshard.transport import links
-from isoshard.transport.keys import Key
 
 FAN_OUT = 8
 DESTROYED = "These ranks' process group was destroyed. Shard the model again."
@@ -39,9 +38,8 @@ class Tree:
         self._parent = self._parents.get(index)
         self._children = [child for child, parent in self._parents.items() if parent == index]
         peers = self._children if self._parent is None else [self._parent, *self._children]
-        self.key = Key(store)
-        self.links = links.connect(
-            job, store, self.key, index, peers, lambda i: hosts[i] == hosts[index]
+        self.links, self.key = links.connect(
+            job, store, index, peers, lambda i: hosts[i] == hosts[index]
         )
         self._calls: SimpleQueue[tuple[Future[bytes], Callable[[], bytes]] | None] = SimpleQueue()
         # Not an executor, whose thread the interpreter would wait for at exit.
