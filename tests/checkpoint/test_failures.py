@@ -303,7 +303,7 @@ def test_bad_arguments_are_refused_and_the_folder_is_kept(tmp_path):
         (lambda: isoshard.save(tmp_path, on_meta(Stack)), ValueError, "on the meta device"),
         (lambda: isoshard.save(tmp_path, nn.LazyLinear(2)), ValueError, "lazy module"),
         (lambda: isoshard.save(tmp_path, model, extra=loop), ValueError, "contains itself"),
-        (lambda: isoshard.load(tmp_path / "manifest.json", model), CheckpointError, "neither"),
+        (lambda: isoshard.load(__file__, model), CheckpointError, "neither"),
         (lambda: isoshard.export(tmp_path, model, dtype="bf16"), TypeError, "torch.dtype"),
         (lambda: isoshard.stream_weights(model, dst=1), ValueError, "number of a rank"),
     ]:

@@ -166,6 +166,35 @@ def test_a_second_job_that_no_lock_stops_loses_no_checkpoint(name, finishes, tmp
     assert moment > 10
 
 
+@pytest.mark.parametrize("first", ["local", "mountpoint"])
+@pytest.mark.parametrize("name", ["local", "mountpoint"])
+def test_a_checkpoint_that_is_copied_over_markers_counts(first, name, tmp_path):
+    for path, number, where in ("other", 2, name), ("run", 0, first), ("run", 1, "mountpoint"):
+        with pytest.MonkeyPatch.context() as patch:
+            mount(patch, where)
+            patch.setattr(folder.secrets, "randbits", lambda bits, step=9 - 4 * number: step)
+            save(tmp_path / path, number)  # "run" gets the higher numbers
+    shutil.copytree(tmp_path / "other", tmp_path / "run", dirs_exist_ok=True)
+    assert loaded(tmp_path / "run") == 2
+    save(tmp_path / "run", 3)
+    assert loaded(tmp_path / "run") == 3 and len(list(tmp_path.glob("run/*.safetensors"))) == 1
+
+
+def test_a_later_export_of_other_weights_is_not_passed_over(tmp_path):
+    model = small(0)
+    optimizer = torch.optim.SGD(model.parameters())
+    isoshard.export(tmp_path, small(1))
+    os.utime(tmp_path / "model.safetensors", (0, 0))
+    isoshard.save(tmp_path, model, optimizer, extra=0)
+    assert loaded(tmp_path) == 0
+    isoshard.export(tmp_path, model, dtype=torch.bfloat16)
+    assert loaded(tmp_path) == 0
+    isoshard.export(tmp_path, small(1))
+    with pytest.raises(CheckpointError, match="a later export with other weights"):
+        loaded(tmp_path)
+    assert loaded(tmp_path / "manifest.json") == isoshard.load(tmp_path, model, optimizer) == 0
+
+
 def test_the_lock_is_one_that_nfs_sends_to_its_server(tmp_path, monkeypatch):
     def flock_of_nfs(file, operation):
         writable = fcntl.fcntl(file, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY

@@ -283,14 +283,38 @@ def test_save_pretrained_on_a_sharded_model(tmp_path, rank):
 
 
 def test_a_base_models_stop_tokens_reach_the_export(tmp_path):
-    base, model = make(), on_meta(make)
+    from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+
+    def exported(model, name="out"):
+        isoshard.export(tmp_path / name, model)
+        settings = GenerationConfig.from_pretrained(tmp_path / name)
+        return settings.eos_token_id, settings.max_length
+
+    base = make()
     base.generation_config.update(eos_token_id=[0, 7], max_length=9)
     base.save_pretrained(tmp_path / "base")
-    model.generation_config.max_length = 11
-    isoshard.load(tmp_path / "base", model)
-    isoshard.export(tmp_path / "out", model)
-    settings = from_pretrained(tmp_path / "out").generation_config
-    assert (settings.eos_token_id, settings.max_length) == ([0, 7], 11)
+    for model in on_meta(make), make():
+        model.generation_config.max_length = 11
+        isoshard.load(tmp_path / "base", model)
+        assert exported(model) == ([0, 7], 11)
+    isoshard.save(tmp_path / "run", model)
+    isoshard.load(tmp_path / "run", resumed := on_meta(make))
+    assert exported(resumed) == ([0, 7], 11)
+    unloaded = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path / "base"))
+    assert exported(unloaded, "base") == ([0, 7], 9)
+
+
+@pytest.mark.parametrize("limit", [9000, 10**9])
+def test_an_export_replaces_all_files_of_an_unsigned_one(limit, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(tensorfile, "SIGNATURE", {})
+        isoshard.export(tmp_path / "old", make(), max_file_bytes=3000)
+    index = json.loads((path := tmp_path / "old" / "model.safetensors.index.json").read_text())
+    del index["metadata"]["total_parameters"]
+    path.write_text(json.dumps(index, indent=2) + "\n")
+    for name in "old", "new":
+        isoshard.export(tmp_path / name, make(seed=1), max_file_bytes=limit)
+    assert sorted(os.listdir(tmp_path / "old")) == sorted(os.listdir(tmp_path / "new"))
 
 
 def test_a_model_and_an_adapter_never_share_a_folder(tmp_path):
@@ -317,8 +341,9 @@ def test_an_export_removes_only_its_own_files(tmp_path):
             isoshard.export(tmp_path / name, make(seed=1), max_file_bytes=limit)
         assert contents(tmp_path / name) == before
     shards = {k: v for k, v in contents(tmp_path / "shards").items() if "-of-" in k}
-    isoshard.export(tmp_path / "shards", make(seed=1), max_file_bytes=3000)
-    isoshard.export(tmp_path / "shards", make(seed=1))
+    for limit in 3000, 10**9:
+        with pytest.warns(UserWarning, match="leaves `model-00001-of"):
+            isoshard.export(tmp_path / "shards", make(seed=1), max_file_bytes=limit)
     assert {k: v for k, v in contents(tmp_path / "shards").items() if "-of-" in k} == shards
     assert_equal(from_pretrained(tmp_path / "shards").state_dict(), make(seed=1).state_dict())
 

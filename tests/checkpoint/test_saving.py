@@ -3,6 +3,7 @@
 import json
 import random
 import threading
+import warnings
 import weakref
 from collections import Counter
 from functools import partial
@@ -392,6 +393,32 @@ def test_trainable_only(tmp_path):
         isoshard.load(tmp_path, make(on_meta(Stack)))
     with pytest.raises(CheckpointError, match=r"lacks `blocks\.0\.norm\.weight`"):
         isoshard.load(tmp_path, build(Stack))
+
+
+@pytest.mark.ranks(2)
+def test_trainable_only_needs_its_own_base(tmp_path):
+    def make(seed):
+        model = build(lambda: nn.Sequential(nn.Linear(5, 7), nn.Linear(7, 2)), seed)
+        model[0].requires_grad_(False)
+        return model
+
+    run, batch = tmp_path / "run", torch.ones(1, 5)
+    isoshard.save(run, isoshard.shard(make(0)), trainable_only=True)
+    with warnings.catch_warnings(action="error"):
+        for model in make(0).half(), isoshard.shard(make(0).bfloat16().float(), stage=0):
+            isoshard.load(run, model)
+        isoshard.load(run, model := make(1), strict=False)
+        model(batch)
+    for model in make(1), isoshard.shard(make(1)):
+        with warnings.catch_warnings(action="ignore"):
+            isoshard.load(run, model)
+        for use in isoshard.save, isoshard.export:
+            with pytest.raises(CheckpointError, match=r"other values of `0\.weight`"):
+                use(tmp_path / "out", model)
+        with pytest.raises(CheckpointError, match="Load its base"):
+            model(batch)
+        isoshard.load_full_state_dict(model, make(0)[:1].state_dict(), strict=False)
+        assert_equal(model(batch), make(0)(batch))
 
 
 @pytest.mark.ranks(2)

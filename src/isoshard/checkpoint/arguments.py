@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from isoshard.checkpoint import frozen
+from isoshard.checkpoint.errors import agreed
 from isoshard.checkpoint.names import Renamer
 from isoshard.runtime.absent import holder_of
 from isoshard.sharding import as_parameter, is_sharded, together
@@ -51,11 +53,15 @@ def parameter_names(models: Mapping[str, nn.Module]) -> dict[Tensor, list[str]]:
     return names
 
 
-def meet_ranks(call: str, models: Iterable[nn.Module]) -> Group:
+def meet_ranks(call: str, models: Collection[nn.Module]) -> Group:
     """Wait for the ranks that hold these models. Plain ones are replicas on all, as under DDP."""
     params = [param for model in models for param in model.parameters()]
     sharded = any(is_sharded(param) or holder_of(param) for param in params)
-    return together(call, params if sharded else (), plain_spans_world=True) or Group.alone()
+    ranks = together(call, params if sharded else (), plain_spans_world=True) or Group.alone()
+    if call in ("save", "export"):
+        with agreed(ranks):
+            frozen.require_base(models)
+    return ranks
 
 
 @contextlib.contextmanager

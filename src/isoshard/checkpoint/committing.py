@@ -74,11 +74,15 @@ def _commit_by_marker(claim: Claim, text: bytes) -> None:
     marker = claim.folder / f"{claim.prefix}-committed"
     folder.write_synced(manifest.marked_by(marker), text)
     folder.sync(claim.folder)
-    folder.write_synced(marker, b"")
-    if manifest.markers(claim.folder)[-1] != marker:
+    plain = claim.folder / manifest.NAME
+    is_first = manifest.NAME not in folder.names_in(claim.folder)
+    beside = manifest.stub(claim.number) if is_first else plain.read_bytes()
+    folder.write_synced(marker, manifest.stamp(beside))
+    if is_first:
+        with contextlib.suppress(FileExistsError):  # another job was faster
+            folder.write_synced(plain, beside)  # programs look for it to resume
+    if manifest.markers(claim.folder)[-1:] != [marker]:
         raise folder.busy(claim.folder)
-    if manifest.NAME not in folder.names_in(claim.folder):  # programs look for it to resume
-        folder.write_synced(claim.folder / manifest.NAME, manifest.STUB)
 
 
 def _sweep(target: Path, numbers: range) -> None:

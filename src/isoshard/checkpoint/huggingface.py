@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 import re
 import sys
 from collections.abc import Collection
@@ -158,17 +159,41 @@ def write_config(folder: Path, model: nn.Module, dtype: torch.dtype | None, *, t
 
         custom_object_save(inner, folder, config=config)
     config.save_pretrained(folder)
-    if inner.can_generate() and inner.generation_config is not None:
-        # Not `save_pretrained`, which refuses settings that many published models have.
-        inner.generation_config.to_json_file(folder / _GENERATION, keys_to_pop=["compile_config"])
+    # A model that was built from a folder's config has only what that implies.
+    settings = None
+    if _is_default(inner) and (origin := inner.config.name_or_path):
+        settings = generation_config(inner, generation_text_in(Path(origin)))
+    if text := generation_text(inner, settings):
+        (folder / _GENERATION).write_text(text, "utf-8")
 
 
-def generation_config(model: Any, folder: Path) -> Any:
-    """The folder's settings, such as its stop tokens, under any that were changed on the model."""
+def _is_default(model: Any) -> bool:
     own = getattr(model, "generation_config", None)
-    if own is None or not (folder / _GENERATION).is_file():
+    return own is not None and own == own.from_model_config(model.config)
+
+
+def generation_text(model: Any, settings: Any = None) -> str | None:
+    """The content of a transformers model's generation_config.json, if it has one."""
+    if model is None or not model.can_generate() or model.generation_config is None:
         return None
-    default, loaded = own.from_model_config(model.config), own.from_pretrained(folder)
+    # Not `save_pretrained`, which refuses settings that many published models have.
+    return (settings or model.generation_config).to_json_string(keys_to_pop=["compile_config"])
+
+
+def generation_text_in(folder: Path) -> str | None:
+    return (folder / _GENERATION).read_text("utf-8") if (folder / _GENERATION).is_file() else None
+
+
+def generation_config(model: Any, text: str | None) -> Any:
+    """Stored settings, such as stop tokens, under any that were changed on the model."""
+    own = getattr(model, "generation_config", None)
+    if own is None or text is None:
+        return None
+    try:
+        loaded = own.from_dict(json.loads(text))
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(f"The stored generation config is malformed: {error}") from None
+    default = own.from_model_config(model.config)
     for key, value in vars(own).items():
         if value != getattr(default, key, None):
             setattr(loaded, key, value)

@@ -8,16 +8,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from isoshard.checkpoint import (
+    adapters,
     background,
     conversions,
+    frozen,
     huggingface,
     manifest,
     optimizers,
     publishing,
+    tensorfile,
     values,
 )
 from isoshard.checkpoint.arguments import (
@@ -35,6 +39,8 @@ from isoshard.checkpoint.filling import Filling, fill
 from isoshard.checkpoint.huggingface import Stem
 from isoshard.checkpoint.names import Contents
 from isoshard.checkpoint.reader import ABSENT, Reader
+from isoshard.checkpoint.stored import Source
+from isoshard.layout.boxes import Box
 from isoshard.runtime import internals
 from isoshard.runtime.compiling import never_compiled
 from isoshard.transport import Group
@@ -51,10 +57,12 @@ def load(path: StrPath, model: Models, optimizer: Optimizers = None, *, strict: 
     not fit, all ranks raise and nothing has changed.
 
     Args:
-        path: A checkpoint, or a transformers or diffusers folder, or a safetensors file or index.
+        path: A checkpoint or its manifest, a transformers or diffusers folder, or a safetensors
+            file or index.
         model: A model, sharded or not, or a dict with some of the names that were saved.
         optimizer: An optimizer, or a dict of them. None loads only weights.
-        strict: Whether tensors that only the model or only the checkpoint has are an error.
+        strict: Whether tensors that only the model or only the checkpoint has are an error, and
+            another base under a `trainable_only` checkpoint.
     """
     source, models = folder_at(path), by_name(model, nn.Module, "model")
     named = by_name(optimizer, Optimizer, "optimizer")
@@ -82,7 +90,16 @@ def load(path: StrPath, model: Models, optimizer: Optimizers = None, *, strict: 
         names, saved = parameter_names(models), reader.content["optimizers"]
         restores = [optimizers.prepare(k, o, saved[k], names, reader) for k, o in named.items()]
         extra = reader.extra(names)
+        entries = {each: reader.content["models"][label] for label, each in models.items()}
+        generations = [
+            (inner, huggingface.generation_config(inner, entries[each].get("generation_config")))
+            for each in entries
+            if (inner := huggingface.pretrained(each)) is not None
+        ]
     reader.verify()
+    with agreed(ranks):
+        if ranks.index == 0 and len(fillings) == 1 and not named and entry != source:
+            _refuse_if_superseded(entry, next(iter(entries)), fillings[0].sources)
     was_on_meta = any(param.is_meta for param in names)
     fill(ranks, fillings)
     with agreed(ranks):
@@ -90,11 +107,46 @@ def load(path: StrPath, model: Models, optimizer: Optimizers = None, *, strict: 
             extra = reader.extra(parameter_names(models))
         for restore in restores:
             restore()
+    for inner, generation in generations:
+        if generation is not None:
+            inner.generation_config = generation
+    for each, saved in entries.items():
+        frozen.release(each)
+        if strict and (samples := saved.get("frozen")):
+            _check_base(ranks, each, samples, str(reader.folder))
     return extra
+
+
+def _check_base(ranks: Group, model: nn.Module, samples: frozen.Samples, origin: str) -> None:
+    if names := sorted(set().union(*ranks.gather(frozen.differing(model, samples)))):
+        frozen.Guard(model, samples, origin)
+        if ranks.index == 0:
+            advice = "Until then the model can't be called, saved or exported."
+            warnings.warn(f"{frozen.problem(origin, names)} {advice}", stacklevel=4)
+
+
+def _refuse_if_superseded(entry: Path, model: nn.Module, saved: Mapping[str, Source]) -> None:
+    """Raise if other weights were exported to the folder after its checkpoint was saved."""
+    later = huggingface.entry_of(publishing.whole_export(entry.parent))
+    if later is None or _stamp(later)[1] < _stamp(entry)[1] or adapters.adapter_names(model):
+        return  # an export merges adapters, so it can't take their checkpoint's place
+    for name, theirs in huggingface.sources(later).items():
+        if name in saved and saved[name].shape == theirs.shape and all(theirs.shape):
+            row = (*(1 for _ in theirs.shape[:-1]), *(min(n, 256) for n in theirs.shape[-1:]))
+            heads = [torch.empty(row, dtype=theirs.dtype, device="cpu") for _ in range(2)]
+            for each, head in zip((saved[name], theirs), heads, strict=True):
+                each.read([(Box.around(row), head)])
+            if len(set(map(tensorfile.fingerprint, heads))) > 1:
+                raise CheckpointError(
+                    f"{entry.parent} has a checkpoint, and a later export with other weights. "
+                    f"Pass {entry} for the one, or {later} for the other."
+                )
 
 
 def _entry_of(path: Path) -> Path:
     """A checkpoint's manifest, or else the file at which pretrained weights start."""
+    if path.name.endswith(manifest.NAME) and path == manifest.find(path.parent):
+        return path
     saved = manifest.find(path)
     weights = huggingface.entry_of(publishing.whole_export(path))
     if saved and not (weights and manifest.is_foreign(path)):
@@ -179,8 +231,8 @@ def _load_pretrained(
             getattr(inner, internals.DIFFUSERS_RENAME_METHOD)(found)
         if (inner := huggingface.pretrained(model)) is not None:
             found, rules = conversions.from_files(inner, contents.state, found)
-            if any(param.is_meta for param in inner.parameters()):
-                generation = huggingface.generation_config(inner, path.parent)
+            text = huggingface.generation_text_in(path.parent)
+            generation = huggingface.generation_config(inner, text)
         spare = [name for name in found if name not in contents.state]
         found = {name: source for name, source in found.items() if name in contents.state}
         if not found:

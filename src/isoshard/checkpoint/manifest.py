@@ -10,7 +10,7 @@ import math
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NotRequired, TypeVar
 
 import pydantic
 from pydantic import AfterValidator, FailFast, Field
@@ -27,8 +27,6 @@ FORMAT = "isoshard"
 VERSION = 2
 LIMITS = jsonfile.Limits(1 << 30, word=f'"{FORMAT}"'.encode(), items=b"[{")
 _OPENING = f'{{"format":"{FORMAT}",'.encode()
-# Stands in for the manifest where that has a numbered name.
-STUB = _OPENING + f'"version":{VERSION}}}\n'.encode()
 _FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}\.safetensors")
 
 
@@ -66,6 +64,8 @@ class _Tensor(TypedDict):
 
 class _Model(TypedDict):
     trainable_only: bool
+    frozen: NotRequired[_Table[_List[float | None]]]
+    generation_config: NotRequired[str]
     state: _Values
 
 
@@ -115,9 +115,25 @@ def digest(content: dict[str, Json]) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
+def stub(number: int) -> bytes:
+    """Stands in for the manifest where that has a numbered name. No two folders' are equal."""
+    return _OPENING + f'"version":{VERSION},"save":"{number:016x}"}}\n'.encode()
+
+
+def stamp(text: bytes) -> bytes:
+    """What a marker holds, given the manifest.json beside it."""
+    return hashlib.sha256(text).hexdigest().encode() if text else b""
+
+
 def markers(path: Path) -> list[Path]:
-    """The files by which saves have committed where there is no rename, oldest first."""
-    return list(folder.numbered(path, "committed"))
+    """The files by which saves have committed where there is no rename, oldest first.
+
+    They count until another manifest.json is copied in. A kill may leave either file empty.
+    """
+    found = list(folder.numbered(path, "committed"))
+    if found and (path / NAME).is_file() and (now := stamp((path / NAME).read_bytes())):
+        return [marker for marker in found if now.startswith(marker.read_bytes())]
+    return found
 
 
 def marked_by(marker: Path) -> Path:

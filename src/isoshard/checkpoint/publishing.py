@@ -10,13 +10,16 @@ until it has been copied into place.
 
 import contextlib
 import errno
+import json
 import os
 import re
 import shutil
+import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from isoshard.checkpoint import folder, huggingface, tensorfile
+from isoshard.checkpoint.errors import listing
 from isoshard.checkpoint.folder import Claim
 from isoshard.checkpoint.huggingface import WHOLE_MODELS, Stem
 
@@ -143,14 +146,38 @@ def _obsolete(target: Path, stem: Stem, weights: Collection[str]) -> list[str]:
     if stem is Stem.peft:
         return []
     shard = re.compile(rf"({'|'.join(WHOLE_MODELS)})-\d{{5}}-of-\d{{5}}\.safetensors")
-    found = []
+    found, others, unsigned = [], [], _unsigned_export(target)
     for name in present:
         if name not in weights and (name in wholes or shard.fullmatch(name)):
-            if _is_ours(target / name):
+            if name in unsigned or _is_ours(target / name):
                 found.append(name)
             elif name in wholes:
                 raise _in_the_way(target / name, "readers could load another program's")
+            else:
+                others.append(name)
+    if others:
+        warnings.warn(
+            f"The export leaves {listing(sorted(others))} in {target}, which it has no use for "
+            "and may be another program's. Remove them unless you need them.",
+            stacklevel=1,
+        )
     return found
+
+
+def _unsigned_export(target: Path) -> set[str]:
+    """The index and files of an export by the first release, which signed none.
+
+    Its index has these exact bytes, and is in the model's order. Hugging Face's is sorted.
+    """
+    index = target / Stem.transformers.index_file
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        content = json.loads(text := index.read_bytes())
+        size, homes = content["metadata"]["total_size"], dict(content["weight_map"])
+        expected = json.dumps({"metadata": {"total_size": size}, "weight_map": homes}, indent=2)
+        if text == f"{expected}\n".encode() and list(homes) != sorted(homes):
+            names = index.name, *homes.values()
+            return {name for name in names if not (target / name).is_symlink()}
+    return set()
 
 
 def _in_the_way(path: Path, why: str) -> FileExistsError:

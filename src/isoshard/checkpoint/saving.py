@@ -11,7 +11,16 @@ from typing import Any, Literal, overload
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from isoshard.checkpoint import background, committing, manifest, optimizers, tensorfile, values
+from isoshard.checkpoint import (
+    background,
+    committing,
+    frozen,
+    huggingface,
+    manifest,
+    optimizers,
+    tensorfile,
+    values,
+)
 from isoshard.checkpoint.arguments import (
     Models,
     Optimizers,
@@ -101,10 +110,12 @@ def save(
         snapshot = Snapshot(names, alone=ranks.size == 1)
         with agreed(ranks):
             states = {k: optimizers.capture(k, each, names, snapshot) for k, each in named.items()}
-        frozen = _frozen(ranks, names, states) if trainable_only else set()
+        left_out = _frozen(ranks, names, states) if trainable_only else set()
         with agreed(ranks):
             report = {
-                "models": {k: _capture(k, each, frozen, snapshot) for k, each in models.items()},
+                "models": {k: _capture(k, each, left_out, snapshot) for k, each in models.items()},
+                "frozen": {k: frozen.sample(each, left_out) for k, each in models.items()},
+                "generation": {k: _generation(each) for k, each in models.items()},
                 "trainable_only": bool(trainable_only),
                 "optimizers": states,
                 "extra": snapshot.value(extra, "extra"),
@@ -150,6 +161,12 @@ def _capture(label: str, model: nn.Module, skipped: set[int], snapshot: Snapshot
     }
 
 
+def _generation(model: nn.Module) -> str | None:
+    with contextlib.suppress(TypeError):  # a setting that JSON can't hold must not stop a save
+        return huggingface.generation_text(huggingface.pretrained(model))
+    return None
+
+
 def _assign_files(
     offers: Sequence[Any], snapshot: Snapshot, prefix: str, me: int
 ) -> tuple[Json, Files]:
@@ -181,16 +198,22 @@ def _merge(reports: Sequence[Json], tensors: Json) -> Json:
     return {
         "ranks": len(reports),
         "tensors": tensors,
-        "models": {
-            label: {"trainable_only": first["trainable_only"], "state": state}
-            for label, state in states.items()
-        },
+        "models": {label: _model(reports, label, state) for label, state in states.items()},
         "optimizers": {
             label: optimizers.merge([report["optimizers"][label] for report in reports], apart)
             for label in first["optimizers"]
         },
         "extra": {"keyed": keyed, "values": values.merge(tables)},
     }
+
+
+def _model(reports: Sequence[Json], label: str, state: Json) -> Json:
+    optional = {
+        "frozen": frozen.merge([report["frozen"][label] for report in reports]),
+        "generation_config": reports[0]["generation"][label],
+    }
+    given = {key: value for key, value in optional.items() if value}
+    return {"trainable_only": reports[0]["trainable_only"], "state": state, **given}
 
 
 def _write(
