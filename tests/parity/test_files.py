@@ -1,8 +1,10 @@
 """A check costs the user no file, and is not misled by those that its runs leave."""
 
+import contextlib
 import os
 import re
 import shutil
+import sqlite3
 import tempfile
 import textwrap
 from functools import partial
@@ -78,8 +80,13 @@ def test_a_script_that_writes_nothing_leaves_nothing():
     assert check("import neighbour") == []
 
 
-def test_a_file_that_is_too_large_to_copy_is_not_overwritten(monkeypatch):
+@pytest.fixture
+def only_links(monkeypatch):
     monkeypatch.setattr(files, "_BYTES", 0)
+    monkeypatch.setattr(files, "_reflink", lambda source, target: False)
+
+
+def test_a_file_that_is_too_large_to_copy_is_not_overwritten(only_links):
     lines = """
     from safetensors.torch import save_file
     assert os.path.islink("best.pt")
@@ -88,6 +95,33 @@ def test_a_file_that_is_too_large_to_copy_is_not_overwritten(monkeypatch):
     open("log.txt", "w").write("new")
     """
     assert b"new" in check(lines)
+
+
+def test_a_file_that_is_too_large_to_copy_is_not_changed_in_place(only_links):
+    Path("c.h5").write_text("old")
+    Path("h5py.py").write_text(  # Like the real one, it writes where Python sees nothing.
+        "import os\nclass File:\n def __init__(self, name, mode): os.system(f'echo >> {name}')"
+    )
+    for name in "a.db", "b.db", "read.db":
+        with contextlib.closing(sqlite3.connect(name)) as database:
+            database.execute("create table old (x)")
+    lines = """
+    import sqlite3, sys
+    sys.dont_write_bytecode = True
+    import h5py
+    h5py.File("c.h5", mode="a")
+    open("latest.pt", "r+b", buffering=0).write(b"WORK")
+    assert open("best.pt").read() == "WORK/best.pt"
+    open("log.txt", "ab", buffering=0).write(b"!")
+    os.truncate("old/kept.txt", 8)
+    sqlite3.connect("a.db").execute("drop table old")
+    sqlite3.connect("file:b.db?mode=rw", uri=True).execute("drop table old")
+    sqlite3.connect("read.db").execute("select * from old")
+    open("../data/a.txt", "r+").read()
+    """
+    left = set(check(lines))
+    assert {b"WORK/best.pt", b"work/log.txt!", b"work/old", b"old\n"} <= left
+    assert not {Path("read.db").read_bytes(), b"data/a.txt"} & left
 
 
 def test_what_is_moved_into_the_copy_is_not_deleted():
@@ -120,7 +154,14 @@ def saves_and_clears(folder):
     shutil.rmtree(folder / "b", ignore_errors=True)
 
 
-@pytest.mark.parametrize("change", [backs_up_a_file, rotates_a_file, saves_and_clears])
+def edits_a_file(folder):
+    with open(folder / "a.txt", "r+") as file:
+        file.write("new")
+
+
+@pytest.mark.parametrize(
+    "change", [backs_up_a_file, rotates_a_file, saves_and_clears, edits_a_file]
+)
 def test_what_is_replaced_elsewhere_is_kept(change, tmp_path):
     def train():
         if dist.get_rank() == 0:
