@@ -13,6 +13,7 @@ import isoshard
 
 DATA = torch.randn(201, 5, generator=torch.Generator().manual_seed(0))
 LARGE = torch.linspace(0, 1, 25_000).view(-1, 5)
+BLANKS = torch.cat([DATA, torch.ones(20, 5)])
 
 
 def augment(x):
@@ -35,6 +36,14 @@ class Augmented(D.Dataset):
         return augment(DATA[index])
 
 
+class Jittered(Augmented):
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(dist.get_rank())
+
+    def __getitem__(self, index):
+        return DATA[index] + torch.randn(5, generator=self.generator)
+
+
 class Stream(D.IterableDataset):
     def __init__(self, samples):
         self.samples = samples
@@ -43,8 +52,16 @@ class Stream(D.IterableDataset):
         return iter(self.samples())
 
 
-def shuffled():
-    return DATA[torch.randperm(len(DATA))]
+def shuffled(rows=DATA):
+    return rows[torch.randperm(len(rows))]
+
+
+def weighted(count):
+    return D.DataLoader(DATA, 4, sampler=D.WeightedRandomSampler([1] * len(DATA), count))
+
+
+def shard():
+    return torch.cat([DATA[:1], DATA[1:].split(64)[dist.get_rank()]])
 
 
 def mine(rows):
@@ -85,11 +102,26 @@ WRONG = {
         "same-data",
         lambda: D.DataLoader(Augmented(), 4, num_workers=1, multiprocessing_context="fork"),
     ),
+    "augments by a generator": ("data", lambda: D.DataLoader(Jittered(), 4)),
     "seeds its sampler": ("same-data", lambda: sampled(DATA, seed=dist.get_rank())),
     "shuffles before its sampler": ("same-data", lambda: sampled(shuffled())),
     "shuffles a stream": ("same-data", lambda: streamed(shuffled)),
     "shuffles an endless stream": ("same-data", lambda: streamed(partial(forever, shuffled))),
     "shuffles its own batches": ("same-data", lambda: streamed(lambda: shuffled().split(4), None)),
+    "shuffles a stream with blanks": ("same-data", lambda: streamed(partial(shuffled, BLANKS))),
+    "shuffles an endless stream with blanks": (
+        "same-data",
+        lambda: streamed(partial(forever, partial(shuffled, BLANKS))),
+    ),
+    "shuffles a doubled stream": (
+        "same-data",
+        lambda: streamed(lambda: shuffled(DATA.repeat(2, 1))),
+    ),
+    "shuffles a doubled stream before dividing": (
+        "same-data",
+        lambda: streamed(lambda: mine(shuffled(DATA.repeat(2, 1)))),
+    ),
+    "draws a whole epoch": ("same-data", lambda: weighted(len(DATA))),
     "augments a stream": ("same-data", lambda: streamed(lambda: map(augment, LARGE))),
     "augments a stream beforehand": ("data", lambda: streamed(lambda: augment(DATA))),
     "shuffles a large set beforehand": ("data", lambda: sampled(Rolled(), shuffle=False)),
@@ -99,6 +131,15 @@ RIGHT = {
     "pads": lambda: sampled(Augmented()),
     "drops": lambda: sampled(DATA[:23], drop_last=True),
     "has repeated samples": lambda: sampled(DATA[:20].repeat(10, 1)),
+    "has its data twice": lambda: sampled(D.ConcatDataset([DATA[:101]] * 2), shuffle=False),
+    "has its stream twice": lambda: streamed(lambda: mine(DATA[:101].repeat(2, 1))),
+    "divides a cycle": lambda: streamed(
+        lambda: itertools.islice(
+            itertools.cycle(DATA[:200]), dist.get_rank(), None, dist.get_world_size()
+        )
+    ),
+    "loads its own shard": lambda: D.DataLoader(shard(), 4),
+    "draws its part of an epoch": lambda: weighted(len(DATA) // dist.get_world_size()),
     "divides by hand": lambda: D.DataLoader(mine(DATA), 4, shuffle=True),
     "divides a stream": lambda: streamed(lambda: mine(DATA)),
     "divides its own batches": lambda: streamed(lambda: map(mine, DATA[:200].split(12)), None),

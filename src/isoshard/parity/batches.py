@@ -69,10 +69,11 @@ class _Loaders:
             stream = getattr(iterator := self._recent.popitem()[1], _STREAM)
             self._trained.setdefault(id(stream.loader), (stream, iterator))
 
-    def finish_epochs(self, folder: Path, rank: int) -> None:
+    def finish_epochs(self, folder: Path, rank: int, shares: int) -> None:
+        """`shares` is the number of ranks whose passes this process stands for."""
         for stream, iterator in itertools.islice(self._trained.values(), _LOADERS):
             if stream.hashes:
-                epoch = _finish_epoch(stream, iterator)
+                epoch = _finish_epoch(stream, iterator, epochs.SAMPLES * shares)
                 (folder / f"{stream.name}.epoch.{rank}").write_bytes(pickle.dumps(epoch))
 
     def _iterate(self, call: Any, loader: DataLoader[Any], args: Any, kwargs: Any) -> Any:
@@ -122,7 +123,7 @@ class _Loaders:
         raise NotImplementedError
 
 
-def _finish_epoch(stream: _Stream, iterator: Any) -> epochs.Epoch:
+def _finish_epoch(stream: _Stream, iterator: Any, limit: int) -> epochs.Epoch:
     loader, flat = stream.loader, itertools.chain.from_iterable
     is_open = getattr(iterator, _STREAM) is stream  # Persistent workers' iterator is used again.
     setattr(iterator, _STREAM, None)
@@ -130,11 +131,13 @@ def _finish_epoch(stream: _Stream, iterator: Any) -> epochs.Epoch:
     epoch = epochs.Epoch(_hash((first, stream.indices[:1])), _batch_size(loader) or len(first))
     if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
         hashes = (each.hashes for each in epochs.reseeded(iterator if is_open else ()))
-        epoch.samples.follow(flat(itertools.chain(stream.hashes, hashes)), epochs.SAMPLES)
+        epoch.samples.follow(flat(itertools.chain(stream.hashes, hashes)), limit)
+        epoch.samples.drop_cycle()
     else:
         rest = iter(getattr(iterator, _NEXT_INDEX), None) if is_open else ()
         indices = flat(itertools.chain(stream.indices, rest))
-        epoch.read_indexed(indices, lambda index: _hash(loader.dataset[index]), _length(loader))
+        epoch.length = _length(loader)
+        epoch.read_indexed(indices, lambda index: _hash(loader.dataset[index]), limit)
     return epoch
 
 

@@ -10,6 +10,7 @@ import pickle
 import random
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,13 +24,14 @@ from isoshard.parity.findings import Finding
 
 # How far a pass is followed. Samples must be loaded, and their indices need not.
 INDICES, SAMPLES, _SECONDS = 1 << 20, 4096, 5
+_PROBES = 8  # samples that tell one data set from another
 
 
 @dataclass
 class Visits:
-    """What a pass takes, until it repeats itself: as it will if it draws with replacement."""
+    """What a pass takes, in order."""
 
-    seen: dict[Any, int] = field(default_factory=dict)  # with their positions
+    seen: list[Any] = field(default_factory=list)
     complete: bool = False
 
     def follow(self, items: Iterator[Any], limit: int) -> None:
@@ -39,15 +41,24 @@ class Visits:
         thread.join(_SECONDS)
         self.complete, self.seen = found.complete, found.seen.copy()
 
+    def drop_cycle(self) -> None:
+        """A stream that ends in a cycle that `reseeded` caused says nothing of the script there."""
+        seen = self.seen
+        periods = (n for n in range(1, len(seen) - 1) if seen[-n - 2 : -n] == seen[-2:])
+        if period := next(periods, 0):
+            start = len(seen) - period
+            while start and seen[start - 1] == seen[start - 1 + period]:
+                start -= 1
+            if start:
+                self.complete, self.seen = False, seen[:start]
+
     def _add(self, items: Iterator[Any], limit: int) -> None:
         end = time.monotonic() + _SECONDS
         with contextlib.suppress(Exception):
-            for position, item in enumerate(items):
-                first = self.seen.setdefault(item, position)
-                if 0 < first < position and self.seen.get(next(items)) == first + 1:
-                    # A cycle that `reseeded` caused says nothing of the script.
-                    self.seen = dict(itertools.islice(self.seen.items(), first))
-                if first < position or position == limit or time.monotonic() > end:
+            for item in items:
+                hash(item)  # A sampler's keys may be of any type.
+                self.seen.append(item)
+                if len(self.seen) > limit or time.monotonic() > end:
                     return
             self.complete = True
 
@@ -62,14 +73,16 @@ class Epoch:
     # The rest is for a data set that has indices.
     indices: Visits = field(default_factory=Visits)
     length: int | None = None
-    first: Visits = field(default_factory=Visits)  # sample 0, loaded twice
+    identity: tuple[int, ...] | None = None  # a few samples, if loading them again gives the same
 
-    def read_indexed(self, order: Iterable[Any], load: Callable[[Any], int], length: Any) -> None:
+    def read_indexed(self, order: Iterable[Any], load: Callable[[Any], int], limit: int) -> None:
         order, again = itertools.tee(i.item() if torch.is_tensor(i) else i for i in order)
-        self.length = length
-        self.first.follow(reseeded(map(load, (0, 0))), 2)
+        spread = [(self.length or 0) * i // _PROBES for i in range(_PROBES)]
+        (probes := Visits()).follow(reseeded(map(load, spread * 2)), 2 * _PROBES)
+        if probes.complete and probes.seen[:_PROBES] == probes.seen[_PROBES:]:
+            self.identity = tuple(probes.seen)
         self.indices.follow(order, INDICES)
-        self.samples.follow(reseeded(map(load, again)), SAMPLES)
+        self.samples.follow(reseeded(map(load, again)), limit)
 
 
 def reseeded(items: Iterable[Any]) -> Iterator[Any]:
@@ -96,33 +109,57 @@ def misdivided(ranks: Path, alone: Path) -> Finding | None:
     return None
 
 
+def _one_data_set(epochs: list[Epoch]) -> bool:
+    """Whether an index means the same sample to all, as far as can be seen."""
+    identities = {epoch.identity for epoch in epochs} - {None}
+    lengths = {epoch.length for epoch in epochs}
+    return bool(epochs[0].indices.seen) and len(lengths) == 1 and len(identities) < 2
+
+
 def _repeated(shares: list[Epoch], own: Epoch) -> Finding | None:
-    kinds = [([epoch.samples for epoch in shares], own.samples)]
-    if all(epoch.length == own.length for epoch in shares):  # Otherwise each has its own indices.
-        kinds.insert(0, ([epoch.indices for epoch in shares], own.indices))
-    for theirs, ours in kinds:
-        taken = sum(len(each.seen) for each in theirs)
-        distinct = len(set().union(*(each.seen for each in theirs)))
+    indexed = _one_data_set([own, *shares])
+    ours, *theirs = (each.indices if indexed else each.samples for each in (own, *shares))
+    ranks, known = len(shares), set(ours.seen)
+    union = set().union(*(each.seen for each in theirs))
+    complete = all(each.complete for each in (ours, *theirs))
+    # Draws with replacement would also find samples that one process missed.
+    skips = complete and union <= known and len(known - union) >= _slack(shares)
+    # Shorter and shorter starts are tried too, since a stream of many epochs repeats everything.
+    length = max(len(each.seen) for each in theirs)
+    while length:
+        counts = [Counter(each.seen[:length]) for each in theirs]
+        shared = sum(map(len, counts)) - len(set().union(*counts))
+        # Duplicate rows and draws with replacement show within one process's pass, or a rank's.
+        alone = Counter(ours.seen if ours.complete else ours.seen[: length * ranks])
+        duplicates = max(
+            sum(min(count, ranks) - 1 for count in alone.values()),
+            (ranks - 1) * sum(count > 1 for each in counts for count in each.values()),
+        )
         allowed = _slack(shares)
-        if not all(each.complete for each in (ours, *theirs)):
-            allowed += 10 * len(shares) * (len(shares) - 1)  # Independent draws meet by chance.
-        elif len(ours.seen) - distinct >= len(shares):
+        if not complete or (duplicates and not skips):
+            allowed += 2 * duplicates + 10 * ranks * (ranks - 1)  # Draws also meet by chance.
+        elif len(known) - len(union) >= ranks and not duplicates:
             allowed = 1  # A sampler pads only if it skips nothing.
         else:
-            allowed = min(allowed, max(distinct, 1))
-        if taken - distinct >= allowed:
+            allowed = min(allowed, len(union))
+        if shared >= allowed:
             message = (
-                f"The ranks train on the same data: of {taken:,} samples in one pass over their "
-                f"DataLoaders, {taken - distinct:,} are another rank's too. Each shuffles or "
-                f"augments the data set for itself, or their shares overlap. {REMEDY} Shuffle with "
-                "the same seed on all ranks."
+                f"The ranks train on the same data: of {sum(each.total() for each in counts):,} "
+                f"samples in one pass over their DataLoaders, {shared:,} are another rank's too. "
+                "Each shuffles or augments the data set for itself, or their shares overlap. "
+                f"{REMEDY} Shuffle with the same seed on all ranks."
             )
+            if indexed and not own.identity and len(theirs[0].seen) >= len(ours.seen):
+                doubt = "Samples differ at each load, so each rank may have a shard of its own."
+                return Finding("data", f"{doubt} If not: {message}")
             return Finding("same-data", message)
+        length = 0 if complete or not shared else length * 7 // 8
     return None
 
 
 def _miscounted(shares: list[Epoch], own: Epoch) -> Finding | None:
-    ours, *theirs = (each.indices if own.length else each.samples for each in (own, *shares))
+    indexed = bool(own.indices.seen)
+    ours, *theirs = (each.indices if indexed else each.samples for each in (own, *shares))
     if not all(each.complete for each in (ours, *theirs)):
         return None
     taken, wanted = sum(len(each.seen) for each in theirs), len(ours.seen)
@@ -131,25 +168,30 @@ def _miscounted(shares: list[Epoch], own: Epoch) -> Finding | None:
     if wanted - taken >= min(_slack(shares), wanted / 2) > 0:
         message = f"{start}: no rank takes the rest. Divide by the number of data-parallel ranks."
         return Finding("skipped-data", message)
-    grows = own.length and any((each.length or 0) > own.length for each in shares)
-    if taken - wanted >= min(_slack(shares), wanted) > 0 and not grows:
-        message = f"{start}: each may be augmenting the whole data set for itself. {REMEDY}"
-        return Finding("data", message)
-    return None
+    if not taken - wanted >= min(_slack(shares), wanted) > 0:
+        return None
+    if indexed and not _one_data_set([own, *shares]):  # Each rank brings a data set of its own.
+        return None
+    rows = Counter(ours.seen)
+    if (indexed and wanted == own.length) or all(Counter(each.seen) == rows for each in theirs):
+        return Finding(
+            "same-data", f"{start}: they repeat its epoch, and don't divide it. {REMEDY}"
+        )
+    return Finding("data", f"{start}: each may be taking a whole epoch for itself. {REMEDY}")
 
 
 def _reordered(shares: list[Epoch], own: Epoch) -> Finding | None:
     """Dividing the indices divides the data only if an index means one sample on all ranks."""
-    if any(each.length != own.length or len(each.first.seen) != 1 for each in shares):
+    if len({each.identity for each in shares} - {None}) < 2:
         return None
-    if len({min(each.first.seen) for each in shares}) < 2:
+    if any(each.length != own.length for each in shares):
         return None
     if all(each.samples.complete for each in shares):  # Then no overlap has been missed.
         return None
     message = (
-        "The ranks' data sets have one length but different samples at index 0, and are too large "
+        "The ranks' data sets have one length but different samples at an index, and are too large "
         "to compare. If each rank shuffles or splits the data for itself, their shares overlap. "
-        "Build the data set from the same seed on all ranks."
+        "Unless each loads a shard of its own, build the data set from the same seed on all ranks."
     )
     return Finding("data", message)
 

@@ -153,7 +153,7 @@ def _observe(
                     writer.tell("failed at", f"`{frame.line}` ({where})")
                 raise
             if loaders and setup.baseline is None:
-                loaders.finish_epochs(folder, rank)
+                loaders.finish_epochs(folder, rank, leader.ranks if leader else 1)
 
 
 @contextlib.contextmanager
