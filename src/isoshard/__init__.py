@@ -7,6 +7,8 @@ must not pay for torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from isoshard.parallelize import parallelize
+
 if TYPE_CHECKING:
     from isoshard import checkpoint as checkpoint
     from isoshard import comm as comm
@@ -77,7 +79,7 @@ _HOMES = {
 }
 _SUBMODULES = ("checkpoint", "comm", "integrations", "nn", "quant", "testing")
 
-__all__ = [*_HOMES, *_SUBMODULES]
+__all__ = ["parallelize", *_HOMES, *_SUBMODULES]
 
 
 def __getattr__(name: str) -> Any:

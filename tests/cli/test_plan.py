@@ -12,11 +12,12 @@ from support.language_models import byte_tokenizer, write_model
 
 from isoshard import cli
 from isoshard.cli.plan import commands, meter, spans, units
-from isoshard.cli.plan.job import Cluster, Job, Layout
+from isoshard.cli.plan.job import Cluster, Job
 from isoshard.cli.plan.search import Planner
 from isoshard.cli.plan.workload import Workload
 from isoshard.cli.shapes import SHAPES
 from isoshard.cli.train.recipe import Dtype
+from isoshard.layout.spec import Layout
 
 BENCHMARK = Path(__file__).parents[2] / "benchmarks" / "plan.py"
 TINY = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "vocab_size": 300}
@@ -74,7 +75,8 @@ def test_train_reads_every_layout_back_from_its_flags(tmp_path):
     for layout in layouts:
         flags = f"{commands.job_flags(search.job, fused_loss=True)} {commands.layout_flags(layout)}"
         options = train.make_context("train", shlex.split(f"--data a --out b {flags}")).params
-        assert all(options[name] == size for name, size in vars(layout).items() if name != "shard")
+        flagged = vars(layout).keys() - {"shard", "sequence_parallel"}
+        assert all(options[name] == getattr(layout, name) for name in flagged)
         assert (options["exact"], options["checkpoint_activations"]) == (False, True)
         assert layout.ranks == 4 and 1 in (layout.pipeline, layout.context)
     assert all(len({vars(layout)[name] for layout in layouts}) > 1 for name in vars(layouts[0]))
@@ -93,6 +95,7 @@ def test_a_layout_that_fits_has_a_command(plan):
     printed = plan("--model small --ranks 2 --memory 1GB --length 8 --microbatches 3 --pipeline 2")
     assert "isoshard train --ranks 2 --data FILE --out DIR --model small --length 8" in printed
     assert "--batch-size 3 " in printed and "--stage 0 --pipeline 2 --interleave" in printed
+    assert "isoshard.parallelize(model, pipeline=2, schedule='interleaved', stage=0" in printed
 
 
 def test_leaving_out_repeated_blocks_changes_nothing(tmp_path, monkeypatch):
@@ -149,7 +152,10 @@ def test_sdpa_on_cuda_holds_all_scores_for_grouped_heads_in_fp32(tmp_path, monke
 
 def test_lora_on_a_built_in_shape_is_planned_without_a_command(plan):
     printed = plan("--model small --ranks 1 --lora 2 --length 8")
-    assert "doesn't take this job" in printed and "shard(stage=0)" in printed
+    assert (
+        "doesn't take this job" in printed
+        and "isoshard.parallelize(model, stage=0, exact=True)" in printed
+    )
 
 
 def test_a_vision_language_model_is_given_images(tmp_path, plan):
@@ -207,7 +213,7 @@ def test_a_router_that_casts_itself(tmp_path, plan):
     sizes |= {"num_layers": 2, "num_sparse_encoder_layers": 1, "decoder_start_token_id": 0}
     sizes |= {"num_decoder_layers": 1, "num_sparse_decoder_layers": 0}
     flags = f"--model {saved(tmp_path, 'switch_transformers', **sizes)} --ranks 1 --length 8"
-    assert "shard(stage=0)" in plan(flags)
+    assert "isoshard.parallelize(model, stage=0, exact=True)" in plan(flags)
     assert "Pass --dtype float32" in plan(f"{flags} --dtype bfloat16")
 
 
@@ -264,7 +270,7 @@ def test_configs_that_cannot_be_planned(tmp_path, plan):
         ("--memory 80", "such as 80GB"),
         ("--network fast", "--network takes a speed"),
         ("--flops 0T", "--flops takes a rate"),
-        ("--pipeline 3", "multiple of --pipeline"),
+        ("--pipeline 3", "pipeline is 3, so the number of ranks must be a multiple"),
         ("--batch-size 2 --microbatches 2", "not both"),
         ("--images 1", "not a vision-language model"),
     ],

@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import Any
 
 from isoshard.runtime import versions
+from isoshard.runtime.errors import MissingArgumentError
 from isoshard.runtime.terminal import printable
 
 _NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
@@ -27,13 +28,15 @@ def blaming_input(what: str, *kinds: type[Exception]) -> Iterator[None]:
         yield
     except kinds as error:
         named = isinstance(error, OSError) and error.strerror and str(error.filename) in what
-        reason = getattr(error, "strerror", None) if named else without_python(str(error))
+        reason = getattr(error, "strerror", None) if named else problem_of(error)
         raise InputError(f"Can't {what}: {reason}") from error
 
 
-def without_python(text: str) -> str:
+def problem_of(error: BaseException) -> str:
     """A library error without its advice to pass a keyword argument, which a command can't."""
-    cause, *advice = re.split(r"(?<=\.) (?=[A-Z])", text)
+    if isinstance(error, MissingArgumentError):
+        return error.problem
+    cause, *advice = re.split(r"(?<=\.) (?=[A-Z])", str(error))
     return " ".join([cause, *(each for each in advice if not _KEYWORD_ADVICE.search(each))])
 
 

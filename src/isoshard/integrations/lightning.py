@@ -20,6 +20,7 @@ from isoshard.integrations import settings as shared
 from isoshard.integrations.seams import Seam
 from isoshard.optim.entries import InMemory
 from isoshard.optim.state import restore_state
+from isoshard.parallelize import parallelize
 from isoshard.runtime.marks import CLAIM
 
 __all__ = ["Strategy"]
@@ -67,7 +68,7 @@ class Strategy(_DDPStrategy):  # type: ignore[misc]
             if self._layer_sync is not None:
                 self._layer_sync.apply(model)
             plugin.convert_module(model)
-            sharding.shard(model, **self._settings)
+            parallelize(model, **self._settings)
         self.model_to_device()  # what is not sharded, such as the state of metrics
         if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)

@@ -15,6 +15,7 @@ from torch.distributed import fsdp
 
 from isoshard import sharding
 from isoshard.integrations.seams import Seam
+from isoshard.parallelize import parallelize
 from isoshard.runtime import internals
 from isoshard.runtime.marks import CLAIM
 
@@ -69,7 +70,7 @@ def _shard(accelerator: Accelerator, model: nn.Module, settings: dict[str, Any])
     precision = _precision(model, settings.get("precision"), plugin.mixed_precision_policy)
     settings = {**settings, "precision": precision, "ignore": ignored}
     _replicate_prompts(model, settings)
-    sharding.shard(model, **settings)
+    parallelize(model, **settings)
     for param in (param for param in model.parameters() if param in ignored):
         param.data = param.data.to(device)
         if plugin.cpu_ram_efficient_loading:

@@ -5,6 +5,7 @@ All that lies between (rotary positions, masks, the cache, any kernel) sees the 
 so needs no change.
 """
 
+import contextlib
 import re
 import warnings
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from isoshard.layout.spec import Layout
 from isoshard.parallel import anatomy, collectives, functional, plans, root, sequence
 from isoshard.parallel.plans import Entry, Plan
 from isoshard.parallel.regions import LAYER, Border, Region, hidden_states, replace
@@ -49,14 +51,25 @@ def context_parallel(
     return model
 
 
+def check(model: nn.Module, plan: Plan | None, layout: Layout) -> None:
+    """Raise now what `context_parallel` would once the layout's layers are cut."""
+    _layers(model, _planned(model, plan), layout.context, layout.tensor)
+
+
 def _planned(model: nn.Module, plan: Plan | None) -> dict[str, Entry]:
-    if plan is None:  # only the attention's styles matter, so others need not be known
-        builtin = plans.builtin_plan(model)
-        plan = {key: style for key, style in builtin.items() if style in plans.STYLES}
-    return plans.resolve(model, plan)
+    if plan is not None:
+        return plans.resolve(model, plan)
+    entries: dict[str, Entry] = {}
+    for pattern, style in plans.builtin_plan(model).items():
+        with contextlib.suppress(ValueError):  # nothing is cut, so a layer need not fit its style
+            entries |= plans.resolve(model, {pattern: style})
+    return entries
 
 
-def _convert(model: nn.Module, entries: dict[str, Entry], group: Group) -> None:
+def _layers(
+    model: nn.Module, entries: dict[str, Entry], ranks: int, tensor: int = 1
+) -> dict[nn.Module, list[Entry]]:
+    """Each mixer's projections. `tensor` ranks have yet to divide the heads that `entries` cut."""
     names = {module: name for name, module in model.named_modules()}
     stacks = anatomy.attention_stacks(model)
     remedy = (
@@ -69,7 +82,16 @@ def _convert(model: nn.Module, entries: dict[str, Entry], group: Group) -> None:
     for mixer, found in layers.items():
         if found:
             widths = [size for entry in found for size in entry.sections]
-            anatomy.check_heads(names[mixer], mixer, widths, group.size, "context")
+            is_cut = any(e.style == "rowwise" for e in plans.within(mixer, entries).values())
+            if is_cut and tensor > 1:
+                anatomy.check_heads(names[mixer], mixer, widths, tensor * ranks, "tensor × context")
+            anatomy.check_heads(names[mixer], mixer, widths, ranks, "context")
+    return layers
+
+
+def _convert(model: nn.Module, entries: dict[str, Entry], group: Group) -> None:
+    names = {module: name for name, module in model.named_modules()}
+    stacks, layers = anatomy.attention_stacks(model), _layers(model, entries, group.size)
     if whole := [names[mixer] for mixer, found in layers.items() if not found]:
         warnings.warn(
             f"context_parallel can't divide `{whole[0]}`"
@@ -80,7 +102,7 @@ def _convert(model: nn.Module, entries: dict[str, Entry], group: Group) -> None:
         )
 
     root.broadcast(model, group)
-    border, tokens = Border(group, mean=True), sequence.tokens_in(stacks, group, set(mixers))
+    border, tokens = Border(group, mean=True), sequence.tokens_in(stacks, group, set(layers))
     for mixer, found in layers.items():
         if not found:
             Region(names[mixer], border, tokens[mixer]).attach(mixer, innermost=True)
@@ -96,7 +118,7 @@ def _convert(model: nn.Module, entries: dict[str, Entry], group: Group) -> None:
     sequence.split_tokens(stacks, names, border, tokens)
     for layer in filter(anatomy.is_linear, names.keys() - tokens.keys()):
         vars(layer)[marks.CONTEXT_RANKS] = group.ranks
-    root.check_calls(model, group, "context")
+    root.check_calls(model, group, "context", [blocks[0] for _, blocks in stacks])
 
 
 def _projections(module: nn.Module, planned: dict[str, Entry]) -> list[Entry]:

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from isoshard.parallel import anatomy, combining, randomness
+from isoshard.parallel import anatomy, combining, randomness, steps
 from isoshard.parallel.regions import borders_around
 from isoshard.runtime import internals, marks, wrapping
+from isoshard.runtime.errors import MissingArgumentError
 
 Model = TypeVar("Model", bound=nn.Module)
 Selector = str | nn.Module | type[nn.Module]
@@ -59,14 +60,21 @@ def expert_parallel(
             top_k_weights)`. By default, those of a transformers model.
         size: How many neighbouring ranks divide the experts. By default all that shard.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"expert_parallel takes an nn.Module; got a {type(model).__name__}.")
-    if any(marks.CLAIM in vars(module) for module in model.modules()):
-        raise ValueError("This model is already sharded. Call expert_parallel first.")
+    mesh = steps.check(model, "expert", mesh)
+    for module, mark in find(model, experts, size).items():
+        vars(module)[_MARK] = mark
+    steps.record(model, "expert")
+    if mesh is not None:
+        marks.remember_mesh(model, mesh)
+    return model
+
+
+def find(
+    model: nn.Module, experts: Selector | Iterable[Selector] | None, size: int | None
+) -> dict[nn.Module, _Mark]:
+    """The modules to mark. Raises for one that can't be divided, and changes nothing."""
     if size is not None and (type(size) is not int or size < 1):
         raise ValueError(f"size must be a positive integer or None; got {size!r}.")
-    if mesh is not None and not isinstance(mesh, DeviceMesh):
-        raise TypeError(f"mesh must come from isoshard.mesh(...); got {type(mesh).__name__}.")
     found: dict[nn.Module, _Mark] = {}
     for name, module in _choose(model, experts).items():
         if anatomy.is_list(module):
@@ -74,12 +82,7 @@ def expert_parallel(
                 found[child] = _Mark(f"{name}.{key}", size, number)
         else:
             found[module] = _Mark(name, size, None)
-    found = {module: mark for module, mark in found.items() if list(module.parameters())}
-    for module, mark in _checked(found).items():
-        vars(module)[_MARK] = mark
-    if mesh is not None:
-        marks.remember_mesh(model, mesh)
-    return model
+    return _checked({module: mark for module, mark in found.items() if list(module.parameters())})
 
 
 def is_marked(module: nn.Module) -> bool:
@@ -201,9 +204,9 @@ def _choose(
     if experts is None:
         if found := {name: m for name, m in modules.items() if follows_transformers(m)}:
             return found
-        raise ValueError(
-            f"expert_parallel found none of transformers' experts in this {type(model).__name__}. "
-            "Name them, as in experts='blocks.*.experts'."
+        raise MissingArgumentError(
+            f"expert_parallel found none of transformers' experts in this {type(model).__name__}.",
+            "Name them, as in experts='blocks.*.experts'.",
         )
     found = {}
     for selector in [experts] if isinstance(experts, str | nn.Module | type) else experts:

@@ -3,22 +3,22 @@
 import warnings
 import weakref
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from isoshard.parallel import collectives, randomness, slices
+from isoshard.parallel import anatomy, collectives, randomness, slices, steps
+from isoshard.parallel.tokens import recomputing
 from isoshard.runtime import internals, marks, trees
 from isoshard.runtime.compiling import never_compiled
-from isoshard.runtime.device import current_job, init
+from isoshard.runtime.device import init
 from isoshard.runtime.errors import ExactnessWarning, MismatchError
-from isoshard.runtime.mesh import mesh as new_mesh
-from isoshard.runtime.wrapping import Call, handlers, wrap
+from isoshard.runtime.wrapping import Call, wrap
 from isoshard.transport import Group
 
 _SAMPLE = 1024
@@ -26,27 +26,8 @@ _SAMPLE = 1024
 
 def group_on(model: nn.Module, mesh: DeviceMesh | None, axis: str) -> tuple[DeviceMesh, Group]:
     """Check that the model can be spread over this axis, and return its ranks."""
-    call = f"{axis}_parallel"
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"{call} takes an nn.Module; got a {type(model).__name__}.")
-    if any(marks.CLAIM in vars(module) for module in model.modules()):
-        raise ValueError(f"This model is already sharded. Call {call} first, and shard after it.")
-    done = {h.axis for m in model.modules() for h in handlers(m) if isinstance(h, _Root)}
-    if done & {axis, "context"}:
-        raise ValueError(
-            f"This model is already {'- and '.join(sorted(done))}-parallel. Call tensor_parallel, "
-            "context_parallel and shard in that order, each at most once."
-        )
-    if mesh is None and (mesh := marks.remembered_mesh(model)) is None:
-        mesh = current_job().once(("mesh", axis), lambda: new_mesh(shard=1, **{axis: -1}))
-    if not isinstance(mesh, DeviceMesh) or axis not in (mesh.mesh_dim_names or ()):
-        raise ValueError(f"{call} needs a mesh from isoshard.mesh({axis}=...); got {mesh!r}.")
-    if mesh.get_coordinate() is None:
-        raise ValueError(f"Rank {dist.get_rank()} is not in the mesh. Pass one that has it.")
-    with internals.real_tensors():
-        dim = (mesh.mesh_dim_names or ()).index(axis)
-        rows = mesh.mesh.movedim(dim, -1).reshape(-1, mesh.size(dim)).tolist()
-    group = Group.of(next(row for row in rows if dist.get_rank() in row))
+    mesh = steps.mesh_with(model, axis, mesh)
+    group = Group.of(steps.along(mesh, axis))
     splits = filter(None, map(marks.split_of, model.parameters()))
     if axis == "context" and group.size > 1 and any(split.strips for split in splits):
         warn_of_split_tokens("context_parallel")
@@ -114,9 +95,25 @@ def broadcast(model: nn.Module, group: Group) -> None:
         local.copy_(values)
 
 
-def check_calls(model: nn.Module, group: Group, axis: str) -> None:
-    """From now on, check at each call that the ranks were given the same inputs."""
-    wrap(model, _Root(group, axis))
+def check_calls(
+    model: nn.Module, group: Group, axis: str, entries: Iterable[nn.Module] = ()
+) -> None:
+    """From now on, check at each outermost call that the ranks were given the same inputs.
+
+    A call may start at the model, at any module around its blocks, or at one of `entries`.
+    """
+    starts = {model, *entries}
+    for name in anatomy.block_lists(model):
+        module = model
+        for part in name.split("."):
+            if isinstance(module, nn.ModuleList | nn.Sequential):
+                break  # what lies below is a block, which may be compiled
+            if not anatomy.is_list(module := module.get_submodule(part)):
+                starts.add(module)
+    check = _Root(group, axis)
+    for module in starts:
+        wrap(module, check)
+    steps.record(model, axis, group.ranks)
 
 
 def refuse_outputs(module: nn.Module, kwargs: dict[str, Any], *options: str) -> None:
@@ -136,11 +133,18 @@ class _Root:
         self.axis = axis
         self._group = group
         self._called = False
+        self._running = False
 
     def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if self._running or recomputing():
+            return call(*args, **kwargs)
         refuse_outputs(module, kwargs, "output_attentions")
         self._check(list(trees.tensors((args, kwargs))))
-        output = call(*args, **kwargs)
+        self._running = True
+        try:
+            output = call(*args, **kwargs)
+        finally:
+            self._running = False
         slices.running.last_whole = None
         return output
 

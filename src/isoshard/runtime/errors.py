@@ -1,4 +1,4 @@
-"""Errors that concern several ranks. A bad argument is a plain ValueError or TypeError."""
+"""Errors that callers tell apart. Any other bad argument is a plain ValueError or TypeError."""
 
 import re
 from collections.abc import Iterable
@@ -19,6 +19,17 @@ class MismatchError(RuntimeError):
 
 class PeerError(RuntimeError):
     """Another rank died, got stuck or failed. The rank that raises this is not at fault."""
+
+
+class MissingArgumentError(ValueError):
+    """A `problem` that an argument would solve. A command, which has none to pass, omits `how`."""
+
+    def __init__(self, problem: str, how: str) -> None:
+        super().__init__(problem, how)
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return " ".join(self.args)
 
 
 class ExactnessWarning(UserWarning):

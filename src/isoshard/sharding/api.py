@@ -1,7 +1,9 @@
 """`shard`, and the checks that it makes before it changes anything."""
 
+import inspect
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from isoshard.parallel import slices
+from isoshard.parallel import slices, steps
 from isoshard.runtime import internals, marks
 from isoshard.runtime.absent import Absent, holder_of
 from isoshard.runtime.device import current_job
@@ -64,8 +66,7 @@ def shard(
         ignore: Parameters or modules to leave whole and unsynchronised.
         bucket_bytes: Neighbouring units travel together while they total no more than this.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"shard takes an nn.Module; got a {type(model).__name__}.")
+    _require_module(model)
     settings = Settings(
         stage=stage,
         reduce=reduce,
@@ -74,10 +75,25 @@ def shard(
         offload=offload,
         bucket_bytes=bucket_bytes,
     )
-    ignore = [ignore] if isinstance(ignore, nn.Module | Tensor) else list(ignore)
     chosen = unit_rules.choose(model, units)
-    start(prepare([model], chosen, precision, ignore, mesh, settings), Controls())
+    start(prepare([model], chosen, precision, listed(ignore), mesh, settings), Controls())
     return model
+
+
+def check(model: nn.Module, arguments: Mapping[str, Any]) -> None:
+    """Raise for arguments that `shard` would refuse on any mesh. Nothing is sent or changed."""
+    _require_module(model)
+    if unknown := arguments.keys() - list(inspect.signature(shard).parameters):
+        raise TypeError(f"`{min(unknown)}` is neither a part of a layout nor a setting of shard.")
+    Settings(**{f.name: arguments[f.name] for f in fields(Settings) if f.name in arguments})
+    unit_rules.choose(model, arguments.get("units"))
+    unit_rules.precisions(model, arguments.get("precision"))
+    _ignored_parameters([model], listed(arguments.get("ignore", ())))
+    _check_root(model)
+
+
+def listed(ignore: Ignored | nn.Module) -> list[Tensor | nn.Module]:
+    return [ignore] if isinstance(ignore, nn.Module | Tensor) else list(ignore)
 
 
 class Prepared(NamedTuple):
@@ -98,14 +114,7 @@ def prepare(
     settings: Settings,
 ) -> Prepared:
     for root in roots:
-        if CLAIM in vars(root):
-            raise ValueError(
-                f"This {type(root).__name__} is already sharded. Shard each module once, and "
-                "children before their parents."
-            )
-        for name, param in root.named_parameters():
-            if nn.parameter.is_lazy(param):
-                raise ValueError(f"`{name}` belongs to a lazy module. Run one forward pass first.")
+        _check_root(root)
     precisions = {k: v for root in roots for k, v in unit_rules.precisions(root, precision).items()}
     ignored = _ignored_parameters(roots, ignore)
     if mesh is None:
@@ -127,6 +136,8 @@ def prepare(
         _compare(prepared, session.group)
         for spec, original in partition.originals.items():
             _check_parameter(spec.name, original, topology)
+        for root in roots:
+            steps.check_batches(root, topology.batch_ranks)
         topology.route(settings.transport, sharded=STAGES[settings.stage].shards)
     return prepared
 
@@ -162,6 +173,22 @@ def start(prepared: Prepared, controls: Controls) -> None:
     methods.attach(engine)
     current_job().once("optimizer hook", OptimizerHook)
     _warn_if_inexact(engine)
+
+
+def _require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"shard takes an nn.Module; got a {type(model).__name__}.")
+
+
+def _check_root(root: nn.Module) -> None:
+    if CLAIM in vars(root):
+        raise ValueError(
+            f"This {type(root).__name__} is already sharded. Shard each module once, and "
+            "children before their parents."
+        )
+    for name, param in root.named_parameters():
+        if nn.parameter.is_lazy(param):
+            raise ValueError(f"`{name}` belongs to a lazy module. Run one forward pass first.")
 
 
 def _ignored_parameters(roots: Sequence[nn.Module], ignore: Ignored) -> set[Tensor]:

@@ -1,16 +1,16 @@
 """`isoshard plan`: its options. search.py tries the layouts, and trace.py measures the model."""
 
-import math
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
-from isoshard.cli.errors import InputError
+from isoshard.cli.errors import InputError, blaming_input
 from isoshard.cli.plan.job import Cluster, Job
 from isoshard.cli.plan.units import parse_flops, parse_size, parse_speed
 from isoshard.cli.shapes import MODEL_HELP, SHAPES
 from isoshard.cli.train.recipe import Dtype, Packing
+from isoshard.layout.spec import Layout
 
 _MOST_SEQUENCES = 2**19  # in a step of `isoshard train`
 
@@ -82,7 +82,9 @@ def plan(
         network=parse_speed(network, "--network"),
     )
     axes = {"pipeline": pipeline, "replicate": replicate, "context": context, "tensor": tensor}
-    _check_axes(ranks, axes)
+    with blaming_input("plan this layout", ValueError):
+        given: dict[str, Any] = {name: size for name, size in axes.items() if size}
+        Layout(**given).on(ranks)
     if batch_size and microbatches:
         raise InputError("Pass --batch-size or --microbatches, not both.")
     pins = axes | {"stage": stage, "interleave": interleave, "expert_parallel": expert_parallel}
@@ -118,12 +120,3 @@ def plan(
         )
         raise InputError(f"No layout of {model} has these options. {reasons}")
     report(planner, found, room, top)
-
-
-def _check_axes(ranks: int, axes: dict[str, int | None]) -> None:
-    if (axes["pipeline"] or 1) > 1 and (axes["context"] or 1) > 1:
-        raise InputError("--pipeline can't be combined with --context. Leave one out.")
-    given = {name: size for name, size in axes.items() if size}
-    if ranks % (needed := math.prod(given.values())):
-        names = " × ".join(f"--{name}" for name in given)
-        raise InputError(f"--ranks must be a multiple of {names}, which is {needed}.")

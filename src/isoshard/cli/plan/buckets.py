@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from isoshard.cli.plan.job import Job, Layout
+from isoshard.cli.plan.job import Job
 from isoshard.cli.plan.trace import Weight
 from isoshard.layout import cuts
+from isoshard.layout.spec import Layout
 from isoshard.sharding.core.settings import DEFAULT_BUCKET_BYTES
 
 FP32 = 4

@@ -1,9 +1,10 @@
-"""How to run a layout: with `isoshard train`, or else with the library's calls."""
+"""How to run a layout: with `isoshard train`, or in a script."""
 
 import shlex
 
-from isoshard.cli.plan.job import Cluster, Job, Layout
+from isoshard.cli.plan.job import Cluster, Job
 from isoshard.cli.train.recipe import Packing
+from isoshard.layout.spec import Layout
 
 
 def launcher(cluster: Cluster) -> str:
@@ -33,11 +34,10 @@ def layout_flags(layout: Layout) -> str:
     return " ".join(flags)
 
 
-def layout_calls(layout: Layout) -> str:
-    axes = ", ".join(f"{name}={size}" for name, size in layout.axes.items())
-    calls = [f"mesh({axes})"] * bool(axes)
-    calls += [f"{axis}_parallel" for axis in ("tensor", "context") if axis in layout.axes]
-    calls += ["expert_parallel"] * layout.expert_parallel
-    schedule = '(schedule="interleaved")' * layout.interleave
-    calls += [f"pipeline_parallel{schedule}"] * (layout.pipeline > 1)
-    return ", ".join([*calls, f"shard(stage={layout.stage})"])
+def layout_call(layout: Layout, job: Job) -> str:
+    arguments = [str(layout)]
+    if job.exact:
+        arguments.append("exact=True")
+    if job.dtype != "float32":
+        arguments.append(f"precision=isoshard.Precision(compute=torch.{job.dtype})")
+    return f"isoshard.parallelize(model, {', '.join(arguments)})"

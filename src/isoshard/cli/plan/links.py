@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from isoshard.cli.plan.job import Cluster, Layout
+from isoshard.cli.plan.job import Cluster
+from isoshard.layout.spec import Layout
 
 _LATENCY = 10e-6  # seconds for each doubling of a collective's ranks
 

@@ -5,9 +5,10 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from isoshard.cli.plan.buckets import FP32, Bucket, Holdings
-from isoshard.cli.plan.job import Job, Layout
+from isoshard.cli.plan.job import Job
 from isoshard.cli.plan.pipeline import Pipeline
 from isoshard.cli.plan.spans import Span
+from isoshard.layout.spec import Layout
 from isoshard.layout.timetable import Action
 from isoshard.sharding.core.settings import STAGES
 

@@ -42,7 +42,9 @@ def report(planner: Planner, found: list[Estimate], room: int | None, top: int) 
     elif planner.workload.is_trainable:
         _say_command(planner)
     else:
-        _say("isoshard train doesn't take this job. Make the layout's calls in your own script.")
+        _say("isoshard train doesn't take this job.")
+    if fitting:
+        _say(f"In a script, the first is {commands.layout_call(shown[0].layout, job)}")
     if fitting and job.exact:
         _price_exactness(planner, shown[0])
     if planner.whole.math_attention:
@@ -73,11 +75,11 @@ def _trade_offs(found: list[Estimate], top: int) -> list[Estimate]:
 
 
 def _row(planner: Planner, estimate: Estimate) -> dict[str, str]:
-    describe = commands.layout_flags if planner.workload.is_trainable else commands.layout_calls
+    layout = estimate.layout
     memory, step = estimate.memory, estimate.step
     sizes = {"state": memory.state, "activations": memory.activations, "peak": memory.peak}
     return {
-        "layout": describe(estimate.layout),
+        "layout": commands.layout_flags(layout) if planner.workload.is_trainable else str(layout),
         **{name: format_size(size) for name, size in sizes.items()},
         "sent": format_size(step.sent),
         "network": format_size(step.network),

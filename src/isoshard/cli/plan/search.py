@@ -8,15 +8,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from isoshard.cli.display import status
-from isoshard.cli.errors import InputError, without_python
+from isoshard.cli.errors import InputError, problem_of
 from isoshard.cli.plan import experts, pipeline
 from isoshard.cli.plan.buckets import Holdings
-from isoshard.cli.plan.job import Cluster, Job, Layout
+from isoshard.cli.plan.job import Cluster, Job
 from isoshard.cli.plan.links import Cost
 from isoshard.cli.plan.memory import Memory, memory_of
 from isoshard.cli.plan.timing import step_cost
 from isoshard.cli.plan.trace import Trace, Variant, trace_variant, trace_whole
 from isoshard.cli.plan.workload import Workload
+from isoshard.layout.spec import Layout
 
 # Longer pipelines take long to simulate. They are planned if asked for.
 _MOST_PIPELINE_RANKS = 16
@@ -149,7 +150,5 @@ def _divides_experts(layout: Layout, counts: set[int]) -> bool:
 
 
 def _gist(error: Exception) -> str:
-    text = str(error).strip().partition("\n")[0]
-    return (
-        without_python(text) if isinstance(error, ValueError) else f"{type(error).__name__}: {text}"
-    )
+    text = problem_of(error).strip().partition("\n")[0]
+    return text if isinstance(error, ValueError) else f"{type(error).__name__}: {text}"

@@ -8,10 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from isoshard.cli.plan.buckets import FP32, Bucket, Holdings
-from isoshard.cli.plan.job import Cluster, Job, Layout
+from isoshard.cli.plan.job import Cluster, Job
 from isoshard.cli.plan.links import Axes, Cost
 from isoshard.cli.plan.meter import Usage
 from isoshard.cli.plan.pipeline import Pipeline
+from isoshard.layout.spec import Layout
 from isoshard.layout.timetable import Action
 from isoshard.sharding.core.settings import STAGES
 

@@ -1,7 +1,7 @@
 """What one micro-batch asks of a rank, found by running the real model on fake tensors.
 
-The model is cut by the real `tensor_parallel` and `context_parallel`, so what they refuse is never
-planned. Sharding and pipelines leave its arithmetic alone, and are worked out from the trace.
+The model is cut as `parallelize` cuts it, so what that refuses is never planned.
+Sharding and pipelines leave its arithmetic alone, and are worked out from the trace.
 """
 
 import warnings
@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import isoshard
 from isoshard.cli import llama, models
 from isoshard.cli.plan import experts, faking
 from isoshard.cli.plan.meter import Meter, MeteredTransport
@@ -25,7 +24,9 @@ from isoshard.cli.plan.spans import Recorder, Span, hollow_out, twins_in
 from isoshard.cli.plan.workload import Workload
 from isoshard.layout import axes
 from isoshard.layout.cuts import Shape
+from isoshard.layout.spec import Layout
 from isoshard.parallel import anatomy
+from isoshard.parallelize import convert
 from isoshard.runtime import internals
 from isoshard.runtime.device import current_job
 from isoshard.transport import Group
@@ -139,10 +140,7 @@ def _cut(model: nn.Module, variant: Variant, meter: Meter, plan: dict[str, str] 
         sizes = 1, 1, variant.context, variant.tensor
         mesh = init_device_mesh("cpu", sizes, mesh_dim_names=axes.NAMES[1:])
         ranks = {a: dist.get_process_group_ranks(mesh.get_group(a)) for a in ("tensor", "context")}
-    if variant.tensor > 1:
-        isoshard.tensor_parallel(model, mesh=mesh, plan=plan)
-    if variant.context > 1:
-        isoshard.context_parallel(model, mesh=mesh)
+    convert(model, Layout(tensor=variant.tensor, context=variant.context), mesh, plan)
     opened = current_job().once("parallel transports", dict)  # see `collectives.transport`
     for axis, peers in ranks.items():
         opened[tuple(peers), "cpu", "auto"] = MeteredTransport(Group.of(peers), meter, axis)

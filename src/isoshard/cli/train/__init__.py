@@ -177,11 +177,8 @@ def _fit(recipe: Recipe) -> bool:
 
 
 def _check(recipe: Recipe, ranks: int) -> None:
-    if ranks % (needed := recipe.replicate * recipe.context * recipe.tensor * recipe.pipeline):
-        raise InputError(
-            f"--pipeline × --replicate × --context × --tensor is {needed}, so the number of ranks "
-            f"must be a multiple of that, not {ranks}."
-        )
+    with blaming_input("lay the model out", ValueError):
+        recipe.layout.on(ranks)
     if recipe.tensorboard:
         optional("tensorboard", "--tensorboard", "tensorboard")
     if not recipe.built_in and Path(recipe.model).resolve() == recipe.out.resolve():

@@ -133,27 +133,16 @@ def _build(recipe: Recipe) -> nn.Module:
             models.checkpoint_activations(model)
         if recipe.lora:
             model = models.with_lora(model, recipe.lora)
-    axes = "pipeline", "replicate", "context", "tensor"
-    mesh = isoshard.mesh(**{axis: getattr(recipe, axis) for axis in axes})
     precision = isoshard.Precision(
         compute=getattr(torch, str(recipe.dtype)),
         gather_format=recipe.gather_format.value if recipe.gather_format else None,
         reduce_format=recipe.reduce_format.value if recipe.reduce_format else None,
     )
     with blaming_input("lay the model out", ValueError):
-        if recipe.tensor > 1 or recipe.slices:
-            plan = llama.TENSOR_PLAN if recipe.built_in else None
-            isoshard.tensor_parallel(model, mesh=mesh, plan=plan, slices=recipe.slices)
-        if recipe.context > 1:
-            isoshard.context_parallel(model, mesh=mesh)
-        if recipe.expert_parallel:
-            isoshard.expert_parallel(model)
-        schedule: Any = "interleaved" if recipe.interleave else "1f1b"
-        isoshard.pipeline_parallel(model, mesh=mesh, schedule=schedule)
-        isoshard.shard(
+        isoshard.parallelize(
             model,
-            mesh=mesh,
-            stage=recipe.stage,
+            **recipe.layout.arguments,
+            plan=llama.TENSOR_PLAN if recipe.built_in else None,
             exact=recipe.exact,
             transport=recipe.transport.value,
             precision=precision,

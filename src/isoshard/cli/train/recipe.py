@@ -1,13 +1,14 @@
 """What to train, and how."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import StrEnum
 from pathlib import Path
 
 from isoshard.cli.errors import InputError
 from isoshard.cli.shapes import SHAPES
 from isoshard.cli.train.output import Output
+from isoshard.layout.spec import Layout
 
 
 class Schedule(StrEnum):
@@ -115,6 +116,11 @@ class Recipe:
     @property
     def built_in(self) -> bool:
         return self.model in SHAPES
+
+    @property
+    def layout(self) -> Layout:
+        names = {field.name for field in fields(Layout)}
+        return Layout(**{name: value for name, value in vars(self).items() if name in names})
 
     @property
     def checkpoint(self) -> Path:

@@ -13,14 +13,13 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from isoshard.parallel import sequence
+from isoshard.parallel import sequence, steps
 from isoshard.parallel.pipeline.call import Gate
 from isoshard.parallel.pipeline.stages import CHUNKS, Stages, divide
 from isoshard.runtime import internals, marks, versions, wrapping
 from isoshard.runtime.absent import HOLDER, Absent, Holder, holder_of
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.device import current_job, init
-from isoshard.runtime.mesh import mesh as new_mesh
 from isoshard.transport import Group
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -45,19 +44,11 @@ def pipeline_parallel(
         split: Each stage's number of blocks. By default their costs are balanced.
         schedule: Under "interleaved" each rank has several stages: two, unless `split` has more.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"pipeline_parallel takes an nn.Module; got a {type(model).__name__}.")
-    if schedule not in CHUNKS:
-        raise ValueError(f"schedule must be '1f1b' or 'interleaved'; got {schedule!r}.")
+    mesh = steps.mesh_with(model, "pipeline", mesh)
+    check(model, 1, schedule)
     if split is not None and not isinstance(split, Sequence):
         raise TypeError(f"split lists each stage's number of blocks; got {split!r}.")
-    if any({marks.CLAIM, HOLDER} & vars(module).keys() for module in model.modules()):
-        raise ValueError("Call pipeline_parallel once, and before shard.")
     versions.require_for(model)  # an older transformers would lose the routers' losses
-    if mesh is None and (mesh := marks.remembered_mesh(model)) is None:
-        mesh = current_job().once(("mesh", "pipeline"), lambda: new_mesh(shard=1, pipeline=-1))
-    if not isinstance(mesh, DeviceMesh) or mesh.get_coordinate() is None:
-        raise ValueError(f"mesh must be an isoshard.mesh(...) that has this rank; got {mesh!r}.")
     if (holders := _holders(mesh))[1:]:
         everyone = Group.of(holders[0].everyone)
         everyone.require_equal(
@@ -70,8 +61,18 @@ def pipeline_parallel(
                 "one of them, and `tensor_parallel` and `shard` for the other ranks."
             )
         _convert(model, Pipeline(divide(model, len(holders), schedule, split), holders))
+        steps.record(model, "pipeline")
     marks.remember_mesh(model, mesh)
     return model
+
+
+def check(model: nn.Module, ranks: int, schedule: str) -> None:
+    """Raise if the model's blocks can't be divided between this many ranks."""
+    if schedule not in CHUNKS:
+        raise ValueError(f"schedule must be '1f1b' or 'interleaved'; got {schedule!r}.")
+    if ranks > 1:
+        versions.require_for(model)
+        divide(model, ranks, schedule, None)
 
 
 class Pipeline:

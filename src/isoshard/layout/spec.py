@@ -1,0 +1,79 @@
+"""A whole layout, as one value."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+_GIVEN_AXES = "pipeline", "replicate", "context", "tensor"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """How ranks divide a model and its work. One that no model could have can't be made."""
+
+    pipeline: int = 1
+    replicate: int = 1
+    shard: int = 1
+    context: int = 1
+    tensor: int = 1
+    stage: int = 3
+    interleave: bool = False
+    expert_parallel: bool = False
+    sequence_parallel: bool = False
+    slices: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in (*_GIVEN_AXES, "slices"):
+            size = getattr(self, name)
+            if (type(size) is not int or size < 1) and (name, size) != ("slices", None):
+                raise ValueError(f"{name} must be a positive integer; got {size!r}.")
+        splits_tokens = self.context > 1 or (self.sequence_parallel and self.tensor > 1)
+        if self.pipeline > 1 and splits_tokens:
+            raise ValueError(
+                "A pipeline can't be combined with sequence or context parallelism. Leave one out."
+            )
+
+    def on(self, ranks: int) -> "Layout":
+        """This layout, with the ranks that are left over on the shard axis."""
+        if ranks % (needed := self.ranks // self.shard):
+            raise ValueError(
+                f"{' × '.join(self.axes)} is {needed}, so the number of ranks must be a multiple "
+                f"of that, not {ranks}."
+            )
+        return replace(self, shard=ranks // needed)
+
+    @property
+    def ranks(self) -> int:
+        return self.pipeline * self.replicate * self.shard * self.context * self.tensor
+
+    @property
+    def shards(self) -> int:
+        """How many ranks cut each parameter by rows. Context ranks do so too."""
+        return self.shard * self.context if self.stage else 1
+
+    @property
+    def replicas(self) -> int:
+        """How many ranks hold the same rows."""
+        return self.replicate * self.shard * self.context // self.shards
+
+    @property
+    def cuts_layers(self) -> bool:
+        return self.tensor > 1 or self.slices is not None
+
+    @property
+    def axes(self) -> dict[str, int]:
+        """The arguments of `isoshard.mesh`, which leaves the other ranks to shard."""
+        return {name: size for name in _GIVEN_AXES if (size := getattr(self, name)) > 1}
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The arguments of `isoshard.parallelize`."""
+        options = {
+            "schedule": self.interleave and "interleaved",
+            "experts": self.expert_parallel,
+            "sequence_parallel": self.sequence_parallel,
+            "slices": self.slices,
+        }
+        return {**self.axes, **{k: v for k, v in options.items() if v}, "stage": self.stage}
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self.arguments.items())
