@@ -97,9 +97,6 @@ def test_a_line_of_many_values_is_refused_before_it_is_parsed(tmp_path, monkeypa
         ("a.txt", "\ufeff \r\n", "has no text"),
         ("a.jsonl", '{"text": ""}', "has no text"),
         ("a.txt", "世界\n".encode("utf-16-le"), "is not utf-8 text.*--encoding"),
-        # A first character that ends in a zero byte looks like ASCII in the other byte order.
-        ("a.txt", "一二三\n".encode("utf-16-le"), "line 1, is not utf-16-be text.*--encoding"),
-        ("a.txt", "\u3000はい\r\n".encode("utf-16-be"), "is not utf-16-le text.*--encoding"),
         ("a.txt", "cut".encode("utf-16")[:-1], "is not utf-16 text.*--encoding"),
         ("a.gz", gzip.compress(b"words", mtime=0), "line 1, is not utf-8 text.*Unpack"),
     ],
@@ -193,3 +190,33 @@ def test_content_tells_records_from_prose(tmp_path, name, content, expected):
 def test_records_that_cannot_be_read_are_not_taken_for_text(tmp_path, name, content, complaint):
     with pytest.raises(InputError, match=complaint):
         read(written(tmp_path / name, content))
+
+
+@pytest.mark.parametrize(
+    ("item", "complaint"),
+    [
+        ('{"text": "\\ud83d"}', "has half of a character"),
+        ('{"text": "\\q"}', "is not JSON: Invalid .escape"),
+        ('{"text": "a", "score": NaN}', "is not JSON: Unexpected symbol 'N"),
+        ('{"text": "a" "b"}', "is not JSON"),
+        ("7", 'has no "text" field'),
+        ("[" * 200_000, "has over 1,000 characters outside its strings"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_item_of_an_array_is_named(tmp_path, monkeypatch, item, complaint):
+    monkeypatch.setattr(text, "MAX_STRUCTURE", 1000)
+    good = json.dumps({"text": 'a {"b', "hash": 2**64 - 1, "more": [{"c": 1.5}]}) + ", "
+    with pytest.raises(InputError, match=f"a.json, record 3001, {complaint}"):
+        read(written(tmp_path / "a.json", f"[{good * 3000}{item}]"))
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_an_array_on_one_line_is_streamed(tmp_path):
+    path = written(tmp_path / "a.json", json.dumps([{"text": "a" * 9999}] * 400))
+    assert next(text.records(path)).where.endswith("record 1")  # and the rest is left unread
+    tracemalloc.start()
+    assert sum(len(record.fields["text"]) for record in text.records(path)) == 9999 * 400
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1_000_000

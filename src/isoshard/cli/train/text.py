@@ -6,8 +6,11 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
+
+import ijson  # type: ignore[import-untyped]
 
 from isoshard.cli.errors import InputError, blaming_input, optional
 from isoshard.cli.train import schema
@@ -18,18 +21,15 @@ MAX_RECORD = 1 << 26
 # Characters of a record that are outside its strings. Parsed, each can take 25 bytes or more.
 MAX_STRUCTURE = 1 << 22
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
-_TOKEN = re.compile(_STRING.pattern + r"|[][{},]", re.DOTALL)
+_BEFORE_OBJECT = re.compile(r'(?=\{")')
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _RECORD_START = re.compile(r'\s*(\[\s*)?\{\s*"(?:[^"\\]++|\\.)*+"\s*:')
-# What the first version of checkpoints took for JSON under another suffix.
-_FIRST_RECORD_START = re.compile(r'\s*\{(.*"text"|(.*,)?\s*"(messages|prompt|completion)"\s*:)')
 _DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
 _HEADERS = {"text"}, {"messages"}, {"prompt", "completion"}, {"instruction", "output"}
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _BOM = "\ufeff"
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # A NUL, or a byte that did not decode.
-_SWAPPED_LINE_END = "\u0a00"  # UTF-16's, read in the wrong byte order. It is no character.
 _ENCODING_REMEDY = (
     "Unpack the file if it is compressed, or name its encoding, as in --encoding cp1252."
 )
@@ -102,8 +102,8 @@ def _values(file: TextIO, suffix: str, account: Account) -> Iterator[tuple[str, 
     if suffix in _JSON_SUFFIXES or _RECORD_START.match(start):
         is_array = start.lstrip().startswith("[")
         account.form = "a JSON array" if is_array else "JSON lines"
-        account.reread = suffix not in _JSON_SUFFIXES and not _FIRST_RECORD_START.match(start)
-        return _json(file, is_array)
+        account.reread = suffix not in _JSON_SUFFIXES
+        return _json_array(file) if is_array else _json_lines(file)
     first = start.partition("\n")[0]
     for delimiter, word in _DELIMITERS.items():
         names = _names(next(csv.reader([first], delimiter=delimiter, skipinitialspace=True), []))
@@ -122,11 +122,11 @@ def _values(file: TextIO, suffix: str, account: Account) -> Iterator[tuple[str, 
     return None
 
 
-def _json(file: TextIO, is_array: bool) -> Iterator[tuple[str, Any]]:
-    for where, item in _items(file) if is_array else _lines(file, MAX_RECORD + 1):
-        _check_size(item, where)
-        if is_array or item.strip():
-            yield where, schema.parsed(item, where)
+def _json_lines(file: TextIO) -> Iterator[tuple[str, Any]]:
+    for where, line in _lines(file, MAX_RECORD + 1):
+        _check_size(line, where)
+        if line.strip():
+            yield where, schema.parsed(line, where)
 
 
 def _names(header: list[str]) -> list[str]:
@@ -168,8 +168,7 @@ def _lines(file: TextIO, limit: int) -> Iterator[tuple[str, str]]:
     number = 1
     while line := file.readline(limit):
         where = f"{file.name}, line {number}"
-        swapped = file.encoding.startswith("utf-16-") and _SWAPPED_LINE_END in line
-        if swapped or _NOT_TEXT.search(line):
+        if _NOT_TEXT.search(line):
             problem = f"is not {file.encoding} text, or has a NUL"
             raise InputError(f"{where}, {problem}. {_ENCODING_REMEDY}")
         yield where, line.removeprefix(_BOM)  # Files that were joined have a mark each.
@@ -186,31 +185,52 @@ def _plain(file: TextIO) -> Iterator[Record]:
     yield Record(file.name, {"text": piece})
 
 
-def _items(file: TextIO) -> Iterator[tuple[str, str]]:
-    """The text of each item of a JSON array, and where it is. Only brackets are checked."""
-    lines = (line for _, line in _lines(file, PIECE))
-    text, start, scanned, depth, number = "", 0, 0, 0, 1
-    # A long item is read in ever larger steps, or a long string would be scanned for each piece.
-    while more := "".join(itertools.islice(lines, len(text) // PIECE + 1)):
-        text += more
-        for token in _TOKEN.finditer(text, scanned):
-            scanned = token.start() if token[0][0] == '"' else token.end()  # A string may go on.
-            depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
-            if (token[0], depth) == ("[", 1):
-                start = scanned
-            elif (token[0], depth) == (",", 1) or depth < 1:
-                item, start = text[start : token.start()], scanned
-                if item.strip() or number > 1 or depth:
-                    yield f"{file.name}, record {number}", item
-                number += 1
-            if depth < 1:
-                if token[0] != "]" or text[start:].strip() or any(map(str.strip, lines)):
-                    raise InputError(f"{file.name} is not one JSON array of records. {REMEDY}")
-                return
-        text, start, scanned = text[start:], 0, scanned - start
-        if len(text) >= MAX_RECORD:
-            _check_size(text, f"{file.name}, record {number}")
-    raise InputError(f"{file.name}, record {number}, is cut short: the array has no end.")
+def _json_array(file: TextIO) -> Iterator[tuple[str, Any]]:
+    items = _Items(file.name)
+    # The parser in C would put a "?" in place of half of a character.
+    parser = ijson.get_backend("python").basic_parse_coro(items, use_float=True)
+    try:
+        for _, line in _lines(file, PIECE):
+            # ijson frees its buffer only where a part ends between tokens.
+            for part in filter(None, _BEFORE_OBJECT.split(line)):
+                items.characters += len(part)
+                _check_limits(items.characters, items.events, items.where)
+                parser.send(part.encode())
+                yield from items.ready
+                items.ready.clear()
+        parser.close()
+    except (ijson.JSONError, json.JSONDecodeError) as error:
+        if not items.depth:
+            raise InputError(f"{file.name} is not one JSON array of records. {REMEDY}") from None
+        problem = "is cut short" if isinstance(error, ijson.IncompleteJSONError) else "is not JSON"
+        raise InputError(f"{items.where}, {problem}: {str(error)[:80]}. {REMEDY}") from None
+    finally:
+        with suppress(ijson.JSONError):  # the reader may have stopped early
+            parser.close()
+
+
+class _Items:
+    """Builds an array's items from ijson's events, and counts the size of the unfinished one."""
+
+    def __init__(self, name: str) -> None:
+        self._places = (f"{name}, record {number}" for number in itertools.count(1))
+        self.ready: list[tuple[str, Any]] = []
+        self.depth = 0
+        self._start()
+
+    def _start(self) -> None:
+        self.where, self._builder = next(self._places), ijson.ObjectBuilder()
+        self.characters = self.events = 0
+
+    def send(self, event: tuple[str, Any]) -> None:
+        before = self.depth
+        self.depth += event[0].startswith("start") - event[0].startswith("end")
+        if before and self.depth:
+            self._builder.event(*event)
+            self.events += 1
+            if self.depth == 1:
+                self.ready.append((self.where, self._builder.value))
+                self._start()
 
 
 def _rows(path: Path, account: Account) -> Iterator[tuple[str, Any]]:
@@ -240,9 +260,14 @@ def _as_json(value: Any, kind: Any) -> Any:
 
 
 def _check_size(item: str, where: str) -> None:
-    if len(item) >= MAX_RECORD:
+    may_exceed = MAX_STRUCTURE < len(item) < MAX_RECORD
+    _check_limits(len(item), len(_STRING.sub("", item, MAX_STRUCTURE)) if may_exceed else 0, where)
+
+
+def _check_limits(characters: int, outside_strings: int, where: str) -> None:
+    if characters >= MAX_RECORD:
         raise InputError(f"{where}, has {MAX_RECORD:,} characters or more. Split the record.")
-    if len(item) > MAX_STRUCTURE and len(_STRING.sub("", item, MAX_STRUCTURE)) > MAX_STRUCTURE:
+    if outside_strings > MAX_STRUCTURE:
         raise InputError(
             f"{where}, has over {MAX_STRUCTURE:,} characters outside its strings. Give each "
             "record a line of its own, and keep only the fields to train on."
