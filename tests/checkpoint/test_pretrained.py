@@ -282,6 +282,7 @@ def test_save_pretrained_on_a_sharded_model(tmp_path, rank):
         isoshard.full_state_dict(model) if rank else model.save_pretrained(tmp_path / "alone")
 
 
+@pytest.mark.ranks(1)
 def test_a_base_models_stop_tokens_reach_the_export(tmp_path):
     from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
