@@ -165,6 +165,8 @@ def test_tables_are_records(tmp_path, name, delimiter):
     ("name", "content", "expected"),
     [
         ("a.tsv", "text\na, b\n", "a, b|"),
+        ("a.csv", '\nid, text\n1, "a, b"\n', "a, b|"),
+        ("a.csv", 'id,text\n1, a\n2," ""b"""\n', ' a| "b"|'),
         ("a.json.txt", json.dumps([{"id": 1, "text": "a"}], indent=2), "a|"),
         ("a.txt", "text\nis one word", "text\nis one word|"),
         ("a.txt", "Text, as they all say, is cheap", "Text, as they all say, is cheap|"),
@@ -182,6 +184,8 @@ def test_content_tells_records_from_prose(tmp_path, name, content, expected):
         ("a.csv", "question,answer\na,b", "begins with 'question,answer', and not with a header"),
         ("a.csv", 'text\n"a\nb"\nc,d', "line 4, has 2 cells, not 1"),
         ("a.csv", 'text\na\n"b\nc', "line 3, is not a table's row"),
+        ("a.csv", 'id,text\n1, "a"', "line 2, has quotes that may be"),
+        ("a.tsv", 'text\tid\n"Hi\t1\nb\t2\nsize 5"\t3', "line 2, has quotes that may be"),
         ("a.csv", "text,text\na,b", 'has "text" twice'),
         ("a.csv", "prompt,completion\n\"[{'role': 'user'}]\",b", 'in "prompt", is not JSON'),
         ("a.jsonl.00", '{"instruction": "a", "output": "b"}', 'but "instruction", "output"'),

@@ -135,12 +135,16 @@ def _names(header: list[str]) -> list[str]:
 
 def _table(file: TextIO, delimiter: str) -> Iterator[tuple[str, Any]]:
     csv.field_size_limit(MAX_RECORD)
-    lines = (line for _, line in _lines(file, MAX_RECORD + 1))
-    reader, names = csv.reader(lines, delimiter=delimiter, strict=True), None
+    lines, ahead, behind = itertools.tee((line for _, line in _lines(file, MAX_RECORD + 1)), 3)
+    # A space after a separator is part of the cell, unless the header has such spaces too.
+    is_spaced = f"{delimiter} " in next(filter(str.strip, ahead), "")
+    del ahead
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     remedy = "Put a cell that has a separator or a quote in quotes, and double its own."
-    where = f"{file.name}, line 1"
+    where, names, done = f"{file.name}, line 1", None, 0
     try:
         for row in reader:
+            written, done = list(itertools.islice(behind, reader.line_num - done)), reader.line_num
             if not any(map(str.strip, row)):
                 pass
             elif names is None:
@@ -149,11 +153,24 @@ def _table(file: TextIO, delimiter: str) -> Iterator[tuple[str, Any]]:
                     raise InputError(f'{where}, has "{twice[0]}" twice. Rename one column.')
             elif len(row) != len(names):
                 raise InputError(f"{where}, has {len(row)} cells, not {len(names)}. {remedy}")
+            elif _has_doubtful_quotes(row, written, delimiter):
+                raise InputError(
+                    f"{where}, has quotes that may be part of its text, or not. Save the table "
+                    "from a spreadsheet as CSV, or use JSON lines."
+                )
             else:
                 yield where, {n: _cell(n, cell, where) for n, cell in zip(names, row, strict=True)}
-            where = f"{file.name}, line {reader.line_num + 1}"
+            where = f"{file.name}, line {done + 1}"
     except csv.Error as error:
         raise InputError(f"{where}, is not a table's row: {error}. {remedy}") from None
+
+
+def _has_doubtful_quotes(row: list[str], written: list[str], delimiter: str) -> bool:
+    """Quotes after a space, or stray ones in a TSV, which would join several rows into one."""
+    if any(cell.startswith(' "') and delimiter + cell in "".join(written) for cell in row):
+        return True
+    are_rows = all(line.count("\t") == len(row) - 1 for line in written)
+    return delimiter == "\t" and len(written) > 1 and len(row) > 1 and are_rows
 
 
 def _cell(name: str, cell: str, where: str) -> Any:
