@@ -4,6 +4,7 @@ import os
 import pickle
 import random
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -20,6 +21,7 @@ import torch
 import torch.distributed as dist
 
 import isoshard
+from isoshard.launch import rendezvous
 from isoshard.launch.failure import Failure
 from isoshard.launch.launcher import Launcher
 from isoshard.runtime import internals
@@ -182,6 +184,12 @@ def test_a_program_that_a_rank_starts_joins_without_serving_a_store():
         return subprocess.check_output([sys.executable, "-c", program], text=True).split()[-2:]
 
     assert spawn(start, 2, process_group=False) == [["2", "False"]] * 2
+
+
+def test_no_other_process_can_start_that_store(tmp_path):
+    with rendezvous.private_store(str(tmp_path)) as (_, port):
+        with socket.create_connection(("127.0.0.1", port), timeout=60) as caller:
+            assert caller.recv(1) == b""
 
 
 def test_a_rank_that_names_another_port_serves_it():

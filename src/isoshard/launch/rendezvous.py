@@ -9,12 +9,13 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -57,15 +58,29 @@ def private_store(folder: str) -> Iterator[tuple[str, int]]:
 def _serve(listener: socket.socket, woken: socket.socket) -> None:
     """Serve a TCPStore to programs that ranks start, which know only torchrun's variables.
 
-    Left to themselves they would serve one on every interface. Ours starts at their first call.
+    Left to themselves they would serve one on every interface. Ours starts at their first call,
+    and until then any other caller is turned away.
     """
-    if woken not in multiprocessing.connection.wait([listener, woken]):
-        (host, port), copy = listener.getsockname(), listener.dup().detach()
+    host, port = listener.getsockname()
+    while woken not in multiprocessing.connection.wait([listener, woken]):
+        if not _is_called_by_a_descendant(port):
+            listener.accept()[0].close()
+            continue
+        copy = listener.dup().detach()
         store = dist.TCPStore(
             host, port, is_master=True, wait_for_workers=False, master_listen_fd=copy
         )
         woken.recv(1)
         del store
+        return
+
+
+def _is_called_by_a_descendant(port: int) -> bool:
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):  # it has ended
+            if any(each.raddr and each.raddr.port == port for each in process.net_connections()):
+                return True
+    return False
 
 
 def _ignore_agent() -> None:
