@@ -151,11 +151,10 @@ def parity(name, options):
     (ours.loss + theirs.loss).backward()
     errors = []
     for param, whole in zip(model.parameters(), plain.parameters(), strict=True):
-        expected = split.cut(whole.grad) if (split := marks.split_of(param)) else whole.grad
-        errors.append(((param.grad - expected).norm() / expected.norm()).item())
+        errors.append(((param.grad - whole.grad).norm() / whole.grad.norm()).item())
     return (
         f"{batch.numel()} tokens, {sum(p.numel() for p in model.parameters()) / 1e6:.1f}M "
-        f"parameters here, loss {ours.loss:.6f} against {theirs.loss:.6f}, logits within "
+        f"parameters, loss {ours.loss:.6f} against {theirs.loss:.6f}, logits within "
         f"{(ours.logits - theirs.logits).abs().max():.1e}, worst gradient within {max(errors):.1e}"
     )
 

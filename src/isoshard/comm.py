@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 
 from isoshard.parallel import collectives, quantized
 from isoshard.parallel.collectives import ranks_of
-from isoshard.parallel.slices import checked_dim, contribution
+from isoshard.parallel.weights import checked_dim
 from isoshard.quant import QuantizedTensor, Quantizer
 from isoshard.runtime.compiling import never_compiled
 from isoshard.transport import Group, Handle
@@ -49,7 +49,7 @@ def gather_along_dim(
 ) -> tuple[Tensor, Handle | None]:
     """The ranks' tensors, joined along `dim`."""
     via, ranks, dim = _via(x, async_op), ranks_of(group), checked_dim(x, dim)
-    x, lengths = contribution(x, ranks), [x.shape[dim]] * len(ranks)
+    lengths = [x.shape[dim]] * len(ranks)
     return _result(*collectives.all_gather(x, Group.of(ranks), dim, lengths, via), async_op)
 
 
@@ -96,7 +96,7 @@ def reduce_scatter_along_dim(
 
 def _all_reduce(x: Tensor, group: ProcessGroup | None, via: str) -> tuple[Tensor, Handle]:
     ranks = ranks_of(group)
-    return collectives.all_reduce(contribution(x, ranks), Group.of(ranks), via)
+    return collectives.all_reduce(x, Group.of(ranks), via)
 
 
 def _via(x: Tensor | QuantizedTensor, background: bool) -> str:

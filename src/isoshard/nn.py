@@ -11,7 +11,7 @@ from isoshard.attention import attention, attention_mask
 from isoshard.parallel import linear_loss, logits
 from isoshard.parallel.loss import Reduction, check_options, cross_entropy
 from isoshard.parallel.modules import AllGather, AllReduce, BasicLinear, Copy, ReduceScatter, Split
-from isoshard.parallel.slices import mark_sharded
+from isoshard.parallel.weights import mark_sharded
 from isoshard.runtime import marks
 from isoshard.runtime.compiling import never_compiled
 from isoshard.transport import Group
@@ -108,14 +108,12 @@ def linear_cross_entropy(
 
 
 def _checked(weight: Tensor) -> Tensor:
-    if isinstance(weight, DTensor):
+    if isinstance(weight, DTensor) and not marks.split_of(weight):
         raise TypeError(
             "The head's weight is a DTensor that isoshard does not manage. Shard the model with "
             "isoshard.shard, or take the loss inside the forward pass that gathers the weight."
         )
-    if (split := marks.split_of(weight)) and (
-        split.dim != 0 or not all(sum(b - a for a, b in spans) for spans in split.spans)
-    ):
+    if (split := marks.split_of(weight)) and (split.dim != 0 or not all(split.lengths)):
         raise ValueError(
             "The head must be cut by classes, with some on every rank. Give it the style "
             "'colwise_gather_output', or leave it out of the plan."

@@ -31,7 +31,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import isoshard
 from isoshard.checkpoint import CheckpointError, PerRank, streaming, tensorfile
-from isoshard.runtime import marks
 
 
 def pair(seed=0, optimizer=ADAMW, **options):
@@ -214,7 +213,7 @@ def test_across_tensor_parallel_sizes(saved, loaded, tmp_path):
     isoshard.load(tmp_path / "save", *second)
     for run in (*runs, plain):
         step(*run)
-    assert marks.global_shape(models[1].qkv.weight) == (14, 5)
+    assert models[1].qkv.weight.shape == (14, 5)
     assert_equal(isoshard.full_state_dict(models[1]), isoshard.full_state_dict(models[0]))
     torch.testing.assert_close(isoshard.full_state_dict(models[1]), models[2].cpu().state_dict())
     isoshard.export(tmp_path / "export", models[1])

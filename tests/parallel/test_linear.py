@@ -33,7 +33,7 @@ def run(layer, x, gradient):
     x = x.clone().requires_grad_()
     output = layer(x)
     output.backward(gradient)
-    return [output, x.grad, *(param.grad for param in layer.parameters())]
+    return [output, x.grad, *(marks.local(param.grad) for param in layer.parameters())]
 
 
 def assert_same_product(actual, expected):
@@ -53,9 +53,7 @@ def beside(dense, x, gradient, mode, sequence, **options):
 
     tokens = 0 if sequence else None
     dims = (-1, tokens, 0, 0) if column else (tokens, -1, 1, None)
-    layer.load_state_dict(
-        {"weight": part(dense.weight, dims[2]), "bias": part(dense.bias, dims[3])}
-    )
+    layer.load_state_dict(dense.state_dict())
     dense.zero_grad()
     expected = map(part, run(dense, x, gradient), dims)
     return zip(run(layer, part(x, dims[1]), part(gradient, dims[0])), expected, strict=True)
@@ -91,9 +89,12 @@ def test_one_seed_gives_slices_of_one_dense_layer():
 @pytest.mark.ranks(2)
 def test_marks_survive_when_torch_replaces_parameters(device):
     layer = BasicLinear(4, 6, tensor_parallel_mode="column", device="meta").to_empty(device=device)
-    assert marks.global_shape(layer.weight) == (6, 4)
-    layer.load_state_dict({"weight": torch.ones(3, 4)}, assign=True)
-    assert marks.global_shape(layer.weight) == (6, 4)
+    assert (layer.weight.shape, layer.weight.to_local().shape) == ((6, 4), (3, 4))
+    layer.load_state_dict(layer.state_dict(), assign=True)
+    assert (layer.weight.shape, layer.weight.to_local().shape) == ((6, 4), (3, 4))
+    layer.load_state_dict({"weight": data(0, (6, 4))}, assign=True)
+    assert layer.weight.to_local().shape == (3, 4)
+    assert torch.equal(layer.weight, data(0, (6, 4)))
 
 
 @pytest.mark.ranks(2)
@@ -140,7 +141,7 @@ def test_second_derivatives(sequence, rank):
         down = build(partial(layer, 7, 3, tensor_parallel_mode=modes[1]), seed=2)
         x = x.clone().requires_grad_()
         (slope,) = torch.autograd.grad(down(up(x).tanh()).square().sum(), x, create_graph=True)
-        return torch.autograd.grad(slope.square().sum(), [x, up.weight])
+        return tuple(map(marks.local, torch.autograd.grad(slope.square().sum(), [x, up.weight])))
 
     def own(tensor, split=True):
         return tensor.tensor_split(2)[rank] if split else tensor

@@ -18,7 +18,6 @@ from isoshard.nn import (
     cross_entropy,
     mark_sharded,
 )
-from isoshard.runtime import marks
 from isoshard.runtime.errors import MismatchError
 
 
@@ -60,9 +59,14 @@ def test_gathering_unequal_shapes_names_them(rank):
 def test_a_marked_parameter_is_one_parameter_in_copies_too(rank):
     whole = data(0, (4, 7))
     model = nn.ParameterDict({"w": whole.tensor_split(3, 1)[rank].clone()})
-    mark_sharded(model["w"], -1)
+    old, model["w"] = model["w"], mark_sharded(model["w"], -1)
+    with pytest.raises(RuntimeError, match="keep the result of mark_sharded"):
+        old.sum()
+    with pytest.raises(RuntimeError, match=r"to_local\(\)"):
+        nn.functional.linear(whole, model["w"])
     twin = copy.deepcopy(copy.deepcopy(model))
-    assert isinstance(twin["w"], nn.Parameter) and twin["w"].data_ptr() != model["w"].data_ptr()
+    assert isinstance(twin["w"], nn.Parameter)
+    assert twin["w"].to_local().data_ptr() != model["w"].to_local().data_ptr()
     assert torch.equal(isoshard.full_state_dict(twin)["w"].cpu(), whole.cpu())
     with pytest.raises(TypeError, match=r"plain nn\.Parameter"):
         mark_sharded(whole, 0)
@@ -71,11 +75,18 @@ def test_a_marked_parameter_is_one_parameter_in_copies_too(rank):
 @pytest.mark.ranks(4)
 def test_shard_keeps_marked_slices_apart(rank):
     mesh, dense = isoshard.mesh(tensor=2), build(lambda: nn.Linear(7, 6, bias=False))
-    model = nn.Linear(7, 3, bias=False)
+
+    class Column(nn.Linear):
+        def forward(self, x):
+            return nn.functional.linear(x, self.weight.to_local())
+
+    model = Column(7, 3, bias=False)
     model.weight.data = dense.weight.detach().chunk(2)[rank % 2].clone()
-    mark_sharded(model.weight, 0, mesh.get_group("tensor"))
+    model.weight = mark_sharded(model.weight, 0, mesh.get_group("tensor"))
     isoshard.shard(model, mesh=mesh)
-    assert marks.global_shape(model.weight) == (6, 7)
+    for each in model, dense:
+        each(data(0, (2, 7))).square().sum().backward()
+    torch.testing.assert_close(model.weight.grad.full_tensor(), dense.weight.grad)
     assert torch.equal(isoshard.full_state_dict(model)["weight"].cpu(), dense.weight.cpu())
 
 

@@ -12,7 +12,6 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from support import models
 from support.models import build, data
-from support.operations import public_foreach
 from support.parallel import (
     PLAN,
     Transformer,
@@ -35,8 +34,8 @@ from torch.utils.checkpoint import checkpoint
 
 import isoshard
 from isoshard.nn import BasicLinear
-from isoshard.parallel.slices import mark_of
 from isoshard.runtime.errors import MismatchError
+from isoshard.runtime.marks import local
 
 PAIR = {"up": "colwise", "down": "rowwise"}
 # With 4 ranks, the model is sharded too.
@@ -87,8 +86,7 @@ def test_flattened_slices():
     flat = [torch.cat([p.grad.flatten() for p in each.parameters()]) for each in (model, plain)]
     assert_close(flat[0].norm(), flat[1].norm())
     assert_close(flat[0].abs().mean(), flat[1].abs().mean())
-    with pytest.raises(RuntimeError, match=r"`embed\.weight` .* reshaped slice"):
-        flat[0][:5].sum()
+    assert_close(flat[0][:5].sum(), flat[1][:5].sum())
     vector = nn.utils.parameters_to_vector(model.parameters())
     nn.utils.vector_to_parameters(vector.clone(), model.parameters())
     assert_weights(model, plain)
@@ -124,24 +122,9 @@ def test_slices_added_into_ordinary_tensors_and_edits_of_flattened_ones():
         torch._foreach_add_(totals, gradients)
         norms.append(torch.stack([total.norm() for total in totals]))
         each.embed.weight.data.view(-1).mul_(2)
+        each.embed.weight.data.view(-1)[:3].zero_()
     assert_close(*norms)
-    with pytest.raises(RuntimeError, match=r"`embed\.weight` .* that part of every slice"):
-        model.embed.weight.data.view(-1)[:3].zero_()
     assert_weights(model, plain)
-
-
-@pytest.mark.ranks(2)
-def test_public_foreach_functions():
-    model, plain = spread()
-    results = []
-    for each in model, plain:
-        backward(each, 0)
-        gradients = [p.grad for p in each.parameters()]
-        doubled = public_foreach("mul")(gradients, 2.0)
-        public_foreach("add_")(gradients, doubled)
-        found = [*public_foreach("norm")(gradients), *public_foreach("max")(doubled)]
-        results.append(torch.stack(found))
-    assert_close(*results)
 
 
 @pytest.mark.ranks(2)
@@ -175,9 +158,29 @@ def test_an_overflow_in_one_slice_skips_the_step_on_all_ranks(rank, device):
 
 
 @pytest.mark.ranks(2)
-def test_stock_optimizers_are_right_or_refused():
+def test_a_fused_optimizer_steps_slices_beside_whole_weights():
+    model, plain = spread(stack(), PAIR)
+    for each in model, plain:
+        vector_loss(each, 0, 4).backward()
+        torch.optim.AdamW(each.parameters(), fused=True).step()
+    assert_weights(model, plain)
+
+
+@pytest.mark.ranks(4)
+def test_ddp_is_refused():
+    mesh = isoshard.mesh(tensor=2)
+    model = isoshard.tensor_parallel(build(stack()), mesh=mesh, plan=PAIR)
+    group = mesh.get_group("shard")
+    wrapped = nn.parallel.DistributedDataParallel(model, process_group=group, init_sync=False)
+    with pytest.raises(RuntimeError, match=r"up\.weight`\. Use isoshard\.shard"):
+        vector_loss(wrapped, 0, 4)
+
+
+@pytest.mark.ranks(2)
+def test_stock_optimizers():
     for name in [
         "Adadelta",
+        "Adafactor",
         "Adagrad",
         "Adamax",
         "AdamW",
@@ -194,9 +197,6 @@ def test_stock_optimizers_are_right_or_refused():
                 vector_loss(each, item, 4).backward()
                 optimizer.step()
         assert_weights(model, plain)
-    for kind in torch.optim.Adafactor, torch.optim.Muon:
-        with pytest.raises(RuntimeError, match=r"`blocks\.0\.up\.weight` .*ShardedOptimizer"):
-            kind([model.blocks[0].up.weight]).step()
 
 
 @pytest.mark.ranks(2)
@@ -207,12 +207,11 @@ def test_initializing_and_editing_after_the_conversion():
         nn.init.kaiming_uniform_,
         nn.init.xavier_normal_,
         nn.init.trunc_normal_,
+        lambda w: w.data[3].view(-1).zero_(),
         lambda w: w.data.add_(torch.randn_like(w)),
         lambda w: w.data.__setitem__((3, slice(1, None)), 0),
         lambda w: w.data.__setitem__(w > 1, 1),
-        lambda w: setattr(
-            w, "data", torch.rand(mark_of(w).whole_shape(w) if mark_of(w) else w.shape).double()
-        ),
+        lambda w: setattr(w, "data", torch.rand(w.shape).double()),
     ]
     for edit in edits:
         for each in model, plain:
@@ -220,8 +219,6 @@ def test_initializing_and_editing_after_the_conversion():
             edit(each.blocks[0].mlp.gate_up.weight)
             edit(each.blocks[0].mlp.down.weight)
         assert_weights(model, plain)
-    with pytest.raises(RuntimeError, match=r"`embed\.weight` .* only a gathered copy"):
-        model.embed.weight.data[3].view(-1).zero_()
 
 
 @pytest.mark.ranks(4)
@@ -261,17 +258,58 @@ def test_save_pretrained_writes_the_whole_model(tmp_path, rank):
 
 
 @pytest.mark.ranks(2)
-def test_state_dicts_of_this_rank_and_of_one_process_load_and_another_ranks_does_not(rank):
+def test_state_dicts_are_saved_whole_and_load():
     (model, plain), (other, _) = spread(), spread(partial(build, Transformer, seed=1))
     torch.save(model.state_dict(), file := io.BytesIO())
-    files = [torch.load(io.BytesIO(each)) for each in everyone().gather(file.getvalue())]
-    for state in files[rank], plain.state_dict(), copy.deepcopy(model.state_dict()):
+    saved = torch.load(io.BytesIO(file.getvalue()))
+    torch.testing.assert_close(saved, plain.state_dict(), rtol=0, atol=0, check_device=False)
+    for state in plain.state_dict(), copy.deepcopy(model.state_dict()):
         for assign in False, True:
             loaded = copy.deepcopy(other)
             loaded.load_state_dict(state, assign=assign)
             assert_weights(loaded, plain)
-    with pytest.raises(RuntimeError, match=r"`embed\.weight` .* another rank's slice"):
-        other.load_state_dict(files[1 - rank])
+            assert_close(loaded(tokens(0)), plain(tokens(0)))
+
+
+@with_and_without_shard
+def test_an_optimizer_of_replaced_parameters_is_refused():
+    model, mesh = build(Transformer), isoshard.mesh(tensor=2)
+    for convert in partial(isoshard.tensor_parallel, mesh=mesh, plan=PLAN), isoshard.shard:
+        optimizer = SGD([model.embed.weight])
+        backward(convert(model), 0)
+        with pytest.raises(RuntimeError, match="Build the optimizer"):
+            optimizer.step()
+
+
+@pytest.mark.ranks(2)
+def test_a_stock_optimizer_cuts_the_state_that_it_loads():
+    model, plain = spread()
+    for each in model, plain:
+        optimizer = torch.optim.Adam(each.parameters())
+        train(each, optimizer, [0])
+        torch.save(optimizer.state_dict(), file := io.BytesIO())
+        optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+        train(each, optimizer, [1])
+        weight = each.embed.weight
+        assert local(optimizer.state[weight]["exp_avg"]).shape == local(weight).shape
+    assert_weights(model, plain)
+
+
+@with_and_without_shard
+def test_a_loss_that_takes_the_heads_weight_sees_the_whole_vocabulary():
+    class Chunked(Transformer):
+        """As TRL's, which sizes its softmax by the weight."""
+
+        def forward(self, tokens):
+            def logits(x, weight):
+                return x.new_zeros(*x.shape[:-1], weight.shape[0]) + x @ weight.t()
+
+            return checkpoint(logits, self.embed(tokens), self.head.weight, use_reentrant=False)
+
+    model, plain = spread(Chunked)
+    for each in model, plain:
+        train(each, SGD(each.parameters()), [0, 1])
+    assert_weights(model, plain)
 
 
 class Fused(models.Block):
@@ -356,7 +394,7 @@ def test_uses_that_cannot_be_completed_are_refused():
             def forward(self, x, use=use):
                 return use(self.up(x), self.down)
 
-        with pytest.raises(RuntimeError, match=r"`blocks\.0\.down\.weight` .* Call its layer"):
+        with pytest.raises(RuntimeError, match=r"`blocks\.0\.down\.weight`.* Call its layer"):
             vector_loss(spread(stack(Block), PAIR)[0], 0, 4)
 
 
@@ -409,15 +447,13 @@ def test_gradients_from_autograd_and_in_hooks_are_slices_too():
 
 
 @pytest.mark.ranks(2)
-def test_slices_cut_by_hand_stay_local_except_in_torchs_tools(rank, tmp_path):
+def test_slices_cut_by_hand_are_whole_to_torchs_tools(rank, tmp_path):
     layer = build(partial(BasicLinear, 5, 7, tensor_parallel_mode="column"))
     dense = build(partial(nn.Linear, 5, 7, bias=False))
     for each in layer, dense:
         each(data(0, (3, 5))).square().sum().backward()
     mine = dense.weight.grad.tensor_split(2)[rank]
-    if rank == 0:
-        assert_close(layer.weight.grad.norm(), mine.norm())
-        assert_close(layer.weight.grad[1] @ layer.weight.T, mine[1] @ dense.weight[:4].T)
+    assert_close(layer.weight.grad.to_local(), mine)
     assert_close(*(nn.utils.clip_grad_norm_(each.parameters(), 1) for each in (layer, dense)))
     dcp.save(layer.state_dict(), checkpoint_id=tmp_path)
     dcp.load(state := {"weight": torch.empty(7, 5)}, checkpoint_id=tmp_path)

@@ -31,6 +31,7 @@ from torch.utils.checkpoint import checkpoint
 
 import isoshard
 from isoshard.parallel import collectives
+from isoshard.runtime import marks
 
 either_way = pytest.mark.parametrize("sequence", [False, True], ids=["whole", "sequence"])
 PAIR = {"up": "colwise", "down": "rowwise"}
@@ -49,7 +50,8 @@ def vector_loss(model, item, length):
 @either_way
 def test_a_transformer_of_awkward_sizes(sequence, world_size):
     model, plain = converted(sequence=sequence)
-    assert model.blocks[0].attention.q.weight.shape == (48 // world_size, 10)
+    weight = model.blocks[0].attention.q.weight
+    assert (weight.shape, marks.local(weight).shape) == ((48, 10), (48 // world_size, 10))
     assert model.head.weight is model.embed.weight
     assert_weights(model, plain)
     assert_alike(model, plain)

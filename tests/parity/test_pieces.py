@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
+from support.parallel import slice_of
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -10,7 +11,7 @@ import isoshard
 from isoshard.parity.inputs import Inputs, Passes
 from isoshard.parity.pieces import distance
 from isoshard.parity.record import Key, Record, Writer
-from isoshard.runtime.marks import Slicing, set_split
+from isoshard.runtime.marks import Slicing
 
 WHOLE = torch.arange(18.0).view(3, 6).bfloat16()
 LAYOUTS = {
@@ -28,12 +29,9 @@ def write_pieces(folder):
     tensors["mean"] = DTensor.from_local(WHOLE * 2 * row, mesh, (Partial("avg"), Replicate()))
     tensors["transposed"] = WHOLE.T.contiguous().T
     fused = Slicing(1, (2 * row, 2 * row + 1), (((0, 1), (2, 4)), ((1, 2), (4, 6))))
-    tensors["slice"] = fused.cut(WHOLE)
-    tensors["sharded slice"] = distribute_tensor(
-        fused.cut(WHOLE), mesh, (Shard(0), Replicate()), src_data_rank=None
-    )
-    for name in "slice", "sharded slice":
-        set_split(tensors[name], fused)
+    tensors["slice"] = slice_of(WHOLE, fused)
+    model = torch.nn.ParameterList([slice_of(WHOLE, fused)])
+    tensors["sharded slice"] = isoshard.shard(model, mesh=isoshard.mesh(tensor=2))[0]
     tensors["apart"] = WHOLE + 2 * column
     for name, tensor in tensors.items():
         writer.tensor(Key(0, "initial", name), tensor, tensor)

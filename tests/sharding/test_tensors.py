@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from support import operations
 from support.models import Stack, build, data
 from support.parity import (
     assert_same_gradients,
@@ -43,27 +42,6 @@ def with_gradients(**options):
     for each in models:
         backward(each, 0)
     return models
-
-
-@pytest.mark.ranks(device="cpu")  # bad indices would end an accelerator's process
-@on_each_layout
-def test_a_sample_of_torchs_functions(layout):
-    """Four rows leave the last of three ranks with none."""
-    subjects = operations.Subjects((4, 4), **options_of(layout))
-    start = [each.values[0] for each in LAYOUTS].index(layout)
-    outcomes = [
-        outcome
-        for index, func in enumerate(operations.functions()[start::12])
-        for outcome in operations.differences(subjects, func, operations.KINDS[index % 4], most=2)
-    ]
-    assert outcomes.count(None) > 120
-    assert [each for each in outcomes if each and not each.startswith("refused")] == []
-
-
-@pytest.mark.parametrize("name", ["add_", "mul", "norm", "max", "zero_"])
-def test_public_foreach_functions_are_not_taken_for_their_namesakes(name):
-    subjects, func = operations.Subjects((4, 4)), operations.public_foreach(name)
-    assert set(operations.differences(subjects, func, "gradients")) == {None}
 
 
 @on_each_layout

@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 from support.models import Tied, data
+from support.parallel import slice_of
 from support.parity import whole
 from torch import nn
 
@@ -107,6 +108,4 @@ def split_by_hand(module, key, dim, ranks, sections):
         for index in range(len(ranks))
     )
     split = marks.Slicing(dim, tuple(ranks), spans)
-    param = nn.Parameter(split.cut(getattr(module, key).detach()))
-    marks.set_split(param, split)
-    setattr(module, key, param)
+    setattr(module, key, slice_of(getattr(module, key), split))

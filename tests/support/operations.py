@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 import isoshard
+from isoshard.runtime import marks
 
 # About memory, autograd's records or the class, so they rightly differ; or their result is unset.
 NOT_VALUES = re.compile(
@@ -62,13 +63,11 @@ def name_of(func):
 class Subjects:
     """Three weights of a trained model, their gradients, and their optimizer state."""
 
-    def __init__(self, shape, **options):
+    def __init__(self, shape, convert=isoshard.shard):
         generator = torch.Generator("cpu").manual_seed(0)
         self.values = torch.rand(4, *shape, generator=generator, device="cpu").to(isoshard.init())
         plain = _Weights(self.values[:3])
-        self.kinds = [
-            _kinds(each) for each in (isoshard.shard(copy.deepcopy(plain), **options), plain)
-        ]
+        self.kinds = [_kinds(each) for each in (convert(copy.deepcopy(plain)), plain)]
 
     def operands(self, side, kind):
         x, y, z = tensors = self.kinds[side][kind]
@@ -123,7 +122,7 @@ def _listed(value):
 
 
 def _assert_same(found, expected):
-    """Each rank compares the rows that it holds, which is far quicker than gathering."""
+    """Each rank compares the part that it holds, which is far quicker than gathering."""
     for mine, whole in zip(found, expected, strict=True):
         if isinstance(mine, DTensor):
             assert mine.shape == whole.shape
@@ -137,10 +136,13 @@ def _assert_same(found, expected):
 class _Weights(nn.Module):
     def __init__(self, values):
         super().__init__()
-        self.weights = nn.ParameterList(each.clone() for each in values)
+        self.layers = nn.ModuleList(nn.Linear(*each.T.shape, bias=False) for each in values)
+        for layer, each in zip(self.layers, values, strict=True):
+            layer.weight = nn.Parameter(each.clone())
 
     def forward(self):
-        return sum(weight.square().sum() for weight in self.weights)
+        inputs = torch.ones(self.layers[0].in_features, device=isoshard.init())
+        return sum(layer(inputs).square().sum() for layer in self.layers)
 
 
 def _kinds(model):
@@ -162,7 +164,4 @@ def _local(tensor):
 
 
 def _rows(whole, like):
-    if not like.placements[-1].is_shard():
-        return whole
-    count = -(-len(whole) // like.device_mesh.size(-1))
-    return whole[like.device_mesh.get_coordinate()[-1] * count :][:count]
+    return marks.cut_out(whole, marks.part_of(like))

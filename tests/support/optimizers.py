@@ -2,6 +2,7 @@
 
 import torch
 import torch.distributed as dist
+from support.parallel import slice_of
 from support.parity import assert_same
 from torch import nn
 
@@ -82,14 +83,7 @@ class Sliced(Bag):
         first = dist.get_rank() // 2 * 2
         self.splits = [marks.Slicing(dim, (first, first + 1), x) for dim, x in self.SPANS]
         for index, split in enumerate(self.splits):
-            self.weights[index] = nn.Parameter(split.cut(self.weights[index].detach()))
-            marks.set_split(self.weights[index], split)
-
-    def targets(self, item):
-        return self.slices(super().targets(item))
-
-    def slices(self, wholes):
-        return [*map(marks.Slicing.cut, self.splits, wholes), *wholes[len(self.splits) :]]
+            self.weights[index] = slice_of(self.weights[index], split)
 
 
 def backward(model, step, **kwargs):
@@ -107,8 +101,8 @@ def train(model, optimizer, steps=range(3), **kwargs):
 
 
 def assert_same_bits(model, plain):
-    expected = model.slices(list(plain.weights)) if isinstance(model, Sliced) else plain.weights
-    for index, (mine, theirs) in enumerate(zip(model.weights, expected, strict=True)):
+    for index, (mine, theirs) in enumerate(zip(model.weights, plain.weights, strict=True)):
+        mine = mine.detach().full_tensor() if marks.split_of(mine) else mine
         assert_same(mine, theirs.detach(), f"weight {index}", exact=True)
 
 

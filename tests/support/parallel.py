@@ -11,7 +11,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import isoshard
+from isoshard.parallel import weights
 from isoshard.sharding import whole_of as whole
+from isoshard.tensor import UNFIT
 from isoshard.transport import Group
 
 VOCABULARY = 23
@@ -134,6 +136,11 @@ def backward(model, item):
 
 def everyone():
     return Group.of(range(dist.get_world_size()))
+
+
+def slice_of(whole, split):
+    """A parameter that is cut as `split` says, outside any plan."""
+    return weights.new_slice(split.cut(whole.detach()), split, "w", lambda *_: UNFIT, True)
 
 
 def twins(make):

@@ -17,7 +17,7 @@ from isoshard.checkpoint import tracing
 from isoshard.checkpoint.errors import CheckpointError, listing
 from isoshard.checkpoint.names import Renamer
 from isoshard.checkpoint.stored import Source
-from isoshard.runtime import internals, marks, versions
+from isoshard.runtime import internals, versions
 
 
 class _Plain:
@@ -36,7 +36,7 @@ class _Plain:
     def get_parameter(self, name: str) -> Tensor:
         if (like := self._state.get(name)) is None:
             raise AttributeError(f"The model has no `{name}`")
-        return torch.empty(marks.global_shape(like), dtype=like.dtype, device="meta")
+        return torch.empty(like.shape, dtype=like.dtype, device="meta")
 
 
 @dataclass(eq=False)

@@ -18,7 +18,6 @@ from isoshard.checkpoint.errors import agreed
 from isoshard.checkpoint.extracting import PEFT_PREFIX, Adapter
 from isoshard.checkpoint.huggingface import Stem
 from isoshard.layout.boxes import Shape
-from isoshard.runtime import marks
 from isoshard.runtime.compiling import never_compiled
 from isoshard.transport import Group
 
@@ -156,7 +155,7 @@ def _index(files: Mapping[str, Layout], items: Sequence[streaming.Item]) -> byte
     params = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter)]
     metadata = {
         **tensorfile.SIGNATURE,
-        "total_parameters": sum(marks.global_shape(param).numel() for param in params),
+        "total_parameters": sum(param.numel() for param in params),
         "total_size": sum(_nbytes(*entry) for each in files.values() for entry in each.values()),
     }
     homes = {name: file for file, layout in files.items() for name in layout}

@@ -14,7 +14,6 @@ from isoshard.checkpoint.errors import agreed
 from isoshard.checkpoint.names import Contents, is_peft, unwrapped
 from isoshard.checkpoint.snapshot import require_values
 from isoshard.checkpoint.transfer import wholes
-from isoshard.runtime import marks
 from isoshard.sharding import as_parameter, local_values
 from isoshard.transport import Group
 
@@ -36,9 +35,7 @@ class Adapter:
             own = {id(value) for key, value in state.items() if key in added}
         every = itertools.chain(model.parameters(), model.buffers())
         tensors = [as_parameter(tensor) for tensor in every]
-        self._values = {
-            t: torch.empty(marks.global_shape(t), dtype=t.dtype, device="meta") for t in tensors
-        }
+        self._values = {t: torch.empty(t.shape, dtype=t.dtype, device="meta") for t in tensors}
         self._fetch([tensor for tensor in tensors if id(tensor) in own])
         # peft may want more: trained biases, `modules_to_save`, or resized embeddings.
         blanks = {tensor.untyped_storage() for tensor in self.state.values() if tensor.is_meta}

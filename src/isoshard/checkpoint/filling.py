@@ -130,7 +130,7 @@ class Filling:
                 loaded[id(target)] = value
             # A buffer that was made in inference mode, such as a cache, can be written only there.
             with torch.inference_mode(into.is_inference()), torch.no_grad():
-                if tuple(marks.global_shape(target)) != source.shape:  # a cache that has grown
+                if tuple(target.shape) != source.shape:  # a cache that has grown
                     target.resize_(source.shape)
                 source.read(marks.views_of(sharding.local_values(into), marks.part_of(target)))
             increment_version(target)
@@ -154,7 +154,7 @@ class Filling:
         return value.read_whole() if isinstance(value, Source) else value
 
     def _check_fit(self, name: str, target: Tensor, source: Source | Tensor) -> None:
-        shape = list(marks.global_shape(target))
+        shape = list(target.shape)
         if shape != list(source.shape) and (
             name not in self._transient or sharding.is_spread(target)
         ):

@@ -39,12 +39,12 @@ def sample(model: nn.Module, ids: Collection[int] | None = None) -> Samples:
         is_used = "original_module" not in key.split(".")
         is_plain = type(local) is Tensor and not (local.is_meta or local.is_sparse)
         if local.numel() and is_float and is_used and is_plain:
-            found[f"{rename(key)}{list(marks.global_shape(param))}"] = _values_of(param, local)
+            found[f"{rename(key)}{list(param.shape)}"] = _values_of(param, local)
     return found
 
 
 def _values_of(param: Tensor, local: Tensor) -> list[float | None]:
-    shape, values = marks.global_shape(param), list[float | None]([None] * COUNT)
+    shape, values = param.shape, list[float | None]([None] * COUNT)
     for box, view in marks.views_of(local, marks.part_of(param)):
         for index in range(COUNT):
             place = np.unravel_index(index * (math.prod(shape) - 1) // (COUNT - 1), shape)

@@ -65,7 +65,7 @@ class Reader:
 
         def read(name: str, like: str = "") -> Tensor:
             source, param = self.source(name), (params or {}).get(like)
-            if not isinstance(param, DTensor) or marks.global_shape(param) != source.shape:
+            if not isinstance(param, DTensor) or param.shape != source.shape:
                 return source.read_whole()
             result = torch.empty_like(param, dtype=source.dtype, requires_grad=False)
             marks.local(result).copy_(source.read_like(param))

@@ -79,7 +79,7 @@ class Snapshot:
             name = f"{name}#{tensorfile.fingerprint(local)}"
         while name in self.offers:
             name += "'"
-        offer = self.offers[name] = Offer(part, local.dtype, tuple(marks.global_shape(like)))
+        offer = self.offers[name] = Offer(part, local.dtype, tuple(like.shape))
         for box, view in marks.views_of(local, marks.part_of(as_parameter(like))):
             offer.boxes.append(box)
             self.views[name, box] = view
@@ -88,7 +88,7 @@ class Snapshot:
 
 def _cut_of(tensor: Tensor) -> object:
     spread = isinstance(tensor, DTensor) and (tensor.device_mesh, tensor.placements)
-    return tensor.shape, spread, marks.split_of(tensor)
+    return tensor.shape, spread
 
 
 def require_values(tensor: Tensor, local: Tensor, name: str) -> None:

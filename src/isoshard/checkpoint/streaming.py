@@ -34,7 +34,7 @@ class Item:
 
     @property
     def nbytes(self) -> int:
-        return sum(marks.global_shape(t).numel() * t.dtype.itemsize for t in self.inputs)
+        return sum(t.shape.numel() * t.dtype.itemsize for t in self.inputs)
 
 
 class AsSaved:
@@ -68,7 +68,7 @@ class AsSaved:
         """What `convert` will yield, in its order, on `meta`."""
         return dict(
             self.convert(
-                (name, torch.empty(marks.global_shape(t), dtype=self._cast(name, t), device="meta"))
+                (name, torch.empty(t.shape, dtype=self._cast(name, t), device="meta"))
                 for name, t in self._state.items()
             )
         )

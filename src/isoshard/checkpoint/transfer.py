@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from isoshard import sharding
-from isoshard.runtime import marks
 from isoshard.runtime.absent import Absent, holder_of
 from isoshard.runtime.device import init
 from isoshard.transport import Group, open_transport
@@ -47,4 +46,4 @@ def from_stage(param: Tensor, whole: Tensor | None, dtype: torch.dtype) -> Tenso
         assert whole is not None
         return whole
     line = Group.of(holder.line)
-    return from_first(line, whole, marks.global_shape(param), dtype, holder.place)
+    return from_first(line, whole, param.shape, dtype, holder.place)

@@ -36,7 +36,7 @@ class Binding:
     def __init__(self, param: Tensor, placement: Placement, group: int, index: int) -> None:
         self.param, self.placement = param, placement
         self.group, self.index = group, index
-        self.proxy = self.local = local_values(param) if is_sharded(param) else param
+        self.proxy = self.local = local_values(param) if is_sharded(param) else marks.local(param)
 
     @property
     def state(self) -> dict[str, Any]:
@@ -145,7 +145,8 @@ class Owned(Binding):
         elif origin is not None:
             self._strides = origin.strides
         self.is_copied = sliced or placement.is_cut or self._strides != self.local.stride()
-        if self.is_mine and (self.is_copied or origin is not None):
+        self._has_copy = self.is_copied or origin is not None
+        if self.is_mine and self._has_copy:
             self._placeholder = self.local.new_zeros(()).expand(placement.shape)
             self.proxy = nn.Parameter(self._placeholder, self.param.requires_grad)
             own = {k: v for k, v in vars(self.param).items() if not k.startswith("_isoshard")}
@@ -158,12 +159,12 @@ class Owned(Binding):
         return {key: entries.held_whole(value) for key, value in self.state.items()}
 
     def open(self) -> None:
-        if self.is_mine and self.proxy is not self.param:
+        if self.is_mine and self._has_copy:
             self.proxy.data = self._blank(self.local.dtype) if self.is_copied else self.local
             self.proxy.requires_grad_(self.param.requires_grad)
 
     def close(self) -> None:
-        if self.is_mine and self.proxy is not self.param:
+        if self.is_mine and self._has_copy:
             self.proxy.grad = None
             self.proxy.data = self._placeholder
 

@@ -10,7 +10,6 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from isoshard import sharding
 from isoshard.optim import rows
@@ -71,10 +70,11 @@ def clip_grad_norm_(
     counted: list[Tensor] = []
     for members, placement in zip(kinds, placements, strict=True):
         with internals.without_overrides():
-            gradients = {param: grad for param in members if (grad := param.grad) is not None}
+            found = zip(members, map(sharding.gradient_of, members), strict=True)
+            gradients = {param: grad for param, grad in found if grad is not None}
         mine = list(map(marks.local, gradients.values()))
         local += mine
-        if isinstance(members[0], DTensor) and not sharding.is_sharded(members[0]):  # not ours
+        if sharding.is_foreign(members[0]):
             mine = [grad.full_tensor() for grad in gradients.values()]  # type: ignore[attr-defined]
         # Of each set of replicas, the one that the first rank has a part in.
         first = holder.peers[0] if (holder := holder_of(members[0])) else ranks[0]

@@ -83,8 +83,7 @@ def from_stock(binding: Binding, state: Mapping[str, Any]) -> State:
     param = binding.param
 
     def stored(values: Tensor) -> InMemory:
-        sliced = marks.split_of(param) is not None and values.shape == param.shape
-        if not (isinstance(values, DTensor) or sliced):
+        if not isinstance(values, DTensor):
             return InMemory(values, param, is_local=False)
         if marks.local(values).shape != binding.local.shape:
             raise ValueError(

@@ -55,7 +55,7 @@ class InMemory:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(marks.global_shape(self.param) if self.is_local else self.values.shape)
+        return tuple(self.param.shape if self.is_local else self.values.shape)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -99,11 +99,11 @@ def follows_param(key: str, shape: tuple[int, ...], param_shape: tuple[int, ...]
 def label(param: Tensor) -> str:
     if origin := origin_of(param):
         return f"`{origin.name}`"
-    return f"a parameter of shape {tuple(marks.global_shape(param))}"
+    return f"a parameter of shape {tuple(param.shape)}"
 
 
 def require_elementwise(state: Mapping[str, object], param: Tensor) -> None:
-    shape = tuple(marks.global_shape(param))
+    shape = tuple(param.shape)
     for key, entry in state.items():
         if isinstance(entry, Stored) and key not in COUNTERS and tuple(entry.shape) != shape:
             raise ValueError(

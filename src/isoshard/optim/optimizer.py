@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from isoshard import sharding
@@ -265,7 +264,7 @@ class ShardedOptimizer(Optimizer, Joinable):
     def _present_traits(self) -> object:
         return (
             [(len(group["params"]), bool(group.get("fused"))) for group in self.param_groups],
-            [(type(p), p.dtype, p.device, marks.split_of(p)) for p in self._plain],
+            [(type(p), p.dtype, p.device, id(marks.local(p))) for p in self._plain],
         )
 
     def _refresh(self) -> None:
@@ -328,7 +327,7 @@ class _StepForOthers(JoinHook):
 
 def _accepted(param: Tensor) -> Tensor:
     param = sharding.as_parameter(param, refuse_stale=True)
-    if isinstance(param, DTensor) and not sharding.is_sharded(param):
+    if sharding.is_foreign(param):
         raise TypeError(
             "ShardedOptimizer got a DTensor that is not a parameter of a live model from "
             "isoshard.shard. Shard the model with isoshard, or use a stock optimizer."

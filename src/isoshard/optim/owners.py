@@ -16,6 +16,7 @@ from isoshard.optim.bindings import Owned
 from isoshard.runtime import internals, marks
 from isoshard.runtime.device import current_device
 from isoshard.runtime.marks import this_rank
+from isoshard.sharding import gradient_of
 from isoshard.transport import Group, open_transport
 
 # For each global rank, the tensors to send to it or to fill from it.
@@ -59,7 +60,7 @@ class Status(IntEnum):
 
 def status_of(binding: Owned) -> Status:
     with internals.without_overrides():
-        if (gradient := binding.param.grad) is None:
+        if (gradient := gradient_of(binding.param)) is None:
             return Status.UNUSED if binding.param.requires_grad else Status.FROZEN
         return Status.SPARSE if gradient.is_sparse else Status.DENSE
 
@@ -75,7 +76,7 @@ def gather(holders: Group, bindings: Iterable[tuple[Owned, Status]]) -> None:
             continue
         if binding.local.is_meta:
             continue
-        parts = [marks.local(binding.local).detach()]
+        parts = [binding.local.detach()]
         if status >= Status.DENSE:
             parts.append(_local_gradient(binding))
         if not binding.is_mine:
@@ -103,7 +104,7 @@ def send_back(holders: Group, bindings: Iterable[Owned]) -> None:
     outgoing: ByRank = defaultdict(list)
     incoming: ByRank = defaultdict(list)
     for binding in bindings:
-        local = marks.local(binding.local).detach()
+        local = binding.local.detach()
         if not binding.is_mine:
             incoming[binding.owner] += [local[index] for _, index in binding.boxes[me]]
             continue
@@ -160,7 +161,7 @@ def aligned(gradient: Tensor) -> Tensor:
 
 def _local_gradient(binding: Owned) -> Tensor:
     with internals.without_overrides():
-        gradient = binding.param.grad
+        gradient = gradient_of(binding.param)
     if gradient is None:
-        return torch.zeros_like(marks.local(binding.local), requires_grad=False)
+        return torch.zeros_like(binding.local, requires_grad=False)
     return marks.local(gradient).detach().to_dense()

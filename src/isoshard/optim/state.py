@@ -59,7 +59,7 @@ def _held(param: Tensor, key: str, value: object) -> object:
     if entries.is_ordinary(value) and entries.follows_param(key, value.shape, param.shape):
         alike = getattr(value, "placements", None) == getattr(param, "placements", None)
         if alike:
-            shape = tuple(marks.global_shape(param))
+            shape = tuple(param.shape)
             return Held(marks.local(value).detach(), shape, cut_like_param=True)
     if isinstance(value, DTensor):
         if not all(each.is_replicate() for each in value.placements):
@@ -74,7 +74,7 @@ def _held(param: Tensor, key: str, value: object) -> object:
 def _read(
     optimizer: Optimizer, group: Mapping[str, Any], param: Tensor, key: str, entry: object
 ) -> Any:
-    like, shape = marks.local(param), marks.global_shape(param)
+    like, shape = marks.local(param), param.shape
     if not (isinstance(entry, Stored) and entries.follows_param(key, entry.shape, shape)):
         return entries.read_whole(optimizer, group, key, entry, like)
     dtype = entries.dtype_for(optimizer, entry, like)

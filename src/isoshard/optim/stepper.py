@@ -387,7 +387,7 @@ class Stepper:
         everything = self.bindings.values()
         self.owned = _owned_by_holders(everything)
         self._rounds = max((binding.round for binding in everything), default=0) + 1
-        self._direct = [p for p in everything if type(p) is Binding and p.proxy is not p.param]
+        self._direct = [p for p in everything if type(p) is Binding and is_sharded(p.param)]
         self._padded = [binding for binding in everything if isinstance(binding, Padded)]
         first = self.optimizers[0], self._direct
         self._fused_adam = FusedAdam(*first) if FusedAdam.serves(*first) else None

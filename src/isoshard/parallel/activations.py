@@ -22,23 +22,29 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from isoshard.parallel.randomness import ForkedRng
-from isoshard.parallel.slices import ops
-from isoshard.parallel.slices.ops import Op
 from isoshard.parallel.strips import Strips, broadcast, join, separate
 from isoshard.runtime import internals, trees
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.errors import ExactnessWarning
+from isoshard.tensor import Use, operation_of
 
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_METADATA = {Op.LOCAL, Op.EXPORT, Op.POINTER, Op.SIZE, Op.NEW}
-_METADATA |= {Op.GRADIENT, Op.HOOK, Op.SET_DATA, Op.COMPARE}
+_METADATA = {Use.METADATA, Use.HISTORY, Use.GRADIENT, Use.FREEZE, Use.HOOK, Use.DIFFERENTIATE}
+_METADATA |= {Use.SET_DATA, Use.NEW, Use.COLLECTIVE}
+_ELEMENTWISE = {Use.ELEMENTWISE, Use.DETACH, Use.LIKE}
+# These give no activation.
+_READS = _names(
+    """__array__ __dlpack__ __format__ __reduce_ex__ __repr__ allclose dense_dim equal is_set_to
+    numpy record_stream sparse_dim storage tolist"""
+)
 _RESHAPES = _names("flatten reshape reshape_as unflatten view view_as")
 _MOVES = _names(
-    "T.get mT.get __getitem__ movedim permute select squeeze swapaxes transpose unbind unsqueeze"
+    """T.__get__ mT.__get__ __getitem__ movedim permute select squeeze swapaxes transpose unbind
+    unsqueeze"""
 )
 _SPLITS = _names("__getitem__ chunk narrow split split_with_sizes tensor_split")
 # These copy, or round correctly, in both directions, so they need not run strip by strip.
@@ -144,14 +150,16 @@ def strip_lengths(tensor: Tensor, user: str) -> list[int]:
 
 def _dispatch(func: Callable[..., Any], mixed: bool, args: Any, kwargs: dict[str, Any]) -> Any:
     """With `mixed`, another class must see the call too."""
-    op = ops.op_of(func)
-    if op is Op.DIFFERENTIATE and any(isinstance(t, Activation) for t in trees.tensors(args[0])):
+    op = operation_of(func)
+    if op.use is Use.DIFFERENTIATE and any(
+        isinstance(t, Activation) for t in trees.tensors(args[0])
+    ):
         return func(trees.map_tensors(plain, args[0]), *args[1:], **kwargs)
-    metadata = op in _METADATA or op is Op.DIFFERENTIATE
+    metadata = op.use in _METADATA or op.name in _READS
     if mixed and not metadata:
         cut = next(t.cut for t in trees.tensors((args, kwargs)) if isinstance(t, Activation))
         args, kwargs = trees.map_tensors(plain, (args, kwargs))
-        lost = cut.but(lost=cut.lost or ops.name_of(func))
+        lost = cut.but(lost=cut.lost or op.name)
         given = set(map(id, trees.tensors((args, kwargs))))
         return trees.map_tensors(
             lambda t: t if id(t) in given else track(t, lost), func(*args, **kwargs)
@@ -167,7 +175,8 @@ class _Call:
     """`tensor` and `cut` are those of the first `Activation` among the arguments."""
 
     def __init__(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
-        self.func, self.args, self.kwargs, self.name = func, args, kwargs, ops.name_of(func)
+        self.func, self.args, self.kwargs, self.op = func, args, kwargs, operation_of(func)
+        self.name = self.op.name
         self.tensors = list(trees.tensors((args, kwargs)))
         self.tracked = [t for t in self.tensors if isinstance(t, Activation)]
         self.others = [t for t in self.tensors if not isinstance(t, Activation)]
@@ -183,7 +192,7 @@ class _Call:
             return self._at_once()
         if any(t.cut.sections for t in self.tracked) or internals.in_custom_function():
             return self._untracked()
-        if ops.written(self.func, self.args, self.kwargs) or not self._operands_fit():
+        if self._written() or not self._operands_fit():
             return self._untracked()
         if self._broadcasts():
             return self._with_broadcast()
@@ -241,7 +250,7 @@ class _Call:
         return (tensor.contiguous(),) * count
 
     def _marked(self, result: Any, follow: Callable[[Tensor], Cut | None], lost: str) -> Any:
-        written = list(map(id, ops.written(self.func, self.args, self.kwargs)))
+        written = list(map(id, self._written()))
         kept = set(map(id, self.tensors)).difference(written) | set(map(id, self.others))
         for new in trees.tensors(result):
             if id(new) not in kept:
@@ -276,10 +285,15 @@ class _Call:
         except (RuntimeError, IndexError):  # a mask's result has no shape on the meta device
             return ()
 
+    def _written(self) -> list[Tensor]:
+        in_place = self.op.in_place or self.kwargs.get("inplace")
+        return self.tensors[:1] if in_place else list(trees.tensors(self.kwargs.get("out")))
+
     def _is_exact(self) -> bool:
         if self.name not in _EXACT or "alpha" in self.kwargs:
             return False
-        if ops.op_of(self.func) is not Op.ELEMENTWISE and not self.name.startswith("__i"):
+        elementwise = self.op.use in _ELEMENTWISE and self.name != "where"
+        if not elementwise and not self.name.startswith("__i"):
             return self.name in ("to", "type_as") or not any(map(_needs_gradient, self.others))
         # The gradient of a broadcast operand is a sum.
         shape = torch.broadcast_shapes(*(t.shape for t in self.tensors))
@@ -311,7 +325,7 @@ class _Call:
         return full and self._is_elementwise()
 
     def _is_elementwise(self) -> bool:
-        elementwise = ops.op_of(self.func) is Op.ELEMENTWISE and self.name != "where"
+        elementwise = self.op.use in _ELEMENTWISE and self.name not in ("frexp", "where")
         return elementwise or self.name in _ACTIVATIONS
 
     def _operands_fit(self) -> bool:

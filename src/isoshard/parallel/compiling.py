@@ -15,11 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from isoshard.parallel import leaks, operators, randomness, sequence, slices
+from isoshard.parallel import leaks, operators, randomness, sequence
 from isoshard.parallel.collectives import divide
 from isoshard.parallel.layers import Layer, matrix
 from isoshard.parallel.regions import LAYER, Border, Region, hidden_states
 from isoshard.parallel.tokens import TOKENS
+from isoshard.parallel.weights import own_slice
 from isoshard.runtime import internals, trees, wrapping
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.wrapping import Call
@@ -152,7 +153,7 @@ def _is_idle(part: nn.Module, handler: object) -> bool:
 
 
 def _column(module: Any, layer: Layer, state: _State) -> Call:
-    weight, bias = matrix(module), slices.unwrap(module.bias)
+    weight, bias = matrix(module), own_slice(module.bias)
 
     def column(input: Tensor) -> Tensor:
         _check_running(state)

@@ -6,11 +6,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from isoshard.parallel import activations, collectives, functional, slices, strips
+from isoshard.parallel import activations, collectives, functional, strips
 from isoshard.parallel.anatomy import is_transposed
 from isoshard.parallel.linear import ParallelLinear
 from isoshard.parallel.regions import Region
 from isoshard.parallel.strips import Strips
+from isoshard.parallel.weights import own_slice
+from isoshard.runtime import internals
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.wrapping import Call
 from isoshard.transport import Group
@@ -36,7 +38,7 @@ class Layer:
             region.fan_out(self.name)
         # A region's border sums the input's gradient, once for all its column layers.
         layer = ParallelLinear(self.group.ranks, "column" if region is None else None)
-        output = layer(input, matrix(module), slices.unwrap(module.bias))
+        output = layer(input, matrix(module), own_slice(module.bias))
         return self._gathered(output) if self.style == "colwise_gather_output" else output
 
     @never_compiled
@@ -50,8 +52,7 @@ class Layer:
 
     @never_compiled
     def embedding_columns(self, module: nn.Module, call: Call, /, input: Tensor) -> Tensor:
-        with slices.scope("layer"):
-            return self._gathered(call(input))
+        return self._gathered(_on_slice(module, call, input))
 
     @never_compiled
     def embedding_rows(self, module: Any, call: Call, /, input: Tensor) -> Tensor:
@@ -63,8 +64,7 @@ class Layer:
         here = padding is not None and 0 <= padding - start < count
         module.padding_idx = padding - start if here else None
         try:
-            with slices.scope("layer"):
-                addend = call(local.masked_fill(elsewhere, 0))
+            addend = _on_slice(module, call, local.masked_fill(elsewhere, 0))
         finally:
             module.padding_idx = padding
         addend = addend.masked_fill(elsewhere.unsqueeze(-1), 0)
@@ -89,7 +89,7 @@ class StripLayer(Layer):
             region.note_column(self.name)
         copies = region.copies(input) if region else self.strips.copies(input, partial=False)
         lengths = [length for section in self.lengths for length in section]
-        output = strips.column(copies, matrix(module), slices.unwrap(module.bias), lengths)
+        output = strips.column(copies, matrix(module), own_slice(module.bias), lengths)
         if self.style == "colwise_gather_output":
             return self._gathered(output)
         sizes = tuple(map(sum, self.lengths))
@@ -115,6 +115,16 @@ class StripLayer(Layer):
         return region.note_row(self.name, functional.summed_already(total, group))
 
 
+def _on_slice(module: nn.Module, call: Call, input: Tensor) -> Tensor:
+    """The module's own `forward`, with the plain slice swapped in."""
+    table = internals.parameter_table(module)
+    weight, table["weight"] = table["weight"], own_slice(table["weight"])
+    try:
+        return call(input)
+    finally:
+        table["weight"] = weight
+
+
 def matrix(module: Any) -> Tensor:
-    weight = slices.unwrap(module.weight)
+    weight = own_slice(module.weight)
     return weight.t() if is_transposed(module) else weight

@@ -19,10 +19,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from isoshard.parallel import collectives, functional, logits, slices
+from isoshard.parallel import collectives, functional, logits
 from isoshard.parallel.collectives import divide, own_part
 from isoshard.parallel.regions import Border
 from isoshard.parallel.strips import Strips, each_strip
+from isoshard.parallel.weights import own_slice
 from isoshard.runtime import internals, marks
 from isoshard.runtime.compiling import never_compiled, on_first_call
 from isoshard.transport import Group
@@ -53,7 +54,7 @@ def losses(
     The `context` ranks divide the tokens, and the ranks that cut `weight` divide the classes.
     """
     split = marks.split_of(weight)
-    classes = len(weight) if split is None else split.size
+    classes = len(weight)
     dtype, kind = None, hidden.device.type
     if torch.is_autocast_enabled(kind) and hidden.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(kind)
@@ -81,7 +82,7 @@ def losses(
 
 def _for_tokens(param: Tensor, context: Group | None) -> Tensor:
     """`shard` averages gradients over the context ranks. Without it, that is done here."""
-    values = slices.unwrap(param)
+    values = own_slice(param)
     if context is None or vars(param).get(marks.MANAGED):
         return values
     return Border(context, mean=True).enter(values)

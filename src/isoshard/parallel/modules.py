@@ -7,13 +7,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from isoshard.parallel import functional, quantized, slices
+from isoshard.parallel import functional, quantized, weights
 from isoshard.parallel.collectives import divide, lengths_of, ranks_of, split_between
 from isoshard.parallel.linear import ParallelLinear
-from isoshard.parallel.slices import checked_dim
+from isoshard.parallel.weights import checked_dim, own_slice
 from isoshard.quant import Quantizer
 from isoshard.runtime import marks
 from isoshard.runtime.compiling import never_compiled
+from isoshard.tensor import rows
 from isoshard.transport import Group
 
 
@@ -73,8 +74,7 @@ class BasicLinear(nn.Module):
         self.register_parameter(
             "bias", self._parameter([out_features], device, dtype) if bias else None
         )
-        if self._layer.mode:
-            slices.keep_marks(self)
+        self.register_load_state_dict_pre_hook(weights.cut_loaded)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -85,19 +85,20 @@ class BasicLinear(nn.Module):
         )
         with torch.no_grad():
             for param, whole in zip(self.parameters(), dense.parameters(), strict=True):
-                # Inside `materialize`, the parameters are whole.
-                split = marks.split_of(param) if param.shape != whole.shape else None
-                param.copy_(split.cut(whole) if split else whole)
+                if rows.is_unsharded_slice(param) and (split := marks.split_of(param)):
+                    param.to_local().copy_(split.cut(whole))  # with no check that ranks agree
+                else:
+                    param.copy_(whole)
 
     @never_compiled
     def forward(self, input: Tensor) -> Tensor:
-        weight = slices.unwrap(self.weight)
+        weight = own_slice(self.weight)
         if input.ndim < 1 + self.sequence_parallel or input.shape[-1] != weight.shape[1]:
             raise ValueError(
                 f"This rank's part of {self} takes {'tokens of ' * self.sequence_parallel}"
                 f"{weight.shape[1]} features; got the shape {list(input.shape)}."
             )
-        return self._layer(input, weight, slices.unwrap(self.bias))
+        return self._layer(input, weight, own_slice(self.bias))
 
     def extra_repr(self) -> str:
         names = "in_features", "out_features", "tensor_parallel_mode", "sequence_parallel"
@@ -112,10 +113,10 @@ class BasicLinear(nn.Module):
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         lengths = divide(shape[dim], len(ranks))
         shape[dim] = lengths[ranks.index(dist.get_rank())]
-        param = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        mine = torch.empty(shape, device=device, dtype=dtype)
+        split = split_between(ranks, dim, [lengths])
         name = f"BasicLinear.{'weight' if len(shape) == 2 else 'bias'}"
-        slices.make_slice(param, split_between(ranks, dim, [lengths]), name, role="manual")
-        return param
+        return weights.new_slice(mine, split, name, weights.cut_by_hand, trainable=True)
 
 
 class _Collective(nn.Module):
@@ -147,7 +148,7 @@ class AllReduce(_Collective):
     """Sums over the ranks. Backward passes the gradient on."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return functional.all_reduce(slices.contribution(input, self._ranks), self._group)
+        return functional.all_reduce(input, self._group)
 
 
 class Copy(_Collective):
@@ -161,7 +162,6 @@ class AllGather(_AlongDim):
     """Joins the ranks' inputs along `dim`. Backward is a reduce-scatter."""
 
     def forward(self, input: Tensor) -> Tensor:
-        input = slices.contribution(input, self._ranks)
         lengths = lengths_of(input, self._group, checked_dim(input, self.dim))
         return functional.all_gather(input, self._group, self.dim, lengths, partial=True)
 

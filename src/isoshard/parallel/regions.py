@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor
 
-from isoshard.parallel import collectives, functional, leaks, slices
+from isoshard.parallel import collectives, functional, leaks
 from isoshard.parallel.collectives import wait
 from isoshard.parallel.randomness import CommonRng, ForkedRng
 from isoshard.parallel.strips import Strips
@@ -27,6 +27,7 @@ from isoshard.parallel.tokens import TOKENS, Tokens, may_draw_unevenly, recomput
 from isoshard.runtime import internals, marks, trees
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.wrapping import Call, handlers, wrap
+from isoshard.tensor import ShardedTensor, rows, slices
 from isoshard.transport import Group
 
 LAYER = "_isoshard_layer"  # in the attributes of a layer that tensor parallelism has cut
@@ -110,14 +111,13 @@ class Border:
                 table[key] = param
 
     @never_compiled
-    def _aliases(self, params: list[Tensor]) -> tuple[Tensor, ...]:
-        with internals.without_overrides():
-            aliases = _Summed.apply(self, *params)
-        for param, alias in zip(params, aliases, strict=True):
-            vars(alias)[_ENTERED] = (*vars(param).get(_ENTERED, ()), self)
-            vars(alias)[marks.MANAGED] = vars(param).get(marks.MANAGED)
-            if split := marks.split_of(param):
-                marks.set_split(slices.mark_like(alias, param), split)
+    def _aliases(self, params: list[Tensor]) -> list[Tensor]:
+        aliases = list(_Summed.apply(self, *map(marks.local, params)))
+        for index, param in enumerate(params):
+            if isinstance(param, DTensor):
+                aliases[index] = rows.wrap(aliases[index], rows.spec_of(param), ShardedTensor)
+            vars(aliases[index])[_ENTERED] = (*vars(param).get(_ENTERED, ()), self)
+            vars(aliases[index])[marks.MANAGED] = vars(param).get(marks.MANAGED)
         return aliases
 
     @never_compiled
@@ -129,8 +129,8 @@ class Border:
             if not self.mean and LAYER in vars(part):
                 continue
             for key, param in (table := internals.parameter_table(part)).items():
-                # A DTensor is still sharded. It gets its alias when its own unit runs.
-                if param is None or isinstance(param, DTensor):
+                # One that is still sharded gets its alias when its own unit runs.
+                if param is None or (isinstance(param, DTensor) and not marks.cut_of(param)):
                     continue
                 attributes = vars(param)
                 exempt = attributes.get(marks.MANAGED) if self.mean else marks.split_of(param)

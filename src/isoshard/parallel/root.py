@@ -12,13 +12,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from isoshard.parallel import anatomy, collectives, randomness, slices, steps
+from isoshard.parallel import anatomy, collectives, randomness, steps
 from isoshard.parallel.tokens import recomputing
 from isoshard.runtime import internals, marks, trees
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.device import init
 from isoshard.runtime.errors import ExactnessWarning, MismatchError
 from isoshard.runtime.wrapping import Call, wrap
+from isoshard.tensor import slices
 from isoshard.transport import Group
 
 _SAMPLE = 1024
@@ -142,11 +143,9 @@ class _Root:
         self._check(list(trees.tensors((args, kwargs))))
         self._running = True
         try:
-            output = call(*args, **kwargs)
+            return call(*args, **kwargs)
         finally:
             self._running = False
-        slices.running.last_whole = None
-        return output
 
     @never_compiled
     def _check(self, inputs: list[Tensor]) -> None:

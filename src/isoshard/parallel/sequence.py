@@ -6,12 +6,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from isoshard.parallel import anatomy, functional, leaks, randomness, slices
+from isoshard.parallel import anatomy, functional, leaks, randomness
 from isoshard.parallel.collectives import divide
 from isoshard.parallel.regions import Border, hidden_states, replace
 from isoshard.parallel.root import refuse_outputs
 from isoshard.parallel.tokens import TOKENS, Tokens, may_draw_unevenly, recomputing
 from isoshard.runtime.wrapping import Call, handlers, wrap
+from isoshard.tensor import slices
 from isoshard.transport import Group
 
 Stacks = list[tuple[nn.Module, list[nn.Module]]]

@@ -9,22 +9,23 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from isoshard.parallel import anatomy, compiling, leaks, plans, root, sequence, slices
+from isoshard.parallel import anatomy, compiling, leaks, plans, root, sequence, weights
 from isoshard.parallel.collectives import divide, split_between
+from isoshard.parallel.direct import Owner
 from isoshard.parallel.layers import Layer, StripLayer
 from isoshard.parallel.loss import CausalLoss
 from isoshard.parallel.plans import Entry, Plan
 from isoshard.parallel.regions import LAYER, Border, Region
 from isoshard.parallel.strips import Strips
-from isoshard.runtime import marks
+from isoshard.runtime import internals, marks
 from isoshard.runtime.device import current_job
 from isoshard.runtime.wrapping import wrap
+from isoshard.tensor import saving
 from isoshard.transport import Group
 
 Model = TypeVar("Model", bound=nn.Module)
 Shares = list[list[int]]  # for each section of a layer, each rank's length, or each strip's
 
-_ROLES = {"colwise": "column", "rowwise": "row", "colwise_split_output": "logits"}
 _UNPAIRED = {
     "colwise": "colwise_gather_output",
     "packed_colwise": "colwise_gather_output",
@@ -116,17 +117,10 @@ def _convert(
     _check_borders(entries, [*blocks, *regions], names)
 
     root.broadcast(model, group)
-    details = _mark_details(entries)
-    for name, param in model.named_parameters():
-        if split := cuts.get(param):
-            param.grad = None
-            param.data = split.cut(marks.local(param).detach())
-            slices.make_slice(param, split, name, **details.get(param, {}))
+    _replace_parameters(model, cuts, _owners(entries))
     for module in names:
-        if any(param in cuts for param in module.parameters(recurse=False)):
-            slices.keep_marks(module)
-        if hasattr(type(module), "save_pretrained"):
-            wrap(module, slices.save_pretrained, method="save_pretrained")
+        if saving.takes_state_dict(type(module)):
+            wrap(module, saving.save_pretrained, method="save_pretrained")
     for name, entry in entries.items():
         if isinstance(entry.target, nn.Module):
             region = inside.get(entry.target)
@@ -279,16 +273,31 @@ def _layer(
     return StripLayer(name, style, group, by_rank, region, strips, own)
 
 
-def _mark_details(entries: dict[str, Entry]) -> dict[Tensor, dict[str, Any]]:
+def _owners(entries: dict[str, Entry]) -> dict[Tensor, Owner]:
     """What a direct use of each parameter by the model's code must know of its layer."""
-    details: dict[Tensor, dict[str, Any]] = {}
-    for entry in entries.values():
-        if role := _ROLES.get(entry.style):
-            layer = entry.target
-            has_bias = role == "row" and layer.bias is not None
-            params = layer.parameters() if isinstance(layer, nn.Module) else [layer]
-            details |= {param: {"role": role, "has_bias": has_bias} for param in params}
-    return details
+    owners: dict[Tensor, Owner] = {}
+    for name, entry in entries.items():
+        layer = entry.target
+        owner = Owner(name, entry.style, getattr(layer, "bias", None) is not None)
+        for param in layer.parameters() if isinstance(layer, nn.Module) else [layer]:
+            if param not in owners or not isinstance(layer, nn.Embedding):  # a head may share it
+                owners[param] = owner
+    return owners
+
+
+def _replace_parameters(
+    model: nn.Module, cuts: dict[Tensor, marks.Slicing], owners: dict[Tensor, Owner]
+) -> None:
+    new = {
+        param: weights.replace(param, cuts[param].cut(param.detach()), cuts[param], name, owner)
+        for name, param in list(model.named_parameters())
+        if param in cuts and (owner := owners[param])
+    }
+    for module in model.modules():
+        table = internals.parameter_table(module)
+        if replaced := {key: new[param] for key, param in table.items() if param in new}:
+            table.update(replaced)
+            module.register_load_state_dict_pre_hook(weights.cut_loaded)
 
 
 def _warn_if_blocks_stay_whole(model: nn.Module, entries: dict[str, Entry]) -> None:

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from isoshard.runtime import marks
-
 # What DDP, torch.compile, activation checkpointing and the first FSDP add to a name.
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<![^.])(_orig_mod|_\w+_wrapped_module)\.")
 
@@ -73,7 +71,7 @@ class Names:
 
     def _adopt(self, new: list[Named], theirs: list[str]) -> None:
         """Take the other run's names if it has the same shapes, in order, under other names."""
-        shapes = [tuple(marks.global_shape(each.param)) for each in new]
+        shapes = [tuple(each.param.shape) for each in new]
         foreign = any(each.name not in self._known_shapes for each in new)
         if foreign and shapes == [self._known_shapes[name] for name in theirs]:
             for each, name in zip(new, theirs, strict=True):

@@ -212,7 +212,7 @@ class Observer:
             or isinstance(param, Absent)
         ):
             return
-        place, own = Place.of(tensor, param), marks.local(tensor).detach()
+        place, own = Place.of(tensor), marks.local(tensor).detach()
         if not (leader.has_values(key) and leader.fits(key, place.shape)):
             return
         whole = leader.whole(key)

@@ -24,8 +24,8 @@ class Place:
     weight: float = 1.0  # of that term
 
     @classmethod
-    def of(cls, tensor: Tensor, param: Tensor) -> "Place":
-        """The place of `tensor`, which is `param` or its gradient. Nothing is communicated."""
+    def of(cls, tensor: Tensor) -> "Place":
+        """The place of a parameter or a gradient. Nothing is communicated."""
         term, weight = [], 1.0
         if isinstance(tensor, DTensor):
             for axis, each in enumerate(tensor.placements):
@@ -37,7 +37,7 @@ class Place:
                     )
                 term.append(tensor.device_mesh.get_local_rank(axis))
                 weight /= tensor.device_mesh.size(axis) if each.reduce_op == "avg" else 1
-        return cls(marks.part_of(tensor, param), tuple(term), weight)
+        return cls(marks.part_of(tensor), tuple(term), weight)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -72,7 +72,7 @@ class Writer:
             if key.kind == "initial":
                 self._add("absent", key=key)
             return
-        place = Place.of(param if tensor is None else tensor, param)
+        place = Place.of(param if tensor is None else tensor)
         dtype, values, digest = param.dtype if tensor is None else tensor.dtype, None, None
         if tensor is not None:
             values = marks.local(tensor).detach().to_dense().cpu().resolve_conj().contiguous()

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from isoshard.runtime import internals, trees
 
 # torch 2.11 gives a subclass of DTensor the dispatch of DTensor, and ignores its override.
-_SKIPS_OVERRIDES = torch.__version__ < "2.12"
+SKIPS_OVERRIDES = torch.__version__ < "2.12"
 
 
 def is_compiling() -> bool:
@@ -22,7 +22,7 @@ def is_compiling() -> bool:
 
 def subclass_dispatch() -> AbstractContextManager[Any]:
     """In this block, a subclass of DTensor gets its own `__torch_dispatch__`."""
-    return _SubclassDispatch() if _SKIPS_OVERRIDES else nullcontext()
+    return _SubclassDispatch() if SKIPS_OVERRIDES else nullcontext()
 
 
 def subclass_dispatch_in_torchscript(kind: type[DTensor]) -> None:
@@ -37,7 +37,7 @@ def subclass_dispatch_in_torchscript(kind: type[DTensor]) -> None:
 
         return call
 
-    if _SKIPS_OVERRIDES:
+    if SKIPS_OVERRIDES:
         for script in torch.ScriptFunction, torch.ScriptMethod:
             script.__call__ = wrap(script.__call__)  # type: ignore[method-assign]
 

@@ -10,8 +10,6 @@ from isoshard.runtime.compiling import never_compiled
 
 # It gets the global ranks of the collective.
 Hook = Callable[[frozenset[int]], None]
-# It also gets the operation's name and any arguments of the group's method, and sees receives.
-Observer = Callable[[str, frozenset[int], tuple[Any, ...]], None]
 
 
 class CollectiveHooks:
@@ -22,7 +20,6 @@ class CollectiveHooks:
 
     def __init__(self) -> None:
         self.hooks: list[Hook] = []
-        self.observer: Observer | None = None
         # It gets the group and its global ranks, for sends too.
         self.on_launch: Callable[[dist.ProcessGroup, frozenset[int]], None] | None = None
         self._ranks: dict[str, frozenset[int]] = {}
@@ -34,7 +31,7 @@ class CollectiveHooks:
 
     def close(self) -> None:
         self.hooks.clear()
-        self.observer = self.on_launch = None
+        self.on_launch = None
         del self._library
         for name, wrapper in self._wrappers.items():
             if vars(dist.ProcessGroup)[name] is wrapper:  # or another wrapper has covered it
@@ -45,13 +42,13 @@ class CollectiveHooks:
 
         @never_compiled
         def wrapper(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-            self._notify(group, name, args)
+            self._notify(group, name)
             return original(group, *args, **kwargs)
 
         setattr(dist.ProcessGroup, name, wrapper)
         return wrapper
 
-    def _notify(self, group: dist.ProcessGroup, call: str, args: tuple[Any, ...] = ()) -> None:
+    def _notify(self, group: dist.ProcessGroup, call: str) -> None:
         name = internals.registered_name(group)
         # Of our own groups, only those of parameters' meshes carry the user's calls.
         if name is None or (name.startswith("isoshard-") and "dtensor" not in name):
@@ -61,12 +58,6 @@ class CollectiveHooks:
         ranks = self._ranks[name]
         if self.on_launch is not None:
             self.on_launch(group, ranks)
-        if call == "send":
-            return
-        if call == "recv":
-            ranks = frozenset((dist.get_rank(), dist.get_global_rank(group, args[1])))
-        else:
+        if call not in ("send", "recv"):
             for hook in self.hooks:
                 hook(ranks)
-        if self.observer is not None:
-            self.observer(call, ranks, args)

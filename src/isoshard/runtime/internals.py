@@ -299,6 +299,7 @@ def on_default_group_use(notify: Callable[[], object]) -> Iterator[None]:
 
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
 view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+set_data: Callable[[Tensor, Tensor], None] = Tensor.data.__set__  # type: ignore[attr-defined]
 tensor_users: Callable[[Tensor], int] = operator.methodcaller("_use_count")
 # Fake tensors have no data pointer, but do have this.
 storage_address: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
@@ -309,7 +310,6 @@ multiply_each_ = torch._foreach_mul_
 copy_each_ = torch._foreach_copy_
 # Pads tensors, cuts each into chunks, and joins the nth chunks in row n: one kernel for all.
 join_chunks = torch._chunk_cat
-FUNCTIONAL_COLLECTIVES = "torch._ops._c10d_functional"  # their `__module__`
 # Names that `__torch_function__` is called with. Optimizers, clipping and GradScaler use them.
 FOREACH_PREFIX = "_foreach_"
 FUSED_STEP_PREFIXES = ("_fused_adagrad", "_fused_adam", "_fused_sgd")
@@ -469,13 +469,23 @@ def accumulation_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
 # DTensor. `to_local` and `from_local` go through autograd and cost ten times as much.
 
 local_tensor: Callable[[DTensor], Tensor] = operator.attrgetter("_local_tensor")
-dtensor_spec: Callable[[DTensor], Any] = operator.attrgetter("_spec")
+SPEC = "_spec"
+dtensor_spec: Callable[[DTensor], Any] = operator.attrgetter(SPEC)
 
 
 def new_spec(
     mesh: Any, placements: Any, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype
 ) -> Any:
     return DTensorSpec(mesh, placements, TensorMeta(shape, strides, dtype))
+
+
+def lone_mesh() -> DeviceMesh:
+    """This rank by itself, with no process group."""
+    with real_tensors():
+        rank = torch.tensor([dist.get_rank()], device="cpu")
+        mesh = DeviceMesh("cpu", rank, _init_backend=False)
+    mesh._dim_group_names = []  # the compiler reads it
+    return mesh
 
 
 def wrap_local(local: Tensor, spec: Any, cls: Any = DTensor) -> Any:
@@ -580,6 +590,11 @@ EXTRA_STATE_KEY = "_extra_state"
 def with_tables(module: nn.Module, parameters: Any, buffers: Any) -> dict[str, Any]:
     """A copy of the module's attributes, with other tables of parameters and buffers."""
     return {**vars(module), "_parameters": parameters, "_buffers": buffers}
+
+
+def ddp_parameters() -> Sequence[Any]:
+    """Those that the DistributedDataParallel whose forward pass is running will reduce."""
+    return getattr(nn.parallel.DistributedDataParallel._active_ddp_module, "_module_parameters", ())
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

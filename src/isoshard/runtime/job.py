@@ -45,6 +45,12 @@ class Job:
             self._made[key] = make()
         return self._made[key]
 
+    def find(self, key: Hashable) -> Any:
+        """What `once` has filed under `key`."""
+        if key not in self._made:
+            raise RuntimeError("This belongs to a job whose process group has been destroyed.")
+        return self._made[key]
+
     def made(self) -> list[Any]:
         return list(self._made.values())
 

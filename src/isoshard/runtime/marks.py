@@ -1,8 +1,8 @@
 """Where a parameter's local values sit in the tensor that one process would have.
 
-Two cuts compose. Tensor parallelism makes a parameter a plain slice and marks it with a `Slicing`.
-`shard` then treats that slice as the whole tensor, and makes it a DTensor over the data-parallel
-ranks. An unmarked parameter is the same on all tensor-parallel ranks.
+Two cuts compose. Tensor parallelism gives each rank a slice, as a `Slicing` says. `shard` then cuts
+that slice by rows between the data-parallel ranks. A parameter with no `Slicing` is the same on all
+tensor-parallel ranks.
 """
 
 import functools
@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
 from isoshard.layout.boxes import Box
 from isoshard.layout.placement import Part, Spans
@@ -31,11 +31,10 @@ PACKED = "_isoshard_packed"  # on the codes of a quantized weight, and on one re
 # On a pipeline's block: a handler that must stay outside those that `shard` adds.
 OUTERMOST = "_isoshard_outermost"
 
-SLICE = "_isoshard_slice"  # the mark of a tensor-parallel slice, or of a tensor made from one
+CUT = "_isoshard_cut"  # the `Sliced` of a parameter, on the engine's ordinary forms of it
 # On a linear layer outside context-parallel blocks: the ranks that all give it the same tokens.
 CONTEXT_RANKS = "_isoshard_context_ranks"
 
-_SPLIT = "_isoshard_split"
 _MESH = "_isoshard_mesh"
 
 
@@ -54,8 +53,12 @@ class Slicing:
     strips: tuple[tuple[int, ...], ...] = ()
 
     @property
+    def lengths(self) -> list[int]:
+        return [sum(stop - start for start, stop in spans) for spans in self.spans]
+
+    @property
     def size(self) -> int:
-        return sum(stop - start for spans in self.spans for start, stop in spans)
+        return sum(self.lengths)
 
     @property
     def mine(self) -> tuple[Span, ...]:
@@ -71,14 +74,40 @@ class Slicing:
         return torch.cat(pieces, self.dim)
 
 
-def split_of(param: Tensor) -> Slicing | None:
-    return vars(param).get(_SPLIT)
+class Sliced(Placement):
+    """The last placement of a slice: `split`, and then `rows` between data-parallel ranks.
+
+    torch's own placements can't express fused or uneven cuts. `user(op, func, args, kwargs)` stands
+    for the layer that owns the slice, and may serve or refuse the model's own calls on it.
+    """
+
+    def __init__(self, split: Slicing, rows: Placement, user: Any) -> None:
+        super().__init__()
+        self.split, self.rows, self.user = split, rows, user
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Sliced and (self.split, self.rows) == (other.split, other.rows)
+
+    def __hash__(self) -> int:
+        return hash((self.split, self.rows))
+
+    def __repr__(self) -> str:
+        return f"Sliced(dim={self.split.dim}, spans={self.split.mine}, rows={self.rows!r})"
+
+    def __deepcopy__(self, memo: object) -> "Sliced":
+        return self
 
 
-def set_split(param: Tensor, split: Slicing) -> None:
-    vars(param)[_SPLIT] = split
-    # Parameter.__deepcopy__ drops attributes. Without it, copies go the way of pickling.
-    vars(param)["__deepcopy__"] = None
+def cut_of(tensor: Tensor) -> Sliced | None:
+    if not isinstance(tensor, DTensor):
+        return vars(tensor).get(CUT)
+    last = internals.dtensor_spec(tensor).placements[-1]
+    return last if type(last) is Sliced else None
+
+
+def split_of(tensor: Tensor) -> Slicing | None:
+    cut = cut_of(tensor)
+    return None if cut is None else cut.split
 
 
 def tails_matter(param: Tensor, options: Mapping[str, Any]) -> bool:
@@ -92,41 +121,30 @@ def tails_matter(param: Tensor, options: Mapping[str, Any]) -> bool:
     return bool(options.get("fused")) or param.dtype not in (torch.float32, torch.float64)
 
 
-def global_shape(param: Tensor) -> torch.Size:
-    """The parameter's shape in one process."""
-    shape = list(param.shape)
-    if split := split_of(param):
-        shape[split.dim] = split.size
-    return torch.Size(shape)
-
-
 def local(tensor: Tensor) -> Tensor:
-    """This rank's values, outside autograd if `tensor` is a DTensor."""
-    if isinstance(tensor, DTensor):
-        return internals.local_tensor(tensor)
-    return tensor.as_subclass(Tensor) if SLICE in vars(tensor) else tensor
+    """This rank's values. Those of a slice may require gradients."""
+    return internals.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
 
 
 def this_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def part_of(tensor: Tensor, param: Tensor | None = None, split: Slicing | None = None) -> Part:
-    """This rank's part of `tensor`, which may be the gradient of `param`. Nothing is sent.
+def part_of(tensor: Tensor) -> Part:
+    """This rank's part of `tensor`. Nothing is sent.
 
     It serves for any DTensor, FSDP2's included.
     """
-    part, split = Part.whole(tensor.shape), split or split_of(tensor if param is None else param)
-    if split is not None:
-        shape = (*part.shape[: split.dim], split.size, *part.shape[split.dim + 1 :])
-        part = Part.whole(shape).select(split.dim, split.mine)
+    part = Part.whole(tensor.shape)
     if not isinstance(tensor, DTensor):
         return part
-    mesh, ndim = tensor.device_mesh, len(part.shape)
+    mesh, placements, ndim = tensor.device_mesh, tensor.placements, len(part.shape)
+    if cut := cut_of(tensor):
+        part, placements = part.select(cut.split.dim, cut.split.mine), (*placements[:-1], cut.rows)
     for dim in range(ndim):
         cuts = tuple(
             each if getattr(each, "dim", None) in (dim, dim - ndim) else Replicate()
-            for each in tensor.placements
+            for each in placements
         )
         coordinate = mesh.get_coordinate()
         if coordinate is None or any(type(each) not in (Shard, Replicate) for each in cuts):

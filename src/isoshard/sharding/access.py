@@ -7,11 +7,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from isoshard.layout.placement import Division, Placement
+from isoshard.parallel.weights import Replaced
 from isoshard.runtime import internals, marks
 from isoshard.runtime.absent import holder_of
 from isoshard.sharding.module.managed import managed_param, managed_params, state_of
 from isoshard.sharding.module.parameter import Retired
-from isoshard.sharding.tensors import adopt, rows
+from isoshard.tensor import ShardedTensor, adopt, rows
 
 
 class Origin(NamedTuple):
@@ -29,8 +30,21 @@ def is_sharded(tensor: Tensor) -> bool:
 
 def is_spread(tensor: Tensor) -> bool:
     """Whether ranks hold parts of one tensor. Otherwise each has its own, which may differ."""
-    cut = is_sharded(tensor) or isinstance(tensor, DTensor) or marks.split_of(tensor) is not None
+    cut = is_sharded(tensor) or isinstance(tensor, DTensor)
     return cut or holder_of(tensor) is not None
+
+
+def is_foreign(param: Tensor) -> bool:
+    """Whether this is a DTensor that is neither a slice nor of a live model from `shard`."""
+    if not isinstance(param, DTensor) or is_sharded(param):
+        return False
+    return rows.is_sharded(rows.spec_of(param))
+
+
+def gradient_of(param: Tensor) -> Tensor | None:
+    """`.grad` or its local tensor, for callers that have turned overrides off."""
+    leaf = marks.local(param) if type(param) is ShardedTensor and rows.is_slice(param) else param
+    return leaf.grad
 
 
 def origin_of(param: Tensor) -> Origin | None:
@@ -44,8 +58,8 @@ def as_parameter(value: Any, *, refuse_stale: bool = False) -> Any:
 
     A module may hold the unsharded form, and user code one that it took before calling `shard`.
     """
-    if refuse_stale and type(value) is Retired:
-        value.detach()  # raises, with the remedy
+    if refuse_stale and isinstance(value, Retired | Replaced):
+        value.detach()  # type: ignore[union-attr]  # raises, with the remedy
     state = state_of(value) if isinstance(value, Tensor) else None
     return value if state is None else state.param
 
@@ -71,7 +85,7 @@ def placement_of(param: Tensor, replicas: tuple[int, ...]) -> Placement:
     A pipeline's parameter, which this rank must hold, is placed on its own stage's ranks.
     """
     managed, split, holder = managed_param(param), marks.split_of(param), holder_of(param)
-    shape = tuple(marks.global_shape(param))
+    shape = tuple(param.shape)
     if managed is None:
         if split is None:
             return Placement(shape, holder.peers if holder else replicas)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from isoshard.parallel import slices, steps
+from isoshard.parallel import steps
 from isoshard.runtime import internals, marks
 from isoshard.runtime.absent import Absent, holder_of
 from isoshard.runtime.device import current_job
@@ -246,8 +246,8 @@ def _compare(prepared: Prepared, group: Group) -> None:
 
 def _check_parameter(name: str, original: Tensor, topology: Topology) -> None:
     split = marks.split_of(original)
-    ordinary = type(original) is nn.Parameter or isinstance(original, slices.Slice)
-    if isinstance(original, DTensor):
+    ordinary = type(original) is nn.Parameter or split is not None
+    if isinstance(original, DTensor) and split is None:
         problem = "is already a DTensor. Use isoshard.tensor_parallel, or pass it to `ignore`"
     elif not (ordinary or internals.faking()) or original.layout is not torch.strided:
         problem = (

@@ -27,7 +27,7 @@ from isoshard.layout.cuts import Shape
 from isoshard.layout.spec import Layout
 from isoshard.parallel import anatomy
 from isoshard.parallelize import convert
-from isoshard.runtime import internals
+from isoshard.runtime import internals, marks
 from isoshard.runtime.device import current_job
 from isoshard.transport import Group
 
@@ -96,7 +96,8 @@ def trace_variant(workload: Workload, whole: Trace, variant: Variant) -> Trace:
     for weight in whole.weights:
         twin = twins.get(weight.block, weight.block)
         param = params[twin + weight.name.removeprefix(weight.block)]
-        weights.append(weight._replace(shape=tuple(param.shape), dispatched=param in owned))
+        shape = tuple(marks.local(param).shape)
+        weights.append(weight._replace(shape=shape, dispatched=param in owned))
     return replace(whole, spans=spans, weights=weights)
 
 

@@ -21,7 +21,6 @@ from isoshard.cli.errors import InputError, blaming_input
 from isoshard.cli.train.base import Base
 from isoshard.cli.train.corpus import Packed, Sequences
 from isoshard.cli.train.recipe import Recipe
-from isoshard.runtime import marks
 from isoshard.runtime.terminal import printable
 from isoshard.transport import Group
 
@@ -105,7 +104,7 @@ class Progress:
         self, recipe: Recipe, corpus: Sequences, trained: Sequence[Tensor], done: int
     ) -> None:
         ranks, epochs = dist.get_world_size(), recipe.steps * recipe.batch_size / corpus.sequences
-        count = sum(marks.global_shape(param).numel() for param in trained)
+        count = sum(param.numel() for param in trained)
         say(
             f"Training {count:,} parameters of {recipe.model} on "
             f"{ranks} rank{'s' * (ranks > 1)}: {epochs:.3g} passes over {corpus.tokens:,} tokens"

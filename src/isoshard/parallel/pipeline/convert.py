@@ -52,7 +52,7 @@ def pipeline_parallel(
     if (holders := _holders(mesh))[1:]:
         everyone = Group.of(holders[0].everyone)
         everyone.require_equal(
-            (schedule, split, [(n, marks.global_shape(p)) for n, p in model.named_parameters()]),
+            (schedule, split, [(n, p.shape) for n, p in model.named_parameters()]),
             "Ranks passed different models or arguments to pipeline_parallel. Pass the same.",
         )
         if sequence.splits_tokens(model):
@@ -149,7 +149,7 @@ def _convert(model: nn.Module, pipeline: Pipeline) -> None:
 
 def _placeholder(param: Tensor, name: str, holder: Holder, device: torch.device) -> Tensor:
     """It has the whole tensor's shape, even if the parameter is a tensor-parallel slice."""
-    whole = torch.empty(marks.global_shape(param), dtype=param.dtype, device="meta")
+    whole = torch.empty(param.shape, dtype=param.dtype, device="meta")
     placeholder = nn.Parameter(Absent.like(whole, device, f"`{name}`"), param.requires_grad)
     vars(placeholder)[HOLDER] = holder
     return placeholder

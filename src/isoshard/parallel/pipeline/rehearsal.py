@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from isoshard.runtime import internals, marks, trees
+from isoshard.runtime import internals, trees
 from isoshard.runtime.absent import Absent, Watch, first_absent, watching
 from isoshard.runtime.seeding import generator_states, restore_generators
 
@@ -136,7 +136,7 @@ def _imitate(module: nn.Module, twin: Any, twins: dict[nn.Module, Any], origin: 
     def absent(tensor: Tensor | None) -> Tensor | None:
         if tensor is None:
             return None
-        whole = torch.empty(marks.global_shape(tensor), dtype=tensor.dtype, device="meta")
+        whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         return Absent.like(whole, tensor.device, origin)
 
     for key, value in vars(module).items():

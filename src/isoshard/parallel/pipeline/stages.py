@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from isoshard.layout import timetable
 from isoshard.parallel import anatomy
-from isoshard.runtime import internals, marks
+from isoshard.runtime import internals
 
 CHUNKS = {"1f1b": 1, "interleaved": 2}  # by default, of blocks on each rank
 MAX_BLOCKS = 1024
@@ -93,7 +93,7 @@ def _container(model: nn.Module) -> str:
 
 
 def _size(module: nn.Module) -> int:
-    return sum(marks.global_shape(param).numel() for param in module.parameters())
+    return sum(param.numel() for param in module.parameters())
 
 
 def _has_repeats(container: nn.Module) -> bool:
@@ -197,7 +197,7 @@ def _cost(module: nn.Module) -> int:
         return 0
     config, total = getattr(module, "config", None), 0
     for param in module.parameters(recurse=False):
-        shape = marks.global_shape(param)
+        shape = param.shape
         chosen = getattr(config, "num_experts_per_tok", None) if len(shape) == 3 else None
         total += shape[1:].numel() * chosen if chosen else shape.numel()
     return total

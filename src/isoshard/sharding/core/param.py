@@ -10,15 +10,13 @@ import torch
 from torch import Tensor
 
 from isoshard.layout import cuts
-from isoshard.runtime import internals
+from isoshard.runtime import internals, marks
 from isoshard.sharding.core.settings import Precision
 from isoshard.sharding.core.topology import Route
 
 # Smaller tensors, and vectors such as norm scales and biases, are never compressed.
 COMPRESS_NUMEL = 4096
 COMPRESS_WIDTH = 32
-
-set_data: Callable[[Tensor, Tensor], None] = Tensor.data.__set__  # type: ignore[attr-defined]
 
 # A module's table of parameters, and a key in it.
 Site = tuple[dict[str, Any], str]
@@ -54,6 +52,11 @@ class ParamSpec:
     sites: list[Site]  # several, if it is tied
     attributes: dict[str, Any]  # the `__dict__` of both forms, so what users set on either stays
     after_hooks: OrderedDict[int, Callable[[Tensor], None]]  # post-accumulate hooks
+
+    @property
+    def sliced(self) -> marks.Sliced | None:
+        """If it is a tensor-parallel slice. All else here is then about the slice alone."""
+        return self.attributes.get(marks.CUT)
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -126,7 +129,7 @@ class ParamState(ParamSpec):
         # A transposed weight: kernels round differently unless they get the user's own strides.
         if self.strides != self.cut.strides:
             whole = whole.new_empty_strided(self.shape, self.strides).copy_(whole)
-        set_data(self.unsharded, whole)
+        internals.set_data(self.unsharded, whole)
         self.address = internals.storage_address(whole)
 
     def drop_values(self) -> None:
@@ -137,14 +140,21 @@ class ParamState(ParamSpec):
         memory where freeing would cost a wrong gradient.
         """
         if self._references() <= self._own_references:
-            set_data(self.unsharded, self._placeholder)
+            internals.set_data(self.unsharded, self._placeholder)
 
     def swap_in(self) -> None:
-        """Put the unsharded parameter in its modules, unless `functional_call` has put another."""
+        """Put the unsharded parameter in its modules, unless `functional_call` has put another.
+
+        A slice stays, with the whole shape, and its layer asks for it: see `own_slice`.
+        """
         self._swaps += 1
-        for table, key in self.sites:
+        for table, key in () if marks.CUT in self.attributes else self.sites:
             if table.get(key) is self.param:
                 table[key] = self.unsharded
+
+    @property
+    def is_swapped_in(self) -> bool:
+        return self._swaps > 0
 
     def swap_out(self) -> None:
         """Undo one `swap_in`. The last one puts the sharded parameter back."""

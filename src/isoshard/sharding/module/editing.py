@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
-from isoshard.parallel import slices
 from isoshard.runtime import internals, marks
 from isoshard.runtime.absent import Absent
 from isoshard.runtime.compiling import never_compiled
@@ -72,7 +71,7 @@ def _unsharded(engine: Model, params: list[ManagedParam]) -> Iterator[None]:
 
 def apply(module: nn.Module, original: Any, fn: Callable[[nn.Module], None]) -> nn.Module:
     """`module.apply(fn)`, with one module's weights whole at a time."""
-    with WeightEditor(module, "model.apply", across_tensor=True).running() as editor:
+    with WeightEditor(module, "model.apply").running() as editor:
         for each in children_first(module, repeat=True):
             editor.visit(each, fn)
     return module
@@ -87,13 +86,11 @@ class WeightEditor:
         model: nn.Module,
         call: str,
         *,
-        across_tensor: bool = False,
         blank: set[Tensor] | None = None,
     ) -> None:
         """With `blank`, only those parameters are written, and all ranks write the same values."""
         rebuild.unexpose(model)
         self._call = call
-        self._across_tensor = across_tensor
         self._writable = blank and {param for param in blank if not isinstance(param, Absent)}
         self._untouched = set(self._writable or ())
         self.unfilled = set(self._untouched)
@@ -138,34 +135,31 @@ class WeightEditor:
     @never_compiled
     def open(self, param: Tensor) -> Tensor:
         """The whole copy of `param`, which its modules hold until it is written back."""
-        state, split = state_of(param), marks.split_of(param) if self._across_tensor else None
+        state, split = state_of(param), marks.split_of(param)
         param = param if state is None else state.param
         if state is None and split is None and self._writable is None:
             return param
         if param in self._open or any(param is copy for copy in self._open.values()):
             return self._open.get(param, param)
         with internals.unobserved():
-            copy = forms.edited_copy(param, self._read(param, split))
-        self._open[param] = copy if split else slices.mark_like(copy, param)
+            copy = forms.edited_copy(param, self._read(param))
+        self._open[param] = copy
         self._place(param, copy)
         return copy
 
-    def _read(self, param: Tensor, split: marks.Slicing | None) -> Tensor:
+    def _read(self, param: Tensor) -> Tensor:
         if isinstance(param, Absent):  # an initializer may write to it beside others
             return torch.zeros(param.shape, dtype=param.dtype, device=current_device())
         if param in self._untouched:
             self._untouched.remove(param)
-            shape = marks.global_shape(param)
-            return poison(torch.empty(shape, dtype=param.dtype, device=current_device()))
+            return poison(torch.empty(param.shape, dtype=param.dtype, device=current_device()))
         if (managed := managed_param(param)) is None:
             return whole.whole_of(param)
         if not managed.has_bucket:
             raise meta_error(managed.name)
         state = managed.state
         managed.session.meet(f"{self._call}, reading `{state.name}`")
-        return (
-            whole.whole_of(param, state.plain) if split else whole.gather_rows(state, state.local)
-        )
+        return whole.whole_of(state.param)
 
     @never_compiled
     def _commit(self) -> None:
@@ -178,11 +172,14 @@ class WeightEditor:
         self._close()
 
     def _write(self, param: Tensor, copy: Tensor) -> None:
-        state, split = state_of(param), marks.split_of(param) if self._across_tensor else None
+        state, split = state_of(param), marks.split_of(param)
         sites = self._sites_of(param)
         values = next((table[key] for table, key in sites if table[key] is not copy), copy)
-        shape = marks.global_shape(param) if split else param.shape
-        if values is None or values.shape != shape or (values is not copy and state_of(values)):
+        if (
+            values is None
+            or values.shape != param.shape
+            or (values is not copy and state_of(values))
+        ):
             raise RuntimeError(
                 f"`{state.name if state else sites[0][1]}` was removed, tied or resized in "
                 f"{self._call}, which can change only values. Do that before calling shard."
@@ -191,7 +188,8 @@ class WeightEditor:
             self.unfilled.discard(param)
         trainable, values = values.requires_grad, split.cut(values) if split else values
         if state is None:
-            param.copy_(values).requires_grad_(trainable)
+            marks.local(param).copy_(values)
+            param.requires_grad_(trainable)
             return
         if self._writable is None:  # ranks may have drawn different random numbers
             values = whole.broadcast(state, values.to(state.dtype))

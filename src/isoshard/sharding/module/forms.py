@@ -1,5 +1,6 @@
 """Making the tensors that stand for one parameter."""
 
+import contextlib
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -11,15 +12,13 @@ from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
 
 from isoshard.layout import cuts
-from isoshard.parallel import slices
-from isoshard.runtime import internals, marks
+from isoshard.runtime import backports, internals, marks
 from isoshard.runtime.compiling import never_compiled
 from isoshard.sharding.core.bucket import Hold
 from isoshard.sharding.core.param import (
     ParamSpec,
     ParamState,
     Site,
-    set_data,
     unsharded_write_error,
 )
 from isoshard.sharding.core.settings import Precision
@@ -27,7 +26,7 @@ from isoshard.sharding.core.storage import Memory
 from isoshard.sharding.core.topology import Route, Topology
 from isoshard.sharding.module.managed import managed_param, refuse_resize
 from isoshard.sharding.module.parameter import ShardedParameter, refuse_outside_gradient
-from isoshard.sharding.tensors import ShardedTensor, adopt, rows
+from isoshard.tensor import ShardedTensor, adopt, install, rows
 
 # Keys for the hooks that a parameter had before `shard`, clear of those that torch hands out.
 _FIRST_HOOK_ID = 1 << 40
@@ -70,10 +69,6 @@ class EditedParameter(StandIn):
         return source.register_post_accumulate_grad_hook(hook)
 
 
-class EditedSlice(slices.Slice, EditedParameter):
-    pass
-
-
 class UnshardedParameter(StandIn):
     """The autograd leaf. Its `.data` can't hide a write."""
 
@@ -104,19 +99,15 @@ class UnshardedParameter(StandIn):
         if (managed := managed_param(self)) is not None:
             refuse_resize(managed, value)
             raise unsharded_write_error(managed.name)
-        set_data(self, value)
-
-
-class UnshardedSlice(slices.Slice, UnshardedParameter):
-    """The same for a tensor-parallel slice. Only the engine reads its `.grad`."""
-
-    marks_gradient = False
+        internals.set_data(self, value)
 
 
 def edited_copy(param: Tensor, values: Tensor) -> Tensor:
     kind = EditedParameter if type(values) is Tensor else nn.Parameter  # a fake one keeps its class
     copy: Any = kind(values, param.requires_grad)
     copy.__dict__ = vars(param)
+    if cut := marks.cut_of(param):
+        vars(copy)[marks.CUT] = cut
     if copy.requires_grad:
         copy.register_hook(_refuse_gradient)
     if kind is EditedParameter:
@@ -125,9 +116,12 @@ def edited_copy(param: Tensor, values: Tensor) -> Tensor:
 
 
 def describe(name: str, original: Tensor, precision: Precision, sites: list[Site]) -> ParamSpec:
-    shape, strides = tuple(original.shape), tuple(original.stride())
-    own = vars(marks.local(original).detach())  # a FakeTensor's, which describe the tensor itself
+    local = marks.local(original)
+    shape, strides = tuple(local.shape), tuple(local.stride())
+    own = vars(local.detach())  # a FakeTensor's, which describe the tensor itself
     attributes = {key: value for key, value in vars(original).items() if key not in own}
+    if cut := marks.cut_of(original):
+        attributes[marks.CUT] = cut
     return ParamSpec(
         name=name,
         shape=shape,
@@ -149,8 +143,9 @@ def new_state(
 ) -> ParamState:
     """`old` is the user's own parameter, or the state that this one replaces."""
     earlier, hooked = (old.param, old.unsharded) if isinstance(old, ParamState) else (None, old)
+    hooks = internals.tensor_hooks(marks.local(hooked))
     param, plain = _sharded(spec, route, memory, topology, earlier)
-    unsharded, accumulator = _unsharded(spec, topology.device, internals.tensor_hooks(hooked))
+    unsharded, accumulator = _unsharded(spec, topology.device, hooks)
     return ParamState(
         **vars(spec),
         route=route,
@@ -170,9 +165,13 @@ def _sharded(
     spec: ParamSpec, route: Route, memory: Memory, topology: Topology, earlier: Tensor | None
 ) -> tuple[Any, Any]:
     """The parameter, and the same as a plain DTensor."""
+    install()
+    internals.allow_foreach(ShardedParameter)
     mesh, shape, strides = topology.parameter_mesh, torch.Size(spec.shape), memory.cut.strides
     layout = internals.new_spec(mesh, route.placements, shape, strides, spec.dtype)
     rows.label_parameter(layout, spec.name, topology.ranks)
+    if cut := spec.sliced:
+        layout = rows.slice_spec(layout, cut.split, cut.user)
     param: Any = ShardedParameter.around(memory.local, layout, spec.attributes)
     with internals.without_overrides():
         if earlier is not None:  # optimizers hold the old object
@@ -180,7 +179,9 @@ def _sharded(
             torch.utils.swap_tensors(earlier, param)
             param = earlier
         # Detached, it shares the version counter that tells of writes.
-        plain: Any = DTensor.detach(param)
+        with backports.subclass_dispatch() if cut else contextlib.nullcontext():
+            plain: Any = DTensor.detach(param)
+        vars(plain).clear()
         plain.__class__ = DTensor
         internals.set_local(plain, memory.local, layout)
         if _is_differentiable(spec):
@@ -207,8 +208,6 @@ def _unsharded(
         for hook in hooks:
             leaf.register_hook(hook)
         Tensor.register_post_accumulate_grad_hook(leaf, _take_gradient)
-    if kind is UnshardedParameter and slices.mark_of(leaf):
-        leaf.__class__ = UnshardedSlice
     return leaf.requires_grad_(spec.trainable), accumulator
 
 
@@ -258,7 +257,3 @@ def _refuse_gradient(gradient: Tensor) -> None:
 
 def _is_differentiable(spec: ParamSpec) -> bool:
     return spec.dtype.is_floating_point or spec.dtype.is_complex
-
-
-internals.allow_foreach(ShardedParameter)
-slices.register_class(EditedParameter, EditedSlice)

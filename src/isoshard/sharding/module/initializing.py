@@ -53,7 +53,7 @@ def fill(
     kept = [(buffer, buffer.clone()) for name, buffer in model.named_buffers() if name not in empty]
     versions = {name: internals.version(poison(buffer)) for name, buffer in buffers.items()}
     names = {module: name for name, module in model.named_modules()}
-    editor = WeightEditor(model, "materialize", across_tensor=True, blank=set(params))
+    editor = WeightEditor(model, "materialize", blank=set(params))
     with editor.running(), torch.no_grad():
         for module in children_first(model, repeat=False):
             if only is None or module in only:

@@ -137,9 +137,9 @@ def managed_params(tensors: Iterable[Tensor]) -> list[ManagedParam]:
 
 def refuse_resize(managed: ManagedParam, value: Tensor) -> None:
     """`param.data = value`, as in Hugging Face's `resize_token_embeddings`."""
-    if tuple(value.shape) != managed.state.shape:
+    if value.shape != (shape := managed.state.plain.shape):
         raise RuntimeError(
-            f"`{managed.name}` can't be resized from {list(managed.state.shape)} to "
+            f"`{managed.name}` can't be resized from {list(shape)} to "
             f"{list(value.shape)}, because isoshard.shard has fixed its shape. Resize it before "
             "calling shard. To resize a trained model, load isoshard.full_state_dict(model) into "
             "a new one, resize that, and shard it."

@@ -20,6 +20,7 @@ from isoshard.sharding.module import batchnorm, dispatch, editing, packed, pretr
 from isoshard.sharding.module.engine import Claim, Engine
 from isoshard.sharding.module.entry import run_method, run_unit
 from isoshard.sharding.module.managed import managed_params
+from isoshard.tensor.saving import takes_state_dict
 
 # Lightning would take a wrapped hook of its own for one that the user has overridden.
 _FRAMEWORKS = ("torch.", "isoshard.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
@@ -48,7 +49,7 @@ def attach(engine: Engine) -> None:
         for name in _own_methods(cls):
             if name not in vars(module):
                 _run_as_method(module, name)
-        if pretrained.takes_state_dict(cls):
+        if takes_state_dict(cls):
             _wrap(module, "save_pretrained", pretrained.save_pretrained)
         if _is_adapter(cls):
             for name in "merge", "unmerge":

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from isoshard.runtime import internals, marks
 from isoshard.runtime.compiling import never_compiled
+from isoshard.runtime.device import current_job
 from isoshard.sharding.module.assigned import Assignments
 from isoshard.sharding.module.engine import Engine, engine_of
 from isoshard.sharding.module.forms import StandIn
 from isoshard.sharding.module.managed import managed_param, managed_params
 from isoshard.sharding.module.parameter import ShardedParameter
-from isoshard.sharding.tensors import shard_like
+from isoshard.tensor.optimizers import StateCutter
 
 _NEED_WHOLE_TENSORS = (torch.optim.Adafactor, torch.optim.Muon)
 
@@ -25,6 +25,7 @@ class OptimizerHook:
     """Watches every optimizer's step until it is closed with the job."""
 
     def __init__(self) -> None:
+        current_job().once("optimizer state", StateCutter)
         self._states: weakref.WeakKeyDictionary[Optimizer, object] = weakref.WeakKeyDictionary()
         self._gradients: weakref.WeakKeyDictionary[Optimizer, list[Assignments]]
         self._gradients = weakref.WeakKeyDictionary()
@@ -42,11 +43,9 @@ class OptimizerHook:
         params = [param for group in optimizer.param_groups for param in group["params"]]
         _refuse_stand_ins(params)
         engines = list(dict.fromkeys(map(engine_of, managed_params(params))))
-        if sharded := [param for param in params if isinstance(param, ShardedParameter)]:
+        if any(isinstance(param, ShardedParameter) for param in params):
             _advise(optimizer)
             _warn_of_strangers(params, engines)
-            for param in sharded if isinstance(optimizer.state, dict) else ():
-                _shard_state(optimizer.state.get(param, {}), param)
         self._gradients[optimizer] = [engine.assigned["grad"] for engine in engines]
         self._states[optimizer] = optimizer.state
 
@@ -74,19 +73,6 @@ def _warn_of_strangers(params: list[Tensor], engines: list[Engine]) -> None:
             "apart. Shard their module too; or, if that is meant, give them their own optimizer.",
             stacklevel=6,
         )
-
-
-def _shard_state(state: dict[str, Any], param: ShardedParameter) -> None:
-    """Cut the state that was loaded from a one-process run, or from a file of plain DTensors."""
-    split, whole_shape = marks.split_of(param), marks.global_shape(param)
-    with internals.without_overrides():
-        for key, value in state.items():
-            if not isinstance(value, Tensor) or not value.ndim:
-                continue
-            if split is not None and value.shape == whole_shape:
-                value = split.cut(value)
-            if value.shape == param.shape:
-                state[key] = shard_like(value, param, f"loading the optimizer's {key}")
 
 
 def _advise(optimizer: Optimizer) -> None:

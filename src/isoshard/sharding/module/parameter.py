@@ -15,18 +15,17 @@ from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
-from isoshard.parallel import slices
-from isoshard.runtime import backports, internals, trees
+from isoshard.parallel.weights import own_slice
+from isoshard.runtime import backports, internals, marks, trees
 from isoshard.runtime.marks import MANAGED
 from isoshard.sharding.core.bucket import Hold
 from isoshard.sharding.core.param import ParamState, unsharded_write_error
 from isoshard.sharding.module.managed import ManagedParam, managed_param, refuse_resize
-from isoshard.sharding.tensors import (
+from isoshard.tensor import (
     ShardedTensor,
     Use,
     aliases,
     dispatch,
-    dispatch_slices,
     operation_of,
     rows,
     untraced,
@@ -36,8 +35,6 @@ Func = Callable[..., Any]
 
 # What bookkeeping does, such as `state_dict` and the making of an optimizer's state.
 _ALIASES = (Use.DETACH, Use.LIKE)
-# What a slice answers according to who asks: nn.init needs the whole fan.
-_SIZES = (Tensor.size, Tensor.numel)
 _GET_DATA: Func = Tensor.data.__get__  # type: ignore[attr-defined]
 _KIND = (Tensor.dtype.__get__, Tensor.device.__get__)  # type: ignore[attr-defined]
 
@@ -60,18 +57,16 @@ class ShardedParameter(ShardedTensor):
             return untraced(func, *args, **kwargs or {})
         use = operation_of(func).use
         with internals.without_overrides():
-            if use is Use.METADATA:
-                if func in _SIZES and slices.mark_of(args[0]):
-                    return slices.dispatch(func, args, kwargs or {})
-                if func in _KIND and (expert := _running_expert(args[0])):
-                    return func(expert.unsharded)
+            if use is Use.METADATA or use is Use.HISTORY:
+                if func in _KIND and (state := _running_in_place(args[0])):
+                    return func(state.unsharded)
                 return func(*args, **kwargs) if kwargs else func(*args)
             if use is Use.GRADIENT:
                 # Whoever reads or clears `.grad` expects every backward pass so far to be in it.
                 if (managed := managed_param(args[0])) is not None:
                     managed.complete_gradient()
                 if len(args) == 1:
-                    return slices.mark_gradient(func(*args), args[0])
+                    return func(*args)
                 return func(*args) if args[1] is None else _set_gradient(managed, func, *args)
             if backports.is_compiling():
                 # The compiler's fake parameter has no engine, and its alias would lose our class.
@@ -80,16 +75,35 @@ class ShardedParameter(ShardedTensor):
         # Autograd runs the user's code, which must not find overrides turned off.
         return resolved() if use is Use.DIFFERENTIATE else resolved
 
+    def own_slice(self) -> Tensor:
+        managed = managed_param(self)
+        if managed is None or not managed.state.sliced:
+            return self
+        state = managed.state
+        if state.is_swapped_in and self is state.param:
+            return state.unsharded
+        return own_slice(_whole(self))
+
+    def to_local(self, **options: Any) -> Tensor:
+        """In a pass, a slice's own code means the slice, and not the rows that `shard` keeps."""
+        return self.own_slice() if self._stands_for_slice() else super().to_local(**options)
+
     def full_tensor(self, **options: Any) -> Tensor:
-        return slices.mark_like(super().full_tensor(**options), self)
+        if self._stands_for_slice():
+            return _whole(self).full_tensor()  # type: ignore[attr-defined]
+        return super().full_tensor(**options)
+
+    def _stands_for_slice(self) -> bool:
+        managed = managed_param(self)
+        return managed is not None and managed.session.computing and rows.is_slice(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         with internals.without_overrides():
             shard = dispatch(Tensor.detach, (self,), {})
-        return nn.Parameter(slices.mark_like(shard, self).clone(), self.requires_grad)
+        return nn.Parameter(shard.clone(), self.requires_grad)
 
 
-class Retired(nn.Parameter):
+class Retired:
     """What a parameter from before `shard` turns into. Stale references in a model keep working."""
 
     @classmethod
@@ -101,7 +115,8 @@ class Retired(nn.Parameter):
             if not isinstance(tensor, Retired):
                 return tensor
             managed = managed_param(tensor)
-            if managed and (managed.session.computing or operation_of(func).use is Use.METADATA):
+            harmless = operation_of(func).use in (Use.METADATA, Use.HISTORY)
+            if managed and (managed.session.computing or harmless):
                 return managed.state.param
             raise RuntimeError(
                 f"`{managed.name if managed else 'This parameter'}` was taken from the model "
@@ -117,17 +132,26 @@ class Retired(nn.Parameter):
         return self if managed is None else copy.deepcopy(managed.state.param, memo)
 
 
+class _RetiredParameter(Retired, nn.Parameter):
+    pass
+
+
+class _RetiredSlice(Retired, ShardedTensor):
+    pass
+
+
 def free_original(original: Tensor) -> None:
-    if type(original) in (nn.Parameter, slices.SliceParameter):
+    if type(original) is nn.Parameter or rows.is_slice(original):
         original.grad = None
-        original.data = original.new_empty(0)
+        if type(local := marks.local(original)) in (nn.Parameter, Tensor):
+            local.data = local.new_empty(0)
 
 
 def retire(original: Tensor, managed: ManagedParam) -> None:
     """Make sure that no optimizer trains the original in vain."""
-    if type(original) in (nn.Parameter, slices.SliceParameter):
+    if type(original) is nn.Parameter or rows.is_slice(original):
         vars(original)[MANAGED] = managed.state.attributes[MANAGED]
-        original.__class__ = Retired
+        original.__class__ = _RetiredSlice if rows.is_slice(original) else _RetiredParameter
 
 
 def refuse_outside_gradient(name: str, gradient: Tensor) -> None:
@@ -140,12 +164,12 @@ def before_write(written: list[Any]) -> None:
         managed.before_write()
 
 
-def _running_expert(param: Tensor) -> ParamState | None:
-    """Experts are not swapped in a pass, but must show the dtype and device of its compute."""
+def _running_in_place(param: Tensor) -> ParamState | None:
+    """Experts and slices are not swapped in a pass, but must show its dtype and device."""
     managed = managed_param(param)
-    if managed is None or managed.state.experts is None or not managed.session.computing:
+    if managed is None or not (managed.state.experts or managed.state.sliced):
         return None
-    return managed.state
+    return managed.state if managed.session.computing else None
 
 
 def _resolve(use: Use, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -166,11 +190,7 @@ def _resolve(use: Use, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
         refuse_resize(managed, args[1])
     if _means_whole(use, managed, func, args, kwargs):
         return _call(func, args, kwargs, _whole)
-    run = functools.partial(_on_shards, managed)
-    if use in (Use.FOREACH, Use.FUSED) and operation_of(func).in_place:  # the same on slices
-        return run(func, args, kwargs)
-    sliced = any(map(slices.mark_of, trees.tensors((args, kwargs))))
-    return dispatch_slices(func, args, kwargs, run) if sliced else run(func, args, kwargs)
+    return _on_shards(managed, func, args, kwargs)
 
 
 def _first_parameter(args: Any, kwargs: dict[str, Any]) -> Tensor | None:
@@ -266,7 +286,7 @@ def _assign(managed: ManagedParam, whole: Tensor) -> None:
     if replicas := rows.has_replicas(spec):
         rows.meet(spec, "copy_")
     with torch.no_grad():
-        state.local.copy_(state.own_rows(whole.expand(state.shape)))
+        state.local.copy_(rows.own_rows(whole.expand(spec.shape), spec))
     if replicas:
         rows.equalize(state.plain)
     managed.after_write()
@@ -276,8 +296,8 @@ def _register(
     state: ParamState, func: Callable[..., Any], hook: Callable[..., Any]
 ) -> RemovableHandle:
     if func is Tensor.register_hook:  # sees this rank's whole gradient, as under DDP
-        with internals.with_overrides():  # a slice marks the gradient that it gives the hook
-            return state.unsharded.register_hook(hook)
+        with internals.with_overrides():
+            return _with_shape(state, state.unsharded).register_hook(hook)
     handle = RemovableHandle(state.after_hooks)
     state.after_hooks[handle.id] = hook
     return handle
@@ -301,9 +321,12 @@ def _differentiate(
         kwargs = kwargs | {
             "inputs": ([inputs] if isinstance(inputs, Tensor) else [*inputs]) + edges
         }
-    return lambda: _call(
-        func, args, kwargs, lambda p: (managed_param(p) or managed).state.unsharded
-    )
+
+    def leaf(param: Tensor) -> Tensor:
+        state = (managed_param(param) or managed).state
+        return _with_shape(state, state.unsharded)
+
+    return lambda: _call(func, args, kwargs, leaf)
 
 
 def _call(func: Callable[..., Any], args: Any, kwargs: Any, form: Callable[[Any], Tensor]) -> Any:
@@ -322,7 +345,8 @@ def _whole(param: ShardedParameter) -> Tensor:
     state, suppliers = managed.state, managed.suppliers
     if suppliers.editor:
         whole = suppliers.editor.open(state.param)
-    elif managed.session.computing:
+        return whole if param is state.param else whole.detach()
+    if managed.session.computing:
         whole = managed.unshard()
     elif managed.is_held(Hold.GATHERED):
         whole = state.unsharded
@@ -330,7 +354,15 @@ def _whole(param: ShardedParameter) -> Tensor:
         whole = suppliers.method(managed)
     else:
         raise _used_outside(state.name, "met a whole weight")
-    return whole if param is state.param else whole.detach()
+    return _with_shape(state, whole if param is state.param else whole.detach())
+
+
+def _with_shape(state: ParamState, unsharded: Tensor) -> Tensor:
+    """An unsharded slice is still a slice."""
+    if (cut := state.sliced) is None:
+        return unsharded
+    spec = rows.unsharded_spec(unsharded, cut.split, state.name, cut.user, state.strides)
+    return rows.wrap(unsharded, spec, ShardedTensor)
 
 
 def _used_outside(name: str, how: str) -> RuntimeError:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from isoshard.parallel import slices
 from isoshard.runtime import internals, marks
 from isoshard.runtime.device import init
 from isoshard.runtime.wrapping import Call
@@ -19,7 +18,7 @@ from isoshard.sharding.core.param import ParamSpec, ParamState
 from isoshard.sharding.module.engine import Engine, engine_of, engines_of
 from isoshard.sharding.module.managed import ManagedParam, managed_param, managed_params
 from isoshard.sharding.module.partition import Partition
-from isoshard.sharding.tensors.rows import require_own_rows
+from isoshard.tensor.rows import is_slice, own_rows, require_own_rows
 
 
 def unexpose(module: nn.Module) -> list[ManagedParam]:
@@ -46,7 +45,8 @@ def rebuild(
             if gradient is not None:
                 state = managed.state
                 local = torch.empty_like(state.local).copy_(marks.local(gradient))
-                state.param.grad = internals.wrap_local(local, internals.dtensor_spec(state.plain))
+                spec = internals.dtensor_spec(state.plain)
+                state.param.grad = internals.wrap_local(local, spec, state.gradient_class)
         marks.announce_move()
 
 
@@ -87,10 +87,10 @@ def allocate(model: nn.Module) -> None:
     rebuild("the allocation of a model", {m: m.state.changed(is_meta=False) for m in on_meta}, {})
     for param in model.parameters():
         if param.is_meta:
-            zeros = torch.zeros_like(slices.unwrap(param), device=device)
+            zeros = torch.zeros_like(param, device=device)
             real = nn.Parameter(zeros, param.requires_grad)
             vars(real).update(vars(param))
-            torch.utils.swap_tensors(param, slices.mark_like(real, param))
+            torch.utils.swap_tensors(param, real)
     made: dict[Tensor, Tensor] = {}
     for table in map(internals.buffer_table, model.modules()):
         for key, buffer in table.items():
@@ -115,7 +115,12 @@ def load_state_dict(
             if table[key] is not before:
                 state, value, table[key] = managed.state, table[key].detach(), before
                 specs[managed] = state.changed(dtype=value.dtype, is_meta=value.is_meta)
-                if isinstance(value, DTensor):
+                if is_slice(value) and value.placements == state.plain.placements:
+                    rows[state] = marks.local(value)
+                elif state.sliced:
+                    whole = value.full_tensor() if isinstance(value, DTensor) else value
+                    rows[state] = own_rows(whole, internals.dtensor_spec(state.plain))
+                elif isinstance(value, DTensor):
                     mesh = state.plain.device_mesh
                     rows[state] = marks.local(value.redistribute(mesh, state.route.placements))
                 else:

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from isoshard.runtime import internals, marks
+from isoshard.runtime import backports, internals, marks
 from isoshard.runtime.compiling import never_compiled
 from isoshard.sharding.core.bucket import Bucket
 from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.core.session import Session
 from isoshard.sharding.module.managed import managed_param
 from isoshard.sharding.module.packed import Rebuilt
+from isoshard.tensor.rows import is_slice
 
 
 class _Weight(NamedTuple):
@@ -63,6 +64,8 @@ def _pack(tensor: Tensor) -> Any:
     plain = type(tensor if base is None else base) is Tensor and not hasattr(tensor, marks.PACKED)
     if not (plain and tensor.requires_grad) and (weight := _as_weight(tensor)):
         return weight
+    if not plain and is_slice(tensor):  # as an argument of a checkpoint
+        return tensor, internals.version(tensor)
     # Detached, or an output saved by its own node would be a cycle that is never collected.
     return tensor.detach(), internals.version(tensor)
 
@@ -109,7 +112,15 @@ def _unpack(packed: Any) -> Tensor:
     tensor, version = packed
     if internals.version(tensor) != version:
         raise modified_error(f"a {tensor.dtype} tensor of shape {list(tensor.shape)}")
-    return tensor
+    return tensor if type(tensor) is Tensor or not is_slice(tensor) else _unpack_slice(tensor)
+
+
+@never_compiled
+def _unpack_slice(tensor: Any) -> Tensor:
+    if (managed := managed_param(tensor)) is not None:
+        managed.session.begin_backward()
+    # Autograd detaches the result, which before torch 2.12 would leave a bare DTensor.
+    return tensor.detach().full_tensor() if backports.SKIPS_OVERRIDES else tensor.detach()
 
 
 @never_compiled

@@ -8,25 +8,24 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from isoshard.layout import cuts
-from isoshard.layout.placement import Part
 from isoshard.runtime import marks
-from isoshard.runtime.device import init
 from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.module.managed import state_of
-from isoshard.transport import Transport, open_transport
+from isoshard.tensor.slices import join
+from isoshard.transport import Transport
 
 
 def whole_of(param: Tensor, values: Tensor | None = None) -> Tensor:
     """A copy of `param` as one process has it, or of `values` (a gradient, say) cut like it."""
-    values = (param if values is None else values).detach()
-    if (state := state_of(param)) is not None and isinstance(values, DTensor):
-        values = gather_rows(state, marks.local(values))
-    elif isinstance(values, DTensor):
-        values = marks.local(values.full_tensor()).clone()
-    elif marks.split_of(param) is None:
-        return values.clone()
-    split = marks.split_of(param)
-    return values if split is None else join(values, split)
+    values = param if values is None else values
+    if not isinstance(values, DTensor):
+        return values.detach().clone()
+    mine, split = marks.local(values).detach(), marks.split_of(values)
+    if (state := state_of(param)) is not None:
+        mine = gather_rows(state, mine)
+    elif split is None or values.device_mesh.size() > 1:
+        return values.full_tensor().detach().clone()
+    return mine if split is None else join(mine, split)
 
 
 def wholes_of(asked: Sequence[tuple[Tensor, torch.dtype]]) -> list[Tensor]:
@@ -65,30 +64,13 @@ def gather_rows(state: ParamState, rows: Tensor) -> Tensor:
 
 def broadcast(state: ParamState, values: Tensor) -> Tensor:
     """The first data-parallel rank's `values`. This rank's own may be overwritten."""
-    strides = tuple(values.stride())
+    strides = tuple(marks.local(values).stride())
     values = marks.local(values).detach().to(state.unsharded.device)
     if not cuts.is_dense(tuple(values.shape), strides) or strides != state.strides:
         values = values.new_empty_strided(state.shape, state.strides).copy_(values)
     if values.numel():
         state.route.everyone.broadcast(values.as_strided((values.numel(),), (1,)))
     return values
-
-
-def join(mine: Tensor, split: marks.Slicing) -> Tensor:
-    """Join tensor-parallel ranks' slices, on the compute device."""
-    device = init()
-    lengths = [sum(stop - start for start, stop in spans) for spans in split.spans]
-    mine = marks.local(mine).movedim(split.dim, 0)
-    part = torch.zeros(max(lengths), *mine.shape[1:], dtype=mine.dtype, device=device)
-    part[: len(mine)] = mine
-    parts = part.new_empty(len(split.ranks), *part.shape)
-    transport = open_transport("auto", split.ranks, device, "whole")
-    transport.gather([parts.view(-1)], [part.view(-1)]).wait()
-    joined = part.new_empty(split.size, *mine.shape[1:])
-    for received, spans in zip(parts, split.spans, strict=True):
-        for box, view in marks.views_of(received, Part.whole(joined.shape).select(0, spans)):
-            joined[box.slices] = view
-    return joined.movedim(0, split.dim).contiguous()
 
 
 def _gather_packed(

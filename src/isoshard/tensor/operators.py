@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from isoshard.runtime import internals, trees
-from isoshard.sharding.tensors import rows
-from isoshard.sharding.tensors.rows import local_of, spec_of
+from isoshard.tensor import rows
+from isoshard.tensor.rows import local_of, spec_of
 
 
 def run(kind: type[DTensor], op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """The class of sharded tensors, and the route that each torch call on one takes."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,12 +9,21 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
 
-from isoshard.runtime import backports, internals, trees
+from isoshard.runtime import backports, internals, marks, trees
 from isoshard.runtime.compiling import never_compiled
-from isoshard.sharding.core.param import set_data
-from isoshard.sharding.tensors import aliases, elementwise, gathering, operators, reductions, rows
-from isoshard.sharding.tensors.rows import is_alike, local_of, spec_of
-from isoshard.sharding.tensors.uses import UNFIT, Operation, Use, operation_of
+from isoshard.tensor import (
+    aliases,
+    elementwise,
+    gathering,
+    history,
+    operators,
+    reductions,
+    rows,
+    saving,
+    slices,
+)
+from isoshard.tensor.rows import is_alike, local_of, spec_of
+from isoshard.tensor.uses import UNFIT, Operation, Use, operation_of
 
 Func = Callable[..., Any]
 
@@ -29,9 +39,12 @@ class ShardedTensor(DTensor):
     @internals.never_compiled_alone
     def __torch_function__(cls, func: Func, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # it knows DTensor's dispatch, and not ours
+            if _has_slices(args, kwargs):
+                return untraced(func, *args, **kwargs or {})
             with internals.without_overrides():
                 return func(*args, **kwargs or {})
-        use = operation_of(func).use
+        op = operation_of(func)
+        use = op.use
         with internals.without_overrides():
             if use is Use.METADATA:
                 return func(*args, **kwargs) if kwargs else func(*args)
@@ -40,16 +53,32 @@ class ShardedTensor(DTensor):
                 if use is Use.DETACH:  # through `__torch_dispatch__`, which keeps the class
                     with backports.subclass_dispatch():
                         return func(*args)
+            if use is Use.ELEMENTWISE and not torch.is_grad_enabled():
+                result = elementwise.as_in_a_step(op, func, args, kwargs or {})
+                if result is not UNFIT:
+                    return adopt(result)
+            if use is Use.GRADIENT:
+                return _gradient(op, func, args, {})
             if use is not Use.DIFFERENTIATE:
                 return dispatch(func, args, kwargs or {})
-            args, kwargs = _for_autograd(func, args, kwargs or {})
+            given, kwargs = _for_autograd(func, args, kwargs or {})
         # Autograd runs the user's code, which must not find overrides turned off.
-        return func(*args, **kwargs)
+        result = func(*given, **kwargs)
+        return history.wrap_gradients(result, args[1]) if func is torch.autograd.grad else result
 
     @classmethod
     @internals.never_compiled_alone
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return operators.run(ShardedTensor, op, args, kwargs or {})
+        if not _has_slices(args, kwargs):
+            return operators.run(ShardedTensor, op, args, kwargs or {})
+        if backports.is_compiling():
+            internals.break_graph(op)
+        with internals.without_overrides(), torch.no_grad():
+            if op is torch.ops.aten.detach_.default:
+                return args[0]
+            if (known := operation_of(op)).use is Use.METADATA:  # its route would come back here
+                return gathering.on_whole(known, op, args, kwargs or {})
+            return dispatch(op, args, kwargs or {})
 
     @classmethod
     def __tensor_unflatten__(cls, *args: Any) -> Any:
@@ -61,7 +90,50 @@ class ShardedTensor(DTensor):
     def full_tensor(self, **options: Any) -> Tensor:
         self._refresh("full_tensor")
         with internals.without_overrides():
-            return rows.full(self, **options)
+            if not rows.is_slice(self):
+                return rows.full(self, **options)
+            rows.meet(spec_of(self), "full_tensor")
+            return rows.gather(self)
+
+    def own_slice(self) -> Tensor:
+        """What the layer that owns this slice computes with."""
+        history.refuse_ddp(self)
+        return local_of(self)
+
+    def to_local(self, **options: Any) -> Tensor:
+        if not rows.is_slice(self):
+            return super().to_local(**options)
+        history.refuse_ddp(self)
+        with internals.without_overrides():
+            return rows.unwrap(self)
+
+    def redistribute(self, device_mesh: Any = None, placements: Any = None, **options: Any) -> Any:
+        if not rows.is_slice(self):
+            return super().redistribute(device_mesh, placements, **options)
+        whole = rows.replicated(self.full_tensor(), spec_of(self))
+        return whole.redistribute(device_mesh, placements, **options)
+
+    def data_ptr(self) -> int:
+        if rows.is_slice(self) and internals.in_custom_function():  # a DTensor's is null
+            raise RuntimeError(
+                f"`data_ptr` was asked of {rows.describe(spec_of(self))}, which has no memory. "
+                "Call its layer, or give the kernel its `full_tensor()` or its `to_local()`."
+            )
+        return super().data_ptr()
+
+    # How `torch.distributed.checkpoint` learns where the values belong.
+    def __create_write_items__(self, fqn: str, object: Any) -> Any:
+        if not rows.is_slice(self):
+            return super().__create_write_items__(fqn, object)
+        return saving.write_items(fqn, self)
+
+    def __create_chunk_list__(self) -> Any:
+        return saving.chunk_list(self) if rows.is_slice(self) else super().__create_chunk_list__()
+
+    def __get_tensor_shard__(self, index: Any) -> Any:
+        if not rows.is_slice(self):
+            return super().__get_tensor_shard__(index)
+        return saving.chunks(self)[index.offset]
 
     def __format__(self, spec: str) -> str:
         return object.__format__(self, spec) if self.ndim else format(self.item(), spec)
@@ -69,15 +141,13 @@ class ShardedTensor(DTensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         result = self.detach().clone().requires_grad_(self.requires_grad)
         if getattr(self, internals.IS_PARAMETER, False):
-            return torch.nn.Parameter(result, self.requires_grad)
+            result = torch.nn.Parameter(result, self.requires_grad)
+            vars(result).update(vars(self))
         return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """As a plain DTensor, so that loading it needs only torch."""
         self._refresh("pickle")
-        local, spec = local_of(self).detach(), spec_of(self)
-        bare = internals.new_spec(spec.mesh, spec.placements, *spec.tensor_meta)
-        return internals.wrap_local(local, bare).__reduce_ex__(protocol)
+        return saving.pickled(self).__reduce_ex__(protocol)
 
     def __copy__(self) -> Tensor:
         return self.detach().requires_grad_(self.requires_grad)
@@ -86,6 +156,18 @@ class ShardedTensor(DTensor):
         if (whole := aliases.copy_of(self)) is not None:
             with internals.without_overrides():
                 whole.refresh(call)
+
+
+def _has_slices(args: Any, kwargs: Any) -> bool:
+    for tensor in trees.tensors((args, kwargs)):
+        if isinstance(tensor, DTensor) and type(spec_of(tensor).placements[-1]) is marks.Sliced:
+            return True
+    return False
+
+
+def _tracks_locally(tensor: Any) -> bool:
+    """See Note [Slices are differentiated locally]."""
+    return type(tensor) is ShardedTensor and rows.is_slice(tensor)
 
 
 def _edits_a_copy(func: Func, args: Any) -> bool:
@@ -107,15 +189,24 @@ def _refuse_as_data(target: Tensor, value: Tensor) -> None:
         )
 
 
-internals.allow_foreach(ShardedTensor)
-backports.subclass_dispatch_in_torchscript(ShardedTensor)
-_SET_DATA_HOOK = internals.before_set_data(_refuse_as_data)
+@functools.cache
+def install() -> object:
+    """Tell torch of the class, before the first tensor is made. The cache keeps the hook alive."""
+    internals.allow_foreach(ShardedTensor)
+    backports.subclass_dispatch_in_torchscript(ShardedTensor)
+    return internals.before_set_data(_refuse_as_data)
 
 
 def dispatch(func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     """Make a call that has sharded tensors among its arguments. Overrides must be turned off."""
     op = operation_of(func)
-    result = _ROUTES.get(op.use, _no_route)(op, func, args, kwargs)
+    # In a pass the model's layers come first. Elsewhere they only see what would be gathered.
+    in_pass = slices.running.where is not None or internals.graph_task() != -1
+    result = _by_layer(op, func, args, kwargs) if in_pass else UNFIT
+    if result is UNFIT:
+        result = _ROUTES.get(op.use, _no_route)(op, func, args, kwargs)
+    if result is UNFIT and not in_pass:
+        result = _by_layer(op, func, args, kwargs)
     if result is UNFIT:
         result = gathering.on_whole(op, func, args, kwargs)
     if isinstance(result, Tensor):
@@ -155,6 +246,13 @@ def shard_like(value: Tensor, like: DTensor, call: str) -> Tensor:
         return dispatch(Tensor.copy_, (result, source), {})
 
 
+def _by_layer(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+    for tensor in trees.tensors((args, kwargs)):
+        if rows.is_unsharded_slice(tensor):
+            return spec_of(tensor).placements[-1].user(op, func, args, kwargs)
+    return UNFIT
+
+
 def _no_route(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     return UNFIT
 
@@ -177,11 +275,15 @@ def _lists(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
         return result
     if any(isinstance(each, Tensor) and each.numel() > 1 for each in args):  # one scalar an entry
         return UNFIT
-    results = [
-        dispatch(func, [x[at : at + 1] if isinstance(x, list | tuple) else x for x in args], kwargs)
-        for at in range(len(args[0]))
-    ]
-    return args[0] if op.in_place else tuple(each[0] for each in results)
+    # Ordinary tensors, such as the weights that tensor parallelism leaves whole, go together.
+    ours = [at for at, each in enumerate(args[0]) if isinstance(each, DTensor)]
+    ordinary = [at for at, each in enumerate(args[0]) if not isinstance(each, DTensor)]
+    batches = [ours, ordinary] if ours and ordinary else [[at] for at in range(len(args[0]))]
+    results: dict[int, Tensor] = {}
+    for batch in batches:
+        some = [[x[at] for at in batch] if isinstance(x, list | tuple) and x else x for x in args]
+        results.update(zip(batch, dispatch(func, some, kwargs) or (), strict=False))
+    return args[0] if op.in_place else tuple(results[at] for at in sorted(results))
 
 
 def _reduction(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -211,7 +313,7 @@ def _new(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     spec, whole = spec_of(args[0]), func(local_of(args[0]), *args[1:], **kwargs)
     constant = op.name not in ("new", "new_tensor", "new_empty_strided") and not whole.requires_grad
     if constant and whole.shape == spec.shape:
-        return rows.cut_like(whole, spec) if rows.is_cut(spec) else rows.replicated(whole, spec)
+        return rows.cut_like(whole, spec) if rows.is_cut(spec) else rows.result(whole, spec)
     return whole
 
 
@@ -223,16 +325,40 @@ def _detach(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any
         return aliases.detached(tensor)
 
 
+def _history(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not (args and _tracks_locally(args[0])):
+        return func(*args, **kwargs)
+    result = func(local := local_of(args[0]), *args[1:], **kwargs)
+    if op.use is Use.FREEZE or op.in_place:
+        rows.follow_local(args[0])
+    return args[0] if result is local else result
+
+
+def _hook(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not _tracks_locally(args[0]):
+        return func(*args, **kwargs)
+    return history.register(func, args[0], (*args, *kwargs.values())[1], shard_like)
+
+
 def _gradient(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
-    if len(args) == 1 and type(args[0].grad) is DTensor:  # autograd's, for a leaf of the user's
-        args[0].grad = shard_like(args[0].grad, args[0], "grad")
-    if len(args) == 1 or args[1] is None:
-        return func(*args)
-    tensor, gradient = args
-    fits = isinstance(tensor, DTensor) and isinstance(gradient, Tensor)
-    if fits and gradient.shape == tensor.shape:
+    tensor, gradient = args[0], args[-1] if len(args) > 1 else None
+    if op.name == "grad.__get__":
+        if _tracks_locally(tensor):
+            return history.gradient_of(tensor)
+        if type(tensor.grad) is DTensor:  # autograd's, for a leaf of the user's
+            tensor.grad = shard_like(tensor.grad, tensor, "grad")
+        return tensor.grad
+    if (
+        isinstance(tensor, DTensor)
+        and isinstance(gradient, Tensor)
+        and gradient.shape == tensor.shape
+    ):
         gradient = shard_like(gradient, tensor, ".grad = ...")
-    return func(tensor, gradient)
+    if _tracks_locally(tensor):
+        history.set_gradient(tensor, gradient)
+    else:
+        tensor.grad = gradient
+    return None
 
 
 def _set_data(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -245,8 +371,13 @@ def _set_data(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> A
             "through a view. Assign the new tensor itself."
         )
     ours: Any = shard_like(value, tensor, ".data = ...")
-    set_data(tensor, ours)
-    internals.set_local(tensor, local_of(ours).detach(), spec_of(ours))
+    internals.set_data(tensor, ours)
+    local = local_of(ours).detach()
+    # Autograd holds the local tensor of a slice, and of its gradient.
+    if rows.is_unsharded_slice(tensor) or local_of(tensor).requires_grad:
+        internals.set_data(local_of(tensor), local)
+        local = local_of(tensor)
+    internals.set_local(tensor, local, spec_of(ours))
     if (weight := aliases.weight_of(tensor)) is not None:
         weight.aliases.pop(id(tensor), None)
         del vars(tensor)[aliases.WEIGHT]
@@ -264,8 +395,9 @@ def _collective(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) ->
 
 _ROUTES: dict[Use, Callable[[Operation, Func, Any, dict[str, Any]], Any]] = {
     Use.METADATA: _plainly,
-    Use.FREEZE: _plainly,
-    Use.HOOK: _plainly,
+    Use.HISTORY: _history,
+    Use.FREEZE: _history,
+    Use.HOOK: _hook,
     Use.GRADIENT: _gradient,
     Use.DETACH: _detach,
     Use.SET_DATA: _set_data,
@@ -279,6 +411,7 @@ _ROUTES: dict[Use, Callable[[Operation, Func, Any, dict[str, Any]], Any]] = {
     Use.UNSCALE: reductions.unscale,
     Use.REDUCTION: _reduction,
     Use.RESHAPE: elementwise.reshape,
+    Use.TRANSPOSE: elementwise.transpose,
     Use.JOIN: elementwise.join,
     Use.COLLECTIVE: _collective,
 }
@@ -291,7 +424,7 @@ def _scalar_like(tensor: Tensor) -> Tensor:
 def _whole(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, ShardedTensor):
         return tensor
-    if rows.is_cut(spec := spec_of(tensor)):
+    if rows.is_cut(spec := spec_of(tensor)) and not rows.is_slice(tensor):
         rows.meet(spec, "a use of the whole")
     return tensor.full_tensor()
 
@@ -299,7 +432,9 @@ def _whole(tensor: Tensor) -> Tensor:
 def _for_autograd(func: Func, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The arguments of `backward` or `grad`, in forms that don't come back to this class."""
 
-    def edge(tensor: Tensor) -> Any:
+    def edge(tensor: Any) -> Any:
+        if _tracks_locally(tensor):
+            return local_of(tensor)
         return get_gradient_edge(tensor) if isinstance(tensor, ShardedTensor) else tensor
 
     kwargs = kwargs | {key: trees.map_tensors(edge, kwargs[key]) for key in {"inputs"} & {*kwargs}}

@@ -1,4 +1,4 @@
-"""Calls that each rank makes on its own rows. They give UNFIT if operands don't fit."""
+"""Calls that each rank makes on its own part. They give UNFIT if operands don't fit."""
 
 import operator
 from collections.abc import Callable
@@ -10,14 +10,39 @@ from torch.autograd.graph import increment_version
 from torch.distributed.tensor import DTensor
 
 from isoshard.layout import cuts
-from isoshard.runtime import trees
-from isoshard.sharding.tensors import aliases, rows
-from isoshard.sharding.tensors.rows import Spec, is_alike, local_of, spec_of
-from isoshard.sharding.tensors.uses import UNFIT, Operation, Use
+from isoshard.runtime import internals, trees
+from isoshard.tensor import aliases, rows
+from isoshard.tensor.rows import Spec, is_alike, local_of, spec_of
+from isoshard.tensor.uses import UNFIT, Operation, Use
 
 Func = Callable[..., Any]
 
 _DEFAULT_LAYOUTS = {"contiguous": torch.contiguous_format}
+_SCALARS = {"alpha", "value"}
+
+
+def as_in_a_step(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A shortcut for an optimizer's calls: outside autograd, on tensors with one spec."""
+    if not (args and kwargs.keys() <= _SCALARS) or op.name in _DEFAULT_LAYOUTS:
+        return UNFIT
+    first, parts = args[0], list[Any]()
+    if (spec := getattr(first, internals.SPEC, None)) is None or aliases.weight_of(first):
+        return UNFIT
+    for each in args:
+        if type(each) is float:
+            parts.append(each)
+        elif getattr(each, internals.SPEC, None) is spec and aliases.copy_of(each) is None:
+            parts.append(local_of(each))
+        else:
+            return UNFIT
+    if not rows.is_labelled(spec) or (kwargs and not {*map(type, kwargs.values())} <= {int, float}):
+        return UNFIT
+    result = func(*parts, **kwargs)
+    if result is not parts[0]:
+        return _result(result, spec) if type(result) is Tensor else UNFIT
+    if op.in_place:
+        increment_version(first)
+    return first
 
 
 def on_rows(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -88,6 +113,10 @@ def reshape(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any
     shape, strides = tuple(view.shape), view.stride()
     if view.untyped_storage() is not blank.untyped_storage() or view.nbytes != blank.nbytes:
         return UNFIT
+    if rows.is_slice(tensor):  # in any other shape, its elements are scattered
+        if (shape, strides, view.dtype) != (tuple(spec.shape), spec.stride, tensor.dtype):
+            return UNFIT
+        return aliases.follow(rows.wrap(rows.unwrap(tensor)[...], spec), tensor)
     if not (shape and cuts.is_dense(shape, strides) and strides[0] * shape[0] == view.numel()):
         return UNFIT
     if (
@@ -100,6 +129,15 @@ def reshape(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any
         local = func(local, *args, **kwargs)
     local = local.as_strided(rows.own_rows(view, spec).shape, strides)
     return aliases.follow(rows.wrap(local, rows.cut_spec(spec, shape, strides, view.dtype)), tensor)
+
+
+def transpose(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A transposed slice is a slice. Transposed rows are not rows."""
+    tensor: Any = args[0] if args else None
+    if not rows.is_unsharded_slice(tensor) or tensor.ndim != 2:
+        return UNFIT
+    mine = rows.unwrap(tensor).t()
+    return rows.wrap(mine, rows.transposed(mine, spec_of(tensor)))
 
 
 def join(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -131,7 +169,7 @@ def _part(operand: Tensor, like: Spec, tracked: bool, writing: bool) -> Tensor |
     if isinstance(operand, DTensor):
         spec = spec_of(operand)
         if spec is like or is_alike(spec, like):
-            return DTensor.to_local(operand) if tracked else local_of(operand)
+            return rows.unwrap(operand) if tracked else local_of(operand)
         if spec.mesh != like.mesh or not spec.is_replicated():
             return None
         operand = local_of(operand)
@@ -150,7 +188,7 @@ def _part(operand: Tensor, like: Spec, tracked: bool, writing: bool) -> Tensor |
 def _result(mine: Tensor, like: Spec) -> Tensor:
     if mine.layout is not torch.strided:
         raise NotImplementedError(f"A sparse result can't be {rows.describe(like)}.")
-    if mine.dtype is like.tensor_meta.dtype and mine.stride() == like.stride:
+    if mine.dtype is like.tensor_meta.dtype and mine.stride() == rows.inner(like).stride:
         return rows.wrap(mine, like)
     return rows.from_rows(mine, like) if rows.is_cut(like) else rows.replicated(mine, like)
 

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from isoshard.runtime import internals, trees
-from isoshard.sharding.tensors import aliases, rows
-from isoshard.sharding.tensors.rows import Spec, local_of, spec_of
-from isoshard.sharding.tensors.uses import UNFIT, Operation
+from isoshard.runtime.marks import Slicing
+from isoshard.tensor import aliases, rows, slices
+from isoshard.tensor.rows import Spec, local_of, spec_of
+from isoshard.tensor.uses import UNFIT, Operation
 
 Func = Callable[..., Any]
 
@@ -37,25 +38,26 @@ def reduce(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
         if is_matrix_norm or not _is_positive(order := 2 if order == "fro" else order):
             return UNFIT
         combine = partial(torch.linalg.vector_norm, ord=order)
-    if rest or options:
+    if rest or options or (combine is None and op.name != "mean"):
         return UNFIT
     rows.meet(spec, op.name)
     local = rows.unwrap(tensor)
     if not local.numel():  # `max` has no value here. This row of the table is dropped
-        local = torch.cat([local, local.new_zeros(1, *local.shape[1:])])
+        local = torch.cat([local.flatten(), local.new_zeros(1)])
     wider = _wider(local, kwargs) if op.name.endswith(("mean", "norm", "sum")) else {}
     mine = func(local, *args[1:], **kwargs | wider)
     if combine is None:
-        mine, combine = mine * (len(local) / len(tensor)), torch.sum
-    table = _table(mine[None], spec)[: _holders(spec), 0]
-    return rows.replicated(combine(table, dim=0).to(local.dtype if wider else mine.dtype), spec)
+        mine, combine = mine * (local.numel() / max(tensor.numel(), 1)), torch.sum
+    table = _table(mine[None], spec)[_holders(spec), 0]
+    return rows.result(combine(table, dim=0).to(local.dtype if wider else mine.dtype), spec)
 
 
 def norms(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     """The norms of a list, as stock clipping asks for, in one collective."""
     tensors, *rest = args or [()]
     order = rest[0] if rest else kwargs.get("ord", 2)
-    if len({issubclass(kind, DTensor) for kind in set(map(type, tensors))}) > 1:
+    sharded = [isinstance(t, DTensor) and rows.is_sharded(spec_of(t)) for t in tensors]
+    if any(sharded) and not all(sharded):
         raise RuntimeError(
             "Sharded gradients and ordinary ones can't be clipped together, since the ordinary "
             "ones may differ between ranks. Clip the parameters in `ignore` apart."
@@ -69,7 +71,11 @@ def norms(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     locals_ = [local if local.numel() else local.new_zeros(1) for local in map(local_of, tensors)]
     wider = _wider(locals_[0], kwargs) if len(rest) < 2 else {}
     results = list(func(locals_, *rest, **kwargs | wider))
-    if cut := [index for index, spec in enumerate(specs) if rows.is_cut(spec)]:
+    by_ranks: dict[object, list[int]] = {}
+    for index, spec in enumerate(specs):
+        if rows.is_cut(spec):
+            by_ranks.setdefault((split := rows.split_of(spec)) and split.ranks, []).append(index)
+    for cut in by_ranks.values():
         rows.meet(spec := specs[cut[0]], f"{op.name}, of {len(cut)} tensors,")
         table = _table(torch.stack([results[index] for index in cut]), spec)
         wholes = torch.linalg.vector_norm(table, order, dim=0).unbind()
@@ -77,6 +83,8 @@ def norms(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
             results[index] = norm
     if wider:
         results = list(torch.stack(results).to(locals_[0].dtype).unbind())
+    if not sharded[0]:
+        return tuple(results)
     scalar = spec_of(rows.replicated(results[0], specs[0]))
     return tuple(internals.wrap_local(result, scalar) for result in results)
 
@@ -86,7 +94,7 @@ def unscale(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Non
     gradients, found = args[:2]
     func(*trees.map_tensors(lambda t: local_of(t) if isinstance(t, DTensor) else t, args), **kwargs)
     specs = [spec_of(each) for each in gradients if _is_ours(each) and rows.is_cut(spec_of(each))]
-    for spec in {id(spec.mesh): spec for spec in specs}.values():
+    for spec in rows.one_of_each(specs):
         rows.meet(spec, "GradScaler.unscale_")
         found.copy_(_table(found.view(1), spec).amax())
 
@@ -98,15 +106,27 @@ def _wider(local: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _table(mine: Tensor, like: Spec) -> Tensor:
-    """Every shard's vector `mine`, as the rows of a matrix."""
-    shape = like.mesh.size(-1), len(mine)
-    spec = rows.cut_spec(like, shape, (len(mine), 1), mine.dtype)
-    return rows.gather(rows.wrap(mine[None], spec))
+    """Every part's vector `mine`, as the rows of a matrix: by slice, and then by shard."""
+    table, by_rows = mine[None], rows.inner(like)
+    if rows.is_cut(by_rows):
+        shape = like.mesh.size(-1), len(mine)
+        spec = rows.cut_spec(by_rows, shape, (len(mine), 1), mine.dtype)
+        table = rows.gather(rows.wrap(table, spec))
+    if split := rows.split_of(like):
+        spans = tuple(((i * len(table), (i + 1) * len(table)),) for i in range(len(split.ranks)))
+        table = slices.Join.apply(table, Slicing(0, split.ranks, spans))
+    return table
 
 
-def _holders(spec: Spec) -> int:
-    """How many ranks have rows."""
-    return -(-spec.shape[0] // rows.rows_per_rank(spec, spec.shape[0]))
+def _holders(spec: Spec) -> list[int]:
+    """The rows of a `_table` whose ranks have elements."""
+    split, holders = rows.split_of(spec), list[int]()
+    shards = spec.mesh.size(-1) if rows.is_cut(rows.inner(spec)) else 1
+    for member, length in enumerate(split.lengths if split else spec.shape[:1]):
+        count = spec.shape[0] if split and split.dim and length else length
+        starts = range(0, count, -(-count // shards) or 1)
+        holders += range(member * shards, member * shards + len(starts))
+    return holders
 
 
 def _is_ours(value: Any) -> bool:

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from isoshard.runtime import internals
 from isoshard.runtime.marks import MANAGED
-from isoshard.sharding.tensors import rows
+from isoshard.tensor import rows
 
 # Attributes of a tensor.
 WEIGHT = "_isoshard_weight"  # a weak reference to the `Weight` whose memory it has

@@ -16,6 +16,7 @@ UNFIT: Any = object()
 
 class Use(Enum):
     METADATA = auto()
+    HISTORY = auto()  # the tensor's place in autograd's graph
     GRADIENT = auto()  # getting or setting `.grad`
     FREEZE = auto()
     HOOK = auto()
@@ -32,6 +33,8 @@ class Use(Enum):
     UNSCALE = auto()  # GradScaler's search for overflows
     NORMS = auto()  # of a list
     REDUCTION = auto()
+    PRODUCT = auto()  # of a weight and an activation
+    TRANSPOSE = auto()
     RESHAPE = auto()
     JOIN = auto()
     COLLECTIVE = auto()
@@ -45,11 +48,12 @@ class Operation(NamedTuple):
 
 
 _NAMES = {
-    Use.METADATA: """__dir__ __hash__ __len__ __setstate__ const_data_ptr data_ptr detach_
+    Use.METADATA: """__dir__ __hash__ __len__ __setstate__ const_data_ptr data_ptr
         dim dim_order element_size get_device is_complex is_conj is_contiguous is_distributed
         is_floating_point is_inference is_neg is_pinned is_same_size is_shared
-        is_signed ndimension nelement numel result_type retain_grad share_memory_ size
+        is_signed ndimension nelement numel result_type share_memory_ size
         storage_offset stride untyped_storage""",
+    Use.HISTORY: "detach_ grad_fn.__get__ is_leaf.__get__ retain_grad retains_grad.__get__",
     Use.GRADIENT: "grad.__get__ grad.__set__ grad.__delete__",
     Use.FREEZE: "requires_grad_ requires_grad.__set__",
     Use.HOOK: "register_hook register_post_accumulate_grad_hook",
@@ -62,17 +66,21 @@ _NAMES = {
     Use.DRAW: """bernoulli_ cauchy_ exponential_ geometric_ kaiming_uniform_ log_normal_ normal_
         rand_like randint_like randn_like random_ uniform_""",
     # With those that torch tags as pointwise, and the in-place forms of both.
-    Use.ELEMENTWISE: """__and__ __eq__ __floordiv__ __iand__ __idiv__ __invert__ __ior__ __ipow__
-        __mod__ __or__ __rdiv__ __rpow__ __rsub__ absolute bfloat16 bool constant contiguous copy
-        cpu cuda dense_dim divide double fill float floor_divide half int isclose long multiply
-        negative pin_memory record_stream sparse_dim subtract type xpu zero""",
-    Use.REDUCTION: """all amax amin any count_nonzero linalg_norm linalg_vector_norm max mean min
-        nansum norm sum""",
+    Use.ELEMENTWISE: """__and__ __eq__ __floordiv__ __ge__ __gt__ __iadd__ __iand__ __idiv__
+        __imul__ __invert__ __ior__ __ipow__ __isub__ __le__ __lt__ __mod__ __ne__ __or__ __rdiv__
+        __rpow__ __rsub__ absolute bfloat16 bool byte char constant contiguous copy cpu cuda
+        dense_dim divide double fill float floor_divide half int isclose long multiply negative
+        pin_memory record_stream short sparse_dim subtract type xpu zero""",
+    Use.REDUCTION: """all amax amin aminmax any count_nonzero linalg_norm linalg_vector_norm
+        logsumexp max mean median min nanmean nansum norm prod std std_mean sum var var_mean""",
+    Use.PRODUCT: """__matmul__ __rmatmul__ addmm addmv baddbmm bmm conv1d conv2d conv3d einsum
+        embedding inner linear matmul mm mv""",
+    Use.TRANSPOSE: "T.__get__ mT.__get__ t",
     Use.RESHAPE: """__getitem__ flatten ravel reshape reshape_as squeeze unflatten unsqueeze view
         view_as view_as_complex view_as_real""",
     Use.JOIN: "stack",
     # torch tags the first two as pointwise. The others are properties that have values.
-    Use.OTHER: "equal rrelu H.__get__ T.__get__ imag.__get__ mH.__get__ mT.__get__ real.__get__",
+    Use.OTHER: "equal rrelu H.__get__ imag.__get__ mH.__get__ real.__get__",
 }
 _USES = {name: use for use, names in _NAMES.items() for name in names.split()}
 _USES |= dict.fromkeys(internals.METADATA_CALLS, Use.METADATA)

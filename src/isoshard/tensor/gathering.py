@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from isoshard.runtime import backports, internals, trees
-from isoshard.sharding.tensors import aliases, rows
-from isoshard.sharding.tensors.rows import Spec, local_of, spec_of
-from isoshard.sharding.tensors.uses import Operation, Use
+from isoshard.tensor import aliases, rows
+from isoshard.tensor.rows import Spec, local_of, spec_of
+from isoshard.tensor.uses import Operation, Use
 
 
 def on_whole(op: Operation, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -26,7 +26,7 @@ def on_whole(op: Operation, func: Callable[..., Any], args: Any, kwargs: dict[st
     # A draw reads only the shape of its first tensor.
     blank = sharded[0] if op.use is Use.DRAW and sharded[0] is tensors[0] else None
     needed = (spec_of(tensor) for tensor in sharded if tensor is not blank)
-    for spec in {id(spec.mesh): spec for spec in needed if not spec.is_replicated()}.values():
+    for spec in rows.one_of_each(spec for spec in needed if not spec.is_replicated()):
         rows.meet(spec if rows.is_labelled(spec) else like, op.name)
     opened = {id(tensor): _Opened(tensor, op.name, blank=tensor is blank) for tensor in sharded}
     args, kwargs = trees.map_tensors(
@@ -42,7 +42,9 @@ def on_whole(op: Operation, func: Callable[..., Any], args: Any, kwargs: dict[st
         each.refuse_new_shape()
     if written := [each for each in opened.values() if effects.wrote(each.whole)]:
         if private and not effects.random:
-            rows.require_equal([each.whole for each in written], like, op.name)
+            specs = (spec_of(each.tensor) for each in written)
+            for spec in rows.one_of_each(s if rows.is_labelled(s) else like for s in specs):
+                rows.require_equal([each.whole for each in written], spec, op.name)
         for each in written:
             each.write_back(equalize=effects.random)
     if isinstance(result, np.ndarray) and any(each.is_copy for each in opened.values()):
@@ -62,10 +64,10 @@ def on_whole(op: Operation, func: Callable[..., Any], args: Any, kwargs: dict[st
 def _result(whole: Tensor, like: Spec, call: str, *, equalize: bool) -> Tensor:
     # Autograd needs all rows of the result on each rank, to give it its rows of the gradient.
     if rows.is_cut(like) and whole.shape == like.shape and not whole.requires_grad:
-        result = rows.cut_like(whole, like)
+        result: Tensor = rows.cut_like(whole, like)
     else:
-        result = rows.replicated(whole, like)
-    if equalize:
+        result = rows.result(whole, like)
+    if equalize and isinstance(result, DTensor):
         _equalize(result, call)
     return result
 
@@ -109,10 +111,15 @@ class _Opened:
     def write_back(self, *, equalize: bool) -> None:
         tensor, spec = self.tensor, spec_of(self.tensor)
         aliases.before_write([tensor])
+        if self.whole.grad_fn is not self._history and rows.is_slice(tensor):
+            raise RuntimeError(
+                f"`{self._call}` would edit {rows.describe(spec)} in place, inside autograd. Call "
+                "it under torch.no_grad(), or use the form that returns a new tensor."
+            )
         if self.whole.grad_fn is not self._history or not rows.is_labelled(spec):
             tensor.copy_(rows.replicated(self.whole, spec))  # inside autograd
         elif self._gathered:
-            local_of(tensor).copy_(rows.own_rows(self.whole.detach(), spec))
+            local_of(tensor).detach().copy_(rows.own_rows(self.whole.detach(), spec))
         if equalize:
             _equalize(tensor, self._call)
         if self._copy is not None:
