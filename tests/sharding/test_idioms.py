@@ -83,14 +83,15 @@ def test_an_optimizer_of_whole_weights_is_refused():
             optimizer.step()
 
 
-def test_an_optimizer_warns_of_parameters_that_no_call_of_shard_has_seen():
+def test_an_optimizer_refuses_outside_parameters_that_ranks_would_train_apart(rank):
     model, head = build(Stack), nn.Linear(7, 3)
     isoshard.shard(model, ignore=[model.head])
-    (model(data(0)) + head(data(0)).sum()).backward()
-    with warnings.catch_warnings(action="error"):
-        SGD(model.parameters(), foreach=False).step()
-    with pytest.warns(UserWarning, match=r"2 parameter\(s\) outside .* shape \[3, 7\]"):
-        SGD([*model.parameters(), *head.parameters()], foreach=False).step()
+    (model(data(rank)) + head(data(0)).sum()).backward()
+    both = [*model.parameters(), *head.parameters()]
+    SGD(both, foreach=False).step()  # The head's gradients are equal, and ignored ones may differ.
+    head(data(rank)).sum().backward()
+    with pytest.raises(RuntimeError, match=r"2 parameter\(s\) outside .* shape \[3, 7\]"):
+        SGD(both, foreach=False).step()
 
 
 def test_a_model_is_copied_with_its_optimizer():

@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.device import current_job
+from isoshard.sharding.fingerprint import fingerprint
 from isoshard.sharding.module.assigned import Assignments
 from isoshard.sharding.module.engine import Engine, engine_of
 from isoshard.sharding.module.forms import StandIn
@@ -45,7 +46,7 @@ class OptimizerHook:
         engines = list(dict.fromkeys(map(engine_of, managed_params(params))))
         if any(isinstance(param, ShardedParameter) for param in params):
             _advise(optimizer)
-            _warn_of_strangers(params, engines)
+            _refuse_strangers(params, engines)
         self._gradients[optimizer] = [engine.assigned["grad"] for engine in engines]
         self._states[optimizer] = optimizer.state
 
@@ -60,19 +61,27 @@ def _refuse_stand_ins(params: list[Tensor]) -> None:
         )
 
 
-def _warn_of_strangers(params: list[Tensor], engines: list[Engine]) -> None:
-    """Such as a head, or a loss's temperature, that lies outside the sharded model."""
-    ordinary = [p for p in params if type(p) in (nn.Parameter, Tensor) and p.grad is not None]
-    if not ordinary or all(len(engine.config.topology.batch_ranks) == 1 for engine in engines):
-        return
+def _refuse_strangers(params: list[Tensor], engines: list[Engine]) -> None:
+    """Such as a head, or a loss's temperature, that lies outside the sharded model.
+
+    Their gradients may be equal, as when DDP reduces them or every rank has the same batch.
+    """
     ignored = set().union(*(engine.ignored_params() for engine in engines))
-    if shapes := [list(param.shape) for param in ordinary if param not in ignored]:
-        warnings.warn(
-            f"This optimizer steps {len(shapes)} parameter(s) outside the sharded model, the first "
-            f"of shape {shapes[0]}. isoshard does not reduce their gradients, so ranks train them "
-            "apart. Shard their module too; or, if that is meant, give them their own optimizer.",
-            stacklevel=6,
-        )
+    ordinary = [p for p in params if type(p) in (nn.Parameter, Tensor) and p.requires_grad]
+    strangers = [param for param in ordinary if param not in ignored]
+    if not strangers:
+        return
+    for engine in engines:
+        if len(engine.config.topology.batch_ranks) == 1:
+            continue
+        digest = fingerprint([param.grad for param in strangers], read_devices=True)
+        if not engine.session.group.all_equal(digest):
+            raise RuntimeError(
+                f"This optimizer steps {len(strangers)} parameter(s) outside the sharded model, "
+                f"the first of shape {list(strangers[0].shape)}. isoshard does not reduce their "
+                "gradients, which differ between ranks. Shard their module too; or, if ranks "
+                "should train them apart, give them their own optimizer."
+            )
 
 
 def _advise(optimizer: Optimizer) -> None:
