@@ -2,7 +2,6 @@
 
 import errno
 import os
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +13,6 @@ from isoshard.runtime.errors import MissingArgumentError
 from isoshard.runtime.terminal import printable
 
 _NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
-_KEYWORD_ADVICE = re.compile(r"\b([Pp]ass|Use|Name|Call)\b.*[ `(]\w+=")
 
 
 class InputError(Exception):
@@ -34,10 +32,7 @@ def blaming_input(what: str, *kinds: type[Exception]) -> Iterator[None]:
 
 def problem_of(error: BaseException) -> str:
     """A library error without its advice to pass a keyword argument, which a command can't."""
-    if isinstance(error, MissingArgumentError):
-        return error.problem
-    cause, *advice = re.split(r"(?<=\.) (?=[A-Z])", str(error))
-    return " ".join([cause, *(each for each in advice if not _KEYWORD_ADVICE.search(each))])
+    return error.problem if isinstance(error, MissingArgumentError) else str(error)
 
 
 def optional(library: str, purpose: str, extra: str = "hf") -> Any:

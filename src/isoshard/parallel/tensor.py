@@ -19,6 +19,7 @@ from isoshard.parallel.regions import LAYER, Border, Region
 from isoshard.parallel.strips import Strips
 from isoshard.runtime import internals, marks
 from isoshard.runtime.device import current_job
+from isoshard.runtime.errors import MissingArgumentError
 from isoshard.runtime.wrapping import wrap
 from isoshard.tensor import saving
 from isoshard.transport import Group
@@ -59,9 +60,9 @@ def tensor_parallel(
     strips = None if slices is None else _checked_strips(slices, group)
     entries = plans.resolve(model, plan)
     if not entries:
-        raise ValueError(
-            f"This {type(model).__name__} carries no plan that cuts anything. Pass one, such as "
-            "plan={'blocks.*.up': 'colwise', 'blocks.*.down': 'rowwise'}."
+        raise MissingArgumentError(
+            f"This {type(model).__name__} carries no plan that cuts anything.",
+            "Pass one, such as plan={'blocks.*.up': 'colwise', 'blocks.*.down': 'rowwise'}.",
         )
     if group.size > 1 or strips:
         split_tokens = sequence_parallel and group.size > 1

@@ -32,6 +32,22 @@ class MissingArgumentError(ValueError):
         return " ".join(self.args)
 
 
+class WeightWriteError(RuntimeError):
+    """A pass wrote to a weight that was gathered only to be read."""
+
+    def __init__(self, weight: str) -> None:
+        super().__init__(weight)
+        self.weight = weight
+
+    def __str__(self) -> str:
+        return (
+            f"`{self.weight}` was written to during a forward or backward pass, or inside a "
+            "read-only `gathered`. Such a write is lost, or applied once per rank. Edit weights "
+            "between steps, inside `with isoshard.gathered(module, write=True):`, or pass this "
+            "parameter to `shard(..., ignore=...)`."
+        )
+
+
 class ExactnessWarning(UserWarning):
     """A condition of `exact=True` is broken: results are right, but may differ in rounding."""
 

@@ -616,11 +616,6 @@ def unfuse(optimizer: torch.optim.Optimizer) -> None:
             vars(optimizer).pop("_step_supports_amp_scaling", None)
 
 
-def copy_state_versions(source: Any, state: Any) -> None:
-    """Without its modules' versions, `load_state_dict` takes a state dict for an ancient one."""
-    state._metadata = getattr(source, "_metadata", None)
-
-
 # torch's FSDP, for the functions of torch that reach into an `FSDPModule`.
 
 FSDP_STATE_METHOD = "_get_fsdp_state"

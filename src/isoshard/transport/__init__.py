@@ -5,6 +5,7 @@ from typing import Literal, get_args
 
 import torch
 
+from isoshard.runtime.errors import MissingArgumentError
 from isoshard.transport import shared, watchdog
 from isoshard.transport.base import Addends, Alone, ByPeer, Consumer, Handle, Landing, Transport
 from isoshard.transport.collective import Collective
@@ -56,9 +57,9 @@ def open_transport(
     if name == "auto":
         name = "collective" if watchdog.runs_ahead(device) else "shared" if can_share else "p2p"
     if name == "shared" and not can_share:
-        raise ValueError(
-            "transport='shared' needs at most 64 CPU ranks on one Linux host. Pass "
-            "transport='auto', which uses it wherever it can."
+        raise MissingArgumentError(
+            "transport='shared' needs at most 64 CPU ranks on one Linux host.",
+            "Pass transport='auto', which uses it wherever it can.",
         )
     purpose = f"{purpose}-{name}-{device.type}"
     return group.job.once((purpose, *ranks), lambda: _CLASSES[name](group, purpose, device))

@@ -23,6 +23,7 @@ from isoshard.cli.train.recipe import (
     Schedule,
     Transport,
 )
+from isoshard.runtime.errors import WeightWriteError
 
 # After a SIGTERM, ranks finish their step and save. Whoever sent it may lose patience sooner.
 _GRACE_SECONDS = 3600
@@ -169,11 +170,15 @@ def train(
 
 
 def _fit(recipe: Recipe) -> bool:
+    from isoshard.cli import models
     from isoshard.cli.train import kernels
-    from isoshard.cli.train.loop import fit, read_only_weights
+    from isoshard.cli.train.loop import fit
 
-    with kernels.chosen(recipe) as settled, read_only_weights(recipe):
-        return fit(settled)
+    try:
+        with kernels.chosen(recipe) as settled:
+            return fit(settled)
+    except WeightWriteError as error:
+        raise models.written_weight_error(recipe.model, error.weight) from error
 
 
 def _check(recipe: Recipe, ranks: int) -> None:

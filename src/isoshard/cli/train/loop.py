@@ -85,18 +85,6 @@ def fit(recipe: Recipe) -> bool:
                 return False
 
 
-@contextmanager
-def read_only_weights(recipe: Recipe) -> Iterator[None]:
-    """Explain the library's refusal of a model that edits its own weights."""
-    try:
-        yield
-    except RuntimeError as error:
-        weight, found, _ = str(error).partition("` was written to during a forward")
-        if not found:
-            raise
-        raise models.written_weight_error(recipe.model, weight.rpartition("`")[2]) from error
-
-
 def _read(
     recipe: Recipe, paths: Sequence[Path], tokenizer: Any, encoder: Encoder, stack: ExitStack
 ) -> tuple[Sequences, bool]:

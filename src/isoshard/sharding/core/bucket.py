@@ -7,9 +7,10 @@ from torch.autograd.graph import increment_version
 
 from isoshard.runtime import internals
 from isoshard.runtime.compiling import never_compiled
+from isoshard.runtime.errors import WeightWriteError
 from isoshard.sharding.core.experts import Dispatcher
 from isoshard.sharding.core.gradients import Gradients
-from isoshard.sharding.core.param import ParamState, unsharded_write_error
+from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.core.settings import Config
 from isoshard.sharding.core.weights import Gather, Weights
 
@@ -174,7 +175,7 @@ class Bucket:
             self._unsharded_versions = versions
             self._forget_casts()  # the edit may have gone into one
             changes = zip(self.states, before, versions, strict=True)
-            raise unsharded_write_error(next(s.name for s, old, new in changes if old != new))
+            raise WeightWriteError(next(s.name for s, old, new in changes if old != new))
 
     def _forget_casts(self) -> None:
         for state in self.states:

@@ -166,12 +166,3 @@ class ParamState(ParamSpec):
 
     def _references(self) -> int:
         return sys.getrefcount(self.unsharded) + internals.tensor_users(self.unsharded)
-
-
-def unsharded_write_error(name: str) -> RuntimeError:
-    return RuntimeError(
-        f"`{name}` was written to during a forward or backward pass, or inside a read-only "
-        "`gathered`. Such a write is lost, or applied once per rank. Edit weights between steps, "
-        "inside `with isoshard.gathered(module, write=True):`, or pass this parameter to "
-        "`shard(..., ignore=...)`."
-    )

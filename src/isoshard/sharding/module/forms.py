@@ -14,13 +14,9 @@ from torch.distributed.tensor import DTensor
 from isoshard.layout import cuts
 from isoshard.runtime import backports, internals, marks
 from isoshard.runtime.compiling import never_compiled
+from isoshard.runtime.errors import WeightWriteError
 from isoshard.sharding.core.bucket import Hold
-from isoshard.sharding.core.param import (
-    ParamSpec,
-    ParamState,
-    Site,
-    unsharded_write_error,
-)
+from isoshard.sharding.core.param import ParamSpec, ParamState, Site
 from isoshard.sharding.core.settings import Precision
 from isoshard.sharding.core.storage import Memory
 from isoshard.sharding.core.topology import Route, Topology
@@ -98,7 +94,7 @@ class UnshardedParameter(StandIn):
     def data(self, value: Tensor) -> None:
         if (managed := managed_param(self)) is not None:
             refuse_resize(managed, value)
-            raise unsharded_write_error(managed.name)
+            raise WeightWriteError(managed.name)
         internals.set_data(self, value)
 
 

@@ -14,9 +14,10 @@ from torch.autograd.graph import increment_version
 
 from isoshard.runtime import internals
 from isoshard.runtime.device import current_job
+from isoshard.runtime.errors import WeightWriteError
 from isoshard.runtime.marks import MANAGED
 from isoshard.sharding.core.bucket import Bucket, Hold
-from isoshard.sharding.core.param import ParamState, unsharded_write_error
+from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.core.session import Model, Session
 from isoshard.sharding.module.assigned import Assignments
 
@@ -102,7 +103,7 @@ class ManagedParam:
     def before_write(self) -> None:
         """Raise if the shard may not be written to now."""
         if self.session.computing:
-            raise unsharded_write_error(self.name)
+            raise WeightWriteError(self.name)
         self.session.recover()
         if block := self.open_block():
             raise RuntimeError(

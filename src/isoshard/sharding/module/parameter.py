@@ -17,9 +17,10 @@ from torch.utils.hooks import RemovableHandle
 
 from isoshard.parallel.weights import own_slice
 from isoshard.runtime import backports, internals, marks, trees
+from isoshard.runtime.errors import WeightWriteError
 from isoshard.runtime.marks import MANAGED
 from isoshard.sharding.core.bucket import Hold
-from isoshard.sharding.core.param import ParamState, unsharded_write_error
+from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.module.managed import ManagedParam, managed_param, refuse_resize
 from isoshard.tensor import (
     ShardedTensor,
@@ -214,7 +215,7 @@ def _means_whole(
     target = kwargs.get("out", first if operation_of(func).in_place else ())
     if written := [t for t in trees.tensors(target) if isinstance(t, ShardedParameter)]:
         if computing:
-            raise unsharded_write_error((managed_param(written[0]) or managed).name)
+            raise WeightWriteError((managed_param(written[0]) or managed).name)
         return False
     # A model's own method may as well be stepping an optimizer, or saving.
     shardwise = any(
