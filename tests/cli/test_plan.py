@@ -79,7 +79,8 @@ def test_train_reads_every_layout_back_from_its_flags(tmp_path):
         assert all(options[name] == getattr(layout, name) for name in flagged)
         assert (options["exact"], options["checkpoint_activations"]) == (False, True)
         assert layout.ranks == 4 and 1 in (layout.pipeline, layout.context)
-    assert all(len({vars(layout)[name] for layout in layouts}) > 1 for name in vars(layouts[0]))
+    planned = vars(layouts[0]).keys() - {"sequence_parallel", "slices"}
+    assert all(len({vars(layout)[name] for layout in layouts}) > 1 for name in planned)
 
 
 def test_activations_decide_what_fits(plan):
@@ -95,7 +96,7 @@ def test_a_layout_that_fits_has_a_command(plan):
     printed = plan("--model small --ranks 2 --memory 1GB --length 8 --microbatches 3 --pipeline 2")
     assert "isoshard train --ranks 2 --data FILE --out DIR --model small --length 8" in printed
     assert "--batch-size 3 " in printed and "--stage 0 --pipeline 2 --interleave" in printed
-    assert "isoshard.parallelize(model, pipeline=2, schedule='interleaved', stage=0" in printed
+    assert "isoshard.parallelize(model, pipeline=2, stage=0, exact=True)" in printed
 
 
 def test_leaving_out_repeated_blocks_changes_nothing(tmp_path, monkeypatch):

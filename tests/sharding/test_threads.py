@@ -95,6 +95,6 @@ def test_a_part_keeps_its_weights_when_the_pass_that_it_joined_ends():
 def test_a_pass_that_waits_for_another_whole_model_is_told_why(monkeypatch):
     model, other = sharded(Stack), sharded(Stack)
     model.head.register_forward_hook(lambda *_: in_threads(other, [data(0)]))
-    monkeypatch.setattr(current_job(), "timeout", timedelta(seconds=0.1))
+    monkeypatch.setattr(current_job(), "_timeout", timedelta(seconds=0.1))
     with pytest.raises(RuntimeError, match="Sharded models run one at a time"):
         model(data(0))

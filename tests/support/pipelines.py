@@ -58,7 +58,7 @@ def plain_loop(model, batch, loss_fn, seed):
     for index, item in enumerate(batch):
         manual_seed(seed * 1_000_003 + index)
         (loss := loss_fn(model, item)).backward()
-        losses.append(loss.detach().cpu())
+        losses.append(loss.detach())
     return losses
 
 
