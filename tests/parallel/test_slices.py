@@ -551,3 +551,32 @@ def test_compiled_clipping_by_hand():
     torch.compile(clip, backend="aot_eager")([model.stem.weight, model.blocks[0].up.weight])
     clip([plain.stem.weight, plain.blocks[0].up.weight])
     assert_gradients(model, plain)
+
+
+def pair():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 4))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_step_by_hand_after_a_hook_and_a_gradient_from_before(sharded):
+    def trained(convert):
+        model, x = pair(), torch.ones(1, 4)
+        if not sharded:
+            model(x).sum().backward()
+        handle = model[0].weight.register_hook(lambda gradient: gradient * 0)
+        convert(model)
+        handle.remove()
+        model(x).square().sum().backward()
+        for param in model.parameters():
+            param.data -= 0.1 * (param.grad + 0.01 * param)
+        return model(x)
+
+    def convert(model):
+        mesh = isoshard.mesh(tensor=2)
+        isoshard.tensor_parallel(model, mesh=mesh, plan={"0": "colwise", "1": "rowwise"})
+        if sharded:
+            isoshard.shard(model)
+
+    torch.testing.assert_close(trained(convert), trained(lambda model: None))

@@ -49,7 +49,7 @@ def new_slice(mine: Tensor, split: marks.Slicing, name: str, user: Any, trainabl
 
 
 def replace(old: Tensor, mine: Tensor, split: marks.Slicing, name: str, user: Any) -> Any:
-    """The slice that succeeds a parameter, with its attributes and hooks."""
+    """The slice that succeeds a parameter, with its attributes, hooks and gradient."""
     new = new_slice(mine, split, name, user, old.requires_grad)
     own = vars(mine)  # a FakeTensor's, which describe the tensor itself
     vars(new).update({key: value for key, value in vars(old).items() if key not in own})
@@ -57,6 +57,8 @@ def replace(old: Tensor, mine: Tensor, split: marks.Slicing, name: str, user: An
         new.register_hook(hook)
     for hook in internals.accumulation_hooks(old):
         new.register_post_accumulate_grad_hook(hook)
+    if old.grad is not None and old.shape == new.shape:
+        new.grad = old.grad
     if type(old) is nn.Parameter:
         old.grad, old.data = None, old.new_empty(0)
         old.__class__ = Replaced

@@ -446,7 +446,16 @@ def storage_users(storage: torch.UntypedStorage) -> int:
 
 
 def tensor_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
-    return list((tensor._backward_hooks or {}).values())
+    return _until_removed(tensor._backward_hooks or {})
+
+
+def _until_removed(table: dict[int, Callable[..., Any]]) -> list[Callable[..., Any]]:
+    """Hooks for another tensor, which the handles of the originals still remove."""
+
+    def call(key: int, tensor: Tensor) -> Any:
+        return table[key](tensor) if key in table else None
+
+    return [functools.partial(call, key) for key in table]
 
 
 @contextmanager
@@ -463,7 +472,7 @@ def without_hooks(tensor: Tensor) -> Iterator[None]:
 
 
 def accumulation_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
-    return list((tensor._post_accumulate_grad_hooks or {}).values())
+    return _until_removed(tensor._post_accumulate_grad_hooks or {})
 
 
 # DTensor. `to_local` and `from_local` go through autograd and cost ten times as much.

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from isoshard.runtime import backports, internals, trees
-from isoshard.tensor import aliases, rows
+from isoshard.tensor import aliases, rows, slices
 from isoshard.tensor.rows import Spec, local_of, spec_of
 from isoshard.tensor.uses import Operation, Use
 
@@ -111,12 +111,10 @@ class _Opened:
     def write_back(self, *, equalize: bool) -> None:
         tensor, spec = self.tensor, spec_of(self.tensor)
         aliases.before_write([tensor])
-        if self.whole.grad_fn is not self._history and rows.is_slice(tensor):
-            raise RuntimeError(
-                f"`{self._call}` would edit {rows.describe(spec)} in place, inside autograd. Call "
-                "it under torch.no_grad(), or use the form that returns a new tensor."
-            )
-        if self.whole.grad_fn is not self._history or not rows.is_labelled(spec):
+        recorded = self.whole.grad_fn is not self._history
+        if recorded and rows.is_slice(tensor):
+            self._write_slice_inside_autograd()
+        elif recorded or not rows.is_labelled(spec):
             tensor.copy_(rows.replicated(self.whole, spec))  # inside autograd
         elif self._gathered:
             local_of(tensor).detach().copy_(rows.own_rows(self.whole.detach(), spec))
@@ -125,6 +123,30 @@ class _Opened:
         if self._copy is not None:
             self._copy.write_back()
         aliases.after_write([tensor])
+
+    def _write_slice_inside_autograd(self) -> None:
+        """As in `p.data -= rate * p`, where few go on to differentiate the result."""
+        tensor, spec = self.tensor, spec_of(self.tensor)
+        if tensor.requires_grad and isinstance(tensor, torch.nn.Parameter):
+            raise RuntimeError(
+                f"`{self._call}` would edit {rows.describe(spec)} in place, inside autograd. Call "
+                "it under torch.no_grad(), or use the form that returns a new tensor."
+            )
+        if not rows.is_sharded(spec):
+            local_of(tensor).copy_(slices.Cut.apply(self.whole, rows.split_of(spec)))
+            rows.follow_local(tensor)
+            return
+
+        def refuse(gradient: Tensor) -> None:
+            raise RuntimeError(
+                f"`{self._call}` edited {rows.describe(spec)} in place, so it can't be "
+                "differentiated. Use the form that returns a new tensor."
+            )
+
+        # The engine's buffers must stay outside autograd.
+        local_of(tensor).detach().copy_(rows.own_rows(self.whole.detach(), spec))
+        if not tensor.requires_grad:
+            tensor.requires_grad_().register_hook(refuse)
 
     def view(self, view: Tensor, like: Spec) -> Tensor:
         result = rows.replicated(view, like)
