@@ -21,8 +21,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from isoshard.attention import Mask, attention
 from isoshard.integrations.seams import Seam
-from isoshard.runtime import trees
-from isoshard.runtime.compiling import never_compiled, wants_one_graph
+from isoshard.runtime import internals, trees
+from isoshard.runtime.compiling import never_compiled
 
 __all__ = ["SlowAttentionWarning", "register"]
 
@@ -50,6 +50,7 @@ _WAYS = 8  # of the search. More take fewer launches, and more memory.
 
 _positions: ContextVar[Tensor | None] = ContextVar("positions", default=None)
 _decided: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # made under `use_by_default`
+_wants_one_graph = torch.compiler.assume_constant_result(internals.wants_one_graph)
 
 
 class SlowAttentionWarning(UserWarning):
@@ -154,7 +155,7 @@ class _ModelMask:
 
 
 def _make_mask(**arguments: Any) -> Any:
-    if torch.compiler.is_dynamo_compiling() and wants_one_graph():
+    if torch.compiler.is_dynamo_compiling() and _wants_one_graph():
         return _dense(arguments)  # A rule can't be inspected while it is traced.
     return _find_runs(arguments)
 

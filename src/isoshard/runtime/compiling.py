@@ -52,12 +52,6 @@ def _try_compiling(device: torch.device) -> str | None:
     return None
 
 
-@torch.compiler.assume_constant_result
-def wants_one_graph() -> bool:
-    """While dynamo traces: whether a graph break would be an error."""
-    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().one_graph
-
-
 @contextmanager
 def without_recompile_limits() -> Iterator[None]:
     """At either limit dynamo would run eagerly, with other bits. In torch 2.11 both are global."""

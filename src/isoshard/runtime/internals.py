@@ -340,18 +340,24 @@ def never_compiled_alone(function: F) -> F:
     return function
 
 
+def wants_one_graph() -> bool:
+    """While dynamo traces: whether a graph break would be an error."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().one_graph
+
+
 def break_graph(func: Any, *, required: bool = True) -> None:
     """If the compiler is trying `func` on fake tensors, make it leave the call out of its graph.
 
     Under `fullgraph` that is an error, so a break that is not `required` is left out there.
     """
-    from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._dynamo.utils import get_current_node
     from torch._subclasses.fake_tensor import DataDependentOutputException
 
     if get_current_node() is None:
         return
-    if required or not InstructionTranslator.current_tx().one_graph:
+    if required or not wants_one_graph():
         raise DataDependentOutputException(func)
 
 

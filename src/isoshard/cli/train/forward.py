@@ -25,7 +25,7 @@ class Forward:
     def __init__(self, recipe: Recipe, model: Any) -> None:
         self.model, self._built_in = model, recipe.built_in
         self._apart = recipe.packing is Packing.apart
-        self._options: dict[str, bool] = {}
+        self._router_logits: bool | None = None  # None for a model that has no such option
         self.adds_losses = self.wants_balancing = self.packs = self._calls_loss_function = False
         if recipe.built_in:
             self.head, self.embedding = model.lm_head, model.embed_tokens
@@ -41,7 +41,7 @@ class Forward:
         weight = getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", 0))
         self.wants_balancing = bool(weight) and recipe.aux_loss
         if hasattr(config, "output_router_logits"):
-            self._options["output_router_logits"] = bool(weight)
+            self._router_logits = bool(weight)
 
     def logits(
         self, inputs: Tensor, positions: Tensor | None, keep: Tensor | None
@@ -54,7 +54,9 @@ class Forward:
                 positions = torch.arange(inputs.shape[1], device=inputs.device).expand_as(inputs)
             return self.model(inputs, positions, packed=True), zero
         asks = self.adds_losses and torch.is_grad_enabled()
-        options: dict[str, Any] = {key: asks and value for key, value in self._options.items()}
+        options: dict[str, Any] = {}
+        if self._router_logits is not None:
+            options["output_router_logits"] = asks and self._router_logits
         if asks:
             options["labels"] = inputs
         if positions is not None:
