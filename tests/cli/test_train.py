@@ -201,8 +201,8 @@ def test_mistakes_get_one_message_and_no_model(train, tmp_path, out, more, compl
 
 
 def test_the_commands_offer_every_transport_and_format():
-    assert tuple(recipe.Transport) == ("auto", *spec.TRANSPORTS) == transport.NAMES
-    assert tuple(recipe.Format) == get_args(Format)
+    assert get_args(recipe.TransportName) == ("auto", *spec.TRANSPORTS) == transport.NAMES
+    assert get_args(recipe.FormatName) == get_args(Format)
     for name in get_args(Format):
         assert spec.parse(f"p2p+{name}", spec.Optimizer.stock, shared_memory=True)[0].format == name
 

@@ -124,8 +124,7 @@ def _deepspeed(engine: Engine, model: nn.Module, loss: Loss) -> Step:
 def _isoshard(engine: Engine, model: nn.Module, loss: Loss) -> Step:
     precision = None
     if engine.format:
-        wire: Any = engine.format.value
-        precision = isoshard.Precision(gather_format=wire, reduce_format=wire)
+        precision = isoshard.Precision(gather_format=engine.format, reduce_format=engine.format)
     # A stock fused optimizer is worth timing under `exact`, though its last bits may vary.
     warnings.simplefilter("ignore", ExactnessWarning)
     kind = cast(transport.Name, engine.kind)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, get_args
 
 from isoshard.cli.errors import InputError
-from isoshard.cli.train.recipe import Format, Transport
+from isoshard.cli.train.recipe import FormatName, TransportName
 
 
 class Optimizer(StrEnum):
@@ -39,16 +39,16 @@ class Engine:
     optimizer: Optimizer
     stage: int = 3
     exact: bool = False
-    format: Format | None = None
+    format: FormatName | None = None
     grouped: bool = False
 
 
-TRANSPORTS = tuple(each.value for each in Transport if each is not Transport.auto)
+TRANSPORTS = tuple(name for name in get_args(TransportName) if name != "auto")
 _OPTIONS: dict[str, dict[str, Any]] = {
     **{f"stage{stage}": {"stage": stage} for stage in range(4)},
     **{each.value: {"optimizer": each} for each in Optimizer},
     "exact": {"exact": True},
-    **{each.value: {"format": each} for each in Format},
+    **{name: {"format": name} for name in get_args(FormatName)},
     "grouped": {"grouped": True},
 }
 _KINDS: dict[str, tuple[str, ...]] = {

@@ -123,8 +123,8 @@ def _build(recipe: Recipe) -> nn.Module:
             model = models.with_lora(model, recipe.lora)
     precision = isoshard.Precision(
         compute=getattr(torch, str(recipe.dtype)),
-        gather_format=recipe.gather_format.value if recipe.gather_format else None,
-        reduce_format=recipe.reduce_format.value if recipe.reduce_format else None,
+        gather_format=recipe.gather_format,
+        reduce_format=recipe.reduce_format,
     )
     with blaming_input("lay the model out", ValueError):
         isoshard.parallelize(
@@ -132,7 +132,7 @@ def _build(recipe: Recipe) -> nn.Module:
             **recipe.layout.arguments,
             plan=llama.TENSOR_PLAN if recipe.built_in else None,
             exact=recipe.exact,
-            transport=recipe.transport.value,
+            transport=recipe.transport,
             precision=precision,
             offload=recipe.offload,
         )

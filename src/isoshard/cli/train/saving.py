@@ -13,7 +13,7 @@ from isoshard.checkpoint import CheckpointError
 from isoshard.cli.errors import InputError, blaming_input
 from isoshard.cli.train import progress
 from isoshard.cli.train.base import Base
-from isoshard.cli.train.recipe import ExportDtype, Recipe
+from isoshard.cli.train.recipe import Recipe
 
 FILE_ERRORS = (OSError, CheckpointError)
 # Checkpoints without this number shuffled by a stride, read fewer formats and fields, named
@@ -140,6 +140,6 @@ def export(recipe: Recipe, model: nn.Module, base: Base | None) -> None:
 
 
 def _dtype(recipe: Recipe, base: Base | None) -> torch.dtype:
-    if recipe.export_dtype is ExportDtype.base:
+    if recipe.export_dtype == "base":
         return torch.float32 if base is None else base.dtype
     return getattr(torch, recipe.export_dtype)
