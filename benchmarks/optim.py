@@ -1,22 +1,26 @@
-"""What `ShardedOptimizer` and `clip_grad_norm_` cost beside torch's own, on two ranks.
+"""What optimizers and clipping cost on sharded tensors, beside plain ones, on two ranks.
 
-python benchmarks/optim.py [deep] [wide]
+python benchmarks/optim.py [deep] [wide] [many]
+
+"many" times torch's own AdamW, clipping and `zero_grad` on 1,500 small shards, and on slices.
 """
 
 import statistics
 import sys
 import time
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor
 from torch.optim import AdamW
 
 import isoshard
 
 # Width, blocks, vocabulary, and repetitions.
-MODELS = {"deep": (64, 48, 256, 40), "wide": (768, 4, 4096, 7)}
+MODELS = {"deep": (64, 48, 256, 40), "wide": (768, 4, 4096, 7), "many": (6,)}
 
 
 class Weights(nn.Module):
@@ -65,10 +69,44 @@ def contenders(shape):
     }
 
 
+class Many(nn.Module):
+    def __init__(self, rows):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.randn(rows, 16) for _ in range(1500))
+
+    def forward(self):
+        return torch.cat(
+            [w.to_local() if isinstance(w, DTensor) else w for w in self.weights]
+        ).sum()
+
+
+def stock_contenders():
+    models = {"plain, on this rank's share": Many(16), "shards": isoshard.shard(Many(32))}
+    models["slices"] = sliced = Many(16)
+    for index, weight in enumerate(sliced.weights):
+        sliced.weights[index] = isoshard.nn.mark_sharded(weight, 0)
+
+    def rows(call_of):
+        return {
+            label: (model, call_of(list(model.parameters()))) for label, model in models.items()
+        }
+
+    kinds = {"default": {}, "foreach": {"foreach": True}, "fused": {"fused": True}}
+    found = {
+        f"stock AdamW step and zero_grad, {kind}": rows(
+            lambda p, given=given: step(AdamW(p, **given))
+        )
+        for kind, given in kinds.items()
+    }
+    found["stock clipping"] = rows(lambda p: partial(nn.utils.clip_grad_norm_, p, 1.0))
+    found["isoshard's clipping"] = rows(lambda p: partial(isoshard.clip_grad_norm_, p, 1.0))
+    return found
+
+
 def measure(name):
     *shape, repetitions = MODELS[name]
     medians = {}
-    for title, rows in contenders(shape).items():
+    for title, rows in (contenders(shape) if shape else stock_contenders()).items():
         times = {label: [] for label in rows}
         for _ in range(repetitions):
             for label, (model, call) in rows.items():

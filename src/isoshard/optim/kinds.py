@@ -11,25 +11,10 @@ import torch
 from torch import Tensor, optim
 
 from isoshard.runtime import internals, trees
+from isoshard.tensor.optimizers import ELEMENTWISE
 
 Factory = Callable[[list[dict[str, Any]]], optim.Optimizer]
 
-# Exactly these classes: a subclass may do anything in its `step`.
-ELEMENTWISE = frozenset(
-    {
-        optim.Adadelta,
-        optim.Adagrad,
-        optim.Adam,
-        optim.Adamax,
-        optim.AdamW,
-        optim.ASGD,
-        optim.NAdam,
-        optim.RAdam,
-        optim.RMSprop,
-        optim.Rprop,
-        optim.SGD,
-    }
-)
 _TENSORWISE = frozenset({optim.Adafactor, optim.Muon, optim.SparseAdam})
 _TRIAL_STEPS = 4
 _TRIAL_SIZE = 4

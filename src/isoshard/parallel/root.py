@@ -1,7 +1,6 @@
 """What `tensor_parallel` and `context_parallel` both do to the model as a whole."""
 
 import warnings
-import weakref
 import zlib
 from collections.abc import Iterable
 from typing import Any
@@ -9,8 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from isoshard.parallel import anatomy, collectives, randomness, steps
 from isoshard.parallel.tokens import recomputing
@@ -44,29 +41,6 @@ def warn_of_split_tokens(option: str) -> None:
         ExactnessWarning,
         stacklevel=3,
     )
-
-
-class OptimizerWatch:
-    """Warns of a stock optimizer whose step on strips depends on the rank count."""
-
-    def __init__(self) -> None:
-        self._seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self.close = register_optimizer_step_pre_hook(self._before_step).remove
-
-    @never_compiled
-    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if optimizer in self._seen or type(optimizer).__module__.startswith("isoshard."):
-            return
-        self._seen.add(optimizer)
-        if any(marks.tails_matter(p, own) for own in optimizer.param_groups for p in own["params"]):
-            name = type(optimizer).__name__
-            warnings.warn(
-                f"slices: on the CPU, {name} rounds a slice's last elements differently if it is "
-                "fused or has 16-bit weights. For the same bits on any rank count, use "
-                f"isoshard.ShardedOptimizer(params, {name}, ...).",
-                ExactnessWarning,
-                stacklevel=4,
-            )
 
 
 def compare(model: nn.Module, group: Group, options: object) -> None:

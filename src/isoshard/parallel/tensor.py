@@ -18,7 +18,6 @@ from isoshard.parallel.plans import Entry, Plan
 from isoshard.parallel.regions import LAYER, Border, Region
 from isoshard.parallel.strips import Strips
 from isoshard.runtime import internals, marks
-from isoshard.runtime.device import current_job
 from isoshard.runtime.errors import MissingArgumentError
 from isoshard.runtime.wrapping import wrap
 from isoshard.tensor import saving
@@ -68,8 +67,6 @@ def tensor_parallel(
         split_tokens = sequence_parallel and group.size > 1
         _convert(model, _with_ties(model, entries), group, split_tokens, strips)
         _warn_if_blocks_stay_whole(model, entries)
-    if strips:
-        current_job().once("strips' optimizers", root.OptimizerWatch)
     if strips and sequence_parallel:
         root.warn_of_split_tokens("sequence_parallel")
     marks.remember_mesh(model, mesh)

@@ -9,9 +9,8 @@ from torch.distributed.tensor import DTensor
 
 from isoshard.parallel.collectives import lengths_of, ranks_of, split_between
 from isoshard.runtime import internals, marks
-from isoshard.runtime.device import current_job
 from isoshard.tensor import UNFIT, ShardedTensor, Use, adopt, install, rows, slices
-from isoshard.tensor.optimizers import StateCutter
+from isoshard.tensor.optimizers import StepHooks
 from isoshard.transport import Group
 
 _PRODUCTS = "Multiply by `weight.to_local()`, this rank's slice, or by `weight.full_tensor()`."
@@ -42,7 +41,7 @@ def cut_by_hand(op: Any, func: Any, args: Any, kwargs: Any) -> Any:
 def new_slice(mine: Tensor, split: marks.Slicing, name: str, user: Any, trainable: bool) -> Any:
     """A parameter of which this rank holds `mine`. See `marks.Sliced` for `user`."""
     install()
-    current_job().once("optimizer state", StateCutter)
+    StepHooks.install()
     with internals.without_overrides():
         tensor = rows.wrap(mine, rows.unsharded_spec(mine, split, name, user), ShardedTensor)
     return nn.Parameter(tensor, trainable)

@@ -340,6 +340,10 @@ def never_compiled_alone(function: F) -> F:
     return function
 
 
+# Not None inside a compiled function, even in a frame that dynamo has left to run eagerly.
+compiler_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+
 def wants_one_graph() -> bool:
     """While dynamo traces: whether a graph break would be an error."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -488,6 +492,15 @@ SPEC = "_spec"
 dtensor_spec: Callable[[DTensor], Any] = operator.attrgetter(SPEC)
 
 
+def specs_or_none(tensors: list[Tensor]) -> list[Any]:
+    return [getattr(tensor, SPEC, None) for tensor in tensors]
+
+
+def local_tensors(tensors: list[Tensor]) -> list[Tensor]:
+    """An ordinary tensor stands for itself."""
+    return [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
+
+
 def new_spec(
     mesh: Any, placements: Any, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype
 ) -> Any:
@@ -621,6 +634,10 @@ def compiler_is_off() -> bool:
     """Whether compiled functions run eagerly. `set_stance` has no getter."""
     stance = torch._dynamo.eval_frame._stance.stance
     return stance == "force_eager" or torch._dynamo.config.disable
+
+
+# Called as (group, weights, gradients, *state), it fills these lists for a stock optimizer's step.
+COLLECT_METHOD = "_init_group"
 
 
 def unfuse(optimizer: torch.optim.Optimizer) -> None:

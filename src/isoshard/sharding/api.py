@@ -14,7 +14,6 @@ from torch.distributed.tensor import DTensor
 from isoshard.parallel import steps
 from isoshard.runtime import internals, marks
 from isoshard.runtime.absent import Absent, holder_of
-from isoshard.runtime.device import current_job
 from isoshard.runtime.errors import MismatchError
 from isoshard.runtime.marks import CLAIM
 from isoshard.sharding.core.param import ParamState
@@ -25,9 +24,10 @@ from isoshard.sharding.module import methods, packed, whole
 from isoshard.sharding.module import units as unit_rules
 from isoshard.sharding.module.engine import Engine, engines_of
 from isoshard.sharding.module.managed import state_of
-from isoshard.sharding.module.optimizers import OptimizerHook
+from isoshard.sharding.module.optimizers import ShardGuard
 from isoshard.sharding.module.partition import Partition, join
 from isoshard.sharding.module.units import Precisions, Units
+from isoshard.tensor.optimizers import StepHooks
 from isoshard.transport import Group, Name
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -171,7 +171,7 @@ def start(prepared: Prepared, controls: Controls) -> None:
             if state := state_of(param):
                 state.name = name
     methods.attach(engine)
-    current_job().once("optimizer hook", OptimizerHook)
+    StepHooks.install().guard_class = ShardGuard
     _warn_if_inexact(engine)
 
 

@@ -7,19 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from isoshard.parallel import sequence, steps
 from isoshard.parallel.pipeline.call import Gate
 from isoshard.parallel.pipeline.stages import CHUNKS, Stages, divide
 from isoshard.runtime import internals, marks, versions, wrapping
-from isoshard.runtime.absent import HOLDER, Absent, Holder, holder_of
-from isoshard.runtime.compiling import never_compiled
-from isoshard.runtime.device import current_job, init
+from isoshard.runtime.absent import HOLDER, Absent, Holder
+from isoshard.runtime.device import init
+from isoshard.tensor.optimizers import StepHooks
 from isoshard.transport import Group
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -144,7 +139,7 @@ def _convert(model: nn.Module, pipeline: Pipeline) -> None:
     vars(model)[_PIPELINE] = pipeline
     wrapping.wrap(model, pipeline.after_conversion, method=internals.CONVERT_METHOD)
     pipeline.mark(model)
-    current_job().once("pipeline's optimizer hooks", _OptimizerHooks)
+    StepHooks.install()
 
 
 def _placeholder(param: Tensor, name: str, holder: Holder, device: torch.device) -> Tensor:
@@ -159,34 +154,3 @@ def _set_holder(param: Tensor, holder: Holder) -> None:
     vars(param)[HOLDER] = holder
     if type(param) is nn.Parameter:
         vars(param)["__deepcopy__"] = None  # Parameter's own drops attributes
-
-
-class _OptimizerHooks:
-    """Hide placeholders' gradients from torch's optimizers, which step each tensor by itself.
-
-    Another optimizer may couple tensors, as through a global norm. It sees them, and then raises.
-    """
-
-    def __init__(self) -> None:
-        self._hidden: dict[int, list[tuple[Tensor, Tensor]]] = {}
-        self._handles = [
-            register_optimizer_step_pre_hook(never_compiled(self._hide)),
-            register_optimizer_step_post_hook(never_compiled(self._show)),
-        ]
-
-    def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-
-    def _hide(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        kind = type(optimizer)
-        if kind.__module__.startswith("torch.optim") and kind is not torch.optim.LBFGS:
-            params = (p for group in optimizer.param_groups for p in group["params"])
-            absent = [p for p in params if isinstance(p, Absent) and holder_of(p)]
-            self._hidden[id(optimizer)] = [(p, p.grad) for p in absent if p.grad is not None]
-            for param in absent:
-                param.grad = None
-
-    def _show(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        for param, gradient in self._hidden.pop(id(optimizer), ()):
-            param.grad = gradient

@@ -1,54 +1,54 @@
 """What stock optimizers need before a step on sharded parameters."""
 
 import warnings
-import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from isoshard.runtime.compiling import never_compiled
-from isoshard.runtime.device import current_job
+from isoshard.sharding import access
 from isoshard.sharding.fingerprint import fingerprint
-from isoshard.sharding.module.assigned import Assignments
 from isoshard.sharding.module.engine import Engine, engine_of
 from isoshard.sharding.module.forms import StandIn
 from isoshard.sharding.module.managed import managed_param, managed_params
-from isoshard.sharding.module.parameter import ShardedParameter
-from isoshard.tensor.optimizers import StateCutter
+from isoshard.sharding.module.parameter import ShardedParameter, warn_of_fused_step
+from isoshard.tensor.optimizers import Guard, parameters
 
 _NEED_WHOLE_TENSORS = (torch.optim.Adafactor, torch.optim.Muon)
 
 
-class OptimizerHook:
-    """Watches every optimizer's step until it is closed with the job."""
-
-    def __init__(self) -> None:
-        current_job().once("optimizer state", StateCutter)
-        self._states: weakref.WeakKeyDictionary[Optimizer, object] = weakref.WeakKeyDictionary()
-        self._gradients: weakref.WeakKeyDictionary[Optimizer, list[Assignments]]
-        self._gradients = weakref.WeakKeyDictionary()
-        self.close = register_optimizer_step_pre_hook(self._before_step).remove
-
-    @never_compiled
-    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        # `load_state_dict` replaces `state`, and torch has no global hook for it.
-        if self._states.get(optimizer) is not optimizer.state:
-            self._prepare(optimizer)
-        for assignments in self._gradients[optimizer]:
-            assignments.refuse_lost_writes()
-
-    def _prepare(self, optimizer: Optimizer) -> None:
-        params = [param for group in optimizer.param_groups for param in group["params"]]
+class ShardGuard(Guard):
+    def __init__(self, optimizer: Optimizer) -> None:
+        params = parameters(optimizer)
         _refuse_stand_ins(params)
         engines = list(dict.fromkeys(map(engine_of, managed_params(params))))
         if any(isinstance(param, ShardedParameter) for param in params):
             _advise(optimizer)
             _refuse_strangers(params, engines)
-        self._gradients[optimizer] = [engine.assigned["grad"] for engine in engines]
-        self._states[optimizer] = optimizer.state
+        self._gradients = [engine.assigned["grad"] for engine in engines]
+
+    def before_step(self) -> None:
+        for assignments in self._gradients:
+            assignments.refuse_lost_writes()
+
+    def lends(self, params: list[Tensor], group: Mapping[str, Any] | None) -> bool:
+        if not set(map(type, params)) <= {ShardedParameter}:
+            return False
+        samples = managed_params(access.representatives(params))
+        for managed in samples:
+            suppliers = managed.suppliers
+            in_use = managed.session.computing or suppliers.editor or suppliers.method
+            if in_use or managed.open_block():
+                return False
+        for managed in samples:
+            managed.complete_gradient()
+            if group is not None:
+                managed.before_write()
+                if group.get("fused"):
+                    warn_of_fused_step(managed)
+        return True
 
 
 def _refuse_stand_ins(params: list[Tensor]) -> None:
@@ -90,5 +90,5 @@ def _advise(optimizer: Optimizer) -> None:
         warnings.warn(
             f"{name} needs whole tensors, so on shards every rank gathers each one and repeats "
             f"the work. Use isoshard.ShardedOptimizer(params, {name}, ...).",
-            stacklevel=6,
+            stacklevel=7,
         )
