@@ -15,7 +15,7 @@ from isoshard import quant
 from isoshard.nn import BasicLinear
 from isoshard.parallel import collectives, linear, products
 from isoshard.quant import Float8CurrentScalingQuantizer, MXFP8Quantizer
-from isoshard.runtime import marks
+from isoshard.runtime import internals, marks
 from isoshard.transport import Handle
 
 MODES = list(itertools.product(["column", "row"], [False, True]))
@@ -220,22 +220,26 @@ def test_a_scaled_product_is_used_where_torch_has_one(
             scales = scales[order > 0][order[order > 0].argsort()].view(rows, columns // 32)
         return codes.float() * (scales.float() - 127).exp2().repeat_interleave(32, 1)
 
-    def kernel(
-        a, b, scale_a, kind_a, scale_b, kind_b, *swizzles, output_dtype, use_fast_accum=False
-    ):
+    def check(a, b):
         assert a.is_contiguous() and b.t().is_contiguous() and E4M3 in (a.dtype, b.dtype)
         assert all(size % 16 == 0 for size in b.shape)
+
+    def by_tensor(a, b, scale_a, scale_b, *, out_dtype, use_fast_accum):
+        check(a, b)
         assert not (use_fast_accum and calls)  # gradients are accumulated in full
-        if swizzles:
-            calls.append(unpack(a, scale_a, swizzles[0]) @ unpack(b.t(), scale_b, swizzles[1]).t())
-        else:
-            assert scale_a.dtype == scale_b.dtype == torch.float32
-            calls.append((a.float() * scale_a.item()) @ (b.float() * scale_b.item()))
+        assert scale_a.dtype == scale_b.dtype == torch.float32
+        calls.append((a.float() * scale_a.item()) @ (b.float() * scale_b.item()))
+        return calls[-1].to(out_dtype, copy=True)
+
+    def by_block(a, b, scale_a, kind_a, scale_b, kind_b, *swizzles, output_dtype):
+        check(a, b)
+        calls.append(unpack(a, scale_a, swizzles[0]) @ unpack(b.t(), scale_b, swizzles[1]).t())
         return calls[-1].to(output_dtype, copy=True)
 
     layer = BasicLinear(160, 64, bias=True, **recipe)
     x, gradient, results = data(0, (3, 32, 160)), data(1, (3, 32, 64)), []
-    monkeypatch.setattr(F, "scaled_mm", kernel)
+    monkeypatch.setattr(internals, "scaled_mm", by_tensor)
+    monkeypatch.setattr(F, "scaled_mm", by_block)
     for available in False, True:
         monkeypatch.setattr(quant, "is_fp8_matmul_available", lambda device, a=available: a)
         monkeypatch.setattr(quant, "is_mxfp8_matmul_available", lambda device, a=available: a)

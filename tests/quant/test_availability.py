@@ -1,5 +1,4 @@
 import pytest
-import torch
 from torch._subclasses import FakeTensorMode
 
 from isoshard import quant
@@ -27,7 +26,6 @@ def test_matrix_support_is_a_separate_question(ask):
     assert ask(return_reason=True, device="meta") == (True, "")
 
 
-def test_an_answer_from_fake_tensors_is_not_kept():
+def test_fake_tensors_dont_answer_for_the_device():
     with FakeTensorMode():
-        assert quant.is_fp8_available(device=torch.device("cpu"))
-    assert not availability._reasons
+        assert not quant.is_fp8_available(device="xla")

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 from isoshard.quant.formats import BLOCK, E4M3
 from isoshard.quant.kernels import reference
+from isoshard.runtime import internals
 
 Answer = bool | tuple[bool, str]
 Device = torch.device | str | None
@@ -47,11 +48,12 @@ def _ask(probe: _Probe, device: Device, return_reason: bool) -> Answer:
     device = torch.device(device)
     if (probe, device) not in _reasons:
         try:
-            if type(probe(device)) is torch.Tensor:  # a fake one says nothing of the real device
-                _reasons[probe, device] = ""
+            with internals.real_tensors():  # a compiler's fake ones say nothing of the device
+                probe(device)
+            _reasons[probe, device] = ""
         except Exception as error:  # backends refuse with errors of every type
             _reasons[probe, device] = f"Not supported on {device}: {error}"
-    reason = _reasons.get((probe, device), "")
+    reason = _reasons[probe, device]
     return (not reason, reason) if return_reason else not reason
 
 

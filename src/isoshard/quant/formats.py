@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from isoshard.runtime.backports import is_compiling
+
 BLOCK = 32  # elements that share an MXFP8 scale
 NAN_CODE = 0x7F  # NaN in both formats; the only NaN we write, since devices differ on its sign
 NAN_SCALE = 0xFF  # NaN in E8M0
@@ -43,6 +45,6 @@ def scale_for(amax: Tensor, fp8: torch.dtype, power_of_two: bool) -> Tensor:
 
 def divide(number: int, by: Tensor) -> Tensor:
     """The correctly rounded fp32 quotient. `number / by` would round a reciprocal first."""
-    if torch.compiler.is_compiling():
+    if is_compiling():
         by = by.double()  # generated GPU code divides fp32 approximately
     return torch.full_like(by, number).div_(by).float()

@@ -7,6 +7,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from isoshard.runtime.backports import is_compiling
+
 _HUGE_PAGE = 2 << 20
 
 
@@ -17,7 +19,7 @@ def empty_output(like: Tensor, dtype: torch.dtype) -> Tensor:
     numpy gives the same advice for its large arrays.
     """
     out = torch.empty(like.shape, dtype=dtype, device=like.device)
-    if torch.compiler.is_compiling() or type(out) is not Tensor or not out.is_cpu:
+    if is_compiling() or type(out) is not Tensor or not out.is_cpu:
         return out
     skip = -out.data_ptr() % _HUGE_PAGE
     size = (out.nbytes - skip) // _HUGE_PAGE * _HUGE_PAGE

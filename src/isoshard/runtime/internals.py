@@ -308,6 +308,9 @@ without_overrides = torch._C.DisableTorchFunctionSubclass
 # One call for a list of tensors. torch documents them under these names, and has no others.
 multiply_each_ = torch._foreach_mul_
 copy_each_ = torch._foreach_copy_
+norm_of_each = torch._foreach_norm
+# torch 2.11's compiler knows this as a matrix product, and the public `F.scaled_mm` not yet.
+scaled_mm = torch._scaled_mm
 # Pads tensors, cuts each into chunks, and joins the nth chunks in row n: one kernel for all.
 join_chunks = torch._chunk_cat
 # Names that `__torch_function__` is called with. Optimizers, clipping and GradScaler use them.

@@ -20,7 +20,7 @@ from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.core.session import Session
 from isoshard.sharding.core.settings import DEFAULT_BUCKET_BYTES, STAGES, Controls, Settings
 from isoshard.sharding.core.topology import Topology
-from isoshard.sharding.module import methods, packed, whole
+from isoshard.sharding.module import fp8, methods, packed, whole
 from isoshard.sharding.module import units as unit_rules
 from isoshard.sharding.module.engine import Engine, engines_of
 from isoshard.sharding.module.managed import state_of
@@ -136,6 +136,7 @@ def prepare(
         _compare(prepared, session.group)
         for spec, original in partition.originals.items():
             _check_parameter(spec.name, original, topology)
+        fp8.check(roots, partition.originals, topology)
         for root in roots:
             steps.check_batches(root, topology.batch_ranks)
         topology.route(settings.transport, sharded=STAGES[settings.stage].shards)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from isoshard.quant.kernels import compiled, reference
+from isoshard.runtime.backports import is_compiling
 
 
 class Kernels(Protocol):
@@ -58,7 +59,7 @@ class Kernels(Protocol):
 def kernels_for(*tensors: Tensor) -> Kernels:
     """The fastest kernels that can work on these tensors."""
     # Fake tensors and other subclasses have no memory of their own, and must see every operation.
-    if torch.compiler.is_compiling() or any(
+    if is_compiling() or any(
         type(tensor) is not Tensor or tensor.is_meta or tensor.numel() == 0 for tensor in tensors
     ):
         return reference

@@ -21,6 +21,7 @@ from isoshard.quant.formats import (
     divide,
     scale_for,
 )
+from isoshard.runtime.backports import is_compiling
 
 TILE = 8192  # the longest reduction that inductor never splits
 
@@ -28,7 +29,7 @@ TILE = 8192  # the longest reduction that inductor never splits
 def row_amax(x: Tensor) -> Tensor:
     if x.shape[1] == 0:
         return x.new_zeros(x.shape[0], dtype=torch.float32)
-    if torch.compiler.is_compiling() and x.shape[1] > TILE:
+    if is_compiling() and x.shape[1] > TILE:
         # Inductor would choose a split for the first shape that it sees, and keep it for all.
         x = _split(x, 1, TILE).abs().amax(2)
     return _amax(x, 1)
@@ -48,7 +49,7 @@ def quantize_rows(
 
 def quantize_blocks(x: Tensor, out: Tensor, fp8: torch.dtype, dim: int, ceil: bool) -> Tensor:
     blocks, fmt = _split(x.float(), dim, BLOCK), FORMATS[fp8]
-    if dim == 0 and torch.compiler.is_compiling():
+    if dim == 0 and is_compiling():
         # In deterministic mode, a reduction down the columns would get one column at a time.
         candidates = _stored(reduce(torch.maximum, blocks.abs().split(1, 1)))
     else:
@@ -114,7 +115,7 @@ def _round(x: Tensor, scale: Tensor, fmt: Format) -> Tensor:
 
 def _widen(data: Tensor, fmt: Format) -> Tensor:
     """The fp32 values of FP8 codes. Unless the passes are fused, a table of all 256 is faster."""
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return _values(data.int(), fmt)
     table = _values(torch.arange(256, dtype=torch.int32, device=data.device), fmt)
     return table.index_select(0, data.int().flatten()).view(data.shape)

@@ -4,7 +4,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ COMPRESS_WIDTH = 32
 
 # A module's table of parameters, and a key in it.
 Site = tuple[dict[str, Any], str]
+Cast = TypeVar("Cast")
 
 
 class ExpertLayer(Protocol):
@@ -48,6 +49,7 @@ class ParamSpec:
     parked: bool  # `model.cpu()` has moved it off its accelerator
     trainable: bool
     precision: Precision
+    is_fp8: bool  # it is gathered and multiplied in FP8, and its unsharded form is an `Fp8Weight`
     experts: ExpertLayer | None  # that it is a weight of
     sites: list[Site]  # several, if it is tied
     attributes: dict[str, Any]  # the `__dict__` of both forms, so what users set on either stays
@@ -85,7 +87,7 @@ class ParamState(ParamSpec):
     def __post_init__(self) -> None:
         self._placeholder = self.unsharded.detach()
         self.address = 0  # of the storage that `set_values` last gave it
-        self.casts: dict[str, Tensor] | None = None  # see Note [Cast once]
+        self.casts: dict[str, Any] | None = None  # see Note [Cast once]
         self._swaps = 0
         self._own_references = 0
 
@@ -106,7 +108,7 @@ class ParamState(ParamSpec):
         start, stop = self.cut.span(self.route.shards.index)
         return whole[start:stop] if self.shape else whole
 
-    def cast_once(self, form: str, cast: Callable[[], Tensor]) -> Tensor:
+    def cast_once(self, form: str, cast: Callable[[], Cast]) -> Cast:
         """The result of `cast`, or its last one for this `form` while casts are kept."""
         if self.casts is None:
             return cast()
@@ -132,6 +134,15 @@ class ParamState(ParamSpec):
         internals.set_data(self.unsharded, whole)
         self.address = internals.storage_address(whole)
 
+    def set_codes(self, codes: Tensor, scale_inv: Tensor) -> None:
+        """`set_values`, for a weight that `is_fp8`."""
+        weight: Any = self.unsharded
+        internals.set_data(weight, self._placeholder)
+        # A compiler saves a parameter for backward. It would save another tensor's transpose.
+        weight.codes = torch.nn.Parameter(codes, requires_grad=False)
+        weight.scale_inv = scale_inv
+        self.address = internals.storage_address(codes)
+
     def drop_values(self) -> None:
         """Let go of the unsharded values.
 
@@ -141,6 +152,8 @@ class ParamState(ParamSpec):
         """
         if self._references() <= self._own_references:
             internals.set_data(self.unsharded, self._placeholder)
+            if self.is_fp8:
+                self.unsharded.codes = None  # type: ignore[attr-defined]
 
     def swap_in(self) -> None:
         """Put the unsharded parameter in its modules, unless `functional_call` has put another.

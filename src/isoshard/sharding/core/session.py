@@ -160,6 +160,7 @@ class Session:
     def enter_block(self, name: str) -> None:
         self.block = name
         self._expire()
+        self._expire_scales()
 
     def enter_stage(self, stage: int) -> None:
         """The next passes run this stage of a pipeline, and resemble only that stage's."""
@@ -374,6 +375,8 @@ class Session:
     def _open(self, call: str, direction: Direction, key: object) -> None:
         if self.block != "microbatches":
             self.scaling.require_equal_passes()
+        if direction is Direction.FORWARD and self.block is None:
+            self._expire_scales()
         with internals.unobserved():
             self._scheduler.open(call, direction, key, uneven=self.block is not None)
 
@@ -411,6 +414,11 @@ class Session:
     def _expire(self) -> None:
         for bucket in self.registry.buckets():
             bucket.expire()
+
+    def _expire_scales(self) -> None:
+        """Finding them again is collective, so a pass that one rank runs alone can't ask for it."""
+        for bucket in self.registry.buckets():
+            bucket.config.fp8.expire()
 
     def _release_after_backward(self) -> None:
         for bucket in self.registry.buckets():

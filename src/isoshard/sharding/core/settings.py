@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 
 from isoshard import transport
+from isoshard.sharding.core.codec import Fp8Codec
 from isoshard.sharding.core.topology import Topology
 
 Format = Literal["fp8", "mxfp8"]
@@ -24,6 +25,8 @@ class Precision:
         cast_inputs: Whether a unit's floating-point inputs are cast to `compute`.
         gather_format: "fp8" or "mxfp8", to compress weight matrices when they are gathered.
         reduce_format: The same for their gradients, which are summed after decompression.
+        matmul_format: "fp8", to gather and multiply the weights of large linear layers in FP8.
+        matmul_min_features: A layer is large if it has this many features both in and out.
     """
 
     compute: torch.dtype | None = None
@@ -32,6 +35,8 @@ class Precision:
     cast_inputs: bool = True
     gather_format: Format | None = None
     reduce_format: Format | None = None
+    matmul_format: Literal["fp8"] | None = None
+    matmul_min_features: int = 3072  # on an H100, FP8 loses at width 2,048 and gains at 4,096
 
     def __post_init__(self) -> None:
         dtypes = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -39,6 +44,8 @@ class Precision:
             _require(f"Precision's {name}", getattr(self, name), dtypes)
         for name in ("gather_format", "reduce_format"):
             _require(f"Precision's {name}", getattr(self, name), (None, "fp8", "mxfp8"))
+        _require("Precision's matmul_format", self.matmul_format, (None, "fp8"))
+        _require_count("Precision's matmul_min_features", self.matmul_min_features, 1)
 
 
 @dataclass(frozen=True)
@@ -73,8 +80,7 @@ class Settings:
         _require("transport", self.transport, transport.NAMES)
         _require("exact", self.exact, (False, True))
         _require("offload", self.offload, (False, True))
-        if not isinstance(self.bucket_bytes, int) or self.bucket_bytes < 0:
-            raise ValueError(f"bucket_bytes must be an integer >= 0, not {self.bucket_bytes!r}.")
+        _require_count("bucket_bytes", self.bucket_bytes, 0)
 
 
 @dataclass
@@ -101,6 +107,7 @@ class Config:
     controls: Controls
     topology: Topology
     pool: transport.Pool
+    fp8: Fp8Codec = field(default_factory=Fp8Codec)
 
     @cached_property
     def stage(self) -> Stage:
@@ -122,6 +129,11 @@ class Config:
         if self.settings.reduce == "sum":  # context-parallel ranks share one loss
             return ranks // len(self.topology.batch_ranks)
         return self.controls.divide_factor or ranks
+
+
+def _require_count(name: str, value: object, least: int) -> None:
+    if not isinstance(value, int) or value < least:
+        raise ValueError(f"{name} must be an integer >= {least}, not {value!r}.")
 
 
 def _require(name: str, value: object, allowed: tuple[object, ...]) -> None:

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from isoshard.layout import cuts
-from isoshard.quant import wire
+from isoshard.parallel.products import FORWARD
+from isoshard.quant import Float8Tensor, wire
 from isoshard.runtime import internals, streams
 from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.core.segment import encoded
@@ -38,11 +39,13 @@ class Weights:
         self.is_resident = self.is_local and all(map(self._usable_as_is, states))
         self._side = states[0].route.shards.side_stream("gather")
         self._uploaded: torch.Event | None = None
-        self._segments = [
-            _WeightSegment([states[index] for index in indices], config)
+        self._segments: list[_WeightSegment | _Fp8Segment] = [
+            (_Fp8Segment if states[indices[0]].is_fp8 else _WeightSegment)(
+                [states[index] for index in indices], config
+            )
             for indices in cuts.segments(
                 [state.cut.part * state.compute_dtype.itemsize for state in states],
-                [_format(state) is not None for state in states],
+                [state.is_fp8 or _format(state) is not None for state in states],
             )
         ]
 
@@ -74,7 +77,11 @@ class Weights:
             for state in self._states:
                 convert = functools.partial(self._convert, state)
                 is_all_ours = state.cut.parts == 1
-                state.set_values(state.cast_once("whole", convert) if is_all_ours else convert())
+                values = state.cast_once("whole", convert) if is_all_ours else convert()
+                if isinstance(values, Float8Tensor):
+                    state.set_codes(values.data, values.scale_inv)
+                else:
+                    state.set_values(values)
             return
         gather.handle.wait()
         for segment, output in zip(self._segments, gather.outputs, strict=True):
@@ -89,10 +96,13 @@ class Weights:
     def _usable_as_is(self, state: ParamState) -> bool:
         assert state.whole is not None
         same = state.whole.device == self._config.device and state.dtype == state.compute_dtype
-        return same and state.strides == state.cut.strides and _format(state) is None
+        rounded = state.is_fp8 or _format(state) is not None
+        return same and state.strides == state.cut.strides and not rounded
 
-    def _convert(self, state: ParamState) -> Tensor:
+    def _convert(self, state: ParamState) -> Tensor | Float8Tensor:
         assert state.whole is not None
+        if state.is_fp8:
+            return FORWARD(state.whole.to(self._config.device))
         if self._usable_as_is(state):
             return state.whole
         cut, device = state.cut, self._config.device
@@ -183,6 +193,35 @@ class _WeightSegment:
             rows = state.padded.to(device, non_blocking=True).view(-1, state.cut.width)
             return encoded(rows, self._format, pool)
         return pool.take(state.cut.part, self._dtype, device).copy_(state.padded)
+
+
+class _Fp8Segment:
+    """The bytes of a weight that is multiplied in FP8, which need no unpacking."""
+
+    copied = ()
+    keeps_cast = False
+
+    def __init__(self, states: list[ParamState], config: Config) -> None:
+        (self._state,), self._config = states, config
+        self._in_use: Loan | None = None
+        cut = self._state.cut
+        views = [_matrix(*cut.shape)]
+        self.output = Buffer(config.pool, cut.parts * cut.part, torch.uint8, config.device, views)
+
+    def pack(self, output: Loan) -> Tensor:
+        state, config = self._state, self._config
+        part = state.cast_once("part", lambda: config.fp8.encode(state.padded, config.device))
+        self._scale_inv = part.scale_inv
+        return part.data
+
+    def unpack(self, received: Loan) -> None:
+        self._state.set_codes(received.views[0], self._scale_inv)
+        self._in_use = received
+
+    def free(self) -> None:
+        if self._in_use is not None:
+            self.output.give_back(self._in_use)
+            self._in_use = None
 
 
 def _format(state: ParamState) -> str | None:

@@ -170,6 +170,7 @@ class Engine:
             if values is not None and not values.is_meta:
                 state.local.copy_(values)
         self._addresses = storage.common_addresses(states)
+        config.fp8.track({state.padded: state.route.shards for state in states if state.is_fp8})
         self.buckets = [] if any(state.is_meta for state in states) else self._make_buckets(states)
         bucket_of = {state: bucket for bucket in self.buckets for state in bucket.states}
         return [(state, bucket_of.get(state)) for state in states]

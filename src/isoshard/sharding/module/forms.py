@@ -20,6 +20,7 @@ from isoshard.sharding.core.param import ParamSpec, ParamState, Site
 from isoshard.sharding.core.settings import Precision
 from isoshard.sharding.core.storage import Memory
 from isoshard.sharding.core.topology import Route, Topology
+from isoshard.sharding.module.fp8 import Fp8Weight
 from isoshard.sharding.module.managed import managed_param, refuse_resize
 from isoshard.sharding.module.parameter import ShardedParameter, refuse_outside_gradient
 from isoshard.tensor import ShardedTensor, adopt, install, rows
@@ -98,6 +99,10 @@ class UnshardedParameter(StandIn):
         internals.set_data(self, value)
 
 
+class Fp8Parameter(Fp8Weight, UnshardedParameter):
+    __slots__ = ("codes", "scale_inv")
+
+
 def edited_copy(param: Tensor, values: Tensor) -> Tensor:
     kind = EditedParameter if type(values) is Tensor else nn.Parameter  # a fake one keeps its class
     copy: Any = kind(values, param.requires_grad)
@@ -127,6 +132,7 @@ def describe(name: str, original: Tensor, precision: Precision, sites: list[Site
         parked=False,
         trainable=original.requires_grad,
         precision=precision,
+        is_fp8=False,
         experts=None,
         sites=sites,
         attributes=attributes | {internals.IS_PARAMETER: True},
@@ -193,9 +199,12 @@ def _unsharded(
     """The autograd leaf, and its gradient accumulator."""
     # Of the right shape for autograd's checks, in the memory of one element.
     placeholder = torch.zeros((), dtype=spec.compute_dtype, device=device).expand(spec.shape)
-    kind = nn.Parameter if internals.faking() else UnshardedParameter
+    kind: Any = Fp8Parameter if spec.is_fp8 else UnshardedParameter
+    kind = nn.Parameter if internals.faking() else kind
     leaf, accumulator = kind(placeholder.detach(), requires_grad=_is_differentiable(spec)), None
-    if kind is UnshardedParameter:
+    if spec.is_fp8:  # code that reads it behind `__torch_function__`'s back must not get zeros
+        leaf.codes, placeholder[0, 0] = None, torch.nan
+    if kind is not nn.Parameter:
         leaf.__dict__ = spec.attributes
     else:
         vars(leaf).update(spec.attributes)

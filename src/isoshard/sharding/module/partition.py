@@ -19,7 +19,7 @@ from isoshard.runtime.marks import CLAIM
 from isoshard.sharding.core.bucket import Bucket
 from isoshard.sharding.core.param import ParamSpec, ParamState, Site
 from isoshard.sharding.core.settings import Precision
-from isoshard.sharding.module import forms
+from isoshard.sharding.module import forms, fp8
 from isoshard.sharding.module.managed import ManagedParam, managed_param
 
 
@@ -91,6 +91,7 @@ class Partition:
         for param, places in holders.items():
             name = join(found[places[0][0]][0], places[0][1])
             self._assign(name, param, places, [found[module][1] for module, _ in places])
+        fp8.choose(roots, self.originals)
 
     def find_experts(self, shards: int) -> None:
         """Note the parameters whose tokens are dispatched between this many ranks."""

@@ -27,6 +27,7 @@ class _Weight(NamedTuple):
     geometry: tuple[Any, ...]
     version: int
     rebuild: Callable[[Tensor], Tensor] | None = None  # a quantized weight, from these codes
+    fp8: torch.dtype | None = None  # it is a view, in this dtype, of an `Fp8Weight`'s codes
 
 
 # The weights of each call of a unit that is running.
@@ -82,19 +83,21 @@ def _as_weight(tensor: Tensor) -> _Weight | None:
     if (managed := managed_param(leaf)) is None or leaf is not managed.state.unsharded:
         return None
     state, bucket = managed.state, managed.bucket
-    if bucket.is_resident or tensor.dtype != leaf.dtype or tensor.is_conj():
+    fp8 = tensor.dtype if state.is_fp8 and tensor.dtype.itemsize == 1 else None
+    if bucket.is_resident or tensor.dtype not in (leaf.dtype, fp8) or tensor.is_conj():
         return None
     # A kernel may move a weight with `set_`, as cuDNN does to put an RNN's in one buffer.
-    if internals.storage_address(tensor) != state.address:
+    if not state.is_fp8 and internals.storage_address(tensor) != state.address:
         return None
     bucket.note_saved()
     geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
-    return _Weight(state, bucket, managed.session, geometry, internals.version(leaf))
+    return _Weight(state, bucket, managed.session, geometry, internals.version(leaf), fp8=fp8)
 
 
 def _source(base: Tensor, view: Tensor) -> Tensor:
     """Compiled code may detach a view that it saves. Then only its memory tells whose it is."""
-    if type(base) is Tensor and not base.requires_grad and base.layout is torch.strided:
+    ordinary = type(base) in (Tensor, torch.nn.Parameter) and base.layout is torch.strided
+    if ordinary and not base.requires_grad:
         address = internals.storage_address(view)
         for state in itertools.chain(*running.values()):
             if state.address == address:
@@ -125,13 +128,14 @@ def _unpack_slice(tensor: Any) -> Tensor:
 
 @never_compiled
 def _unpack_weight(packed: _Weight) -> Tensor:
-    state, bucket, session, geometry, version, rebuild = packed
+    state, bucket, session, geometry, version, rebuild, fp8 = packed
     session.begin_backward()
     if internals.version(state.unsharded) != version:
         raise modified_error(f"`{state.name}`")
     with session.lock:
         session.unshard(bucket)
-        values = marks.local(state.unsharded).as_strided(*geometry)
+        whole: Any = marks.local(state.unsharded)
+        values = (whole.codes.view(fp8) if fp8 else whole).as_strided(*geometry)
     return values if rebuild is None else rebuild(values)
 
 

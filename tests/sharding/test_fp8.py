@@ -1,0 +1,248 @@
+"""`Precision(matmul_format="fp8")`, beside one process that rounds with torch's own casts."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from support.fp8 import E4M3, E5M2
+from support.models import build, data
+from support.parity import all_transports, both_transports, train_both
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import isoshard
+from isoshard import Precision, quant
+from isoshard.runtime import internals
+from isoshard.sharding.module import fp8
+from isoshard.transport.collective import Collective
+
+# The reference has the bits of the emulation. Matrix units add in an order of their own.
+pytestmark = pytest.mark.ranks(device="cpu")
+
+FP8 = partial(Precision, matmul_format="fp8", matmul_min_features=10)
+WIDTH, HIDDEN, VOCABULARY = 10, 13, 11
+
+
+def rounded(x, dtype):
+    x, limit = x.detach().float(), torch.tensor(torch.finfo(dtype).max)
+    scale = limit / x.abs().max()
+    return (x * scale).clamp(-limit, limit).to(dtype).float() * scale.reciprocal()
+
+
+class RoundedProducts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.operands = rounded(x, E4M3), rounded(weight, E4M3)
+        return F.linear(*ctx.operands).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (x, weight), upstream = ctx.operands, rounded(gradient, E5M2)
+        return (upstream @ weight).to(gradient.dtype), (upstream.t() @ x).to(gradient.dtype)
+
+
+class RoundedLinear(nn.Linear):
+    def forward(self, x):
+        y = RoundedProducts.apply(x.flatten(0, -2), self.weight).unflatten(0, x.shape[:-1])
+        return y if self.bias is None else y + self.bias
+
+
+class Block(nn.Module):
+    def __init__(self, linear):
+        super().__init__()
+        self.up, self.down = linear(WIDTH, HIDDEN), linear(HIDDEN, WIDTH, bias=False)
+        self.gate = nn.Linear(WIDTH, 1)  # too small for FP8
+
+    def forward(self, x):
+        return x + self.down(self.up(x).tanh()) * self.gate(x)
+
+
+class Model(nn.Module):
+    def __init__(self, linear=nn.Linear, block=Block, call=lambda block, x: block(x)):
+        super().__init__()
+        self.embed = nn.Embedding(VOCABULARY, WIDTH)
+        self.blocks = nn.ModuleList(block(linear) for _ in range(3))
+        self.head, self.call = nn.Linear(WIDTH, VOCABULARY), call
+
+    def forward(self, noise):
+        x = self.embed((noise.abs() * 5).long() % VOCABULARY)
+        for block in self.blocks:
+            x = self.call(block, x)
+        return self.head(x).square().mean()
+
+
+def pair(make=Model, **options):
+    options = {"exact": True, "bucket_bytes": 0, "precision": FP8()} | options
+    return isoshard.shard(build(make), **options), build(partial(make, RoundedLinear))
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The shapes of the weights that were given ordinary values."""
+    shapes, make = [], fp8.Float8Tensor
+    monkeypatch.setattr(fp8, "Float8Tensor", lambda *a: shapes.append(a[0].shape) or make(*a))
+    return shapes
+
+
+@pytest.mark.ranks(1, 3, device="cpu")
+@all_transports
+@pytest.mark.parametrize("stage", [0, 1, 3])
+def test_any_layout_has_the_bits_of_one_process(transport, stage, decoded):
+    train_both(*pair(transport=transport, stage=stage))
+    assert not decoded
+
+
+@pytest.mark.ranks(2, device="cpu")
+@both_transports
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_blocks_compile_to_one_graph(transport, backend, decoded):
+    torch.compiler.reset()
+    graphs = []
+
+    def record(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend(backend)(graph, inputs)
+
+    model, plain = pair(transport=transport)
+    for block in model.blocks:
+        block.compile(backend=record, fullgraph=True)
+    train_both(model, plain)
+    assert len(graphs) == 1 and not decoded
+
+
+class Stashing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight.t()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return gradient @ weight, gradient.flatten(0, 1).t() @ x.flatten(0, 1)
+
+
+class Reading(Block):
+    """The reference must read the values that the bytes stand for."""
+
+    def forward(self, x):
+        up, down = self.up.weight, self.down.weight
+        if isinstance(self.up, RoundedLinear):
+            up, down = (rounded(w, E4M3) + (w - w.detach()) for w in (up, down))
+        x = x.to(up.dtype) + up[0] * torch.cat([up.t(), down]).norm() / 9
+        return super().forward(x) + Stashing.apply(x, up) @ down.t()
+
+
+def checkpointed(reentrant):
+    return partial(Model, call=partial(checkpoint, use_reentrant=reentrant))
+
+
+def tied(linear=nn.Linear):
+    """Two blocks share a layer's weight, and the embedding shares another's."""
+    model = Model(linear)
+    model.blocks[2].up.weight = model.blocks[0].up.weight
+    model.blocks[1].extra = nn.Linear(WIDTH, VOCABULARY)
+    model.blocks[1].extra.weight = model.embed.weight
+    return model
+
+
+def frozen(linear=nn.Linear):
+    model = Model(linear)
+    for part in model.embed, model.blocks[0].up, model.blocks[2].down:
+        part.requires_grad_(False)
+    return model
+
+
+@pytest.mark.ranks(3, device="cpu")
+@both_transports
+@pytest.mark.parametrize("make", [checkpointed(False), checkpointed(True), tied, frozen])
+def test_checkpointed_tied_and_frozen_layers(transport, make, decoded):
+    train_both(*pair(make, transport=transport))
+    assert not decoded
+
+
+@pytest.mark.ranks(2, device="cpu")
+@pytest.mark.parametrize(("stage", "compiled"), [(2, False), (3, False), (3, True)])
+def test_code_that_reads_a_weight_gets_its_rounded_values(stage, compiled):
+    model, plain = pair(partial(Model, block=Reading), transport="collective", stage=stage)
+    torch.compiler.reset()
+    for block in model.blocks if compiled else ():
+        block.compile(backend="aot_eager")
+    train_both(model, plain, steps=1, exact=False)
+
+
+@pytest.mark.ranks(4, device="cpu")
+@pytest.mark.parametrize("options", [{"replicate": 2}, {"offload": True}, {"bucket_bytes": 10**6}])
+def test_replicas_offload_and_merged_buckets(options):
+    options = {"exact": True, "precision": FP8(), "transport": "collective"} | options
+    model = isoshard.parallelize(build(Model), **options)
+    train_both(copy.deepcopy(model), build(partial(Model, RoundedLinear)), items=6)
+
+
+@pytest.mark.ranks(2, device="cpu")
+def test_a_step_gathers_one_byte_an_element_and_its_scales_once(monkeypatch):
+    sent, gather = [], Collective.gather
+
+    def recorded(self, wholes, parts):
+        sent.extend((whole.dtype, whole.numel()) for whole in wholes)
+        return gather(self, wholes, parts)
+
+    monkeypatch.setattr(Collective, "gather", recorded)
+    model, _ = pair(transport="collective", precision=FP8(compute=torch.bfloat16))
+    for _ in range(2):
+        sent.clear()
+        with isoshard.microbatches(model, range(4)) as share:
+            for item in share:
+                model(data(item)).backward()
+        assert [size for dtype, size in sent if dtype == torch.float32] == [2 * 6]
+        sizes = {size for dtype, size in sent if dtype == torch.uint8}
+        assert sizes == {WIDTH * HIDDEN, (HIDDEN + 1) * WIDTH}  # 13 rows are padded to 14
+
+
+@pytest.mark.ranks(2, device="cpu")
+def test_a_pass_on_one_rank_alone_does_not_ask_for_the_scales(rank):
+    model, plain = pair(transport="collective", reduce="sum")
+    local = isoshard.shard(build(Model), stage=0, transport="collective")
+    loss = model(data(0))
+    if rank == 0:
+        local(data(0))
+    loss.backward()
+    plain(data(0)).backward()
+    assert torch.equal(model.embed.weight.grad.full_tensor(), 2 * plain.embed.weight.grad)
+
+
+@pytest.mark.ranks(2, device="cpu")
+@pytest.mark.parametrize("backend", [None])
+def test_the_scaled_product_takes_any_shape_and_keeps_no_weight(backend, monkeypatch):
+    """torch's kernel runs on CPU too. On fake tensors it has the rules of CUDA's."""
+    calls, kernel = [], internals.scaled_mm
+
+    def checked(a, b, *scales, use_fast_accum, **options):
+        calls.append((a.dtype, b.dtype, use_fast_accum))
+        if backend is None:
+            with torch._subclasses.FakeTensorMode():
+                fakes = [
+                    torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="cuda")
+                    for t in (a, b, *scales)
+                ]
+                kernel(*fakes, use_fast_accum=use_fast_accum, **options)
+        return kernel(a, b, *scales, use_fast_accum=use_fast_accum, **options)
+
+    monkeypatch.setattr(quant, "is_fp8_matmul_available", lambda device: True)
+    monkeypatch.setattr(internals, "scaled_mm", checked)
+    torch.compiler.reset()
+    model, plain = pair(transport="collective", reduce="sum")
+    for block in model.blocks if backend else ():
+        block.compile(backend=backend, fullgraph=True)
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        loss = model(data(0, (5, 7)))
+    loss.backward()
+    plain(data(0, (5, 7))).backward()
+    for param, expected in zip(model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(param.grad.full_tensor(), 2 * expected.grad)
+    assert set(calls) == {(E4M3, E4M3, True), (E5M2, E4M3, False)}
+    shapes = {tuple(each.shape) for each in kept if each.dtype.itemsize == 1}
+    assert shapes and all(max(shape) >= 35 for shape in shapes), shapes  # those of tokens
