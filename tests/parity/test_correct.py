@@ -118,6 +118,18 @@ def test_mixed_precision_and_an_optimizer_that_needs_whole_matrices():
     assert stepped(comparison) == {"0.weight", "2.weight"}
 
 
+def test_a_function_that_is_written_for_gpus():
+    def train():
+        from torch.cuda import Event
+
+        torch.cuda.set_device(dist.get_rank() % torch.accelerator.device_count())
+        torch.get_device_module("cuda").synchronize()
+        assert isinstance(Event(), torch.cuda.Event)
+        toys.train(lambda: toys.network().cuda())
+
+    assert "stand-ins for torch.cuda" in passing(train, steps=1).notes[0]
+
+
 def test_wrappers_leave_names_alone():
     def make():
         model = toys.network()

@@ -163,3 +163,25 @@ def test_ranks_that_do_not_divide_the_data_set(name):
 def test_ranks_that_do(name):
     report = isoshard.check(partial(train, RIGHT[name]), ranks=3, steps=1)
     assert report.ok, str(report)
+
+
+@pytest.mark.parametrize(("odd_rank", "steps"), [(0, 1), (0, 5), (1, 5)])
+def test_one_rank_may_make_passes_that_the_others_do_not(odd_rank, steps):
+    def train():
+        model = toys.network()
+        optimizer = toys.adam(model.parameters())
+        loader, held_out = D.DataLoader(mine(DATA[:16]), 4), D.DataLoader(DATA[16:24], 4)
+        if odd := dist.get_rank() == odd_rank:
+            next(iter(loader))
+        for _ in range(3):
+            for batch in loader:
+                model(batch).square().mean().backward()
+                toys.average(model)
+                optimizer.step()
+                optimizer.zero_grad()
+            if odd:
+                with torch.no_grad():
+                    [model(batch) for batch in held_out]
+
+    report = isoshard.check(train, steps=steps)
+    assert report.ok, str(report)

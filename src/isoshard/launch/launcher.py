@@ -10,8 +10,8 @@ import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from functools import partial
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import IO, Any, ClassVar
@@ -164,17 +164,14 @@ class Launcher:
         return cls._open[-1] if cls._open and cls._open[-1]._owner == os.getpid() else None
 
     @classmethod
-    @contextmanager
-    def current(cls) -> Iterator["Launcher"]:
+    def current(cls) -> AbstractContextManager["Launcher"]:
         """The innermost open launcher, or one that lasts for this block."""
-        if launcher := cls.innermost():
-            yield launcher
-            return
-        launcher = cls()
-        try:
-            yield launcher
-        finally:
-            launcher.close()
+        return nullcontext(launcher) if (launcher := cls.innermost()) else closing(cls())
+
+    def device_type(self, asked: Any, ranks: int) -> str:
+        from isoshard.launch.rendezvous import check
+
+        return self.choose_device(ranks) if asked is None else check(asked, ranks)
 
     def choose_device(self, ranks: int) -> str:
         """The device type for ranks whose caller named none."""

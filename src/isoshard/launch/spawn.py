@@ -76,7 +76,7 @@ def spawn(
         launcher.warm_up()  # Before torch is imported here, so that the two imports overlap.
         from isoshard.launch import rendezvous
 
-        kind = launcher.choose_device(ranks) if device is None else rendezvous.check(device, ranks)
+        kind = launcher.device_type(device, ranks)
         store, port = stack.enter_context(rendezvous.private_store(launcher.folder))
         threads = threads or rendezvous.default_threads()
         world = rendezvous.World(ranks, store, port, kind, threads, timeout=seconds)

@@ -2,13 +2,10 @@
 
 import contextlib
 import inspect
-import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from datetime import timedelta
-from pathlib import Path
 
-from isoshard.launch import rendezvous
 from isoshard.launch.launcher import Launcher
 from isoshard.launch.spawn import MAX_RANKS, check_count, check_seconds
 from isoshard.parity import files
@@ -60,14 +57,12 @@ def check(
     if not 0 <= rtol < 0.5:
         raise ValueError(f"rtol must be at least 0 and below 0.5, not {rtol}.")
     seconds = check_seconds("timeout", timeout)
-    with (
-        _launcher() as launcher,
-        tempfile.TemporaryDirectory(prefix=files.PREFIX) as folder,
-        files.output_folder() as output,
-    ):
-        most = max(counts)  # All runs use one kind of device, or their rounding would differ.
-        kind = launcher.choose_device(most) if device is None else rendezvous.check(device, most)
-        runner = Runner(Path(folder), output, steps, seconds, kind, progress or (lambda _: None))
+    # One launcher for all runs, so that torch is imported once: the caller's, if one is open.
+    shared = Launcher.current() if Launcher.innermost() else Launcher()
+    with shared as launcher, files.output_folder() as output:
+        # All runs use one kind of device, or their rounding would differ.
+        kind = launcher.device_type(device, max(counts))
+        runner = Runner(output, steps, seconds, kind, progress)
         alone = train if reference is None else reference
         found = [Judge(runner, train, alone, count, rtol).compare() for count in counts]
     if output.exists():
@@ -88,9 +83,3 @@ def _check_function(name: str, function: Train) -> None:
             raise TypeError(
                 f"{name} is called without arguments, and is {error}. Use functools.partial."
             ) from None
-
-
-def _launcher() -> contextlib.AbstractContextManager[Launcher]:
-    """One launcher for all runs, so that torch is imported once: the caller's, if one is open."""
-    launcher = Launcher.innermost()
-    return contextlib.nullcontext(launcher) if launcher else Launcher()

@@ -3,16 +3,17 @@
 Each rank records the samples of every batch that a DataLoader hands out. The one-process run
 collates those of all ranks together, and so pads them as its own batch. Ranks that had the same
 samples, as tensor-parallel ones do, count once.
+
+A rank has a folder for each pass over a DataLoader, with a file for each batch. Only the check's
+own runs can write to these.
 """
 
 import contextlib
+import difflib
 import io
 import itertools
-import json
 import pickle
-import zlib
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,20 +25,19 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from isoshard.parity import epochs
-from isoshard.parity.substitutes.calls import user_frame
+from isoshard.parity.record import Record
 from isoshard.runtime import internals, trees
 
 _STREAM = "_isoshard_stream"
-_END = "end"
 _NEXT_INDEX = "_next_index"
 _LOADERS = 4  # whose passes are followed to the end
 
 
 @dataclass
 class _Stream:
-    """One pass over a DataLoader. Its name is the same in all runs."""
+    """One pass over a DataLoader."""
 
-    name: str
+    folder: Path
     loader: DataLoader[Any]
     position: int = 0
     pending: list[bytes] = field(default_factory=list)
@@ -48,13 +48,12 @@ class _Stream:
 class _Loaders:
     """Sees every DataLoader's batches in this process."""
 
-    def __init__(self, folder: Path) -> None:
-        self.taken = 0  # batches so far
+    def __init__(self, folder: Path, rank: int) -> None:
+        self.taken = self.steps = 0  # batches and optimizer steps so far
         self.on_batch: Callable[[], None] = lambda: None
-        self._folder = folder / "batches"
-        self._passes: Counter[str] = Counter()
+        self._folders = (folder / f"pass-{rank}-{number}" for number in itertools.count())
         self._opening: _Stream | None = None
-        self._recent: dict[str, Any] = {}  # the iterators whose batches the next loss may be of
+        self._recent: dict[Path, Any] = {}  # the iterators whose batches the next loss may be of
         self._evaluated = False
         self._trained: dict[int, tuple[_Stream, Any]] = {}  # each loader's first pass
         wrapt.wrap_function_wrapper(DataLoader, "__iter__", self._iterate)
@@ -69,21 +68,18 @@ class _Loaders:
             stream = getattr(iterator := self._recent.popitem()[1], _STREAM)
             self._trained.setdefault(id(stream.loader), (stream, iterator))
 
-    def finish_epochs(self, folder: Path, rank: int, shares: int) -> None:
+    def finish_epochs(self, shares: int) -> None:
         """`shares` is the number of ranks whose passes this process stands for."""
         for stream, iterator in itertools.islice(self._trained.values(), _LOADERS):
             if stream.hashes:
                 epoch = _finish_epoch(stream, iterator, epochs.SAMPLES * shares)
-                (folder / f"{stream.name}.epoch.{rank}").write_bytes(pickle.dumps(epoch))
+                (stream.folder / "epoch").write_bytes(pickle.dumps(epoch))
 
     def _iterate(self, call: Any, loader: DataLoader[Any], args: Any, kwargs: Any) -> Any:
-        # By the line that iterates, since a rank may have loaders that others lack.
-        frame = user_frame()
-        line = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
-        self._passes[line] += 1
-        name = f"{zlib.crc32(line.encode())}-{self._passes[line]}"
-        self._opening = stream = _Stream(name, loader)
-        self._starting(loader)
+        self._opening = stream = _Stream(next(self._folders), loader)
+        stream.folder.mkdir(exist_ok=True)
+        kind = self.steps, torch.is_grad_enabled(), type(loader.dataset), type(loader.sampler)
+        (stream.folder / "kind").write_text(str(kind), encoding="utf-8")
         collate = loader.collate_fn
         loader.collate_fn = _Collate(collate, batched=loader.batch_sampler is not None)
         try:
@@ -112,12 +108,9 @@ class _Loaders:
         if self._evaluated:
             self._recent, self._evaluated = {}, False
         if torch.is_grad_enabled():
-            self._recent[stream.name] = iterator
+            self._recent[stream.folder] = iterator
         self.on_batch()
         return batch
-
-    def _starting(self, loader: DataLoader[Any]) -> None:
-        pass
 
     def _next(self, stream: _Stream, fetch: Callable[[], Any]) -> Any:
         raise NotImplementedError
@@ -197,22 +190,22 @@ def _tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...], device: str
 
 class Recorder(_Loaders):
     def __init__(self, folder: Path, rank: int) -> None:
-        super().__init__(folder)
-        self._rank = rank
+        super().__init__(folder, rank)
+        self._lengths = folder if rank == 0 else None
         self._dispatching: list[_Stream] | None = None
-        self._folder.mkdir(exist_ok=True)
         wrapt.register_post_import_hook(self._follow_accelerate, "accelerate.data_loader")
 
-    def _starting(self, loader: DataLoader[Any]) -> None:
-        if (size := _size_of(loader)) is not None:
+    def _iterate(self, call: Any, loader: DataLoader[Any], args: Any, kwargs: Any) -> Any:
+        if self._lengths and (size := _size_of(loader)):
             with contextlib.suppress(TypeError):  # Its sampler has no length.
-                (self._folder / f"{size}.{self._rank}").write_text(json.dumps(len(loader)))
+                (self._lengths / size).write_text(str(len(loader)))
+        return super()._iterate(call, loader, args, kwargs)
 
     def _next(self, stream: _Stream, fetch: Callable[[], Any]) -> Any:
         try:
             samples, batch, _ = fetch()
         except StopIteration:
-            (self._folder / f"{stream.name}.{_END}.{self._rank}").touch()
+            (stream.folder / "end").touch()
             raise
         stream.pending.append(samples)
         if self._dispatching is None:
@@ -222,8 +215,7 @@ class Recorder(_Loaders):
         return batch
 
     def _write(self, stream: _Stream) -> None:
-        path = self._folder / f"{stream.name}.{stream.position}.{self._rank}"
-        path.write_bytes(pickle.dumps(stream.pending))
+        (stream.folder / f"{stream.position}.batch").write_bytes(pickle.dumps(stream.pending))
         stream.position, stream.pending = stream.position + 1, []
         self.taken += 1
 
@@ -243,24 +235,24 @@ class Recorder(_Loaders):
 
 
 class Replayer(_Loaders):
-    def __init__(self, folder: Path, ranks: int) -> None:
-        super().__init__(folder)
+    def __init__(self, folder: Path, leader: Path, ranks: int) -> None:
+        super().__init__(folder, 0)
         self.replayed = 0
         self.widened: tuple[int, int] | None = None  # a loader's batch size, and what it was given
-        self._ranks = ranks
+        self._leader, self._passes = leader, _match_passes(leader, ranks)
         wrapt.wrap_function_wrapper(DataLoader, "__len__", self._length)
 
     def _length(self, call: Any, loader: DataLoader[Any], args: Any, kwargs: Any) -> int:
         """Trainers tell from it where an epoch ends."""
-        path = self._folder / f"{_size_of(loader)}.0"
-        return json.loads(path.read_text()) if path.exists() else call()
+        path = self._leader / str(_size_of(loader))
+        return int(path.read_text()) if path.exists() else call()
 
     def _next(self, stream: _Stream, fetch: Callable[[], Any]) -> Any:
-        files = self._files(stream.name, stream.position)
-        if not files and self._files(stream.name, _END):
+        theirs = self._passes.get(stream.folder.name, [])
+        files = _existing(theirs, f"{stream.position}.batch")
+        if not files and _existing(theirs, "end"):
             raise StopIteration
         stream.position += 1
-        # These files were written by this check's own ranks, in its private folder.
         shares = [pickle.loads(data) for data in dict.fromkeys(map(Path.read_bytes, files))]
         parts, samples = list(itertools.chain.from_iterable(shares)), None
         batched = stream.loader.batch_sampler is not None
@@ -281,9 +273,45 @@ class Replayer(_Loaders):
         self.taken += 1
         return batch
 
-    def _files(self, name: str, position: object) -> list[Path]:
-        paths = (self._folder / f"{name}.{position}.{rank}" for rank in range(self._ranks))
-        return list(filter(Path.exists, paths))
+
+def read_epochs(ranks: Record, alone: Record) -> Iterator[tuple[epochs.Epoch, list[epochs.Epoch]]]:
+    """Each pass that one process followed to its end, with the ranks'."""
+    for name, theirs in _match_passes(ranks.folder, ranks.ranks).items():
+        if (alone.folder / name / "epoch").exists():
+            files = _existing([alone.folder / name, *theirs], "epoch")
+            own, *others = (pickle.loads(file.read_bytes()) for file in files)
+            yield own, others
+
+
+def _match_passes(folder: Path, ranks: int) -> dict[str, list[Path]]:
+    """By each pass of rank 0, which one process makes too, the same pass on all ranks.
+
+    A rank may make passes that others don't, to validate or to look at a batch. So their sequences
+    are aligned, by when each pass began, over what, and how far it got.
+    """
+    ours, *others = (_passes_of(folder, rank) for rank in range(ranks))
+    matched = {path.name: [path] for path in ours}
+    for theirs in others:
+        alignment = difflib.SequenceMatcher(None, [*ours.values()], [*theirs.values()], False)
+        for _, start, stop, their_start, their_stop in alignment.get_opcodes():
+            left, right = [*ours][start:stop], [*theirs][their_start:their_stop]
+            if len(left) == len(right):
+                for path, same in zip(left, right, strict=True):
+                    matched[path.name].append(same)
+    return dict(reversed(matched.items()))
+
+
+def _passes_of(folder: Path, rank: int) -> dict[Path, object]:
+    """The latest first: of two that are alike, the earlier is more often a mere look."""
+    paths = (folder / f"pass-{rank}-{number}" for number in itertools.count())
+    return {
+        path: ((path / "kind").read_bytes(), len([*path.glob("*.batch")]))
+        for path in reversed([*itertools.takewhile(lambda path: (path / "kind").exists(), paths)])
+    }
+
+
+def _existing(folders: list[Path], name: str) -> list[Path]:
+    return [folder / name for folder in folders if (folder / name).exists()]
 
 
 def _batch_size(loader: DataLoader[Any]) -> int | None:

@@ -2,24 +2,24 @@
 
 import math
 import statistics
-from collections.abc import Callable, Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 
 from isoshard.parity import division
-from isoshard.parity.compare import Fit, Gap, Gaps
+from isoshard.parity.compare import Fit, Gap, Gaps, total
 from isoshard.parity.findings import Finding
 from isoshard.parity.pieces import distance
 from isoshard.parity.record import Key, Record
 from isoshard.runtime.errors import name_ranks
 
-Explanation = tuple[str, str] | None  # the cause's name, and its wording
+Explanation = tuple[str, str]  # the cause's name, and its wording
+
+_SIDES = "in one process", "on the ranks"
 
 
 def mismatch(ranks: Record, alone: Record) -> Finding | None:
     """What keeps the two models from being compared parameter by parameter."""
-    for ours, theirs, here, there in (
-        (alone, ranks, "in one process", "on the ranks"),
-        (ranks, alone, "on the ranks", "in one process"),
-    ):
+    for ours, theirs, (here, there) in (alone, ranks, _SIDES), (ranks, alone, _SIDES[::-1]):
         for alias, name in ours.aliases.items():
             if alias in theirs.shapes and name in theirs.shapes:
                 message = (
@@ -28,10 +28,10 @@ def mismatch(ranks: Record, alone: Record) -> Finding | None:
                     "building the optimizer."
                 )
                 return Finding("untied", message, 0, name)
-    for key, entries in ranks.entries.items():
+    for key, pieces in ranks.pieces.items():
         shape = alone.shapes.get(key.name)
         if shape is not None and not ranks.fits(key, shape):
-            other = next(entry for entry in entries if entry.place.shape != shape)
+            other = next(piece for piece in pieces if piece.place.shape != shape)
             message = (
                 f"`{key.name}` has shape {list(other.place.shape)} on rank {other.rank} and "
                 f"{list(shape)} in one process. Slices can be put together only if they are "
@@ -50,13 +50,8 @@ def mismatch(ranks: Record, alone: Record) -> Finding | None:
 def explain(gaps: Gaps, first: Gap) -> Finding:
     if first.key.kind == "gradient" and (finding := _behind_clip(gaps, first)):
         return finding
-    suspects: dict[str, Sequence[Callable[[Gaps, Gap], Explanation]]] = {
-        "initial": [_seeds],
-        "gradient": [_untrained, _not_finite, _unsynchronised, _scale, _inputs, _some, _weighting],
-        "weight": [_settings, _replicas_drift, _idle, _not_reduced, _update],
-        "buffer": [_buffer],
-    }
-    cause, message = next(filter(None, (each(gaps, first) for each in suspects[first.key.kind])))
+    of_kind = {"initial": _initial, "gradient": _gradient, "weight": _update, "buffer": _buffer}
+    cause, message = of_kind[first.key.kind](gaps, first)
     return Finding(cause, message, first.key.step, first.key.name)
 
 
@@ -96,10 +91,10 @@ def _behind_clip(gaps: Gaps, first: Gap) -> Finding | None:
         return None
     gap = strays[0]
     name, own = gap.key.name, _common_factor([gap])
-    if gap.spread > gap.tolerance:
+    if gap.apart:
         cause, start = "unsynchronised", f"`{name}` differs between ranks: never synchronised"
     elif own is None:
-        cause, start = "some", f"The gradient of `{name}` is off by {_share(gap)}"
+        cause, start = "some", _off(gap)
     else:
         cause, why = _why_scaled(own / factor, gaps.ranks.ranks)
         start = f"Beside the others, the gradient of `{name}` is {_times(own / factor)}: {why}"
@@ -107,17 +102,13 @@ def _behind_clip(gaps: Gaps, first: Gap) -> Finding | None:
     return Finding(cause, f"{start}. {rest}.", gap.key.step, name)
 
 
-def _seeds(gaps: Gaps, gap: Gap) -> Explanation:
+def _initial(gaps: Gaps, gap: Gap) -> Explanation:
     name, remedy = gap.key.name, "Seed all ranks alike, or broadcast rank 0's weights."
-    if gap.spread > gap.tolerance:
+    if gap.apart:
         return "seeds", f"`{name}` starts differently on each rank: seeded differently. {remedy}"
-    whole = gaps.alone.whole(gap.key).values
-    wrong = [
-        entry.rank
-        for entry in gaps.ranks.entries[gap.key]
-        if distance(entry.place.cut(whole), gaps.ranks.piece(entry)) > gap.tolerance
-    ]
-    if 0 < len(wrong) < len(gaps.ranks.entries[gap.key]):
+    whole, pieces = gaps.alone.whole(gap.key).values, gaps.ranks.pieces[gap.key]
+    wrong = [p.rank for p in pieces if distance(p.place.cut(whole), p.read()) > gap.tolerance]
+    if 0 < len(wrong) < len(pieces):
         return "seeds", (
             f"`{name}` starts with other values in the shards of {name_ranks(wrong)}: seeded "
             f"differently, or initialised after sharding. {remedy}"
@@ -128,31 +119,26 @@ def _seeds(gaps: Gaps, gap: Gap) -> Explanation:
     )
 
 
-def _untrained(gaps: Gaps, gap: Gap) -> Explanation:
+def _gradient(gaps: Gaps, gap: Gap) -> Explanation:
     key = gap.key
-    if gaps.alone.has_values(key) == gaps.ranks.has_values(key):
-        return None
-    sides = [("in one process", gaps.alone), ("on the ranks", gaps.ranks)]
-    (here, _), (there, lacking) = sides[:: 1 if gaps.alone.has_values(key) else -1]
-    why = "its gradient is None" if key in lacking.entries else "no optimizer holds it"
-    return "untrained", f"`{key.name}` is trained {here}, but {there} {why}."
-
-
-def _not_finite(gaps: Gaps, gap: Gap) -> Explanation:
-    if math.isfinite(gap.error):
-        return None
-    where = "on the ranks only" if gap.finite else "in one process, and not so on the ranks"
-    return "not-finite", (
-        f"The gradient of `{gap.key.name}` has NaNs or infinities {where}. Look for a division by "
-        "a count that can be zero on one rank, or a buffer that is read before it has arrived."
-    )
+    if sides := _one_sided(gaps, key):
+        lacking = gaps.ranks if gaps.alone.has_values(key) else gaps.alone
+        why = "its gradient is None" if key in lacking.pieces else "no optimizer holds it"
+        return "untrained", f"`{key.name}` is trained {sides[0]}, but {sides[1]} {why}."
+    if not math.isfinite(gap.error):
+        where = "on the ranks only" if gap.finite else "in one process, and not so on the ranks"
+        return "not-finite", (
+            f"The gradient of `{key.name}` has NaNs or infinities {where}. Look for a division by "
+            "a count that can be zero on one rank, or a buffer that is read before it has arrived."
+        )
+    if gap.apart:
+        return _unsynchronised(gaps, gap)
+    return _scale(gaps, gap) or _inputs(gaps, gap) or _pattern(gaps, gap)
 
 
 def _unsynchronised(gaps: Gaps, gap: Gap) -> Explanation:
-    if gap.spread <= gap.tolerance:
-        return None
-    apart = [each.key.name for each in gaps.beside(gap) if each.spread > each.tolerance]
-    start = f"{listed(apart)} differ{'s' * (len(apart) == 1)} between ranks"
+    apart = [each.key.name for each in gaps.beside(gap) if each.apart]
+    start = f"{listed(apart)} {'differs' if len(apart) == 1 else 'differ'} between ranks"
     if gap.error <= gap.tolerance:
         return "unsynchronised", (
             f"{start}: never synchronised. The mean of the ranks' gradients would be right."
@@ -169,38 +155,32 @@ def _unsynchronised(gaps: Gaps, gap: Gap) -> Explanation:
     )
 
 
-def _scale(gaps: Gaps, gap: Gap) -> Explanation:
+def _scale(gaps: Gaps, gap: Gap) -> Explanation | None:
     beside = [each for each in gaps.beside(gap) if each.fit]
     wrong = [each for each in beside if each.status == "different"]
-    if (factor := _common_factor(beside)) is not None and _common_factor(wrong) is not None:
-        subject = "Every gradient is"
-    elif (factor := _common_factor(wrong)) is not None:
-        plural = len(wrong) > 1
-        names = listed([each.key.name for each in wrong])
-        subject = f"The gradient{'s' * plural} of {names} {'are' if plural else 'is'}"
-    else:
+    if (factor := _common_factor(wrong)) is None:
         return _scaled_by_rank(gaps, gap)
+    names = listed([each.key.name for each in wrong])
+    subject = f"The gradients of {names} are" if wrong[1:] else f"The gradient of {names} is"
+    if of_all := _common_factor(beside):
+        subject, factor = "Every gradient is", of_all
     cause, why = _why_scaled(factor, gaps.ranks.ranks)
     other_inputs = _inputs(gaps, gap) if cause == "scaled" else None
     return other_inputs or (cause, f"{subject} {_times(factor)}: {why}.")
 
 
-def _scaled_by_rank(gaps: Gaps, gap: Gap) -> Explanation:
+def _scaled_by_rank(gaps: Gaps, gap: Gap) -> Explanation | None:
     beside = [each for each in gaps.beside(gap) if each.fit]
-    fits: dict[int, Fit] = {}
+    fits: dict[int, Fit] = defaultdict(Fit)
     for each in beside:
         whole = gaps.alone.whole(each.key).values
-        for entry in gaps.ranks.entries[each.key]:
-            fit = Fit.of(entry.place.cut(whole), gaps.ranks.piece(entry))
-            fits[entry.rank] = fits.get(entry.rank, Fit()) + fit
-    tolerance = math.hypot(*(each.tolerance for each in beside))
+        for piece in gaps.ranks.pieces[each.key]:
+            fits[piece.rank] += Fit.of(piece.place.cut(whole), piece.read())
+    tolerance = total(beside, "tolerance")
     factors = {rank: fit.factor for rank, fit in fits.items() if fit.ours}
-    if not factors or not all(
-        fits[r].residue(f) <= tolerance * max(f, 1) for r, f in factors.items()
-    ):
+    if not (factors and all(fits[r].is_multiple(f, tolerance) for r, f in factors.items())):
         return None
-    size = math.hypot(*(each.size for each in beside))
-    if (max(factors.values()) - min(factors.values())) * size <= tolerance:
+    if (max(factors.values()) - min(factors.values())) * total(beside, "size") <= tolerance:
         return None
     shown = ", ".join(f"{factors[rank]:.2f}× on rank {rank}" for rank in sorted(factors)[:4])
     return "local-clip", (
@@ -209,7 +189,7 @@ def _scaled_by_rank(gaps: Gaps, gap: Gap) -> Explanation:
     )
 
 
-def _inputs(gaps: Gaps, gap: Gap) -> Explanation:
+def _inputs(gaps: Gaps, gap: Gap) -> Explanation | None:
     step, alone = (record.steps[gap.key.step] for record in (gaps.ranks, gaps.alone))
     theirs, ours = step.passes, alone.passes
     if message := division.same_share(step, ours):
@@ -223,9 +203,8 @@ def _inputs(gaps: Gaps, gap: Gap) -> Explanation:
         )
     if theirs.batch_norm and theirs.count != ours.count:  # certain, whatever noise is drawn
         return "batch-norm", (
-            f"The gradient of `{gap.key.name}` is off by {_share(gap)}: BatchNorm takes its "
-            "statistics from each rank's share of the batch. Use SyncBatchNorm, or micro-batches "
-            "of the same size at every rank count."
+            f"{_off(gap)}: BatchNorm takes its statistics from each rank's share of the batch. "
+            "Use SyncBatchNorm, or micro-batches of the same size at every rank count."
         )
     if ours.noise != theirs.noise:
         return "random", (
@@ -235,113 +214,88 @@ def _inputs(gaps: Gaps, gap: Gap) -> Explanation:
     return None
 
 
-def _some(gaps: Gaps, gap: Gap) -> Explanation:
-    """Explain a difference in only a few gradients, or in all those up to some layer."""
-    beside = [each for each in gaps.beside(gap) if each.status == "different" or not each.noisy]
-    wrong = [each for each in beside if each.status == "different"]
-    right = [each for each in beside if each.excess < 0.2]
-    if not right or len(wrong) + len(right) < len(beside):
-        return None
-    start = f"The gradient of `{gap.key.name}` is off by {_share(gap)}"
-    if len(wrong) > 1 and beside[: len(wrong)] == wrong:
-        return "backward", (
-            f"{start}. All are wrong up to `{wrong[-1].key.name}` and right from "
-            f"`{right[0].key.name}` on: look for a collective that is missing from the backward "
-            "pass between those two."
+def _pattern(gaps: Gaps, gap: Gap) -> Explanation:
+    """Tell from which gradients are wrong, and by how much."""
+    start, beside = _off(gap), gaps.beside(gap)
+    clear = [each for each in beside if each.status == "different" or not each.noisy]
+    wrong = [each for each in clear if each.status == "different"]
+    right = [each for each in clear if each.excess < 0.2]
+    if right and len(wrong) + len(right) == len(clear):
+        if len(wrong) > 1 and clear[: len(wrong)] == wrong:
+            return "backward", (
+                f"{start}. All are wrong up to `{wrong[-1].key.name}` and right from "
+                f"`{right[0].key.name}` on: look for a collective that is missing from the "
+                "backward pass between those two."
+            )
+        return "some", (
+            f"{start}. Only {len(wrong)} of {len(clear)} are wrong: look at how "
+            f"{listed([each.key.name for each in wrong])} are used and reduced."
         )
-    return "some", (
-        f"{start}. Only {len(wrong)} of {len(beside)} are wrong: look at how "
-        f"{listed([each.key.name for each in wrong])} are used and reduced."
-    )
-
-
-def _weighting(gaps: Gaps, gap: Gap) -> Explanation:
-    beside = gaps.beside(gap)
-    start = f"The gradient of `{gap.key.name}` is off by {_share(gap)}"
-    if math.hypot(*(e.error for e in beside)) < 0.005 * math.hypot(*(e.size for e in beside)):
+    if total(beside, "error") < 0.005 * total(beside, "size"):
         return "precision", (
             f"{start}, which is more than the rounding of one process explains. Either the ranks "
             "compute or communicate in a lower precision (allow for that with rtol), or their "
             "shares are weighted slightly differently."
         )
-    suspects = [
-        "a mean of per-rank means over unequal token counts",
-        "a clip by each rank's own norm before the reduction",
-    ]
+    suspects = "a mean of per-rank means over unequal token counts"
     if gaps.ranks.steps[gap.key.step].passes.count > gaps.ranks.ranks:
-        suspects.insert(0, "accumulation that keeps only some micro-batches")
+        suspects = f"accumulation that keeps only some micro-batches, {suspects}"
     return "weighting", (
         f"{start}, and not by a common factor: parts of the batch are weighted differently than in "
-        f"one process. Look for {', '.join(suspects[:-1])}, or {suspects[-1]}."
-    )
-
-
-def _settings(gaps: Gaps, gap: Gap) -> Explanation:
-    for setting, (theirs, ours) in gaps.changed_settings(gap.key).items():
-        start = f"The optimizer's {setting} is {theirs} on the ranks and {ours} in one process"
-        if setting != "lr":
-            return "settings", f"{start}."
-        count = gaps.ranks.ranks
-        scaled = any(math.isclose(theirs, ours * count**power) for power in (1, 0.5, -1))
-        why = "is scaled by" if scaled else "or its schedule depends on"
-        return "learning-rate", (
-            f"{start}: the learning rate {why} the rank count, though the global batch is the same."
-        )
-    return None
-
-
-def _replicas_drift(gaps: Gaps, gap: Gap) -> Explanation:
-    if gap.spread <= gap.tolerance:
-        return None
-    return "drift", (
-        f"`{gap.key.name}` differs between ranks after the step, though its gradients agree: the "
-        "optimizer's settings or state differ between ranks, or an update was not passed on."
-    )
-
-
-def _idle(gaps: Gaps, gap: Gap) -> Explanation:
-    key = Key(gap.key.step, "gradient", gap.key.name)
-    if gaps.alone.has_values(key) == gaps.ranks.has_values(key):
-        return None
-    zeros, none = "on the ranks", "in one process"
-    zeros, none = (zeros, none) if gaps.ranks.has_values(key) else (none, zeros)
-    return "zero-gradient", (
-        f"`{key.name}` is unused, and its gradient is None {none} but zeros {zeros}, where weight "
-        "decay or momentum then moves it. Leave the gradient None if no rank has used it."
-    )
-
-
-def _not_reduced(gaps: Gaps, gap: Gap) -> Explanation:
-    if gap.key.name not in gaps.reduced_in_step:
-        return None
-    return "unsynchronised", (
-        f"The gradient of `{gap.key.name}` differs between ranks, and its update is off by "
-        f"{_share(gap)}: never synchronised, or reduced wrongly inside the optimizer."
+        f"one process. Look for {suspects}, or a clip by each rank's own norm before the reduction."
     )
 
 
 def _update(gaps: Gaps, gap: Gap) -> Explanation:
     name = gap.key.name
-    if gap.fit and not gap.fit.theirs:
-        return (
-            "update",
-            f"`{name}` has the right gradient, but the ranks' step leaves it unchanged.",
+    for setting, (theirs, ours) in gaps.changed_settings(gap.key).items():
+        start = f"The optimizer's {setting} is {theirs} on the ranks and {ours} in one process"
+        if setting != "lr":
+            return "settings", f"{start}."
+        scaled = any(math.isclose(theirs, ours * gaps.ranks.ranks**p) for p in (1, 0.5, -1))
+        why = "is scaled by" if scaled else "or its schedule depends on"
+        return "learning-rate", (
+            f"{start}: the learning rate {why} the rank count, though the global batch is the same."
         )
+    if gap.apart:
+        return "drift", (
+            f"`{name}` differs between ranks after the step, though its gradients agree: the "
+            "optimizer's settings or state differ between ranks, or an update was not passed on."
+        )
+    if sides := _one_sided(gaps, gap.key._replace(kind="gradient")):
+        return "zero-gradient", (
+            f"`{name}` is unused, and its gradient is None {sides[1]} but zeros {sides[0]}, where "
+            "weight decay or momentum then moves it. Leave the gradient None if no rank used it."
+        )
+    if name in gaps.reduced_in_step:
+        return "unsynchronised", (
+            f"The gradient of `{name}` differs between ranks, and its update is off by "
+            f"{_share(gap)}: never synchronised, or reduced wrongly inside the optimizer."
+        )
+    start = f"`{name}` has the right gradient, but"
+    if gap.fit and not gap.fit.theirs:
+        return "update", f"{start} the ranks' step leaves it unchanged."
     factor = _common_factor([gap])
     how = f"off by {_share(gap)}" if factor is None else _times(factor)
     return "update", (
-        f"`{name}` has the right gradient, but its update is {how}: the optimizer's state differs, "
-        "it takes a statistic from a shard that should come from the whole tensor, or weights are "
-        "edited between steps."
+        f"{start} its update is {how}: the optimizer's state differs, it takes a statistic from a "
+        "shard that should come from the whole tensor, or weights are edited between steps."
     )
 
 
 def _buffer(gaps: Gaps, gap: Gap) -> Explanation:
-    how = "differs between ranks" if gap.spread > gap.tolerance else f"is off by {_share(gap)}"
+    how = "differs between ranks" if gap.apart else f"is off by {_share(gap)}"
     return "buffer", (
         f"The buffer `{gap.key.name}` {how}, and is saved with the model. Update it from all "
         "ranks' statistics, or register it with persistent=False if it is each rank's own."
     )
+
+
+def _one_sided(gaps: Gaps, key: Key) -> tuple[str, ...]:
+    """If only one side has this gradient: where it is, and where it is not."""
+    if gaps.alone.has_values(key) == gaps.ranks.has_values(key):
+        return ()
+    return _SIDES if gaps.alone.has_values(key) else _SIDES[::-1]
 
 
 def _common_factor(gaps: Sequence[Gap]) -> float | None:
@@ -369,6 +323,10 @@ def _times(factor: float) -> str:
     size = max(factor, 1 / factor)
     amount = f"{size:.2f}×" if size >= 1.01 else f"{100 * (size - 1):.2g}%"
     return f"{amount} too {'large' if factor > 1 else 'small'}"
+
+
+def _off(gap: Gap) -> str:
+    return f"The gradient of `{gap.key.name}` is off by {_share(gap)}"
 
 
 def _share(gap: Gap) -> str:

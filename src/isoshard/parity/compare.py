@@ -2,10 +2,12 @@
 
 import functools
 import math
+import statistics
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from itertools import groupby
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -44,10 +46,11 @@ class Fit:
     def factor(self) -> float:
         return self.product / self.ours if self.ours else math.nan
 
-    def residue(self, factor: float) -> float:
-        """The distance that is left once `factor` is taken out."""
+    def is_multiple(self, factor: float, tolerance: float) -> bool:
+        """Whether the ranks' values are `factor` times one process's, up to rounding."""
         square = self.theirs - 2 * factor * self.product + factor**2 * self.ours
-        return math.sqrt(max(square - 1e-14 * self.theirs, 0))  # less its own rounding
+        residue = math.sqrt(max(square - 1e-14 * self.theirs, 0))  # less its own rounding
+        return residue <= tolerance * max(factor, 1)
 
 
 @dataclass
@@ -78,6 +81,10 @@ class Gap:
         return worst / self.tolerance if self.tolerance else math.inf if worst else 0.0
 
     @property
+    def apart(self) -> bool:
+        return self.spread > self.tolerance
+
+    @property
     def noisy(self) -> bool:
         return not self.finite or self.tolerance > TOO_NOISY * self.size
 
@@ -90,10 +97,7 @@ class Gap:
         return "noisy" if self.noisy else "equal"
 
     def is_multiple(self, factor: float) -> bool:
-        """Whether the ranks' values are `factor` times one process's, up to rounding."""
-        if self.fit is None:
-            return False
-        return self.fit.residue(factor) <= self.tolerance * max(factor, 1)
+        return self.fit is not None and self.fit.is_multiple(factor, self.tolerance)
 
     def cell(self) -> Cell:
         relative = (each / (self.scale or 1) for each in (self.error, self.spread, self.tolerance))
@@ -108,19 +112,20 @@ class Gaps:
         self.steps = min(ranks.completed, alone.completed)
         self._roundings = max(2, math.sqrt(ranks.ranks))  # on a gradient's way through the ranks
         order = {name: index for index, name in enumerate(alone.shapes | ranks.shapes)}
-        keys = [key for key in alone.entries | ranks.entries if key.step <= self.steps]
+        keys = [key for key in alone.pieces | ranks.pieces if key.step <= self.steps]
         keys.sort(key=lambda key: (key.step, KINDS.index(key.kind), order.get(key.name, 0)))
         self.all = [gap for key in keys if (gap := self._measure(key))]
+        self.groups = {at: list(gaps) for at, gaps in groupby(self.all, lambda gap: gap.key[:2])}
         self._allow_for_cancellation()
-        self._set_tolerances()
         self.reduced_in_step = self._allow_for_late_reduction()
+        self.add_noise(alone)
 
     def different(self) -> list[Gap]:
         return [gap for gap in self.all if gap.status == "different"]
 
     def beside(self, gap: Gap) -> list[Gap]:
         """All gaps of the same step and kind."""
-        return [each for each in self.all if each.key[:2] == gap.key[:2]]
+        return self.groups[gap.key[:2]]
 
     def changed_settings(self, key: Key) -> dict[str, tuple[Any, Any]]:
         """The optimizer's settings that differ: the ranks' value, then one process's."""
@@ -128,27 +133,24 @@ class Gaps:
         shared = (name for name in ours if name in theirs)
         return {n: (theirs[n], ours[n]) for n in shared if not _close(theirs[n], ours[n])}
 
-    def moves(self, other: Record) -> list[tuple[Gap, float]]:
-        """How far another one-process run is from the first."""
-        gaps = (gap for gap in self.all if gap.key in self.alone.entries)
-        return [(gap, other.moves.get(gap.key, math.inf)) for gap in gaps]
-
-    def add_noise(self, moves: list[tuple[Gap, float]], roughness: float = 0.0) -> None:
-        """Widen the tolerances. `roughness` is that of the dtype that layers computed in."""
-        for gap, moved in moves:
+    def add_noise(self, other: Record) -> None:
+        """Widen the tolerances by another one-process run's distances, and its layers' dtype."""
+        rounding = self._roundings * other.roughness
+        draws: dict[tuple[str, str], list[float]] = defaultdict(list)
+        for gap in self.all:
+            moved = other.moves.get(gap.key, math.inf)
             if gap.key.kind != "initial" and math.isfinite(moved):
                 gap.noise = max(gap.noise, moved)
             if gap.key.kind in ("gradient", "buffer"):
-                gap.floor = max(gap.floor, self._roundings * roughness * gap.grain)
-        self._set_tolerances()
-
-    def demand_bits(self, names: set[str]) -> None:
+                gap.floor = max(gap.floor, rounding * gap.grain)
+            draws[gap.key[1:]].append(gap.noise)
         for gap in self.all:
-            if gap.key.name in names:
-                gap.tolerance = 0.0
+            # One measurement of a small tensor's noise may be low by chance, so use its median too.
+            usual = statistics.median_high(draws[gap.key[1:]]) if gap.size else 0.0
+            gap.tolerance = max(MARGIN * max(gap.noise, usual), gap.floor, self._rtol * gap.size)
 
     def _measure(self, key: Key) -> Gap | None:
-        if key not in self.alone.entries or key not in self.ranks.entries:
+        if key not in self.alone.pieces or key not in self.ranks.pieces:
             trained = self.alone.has_values(key) or self.ranks.has_values(key)
             return Gap(key, math.inf) if key.kind == "gradient" and trained else None
         if key.kind == "buffer" and not self._is_trained(key):
@@ -176,9 +178,9 @@ class Gaps:
 
     def _is_trained(self, key: Key) -> bool:
         """A buffer that never changes may describe its rank, and shows in the gradients."""
-        steps = (self.alone.entries.get(key._replace(step=step), []) for step in self.alone.steps)
-        changes = len({entry.digest for entries in steps for entry in entries}) > 1
-        return changes and self.ranks.fits(key, self.alone.entries[key][0].place.shape)
+        steps = (self.alone.pieces.get(key._replace(step=step), []) for step in self.alone.steps)
+        changes = len({piece.file for pieces in steps for piece in pieces}) > 1
+        return changes and self.ranks.fits(key, self.alone.pieces[key][0].place.shape)
 
     def _before(self, key: Key) -> Tensor | None:
         """What matters of a weight is its update, which may be tiny beside it."""
@@ -190,16 +192,13 @@ class Gaps:
 
     def _allow_for_cancellation(self) -> None:
         """A gradient whose terms cancel to zero still has their rounding error: allow for it."""
-        steps: dict[int, list[Gap]] = defaultdict(list)
-        for gap in self.all:
-            if gap.key.kind == "gradient" and gap.find_fit:
-                steps[gap.key.step].append(gap)
-        for gaps in steps.values():
-            entries = [self.alone.entries[gap.key][0] for gap in gaps]
-            counts = [math.prod(entry.place.shape) for entry in entries]
-            typical = math.hypot(*(gap.size for gap in gaps)) / math.sqrt(sum(counts) or 1)
-            for gap, entry, count in zip(gaps, entries, counts, strict=True):
-                gap.floor += noise.sum_roughness(entry.dtype) * typical * math.sqrt(count)
+        for (_, kind), group in self.groups.items():
+            gaps = [gap for gap in group if kind == "gradient" and gap.find_fit]
+            pieces = [self.alone.pieces[gap.key][0] for gap in gaps]
+            counts = [math.prod(piece.place.shape) for piece in pieces]
+            typical = total(gaps, "size") / math.sqrt(sum(counts) or 1)
+            for gap, piece, count in zip(gaps, pieces, counts, strict=True):
+                gap.floor += noise.sum_roughness(piece.dtype) * typical * math.sqrt(count)
 
     def _allow_for_late_reduction(self) -> set[str]:
         """Replicas' gradients may differ if the optimizer reduces them, and so keeps them alike."""
@@ -217,15 +216,10 @@ class Gaps:
             gap.error, gap.spread = min(gap.error, gap.error_of_sum), 0.0
         return names
 
-    def _set_tolerances(self) -> None:
-        # One measurement of a small tensor's noise may be low by chance, so use its median too.
-        draws: dict[tuple[str, str], list[float]] = defaultdict(list)
-        for gap in self.all:
-            draws[gap.key.kind, gap.key.name].append(gap.noise)
-        for gap in self.all:
-            ranked = sorted(draws[gap.key.kind, gap.key.name])
-            usual = ranked[len(ranked) // 2] if gap.size else 0.0
-            gap.tolerance = max(MARGIN * max(gap.noise, usual), gap.floor, self._rtol * gap.size)
+
+def total(gaps: Iterable[Gap], figure: Literal["error", "size", "floor", "tolerance"]) -> float:
+    """A figure of several tensors, as if they were one."""
+    return math.hypot(*(getattr(gap, figure) for gap in gaps))
 
 
 def _largest(values: Tensor) -> float:

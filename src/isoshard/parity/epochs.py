@@ -6,14 +6,12 @@ seldom meet a sample twice. So when a run ends, its DataLoader's pass is followe
 
 import contextlib
 import itertools
-import pickle
 import random
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -95,12 +93,9 @@ def reseeded(items: Iterable[Any]) -> Iterator[Any]:
             yield next(iterator)
 
 
-def misdivided(ranks: Path, alone: Path) -> Finding | None:
-    """Compare the passes that two runs left in their folders."""
-    for path in sorted(alone.glob("*.epoch.0")):
-        # These files were written by this check's own runs, in its private folder.
-        own = pickle.loads(path.read_bytes())
-        epochs = (pickle.loads(each.read_bytes()) for each in ranks.glob(f"{path.stem}.*"))
+def misdivided(passes: Iterable[tuple[Epoch, list[Epoch]]]) -> Finding | None:
+    """Compare each pass of one process with the ranks'."""
+    for own, epochs in passes:
         shares = list({epoch.share: epoch for epoch in epochs}.values())
         if shares and (finding := _repeated(shares, own) or _miscounted(shares, own)):
             return finding

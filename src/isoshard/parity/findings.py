@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from isoshard.runtime.terminal import counted, printable
+
 Verdict = Literal["equal", "different", "inconclusive"]
 Kind = Literal["initial", "gradient", "weight", "buffer"]
 Status = Literal["identical", "equal", "noisy", "different"]
@@ -36,6 +38,11 @@ class Cell:
         """The larger distance, as a multiple of the tolerance."""
         worst = max(self.error, self.spread)
         return worst / self.tolerance if self.tolerance else math.inf if worst else 0.0
+
+    @property
+    def when(self) -> str:
+        kind = "weights" if self.kind == "weight" else self.kind
+        return f"step {self.step} {kind}" if self.step else "initial weights"
 
 
 @dataclass(frozen=True)
@@ -72,3 +79,15 @@ class Comparison:
     @property
     def identical(self) -> bool:
         return not self.findings and not any(cell.error or cell.spread for cell in self.cells)
+
+    @property
+    def headline(self) -> str:
+        ranks = counted(self.ranks, "rank")
+        if not self.findings:
+            how = "bit-identical to" if self.identical else "within rounding of"
+            return f"EQUAL on {ranks}: {how} one process for {counted(self.steps, 'step')}"
+        first = self.findings[0]
+        line = f"{'DIFFERENT' if self.verdict == 'different' else 'COULD NOT TELL'} on {ranks}"
+        if first.step is not None:
+            line += f": step {first.step}" if first.step else ": before the first step"
+        return f"{line}, `{printable(first.parameter, keep='')}`" if first.parameter else line

@@ -1,16 +1,14 @@
 """What went into the forward passes of a step: which data, random numbers and precision."""
 
-import hashlib
 import math
 import pickle
-import random
 import re
-import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.nn.modules.batchnorm import BatchNorm1d, BatchNorm2d, BatchNorm3d
@@ -18,7 +16,7 @@ from torch.nn.modules.batchnorm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from isoshard.parity import noise
 from isoshard.parity.substitutes.calls import suspended
 from isoshard.runtime import internals, marks, trees
-from isoshard.runtime.device import accelerator_in_use
+from isoshard.runtime.seeding import generator_states
 
 _MODULUS = 2**64
 _COMPUTING = re.compile("[mM]mBackward|Convolution|Embedding|(Layer|Rms|Group)Norm|Attention")
@@ -31,28 +29,28 @@ class Passes:
     count: int = 0
     values: int = 0
     digest: int = 0  # the sum of the values' hashes
-    batches: list[int] = field(default_factory=list)  # the digests of the distinct micro-batches
+    batches: frozenset[int] = frozenset()  # the digests of the distinct micro-batches
     batch_norm: bool = False
     roughness: float = 0.0  # of the coarsest dtype that a layer returned
     rows: int = 0  # of the model's input
     losses: int = 0  # a digest of what was differentiated
     work: int = 0  # a measure that is smaller where layers have fewer weights or outputs
     total_loss: float = 0.0
-    noise: list[str] = field(default_factory=list)  # generators at a loss, if they were used for it
+    noise: frozenset[str] = frozenset()  # generators at a loss, if they were used for it
 
     def __add__(self, other: "Passes") -> "Passes":
         return Passes(
             self.count + other.count,
             self.values + other.values,
             (self.digest + other.digest) % _MODULUS,
-            sorted({*self.batches, *other.batches}),
+            self.batches | other.batches,
             self.batch_norm or other.batch_norm,
             max(self.roughness, other.roughness),
             self.rows + other.rows,
             (self.losses + other.losses) % _MODULUS,
             self.work + other.work,
             self.total_loss + other.total_loss,
-            sorted({*self.noise, *other.noise}),
+            self.noise | other.noise,
         )
 
     def same_data(self, other: "Passes", *, same_samples: bool = False) -> bool:
@@ -104,17 +102,17 @@ class Inputs:
             self._passes += Passes(1)
         else:
             values, digest = _digest(marks.local(first))
-            self._passes += Passes(1, values, digest, [digest], rows=len(first))
+            self._passes += Passes(1, values, digest, frozenset([digest]), rows=len(first))
 
     def differentiating(self, outputs: Any) -> None:
         for loss in trees.tensors(outputs):
             if loss.numel() == 1:
                 value = marks.local(loss).item()
-                digest = zlib.crc32(repr(value).encode())
+                digest = xxhash.xxh32_intdigest(repr(value).encode())
                 self._passes += Passes(losses=digest, total_loss=float(value.real))
         # Noise may be drawn outside the model: for the targets, or between two modules.
         if self._since and (now := _generators()) != self._since:
-            self._passes += Passes(noise=[now])
+            self._passes += Passes(noise=frozenset([now]))
         self._since = None
         self._passes.work += _computed([tensor.grad_fn for tensor in trees.tensors(outputs)])
 
@@ -155,8 +153,4 @@ def _digest(data: Tensor) -> tuple[int, int]:
 
 def _generators() -> str:
     """A digest of the global generators of torch, NumPy and Python."""
-    others = pickle.dumps((np.random.get_state(), random.getstate()))
-    states = [torch.get_rng_state()]
-    if accelerator := accelerator_in_use():
-        states.append(accelerator.get_rng_state())
-    return hashlib.sha256(b"".join([others, *(s.numpy().tobytes() for s in states)])).hexdigest()
+    return xxhash.xxh3_128_hexdigest(pickle.dumps(generator_states()))

@@ -1,15 +1,15 @@
 """Making the runs for one number of ranks, and deriving a verdict from them."""
 
-import contextlib
 import functools
-import itertools
 import math
 import re
+import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from isoshard.parity import causes, division, epochs
-from isoshard.parity.compare import TOO_NOISY, Gaps
+from isoshard.parity import batches, causes, division, epochs
+from isoshard.parity.compare import TOO_NOISY, Gaps, total
 from isoshard.parity.findings import Comparison, Finding
 from isoshard.parity.record import Record
 from isoshard.parity.runs import Run, Runner, Setup, Train
@@ -75,19 +75,17 @@ class Judge:
         return replace(found, findings=(Finding("noisy", message, details=details),))
 
     def _compare_once(self) -> Comparison:
-        with contextlib.ExitStack() as stack:
-            ranks = self._run_ranks(stack)
-            alone = self._run_alone(stack, ranks)
-            finding = self._obstacle(ranks, alone)
-            if finding is None:
-                finding = self._compare(ranks, alone)
+        with self.runner.recording():
+            ranks = self._run_ranks()
+            alone = self._run_alone(ranks)
+            finding = self._obstacle(ranks, alone) or self._compare(ranks.record, alone.record)
             # A crash may be what a difference led to, so that comes first.
             failure = self._failure(ranks, alone)
             findings = (finding, failure) if finding and finding.proves else (failure, finding)
             if any(findings) and (other := self._repeat_ranks(ranks, findings)):
                 findings, self._gaps = (other, None), None
         substituted = dict.fromkeys(t for r in (ranks, alone) for t in r.record.told("substituted"))
-        notes = [f"For the check: {'; '.join(substituted)}."] * bool(substituted)
+        notes = [f"For the check: {'; '.join(substituted)}."] if substituted else []
         gaps = self._gaps
         return Comparison(
             ranks=self.ranks,
@@ -97,40 +95,45 @@ class Judge:
             cells=tuple(gap.cell() for gap in gaps.all) if gaps else (),
         )
 
-    def _run_ranks(self, stack: contextlib.ExitStack) -> Run:
+    def _run_ranks(self) -> Run:
         """A script is told that there are GPUs only if it can't do without."""
-        run = functools.partial(self.runner.run, train=self.train, ranks=self.ranks)
-        ranks = stack.enter_context(run(f"{self.ranks} ranks", setup=self.setup))
+        ranks = self.runner.run(f"{self.ranks} ranks", self.train, self.setup, self.ranks)
         stopped = ranks.failure.timeout is None if ranks.failure else not ranks.record.completed
         can_pretend = self.runner.device == "cpu" and not self.setup.pretends_gpu
         if not (stopped and can_pretend and _WANTS_GPU.search(ranks.complaint())):
             return ranks
-        stack.close()
+        shutil.rmtree(ranks.record.folder)
         self.setup = replace(self.setup, pretends_gpu=True)
         what = f"{self.ranks} ranks, with stand-ins for GPUs"
-        return stack.enter_context(run(what, setup=self.setup))
+        return self.runner.run(what, self.train, self.setup, self.ranks)
 
-    def _run_alone(self, stack: contextlib.ExitStack, ranks: Run) -> Run:
+    def _run_alone(self, ranks: Run) -> Run:
         """A script that keeps its global batch fixed by accumulating needs no wider batches."""
         self.setup = replace(self.setup, leader=ranks.record, replays=self.reference is self.train)
-        alone = stack.enter_context(self.runner.run("one process", self.reference, self.setup))
+        alone = self._run_one("one process")
         if not alone.record.told("adapts"):
             return alone
         self.setup = replace(self.setup, replays=False)
-        what = "one process, on its own batches"
-        return stack.enter_context(self.runner.run(what, self.reference, self.setup))
+        return self._run_one("one process, on its own batches")
+
+    def _run_one(self, what: str, **changes: Any) -> Run:
+        return self.runner.run(what, self.reference, replace(self.setup, **changes))
 
     def _repeat_ranks(self, ranks: Run, findings: Iterable[Finding | None]) -> Finding | None:
         """One process may differ only because it resumed from a file that the ranks left."""
         if ranks.failure or any(each and each.cause in _NOT_RESUMED for each in findings):
             return None
         setup = Setup(self.setup.pretends_gpu, self.setup.lifted)
-        with self.runner.run(f"{self.ranks} ranks again", self.train, setup, self.ranks) as again:
-            how = _how_it_failed(again) if again.failure else _change(ranks.record, again.record)
-            if how is None:
-                return None
-            message = f"The training is not repeatable: a second run on the ranks {how}. {_REPEAT}"
-            return Finding("unrepeatable", message, details=again.account())
+        again = self.runner.run(f"{self.ranks} ranks again", self.train, setup, self.ranks)
+        how = again.how_it_failed if again.failure else _change(ranks.record, again.record)
+        if how is None:
+            return None
+        message = f"The training is not repeatable: a second run on the ranks {how}. {_REPEAT}"
+        return Finding("unrepeatable", message, details=again.account())
+
+    def _needs_gpu(self, run: Run) -> bool:
+        raised = [each.summary for each in run.failure.failures[:1]] if run.failure else []
+        return self.setup.pretends_gpu and any(map(_NEEDS_GPU.search, raised))
 
     def _obstacle(self, ranks: Run, alone: Run) -> Finding | None:
         """The reason, if any, why there is nothing to compare."""
@@ -142,15 +145,15 @@ class Judge:
                 )
                 return Finding("recording", message, details=run.account())
         for run in (alone, ranks):
-            if run.failure and self.setup.pretends_gpu and _NEEDS_GPU.search(_how_it_failed(run)):
+            if self._needs_gpu(run):
                 where = "".join(f" at {place}" for place in run.record.told("failed at")[:1])
                 message = (
                     f"The script needs a GPU{where}, for which there is no substitute: it "
-                    f"{_how_it_failed(run)}. Check it on GPUs, or turn that off for the check."
+                    f"{run.how_it_failed}. Check it on GPUs, or turn that off for the check."
                 )
                 return Finding("needs-gpu", message, details=run.account())
         if alone.failure:
-            message = f"The one-process run {_how_it_failed(alone)}."
+            message = f"The one-process run {alone.how_it_failed}."
             if self.reference is self.train and not ranks.failure:
                 message += " If the training needs several ranks, supply a plain reference."
                 if any(step.batches for step in ranks.record.steps.values()):
@@ -174,12 +177,10 @@ class Judge:
     def _failure(self, ranks: Run, alone: Run) -> Finding | None:
         """How the ranks failed or stopped early, given that the one-process run succeeded."""
         theirs, ours = ranks.record.steps_by_rank, alone.record.completed
-        if alone.failure or ranks.recording_failed or not ours:
-            return None
-        if ranks.failure and self.setup.pretends_gpu and _NEEDS_GPU.search(_how_it_failed(ranks)):
+        if alone.failure or ranks.recording_failed or not ours or self._needs_gpu(ranks):
             return None
         if ranks.failure:
-            message = f"The ranks' run {_how_it_failed(ranks)}, though one process finished."
+            message = f"The ranks' run {ranks.how_it_failed}, though one process finished."
             cause = "crash" if ranks.failure.timeout is None else "hang"
             return Finding(cause, message, min(theirs) + 1, details=ranks.account())
         if set(theirs) != {ours}:
@@ -191,13 +192,12 @@ class Judge:
             return Finding("step-count", message, min(*theirs, ours) + 1, details=ranks.account())
         return None
 
-    def _compare(self, ranks: Run, alone: Run) -> Finding | None:
-        if not ranks.record.completed:
+    def _compare(self, ranks: Record, alone: Record) -> Finding | None:
+        if not ranks.completed:
             return None
-        if finding := causes.mismatch(ranks.record, alone.record):
+        if finding := causes.mismatch(ranks, alone):
             return finding
-        self._gaps = gaps = Gaps(ranks.record, alone.record, self.rtol)
-        gaps.add_noise([(gap, 0.0) for gap in gaps.all], alone.record.roughness)
+        self._gaps = gaps = Gaps(ranks, alone, self.rtol)
         # Further runs only widen the tolerances.
         if gaps.different() and (finding := self._repeat(gaps) or self._calibrate(gaps)):
             # Replicas that have come apart are wrong, whatever one process does.
@@ -208,11 +208,11 @@ class Judge:
             self._notes.append(finding.message)
             return causes.replicas_apart(gaps, apart[0])
         self._add_notes(gaps)
-        undivided = division.undivided(ranks.record, alone.record)
+        undivided = division.undivided(ranks, alone)
         if (different := gaps.different()) and not (undivided and undivided.proves):
             finding = causes.explain(gaps, different[0])
             return (finding.cause == "divided" and self._grows_with_batch(gaps, finding)) or finding
-        if finding := undivided or epochs.misdivided(ranks.record.folder, alone.record.folder):
+        if finding := undivided or epochs.misdivided(batches.read_epochs(ranks, alone)):
             return finding
         return self._inexact(gaps) or _too_little_to_tell(gaps)
 
@@ -233,7 +233,9 @@ class Judge:
                     "The bits can't be the same, since one process had other micro-batches."
                 )
                 return None
-        gaps.demand_bits(names)
+        for gap in gaps.all:
+            if gap.key.name in names:
+                gap.tolerance = 0.0
         return next(map(causes.inexact, gaps.different()), None)
 
     def _grows_with_batch(self, gaps: Gaps, finding: Finding) -> Finding | None:
@@ -241,13 +243,14 @@ class Judge:
         step = finding.step or 1
         shares, wide = gaps.ranks.steps[step].shares, gaps.alone.steps[step]
         close = functools.partial(math.isclose, rel_tol=_SAME_LOSS)
-        total = sum({share.losses: share.total_loss for share in shares.values()}.values())
-        if not (wide.replayed and close(total, wide.passes.total_loss)):
+        summed = sum({share.losses: share.total_loss for share in shares.values()}.values())
+        if not (wide.replayed and close(summed, wide.passes.total_loss)):
             return None
         # A loss that is wrongly divided by the rank count adds up too, but changes with that count.
-        setup = replace(self.setup, baseline=gaps.alone, first_share=True)
-        with self.runner.run("one process, on rank 0's batches", self.reference, setup) as run:
-            narrow = run.record.steps.get(step)
+        run = self._run_one(
+            "one process, on rank 0's batches", baseline=gaps.alone, first_share=True
+        )
+        narrow = run.record.steps.get(step)
         if narrow is None or not close(narrow.passes.total_loss, shares[0].total_loss):
             return None
         message = (
@@ -259,44 +262,38 @@ class Judge:
         return Finding("batch-size", message)
 
     def _repeat(self, gaps: Gaps) -> Finding | None:
-        setup = replace(self.setup, baseline=gaps.alone)
-        with self.runner.run("one process again", self.reference, setup) as again:
-            if again.failure:
-                message = f"A second one-process run {_how_it_failed(again)}. {_REPEAT}"
-                return Finding("unrepeatable", message, details=again.account())
-            moves = gaps.moves(again.record)
-        for (step, kind), group in itertools.groupby(moves, lambda move: move[0].key[:2]):
+        again = self._run_one("one process again", baseline=gaps.alone)
+        if again.failure:
+            message = f"A second one-process run {again.how_it_failed}. {_REPEAT}"
+            return Finding("unrepeatable", message, details=again.account())
+        moves = {key: again.record.moves.get(key, math.inf) for key in gaps.alone.pieces}
+        for (step, kind), beside in gaps.groups.items():
             # All together, since a gradient that is nothing but rounding never repeats.
-            beside, distances = zip(*group, strict=True)
-            allowed = _REPEATABLE * math.hypot(*(gap.floor for gap in beside))
-            if kind != "weight" and math.hypot(*distances) > allowed:
-                name = next(
-                    g.key.name for g, d in zip(beside, distances, strict=True) if d > g.floor
-                )
+            moved = math.hypot(*(moves.get(gap.key, 0) for gap in beside))
+            if kind != "weight" and moved > _REPEATABLE * total(beside, "floor"):
+                name = next(gap.key.name for gap in beside if moves.get(gap.key, 0) > gap.floor)
                 message = (
                     "The training is not repeatable: two one-process runs had different "
                     f"{'gradients' if step else 'initial values'} for `{name}`. {_REPEAT}"
                 )
                 return Finding("unrepeatable", message, step, name)
-        if any(distance for _, distance in moves):
-            self._notes.append(
-                "The training is not repeatable bit for bit. The tolerances allow for that."
-            )
-        gaps.add_noise(moves)
+        if any(moves.get(gap.key) for gap in gaps.all):
+            note = "The training is not repeatable bit for bit. The tolerances allow for that."
+            self._notes.append(note)
+        gaps.add_noise(again.record)
         return None
 
     def _calibrate(self, gaps: Gaps) -> Finding | None:
         for trial, beyond_doubt in enumerate(_BEYOND_DOUBT):
             what = f"one process, perturbed ({trial + 1})"
-            setup = replace(self.setup, baseline=gaps.alone, trial=trial)
-            with self.runner.run(what, self.reference, setup) as run:
-                if run.failure:
-                    message = (
-                        f"With its layers' outputs perturbed, the one-process run "
-                        f"{_how_it_failed(run)}, so its rounding noise is unknown."
-                    )
-                    return Finding("reference-failed", message, details=run.account())
-                gaps.add_noise(gaps.moves(run.record), run.record.roughness)
+            run = self._run_one(what, baseline=gaps.alone, trial=trial)
+            if run.failure:
+                message = (
+                    f"With its layers' outputs perturbed, the one-process run {run.how_it_failed}, "
+                    "so its rounding noise is unknown."
+                )
+                return Finding("reference-failed", message, details=run.account())
+            gaps.add_noise(run.record)
             different = gaps.different()
             if not different or different[0].excess > beyond_doubt or not different[0].key.step:
                 break
@@ -326,19 +323,15 @@ def _change(first: Record, again: Record) -> str | None:
         other = again.steps[number]
         if (step.passes.digest, step.settings) != (other.passes.digest, other.settings):
             return f"had other inputs or optimizer settings at step {number}"
-    gaps = Gaps(again, first, rtol=0)
-    gaps.add_noise([(gap, 0.0) for gap in gaps.all], first.roughness)
     rounded = False  # by kernels that add in any order, which the optimizer then amplifies
-    for (step, _), group in itertools.groupby(gaps.all, lambda gap: gap.key[:2]):
-        beside = list(group)
-        error = math.hypot(*(gap.error for gap in beside))
-        allowed = _REPEATABLE * math.hypot(*(gap.floor for gap in beside))
+    for (number, _), beside in Gaps(again, first, rtol=0).groups.items():
+        error, allowed = total(beside, "error"), _REPEATABLE * total(beside, "floor")
         if rounded:
-            allowed += TOO_NOISY * math.hypot(*(gap.size for gap in beside))
+            allowed += TOO_NOISY * total(beside, "size")
         if error > allowed:
             return f"had other values for `{max(beside, key=lambda gap: gap.error).key.name}`"
         rounded = rounded or error > 0
-        if rounded and step > 1:
+        if rounded and number > 1:
             break
     return None
 
@@ -360,12 +353,3 @@ def _too_little_to_tell(gaps: Gaps) -> Finding | None:
         )
         return Finding("noisy", message)
     return None
-
-
-def _how_it_failed(run: Run) -> str:
-    assert run.failure is not None
-    if run.failure.timeout is not None:
-        return f"hung, or needs more than the timeout of {run.failure.timeout:g} s"
-    first = run.failure.failures[0] if run.failure.failures else None
-    who = "it" if run.record.ranks == 1 or first is None else f"rank {first.rank}"
-    return f"failed ({who} {first.summary if first else 'was stopped'})"

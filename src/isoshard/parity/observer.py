@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -23,7 +22,7 @@ from isoshard.parity.inputs import Inputs, Passes
 from isoshard.parity.names import Names
 from isoshard.parity.noise import Shaker
 from isoshard.parity.pieces import Place
-from isoshard.parity.record import Key, Record, Writer
+from isoshard.parity.record import Key, Writer
 from isoshard.parity.substitutes.calls import suspended
 from isoshard.runtime import internals, marks
 from isoshard.runtime.absent import Absent
@@ -44,19 +43,14 @@ class RecordingError(BaseException):
 class Observer:
     """A step lasts until some parameter is stepped again, so it may span several optimizers.
 
-    With a `leader`, this run follows that record: see Note [One step at a time].
+    If the writer has a leader, this run follows that record: see Note [One step at a time].
     """
 
     def __init__(
-        self,
-        writer: Writer,
-        steps: int,
-        leader: Record | None,
-        shaker: Shaker | None,
-        loaders: Recorder | Replayer | None,
+        self, writer: Writer, steps: int, shaker: Shaker | None, loaders: Recorder | Replayer | None
     ) -> None:
-        self._writer, self._last, self._leader, self._shaker = writer, steps, leader, shaker
-        self._loaders = loaders
+        self._writer, self._last, self._shaker, self._loaders = writer, steps, shaker, loaders
+        self._leader = leader = writer.leader
         self._rates: list[tuple[dict[str, Any], Any]] = []  # to put back after the step
         self._names = Names({} if leader is None else leader.shapes)
         self._inputs = Inputs()
@@ -148,16 +142,22 @@ class Observer:
             )
         while self._rates:
             group, group["lr"] = self._rates.pop()
+        if self._loaders:
+            self._loaders.steps += 1
         if self._step == self._last and self._ever_stepped and self._ever_stepped <= self._stepped:
             self._finish()
 
     def _begin(self, optimizer: Optimizer) -> None:
         params = [param for param, _ in _trained(optimizer)]
+        facts = self._writer.facts
         for new in self._names.learn(params):
             param = new.param
             if param.requires_grad or _is_readable(param):
-                self._writer.parameter(new.name, new.aliases, param.requires_grad, _is_exact(param))
+                facts.aliases |= dict.fromkeys(new.aliases, new.name)
+                facts.exact[new.name] = _is_exact(param)
                 self._writer.tensor(Key(0, "initial", new.name), param, param)
+            if param.requires_grad:
+                facts.trainable.add(new.name)
         if any(self._names[param] in self._stepped for param in params):
             self._ever_stepped |= self._stepped
             self._step, self._stepped = self._step + 1, set()
@@ -206,11 +206,8 @@ class Observer:
 
     def _follow(self, key: Key, tensor: Tensor, param: Tensor) -> None:
         """Replace the values of `tensor` by the leader's."""
-        if (
-            (leader := self._leader) is None
-            or key.step > leader.completed
-            or isinstance(param, Absent)
-        ):
+        leader = self._leader
+        if leader is None or key.step > leader.completed or isinstance(param, Absent):
             return
         place, own = Place.of(tensor), marks.local(tensor).detach()
         if not (leader.has_values(key) and leader.fits(key, place.shape)):
@@ -222,9 +219,8 @@ class Observer:
             values = min(values, place.cut(whole.summed()), key=distance)
         if key.kind == "gradient" and self._shaker:
             values = self._shaker.values(values)
-        if (
-            values.sum().isfinite() or values.isfinite().all()
-        ):  # A NaN would only set off the script's own checks.
+        # A NaN would only set off the script's own checks.
+        if values.sum().isfinite() or values.isfinite().all():
             own.data.copy_(values)
 
 
@@ -234,8 +230,7 @@ def _recording() -> Iterator[None]:
         with torch.no_grad(), suspended():
             yield
     except Exception as error:
-        reason = traceback.format_exception_only(error)[-1].strip()
-        raise RecordingError(reason) from error
+        raise RecordingError(f"{type(error).__name__}: {error}") from error
 
 
 def _trained(optimizer: Optimizer) -> Iterator[tuple[Tensor, dict[str, Any]]]:

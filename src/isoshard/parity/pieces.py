@@ -1,8 +1,9 @@
 """Joining the pieces that ranks recorded into whole tensors, and distances between tensors."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -48,6 +49,23 @@ class Place:
 
 
 @dataclass(frozen=True)
+class Piece:
+    """One rank's piece of one tensor."""
+
+    rank: int
+    place: Place
+    dtype: torch.dtype
+    file: Path | None  # named by a digest of its bytes. None for a gradient that is None
+
+    def read(self) -> Tensor:
+        shape = self.place.part.local_shape
+        if self.file is None or not (size := math.prod(shape)):
+            return torch.zeros(shape, dtype=self.dtype, device="cpu")
+        values = torch.from_file(str(self.file), size=size, dtype=self.dtype, device="cpu")
+        return values.view(shape)
+
+
+@dataclass(frozen=True)
 class Whole:
     values: Tensor  # where replicas differ, their mean
     copies: int  # how many ranks hold each value
@@ -57,18 +75,18 @@ class Whole:
         return self.values * self.copies
 
 
-def assemble(pieces: Sequence[tuple[Place, Callable[[], Tensor]]], dtype: torch.dtype) -> Whole:
-    """Join the ranks' pieces, reading one at a time."""
-    replicas: dict[Place, list[Callable[[], Tensor]]] = {}
-    for place, read in pieces:
-        replicas.setdefault(place, []).append(read)
-    first = pieces[0][0]
+def assemble(pieces: Sequence[Piece]) -> Whole:
+    """The tensor as one process would have it. A gradient that is None reads as zeros."""
+    replicas: dict[Place, list[Piece]] = {}
+    for piece in pieces:
+        replicas.setdefault(piece.place, []).append(piece)
+    first = pieces[0].place
     if len(replicas) == 1 and first.part == Part.whole(first.shape) and first.weight == 1:
-        values, spread = _mean(replicas[first])
+        values, spread = _mean(pieces)
         return Whole(values, len(pieces), spread)
-    whole, spreads = torch.zeros(first.shape, dtype=dtype, device="cpu"), []
-    for place, readers in replicas.items():
-        values, spread = _mean(readers)
+    whole, spreads = torch.zeros(first.shape, dtype=pieces[0].dtype, device="cpu"), []
+    for place, copies in replicas.items():
+        values, spread = _mean(copies)
         spreads.append(spread)
         for box, view in marks.views_of(values, place.part):
             whole[box.slices] += view if place.weight == 1 else view * place.weight
@@ -129,10 +147,10 @@ def widen(values: Tensor) -> Tensor:
     return values.to(torch.complex128 if values.is_complex() else torch.float64)
 
 
-def _mean(readers: Sequence[Callable[[], Tensor]]) -> tuple[Tensor, float]:
-    first, *others = readers
-    values = first()
-    spread = max((distance(values, read()) for read in others if read is not first), default=0.0)
+def _mean(replicas: Sequence[Piece]) -> tuple[Tensor, float]:
+    first, *others = replicas
+    values = first.read()
+    spread = max((distance(values, e.read()) for e in others if e.file != first.file), default=0.0)
     if spread:
-        values = (sum((widen(read()) for read in others), widen(values)) / len(readers)).to(values)
+        values = (sum((widen(e.read()) for e in others), widen(values)) / len(replicas)).to(values)
     return values, spread

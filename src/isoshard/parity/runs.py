@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-import itertools
 import os
 import runpy
-import shutil
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from isoshard.launch.failure import RankError
@@ -48,6 +47,15 @@ class Run:
     @property
     def recording_failed(self) -> bool:
         return self.failure is not None and isinstance(self.failure.__cause__, RecordingError)
+
+    @property
+    def how_it_failed(self) -> str:
+        assert self.failure is not None
+        if self.failure.timeout is not None:
+            return f"hung, or needs more than the timeout of {self.failure.timeout:g} s"
+        first = self.failure.failures[0] if self.failure.failures else None
+        who = "it" if self.record.ranks == 1 or first is None else f"rank {first.rank}"
+        return f"failed ({who} {first.summary if first else 'was stopped'})"
 
     def complaint(self) -> str:
         """Why the run stopped, as far as it says, without the paths of a traceback."""
@@ -90,24 +98,29 @@ class Setup:
 
 @dataclass
 class Runner:
-    folder: Path  # for the records
     output: Path  # for what the training writes
     steps: int
     timeout: float
     device: str
-    progress: Callable[[str], object]
-    _numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+    progress: Callable[[str], object] | None
+    records: Path = Path()
+    _count: int = 0
 
     @contextlib.contextmanager
-    def run(self, what: str, train: Train, setup: Setup, ranks: int = 1) -> Iterator[Run]:
-        """The run's record lasts as long as the block."""
-        self.progress(what + ", in fp32" * setup.lifted)
-        (folder := self.folder / f"run-{next(self._numbers)}").mkdir()
+    def recording(self) -> Iterator[None]:
+        """Runs are made within this block, and their tensors last as long as it."""
+        with tempfile.TemporaryDirectory(prefix=files.PREFIX) as folder:
+            self.records = Path(folder)
+            yield
+
+    def run(self, what: str, train: Train, setup: Setup, ranks: int = 1) -> Run:
+        if self.progress:
+            self.progress(f"{what}, in fp32" if setup.lifted else what)
+        self._count += 1
+        (folder := self.records / f"run-{self._count}").mkdir()
         is_script, failure = isinstance(train, Script), None
-        with contextlib.ExitStack() as stack:
-            here = Path.cwd()
-            if is_script:
-                here = stack.enter_context(files.working_copy(self.output, folder.name))
+        copy = files.working_copy(self.output, folder.name)
+        with copy if is_script else contextlib.nullcontext(Path.cwd()) as here:
             try:
                 spawn(
                     _observe,
@@ -120,8 +133,7 @@ class Runner:
                 )
             except RankError as error:
                 failure = error
-        yield Run(Record(folder, ranks, setup.leader), failure)
-        shutil.rmtree(folder)
+        return Run(Record(folder, ranks), failure)
 
 
 def _observe(
@@ -139,32 +151,24 @@ def _observe(
     if leader is None:
         loaders = Recorder(folder, rank)
     elif setup.replays:
-        loaders = Replayer(leader.folder, 1 if setup.first_share else leader.ranks)
-    with contextlib.closing(Writer(folder, rank, leader, setup.baseline)) as writer:
-        shaker = None if setup.trial is None else Shaker(setup.trial)
-        with _substituted(functools.partial(writer.tell, "substituted"), device, setup):
-            try:
-                with Observer(writer, steps, leader, shaker, loaders).watching():
-                    train()
-            except Exception as error:
-                frames = traceback.extract_tb(error.__traceback__)
-                for frame in [each for each in frames if calls.is_users(each.filename)][-1:]:
-                    where = f"{Path(frame.filename).name}, line {frame.lineno}"
-                    writer.tell("failed at", f"`{frame.line}` ({where})")
-                raise
-            if loaders and setup.baseline is None:
-                loaders.finish_epochs(folder, rank, leader.ranks if leader else 1)
-
-
-@contextlib.contextmanager
-def _substituted(tell: calls.Tell, device: str, setup: Setup) -> Iterator[None]:
-    dropout.run_eagerly(tell)
+        loaders = Replayer(folder, leader.folder, 1 if setup.first_share else leader.ranks)
+    writer = Writer(folder, rank, leader, setup.baseline)
+    shaker = None if setup.trial is None else Shaker(setup.trial)
+    tell = functools.partial(writer.tell, "substituted")
     frameworks.distribute_frameworks(tell, device)
-    rewrites = [gpu.pretend_gpu(tell)] if setup.pretends_gpu else []
+    if setup.pretends_gpu:
+        gpu.pretend_gpu(tell)
     if setup.lifted:
-        rewrites.append(precision.lift_precision())
-    if rewrites:
-        calls.rewrite_calls(rewrites)
-    kernels = dropout.disable_dropout(tell, device)
-    yield
-    del kernels
+        precision.lift_precision()
+    dropout.disable_dropout(tell, device)
+    try:
+        with Observer(writer, steps, shaker, loaders).watching():
+            train()
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        for frame in [each for each in frames if calls.is_users(each.filename)][-1:]:
+            where = f"{Path(frame.filename).name}, line {frame.lineno}"
+            writer.tell("failed at", f"`{frame.line}` ({where})")
+        raise
+    if loaders and setup.baseline is None:
+        loaders.finish_epochs(leader.ranks if leader else 1)

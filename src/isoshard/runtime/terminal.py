@@ -11,3 +11,7 @@ _UNSAFE = re.compile(
 def printable(text: str, *, keep: str = "\n\t") -> str:
     """Escape what could steer a terminal, except the characters in `keep`."""
     return _UNSAFE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

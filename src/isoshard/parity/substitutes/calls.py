@@ -5,10 +5,9 @@ import functools
 import inspect
 import site
 import sysconfig
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
@@ -35,14 +34,6 @@ def is_users(filename: str) -> bool:
     return not filename.startswith(_LIBRARIES)
 
 
-def user_frame() -> FrameType | None:
-    """The innermost frame of the script's own code."""
-    frame = inspect.currentframe()
-    while frame is not None and not is_users(frame.f_code.co_filename):
-        frame = frame.f_back
-    return frame
-
-
 def edit_arguments(owner: object, name: str, edit: Callable[[dict[str, Any]], object]) -> None:
     """Before each call of `owner.name`, let `edit` change its arguments, which it gets by name."""
     function = getattr(owner, name)
@@ -57,15 +48,15 @@ def edit_arguments(owner: object, name: str, edit: Callable[[dict[str, Any]], ob
     setattr(owner, name, edited)
 
 
-def rewrite_calls(rewrites: Sequence[Rewrite]) -> None:
-    """Pass every torch call of this thread through `rewrites`."""
+def rewrite_calls(rewrite: Rewrite) -> None:
+    """Pass every torch call of this thread through `rewrite`."""
 
     def backward(run: Any, _: object, args: Any, kwargs: Any) -> Any:
-        with _Rewriting(rewrites):  # A mode is off inside the calls that it handles.
+        with _Rewriting(rewrite):  # A mode is off inside the calls that it handles.
             return run(*args, **kwargs)
 
     wrapt.wrap_function_wrapper(torch.autograd, internals.RUN_BACKWARD, backward)
-    _Rewriting(rewrites).__enter__()
+    _Rewriting(rewrite).__enter__()
 
 
 @contextlib.contextmanager
@@ -79,11 +70,11 @@ def suspended() -> Iterator[None]:
 
 
 class _Rewriting(TorchFunctionMode):
-    def __init__(self, rewrites: Sequence[Rewrite]) -> None:
-        self._rewrites = rewrites
+    def __init__(self, rewrite: Rewrite) -> None:
+        self._rewrite = rewrite
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        for rewrite in () if _suspended.get() else self._rewrites:
-            func, args, kwargs = rewrite(func, args, kwargs)
+        if not _suspended.get():
+            func, args, kwargs = self._rewrite(func, args, kwargs)
         return func(*args, **kwargs)

@@ -4,9 +4,8 @@ import functools
 from typing import Any
 
 import torch
-import wrapt
 
-from isoshard.parity.substitutes.calls import Tell
+from isoshard.parity.substitutes.calls import Tell, edit_arguments
 from isoshard.runtime import internals
 
 # Operators, with the name of their rate. Modules and functions all come down to these.
@@ -17,11 +16,15 @@ _RATES = {
     "dropout": """lstm.input lstm.data gru.input gru.data rnn_tanh.input rnn_tanh.data
         rnn_relu.input rnn_relu.data""",
 }
+_libraries: list[object] = []  # Kernels are in force while their library lives.
 
 
-def disable_dropout(tell: Tell, device: str) -> object:
-    """It stays off while the result lives."""
+def disable_dropout(tell: Tell, device: str) -> None:
+    # Compiled code would skip the check's hooks, and cache kernels that have no dropout.
+    edit_arguments(torch, "compile", lambda _: tell("torch.compile ran eagerly"))
+    torch.compiler.set_stance("force_eager")
     library, key = torch.library.Library("aten", "IMPL"), f"Autograd{device.upper()}"
+    _libraries.append(library)
 
     def kernel(op: Any, names: list[str], rate: str, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False)) | kwargs
@@ -34,16 +37,3 @@ def disable_dropout(tell: Tell, device: str) -> object:
         for name, _, overload in (each.partition(".") for each in operators.split()):
             op = getattr(getattr(torch.ops.aten, name), overload or "default")
             library.impl(op, functools.partial(kernel, op, internals.argument_names(op), rate), key)
-    return library
-
-
-def run_eagerly(tell: Tell) -> None:
-    """Compiled code would skip the check's hooks, and cache kernels that have no dropout."""
-
-    def compile(_: object, __: object, args: Any, kwargs: Any) -> Any:
-        tell("torch.compile ran eagerly")
-        return original(*args, **kwargs)
-
-    original = torch.compile
-    wrapt.wrap_function_wrapper(torch, "compile", compile)
-    torch.compiler.set_stance("force_eager")

@@ -1,13 +1,14 @@
 """Running a script that is written for CUDA on CPU ranks.
 
-The script's own code is told that there are GPUs. Libraries are not, and take their CPU paths.
+The script's own modules get a view of `torch` that has GPUs. Libraries take their CPU paths.
 """
 
+import builtins
 import contextlib
 import functools
+import gc
 import os
 import re
-import sys
 import time
 import types
 from collections import defaultdict
@@ -21,7 +22,7 @@ from torch.distributed import device_mesh, distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from isoshard.parity.substitutes.calls import Call, Rewrite, Tell, edit_arguments, is_users
+from isoshard.parity.substitutes.calls import Call, Tell, edit_arguments, is_users, rewrite_calls
 from isoshard.runtime import internals
 
 _TENSORS = "CPU tensors for CUDA tensors"
@@ -31,11 +32,10 @@ _MEMORY = 80 << 30
 _TAKE_A_DEVICE = (Tensor.to, internals.parse_to)
 
 
-def pretend_gpu(tell: Tell) -> Rewrite:
-    """Returns what must be done to every torch call."""
-    _answer_the_script(tell)
+def pretend_gpu(tell: Tell) -> None:
+    _give_to_the_script(_views(tell))
     _edit_constructors(tell)
-    return functools.partial(_on_cpu, tell)
+    rewrite_calls(functools.partial(_on_cpu, tell))
 
 
 def _is_cuda(device: object) -> bool:
@@ -93,7 +93,8 @@ class _Stream(contextlib.nullcontext[None]):
         return 1000 * (end._time - self._time)
 
 
-def _answer_the_script(tell: Tell) -> None:
+def _views(tell: Tell) -> dict[int, object]:
+    """By the id of each of torch's modules that knows of GPUs, a module to stand for it."""
     ranks, rank = (int(os.environ[name]) for name in ("LOCAL_WORLD_SIZE", "LOCAL_RANK"))
     properties = types.SimpleNamespace(name="CPU", major=8, minor=0, total_memory=_MEMORY)
     constants: dict[str, object] = {
@@ -118,35 +119,48 @@ def _answer_the_script(tell: Tell) -> None:
         for name in names.split()
     }
     answers |= dict.fromkeys(("current_stream", "default_stream", "stream"), _Stream)
-    for module in torch.cuda, torch.accelerator:
-        for name in filter(functools.partial(hasattr, module), answers):
-            setattr(module, name, _for_the_script(getattr(module, name), answers[name], tell))
-    # Annotations and `isinstance` need these to be classes.
-    for name in "Stream", "Event", "device":
-        setattr(torch.cuda, name, _class_for_the_script(getattr(torch.cuda, name), tell))
+    answers |= dict.fromkeys(("Stream", "Event", "device"), _Stream)
+
+    def answer(module: object, name: str) -> object:
+        real = getattr(module, name)
+        if name in answers:
+            tell(_STAND_INS)
+        return answers.get(name, real)
+
+    def view(module: types.ModuleType, **members: object) -> types.ModuleType:
+        vars(made := types.ModuleType(module.__name__)).update(members)
+        return made
+
+    views: dict[int, object] = {
+        id(module): view(module, __getattr__=functools.partial(answer, module))
+        for module in (torch.cuda, torch.accelerator)
+    }
+    views[id(torch)] = view(
+        torch,
+        __getattr__=lambda name: views.get(id(found := getattr(torch, name)), found),
+        get_device_module=lambda device=None: views.get(
+            id(m := torch.get_device_module(device)), m
+        ),
+    )
     for name in "range_push", "range_pop", "mark":
         setattr(torch.cuda.nvtx, name, _nothing)
+    return views
 
 
-def _for_the_script(real: Any, answer: Callable[..., object], tell: Tell) -> Any:
-    @functools.wraps(real, updated=())
-    def call(*args: Any, **kwargs: Any) -> object:
-        if not is_users(sys._getframe(1).f_code.co_filename):
-            return real(*args, **kwargs)
-        tell(_STAND_INS)
-        return answer(*args, **kwargs)
+def _give_to_the_script(views: dict[int, object]) -> None:
+    """Its modules import the views, and those that it has already are given them."""
 
-    return call
+    def own(namespace: Any) -> bool:
+        has_code = isinstance(namespace, dict) and "__builtins__" in namespace
+        return has_code and is_users(namespace.get("__file__") or "")
 
+    def importing(name: str, globals: Any = None, *args: Any, **kwargs: Any) -> object:
+        module = real(name, globals, *args, **kwargs)
+        return views[id(module)] if id(module) in views and own(globals) else module
 
-def _class_for_the_script(real: Any, tell: Tell) -> type:
-    def new(cls: Any, *args: Any, **kwargs: Any) -> object:
-        if not is_users(sys._getframe(1).f_code.co_filename):
-            return real(*args, **kwargs)
-        tell(_STAND_INS)
-        return _Stream()
-
-    return type(real.__name__, (real,), {"__new__": new})
+    real, builtins.__import__ = builtins.__import__, importing  # type: ignore[assignment]
+    for namespace in filter(own, gc.get_referrers(torch, torch.cuda, torch.accelerator)):
+        namespace.update({name: views[id(v)] for name, v in namespace.items() if id(v) in views})
 
 
 def _edit_constructors(tell: Tell) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from isoshard.parity.substitutes.calls import Call, Rewrite, edit_arguments
+from isoshard.parity.substitutes.calls import Call, edit_arguments, rewrite_calls
 from isoshard.sharding import Precision
 
 _LOW = (torch.bfloat16, torch.float16)
@@ -14,14 +14,13 @@ _LOW = (torch.bfloat16, torch.float16)
 _REINTERPRETING = (Tensor.view, torch.frombuffer, torch.from_file, torch.asarray)
 
 
-def lift_precision() -> Rewrite:
-    """Returns what must be done to every torch call."""
+def lift_precision() -> None:
     edit_arguments(torch.autocast, "__init__", lambda given: given.update(enabled=False))
     # Engines size their buffers by these, so they must not see another dtype than they ask for.
     for policy in MixedPrecisionPolicy, Precision:
         edit_arguments(policy, "__init__", _lift_all)
     edit_arguments(torch, "set_default_dtype", _lift_all)
-    return _in_fp32
+    rewrite_calls(_in_fp32)
 
 
 def _lifted(value: Any) -> Any:
