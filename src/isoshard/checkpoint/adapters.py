@@ -1,68 +1,40 @@
 """peft's adapters: which weights are theirs, and how they start."""
 
 import copy
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from isoshard import sharding
-from isoshard.checkpoint.names import Renamer, is_adapted, is_peft, is_replaced
+from isoshard.checkpoint.names import Contents, Renamer, is_adapted, is_replaced, wrapped_child
 from isoshard.runtime import internals
 
 
 def adapter_names(model: nn.Module) -> set[str]:
-    """The state that peft adds to layers and beside the model. A base model's files lack it."""
+    """The state that peft adds: to layers, to tuners (VeRA's projections) and to models (prompts).
+
+    A base model's files lack it.
+    """
     added = {
         f"{path}.{key}".lstrip(".")
         for path, module in model.named_modules(remove_duplicate=False)
-        if (wrapped := _wrapped_by(module))
-        for key in _keys_beside(module, wrapped)
+        if (child := wrapped_child(module)) in ("base_layer", "model", "base_model")
+        for key in module.state_dict(keep_vars=True)
+        if not key.startswith(f"{child}.")
     }
     return set(map(Renamer(model), added)) if added else set()
 
 
-def _wrapped_by(module: nn.Module) -> str | None:
-    if is_adapted(module):
-        return "base_layer"
-    if is_peft(module, "peft_model", "PeftModel"):  # which holds learned prompts
-        return "base_model"
-    # A tuner holds what its layers share, such as VeRA's projections.
-    return "model" if is_peft(module, "tuners.tuners_utils", "BaseTuner") else None
-
-
-def _keys_beside(module: nn.Module, child: str) -> list[str]:
-    return [key for key in module.state_dict(keep_vars=True) if not key.startswith(f"{child}.")]
-
-
-def copies_of_originals(model: nn.Module, found: Mapping[str, Any]) -> dict[str, Any]:
-    """Values for `modules_to_save`, which start as copies of the modules that they replace."""
-    wrappers: dict[str, Any] = {p: m for p, m in model.named_modules() if is_replaced(m)}
-    rename, copies = Renamer(model) if wrappers else str, {}
-    for path, wrapper in wrappers.items():
-        for key in wrapper.original_module.state_dict(keep_vars=True):
-            if (original := rename(f"{path}.original_module.{key}")) in found:
-                for adapter in wrapper.modules_to_save:
-                    copies[rename(f"{path}.modules_to_save.{adapter}.{key}")] = found[original]
-    return copies
-
-
-def active_state(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
-    """`state` with each of `modules_to_save` as the one module that the model runs."""
-    wrappers: dict[str, Any] = {p: m for p, m in model.named_modules() if is_replaced(m)}
-    rename, result = Renamer(model) if wrappers else str, dict(state)
+def copies(model: nn.Module) -> Iterator[tuple[str, str, bool]]:
+    """For each tensor of `modules_to_save`: its name, its original's, and whether it is in use."""
+    rename = Renamer(model)
+    wrappers: dict[str, Any] = {rename(p): m for p, m in model.named_modules() if is_replaced(m)}
     for path, wrapper in wrappers.items():
         for adapter, module in wrapper.modules_to_save.items():
-            for key in module.state_dict(keep_vars=True):
-                value = result.pop(rename(f"{path}.modules_to_save.{adapter}.{key}"))
-                if adapter in wrapper.active_adapters[:1] and not wrapper.disable_adapters:
-                    result[rename(f"{path}.original_module.{key}")] = value
-    return result
-
-
-def base_of(layer: Any) -> nn.Module:
-    return type(layer).get_base_layer(layer)
+            is_active = adapter in wrapper.active_adapters[:1] and not wrapper.disable_adapters
+            for key in Contents.of(module).state:
+                yield f"{path}.modules_to_save.{adapter}.{key}", f"{path}.{key}", is_active
 
 
 def initializer(model: nn.Module, modules: Collection[nn.Module]) -> Callable[[nn.Module], None]:
@@ -93,34 +65,26 @@ def initializer(model: nn.Module, modules: Collection[nn.Module]) -> Callable[[n
     return initialize
 
 
-def twin(module: nn.Module, wholes: Mapping[Tensor, Tensor]) -> Any:
-    """An unsharded copy of the module's structure, in eval mode, around the given tensors.
+def twin(original: Any, wholes: Mapping[Tensor, Tensor], memo: dict[int, Any]) -> Any:
+    """An unsharded copy of a module's structure, in eval mode, around the given tensors.
 
     It has no wrappers of torch's. Parameters and buffers that `wholes` lacks are shared.
     """
-    copies: dict[int, Any] = {}
-
-    def copy_of(original: Any) -> Any:
-        if original is not None and id(original) not in copies:
-            copies[id(original)] = (of_tensor if torch.is_tensor(original) else of_module)(original)
-        return copies.get(id(original))
-
-    def of_tensor(tensor: Any) -> Tensor:
-        whole = wholes.get(sharding.as_parameter(tensor), tensor)
-        is_copy = isinstance(tensor, nn.Parameter) and whole is not tensor
-        return nn.Parameter(whole, requires_grad=False) if is_copy else whole
-
-    def of_module(original: Any) -> nn.Module:
-        for name, child in original.named_children():
-            if name in internals.WRAPPER_ATTRIBUTES:
-                return copy_of(child)
-        new = object.__new__(type(original))
-        for key, value in sharding.unsharded_attributes(original).items():
-            vars(new)[key] = copy.copy(value) if isinstance(value, dict | list | set) else value
-        vars(new)["training"] = False  # some adapters draw dropout masks as they merge
-        for table_of in internals.parameter_table, internals.buffer_table, internals.child_table:
-            table: Any = table_of(new)
-            table.update({key: copy_of(value) for key, value in table.items()})
-        return new
-
-    return copy_of(module)
+    if id(original) in memo:
+        return memo[id(original)]
+    if not isinstance(original, nn.Module):
+        whole = wholes.get(sharding.as_parameter(original), original)
+        if isinstance(original, nn.Parameter) and whole is not original:
+            whole = memo[id(original)] = nn.Parameter(whole, requires_grad=False)
+        return whole
+    for name, child in original.named_children():
+        if name in internals.WRAPPER_ATTRIBUTES:
+            return twin(child, wholes, memo)
+    new = memo[id(original)] = object.__new__(type(original))
+    for key, value in sharding.unsharded_attributes(original).items():
+        vars(new)[key] = copy.copy(value) if isinstance(value, dict | list | set) else value
+    vars(new)["training"] = False  # some adapters draw dropout masks as they merge
+    for table_of in internals.parameter_table, internals.buffer_table, internals.child_table:
+        table: Any = table_of(new)
+        table.update({key: twin(value, wholes, memo) for key, value in table.items()})
+    return new

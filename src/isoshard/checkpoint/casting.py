@@ -24,20 +24,16 @@ class Cast:
         self._kept: dict[str, torch.dtype] = {}
         if dtype is None:
             return
-        rename, built = Renamer(model), set[nn.Module]()
         # No model can be built in FP8, which must keep at least what fp16 keeps.
-        nearest = dtype if dtype.itemsize > 1 else torch.float16
-        for path, module in model.named_modules():
-            if not huggingface.is_model(module):
-                continue
-            kept = dict.fromkeys(_listed_as_fp32(module, nearest), torch.float32)
-            if module not in built and huggingface.pretrained(module):
+        nearest, built = dtype if dtype.itemsize > 1 else torch.float16, set[nn.Module]()
+        for prefix, inner in _models_in(model):
+            if inner not in built and huggingface.pretrained(inner):
                 # A subclass may need more than a config. The models inside it are built instead.
                 with contextlib.suppress(Exception):
-                    kept = _fixed_by_constructor(module, nearest) | kept
-                    built.update(module.modules())
-            for name, each in kept.items():
-                self._kept.setdefault(f"{rename(path)}.{name}".lstrip("."), each)
+                    for name, each in _fixed_by_constructor(inner, nearest).items():
+                        self._kept[prefix + name] = each
+                    built.update(inner.modules())
+        self._kept |= dict.fromkeys(_listed_as_fp32(model, nearest), torch.float32)
 
     def __call__(self, name: str, tensor: Tensor) -> torch.dtype:
         if self.dtype is None or not tensor.dtype.is_floating_point:
@@ -45,22 +41,17 @@ class Cast:
         return self._kept.get(name, self.dtype)
 
 
-def widen(model: nn.Module, sources: Mapping[str, Source]) -> None:
+def widen(model: nn.Module, state: Mapping[str, Any], sources: Mapping[str, Source]) -> None:
     """Give fp32 values room, where a half-precision model asks for it. Collective.
 
     Only `from_pretrained` acts on the model's list. `from_config` does not.
     """
-    rename, chosen = Renamer(model), set()
-    for path, module in model.named_modules():
-        if not huggingface.is_model(module):
-            continue
-        state = Contents.of(module).state
-        for dtype in torch.float16, torch.bfloat16:
-            for name in _listed_as_fp32(module, dtype):
-                source = sources.get(f"{rename(path)}.{name}".lstrip("."))
-                if source and source.dtype == torch.float32 and state[name].dtype == dtype:
-                    chosen.add(id(state[name]))
-    for module in model.modules() if chosen else ():
+    chosen = set()
+    for dtype in torch.float16, torch.bfloat16:
+        for name in _listed_as_fp32(model, dtype) & sources.keys():
+            if sources[name].dtype == torch.float32 and state[name].dtype == dtype:
+                chosen.add(id(state[name]))
+    for module in model.modules():
         own = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
         if keys := [key for key, tensor in own if id(as_parameter(tensor)) in chosen]:
             _to_fp32(module, keys)
@@ -75,15 +66,31 @@ def _to_fp32(module: nn.Module, keys: Collection[str]) -> None:
     getattr(module, internals.CONVERT_METHOD)(convert, recurse=False)
 
 
-def _listed_as_fp32(model: Any, dtype: torch.dtype) -> list[str]:
-    """The names of the tensors that a transformers or diffusers model asks to keep in fp32."""
-    names = Contents.of(model).state
-    if huggingface.diffusion(model):
-        parts = model._keep_in_fp32_modules or ()
-        parts = {parts} if isinstance(parts, str) else set(parts)
-        return [name for name in names if not parts.isdisjoint(name.split("."))]
-    patterns = [glob.replace("*", ".*") for glob in model._get_dtype_plan(dtype)]
-    return [name for name in names if any(re.search(pattern, name) for pattern in patterns)]
+def _models_in(model: nn.Module) -> list[tuple[str, Any]]:
+    """Each transformers or diffusers model, outermost first, after the prefix of its names."""
+    rename = Renamer(model)
+    return [
+        (f"{rename(path)}.".lstrip("."), module)
+        for path, module in model.named_modules()
+        if module is huggingface.pretrained(module) or module is huggingface.diffusion(module)
+    ]
+
+
+def _listed_as_fp32(model: nn.Module, dtype: torch.dtype) -> set[str]:
+    """The names of the tensors that transformers and diffusers models ask to keep in fp32."""
+    listed = set()
+    for prefix, inner in _models_in(model):
+        if huggingface.diffusion(inner):
+            parts = getattr(inner, internals.DIFFUSERS_FP32_MODULES) or ()
+            parts = [parts] if isinstance(parts, str) else parts
+            patterns = [rf"(^|\.){re.escape(part)}(\.|$)" for part in parts]
+        else:
+            globs = getattr(inner, internals.HUGGING_FACE_DTYPE_METHOD)(dtype)
+            patterns = [glob.replace("*", ".*") for glob in globs]
+        if patterns:
+            names = filter(re.compile("|".join(patterns)).search, Contents.of(inner).state)
+            listed |= {prefix + name for name in names}
+    return listed
 
 
 def _fixed_by_constructor(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:

@@ -16,14 +16,14 @@ from pathlib import Path
 
 from isoshard.checkpoint import folder, manifest
 from isoshard.checkpoint.errors import CheckpointError
-from isoshard.checkpoint.folder import Claim
+from isoshard.checkpoint.folder import Reservation
 
 # The last is the temporary manifest of format 1.
 _FILES = r"(weights|optimizer)-\d{5,}\.safetensors|committed|manifest\.json|manifest\.tmp"
 
 
 @contextlib.contextmanager
-def claimed(target: Path) -> Iterator[Claim]:
+def claimed(target: Path) -> Iterator[Reservation]:
     """Claim the folder for a save, and remove leftovers before and after it."""
     with folder.claimed(target) as claim:
         if manifest.is_foreign(target):
@@ -39,7 +39,7 @@ def claimed(target: Path) -> Iterator[Claim]:
             _sweep(target, range(claim.number, claim.number + 1))
 
 
-def check_files(claim: Claim, sizes: Mapping[str, int]) -> None:
+def check_files(claim: Reservation, sizes: Mapping[str, int]) -> None:
     """Raise unless this rank sees the files that the others have written."""
     present = set(folder.names_in(claim.folder))
     if claim.staging.name not in present:
@@ -55,7 +55,7 @@ def check_files(claim: Claim, sizes: Mapping[str, int]) -> None:
         )
 
 
-def commit(claim: Claim, text: bytes) -> None:
+def commit(claim: Reservation, text: bytes) -> None:
     """Publish a manifest whose files their writers have synced."""
     try:
         if claim.renames:
@@ -70,7 +70,7 @@ def commit(claim: Claim, text: bytes) -> None:
     _sweep(claim.folder, range(claim.number))
 
 
-def _commit_by_marker(claim: Claim, text: bytes) -> None:
+def _commit_by_marker(claim: Reservation, text: bytes) -> None:
     marker = claim.folder / f"{claim.prefix}-committed"
     folder.write_synced(manifest.marked_by(marker), text)
     folder.sync(claim.folder)

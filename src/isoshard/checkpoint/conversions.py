@@ -40,7 +40,7 @@ class _Plain:
 
 
 @dataclass(eq=False)
-class _Group:
+class _Conversion:
     """The tensors that one converter takes together."""
 
     model: _Plain
@@ -62,12 +62,15 @@ class _Rules:
 
         self.renamings = [rule for rule in rules if isinstance(rule, library.WeightRenaming)]
         self.converters = [rule for rule in rules if isinstance(rule, library.WeightConverter)]
-        self.groups: dict[str, _Group] = {}
-        self._model = model
+        self.names: dict[str, str] = {}  # the new names of the keys that no converter takes
+        self.groups: dict[str, _Conversion] = {}
+        self.listed, self._model = rules, model
         self._by_pattern = {p: rule for rule in self.converters for p in rule.source_patterns}
 
-    def add(self, key: str, name: str, pattern: str) -> _Group:
-        group = self.groups.setdefault(name, _Group(self._model, name, self._by_pattern[pattern]))
+    def add(self, key: str, name: str, pattern: str) -> _Conversion:
+        group = self.groups.setdefault(
+            name, _Conversion(self._model, name, self._by_pattern[pattern])
+        )
         group.patterns[key] = pattern
         return group
 
@@ -75,25 +78,35 @@ class _Rules:
         return functools.reduce(lambda k, rule: rule.rename_source_key(k)[0], self.renamings, key)
 
 
-def from_files(
-    model: Any, state: Mapping[str, Any], found: Mapping[str, Source]
-) -> tuple[dict[str, Source], list[Any]]:
-    """`found` as `from_pretrained` would give it to a model with this `state`; the rules used."""
+def _on_loading(model: Any, state: Mapping[str, Any], keys: Iterable[str]) -> _Rules:
+    """The rules of `from_pretrained`, after they have met a file's keys."""
     versions.require_for(model)
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import dot_natural_key, rename_source_key
 
     plain, prefix = _Plain(model, state), model.base_model_prefix
-    listed = get_model_conversion_mapping(plain)
-    rules, result = _Rules(plain, listed), {}
-    for key in sorted(found, key=dot_natural_key):
+    rules = _Rules(plain, get_model_conversion_mapping(plain))
+    for key in sorted(keys, key=dot_natural_key):
         name, pattern = rename_source_key(key, rules.renamings, rules.converters, prefix, state)
-        if name not in state:
-            result[key] = found[key]
-        elif pattern is None:
-            result[name] = found[key]
-        else:
+        if name in state and pattern is not None:
             rules.add(key, name, pattern)
+        else:
+            rules.names[key] = name if name in state else key
+    return rules
+
+
+def unused(model: Any, keys: Iterable[str]) -> list[str]:
+    """The stored tensors that `from_pretrained` would give no place in this model."""
+    state = model.state_dict()
+    return [key for key, name in _on_loading(model, state, keys).names.items() if name not in state]
+
+
+def from_files(
+    model: Any, state: Mapping[str, Any], found: Mapping[str, Source]
+) -> tuple[dict[str, Source], list[Any]]:
+    """`found` as `from_pretrained` would give it to a model with this `state`; the rules used."""
+    rules = _on_loading(model, state, found)
+    result = {name: found[key] for key, name in rules.names.items()}
     for group in rules.groups.values():
         try:
             result |= tracing.results_of(group.convert, {key: found[key] for key in group.patterns})
@@ -102,7 +115,7 @@ def from_files(
                 f"Can't make `{group.name}` from {listing(group.patterns)} ({error}). Build the "
                 "model with the sizes that were saved."
             ) from error
-    return result, [rule for rule in listed if rule.was_used()]
+    return result, [rule for rule in rules.listed if rule.was_used()]
 
 
 def remember(model: Any, rules: list[Any]) -> None:
@@ -124,20 +137,19 @@ class ToFiles:
             listed = get_model_conversion_mapping(plain, add_legacy=False)
             listed = [rule for rule in listed if not isinstance(rule, PrefixChange)]
         self._rules = rules = _Rules(plain, [rule.reverse_transform() for rule in listed[::-1]])
-        self._names: dict[str, str] = {}
-        self._groups: dict[str, _Group] = {}
+        self._groups: dict[str, _Conversion] = {}
         for key in sorted(state, key=dot_natural_key):  # some renamings depend on earlier keys
             matches = (rule.rename_source_key(key) for rule in rules.converters)
             if match := next((match for match in matches if match[1] is not None), None):
                 self._groups[key] = rules.add(key, *match)
             else:
-                self._names[key] = rules.rename(key)
+                rules.names[key] = rules.rename(key)
 
     def __call__(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        waiting: dict[_Group, dict[str, Tensor]] = {}
+        waiting: dict[_Conversion, dict[str, Tensor]] = {}
         for key, tensor in weights:
             if (group := self._groups.get(key)) is None:
-                yield self._names[key], tensor
+                yield self._rules.names[key], tensor
                 continue
             waiting.setdefault(group, {})[key] = tensor
             if len(waiting[group]) == len(group.patterns):

@@ -1,8 +1,8 @@
 """One of peft's adapters apart from its model, as `PeftModel.from_pretrained` reads it."""
 
 import copy
-import itertools
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from isoshard.checkpoint import adapters
+from isoshard.checkpoint.casting import Cast
 from isoshard.checkpoint.errors import agreed
 from isoshard.checkpoint.names import Contents, is_peft, unwrapped
 from isoshard.checkpoint.snapshot import require_values
@@ -20,52 +21,56 @@ from isoshard.transport import Group
 PEFT_PREFIX = "base_model.model."
 
 
-class Adapter:
-    """peft picks the tensors, from a copy of the model whose base weights are on `meta`.
+def extract(
+    ranks: Group, model: nn.Module, name: str, dtype: torch.dtype | None
+) -> tuple[dict[str, Tensor], Callable[[Path], None]]:
+    """The adapter's tensors on the first rank, widest first, and what writes its config.
 
-    Making this is collective. Only the first rank gets `state`.
+    peft picks the tensors, from a copy of the model whose base weights are on `meta`. Collective.
     """
+    with agreed(ranks):
+        owner, cast = _owner_of(model, name), Cast(model, dtype)
+        state, added = Contents.of(model).state, adapters.adapter_names(model)
+        own = {id(value) for key, value in state.items() if key in added}
+    tensors = [as_parameter(tensor) for tensor in (*model.parameters(), *model.buffers())]
+    values = {t: torch.empty(t.shape, dtype=t.dtype, device="meta") for t in tensors}
 
-    def __init__(self, ranks: Group, model: nn.Module, name: str) -> None:
-        self._ranks, self._name = ranks, name
-        self.state: dict[str, Tensor] = {}
+    def pick(more: Sequence[Tensor]) -> dict[str, Tensor]:
         with agreed(ranks):
-            self._owner = _owner_of(model, name)
-            state, added = Contents.of(model).state, adapters.adapter_names(model)
-            own = {id(value) for key, value in state.items() if key in added}
-        every = itertools.chain(model.parameters(), model.buffers())
-        tensors = [as_parameter(tensor) for tensor in every]
-        self._values = {t: torch.empty(t.shape, dtype=t.dtype, device="meta") for t in tensors}
-        self._fetch([tensor for tensor in tensors if id(tensor) in own])
-        # peft may want more: trained biases, `modules_to_save`, or resized embeddings.
-        blanks = {tensor.untyped_storage() for tensor in self.state.values() if tensor.is_meta}
-        wanted = [i for i, t in enumerate(tensors) if self._values[t].untyped_storage() in blanks]
-        if wanted := ranks.gather(wanted)[0]:
-            self._fetch([tensors[index] for index in wanted])
+            for tensor in more:
+                require_values(tensor, local_values(tensor), name)
+        values.update(zip(more, wholes(ranks, [(t, t.dtype) for t in more]), strict=True))
+        with agreed(ranks):
+            return _state_of(adapters.twin(owner, values, {}), name) if ranks.index == 0 else {}
 
-    def write_config(self, folder: Path) -> None:
-        config, base = copy.deepcopy(self._owner.peft_config[self._name]), unwrapped(self._owner)
-        config.inference_mode = True
-        if not config.base_model_name_or_path:
-            config.base_model_name_or_path = vars(base).get("name_or_path") or None
-        # Without a task, this tells `AutoPeftModel` which class to build.
-        origin = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
-        config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else origin)
+    state = pick([tensor for tensor in tensors if id(tensor) in own])
+    # peft may want more: trained biases, `modules_to_save`, or resized embeddings.
+    blanks = {tensor.untyped_storage() for tensor in state.values() if tensor.is_meta}
+    wanted = [i for i, t in enumerate(tensors) if values[t].untyped_storage() in blanks]
+    if wanted := ranks.broadcast(wanted):
+        state = pick([tensors[index] for index in wanted])
+    with agreed(ranks):
+        state = {key: t.to(cast(key.removeprefix(PEFT_PREFIX), t)) for key, t in state.items()}
+    state = dict(sorted(state.items(), key=lambda pair: -pair[1].itemsize))
+    return state, functools.partial(_write_config, owner, name)
 
-    def _fetch(self, tensors: Sequence[Tensor]) -> None:
-        import peft
 
-        with agreed(self._ranks):
-            for tensor in tensors:
-                require_values(tensor, local_values(tensor), self._name)
-        gathered = wholes(self._ranks, [(tensor, tensor.dtype) for tensor in tensors])
-        self._values.update(zip(tensors, gathered, strict=True))
-        with agreed(self._ranks):
-            if self._ranks.index == 0:
-                twin = adapters.twin(self._owner, self._values)
-                state = peft.get_peft_model_state_dict(twin, adapter_name=self._name)
-                prefix = "" if is_peft(twin, "peft_model", "PeftModel") else PEFT_PREFIX
-                self.state = {prefix + key: tensor.detach() for key, tensor in state.items()}
+def _state_of(twin: nn.Module, name: str) -> dict[str, Tensor]:
+    import peft
+
+    state = peft.get_peft_model_state_dict(twin, adapter_name=name)
+    prefix = "" if is_peft(twin, "peft_model", "PeftModel") else PEFT_PREFIX
+    return {prefix + key: tensor.detach() for key, tensor in state.items()}
+
+
+def _write_config(owner: Any, name: str, folder: Path) -> None:
+    config, base = copy.deepcopy(owner.peft_config[name]), unwrapped(owner)
+    config.inference_mode = True
+    if not config.base_model_name_or_path:
+        config.base_model_name_or_path = vars(base).get("name_or_path") or None
+    # Without a task, this tells `AutoPeftModel` which class to build.
+    origin = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+    config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else origin)
 
 
 def _owner_of(model: nn.Module, name: str) -> Any:

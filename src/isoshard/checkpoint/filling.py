@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
 from isoshard import sharding
-from isoshard.checkpoint import adapters, casting
+from isoshard.checkpoint import adapters, casting, huggingface
 from isoshard.checkpoint.errors import CheckpointError, agreed, listing
 from isoshard.checkpoint.names import Contents
 from isoshard.checkpoint.stored import Source
@@ -28,9 +28,9 @@ class Filling:
         contents: Contents,
         found: Mapping[str, Any],
         origin: str,
-        *,
         strict: bool,
         optional: Callable[[str, Any], bool] = lambda name, value: False,
+        generation_text: str | None = None,
     ) -> None:
         """`found` has a Source for each tensor, and other state as it is. Unless `strict` is off,
         it has no more than the model, and lacks only new adapters and what is `optional`.
@@ -40,21 +40,23 @@ class Filling:
                 f"Weights can't be loaded inside `{block}`, where other ranks may be reading them. "
                 "Load them before or after the block."
             )
-        self._model, self._origin = model, origin
-        self._keys, self._transient = contents.keys, set(contents.transient)
+        self._model, self._contents, self._origin = model, contents, origin
+        self._generation = huggingface.generation_config(model, generation_text)
         self.sources: dict[str, Source] = {}
         self._others: dict[str, Any] = {}
         # A tied tensor's first name, its later name, the tensor, and the later name's source.
         self.tied: list[tuple[str, str, Tensor, Source]] = []
         targets = {**contents.state, **contents.transient}
-        found = {**adapters.copies_of_originals(model, found), **found}
+        # peft's `modules_to_save` start as copies of the modules that they replace.
+        copies = {name: found[old] for name, old, _ in adapters.copies(model) if old in found}
+        found = {**copies, **found}
         first: dict[int, str] = {}
         for name, target in targets.items():
             if name not in found:
                 continue
             value = found[name]
             if id(target) not in contents.owned or not isinstance(value, Source):
-                self._others[name] = self._other(name, target, value, contents)
+                self._others[name] = self._other(name, target, value)
             elif (earlier := first.setdefault(id(target), name)) == name:
                 self._check_fit(name, target, value)
                 self.sources[name] = value
@@ -91,7 +93,7 @@ class Filling:
     def allocate(self, ranks: Group) -> None:
         """Leave `meta`, and initialize what there are no values for. Collective."""
         model = self._model
-        casting.widen(model, self.sources)
+        casting.widen(model, self._contents.state, self.sources)
         empty = set().union(*ranks.gather(set(self.blank)))
         if any(tensor.is_meta for tensor in _tensors_of(model)):
             sharding.allocate(model)
@@ -101,7 +103,7 @@ class Filling:
             paths = {key.rsplit(".", up)[0] for key in empty for up in range(key.count(".") + 1)}
             modules = {m for path, m in model.named_modules() if not path or path in paths}
             missed = sharding.fill(model, empty, adapters.initializer(model, modules), only=modules)
-        for key, buffer in list(model.named_buffers()) if missed else ():
+        for key, buffer in list(model.named_buffers()):
             if key in missed:  # so that the model still refuses to run
                 owner, _, leaf = key.rpartition(".")
                 internals.buffer_table(model.get_submodule(owner))[leaf] = buffer.to("meta")
@@ -114,6 +116,8 @@ class Filling:
                 )
 
     def write(self) -> None:
+        if self._generation is not None:
+            huggingface.pretrained(self._model).generation_config = self._generation
         contents = Contents.of(self._model)  # leaving `meta` has replaced the buffers
         targets = {**contents.state, **contents.transient}
         hooked = [module for module in self._model.modules() if _has_own_loading(module)]
@@ -122,8 +126,8 @@ class Filling:
         loaded = {}  # by the target's id, for `load_state_dict`
         for name, source in self.sources.items():
             target = into = targets[name]
-            if state and name in self._keys:
-                value = state[self._keys[name]]
+            if state and name in self._contents.keys:
+                value = state[self._contents.keys[name]]
                 # A hook may drop or edit a value, so the module keeps its own until then.
                 if id(target) in guarded and name not in self._on_meta:
                     into = value = value.clone()
@@ -135,19 +139,19 @@ class Filling:
                 source.read(marks.views_of(sharding.local_values(into), marks.part_of(target)))
             increment_version(target)
         if not (hooked or self._others):
-            _run_post_hooks(self._model)
+            internals.run_load_post_hooks(self._model)
             return
         state.clear()  # it keeps its modules' versions
-        for name, key in self._keys.items():
+        for name, key in self._contents.keys.items():
             if name in self._others:
                 state[key] = self._others[name]
             elif id(targets[name]) in loaded:
                 state[key] = loaded[id(targets[name])]
         self._model.load_state_dict(state, strict=False)
 
-    def _other(self, name: str, target: Any, value: Any, contents: Contents) -> Any:
+    def _other(self, name: str, target: Any, value: Any) -> Any:
         """Modules' extra state, and whatever else they load by themselves."""
-        if id(target) in contents.owned:
+        if id(target) in self._contents.owned:
             if sharding.is_spread(target) or not isinstance(value, Tensor):
                 raise CheckpointError(f"`{name}` is not an ordinary tensor in {self._origin}.")
             self._check_fit(name, target, value)
@@ -156,7 +160,7 @@ class Filling:
     def _check_fit(self, name: str, target: Tensor, source: Source | Tensor) -> None:
         shape = list(target.shape)
         if shape != list(source.shape) and (
-            name not in self._transient or sharding.is_spread(target)
+            name not in self._contents.transient or sharding.is_spread(target)
         ):
             raise CheckpointError(
                 f"`{name}` has shape {shape} in this model, and {list(source.shape)} in "
@@ -194,21 +198,12 @@ def fill(ranks: Group, fillings: Collection[Filling]) -> None:
 
 def _has_own_loading(module: nn.Module) -> bool:
     """Whether a pre-hook or an override expects to see this module's state as it is loaded."""
-    hooks = [getattr(each, "hook", each) for each in module._load_state_dict_pre_hooks.values()]
-    homes = (getattr(each, "__module__", "") for each in (*hooks, module._load_from_state_dict))
+    homes = (getattr(each, "__module__", "") for each in internals.loading_code(module))
     return any(str(home).partition(".")[0] not in _KNOWN_PACKAGES for home in homes)
 
 
 def _tensors_of(module: nn.Module) -> list[Tensor]:
     return [*module.parameters(), *module.buffers()]
-
-
-def _run_post_hooks(model: nn.Module) -> None:
-    """Those of `load_state_dict`, with which modules renew what they derive from their weights."""
-    for child in model.children():
-        _run_post_hooks(child)
-    for hook in model._load_state_dict_post_hooks.values():
-        hook(model, nn.modules.module._IncompatibleKeys([], []))
 
 
 def _converts(a: torch.dtype, b: torch.dtype) -> bool:

@@ -17,7 +17,7 @@ _LOCK = ".isoshard-writing.lock"
 _UNSUPPORTED = errno.ENOSYS, errno.ENOTSUP, errno.EINVAL, errno.EPERM, errno.EXDEV
 
 
-class Claim(NamedTuple):
+class Reservation(NamedTuple):
     """One write to a folder."""
 
     folder: Path
@@ -32,7 +32,7 @@ class Claim(NamedTuple):
 
 
 @contextlib.contextmanager
-def claimed(folder: Path, call: str = "save") -> Iterator[Claim]:
+def claimed(folder: Path, call: str = "save") -> Iterator[Reservation]:
     """Make the folder, lock it if that is possible, and find out what its file system can do."""
     new = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
@@ -44,7 +44,7 @@ def claimed(folder: Path, call: str = "save") -> Iterator[Claim]:
         staging = folder / f"isoshard-{number:016x}-{call}.tmp"
         staging.mkdir()
         try:
-            yield Claim(folder, number, staging, *_probe(staging))
+            yield Reservation(folder, number, staging, *_probe(staging))
         finally:
             with contextlib.suppress(OSError):
                 staging.rmdir()

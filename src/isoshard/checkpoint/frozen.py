@@ -5,6 +5,7 @@ dtypes, and cost nothing to take. They lie at fixed places in the whole tensor, 
 """
 
 import math
+import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from isoshard.checkpoint.names import Renamer
 from isoshard.runtime import marks
 from isoshard.runtime.compiling import never_compiled
 from isoshard.sharding import as_parameter, local_values
+from isoshard.transport import Group
 
 # By a weight's name and shape. A value is None where it is not known.
 Samples = Mapping[str, Sequence[float | None]]
@@ -65,10 +67,44 @@ def merge(samples: Sequence[Samples]) -> Samples:
     return merged
 
 
-def differing(model: nn.Module, saved: Samples) -> list[str]:
+def guard(ranks: Group, model: nn.Module, saved: Samples | None, origin: str) -> None:
+    """After a load, refuse any use of the model until its base is right. Collective."""
+    if earlier := vars(model).get(_GUARD):
+        earlier.remove()
+    if saved and (names := set().union(*ranks.gather(_differing(model, saved)))):
+        vars(model)[_GUARD] = _Guard(model, saved, origin)
+        if ranks.index == 0:
+            advice = "Until then the model can't be called, saved or exported."
+            warnings.warn(f"{_problem(origin, sorted(names))} {advice}", stacklevel=4)
+
+
+def require_base(models: Iterable[nn.Module]) -> None:
+    for module in (module for model in models for module in model.modules()):
+        if _GUARD in vars(module):
+            vars(module)[_GUARD].check()
+
+
+class _Guard:
+    def __init__(self, model: nn.Module, saved: Samples, origin: str) -> None:
+        self._model, self._saved, self._origin = model, saved, origin
+        self._hooks = [module.register_forward_pre_hook(self.check) for module in model.modules()]
+
+    @never_compiled
+    def check(self, *unused: Any) -> None:
+        if names := _differing(self._model, self._saved):
+            raise CheckpointError(_problem(self._origin, names))
+        self.remove()
+
+    def remove(self) -> None:
+        vars(self._model).pop(_GUARD, None)
+        for hook in self._hooks:
+            hook.remove()
+
+
+def _differing(model: nn.Module, saved: Samples) -> list[str]:
     """The weights whose values on this rank are not the saved ones."""
     names = []
-    for name, values in sample(model).items() if saved else ():
+    for name, values in sample(model).items():
         pairs = zip(values, saved.get(name, ()), strict=False)
         known = ((a, b) for a, b in pairs if a is not None and b is not None)
         if not all(math.isclose(a, b, **_TOLERANCE) for a, b in known):
@@ -76,38 +112,8 @@ def differing(model: nn.Module, saved: Samples) -> list[str]:
     return names
 
 
-def problem(origin: str, names: Iterable[str]) -> str:
+def _problem(origin: str, names: Iterable[str]) -> str:
     return (
         f"{origin} holds only trainable parameters, and was saved with other values of "
         f"{listing(names)}. Load its base model's weights, or load it with strict=False."
     )
-
-
-class Guard:
-    """Refuses any use of a model until its base is right, which may be loaded later."""
-
-    def __init__(self, model: nn.Module, saved: Samples, origin: str) -> None:
-        self._model, self._saved, self._origin = model, saved, origin
-        self._hooks = [module.register_forward_pre_hook(self.check) for module in model.modules()]
-        vars(model)[_GUARD] = self
-
-    @never_compiled
-    def check(self, *unused: Any) -> None:
-        if names := differing(self._model, self._saved):
-            raise CheckpointError(problem(self._origin, names))
-        release(self._model)
-
-    def remove(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-
-
-def release(model: nn.Module) -> None:
-    if (guard := vars(model).pop(_GUARD, None)) is not None:
-        guard.remove()
-
-
-def require_base(models: Iterable[nn.Module]) -> None:
-    for module in (module for model in models for module in model.modules()):
-        if (guard := vars(module).get(_GUARD)) is not None:
-            guard.check()

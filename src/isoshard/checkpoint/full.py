@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from isoshard.checkpoint.arguments import meet_ranks, without_autograd
+from isoshard.checkpoint import calls
 from isoshard.checkpoint.errors import agreed
 from isoshard.checkpoint.filling import Filling, fill
 from isoshard.checkpoint.names import Contents, Renamer
@@ -20,7 +20,7 @@ from isoshard.transport import Group
 
 
 @never_compiled
-@without_autograd()
+@calls.without_autograd()
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """The state dict that one process would have, as a copy on every rank's host.
 
@@ -45,7 +45,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
 
 @never_compiled
-@without_autograd()
+@calls.without_autograd()
 def load_full_state_dict(
     model: nn.Module, state: Mapping[str, Any] | nn.Module | None, *, strict: bool = True
 ) -> None:
@@ -58,33 +58,24 @@ def load_full_state_dict(
         state: On the first rank, a state dict or a plain model. Other ranks may pass None.
         strict: Whether tensors that only the model or only `state` has are an error.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module; got a {type(model).__name__}.")
-    ranks = meet_ranks("load_full_state_dict", [model])
+    calls.check_model(model)
+    ranks = calls.meet_ranks("load_full_state_dict", [model])
     with agreed(ranks):
         contents = Contents.of(model)
         given = _by_name(model, contents, state) if ranks.index == 0 else {}
-    found = ranks.broadcast(_describe(given, contents))
-    sources: dict[_Whole, Computed] = {}
-    for name, value in found.items():
-        if isinstance(value, _Whole):
-            fetch = functools.partial(_fetch, ranks, given.get(value.name), value)
-            found[name] = sources.setdefault(value, Computed(value.shape, value.dtype, fetch))
+        outline = _outline(given, contents)
+    found, sources = ranks.broadcast(outline), dict[Tensor, Computed]()
+    for name, blank in found.items():
+        if isinstance(blank, Tensor) and blank.is_meta:
+            fetch = functools.partial(_fetch, ranks, given.get(name), blank)
+            found[name] = sources.setdefault(blank, Computed(blank.shape, blank.dtype, fetch))
     with agreed(ranks):
-        filling = Filling(model, contents, found, "the state dict", strict=strict)
+        filling = Filling(model, contents, found, "the state dict", strict)
     ranks.require_equal(
         ([*filling.sources], len(filling.tied)),
         "Ranks passed different models to load_full_state_dict. Build the same on all.",
     )
     fill(ranks, [filling])
-
-
-class _Whole(NamedTuple):
-    """A tensor that the first rank has under `name`."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: torch.dtype
 
 
 def _by_name(model: nn.Module, contents: Contents, state: Any) -> dict[str, Any]:
@@ -106,18 +97,19 @@ def _by_name(model: nn.Module, contents: Contents, state: Any) -> dict[str, Any]
     return {**own, **given}
 
 
-def _describe(given: dict[str, Any], contents: Contents) -> dict[str, Any]:
-    """What other ranks need to know: modules' extra state, and the outline of each tensor."""
-    described, first = {}, dict[object, str]()
+def _outline(given: dict[str, Any], contents: Contents) -> dict[str, Any]:
+    """What other ranks need to know: modules' extra state, and each tensor on `meta`."""
+    outline, blanks = {}, dict[object, Tensor]()
     for name, value in given.items():
         owned = name in contents.transient or id(contents.state.get(name)) in contents.owned
         if owned and isinstance(value, Tensor) and not value.is_sparse:
             # Equal for the tensors that a state dict has for tied weights.
             memory = value.device, value.data_ptr(), value.shape, value.stride(), value.dtype
-            value = _Whole(first.setdefault(memory, name), tuple(value.shape), value.dtype)
-        described[name] = value if owned or name in contents.state else None
-    return described
+            blank = torch.empty(value.shape, dtype=value.dtype, device="meta")
+            value = blanks.setdefault(memory, blank)
+        outline[name] = value if owned or name in contents.state else None
+    return outline
 
 
-def _fetch(ranks: Group, tensor: Any, whole: _Whole) -> Tensor:
-    return from_first(ranks, tensor, whole.shape, whole.dtype) if ranks.size > 1 else tensor
+def _fetch(ranks: Group, tensor: Any, like: Tensor) -> Tensor:
+    return from_first(ranks, tensor, like.shape, like.dtype) if ranks.size > 1 else tensor

@@ -5,19 +5,19 @@ import functools
 import json
 import re
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from enum import StrEnum
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from isoshard.checkpoint import jsonfile, tensorfile
 from isoshard.checkpoint.errors import CheckpointError, damaged
 from isoshard.checkpoint.names import unwrapped
-from isoshard.checkpoint.stored import InFiles, Source
-from isoshard.layout.boxes import Box
+from isoshard.checkpoint.stored import InFile
+from isoshard.layout import cuts
 
 _GENERATION = "generation_config.json"
 _INDEX_LIMITS = jsonfile.Limits(1 << 28, word=b'"weight_map"')
@@ -62,11 +62,6 @@ def diffusion(model: nn.Module) -> Any:
     return _inside(model, "diffusers.models.modeling_utils", "ModelMixin")
 
 
-def is_model(module: nn.Module) -> bool:
-    """Whether this very module is a transformers or diffusers model."""
-    return module is pretrained(module) or module is diffusion(module)
-
-
 def _inside(model: nn.Module, home: str, name: str) -> Any:
     base, inner = getattr(sys.modules.get(home), name, None), unwrapped(model)
     return inner if base is not None and isinstance(inner, base) else None
@@ -84,7 +79,7 @@ def _is_index(path: Path) -> bool:
     return path.suffix == ".json" and ".safetensors.index." in path.name  # a variant may follow
 
 
-def sources(entry: Path) -> dict[str, Source]:
+def sources(entry: Path) -> dict[str, InFile]:
     """The tensors of one file, or of the files that an index lists."""
     if not _is_index(entry):
         return _in_file(entry)
@@ -104,16 +99,28 @@ def sources(entry: Path) -> dict[str, Source]:
     return {name: files[file][name] for name, file in homes.items()}
 
 
-def _in_file(path: Path) -> dict[str, Source]:
+def _in_file(path: Path) -> dict[str, InFile]:
     if not path.is_file():
         raise CheckpointError(f"{path} is missing. Copy the whole folder, or download it again.")
-    found: dict[str, Source] = {}
+    found = {}
     for name, entry in tensorfile.read_header(path).items():
         if entry.code not in _DTYPES:
             raise CheckpointError(f"`{name}` in {path} is {entry.code}, which can't be loaded.")
-        place = Box.around(entry.shape), path, functools.partial(int, entry.offset)
-        found[name] = InFiles(entry.shape, _DTYPES[entry.code], [place])
+        offset = functools.partial(int, entry.offset)
+        found[name] = InFile(entry.shape, _DTYPES[entry.code], path, offset)
     return found
+
+
+def divide(tensors: Mapping[str, Tensor], limit: int, stem: Stem) -> dict[str, dict[str, Tensor]]:
+    """The tensors in order, by file. A file has at most `limit` bytes, or one tensor."""
+    pairs = list(tensors.items())
+    runs = cuts.merge([(None, tensor.nbytes) for _, tensor in pairs], limit)
+    if len(runs) <= 1:
+        return {stem.single: dict(pairs)}
+    return {
+        f"{stem}-{number:05}-of-{len(runs):05}.safetensors": dict(pairs[index] for index in run)
+        for number, run in enumerate(runs, 1)
+    }
 
 
 def is_harmless(model: nn.Module, key: str, *, missing: bool) -> bool:
@@ -184,16 +191,16 @@ def generation_text_in(folder: Path) -> str | None:
     return (folder / _GENERATION).read_text("utf-8") if (folder / _GENERATION).is_file() else None
 
 
-def generation_config(model: Any, text: str | None) -> Any:
+def generation_config(model: nn.Module, text: str | None) -> Any:
     """Stored settings, such as stop tokens, under any that were changed on the model."""
-    own = getattr(model, "generation_config", None)
+    own = getattr(inner := pretrained(model), "generation_config", None)
     if own is None or text is None:
         return None
     try:
         loaded = own.from_dict(json.loads(text))
     except (ValueError, TypeError) as error:
         raise CheckpointError(f"The stored generation config is malformed: {error}") from None
-    default = own.from_model_config(model.config)
+    default = own.from_model_config(inner.config)
     for key, value in vars(own).items():
         if value != getattr(default, key, None):
             setattr(loaded, key, value)

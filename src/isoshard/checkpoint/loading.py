@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from isoshard.checkpoint import (
     adapters,
-    background,
+    calls,
     conversions,
     frozen,
     huggingface,
@@ -24,20 +24,11 @@ from isoshard.checkpoint import (
     tensorfile,
     values,
 )
-from isoshard.checkpoint.arguments import (
-    Models,
-    Optimizers,
-    StrPath,
-    by_name,
-    folder_at,
-    meet_ranks,
-    parameter_names,
-    without_autograd,
-)
+from isoshard.checkpoint.calls import Models, Optimizers, StrPath
 from isoshard.checkpoint.errors import CheckpointError, agreed, listing
 from isoshard.checkpoint.filling import Filling, fill
 from isoshard.checkpoint.huggingface import Stem
-from isoshard.checkpoint.names import Contents
+from isoshard.checkpoint.names import Contents, parameter_names
 from isoshard.checkpoint.reader import ABSENT, Reader
 from isoshard.checkpoint.stored import Source
 from isoshard.layout.boxes import Box
@@ -49,7 +40,7 @@ _VARIANTS = "safetensors.index.*.json", "*.safetensors"
 
 
 @never_compiled
-@without_autograd()
+@calls.without_autograd()
 def load(path: StrPath, model: Models, optimizer: Optimizers = None, *, strict: bool = True) -> Any:
     """Restore what `save` wrote on any layout, and return its `extra`. All ranks call this.
 
@@ -64,10 +55,10 @@ def load(path: StrPath, model: Models, optimizer: Optimizers = None, *, strict: 
         strict: Whether tensors that only the model or only the checkpoint has are an error, and
             another base under a `trainable_only` checkpoint.
     """
-    source, models = folder_at(path), by_name(model, nn.Module, "model")
-    named = by_name(optimizer, Optimizer, "optimizer")
-    background.wait()
-    ranks = meet_ranks("load", models.values())
+    source, models = calls.folder_at(path), calls.by_name(model, nn.Module, "model")
+    named = calls.by_name(optimizer, Optimizer, "optimizer")
+    calls.wait_for_background()
+    ranks = calls.meet_ranks("load", models.values())
     with agreed(ranks):
         entry = _entry_of(source)
         is_checkpoint = entry.name.endswith(manifest.NAME)
@@ -90,16 +81,10 @@ def load(path: StrPath, model: Models, optimizer: Optimizers = None, *, strict: 
         names, saved = parameter_names(models), reader.content["optimizers"]
         restores = [optimizers.prepare(k, o, saved[k], names, reader) for k, o in named.items()]
         extra = reader.extra(names)
-        entries = {each: reader.content["models"][label] for label, each in models.items()}
-        generations = [
-            (inner, huggingface.generation_config(inner, entries[each].get("generation_config")))
-            for each in entries
-            if (inner := huggingface.pretrained(each)) is not None
-        ]
     reader.verify()
     with agreed(ranks):
         if ranks.index == 0 and len(fillings) == 1 and not named and entry != source:
-            _refuse_if_superseded(entry, next(iter(entries)), fillings[0].sources)
+            _refuse_if_superseded(entry, next(iter(models.values())), fillings[0].sources)
     was_on_meta = any(param.is_meta for param in names)
     fill(ranks, fillings)
     with agreed(ranks):
@@ -107,22 +92,10 @@ def load(path: StrPath, model: Models, optimizer: Optimizers = None, *, strict: 
             extra = reader.extra(parameter_names(models))
         for restore in restores:
             restore()
-    for inner, generation in generations:
-        if generation is not None:
-            inner.generation_config = generation
-    for each, saved in entries.items():
-        frozen.release(each)
-        if strict and (samples := saved.get("frozen")):
-            _check_base(ranks, each, samples, str(reader.folder))
+    for label, each in models.items():
+        samples = reader.content["models"][label].get("frozen") if strict else None
+        frozen.guard(ranks, each, samples, str(reader.folder))
     return extra
-
-
-def _check_base(ranks: Group, model: nn.Module, samples: frozen.Samples, origin: str) -> None:
-    if names := sorted(set().union(*ranks.gather(frozen.differing(model, samples)))):
-        frozen.Guard(model, samples, origin)
-        if ranks.index == 0:
-            advice = "Until then the model can't be called, saved or exported."
-            warnings.warn(f"{frozen.problem(origin, names)} {advice}", stacklevel=4)
 
 
 def _refuse_if_superseded(entry: Path, model: nn.Module, saved: Mapping[str, Source]) -> None:
@@ -208,7 +181,8 @@ def _filling_for(reader: Reader, label: str, model: nn.Module, strict: bool) -> 
         frozen = isinstance(value, nn.Parameter) and not value.requires_grad
         return saved["trainable_only"] and frozen
 
-    filling = Filling(model, contents, found, str(reader.folder), strict=strict, optional=left_out)
+    origin, text = str(reader.folder), saved.get("generation_config")
+    filling = Filling(model, contents, found, origin, strict, left_out, text)
     if base := [name for name, value in filling.blank.items() if left_out(name, value)]:
         raise CheckpointError(
             f"{reader.folder} holds only trainable parameters, and {listing(base)} are still on "
@@ -225,14 +199,11 @@ def _load_pretrained(
             raise CheckpointError(f"{path} holds only weights. Pass one model and no optimizer.")
         (model,) = models.values()
         contents, before = Contents.of(model), _stamp(path)
-        generation = None
-        found = huggingface.sources(path)
+        found: Mapping[str, Source] = huggingface.sources(path)
         if (inner := huggingface.diffusion(model)) is not None:
             getattr(inner, internals.DIFFUSERS_RENAME_METHOD)(found)
         if (inner := huggingface.pretrained(model)) is not None:
             found, rules = conversions.from_files(inner, contents.state, found)
-            text = huggingface.generation_text_in(path.parent)
-            generation = huggingface.generation_config(inner, text)
         spare = [name for name in found if name not in contents.state]
         found = {name: source for name, source in found.items() if name in contents.state}
         if not found:
@@ -245,7 +216,8 @@ def _load_pretrained(
             is_extra_state = id(value) not in contents.owned
             return is_extra_state or huggingface.is_harmless(model, name, missing=True)
 
-        filling = Filling(model, contents, found, str(path), strict=strict, optional=optional)
+        text = None if inner is None else huggingface.generation_text_in(path.parent)
+        filling = Filling(model, contents, found, str(path), strict, optional, text)
         spare = [name for name in spare if not huggingface.is_harmless(model, name, missing=False)]
         if strict and spare and ranks.index == 0:  # such as the head of another task
             warnings.warn(f"The model has no use for {listing(spare)} in {path}.", stacklevel=4)
@@ -255,8 +227,6 @@ def _load_pretrained(
             raise CheckpointError(f"{path} was replaced while it was being read. Load it again.")
     if inner is not None:
         conversions.remember(inner, rules)
-    if generation is not None:
-        inner.generation_config = generation
 
 
 def _stamp(path: Path) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """manifest.json, which says what a checkpoint holds. docs/checkpoints.md is its specification.
 
 A release reads every earlier version. To change the format, raise VERSION, upgrade older content
-in `parse`, and add a checkpoint of the new version to tests/checkpoint/formats.
+in `read`, and add a checkpoint of the new version to tests/checkpoint/formats.
 """
 
 import hashlib
@@ -62,7 +62,7 @@ class _Tensor(TypedDict):
     pieces: _List[_Piece]
 
 
-class _Model(TypedDict):
+class _SavedModel(TypedDict):
     trainable_only: bool
     frozen: NotRequired[_Table[_List[float | None]]]
     generation_config: NotRequired[str]
@@ -89,7 +89,7 @@ class _Manifest(TypedDict):
     ranks: Annotated[int, Field(gt=0, le=1 << 20)]
     files: _Table[_File]
     tensors: _Table[_Tensor]
-    models: _Table[_Model]
+    models: _Table[_SavedModel]
     optimizers: _Table[_Optimizer]
     extra: _Extra
 
@@ -162,11 +162,8 @@ def is_foreign(path: Path) -> bool:
 
 
 def read(path: Path) -> dict[str, Json]:
-    return parse(jsonfile.read(path, LIMITS), path)
-
-
-def parse(content: Json, path: Path) -> dict[str, Json]:
-    """Return `content` once it is known to be well formed, apart from the inside of values."""
+    """The content, once it is known to be well formed, apart from the inside of values."""
+    content = jsonfile.read(path, LIMITS)
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise damaged(path, "it is not an isoshard manifest")
     version = content.get("version")

@@ -28,7 +28,8 @@ def layers(model: nn.Module) -> dict[str, nn.Module]:
 
 def base_state(layer: Any) -> dict[str, Tensor]:
     """The state of the layer that would be there without adapters, under its keys there."""
-    base = adapters.base_of(layer.token_adapter if _has_tokens(layer) else layer)
+    layer = layer.token_adapter if _has_tokens(layer) else layer
+    base = type(layer).get_base_layer(layer)
     state = base.state_dict(keep_vars=True)
     for path, inner in base.named_children():
         if is_adapted(inner):  # such as the output projection of an adapted MultiheadAttention
@@ -37,21 +38,21 @@ def base_state(layer: Any) -> dict[str, Tensor]:
     return state
 
 
-def merged(path: str, layer: nn.Module, wholes: Mapping[Tensor, Tensor]) -> dict[str, Tensor]:
-    """`base_state` with the active adapters folded in.
+def merged(name: str, layer: nn.Module, wholes: Mapping[Tensor, Tensor]) -> dict[str, Tensor]:
+    """`base_state` with the active adapters folded in, under the layer's `name`.
 
     `wholes` has a private copy of each of the layer's parameters and buffers, and is overwritten.
     """
-    twin: Any = adapters.twin(layer, wholes)
+    twin = adapters.twin(layer, wholes, {})
     before = {key: value.shape for key, value in base_state(twin).items()}
-    with _refusing(path), torch.no_grad(), warnings.catch_warnings():
+    with _refusing(name), torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(All adapters are|Already following adapters were)")
         if not twin.disable_adapters:
             _merge(twin)
         state = {key: value.detach() for key, value in base_state(twin).items()}
         if new := [key for key, value in state.items() if before.get(key) != value.shape]:
             raise ValueError(f"the base layer has no room for {listing(new)}")
-    return state
+    return {f"{name}.{key}": value for key, value in state.items()}
 
 
 def _merge(layer: Any) -> None:

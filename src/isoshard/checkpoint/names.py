@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,7 +50,7 @@ class Renamer:
         self._dropped = {
             f"{path}.{child}".lstrip(".")
             for path, module in modules.items()
-            for child in _wrapped_children(module)
+            if (child := wrapped_child(module))
         }
         # Where adapted layers nest, these levels are all that tells their adapters apart.
         self._inner_adapters = tuple(
@@ -70,6 +71,16 @@ class Renamer:
         )
 
 
+def parameter_names(models: Mapping[str, nn.Module]) -> dict[Tensor, list[str]]:
+    """Each parameter's names, as "model/name". A tied one has several."""
+    names: dict[Tensor, list[str]] = {}
+    for label, model in models.items():
+        rename = Renamer(model)
+        for name, param in model.named_parameters(remove_duplicate=False):
+            names.setdefault(as_parameter(param), []).append(f"{label}/{rename(name)}")
+    return names
+
+
 def is_peft(module: nn.Module, home: str, name: str) -> bool:
     """`isinstance` for a class of peft's, without importing it."""
     cls = getattr(sys.modules.get(f"peft.{home}"), name, None)
@@ -87,17 +98,18 @@ def is_replaced(module: nn.Module) -> bool:
 
 def unwrapped(model: nn.Module) -> nn.Module:
     children = dict(model.named_children())
-    inner = [name for name in (*WRAPPER_ATTRIBUTES, *_wrapped_children(model)) if name in children]
+    inner = [name for name in (*WRAPPER_ATTRIBUTES, wrapped_child(model)) if name in children]
     return unwrapped(children[inner[0]]) if inner else model
 
 
-def _wrapped_children(module: nn.Module) -> tuple[str, ...]:
+def wrapped_child(module: nn.Module) -> str:
+    """The child that this wrapper of DDP's or peft's stands for, or "" if it is none."""
     if isinstance(module, DistributedDataParallel | nn.DataParallel):
-        return ("module",)
+        return "module"
     if is_peft(module, "peft_model", "PeftModel"):
-        return ("base_model",)
+        return "base_model"
     if is_peft(module, "tuners.tuners_utils", "BaseTuner"):
-        return ("model",)
+        return "model"
     if is_adapted(module):
-        return ("base_layer",)
-    return ("original_module",) if is_replaced(module) else ()
+        return "base_layer"
+    return "original_module" if is_replaced(module) else ""

@@ -2,10 +2,9 @@
 
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -13,7 +12,6 @@ from isoshard.checkpoint import values
 from isoshard.checkpoint.errors import CheckpointError, listing
 from isoshard.checkpoint.reader import ABSENT, Reader
 from isoshard.checkpoint.snapshot import Snapshot
-from isoshard.checkpoint.stored import Source
 from isoshard.checkpoint.values import Json
 from isoshard.optim.state import Deferred, Held, held_state, restore_state
 from isoshard.runtime import marks
@@ -116,26 +114,6 @@ def prepare(
     return restore
 
 
-@dataclass(frozen=True)
-class _Stored:
-    source: Source
-    param: Tensor
-
-    @property
-    def shape(self) -> torch.Size:
-        return torch.Size(self.source.shape)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.source.dtype
-
-    def read_like_param(self) -> Tensor:
-        return self.source.read_like(self.param)
-
-    def read_whole(self) -> Tensor:
-        return self.source.read_whole()
-
-
 def _entry(node: Json, param: Tensor, name: str, reader: Reader) -> Any:
     if values.by_rank(node) and not reader.same_ranks and marks.split_of(param):
         raise CheckpointError(
@@ -147,8 +125,15 @@ def _entry(node: Json, param: Tensor, name: str, reader: Reader) -> Any:
         for inner in ids:
             reader.source(inner)  # so that its file is checked
         return Deferred(lambda: reader.decode(node))
-    tensor = values.tensor_id(node)
-    return reader.decode(node) if tensor is None else _Stored(reader.source(tensor), param)
+    if (tensor := values.tensor_id(node)) is None:
+        return reader.decode(node)
+    source = reader.source(tensor)
+    return SimpleNamespace(  # a `Stored`
+        shape=source.shape,
+        dtype=source.dtype,
+        read_like_param=lambda: source.read_like(param),
+        read_whole=source.read_whole,
+    )
 
 
 def _options(label: str, groups: Json, found: dict[int, str], reader: Reader) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from pathlib import Path
 
 from isoshard.checkpoint import folder, huggingface, tensorfile
 from isoshard.checkpoint.errors import listing
-from isoshard.checkpoint.folder import Claim
+from isoshard.checkpoint.folder import Reservation
 from isoshard.checkpoint.huggingface import WHOLE_MODELS, Stem
 
 _STAGING = r"export\.tmp"
@@ -28,7 +28,7 @@ _MODEL_CONFIG = re.compile(rb'"(architectures|transformers_version|_diffusers_ve
 
 
 @contextlib.contextmanager
-def claimed(target: Path) -> Iterator[Claim]:
+def claimed(target: Path) -> Iterator[Reservation]:
     """Claim the folder for an export, and remove leftovers before and after it."""
     with folder.claimed(target, "export") as claim:
         _sweep(target, range(claim.number))
@@ -47,7 +47,7 @@ class Publication:
     """
 
     def __init__(
-        self, claim: Claim, stem: Stem, weights: Sequence[str], configs: Mapping[str, bytes]
+        self, claim: Reservation, stem: Stem, weights: Sequence[str], configs: Mapping[str, bytes]
     ) -> None:
         self._claim, self._target, self._entry = claim, claim.folder, weights[-1]
         self._obsolete = _obsolete(claim.folder, stem, weights)

@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from isoshard.checkpoint import tensorfile, values
+from isoshard.checkpoint import manifest, tensorfile, values
 from isoshard.checkpoint.values import Json
 from isoshard.layout.boxes import Box, Shape, is_grid
 from isoshard.runtime import marks
 from isoshard.runtime.absent import Absent, holder_of
 from isoshard.runtime.errors import MismatchError
 from isoshard.sharding import as_parameter, is_spread, local_values
+from isoshard.transport import Group
+
+Files = dict[str, dict[str, Tensor]]
 
 
 @dataclass
@@ -31,11 +34,11 @@ class Offer:
 class Snapshot:
     """Views of this rank's tensors, by id. Equal ids on different ranks mean one tensor."""
 
-    def __init__(self, names: Mapping[Tensor, list[str]], *, alone: bool) -> None:
+    def __init__(self, names: Mapping[Tensor, list[str]], ranks: Group) -> None:
         self.offers: dict[str, Offer] = {}
-        self.views: dict[tuple[str, Box], Tensor] = {}
+        self._views: dict[tuple[str, Box], Tensor] = {}
         self._names = names  # of the saved parameters
-        self._alone = alone
+        self._ranks = ranks
         self._seen: dict[int, tuple[Tensor, str]] = {}
 
     def value(self, value: object, name: str, part: str = "weights") -> Json:
@@ -53,6 +56,47 @@ class Snapshot:
         if not is_spread(param):
             return self.value(local, name, part)
         return {"tensor": self._add(name, part, param, marks.local(local).detach())}
+
+    def assign(self, offers: Sequence[dict[str, Offer]], prefix: str) -> tuple[Json, Files]:
+        """The manifest's table of tensors, and this rank's files. Replicas share the work."""
+        tensors: dict[str, Offer] = {}
+        holders: dict[tuple[str, Box], list[int]] = defaultdict(list)
+        for rank, offered in enumerate(offers):
+            for name, offer in offered.items():
+                first = tensors.setdefault(name, offer)
+                if (first.dtype, first.shape) != (offer.dtype, offer.shape):
+                    raise MismatchError(
+                        f"`{name}` is {first.dtype} {[*first.shape]} on one rank and {offer.dtype} "
+                        f"{[*offer.shape]} on another. Pass the same models on all ranks."
+                    )
+                for box in offer.boxes:
+                    holders[name, box].append(rank)
+        sizes = {(name, box): box.numel * tensors[name].dtype.itemsize for name, box in holders}
+        loads, writers = [0] * len(offers), dict.fromkeys(holders, 0)
+        for piece in sorted(holders, key=lambda piece: (len(holders[piece]), -sizes[piece])):
+            writers[piece] = rank = min(holders[piece], key=loads.__getitem__)
+            loads[rank] += sizes[piece]
+        table: Json = {
+            name: {
+                "dtype": values.dtype_name(offer.dtype),
+                "shape": list(offer.shape),
+                "pieces": [],
+            }
+            for name, offer in tensors.items()
+        }
+        files: Files = defaultdict(dict)
+        for (name, box), rank in writers.items():
+            file = f"{prefix}-{tensors[name].part}-{rank:05}.safetensors"
+            table[name]["pieces"].append({"file": file, "start": box.start, "shape": box.shape})
+            if rank == self._ranks.index:
+                files[file][manifest.key_of(name, box)] = self._views[name, box]
+        for name, offer in tensors.items():
+            if not is_grid([manifest.box_of(each) for each in table[name]["pieces"]], offer.shape):
+                raise MismatchError(
+                    f"The ranks' parts of `{name}` don't make up one tensor. Pass the same models "
+                    "and optimizers on all ranks, with the same parameters frozen."
+                )
+        return table, files
 
     def _cut_like(self, tensor: Tensor, name: str) -> str | None:
         """Parameters that are cut alike here may not be on another layout, so names count too."""
@@ -74,7 +118,7 @@ class Snapshot:
 
     def _add(self, name: str, part: str, like: Tensor, local: Tensor) -> str:
         require_values(like, local, name)
-        if not (self._alone or is_spread(like)):
+        if self._ranks.size > 1 and not is_spread(like):
             # Ranks may hold different values. With a checksum in the id, equal ones are saved once.
             name = f"{name}#{tensorfile.fingerprint(local)}"
         while name in self.offers:
@@ -82,7 +126,7 @@ class Snapshot:
         offer = self.offers[name] = Offer(part, local.dtype, tuple(like.shape))
         for box, view in marks.views_of(local, marks.part_of(as_parameter(like))):
             offer.boxes.append(box)
-            self.views[name, box] = view
+            self._views[name, box] = view
         return name
 
 
@@ -105,36 +149,3 @@ def require_values(tensor: Tensor, local: Tensor, name: str) -> None:
             f"Can't save `{name}`, a {type(local).__name__} of dtype {local.dtype} and layout "
             f"{local.layout}. Convert it to an ordinary tensor."
         )
-
-
-def assign(
-    offers: Sequence[dict[str, Offer]],
-) -> tuple[dict[str, Offer], dict[tuple[str, Box], int]]:
-    """All ranks' tensors, and the rank that writes each box. Replicas share the work evenly."""
-    tensors: dict[str, Offer] = {}
-    holders: dict[tuple[str, Box], list[int]] = defaultdict(list)
-    for rank, offered in enumerate(offers):
-        for name, offer in offered.items():
-            first = tensors.setdefault(name, offer)
-            if (first.dtype, first.shape) != (offer.dtype, offer.shape):
-                raise MismatchError(
-                    f"`{name}` is {first.dtype} {list(first.shape)} on one rank and {offer.dtype} "
-                    f"{list(offer.shape)} on another. Pass the same models on all ranks."
-                )
-            for box in offer.boxes:
-                holders[name, box].append(rank)
-    cells: dict[str, list[Box]] = {name: [] for name in tensors}
-    for name, box in holders:
-        cells[name].append(box)
-    for name, tensor in tensors.items():
-        if not is_grid(cells[name], tensor.shape):
-            raise MismatchError(
-                f"The ranks' parts of `{name}` don't make up one tensor. Pass the same models "
-                "and optimizers on all ranks, with the same parameters frozen."
-            )
-    sizes = {(name, box): box.numel * tensors[name].dtype.itemsize for name, box in holders}
-    loads, writers = [0] * len(offers), dict.fromkeys(holders, 0)
-    for piece in sorted(holders, key=lambda piece: (len(holders[piece]), -sizes[piece])):
-        writers[piece] = rank = min(holders[piece], key=loads.__getitem__)
-        loads[rank] += sizes[piece]
-    return tensors, writers

@@ -51,7 +51,7 @@ CODES = {
 }
 
 
-class Entry(NamedTuple):
+class HeaderEntry(NamedTuple):
     code: str
     shape: Shape
     offset: int  # from the start of the file
@@ -63,17 +63,16 @@ def stored_as(dtype: torch.dtype, shape: Shape) -> tuple[str, Shape]:
 
 
 class Writer:
-    """Writes a new file. Tensors may come in any order; `order` is the one without seeks."""
+    """Writes a new file of tensors like these, in any order. `order` is the one without seeks."""
 
-    def __init__(self, path: Path, tensors: Mapping[str, tuple[torch.dtype, Shape]]) -> None:
+    def __init__(self, path: Path, tensors: Mapping[str, Tensor]) -> None:
         # Widest first, so that each tensor is aligned for readers that map the file.
-        self.order = sorted(tensors, key=lambda key: -tensors[key][0].itemsize)
+        self.order = sorted(tensors, key=lambda key: -tensors[key].itemsize)
         self._path, self._starts, end = path, {}, 0
         header: dict[str, object] = {"__metadata__": {"format": "pt", **SIGNATURE}}
         for key in self.order:
-            dtype, shape = tensors[key]
-            self._starts[key], end = end, end + math.prod(shape) * dtype.itemsize
-            code, shape = stored_as(dtype, shape)
+            self._starts[key], end = end, end + tensors[key].nbytes
+            code, shape = stored_as(tensors[key].dtype, tuple(tensors[key].shape))
             header[key] = {"dtype": code, "shape": shape, "data_offsets": [self._starts[key], end]}
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
@@ -119,13 +118,13 @@ class Writer:
 
 
 def fingerprint(tensor: Tensor) -> str:
-    checksum = zlib.crc32(f"{tensor.dtype}{list(tensor.shape)}".encode())
+    result = zlib.crc32(f"{tensor.dtype}{list(tensor.shape)}".encode())
     for data in _chunks(tensor):
-        checksum = zlib.crc32(data, checksum)
-    return f"{checksum:08x}"
+        result = zlib.crc32(data, result)
+    return f"{result:08x}"
 
 
-def read_header(path: Path) -> dict[str, Entry]:
+def read_header(path: Path) -> dict[str, HeaderEntry]:
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         jsonfile.check(path, file, length, _HEADER_LIMITS)
@@ -137,27 +136,38 @@ def read_header(path: Path) -> dict[str, Entry]:
         file.seek(8)
         header = json.loads(file.read(length))
     return {
-        key: Entry(entry["dtype"], tuple(entry["shape"]), 8 + length + entry["data_offsets"][0])
+        key: HeaderEntry(
+            entry["dtype"], tuple(entry["shape"]), 8 + length + entry["data_offsets"][0]
+        )
         for key, entry in header.items()
         if key != "__metadata__"
     }
 
 
-def read_box(path: Path, offset: int, dtype: torch.dtype, held: Box, box: Box, out: Tensor) -> None:
-    """Fill `out` with `box`, a part of the tensor `held` that starts at `offset` in the file."""
-    if not held.shape:
-        held = box = Box((0,), (1,))
-        out = out.unsqueeze(0)
-    row_bytes = math.prod(held.shape[1:]) * dtype.itemsize
+def read_box(path: Path, at: int, dtype: torch.dtype, shape: Shape, box: Box, out: Tensor) -> None:
+    """Fill `out` with `box`, a part of the tensor of this `shape` that starts at the byte `at`."""
+    if not shape:
+        shape, box, out = (1,), Box((0,), (1,)), out.unsqueeze(0)
+    row_bytes = math.prod(shape[1:]) * dtype.itemsize
     with naming(path), path.open("rb", buffering=0) as file:
-        file.seek(offset + (box.start[0] - held.start[0]) * row_bytes)
-        if box.shape[1:] == held.shape[1:] and out.dtype == dtype and _is_raw(out):
+        file.seek(at + box.start[0] * row_bytes)
+        if box.shape[1:] == shape[1:] and out.dtype == dtype and _is_raw(out):
             read_into(file, _memory(out))
             return
         for rows in out.split(max(BLOCK_BYTES // row_bytes, 1)):
-            staged = torch.empty((len(rows), *held.shape[1:]), dtype=dtype, device="cpu")
+            staged = torch.empty((len(rows), *shape[1:]), dtype=dtype, device="cpu")
             read_into(file, _memory(staged))
-            rows.copy_(staged[(slice(None), *box.within(held)[1:])])
+            rows.copy_(staged[:, *box.slices[1:]])
+
+
+def checksum(path: Path, start: int, stop: int) -> int:
+    result, buffer = 0, memoryview(bytearray(min(stop - start, 1 << 18)))  # stays in the cache
+    with naming(path), path.open("rb", buffering=0) as file:
+        file.seek(start)
+        for position in range(start, stop, len(buffer)):
+            read_into(file, data := buffer[: stop - position])
+            result = zlib.crc32(data, result)
+    return result
 
 
 def read_into(file: io.FileIO, buffer: memoryview) -> None:

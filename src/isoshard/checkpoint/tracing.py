@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from isoshard.checkpoint.stored import Computed, Source
+from isoshard.checkpoint.stored import Computed, Joined, Pieces, Source
 from isoshard.checkpoint.tensorfile import BLOCK_BYTES
 from isoshard.layout.boxes import Box, Shape
 from isoshard.runtime import internals
@@ -27,7 +27,7 @@ _COPIES = (Tensor.contiguous, Tensor.reshape, Tensor.flatten, Tensor.clone, Tens
 def results_of(function: Function, inputs: Mapping[str, Source]) -> dict[str, Source]:
     """The function's results, as Sources. One that takes arithmetic is computed whole."""
     blanks = {key: torch.empty(s.shape, dtype=s.dtype, device="meta") for key, s in inputs.items()}
-    with _Trace([(blanks[key], source) for key, source in inputs.items()]) as trace:
+    with _Provenance([(blanks[key], source) for key, source in inputs.items()]) as trace:
         results = function(blanks)
 
     def whole(name: str, like: Tensor) -> Source:
@@ -43,7 +43,7 @@ def results_of(function: Function, inputs: Mapping[str, Source]) -> dict[str, So
     }
 
 
-class _Trace(TorchFunctionMode):
+class _Provenance(TorchFunctionMode):
     def __init__(self, inputs: Sequence[tuple[Tensor, Source]]) -> None:
         super().__init__()
         # By storage: the contiguous tensor that fills it, and that tensor's elements.
@@ -77,41 +77,24 @@ class _Trace(TorchFunctionMode):
         if func not in (torch.cat, torch.stack):
             return None
         tensors = first if func is torch.cat else [tensor.unsqueeze(dim) for tensor in first]
-        parts = [part for tensor in tensors if (part := self.source_of(tensor))]
-        if len(parts) < len(tensors):
-            return None
-        return _Joined(tuple(result.shape), result.dtype, parts, dim % result.ndim)
-
-
-@dataclass(eq=False)
-class _Joined(Source):
-    shape: Shape
-    dtype: torch.dtype
-    parts: Sequence[Source]
-    dim: int
-
-    def read(self, pieces: Sequence[tuple[Box, Tensor]]) -> None:
-        start, dim = 0, self.dim
-        for part in self.parts:
-            held = Box.around(self.shape).along(dim, start, part.shape[dim])
-            for box, out in pieces:
-                if (common := box.overlap(held)) is not None:
-                    inside = common.along(dim, common.start[dim] - start, common.shape[dim])
-                    part.read([(inside, out[common.within(box)])])
-            start += part.shape[dim]
+        parts, start, dim = [], 0, dim % result.ndim
+        for tensor in tensors:
+            if (source := self.source_of(tensor)) is None:
+                return None
+            parts.append((Box.around(result.shape).along(dim, start, tensor.shape[dim]), source))
+            start += tensor.shape[dim]
+        return Joined(tuple(result.shape), result.dtype, parts)
 
 
 @dataclass(eq=False)
 class _Strided(Source):
     """A view of the elements of `base`, taken in row-major order."""
 
-    shape: Shape
-    dtype: torch.dtype
     base: Source
     strides: Shape
     offset: int
 
-    def read(self, pieces: Sequence[tuple[Box, Tensor]]) -> None:
+    def read(self, pieces: Pieces) -> None:
         for box, out in pieces:
             first = self._position(box.start)
             last = first + self._position([length - 1 for length in box.shape]) - self.offset

@@ -587,6 +587,20 @@ forward_hooks = operator.attrgetter("_forward_pre_hooks", "_forward_hooks")
 child_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
 
 
+def loading_code(module: nn.Module) -> list[Callable[..., Any]]:
+    """What `load_state_dict` runs for this module: its pre-hooks, and the method that copies."""
+    hooks = [getattr(each, "hook", each) for each in module._load_state_dict_pre_hooks.values()]
+    return [*hooks, module._load_from_state_dict]
+
+
+def run_load_post_hooks(module: nn.Module) -> None:
+    """Those of `load_state_dict`, with which modules renew what they derive from their weights."""
+    for child in module.children():
+        run_load_post_hooks(child)
+    for hook in module._load_state_dict_post_hooks.values():
+        hook(module, nn.modules.module._IncompatibleKeys([], []))
+
+
 def set_buffer_table(module: nn.Module, buffers: dict[str, Any]) -> None:
     vars(module)["_buffers"] = buffers
 
@@ -604,6 +618,8 @@ HUGGING_FACE_INIT_METHOD = "_init_weights"
 # How transformers, diffusers and peft keep or apply their rules for weights in files.
 HUGGING_FACE_CONVERSIONS = "_weight_conversions"
 DIFFUSERS_RENAME_METHOD = "_fix_state_dict_keys_on_load"
+DIFFUSERS_FP32_MODULES = "_keep_in_fp32_modules"
+HUGGING_FACE_DTYPE_METHOD = "_get_dtype_plan"
 PEFT_MERGE_CHECK = "_check_merge_allowed"
 # The module and the context variable in which transformers collects router logits.
 HUGGING_FACE_COLLECTOR = "transformers.utils.output_capturing", "_active_collector"
@@ -631,6 +647,11 @@ def ddp_parameters() -> Sequence[Any]:
 def uncompiled(module: nn.Module) -> nn.Module:
     """The module that `torch.compile` wrapped, or else `module`."""
     return child_table(module).get("_orig_mod", module)
+
+
+def compile_error() -> type[Exception]:
+    """The base class of torch.compile's errors."""
+    return torch._dynamo.exc.TorchDynamoException
 
 
 def compiler_is_off() -> bool:

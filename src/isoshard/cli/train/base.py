@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 import shutil
 from collections import Counter
@@ -11,15 +12,18 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from safetensors.torch import load, load_file, save, save_file
 from torch import Tensor
 
-import isoshard
+from isoshard.checkpoint import conversions, huggingface
+from isoshard.checkpoint.extracting import PEFT_PREFIX
+from isoshard.checkpoint.huggingface import Stem
+from isoshard.checkpoint.stored import InFile
 from isoshard.cli import models
 from isoshard.cli.errors import InputError, blaming_input
+from isoshard.transport import Group
 
 _FILE_BYTES = 5_000_000_000
-_INDEX = "model.safetensors.index.json"
-_PEFT_PREFIX = "base_model.model."
 _OWN_MODULE = re.compile(r"\w+([.-]\w+)*")  # not a path, nor another repository's `name--module`
 # What processors and converters read, and saving a tokenizer does not write.
 _COMPANIONS = (
@@ -36,10 +40,12 @@ _COMPANIONS = (
 class Base:
     def __init__(self, name: str) -> None:
         self._name, self._folder = name, models.weights_folder(name)
-        weights = _mapped(self._folder)  # Not kept: pages that were read would stay resident.
+        weights = _sources(self._folder)
         with torch.device("meta"):
             self._model: Any = models.build(name)
-        self.untrained = _unused(self._model, weights)  # such as a vision tower's tensors
+        self.untrained = conversions.unused(
+            self._model, weights
+        )  # such as a vision tower's tensors
         self.has_encoder: bool = models.read_config(name).is_encoder_decoder
         if self.has_encoder and any(key.endswith("shared.weight") for key in self.untrained):
             raise InputError(
@@ -47,8 +53,8 @@ class Base:
                 "alone. Name a causal language model."
             )
         sizes: Counter[torch.dtype] = Counter()
-        for tensor in weights.values():
-            sizes[tensor.dtype] += tensor.numel() if tensor.is_floating_point() else 0
+        for source in weights.values():
+            sizes[source.dtype] += math.prod(source.shape) if source.dtype.is_floating_point else 0
         self.dtype = sizes.most_common(1)[0][0]
 
     def checksum(self) -> int:
@@ -59,9 +65,7 @@ class Base:
             for part in weights[name].flatten().split(1 << 22):
                 digest.update(part.float().numpy().data)
             total += int.from_bytes(digest.digest()[:5])
-        record = torch.tensor([total], device=isoshard.init())
-        dist.all_reduce(record)
-        return int(record.item())
+        return sum(Group.of(range(dist.get_world_size())).gather(total))
 
     def copy_companions(self, folder: Path, *, new_template: bool) -> None:
         for name in _COMPANIONS:
@@ -123,19 +127,17 @@ class Base:
 
     def fit_adapter(self, folder: Path) -> None:
         """Rewrite an adapter of the text model for the architecture that holds that model."""
-        from safetensors.torch import load, save
-
         if (whole := self.architecture()) is None:
             return
         decoder, modules = self._model.get_decoder(), dict(whole.named_modules())
         old = next(name for name, module in self._model.named_modules() if module is decoder)
         new = next((name for name, module in modules.items() if type(module) is type(decoder)), old)
-        before, after = (f"{_PEFT_PREFIX}{name}".removesuffix(".") + "." for name in (old, new))
-        path, weights = folder / "adapter_model.safetensors", {}
+        before, after = (f"{PEFT_PREFIX}{name}".removesuffix(".") + "." for name in (old, new))
+        path, weights = folder / Stem.peft.single, {}
         for key, tensor in load(path.read_bytes()).items():
             weights[key.replace(before, after)] = tensor
         path.write_bytes(save(weights, metadata={"format": "pt"}))
-        layers = {key.removeprefix(_PEFT_PREFIX).partition(".lora_")[0] for key in weights}
+        layers = {key.removeprefix(PEFT_PREFIX).partition(".lora_")[0] for key in weights}
         config = json.loads((folder / "adapter_config.json").read_bytes())
         # Whole names, since an encoder's layers end in the same ones.
         config["target_modules"] = sorted(n for n in layers if hasattr(modules.get(n), "weight"))
@@ -149,54 +151,27 @@ class Base:
 
     def complete(self, exported: Path, folder: Path) -> None:
         """Write the exported weights under the base's names, and its untrained ones with them."""
-        from safetensors.torch import save_file
-
         prefix, stored, weights = f"{self._model.base_model_prefix}.", _mapped(self._folder), {}
         for name, tensor in _mapped(exported).items():
             spellings = name, prefix + name, name.removeprefix(prefix)
             weights[next((each for each in spellings if each in stored), name)] = tensor
         weights = {name: stored[name] for name in self.untrained} | weights
-        parts: list[dict[str, Tensor]] = [{}]
-        size = 0
-        for name, tensor in weights.items():
-            if parts[-1] and size + tensor.nbytes > _FILE_BYTES:
-                parts.append({})
-                size = 0
-            parts[-1][name] = tensor
-            size += tensor.nbytes
-        homes: dict[str, str] = {}
-        for number, part in enumerate(parts, 1):
-            stem = f"model-{number:05}-of-{len(parts):05}" if len(parts) > 1 else "model"
-            save_file(part, folder / f"{stem}.safetensors", metadata={"format": "pt"})
-            homes |= dict.fromkeys(part, f"{stem}.safetensors")
-        if len(parts) > 1:
-            metadata = {"total_size": sum(tensor.nbytes for tensor in weights.values())}
-            (folder / _INDEX).write_text(json.dumps({"metadata": metadata, "weight_map": homes}))
+        files = huggingface.divide(weights, _FILE_BYTES, Stem.transformers)
+        for file, part in files.items():
+            save_file(part, folder / file, metadata={"format": "pt"})
+        if len(files) > 1:
+            index = {
+                "metadata": {"total_size": sum(tensor.nbytes for tensor in weights.values())},
+                "weight_map": {name: file for file, part in files.items() for name in part},
+            }
+            (folder / Stem.transformers.index_file).write_text(json.dumps(index))
+
+
+def _sources(folder: Path) -> dict[str, InFile]:
+    return huggingface.sources(huggingface.entry_of(folder) or folder / Stem.transformers.single)
 
 
 def _mapped(folder: Path) -> dict[str, Tensor]:
-    """A folder's weights. Their files are mapped, and not read."""
-    from safetensors.torch import load_file
-
-    files = ["model.safetensors"]
-    if not (folder / files[0]).exists():
-        files = sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
-    return {name: tensor for file in files for name, tensor in load_file(folder / file).items()}
-
-
-def _unused(model: Any, names: Collection[str]) -> list[str]:
-    """The stored tensors that `from_pretrained` would give no place in this model."""
-    from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
-    rules, state = get_model_conversion_mapping(model), model.state_dict()
-    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    unused = []
-    for name in sorted(names, key=loading.dot_natural_key):
-        new, _ = loading.rename_source_key(
-            name, renamings, converters, model.base_model_prefix, state
-        )
-        if new not in state and name not in state:
-            unused.append(name)
-    return unused
+    """A folder's weights. Don't keep them: the pages that were read would stay resident."""
+    files = sorted({source.path for source in _sources(folder).values()})
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}

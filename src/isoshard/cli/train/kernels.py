@@ -49,7 +49,7 @@ def chosen(recipe: Recipe) -> Iterator[Recipe]:
         progress.say(f"Computing on {device.type} in {dtype}, {how}")
         try:
             yield dataclasses.replace(recipe, dtype=dtype, compile=compiles)
-        except torch._dynamo.exc.TorchDynamoException as error:
+        except internals.compile_error() as error:
             cause = str(error).strip().partition("\n")[0]
             raise InputError(
                 f"torch.compile failed on {recipe.model}: {cause}\nPass --no-compile to run its "

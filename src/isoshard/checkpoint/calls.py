@@ -1,25 +1,30 @@
-"""The start of each public call: its folder, models and optimizers, its ranks and grad mode."""
+"""What the public calls share: their arguments, their ranks, grad mode, and their order."""
 
+import concurrent.futures
 import contextlib
+import logging
 import os
-from collections.abc import Collection, Iterator, Mapping
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from isoshard.checkpoint import frozen
 from isoshard.checkpoint.errors import agreed
-from isoshard.checkpoint.names import Renamer
 from isoshard.runtime.absent import holder_of
-from isoshard.sharding import as_parameter, is_sharded, together
+from isoshard.sharding import is_sharded, together
 from isoshard.transport import Group
 
 StrPath = str | os.PathLike[str]
 Models = nn.Module | Mapping[str, nn.Module]
 Optimizers = Optimizer | Mapping[str, Optimizer] | None
+
+_running: list[Future[None]] = []
 
 
 def folder_at(path: StrPath) -> Path:
@@ -43,14 +48,11 @@ def by_name(given: Any, kind: type, default: str) -> dict[str, Any]:
     return named
 
 
-def parameter_names(models: Mapping[str, nn.Module]) -> dict[Tensor, list[str]]:
-    """Each parameter's names, as "model/name". A tied one has several."""
-    names: dict[Tensor, list[str]] = {}
-    for label, model in models.items():
-        rename = Renamer(model)
-        for name, param in model.named_parameters(remove_duplicate=False):
-            names.setdefault(as_parameter(param), []).append(f"{label}/{rename(name)}")
-    return names
+def check_model(model: nn.Module, dtype: torch.dtype | None = None) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module; got a {type(model).__name__}.")
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"dtype must be a floating-point torch.dtype, or None; got {dtype!r}.")
 
 
 def meet_ranks(call: str, models: Collection[nn.Module]) -> Group:
@@ -69,3 +71,30 @@ def without_autograd() -> Iterator[None]:
     """`no_grad`, with inference mode off: training could not use the tensors made in that mode."""
     with torch.inference_mode(False), torch.no_grad():
         yield
+
+
+def in_background(work: Callable[[], None], name: str) -> Future[None]:
+    """Run the one save that may be behind the training loop."""
+    future: Future[None] = Future()
+    future.set_running_or_notify_cancel()  # one rank can't cancel what the others wait for
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException as error:
+            # Nobody may ever look at the future.
+            logging.getLogger("isoshard").error("%s failed: %s", name, error)
+            future.set_exception(error)
+        else:
+            future.set_result(None)
+
+    # Not a daemon: Python waits for it before it exits.
+    threading.Thread(target=run, name=name, daemon=False).start()
+    _running.append(future)
+    return future
+
+
+def wait_for_background() -> None:
+    """Keeps saves in order, and only one captured copy in memory."""
+    concurrent.futures.wait(_running)
+    _running.clear()
