@@ -69,7 +69,8 @@ def _shard(accelerator: Accelerator, model: nn.Module, settings: dict[str, Any])
         ignored.update(each.parameters() if isinstance(each, nn.Module) else [each])
     precision = _precision(model, settings.get("precision"), plugin.mixed_precision_policy)
     settings = {**settings, "precision": precision, "ignore": ignored}
-    _replicate_prompts(model, settings)
+    if learns_prompts(model):
+        _replicate_prompts(model, settings)
     parallelize(model, **settings)
     for param in (param for param in model.parameters() if param in ignored):
         param.data = param.data.to(device)
@@ -80,9 +81,7 @@ def _shard(accelerator: Accelerator, model: nn.Module, settings: dict[str, Any])
 def _replicate_prompts(model: nn.Module, settings: Mapping[str, Any]) -> None:
     """peft saves a learned prompt by running its encoder, and Trainer saves on one rank alone."""
     precision = settings["precision"]
-    for encoder in (
-        model.get_submodule("prompt_encoder").children() if learns_prompts(model) else ()
-    ):
+    for encoder in model.get_submodule("prompt_encoder").children():
         if is_sharded(encoder):
             continue
         own = {

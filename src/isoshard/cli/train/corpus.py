@@ -2,7 +2,6 @@
 
 import hashlib
 import zlib
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
@@ -35,16 +34,13 @@ def shuffled(position: int, count: int, seed: int) -> int:
             return index
 
 
-class Sequences(ABC):
-    """Sequences of `length` tokens, kept in the file `scratch`."""
+class Sequences:
+    """Arrays of one `shape` in the file `scratch`, whose starts are `stride` elements apart."""
 
-    def __init__(self, length: int, scratch: IO[bytes]) -> None:
-        self._file, self._length = scratch, length
+    def __init__(self, scratch: IO[bytes], dtype: str, shape: tuple[int, ...], stride: int) -> None:
+        self._file, self._row = scratch, np.dtype((dtype, shape))
+        self._stride = stride * self._row.base.itemsize
         self.sequences = self.tokens = self.checksum = self.highest_token = 0
-
-    @abstractmethod
-    def _read(self, index: int) -> Any:
-        """One sequence, as an array."""
 
     def batch(self, step: int, size: int, seed: int) -> Tensor:
         """The sequences of a step, counted from 0."""
@@ -56,7 +52,11 @@ class Sequences(ABC):
             yield self._stacked(range(start, min(start + size, self.sequences)))
 
     def _stacked(self, indices: Iterable[int]) -> Tensor:
-        return torch.from_numpy(np.array([self._read(index) for index in indices], np.int64))
+        data = bytearray()
+        for index in indices:
+            self._file.seek(index * self._stride)
+            data += self._file.read(self._row.itemsize)
+        return torch.from_numpy(np.frombuffer(data, self._row).astype(np.int64))
 
     def _write(self, data: Any) -> None:
         self._file.write(data.tobytes())
@@ -72,10 +72,10 @@ class Corpus(Sequences):
     def __init__(
         self, pieces: Iterable[str | None], tokenizer: Any, length: int, scratch: IO[bytes]
     ) -> None:
-        super().__init__(length, scratch)
-        self._dtype = np.dtype("u1" if tokenizer is None else "<i4")
+        dtype = "u1" if tokenizer is None else "<i4"
+        super().__init__(scratch, dtype, (length + 1,), length)
         for piece in pieces:
-            self._write(data := np.array(_encode(piece, tokenizer), self._dtype))
+            self._write(data := np.array(_encode(piece, tokenizer), dtype))
             self.tokens += len(data)
             self.highest_token = int(data.max(initial=self.highest_token))
         # A sequence's last target is the next one's first input.
@@ -85,11 +85,6 @@ class Corpus(Sequences):
                 f"The data has {self.tokens} tokens, and one sequence needs {length + 1}. "
                 "Give more text, or lower --length."
             )
-
-    def _read(self, index: int) -> Any:
-        self._file.seek(index * self._length * self._dtype.itemsize)
-        data = self._file.read((self._length + 1) * self._dtype.itemsize)
-        return np.frombuffer(data, self._dtype)
 
 
 class Packed(Sequences):
@@ -101,7 +96,8 @@ class Packed(Sequences):
     def __init__(
         self, examples: Iterable[Example], length: int, scratch: IO[bytes], *, several: bool
     ) -> None:
-        super().__init__(length, scratch)
+        super().__init__(scratch, "<i4", (3, length), 3 * length)
+        self._length = length
         self.examples = self.counted = self.cut = self.dropped = 0
         unfinished: list[Any] = []
         for part in (part for example in examples for part in self._parts(example)):
@@ -110,7 +106,7 @@ class Packed(Sequences):
                 unfinished.append(part)
             else:
                 unfinished[index] = np.hstack([unfinished[index], part])
-            if len(unfinished) > _OPEN_SEQUENCES * several:
+            if len(unfinished) > (_OPEN_SEQUENCES if several else 0):
                 self._finish(unfinished.pop(0))
         for row in unfinished:
             self._finish(row)
@@ -142,11 +138,6 @@ class Packed(Sequences):
         self.highest_token = int(row[:2].max(initial=self.highest_token))
         self.sequences, self.tokens = self.sequences + 1, self.tokens + used
         self.counted += int((row[1] != IGNORED).sum())
-
-    def _read(self, index: int) -> Any:
-        size = 3 * self._length * 4
-        self._file.seek(index * size)
-        return np.frombuffer(self._file.read(size), "<i4").reshape(3, -1)
 
 
 def _encode(piece: str | None, tokenizer: Any) -> Sequence[int]:

@@ -267,9 +267,9 @@ class Encoder:
 def _messages(record: Record, field: str) -> Messages:
     remedy = 'A message is an object such as {"role": "user", "content": "..."}.'
     if not isinstance(given := record.fields[field], list) or not given:
-        pair = " A prompt and its completion are both strings, or both such lists."
-        problem = f'has a "{field}" that is not a list of messages. {remedy}'
-        raise record.error(problem + pair * (field != "messages"))
+        if field != "messages":
+            remedy += " A prompt and its completion are both strings, or both such lists."
+        raise record.error(f'has a "{field}" that is not a list of messages. {remedy}')
     messages = []
     for number, message in enumerate(given, 1):
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):

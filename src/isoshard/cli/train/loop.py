@@ -59,8 +59,7 @@ def fit(recipe: Recipe) -> bool:
         batch = corpus.batch(done, recipe.batch_size, recipe.seed)
         while True:
             if held_out and recipe.evaluates_after(done):
-                with report.evaluating(done) as note:
-                    note(_evaluate(recipe, model, loss_of, held_out))
+                report.evaluate(done, lambda: _evaluate(recipe, model, loss_of, held_out))
             if done == recipe.steps:
                 saving.export(recipe, model, base)
                 return True

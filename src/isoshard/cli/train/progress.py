@@ -6,9 +6,8 @@ import math
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -79,7 +78,7 @@ def memory(device: torch.device) -> int:
 
 
 def describe(data: Packed, paths: Sequence[Path]) -> None:
-    name = f"{paths[0]}{f' and {len(paths) - 1} more' * (len(paths) > 1)}"
+    name = f"{paths[0]} and {len(paths) - 1} more" if len(paths) > 1 else paths[0]
     say(
         f"{name}: {data.examples:,} examples in {data.sequences:,} sequences; the loss counts "
         f"{data.counted:,} of {data.tokens:,} tokens"
@@ -106,8 +105,8 @@ class Progress:
         ranks, epochs = dist.get_world_size(), recipe.steps * recipe.batch_size / corpus.sequences
         count = sum(param.numel() for param in trained)
         say(
-            f"Training {count:,} parameters of {recipe.model} on "
-            f"{ranks} rank{'s' * (ranks > 1)}: {epochs:.3g} passes over {corpus.tokens:,} tokens"
+            f"Training {count:,} parameters of {recipe.model} on {ranks} "
+            f"rank{'s' if ranks > 1 else ''}: {epochs:.3g} passes over {corpus.tokens:,} tokens"
         )
         items = math.ceil(recipe.batch_size / recipe.micro_batch_size)
         if items < (takers := ranks // (recipe.context * recipe.tensor)):
@@ -150,17 +149,12 @@ class Progress:
         if self._board is not None:
             self._board.close()
 
-    @contextmanager
-    def evaluating(self, step: int) -> Iterator[Callable[[float], None]]:
-        """Gives the function to call with the loss. The time spent is not training's."""
-
-        def note(loss: float) -> None:
-            say(f"{self._label(step)}  evaluation loss {loss:.4f}")
-            if dist.get_rank() == 0:
-                self._write(self._evaluations, "eval", step, loss=loss)
-
-        start = time.perf_counter()
-        yield note
+    def evaluate(self, step: int, measure: Callable[[], float]) -> None:
+        """Note the loss that `measure` gives. The time that it takes is not training's."""
+        start, loss = time.perf_counter(), measure()
+        say(f"{self._label(step)}  evaluation loss {loss:.4f}")
+        if dist.get_rank() == 0:
+            self._write(self._evaluations, "eval", step, loss=loss)
         self._shown = self._shown[0], self._shown[1] + time.perf_counter() - start
 
     def record(
