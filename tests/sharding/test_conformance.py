@@ -1,6 +1,7 @@
 """torch's functions give the one-process value on every placement, or raise in our words."""
 
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -132,3 +133,15 @@ def check_that_a_slice_is_saved_whole_or_refused(subjects):
 def test_public_foreach_functions_are_not_taken_for_their_namesakes(name, placement):
     func = operations.public_foreach(name)
     assert set(operations.differences(subjects_of(placement), func, "gradients")) == {None}
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("placement", ["rows", "uneven slices of rows"])
+def test_constructors_which_never_ask_the_class(placement):
+    subjects = subjects_of(placement)
+    double = partial(torch.as_tensor, dtype=torch.float64)
+    copied = partial(torch.asarray, copy=True)
+    for make in torch.tensor, double, copied, torch.Tensor, torch.ones(1).new_tensor:
+        found, expected = (make(subjects.operands(side, "gradients")["x"]) for side in (0, 1))
+        assert found.sum().item() == pytest.approx(expected.sum().item())
+        assert found.tolist() == expected.tolist()

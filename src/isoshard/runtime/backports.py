@@ -25,9 +25,14 @@ def subclass_dispatch() -> AbstractContextManager[Any]:
     return _SubclassDispatch() if SKIPS_OVERRIDES else nullcontext()
 
 
-def subclass_dispatch_in_torchscript(kind: type[DTensor]) -> None:
-    """The same in scripts that are given a `kind`. They never ask its `__torch_function__`."""
+def install_subclass_dispatch(kind: type[DTensor]) -> None:
+    """The same, for good, in the calls that never ask `__torch_function__`."""
+    if SKIPS_OVERRIDES:
+        _in_torchscript(kind)
+        _in_constructors(kind)
 
+
+def _in_torchscript(kind: type[DTensor]) -> None:
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -37,9 +42,25 @@ def subclass_dispatch_in_torchscript(kind: type[DTensor]) -> None:
 
         return call
 
-    if SKIPS_OVERRIDES:
-        for script in torch.ScriptFunction, torch.ScriptMethod:
-            script.__call__ = wrap(script.__call__)  # type: ignore[method-assign]
+    for script in torch.ScriptFunction, torch.ScriptMethod:
+        script.__call__ = wrap(script.__call__)  # type: ignore[method-assign]
+
+
+def _in_constructors(kind: type[DTensor]) -> None:
+    """`torch.tensor(x)` and its kin come down to these operators."""
+    aten, handlers = torch.ops.aten, DTensor._op_dispatcher._custom_op_handlers
+
+    def handle(op: Any, args: Any, kwargs: Any) -> Any:
+        if isinstance(args[0], kind):
+            return kind.__torch_dispatch__(op, (kind,), args, kwargs)
+        handlers.pop(op, None)  # a handler has no other way to decline
+        try:
+            return op(*args, **kwargs)
+        finally:
+            handlers[op] = handle
+
+    for op in aten._to_copy, aten.alias, aten.clone, aten.detach:
+        handlers[op.default] = handle
 
 
 class _SubclassDispatch(internals.DispatchMode):

@@ -128,16 +128,19 @@ class _Wrapper:
     # Not recursive: the module's own code can still be compiled.
     @torch.compiler.disable(recursive=False)
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module = self.module()
+        if (module := self.module()) is None:
+            _refuse_freed(self.__name__)
         call = self.inner or functools.partial(self.function, module)
         return self.handler(module, call, *args, **kwargs)
 
     def as_function(self, unless: Callable[[], bool]) -> Call:
         handler, function, reference = self.handler, self.function, self.module
-        covered = {"inner": self.inner}
+        covered, name = {"inner": self.inner}, self.__name__
 
         def method(*args: Any, **kwargs: Any) -> Any:
             module, inner = reference(), covered["inner"]
+            if module is None:
+                _refuse_freed(name)
             if unless():
                 return (
                     function(module, *args, **kwargs) if inner is None else inner(*args, **kwargs)
@@ -156,6 +159,14 @@ class _Wrapper:
 
     def __reduce__(self) -> NoReturn:
         refuse_pickle(self.module())
+
+
+def _refuse_freed(method: str) -> NoReturn:
+    raise ReferenceError(
+        f"`{method}` was called on a sharded or parallel model that has been freed, since its "
+        "methods don't keep it alive. Keep the model in a variable: `model = "
+        f"isoshard.parallelize(...)`, and then `model.{method}(...)`."
+    )
 
 
 @functools.lru_cache(maxsize=4096)

@@ -193,7 +193,7 @@ def _refuse_as_data(target: Tensor, value: Tensor) -> None:
 def install() -> object:
     """Tell torch of the class, before the first tensor is made. The cache keeps the hook alive."""
     internals.allow_foreach(ShardedTensor)
-    backports.subclass_dispatch_in_torchscript(ShardedTensor)
+    backports.install_subclass_dispatch(ShardedTensor)
     return internals.before_set_data(_refuse_as_data)
 
 
