@@ -25,7 +25,7 @@ from torch.distributed.tensor import DTensor
 
 import isoshard
 from isoshard import ShardedOptimizer
-from isoshard.optim import consolidation, kinds, owners
+from isoshard.optim import kinds, owners
 from isoshard.runtime.errors import MismatchError, PeerError
 
 FUSED = [
@@ -136,8 +136,7 @@ def test_optimizers_that_need_whole_tensors():
     ("replicate", "stage", "transport"), [(1, 0, "p2p"), (2, 3, "auto"), (2, 1, "collective")]
 )
 @pytest.mark.usefixtures("like_nccl")
-def test_layouts(replicate, stage, transport, monkeypatch):
-    monkeypatch.setattr(consolidation, "BATCH_BYTES", 1000)
+def test_layouts(replicate, stage, transport):
     mesh = isoshard.mesh(replicate=replicate)
     for kind in (Lamb, FUSED_SGD):
         check(kind, mesh=mesh, stage=stage, transport=transport)

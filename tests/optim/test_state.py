@@ -10,7 +10,6 @@ from torch import optim
 
 import isoshard
 from isoshard import ShardedOptimizer
-from isoshard.optim.entries import InMemory
 from isoshard.optim.kinds import options_of
 from isoshard.optim.state import Held, held_state, restore_state
 from isoshard.runtime import marks
@@ -21,9 +20,7 @@ FUSED = partial(optim.AdamW, lr=0.1, fused=True)
 def saved_for(model, plain, stock):
     return {
         param: {
-            key: InMemory(value, param, is_local=False)
-            if isinstance(value, torch.Tensor)
-            else value
+            key: Held(value, param) if isinstance(value, torch.Tensor) else value
             for key, value in stock.state.get(twin, {}).items()
         }
         for param, twin in zip(model.parameters(), plain.parameters(), strict=True)

@@ -18,8 +18,7 @@ from isoshard import optim, sharding
 from isoshard.checkpoint import full_state_dict, load_full_state_dict
 from isoshard.integrations import settings as shared
 from isoshard.integrations.seams import Seam
-from isoshard.optim.entries import InMemory
-from isoshard.optim.state import restore_state
+from isoshard.optim.state import Held, restore_state
 from isoshard.parallelize import parallelize
 from isoshard.runtime.marks import CLAIM
 
@@ -150,4 +149,4 @@ def _whole(param: Tensor, value: Any) -> Any:
 
 
 def _stored(param: Tensor, value: Any) -> Any:
-    return InMemory(value, param, is_local=False) if isinstance(value, Tensor) else value
+    return Held(value, param) if isinstance(value, Tensor) else value

@@ -12,87 +12,41 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from isoshard.layout import cuts
 from isoshard.layout.placement import Placement
-from isoshard.optim import entries
-from isoshard.optim.entries import Held, InMemory, Stored
+from isoshard.optim.entries import Slot, Stored
 from isoshard.runtime import marks
 from isoshard.runtime.marks import this_rank
-from isoshard.sharding import is_sharded, local_values, origin_of
+from isoshard.sharding import origin_of
 
 # No vector register is wider, and fused kernels divide a tensor between threads by this many.
 _VECTOR_BYTES = 64
 
 
-class Binding:
+class Binding(Slot):
     """This rank's elements of a parameter, which the optimizer updates where they are."""
 
     owner: int | None = None
     round = 0
-    optimizer: Optimizer | None = None  # None on a rank that has no state for it
 
     def __init__(self, param: Tensor, placement: Placement, group: int, index: int) -> None:
-        self.param, self.placement = param, placement
-        self.group, self.index = group, index
-        self.proxy = self.local = local_values(param) if is_sharded(param) else marks.local(param)
-
-    @property
-    def state(self) -> dict[str, Any]:
-        return {} if self.optimizer is None else self.optimizer.state.get(self.proxy, {})
-
-    def held(self) -> dict[str, Any]:
-        return {
-            key: Held(self._own_part(value).detach(), self.placement.shape, cut_like_param=True)
-            if entries.is_ordinary(value)
-            and entries.follows_param(key, value.shape, self.proxy.shape)
-            else entries.held_whole(value)
-            for key, value in self.state.items()
-        }
-
-    def read(self, saved: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
-        """`saved` as the optimizer would hold it for the proxy."""
-        state = {}
-        for key, entry in saved.items():
-            shape = self.placement.shape
-            if isinstance(entry, Stored) and entries.follows_param(key, entry.shape, shape):
-                state[key] = self._blank(entries.dtype_for(self.optimizer, entry, self.local))
-                self._own_part(state[key]).copy_(self._read(entry))
-            else:
-                state[key] = entries.read_whole(self.optimizer, options, key, entry, self.local)
-        return state
-
-    def state_for(self, new: "Binding", options: Mapping[str, Any]) -> dict[str, Any]:
-        """A copy of the state, for the binding that replaces this one."""
-        saved = {
-            key: InMemory(x.values, self.param, x.cut_like_param) if isinstance(x, Held) else x
-            for key, x in self.held().items()
-        }
-        return new.read(saved, options)
+        super().__init__(param, group, None)
+        self.placement, self.index, self.proxy = placement, index, self.local
 
     def release(self) -> None:
-        """Let go of the parameter's old memory. The state stays readable, until `state_for`."""
+        """Let go of the parameter's old memory. The state stays readable."""
         old, self.local = self.local, torch.empty_like(self.local, device="meta")
         if self.proxy is old:
+            state, self.state = self.state, {}
             self.proxy = self.local
-            if self.optimizer is not None and old in self.optimizer.state:
-                self.optimizer.state[self.proxy] = self.optimizer.state.pop(old)
+            self.state = state
 
     def open(self) -> None:
         """Give the proxy its memory, and its values if they are on this rank."""
 
     def close(self) -> None:
         """Free what `open` took."""
-
-    def _blank(self, dtype: torch.dtype) -> Tensor:
-        return torch.empty_like(self.local, dtype=dtype, requires_grad=False)
-
-    def _own_part(self, tensor: Tensor) -> Tensor:
-        return tensor
-
-    def _read(self, entry: Stored) -> Tensor:
-        return entry.read_like_param()
 
 
 class Padded(Binding):
@@ -155,9 +109,6 @@ class Owned(Binding):
         peers = placement.ranks if self.is_mine else [this_rank()]
         self.boxes = {rank: placement.part(rank).boxes() for rank in peers}
 
-    def held(self) -> dict[str, Any]:
-        return {key: entries.held_whole(value) for key, value in self.state.items()}
-
     def open(self) -> None:
         if self.is_mine and self._has_copy:
             self.proxy.data = self._blank(self.local.dtype) if self.is_copied else self.local
@@ -172,6 +123,9 @@ class Owned(Binding):
         if not self.is_copied:
             return super()._blank(dtype)
         return self.local.new_empty_strided(self.placement.shape, self._strides, dtype=dtype)
+
+    def _is_cut(self, key: str, value: Tensor) -> bool:
+        return False
 
     def _read(self, entry: Stored) -> Tensor:
         return entry.read_whole()

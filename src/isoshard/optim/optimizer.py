@@ -23,6 +23,7 @@ from isoshard.runtime.absent import holder_of
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.device import current_device
 from isoshard.runtime.marks import this_rank
+from isoshard.tensor.optimizers import parameters
 
 
 class ShardedOptimizer(Optimizer, Joinable):
@@ -66,7 +67,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         self._consolidated: dict[Any, Any] | None = None
         Joinable.__init__(self)
         Optimizer.__init__(self, params, {})
-        self._replicas = _replicas(self._all_params(), process_group)
+        self._replicas = _replicas(parameters(self), process_group)
         self._make_stepper()
         self.defaults = self.optim.defaults
 
@@ -139,12 +140,8 @@ class ShardedOptimizer(Optimizer, Joinable):
                     "step, call consolidate_state_dict(to=r) on all ranks and then state_dict() on "
                     "rank r; or use isoshard.save, which needs no rank to hold it all."
                 )
-            bindings = self._stepper.bindings
-            state = {
-                p: consolidation.as_stock(binding)
-                for p, binding in bindings.items()
-                if binding.state
-            }
+            stepped = [binding for binding in self._stepper.bindings.values() if binding.state]
+            state = {binding.param: consolidation.as_stock(binding) for binding in stepped}
             state |= consolidation.common_state(self._stepper)
         view, self.state = self.state, state  # type: ignore[assignment]
         try:
@@ -222,30 +219,13 @@ class ShardedOptimizer(Optimizer, Joinable):
         self._started, self._consolidated = True, None
         self._stepper.step(self.param_groups, kwargs, joined=joined)
 
-    def _held(self) -> dict[Tensor, dict[str, Any]]:
-        return {
-            param: binding.held()
-            for param, binding in self._stepper.bindings.items()
-            if binding.state
-        }
-
-    @torch.no_grad()
     def _restore(self, saved: Mapping[Tensor, Mapping[str, Any]]) -> None:
         self._refresh()
-        bindings = self._stepper.bindings.values()
+        bindings = self._stepper.bindings
         if kinds.class_of(self._factory) in kinds.ELEMENTWISE:
-            for binding in bindings:
-                entries.require_elementwise(saved.get(binding.param, {}), binding.param)
-        read = [
-            (binding, binding.read(saved[binding.param], self.param_groups[binding.group]))
-            for binding in bindings
-            if binding.optimizer is not None and saved.get(binding.param)
-        ]
-        for binding in bindings:
-            if binding.optimizer is not None:
-                binding.optimizer.state.pop(binding.proxy, None)
-        for binding, state in read:
-            self.state[binding.param] = state
+            for param in bindings:
+                entries.require_elementwise(saved.get(param, {}), param)
+        entries.restore(bindings.values(), saved, self.param_groups)
         self._started, self._consolidated = True, None
 
     def _make_stepper(self) -> None:
@@ -255,7 +235,7 @@ class ShardedOptimizer(Optimizer, Joinable):
 
     def _remember(self) -> None:
         """Record what `_refresh` compares with, and the few parameters that a step checks."""
-        self._params = self._all_params()
+        self._params = parameters(self)
         self._plain = [param for param in self._params if not sharding.is_sharded(param)]
         self._samples = sharding.representatives(self._params)
         self._locals = [weakref.ref(sharding.local_values(sample)) for sample in self._samples]
@@ -269,7 +249,7 @@ class ShardedOptimizer(Optimizer, Joinable):
 
     def _refresh(self) -> None:
         """Catch up with `model.to(...)`, `materialize`, and edits of the groups."""
-        params = self._all_params()
+        params = parameters(self)
         same = len(params) == len(self._params) and all(map(operator.is_, params, self._params))
         moved = any(
             sharding.is_sharded(sample) and sharding.local_values(sample) is not local()
@@ -297,9 +277,6 @@ class ShardedOptimizer(Optimizer, Joinable):
                 "The optimizer's state lies on several pipeline stages, so it has no state_dict. "
                 "Use isoshard.save and isoshard.load."
             )
-
-    def _all_params(self) -> list[Tensor]:
-        return functools.reduce(operator.iadd, (group["params"] for group in self.param_groups), [])
 
     def _ranks(self) -> tuple[int, ...]:
         if self.process_group is not None:

@@ -138,7 +138,8 @@ def lend_gradients(
             outgoing[binding.owner].append(_local_gradient(binding).to_dense())
         elif binding.is_mine and binding.param.grad is not None:
             incoming[lender].append(binding.param.grad)
-            sparse += [binding.param] * (status is Status.SPARSE)
+            if status is Status.SPARSE:
+                sparse.append(binding.param)
     _exchange(holders, outgoing, incoming)
     for param in sparse:
         assert param.grad is not None

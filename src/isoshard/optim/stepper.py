@@ -82,14 +82,15 @@ class Stepper:
                 error = error or raised
             for binding in now:
                 binding.close()
-        for number in self.optimizers if error is None else ():
-            self._add_to_round(number, [], groups)
+        if error is None:
+            for number in self.optimizers:
+                self._add_to_round(number, [], groups)
         if error := _share_error(self._ledgers, error):
             self.optimizers, self._given = before, self._given[:first]
             for optimizer in before.values():
                 del optimizer.param_groups[first:]
-                for binding in added:
-                    optimizer.state.pop(binding.proxy, None)
+            for binding in added:
+                binding.state = {}
             self._ledgers = ledgers
             raise error
         self.bindings.update((binding.param, binding) for binding in added)
@@ -122,12 +123,9 @@ class Stepper:
                 if old.owner is not None
                 else bindings.in_place(*place, groups[old.group])
             )
-            if (optimizer := old.optimizer) is not None:
-                new.optimizer = optimizer
-                state = old.state_for(new, groups[old.group])
-                optimizer.state.pop(old.proxy, None)
-                if state:
-                    optimizer.state[new.proxy] = state
+            new.optimizer = old.optimizer
+            state = new.read(old.held(), groups[old.group])
+            old.state, new.state = {}, state
             self.bindings[param] = new
         self._list_proxies()
         self.copy_options(groups)
@@ -200,8 +198,9 @@ class Stepper:
         if error := _share_error(self.owned, error):
             raise error
         options = [options_of(group) for group in self.optimizers[0].param_groups]
-        for holders in self.owned if self._sole_owner is not None else ():
-            options = holders.broadcast(options)
+        if self._sole_owner is not None:
+            for holders in self.owned:
+                options = holders.broadcast(options)
         for group, changed in zip(groups, options, strict=True):
             group.update(changed)
 
@@ -256,8 +255,9 @@ class Stepper:
             done = {rank for rank, flag in zip(holders.ranks, flags, strict=True) if flag}
             lender = holders.ranks[flags.index(0)]
             options = holders.broadcast([options_of(group) for group in groups], flags.index(0))
-            for group, current in zip(groups, options, strict=True) if joined else ():
-                group.update(current)
+            if joined:
+                for group, current in zip(groups, options, strict=True):
+                    group.update(current)
             owners.lend_gradients(holders, statuses, lender, done)
         return statuses
 
