@@ -48,7 +48,8 @@ def _in_torchscript(kind: type[DTensor]) -> None:
 
 def _in_constructors(kind: type[DTensor]) -> None:
     """`torch.tensor(x)` and its kin come down to these operators."""
-    aten, handlers = torch.ops.aten, DTensor._op_dispatcher._custom_op_handlers
+    aten = torch.ops.aten
+    handlers: Any = DTensor._op_dispatcher._custom_op_handlers
 
     def handle(op: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(args[0], kind):
