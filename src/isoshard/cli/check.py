@@ -16,7 +16,7 @@ from isoshard.cli.errors import message, no_room
 from isoshard.runtime.terminal import printable
 
 _STATUS = {"equal": 0, "different": 1, "inconclusive": 2}
-_HEADLINES = {"EQUAL": "bold green", "DIFFERENT": "bold red", "COULD NOT TELL": "bold yellow"}
+_STYLES = {"equal": "bold green", "different": "bold red", "inconclusive": "bold yellow"}
 # How the JSON and the page begin.
 _REPORT = re.compile(
     rb'\{\n "verdict": "\w+",\n "identical": \w+,\n "finding": '
@@ -62,9 +62,14 @@ def check(
     # Mistakes are usage errors, since those exit with 2, and 1 would mean "different".
     if launch.launched_ranks():
         raise typer.BadParameter("check starts its own ranks. Run it without torchrun.")
-    counts = _counts(ranks)
+    try:
+        counts = [int(count) for count in ranks.split(",")]
+    except ValueError:
+        problem = f"{ranks!r} is not a list of rank counts, such as 2,4."
+        raise typer.BadParameter(problem, param_hint="--ranks") from None
     for option, path in (("--json", json_file), ("--html", html_file)):
-        _check_output(option, path)
+        if path:
+            _check_output(option, path)
     if json_file and html_file and json_file.samefile(html_file):
         raise typer.BadParameter("--json and --html name the same file.")
 
@@ -72,7 +77,6 @@ def check(
     from isoshard.parity.runs import Script
 
     passed = tuple(arguments or ())
-    errors = Console(stderr=True)
     # Unwind as on Ctrl-C, so that the records are deleted.
     handlers = {
         number: signal.signal(number, signal.default_int_handler)
@@ -80,7 +84,7 @@ def check(
         if signal.getsignal(number) is not signal.SIG_IGN  # as under nohup
     }
     try:
-        with errors.status("Starting") as status:
+        with Console(stderr=True).status("Starting") as status:
             report = parity.check(
                 Script(str(script), passed),
                 ranks=counts,
@@ -91,7 +95,10 @@ def check(
                 device=device,
                 progress=lambda what: status.update(f"Running {what}"),
             )
-        _show(str(report))
+        text = Text(str(report))
+        for each in report.comparisons:
+            text.highlight_words([each.headline], _STYLES[each.verdict])
+        display.console().print(text, soft_wrap=True)
         for path, render in ((json_file, report.to_json), (html_file, report.to_html)):
             if path:
                 _refuse_foreign(path)  # Another job may have written it since.
@@ -106,18 +113,8 @@ def check(
     raise typer.Exit(_STATUS[report.verdict])
 
 
-def _counts(ranks: str) -> list[int]:
-    try:
-        return [int(count) for count in ranks.split(",")]
-    except ValueError:
-        problem = f"{ranks!r} is not a list of rank counts, such as 2,4."
-        raise typer.BadParameter(problem, param_hint="--ranks") from None
-
-
-def _check_output(option: str, path: Path | None) -> None:
+def _check_output(option: str, path: Path) -> None:
     """Refuse before the runs, not after them."""
-    if path is None:
-        return
     try:
         _refuse_foreign(path)
         path.touch()
@@ -132,11 +129,3 @@ def _refuse_foreign(path: Path) -> None:
             if (start := file.read(500)) and not _REPORT.match(start):
                 reason = "It is not a report of `isoshard check`, so choose another name"
                 raise FileExistsError(errno.EEXIST, reason, str(path))
-
-
-def _show(report: str) -> None:
-    text = Text(report)
-    for word, style in _HEADLINES.items():
-        text.highlight_regex(rf"(?m)^{word} on \d+ rank.*", style)
-    text.highlight_regex(r"(?m)  different$", "red")
-    display.console().print(text, soft_wrap=True)

@@ -48,13 +48,11 @@ def device_type(asked: str | None, ranks: int) -> str:
     from isoshard.launch import rendezvous
     from isoshard.launch.launcher import Launcher
 
-    if asked is not None:
-        with blaming_input(f"use --device {asked}", ValueError):
-            return rendezvous.check(asked, 1 if launched_ranks() else ranks)
-    if launched_ranks():
-        return rendezvous.accelerators()[0]
-    with Launcher.current() as launcher:
-        return launcher.choose_device(ranks)
+    with blaming_input(f"use --device {asked}", ValueError):
+        if launched_ranks():
+            return rendezvous.check(asked or rendezvous.accelerators()[0], 1)
+        with Launcher.current() as launcher:
+            return launcher.device_type(asked, ranks)
 
 
 def run(

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.nn import functional as F
 
 from isoshard.cli.errors import InputError, blaming_input, optional
 from isoshard.cli.llama import Llama
@@ -106,12 +105,12 @@ def weights_folder(name: str) -> Path:
     """Where a Hugging Face model's safetensors files are, after downloading them if need be."""
     if Path(name).is_dir():
         return Path(name)
-    hub = import_module("huggingface_hub")
     # By name, as `from_pretrained` does. `snapshot_download` needs a listing, which a mirror may
     # lack, and then returns whatever is cached.
+    if single := file_of(name, "model.safetensors"):
+        return single.parent
+    hub = import_module("huggingface_hub")
     with blaming_input(f"download {name!r}", OSError, ValueError):
-        with suppress(hub.errors.EntryNotFoundError):
-            return Path(hub.hf_hub_download(name, "model.safetensors")).parent
         try:
             index = Path(hub.hf_hub_download(name, "model.safetensors.index.json"))
         except hub.errors.RemoteEntryNotFoundError:
@@ -192,10 +191,3 @@ def written_weight_error(name: str, weight: str) -> InputError:
         f"{name} writes to `{weight}` in its forward pass, which a sharded weight doesn't allow. "
         "Train it in your own script: freeze such weights, and pass them as `shard`'s `ignore`."
     )
-
-
-def loss(model: nn.Module, tokens: Tensor, *, built_in: bool) -> Tensor:
-    """The mean loss of predicting each of `tokens` [batch, length + 1] from those before it."""
-    inputs, targets = tokens[:, :-1], tokens[:, 1:]
-    logits = model(inputs) if built_in else model(input_ids=inputs, use_cache=False).logits
-    return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())

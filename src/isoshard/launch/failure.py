@@ -7,8 +7,13 @@ import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from isoshard.launch.stacks import without_harness
 from isoshard.runtime.errors import is_lost_peer, name_ranks
+
+_THREAD = re.compile(r"^(Current thread|Thread) 0x.*$", re.MULTILINE)
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_HARNESS = re.compile(
+    r"/(_pytest|pluggy)/|/isoshard/(testing/|launch/(forkserver|launcher|spawn)\.py)|^<string>$"
+)
 
 
 @dataclass(frozen=True)
@@ -19,15 +24,17 @@ class Failure:
     summary: str  # Follows the rank's name: "raised ValueError: ...", "was killed by SIGSEGV".
     traceback: str = ""
     lost_peer: bool = False
+    stack: str = ""  # The traceback's frames alone.
     exitcode: int | None = None  # Set if the process died. Negative for a signal.
     when: float = field(default_factory=time.monotonic)
 
     @classmethod
     def from_exception(cls, rank: int, error: BaseException) -> "Failure":
         account = traceback.TracebackException.from_exception(error)
-        account.stack[:] = without_harness(account.stack)
+        account.stack[:] = _without_harness(account.stack)
         summary = f"raised {type(error).__name__}: {account}".splitlines()[0].removesuffix(": ")
-        return cls(rank, summary, "".join(account.format()), is_lost_peer(error))
+        whole, stack = "".join(account.format()), "".join(account.stack.format())
+        return cls(rank, summary, whole, is_lost_peer(error), stack)
 
     @classmethod
     def from_death(cls, rank: int, exitcode: int) -> "Failure":
@@ -60,7 +67,9 @@ class RankError(RuntimeError):
         timeout: float | None = None,
     ) -> None:
         super().__init__(ranks, failures, stacks, timeout)
-        self.failures = in_order_of_blame(failures)
+        # Earliest first, but ranks that lost a peer last, and like failures together by rank.
+        ordered = sorted(failures, key=lambda each: (each.lost_peer, each.when))
+        self.failures = [each for group in alike(ordered) for each in group]
         self.timeout = timeout
         self.stacks = {each.rank: each.traceback for each in reversed(self.failures)} | stacks
         self._returned = set(range(ranks)) - set(self.stacks)
@@ -94,8 +103,7 @@ class RankError(RuntimeError):
             stack = self.stacks[rank] or "  (no Python stack: the process did not answer)"
             places.setdefault(("had not finished, at:", stack), []).append(rank)
         for each in lost:
-            frames = "".join(re.findall(r"^  +[^ ^~].*\n", each.traceback, re.MULTILINE))
-            places.setdefault(("only lost a peer, at:", frames), []).append(each.rank)
+            places.setdefault(("only lost a peer, at:", each.stack), []).append(each.rank)
         if self._returned:
             places["had finished.", ""] = sorted(self._returned)
         return [
@@ -104,15 +112,26 @@ class RankError(RuntimeError):
         ]
 
 
-def in_order_of_blame(failures: Sequence[Failure]) -> list[Failure]:
-    """Earliest first, but ranks that lost a peer last, and like failures together by rank."""
-    ordered = sorted(failures, key=lambda each: (each.lost_peer, each.when))
-    return [each for group in alike(ordered) for each in group]
-
-
 def alike(failures: Sequence[Failure]) -> list[list[Failure]]:
     """Group failures that read the same, so that each is shown once."""
     groups: dict[tuple[str, str], list[Failure]] = {}
     for each in failures:
         groups.setdefault((each.summary, each.traceback), []).append(each)
     return [sorted(group, key=lambda each: each.rank) for group in groups.values()]
+
+
+def stacks_in(dump: str) -> str:
+    """faulthandler's frames with their source: the main thread's, then the other threads'."""
+    threads = []
+    for section in reversed(_THREAD.split(dump)[2::2]):  # The main thread is dumped last.
+        frames = [
+            traceback.FrameSummary(file, int(line), name)
+            for file, line, name in reversed(_FRAME.findall(section))
+        ]
+        if frames:
+            threads.append("".join(traceback.format_list(_without_harness(frames))))
+    return "  Another thread:\n".join(threads)
+
+
+def _without_harness(frames: Sequence[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    return [frame for frame in frames if not _HARNESS.search(frame.filename)] or list(frames[-1:])

@@ -10,14 +10,17 @@ import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import IO, Any, ClassVar
 
-from isoshard.launch import forkserver, measuring, stacks
-from isoshard.launch.forkserver import STACK_SIGNAL, Descriptors, Link, flush_output, kill_group
+from isoshard.launch import forkserver, measuring
+from isoshard.launch.failure import stacks_in
+from isoshard.launch.forkserver import STACK_SIGNAL, Link, flush_output, kill_group
+from isoshard.launch.measuring import Measurement
 
 # Importing and connecting do not count towards a time limit, but may not take longer than this.
 STARTUP_SECONDS = 180.0
@@ -30,16 +33,18 @@ _PRELOAD = (
 )
 
 
+@dataclass(eq=False)
 class Rank:
     """One process. It runs the function it was started with, which holds the other end."""
 
-    def __init__(
-        self, number: int, pid: int, status: Connection, channel: Connection, dump: IO[bytes]
-    ) -> None:
-        self.number, self.pid = number, pid
-        self.exitcode: int | None = None
-        self.coverage = measuring.Measurement.of_this_process()
-        self._status, self._channel, self._dump = status, channel, dump
+    number: int
+    pid: int
+    _status: Connection
+    _channel: Connection
+    _dump: IO[bytes]
+    output: dict[str, IO[bytes]]  # By stream, the file that catches it, if any does.
+    exitcode: int | None = None
+    coverage: Measurement | None = field(default_factory=Measurement.of_this_process)
 
     @property
     def connections(self) -> list[Connection]:
@@ -87,9 +92,15 @@ class Rank:
         text, deadline = "", time.monotonic() + 3
         while True:
             ended, before = self.wait(0.05), text
-            text = os.pread(self._dump.fileno(), 1 << 20, 0).decode(errors="replace")
+            text = _text_of(self._dump)
             if ended or (text and text == before) or time.monotonic() > deadline:
-                return stacks.from_faulthandler(text)
+                return stacks_in(text)
+
+    def take_output(self) -> dict[str, str]:
+        taken = {name: _text_of(file) for name, file in self.output.items()}
+        for file in self.output.values():
+            file.truncate(file.seek(0))  # The rank's copy shares this position.
+        return taken
 
     def dismiss(self) -> None:
         """Tell the rank to leave, by hanging up."""
@@ -111,18 +122,25 @@ class Rank:
             self.exitcode = -signal.SIGKILL
         for resource in (self._channel, self._status, self._dump):
             resource.close()
+        for file in self.output.values():
+            file.close()
         if self.coverage:
             self.coverage.merge()
 
 
-def end(ranks: Sequence[Rank], patience: float = 0) -> None:
-    """Give ranks `patience` seconds to leave by themselves, then kill them."""
+def dismiss(ranks: Collection[Rank], patience: float) -> None:
+    """Give ranks `patience` seconds to leave by themselves."""
+    deadline = time.monotonic() + patience
+    for rank in ranks:
+        rank.dismiss()
+    for rank in ranks:
+        rank.wait(deadline - time.monotonic())
+
+
+def end(ranks: Collection[Rank], patience: float = 0) -> None:
+    """Dismiss ranks, and kill those that stay."""
     try:
-        deadline = time.monotonic() + patience
-        for rank in ranks:
-            rank.dismiss()
-        for rank in ranks:
-            rank.wait(deadline - time.monotonic())
+        dismiss(ranks, patience)
     finally:
         for rank in ranks:
             rank.kill()
@@ -197,7 +215,7 @@ class Launcher:
                 return
             self.close()
             self._control, theirs = socket.socketpair()
-            self._log = tempfile.TemporaryFile()  # noqa: SIM115
+            self._log = _scratch()
             self.folder = tempfile.mkdtemp(prefix="isoshard-")
             with theirs:
                 self._server = subprocess.Popen(
@@ -210,27 +228,26 @@ class Launcher:
                     start_new_session=True,  # Ctrl-C is for the parent, which ends the ranks.
                 )
 
-    def start(
-        self, number: int, main: Callable[[Link], None], output: tuple[int, int] = (1, 2)
-    ) -> Rank:
+    def start(self, number: int, main: Callable[[Link], None], *, capture: bool = False) -> Rank:
         """Fork a rank that runs `main` in this process's environment, folder and import path."""
         self.warm_up()
         flush_output()  # What this process has printed comes before what the rank prints.
         (status, their_status), (channel, their_channel) = Pipe(), Pipe()
-        dump = tempfile.TemporaryFile()  # noqa: SIM115
+        dump = _scratch()
+        output = {"stdout": _scratch(), "stderr": _scratch()} if capture else {}
         try:
             with their_status, their_channel:
-                descriptors = Descriptors(
-                    their_status.fileno(), their_channel.fileno(), dump.fileno(), *output
-                )
+                descriptors = [each.fileno() for each in (their_status, their_channel, dump)]
+                descriptors += [file.fileno() for file in output.values()] or [1, 2]
                 socket.send_fds(self._control, [b"\0"], descriptors)
             if not status.poll(STARTUP_SECONDS):
                 raise TimeoutError
             pid, self.skipped = status.recv()
-            rank = Rank(number, pid, status, channel, dump)
+            rank = Rank(number, pid, status, channel, dump, output)
         except (EOFError, OSError) as error:
-            dump.close()
-            log = os.pread(self._log.fileno(), 1 << 16, 0).decode(errors="replace")
+            for file in dump, *output.values():
+                file.close()
+            log = _text_of(self._log)
             self.close()
             raise RuntimeError(
                 f"The server that starts ranks failed:\n{log or repr(error)}"
@@ -254,6 +271,14 @@ class Launcher:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
+def _scratch() -> IO[bytes]:
+    return tempfile.TemporaryFile(buffering=0)
+
+
+def _text_of(file: IO[bytes]) -> str:
+    return os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0).decode(errors="replace")
+
+
 def set_environment(variables: dict[str, str]) -> None:
     for name in set(os.environ) - set(variables):
         del os.environ[name]
@@ -272,7 +297,7 @@ def _enter(
     folder: str,
     path: list[str],
     argv: list[str],
-    coverage: measuring.Measurement | None,
+    coverage: Measurement | None,
     link: Link,
 ) -> None:
     set_environment(environment)

@@ -22,6 +22,7 @@ import torch.distributed as dist
 from isoshard.runtime import device as devices
 from isoshard.runtime import environment, network, stores
 
+_BACKENDS = dist.Backend.default_device_backend_map
 # By backend, the variables under which several ranks can use one device.
 _SHARING = {
     # NCCL refuses two ranks on one device of one host. So each rank claims to be a host of its
@@ -83,12 +84,6 @@ def _is_called_by_a_descendant(port: int) -> bool:
     return False
 
 
-def _ignore_agent() -> None:
-    """A rank itself uses the private store, or serves its own if it names another port."""
-    module: Any = sys.modules["torch.distributed.rendezvous"]
-    module._torchelastic_use_agent_store = lambda: False
-
-
 def accelerators() -> tuple[str, int]:
     """The type of this host's accelerators and their number: ("cpu", 0) if there are none."""
     kind = devices.preferred_type()
@@ -106,7 +101,7 @@ def type_of(device: str | torch.device) -> str:
 
 def can_share(kind: str) -> bool:
     """Whether this host has devices of this type, and several ranks can use one."""
-    return kind == accelerators()[0] and _backend_of(kind) in _SHARING
+    return kind == accelerators()[0] and _BACKENDS.get(kind) in _SHARING
 
 
 def check(device: str | torch.device, ranks: int) -> str:
@@ -124,16 +119,10 @@ def check(device: str | torch.device, ranks: int) -> str:
     return asked
 
 
-def _backend_of(kind: str) -> str:
-    return dist.Backend.default_device_backend_map.get(kind, "")
-
-
 def device_of(backend: str) -> str | None:
     """The device type whose ranks use `backend`, if the name alone says so."""
     backend = backend.lower()
-    known = {"hccl": "npu"} | {
-        name: kind for kind, name in dist.Backend.default_device_backend_map.items()
-    }
+    known = {"hccl": "npu"} | {name: kind for kind, name in _BACKENDS.items()}
     return "cpu" if backend == dist.Backend.GLOO else known.get(backend)
 
 
@@ -171,7 +160,7 @@ class World:
         """What a rank's driver and backend read once, so that a process cannot change it later."""
         if self.device == "cpu":  # Or autograd, optimizers and `init` would use the accelerator.
             return dict.fromkeys(devices.VISIBLE_DEVICES if self.available else (), "")
-        variables = _SHARING[_backend_of(self.device)] if self.sharing else {}
+        variables = _SHARING[_BACKENDS[self.device]] if self.sharing else {}
         return {name: value.format(rank=rank) for name, value in variables.items()}
 
     def enter(self, rank: int) -> None:
@@ -203,7 +192,9 @@ class World:
         os.environ.update({name: str(value) for name, value in variables.items()})
         network.prefer_loopback()
         stores.use_private()
-        _ignore_agent()
+        # A rank itself uses the private store, or serves its own if it names another port.
+        module: Any = sys.modules["torch.distributed.rendezvous"]
+        module._torchelastic_use_agent_store = lambda: False
         # Also rebuilds torch's thread pool after the fork, before autograd's threads can race to.
         torch.set_num_threads(self.threads)
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import cloudpickle
 
 from isoshard.launch import pickling
-from isoshard.launch.failure import Failure, RankError
+from isoshard.launch.failure import Failure
 from isoshard.launch.forkserver import Link
 from isoshard.launch.launcher import Launcher, Rank, end, save_work
 from isoshard.launch.supervisor import Done, Started, Supervisor
@@ -91,7 +91,9 @@ def spawn(
             failed = supervisor.run()
             end(started, grace if failed is None else 1)
     if failed:
-        raise failed from _cause(failed, supervisor.results)
+        with suppress(Exception):  # The blamed rank's own exception, if it survives pickling.
+            failed.__cause__ = pickle.loads(supervisor.results[failed.failures[0].rank])
+        raise failed
     return [pickle.loads(supervisor.results[number]) for number in range(ranks)]
 
 
@@ -133,14 +135,6 @@ def _sigterm_deferred(forward: Callable[[], None]) -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
         if received:
             signal.raise_signal(signal.SIGTERM)
-
-
-def _cause(error: RankError, results: dict[int, bytes]) -> BaseException | None:
-    """The blamed rank's own exception, if it survives pickling."""
-    with suppress(Exception):
-        cause = pickle.loads(results[error.failures[0].rank])
-        return cause if isinstance(cause, BaseException) else None
-    return None
 
 
 def _run(world: "World", rank: int, process_group: bool, link: Link) -> None:

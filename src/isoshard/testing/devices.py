@@ -8,6 +8,7 @@ import pytest
 
 from isoshard.launch.launcher import Launcher
 from isoshard.launch.spawn import check_count
+from isoshard.runtime.terminal import counted
 
 
 class SessionLauncher(Launcher):
@@ -55,7 +56,7 @@ class SessionLauncher(Launcher):
         if count >= needed and self._forced != "cpu":
             return
         shortage = "--ranks-device is cpu" if self._forced == "cpu" else _describe(kind, count)
-        reason = f"needs {needed} accelerator{'s' * (needed > 1)}, and {shortage}"
+        reason = f"needs {counted(needed, 'accelerator')}, and {shortage}"
         if self._strict:
             pytest.fail(f"--ranks-strict: this test {reason}.", pytrace=False)
         raise pytest.skip.Exception(reason, _use_item_location=True)
@@ -75,5 +76,5 @@ def _plugins(config: pytest.Config) -> list[str]:
 
 
 def _describe(kind: str, count: int) -> str:
-    found = f"{count} {kind} device{'s' * (count > 1)}" if count else "no accelerator"
+    found = counted(count, f"{kind} device") if count else "no accelerator"
     return f"this host has {found}"

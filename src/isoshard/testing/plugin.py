@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from isoshard.runtime.terminal import counted
 from isoshard.testing import settings
 from isoshard.testing.devices import SessionLauncher
 from isoshard.testing.dispatch import Dispatcher
@@ -77,9 +78,8 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
     reports = [report for reports in terminalreporter.stats.values() for report in reports]
     reasons = Counter(report.ranks_on_cpu for report in reports if hasattr(report, "ranks_on_cpu"))
     for reason, count in reasons.items():
-        terminalreporter.write_line(
-            f"isoshard: {count} test{'s' * (count > 1)} ran on CPU ranks: {reason}."
-        )
+        tests = counted(count, "test")
+        terminalreporter.write_line(f"isoshard: {tests} ran on CPU ranks: {reason}.")
     skipped = {name for report in reports for name in getattr(report, "ranks_not_preloaded", ())}
     for name in sorted(skipped):
         terminalreporter.write_line(

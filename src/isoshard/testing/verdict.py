@@ -153,14 +153,14 @@ def _attach(item: pytest.Item, findings: list[_Finding], output: list[dict[str, 
         each.rank: each.report for each in sorted(findings, key=lambda each: each.report.start)
     }
     for rank, streams in enumerate(output):
-        report = latest.get(rank)
-        sections = dict(report.sections if report else ())
+        sections = dict(latest[rank].sections) if rank in latest else {}
         log = "\n".join(
             text for title, text in sections.items() if title.startswith("Captured log")
         )
         for name, text in (*streams.items(), ("log", log)):
             item.add_report_section("call", f"{name} [rank {rank}]", text)
-        for recorded in report.user_properties if report else ():
+    for _, report in sorted(latest.items()):
+        for recorded in report.user_properties:
             if recorded not in item.user_properties:
                 item.user_properties.append(recorded)
 

@@ -1,15 +1,12 @@
 """The warm ranks. A test on N ranks uses the first N, and the others wait."""
 
-import os
 import re
-import tempfile
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
 
-from isoshard.launch.launcher import Rank, end
+from isoshard.launch.launcher import Rank, dismiss, end
 from isoshard.launch.supervisor import Supervisor
 from isoshard.testing.devices import SessionLauncher
 from isoshard.testing.settings import Options
@@ -24,31 +21,12 @@ _RELEASE_SECONDS = 10.0
 _EXIT_SECONDS = 30.0
 
 
-class _Process:
-    """A rank that runs a pytest session, and the files that catch its output."""
-
-    def __init__(self, rank: Rank, output: dict[str, int]) -> None:
-        self.rank, self._output = rank, output
-
-    def take_output(self) -> dict[str, str]:
-        taken = {}
-        for name, file in self._output.items():
-            taken[name] = os.pread(file, os.fstat(file).st_size, 0).decode(errors="replace")
-            os.ftruncate(file, 0)
-            os.lseek(file, 0, os.SEEK_SET)  # The rank's copy shares this position.
-        return taken
-
-    def close(self) -> None:
-        while self._output:
-            os.close(self._output.popitem()[1])
-
-
 class WarmRanks:
     def __init__(self, config: pytest.Config, launcher: SessionLauncher) -> None:
         self.files: list[str] = []  # Those that have multi-rank tests.
         self._config, self._launcher = config, launcher
         # By device type and sharing, which a process cannot change once it has started.
-        self._warm: dict[tuple[str, bool], dict[int, _Process]] = {}
+        self._warm: dict[tuple[str, bool], dict[int, Rank]] = {}
 
     def run(
         self, item: pytest.Item, nextitem: pytest.Item | None, asked: Options, timeout: float
@@ -68,32 +46,31 @@ class WarmRanks:
         task = worker.Task.of(item, None if asked.fresh else nextitem, world, folder)
         members = {} if asked.fresh else self._warm.setdefault((world.device, world.sharing), {})
         try:
-            gone = [number for number, member in members.items() if not member.rank.available]
-            _retire(members, gone, _RELEASE_SECONDS)
+            end([rank for rank in members.values() if not rank.available], _RELEASE_SECONDS)
             for number in range(world.size):
-                if number not in members:
+                if number not in members or not members[number].available:
                     members[number] = self._start(number, world)
-            ranks = [members[number].rank for number in range(world.size)]
+            ranks = [members[number] for number in range(world.size)]
             for rank in ranks:
                 rank.send(task)
             supervisor = Supervisor(ranks, world.timeout)
             error = supervisor.run()
             # An error on an accelerator can poison the process for good.
-            if asked.fresh or (error and world.device != "cpu"):
-                end(ranks, _RELEASE_SECONDS)
+            if ending := asked.fresh or (error and world.device != "cpu"):
+                dismiss(ranks, _RELEASE_SECONDS)
             else:
                 _release([rank for rank in ranks if rank.available])
-            output = [members[number].take_output() for number in range(world.size)]
+            output = [rank.take_output() for rank in ranks]
         except BaseException:
-            _retire(members, list(members))
+            end(members.values())
             raise
-        if asked.fresh:
-            _retire(members, list(members))
+        if ending:
+            end(ranks)
         return Verdict(item, supervisor.notes, error, output)
 
     def close(self) -> None:
         for members in self._warm.values():
-            _retire(members, list(members), _EXIT_SECONDS)
+            end(members.values(), _EXIT_SECONDS)
 
     def _world(self, asked: Options, store: str, port: int, timeout: float) -> "World":
         from isoshard.launch import rendezvous
@@ -111,11 +88,10 @@ class WarmRanks:
         # pytest offers its factory only as a fixture, and no fixture runs in this process.
         return self._config._tmp_path_factory.mktemp(name)  # type: ignore[attr-defined]
 
-    def _start(self, number: int, world: "World") -> _Process:
-        from isoshard.testing import worker
+    def _start(self, number: int, world: "World") -> Rank:
+        from isoshard.testing.worker import Worker
 
-        main = partial(
-            worker.main,
+        worker = Worker(
             number,
             [str(argument) for argument in self._config.invocation_params.args],
             self._config.invocation_params.dir,
@@ -123,11 +99,8 @@ class WarmRanks:
             self.files,
             self._new_folder(f"rank{number}-"),
         )
-        if self._config.getoption("capture", "no") == "no":
-            return _Process(self._launcher.start(number, main), {})
-        with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-            rank = self._launcher.start(number, main, (out.fileno(), err.fileno()))
-            return _Process(rank, {"stdout": os.dup(out.fileno()), "stderr": os.dup(err.fileno())})
+        capture = self._config.getoption("capture", "no") != "no"
+        return self._launcher.start(number, worker.main, capture=capture)
 
 
 def _release(ranks: list[Rank]) -> None:
@@ -135,10 +108,3 @@ def _release(ranks: list[Rank]) -> None:
     for rank in ranks:
         rank.send(None)
     Supervisor(ranks, _RELEASE_SECONDS).run()
-
-
-def _retire(members: dict[int, _Process], numbers: list[int], patience: float = 0) -> None:
-    leaving = [members.pop(number) for number in numbers]
-    end([member.rank for member in leaving], patience)
-    for member in leaving:
-        member.close()

@@ -58,30 +58,9 @@ class Task:
     tmp_path: Path
 
     @classmethod
-    def of(
-        cls, item: pytest.Item, nextitem: pytest.Item | None, world: World, path: Path
-    ) -> "Task":
-        around = set(item.listchain()[:-1])
-        ending = len(around - set(nextitem.listchain())) if nextitem else None
+    def of(cls, item: pytest.Item, then: pytest.Item | None, world: World, path: Path) -> "Task":
+        ending = len(set(item.listchain()[:-1]) - set(then.listchain())) if then else None
         return cls(_address(item), ending, world, path)
-
-
-def main(
-    rank: int,
-    arguments: list[str],
-    folder: Path,
-    environment: dict[str, str],
-    files: list[str],
-    basetemp: Path,
-    link: Link,
-) -> None:
-    set_environment(environment)
-    os.chdir(folder)
-    # The server has imported isoshard, which pytest would like to rewrite as a plugin.
-    extra = ["--capture=no", "-Wignore::pytest.PytestAssertRewriteWarning"]
-    split = arguments.index("--") if "--" in arguments else len(arguments)
-    arguments[split:split] = extra
-    pytest.main(arguments, plugins=[Worker(rank, link, files, basetemp)])
 
 
 class _Next(pytest.Item):
@@ -91,12 +70,19 @@ class _Next(pytest.Item):
         raise NotImplementedError
 
 
+@dataclass(eq=False)
 class Worker:
     __name__ = "isoshard-rank"  # pytest registers it under this name.
 
-    def __init__(self, rank: int, link: Link, files: list[str], basetemp: Path) -> None:
-        self.device = torch.device("cpu")
-        self._rank, self._link, self._files, self._basetemp = rank, link, files, basetemp
+    _rank: int
+    _arguments: list[str]
+    _folder: Path
+    _environment: dict[str, str]
+    _files: list[str]
+    _basetemp: Path
+
+    def main(self, link: Link) -> None:
+        self.device, self._link = torch.device("cpu"), link
         self._deferring = True
         self._deferred: dict[str, list[pytest.File]] = {}
         self._items: dict[tuple[str, ...], pytest.Item] = {}
@@ -105,6 +91,13 @@ class Worker:
         self._raised: BaseException | None = None
         self._cut_short = False
         self._fixture_holds_group = False
+        set_environment(self._environment)
+        os.chdir(self._folder)
+        # The server has imported isoshard, which pytest would like to rewrite as a plugin.
+        extra = ["--capture=no", "-Wignore::pytest.PytestAssertRewriteWarning"]
+        given = self._arguments
+        split = given.index("--") if "--" in given else len(given)
+        pytest.main([*given[:split], *extra, *given[split:]], plugins=[self])
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Iterator[None]:

@@ -1,15 +1,17 @@
 """`isoshard bench`: step time, traffic and memory, beside the peers."""
 
 import json
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from isoshard.cli import launch
-from isoshard.cli.bench import report, spec
+from isoshard.cli.bench import spec
+from isoshard.cli.display import print_table
 from isoshard.cli.errors import InputError, blaming_input
-from isoshard.cli.shapes import MODEL_HELP, SHAPES
+from isoshard.cli.shapes import MODEL_HELP
 
 
 def bench(
@@ -51,6 +53,8 @@ def bench(
         raise InputError(
             "--memory starts fresh processes for each engine. Run it without torchrun."
         )
+    if memory and sys.platform != "linux":
+        raise InputError("--memory reads proportional set sizes, which only Linux reports.")
     if not (speed or memory):
         raise InputError("--no-speed leaves nothing to measure. Add --memory.")
     if json_file and launch.is_first():
@@ -60,23 +64,38 @@ def bench(
     from isoshard.cli import models
     from isoshard.cli.bench import measure
 
-    cases = [
-        spec.Case(name, tokens or SHAPES.get(name, SHAPES["wide"]).tokens, ranks, threads, device)
-        for name in model or ("wide", "deep")
-    ]
+    cases = []
+    for name in model or ("wide", "deep"):
+        length = tokens or (16 if name == "deep" else 128)
+        models.check_length(name, length, "--tokens")
+        cases.append(spec.Case(name, length, ranks, threads, device, warmup, rounds, steps))
+    record: dict[str, Any] = {"command": ["isoshard", *sys.argv[1:]], **measure.setup(), "runs": []}
     for case in cases:
-        models.check_length(case.model, case.tokens, "--tokens")
-    results = []
-    for case in cases:
-        result = measure.describe(case, chosen)
-        if speed:
-            measure.add_speed(result, case, chosen, spec.Turns(warmup, rounds, steps))
-        if memory:
-            measure.add_memory(result, case, chosen)
+        run = measure.run(case, chosen, speed=speed, memory=memory)
         if launch.is_first():
-            report.show(result)
-            results.append(result)
+            _show(run)
+            record["runs"].append(run)
             if json_file:
-                record = report.record(results, measure.setup())
                 with blaming_input(f"write {json_file}", OSError):
                     json_file.write_text(json.dumps(record, indent=2) + "\n")
+    if memory:
+        print(
+            "PSS: the ranks' peak sum above idle, in copies of weights, gradients and moments. "
+            "mmap: with MALLOC_MMAP_THRESHOLD_=131072."
+        )
+
+
+def _show(run: dict[str, Any]) -> None:
+    rows = []
+    for name, figures in run["engines"].items():
+        rows.append(row := {"engine": name})
+        if seconds := figures["seconds"]:
+            row["ms a step"] = f"{figures['median_seconds'] * 1e3:,.1f}"
+            row["range"] = f"{min(seconds) * 1e3:,.0f}-{max(seconds) * 1e3:,.0f}"
+            row |= {f"÷ {other}": f"{ratio:.2f}" for other, ratio in figures["ratios"].items()}
+            row["loss"] = f"{figures['loss']:.4f}"
+        if figures["sent_bytes"] is not None:
+            row["MB sent"] = f"{figures['sent_bytes'] / 1e6:,.1f}"
+        row |= {f"PSS, {key}": f"{copies:.2f}×" for key, copies in figures["peak_copies"].items()}
+    title = "{model}: {parameters:,} parameters; ranks: {ranks}; tokens a rank: {tokens}; "
+    print_table(f"{title.format(**run)}threads a rank: {run['threads']}", rows)

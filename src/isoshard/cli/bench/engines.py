@@ -1,8 +1,8 @@
 """One training step on each engine, with the same model, batch and fused AdamW."""
 
-import functools
 import warnings
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -14,19 +14,18 @@ from torch.distributed.fsdp import fully_shard
 import isoshard
 from isoshard import transport
 from isoshard.cli import models
-from isoshard.cli.bench.spec import TRANSPORTS, Case, Engine, Optimizer
+from isoshard.cli.bench.spec import Case, Contender, Optimizer
 from isoshard.cli.shapes import SHAPES
 from isoshard.runtime.errors import ExactnessWarning
 from isoshard.sharding.core.settings import DEFAULT_BUCKET_BYTES
 from isoshard.sharding.module.units import repeated_blocks
 
-Loss = Callable[[nn.Module], Tensor]
-Step = Callable[[], Tensor]
+Prepared = tuple[nn.Module, Callable[[Tensor], None]]  # the model, and what steps it by a loss
 
 _ADAMW: dict[str, Any] = {"lr": 1e-4, "fused": True}
 
 
-def start(engine: Engine, case: Case) -> Step:
+def start(engine: Contender, case: Case) -> Callable[[], Tensor]:
     """Set the engine up on this rank. Each call of the result trains a step and gives its loss."""
     device = isoshard.init()
     torch.manual_seed(0)
@@ -34,26 +33,33 @@ def start(engine: Engine, case: Case) -> Step:
         model = models.build(case.model).train()
     generator = torch.Generator().manual_seed(dist.get_rank())
     tokens = torch.randint(models.vocabulary(case.model), (1, case.tokens + 1), generator=generator)
-    loss = functools.partial(models.loss, tokens=tokens.to(device), built_in=case.model in SHAPES)
-    return _STARTERS[engine.kind](engine, model, loss)
+    inputs, targets = tokens[:, :-1].to(device), tokens[0, 1:].to(device)
+    model, update = _STARTERS.get(engine.kind, _isoshard)(engine, model)
 
-
-def _plain_step(model: nn.Module, optimizer: torch.optim.Optimizer, loss: Loss) -> Step:
     def step() -> Tensor:
-        value = loss(model)
-        value.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return value.detach()
+        if case.model in SHAPES:
+            logits = model(inputs)
+        else:
+            logits = model(input_ids=inputs, use_cache=False).logits
+        loss = nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets)
+        del logits
+        update(loss)
+        return loss.detach()
 
     return step
+
+
+def _update(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
 
 
 def _adamw(params: Iterable[Tensor]) -> torch.optim.Optimizer:
     return torch.optim.AdamW(params, **_ADAMW)
 
 
-def _floor(engine: Engine, model: nn.Module, loss: Loss) -> Step:
+def _floor(engine: Contender, model: nn.Module) -> Prepared:
     """No communication: a plain model, and an optimizer over this rank's share of it."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     params = list(model.parameters())
@@ -61,27 +67,23 @@ def _floor(engine: Engine, model: nn.Module, loss: Loss) -> Step:
     shares = [param.detach().view(-1)[span] for param, span in zip(params, spans, strict=True)]
     optimizer = _adamw(shares)
 
-    def step() -> Tensor:
-        value = loss(model)
-        value.backward()
+    def take_shares(*_: object) -> None:
         for param, span, share in zip(params, spans, shares, strict=True):
             if param.grad is not None:
                 share.grad, param.grad = param.grad.view(-1)[span], None
-        optimizer.step()
-        optimizer.zero_grad()
-        return value.detach()
 
-    return step
+    optimizer.register_step_pre_hook(take_shares)
+    return model, partial(_update, optimizer)
 
 
-def _ddp(engine: Engine, model: nn.Module, loss: Loss) -> Step:
+def _ddp(engine: Contender, model: nn.Module) -> Prepared:
     wrapped = nn.parallel.DistributedDataParallel(
         model, gradient_as_bucket_view=True, static_graph=True
     )
-    return _plain_step(wrapped, _adamw(model.parameters()), loss)
+    return wrapped, partial(_update, _adamw(model.parameters()))
 
 
-def _fsdp2(engine: Engine, model: nn.Module, loss: Loss) -> Step:
+def _fsdp2(engine: Contender, model: nn.Module) -> Prepared:
     """A unit per block, or with `grouped` per run of blocks as large as isoshard's buckets."""
     mesh = init_device_mesh(isoshard.init().type, (dist.get_world_size(),))
     blocks, count = repeated_blocks(model), 1
@@ -93,10 +95,10 @@ def _fsdp2(engine: Engine, model: nn.Module, loss: Loss) -> Step:
         reshard = engine.stage == 3 and first + count < len(blocks)
         fully_shard(group, mesh=mesh, reshard_after_forward=reshard)
     fully_shard(model, mesh=mesh, reshard_after_forward=False)
-    return _plain_step(model, _adamw(model.parameters()), loss)
+    return model, partial(_update, _adamw(model.parameters()))
 
 
-def _deepspeed(engine: Engine, model: nn.Module, loss: Loss) -> Step:
+def _deepspeed(engine: Contender, model: nn.Module) -> Prepared:
     import deepspeed
 
     warnings.filterwarnings("ignore", ".*torch.distributed.*is deprecated", FutureWarning)
@@ -112,16 +114,14 @@ def _deepspeed(engine: Engine, model: nn.Module, loss: Loss) -> Step:
         model=model, optimizer=_adamw(model.parameters()), config=config
     )
 
-    def step() -> Tensor:
-        value = loss(wrapped)
-        wrapped.backward(value)
+    def update(loss: Tensor) -> None:
+        wrapped.backward(loss)
         wrapped.step()
-        return value.detach()
 
-    return step
+    return wrapped, update
 
 
-def _isoshard(engine: Engine, model: nn.Module, loss: Loss) -> Step:
+def _isoshard(engine: Contender, model: nn.Module) -> Prepared:
     precision = None
     if engine.format:
         precision = isoshard.Precision(gather_format=engine.format, reduce_format=engine.format)
@@ -135,13 +135,7 @@ def _isoshard(engine: Engine, model: nn.Module, loss: Loss) -> Step:
         optimizer = _adamw(model.parameters())
     else:
         optimizer = isoshard.ShardedOptimizer(model.parameters(), torch.optim.AdamW, **_ADAMW)
-    return _plain_step(model, optimizer, loss)
+    return model, partial(_update, optimizer)
 
 
-_STARTERS: dict[str, Callable[[Engine, nn.Module, Loss], Step]] = {
-    "floor": _floor,
-    "ddp": _ddp,
-    "fsdp2": _fsdp2,
-    "deepspeed": _deepspeed,
-    **dict.fromkeys(TRANSPORTS, _isoshard),
-}
+_STARTERS = {"floor": _floor, "ddp": _ddp, "fsdp2": _fsdp2, "deepspeed": _deepspeed}

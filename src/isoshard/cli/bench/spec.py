@@ -21,17 +21,13 @@ class Case:
     ranks: int
     threads: int
     device: str
-
-
-@dataclass(frozen=True)
-class Turns:
     warmup: int
     rounds: int
     steps: int
 
 
 @dataclass(frozen=True)
-class Engine:
+class Contender:
     """A kind and its options, named like "p2p+stage0+exact"."""
 
     name: str
@@ -70,14 +66,14 @@ HELP = (
 )
 
 
-def parse(text: str, optimizer: Optimizer, *, shared_memory: bool) -> list[Engine]:
+def parse(text: str, optimizer: Optimizer, *, shared_memory: bool) -> list[Contender]:
     """The engines that `text` names. A set leaves out those that can't run here."""
     obstacles = {}
     if not shared_memory:
         obstacles["shared"] = "needs CPU ranks, all on one host. Use p2p"
     if find_spec("deepspeed") is None:
         obstacles["deepspeed"] = "is not installed. Run: pip install deepspeed"
-    chosen: dict[str, Engine] = {}
+    chosen: dict[str, Contender] = {}
     for word in text.replace(",", " ").split():
         for name in _SETS.get(word, word).split(","):
             engine = _engine(name, optimizer)
@@ -90,11 +86,11 @@ def parse(text: str, optimizer: Optimizer, *, shared_memory: bool) -> list[Engin
     return list(chosen.values())
 
 
-def _engine(name: str, optimizer: Optimizer) -> Engine:
+def _engine(name: str, optimizer: Optimizer) -> Contender:
     kind, *options = name.split("+")
     if kind not in _KINDS:
         raise InputError(f"{kind!r} is no engine. Choose from {', '.join([*_SETS, *_KINDS])}.")
-    engine = Engine(name, kind, optimizer)
+    engine = Contender(name, kind, optimizer)
     for option in options:
         if option not in _KINDS[kind]:
             allowed = ", ".join(f"+{each}" for each in _KINDS[kind]) or "no options"
