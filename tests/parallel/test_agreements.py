@@ -1,7 +1,7 @@
 """The hosts wait for each other as often in a deep model as in a shallow one."""
 
 import gc
-from functools import partial, wraps
+from functools import partial
 
 import pytest
 import torch
@@ -14,7 +14,6 @@ from support.parallel import (
     assert_alike,
     assert_gradients,
     everyone,
-    hugging_face,
     loss,
     twins,
 )
@@ -22,8 +21,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import isoshard
-from isoshard.parallel import anatomy
-from isoshard.runtime import wrapping
 from isoshard.transport import Group
 
 PAIR = {"up": "colwise", "down": "rowwise"}
@@ -68,7 +65,7 @@ def test_agreements_do_not_grow_with_the_blocks(layout, monkeypatch):
     def agreements(blocks):
         gc.collect()  # a model that is freed later would make the schedules be learned again
         (model, plain), counts = spread(layout, blocks), []
-        assert_alike(model, plain, lengths=(8, 7))
+        assert_alike(model, plain, lengths=(8, 7, 1))
         for model.reentrant in (None, False) if layout == "sharded" else (None, False, True):
             calls.clear()
             for each in model, plain:  # new lengths, and passes that overlap
@@ -121,62 +118,6 @@ class Skipping(nn.Module):
 
     def forward(self, x):
         return skip_padding(self.mlp, x)
-
-
-class Residual(Skipping):
-    def forward(self, x):
-        return x + self.mlp(x)
-
-
-def unpadded(forward):
-    return wraps(forward)(lambda self, x: skip_padding(partial(forward, self), x))
-
-
-class Decorated(Skipping):
-    forward = unpadded(Residual.forward)
-
-
-class ByFlag(Skipping):
-    def __init__(self):
-        super().__init__()
-        self.skip_padding = True
-
-    def forward(self, x):
-        return skip_padding(self.mlp, x) if self.skip_padding else x
-
-
-class ByArgument(Skipping):
-    def forward(self, x, route=skip_padding):
-        return route(self.mlp, x)
-
-
-class Delegating(Skipping):
-    def __init__(self):
-        super().__init__()
-        self.router = nn.Identity()
-
-    def forward(self, x):
-        return self.router(self.mlp, x)
-
-
-def test_which_blocks_may_select_tokens():
-    def may_select(block):
-        return anatomy.may_select_tokens(nn.Sequential(block), {block.mlp})
-
-    patched, wrapped = Residual(), Residual()
-    patched.forward = partial(Skipping.forward, patched)
-    for block in patched, wrapped:
-        wrapping.wrap(block, lambda _, call, x: call(x))
-    assert not may_select(Residual()) and not may_select(wrapped)
-    assert may_select(patched)
-    for kind in Skipping, Decorated, ByFlag, ByArgument, Delegating:
-        assert may_select(kind()), kind
-
-
-@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3_text", "mixtral"])
-def test_the_blocks_of_transformers_cannot_select_tokens(name):
-    block = hugging_face(name)().model.layers[0]
-    assert not anatomy.may_select_tokens(block, {block.self_attn, block.mlp})
 
 
 @pytest.mark.ranks(2)

@@ -103,6 +103,7 @@ class Activation(Tensor):
     """This rank's features of a column layer's output, or a tensor computed from them."""
 
     cut: Cut
+    is_plain = True  # its values are those of an ordinary tensor
 
     @classmethod
     @internals.never_compiled_alone

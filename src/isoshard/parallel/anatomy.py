@@ -1,16 +1,11 @@
 """What can be told about a model by looking: its layers, its heads, and what mixes tokens."""
 
-import ast
-import inspect
 import math
 import re
-import textwrap
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import nn
-
-from isoshard.runtime import wrapping
 
 _HEAD_COUNT = re.compile(
     r"(n|num)?_?(local_)?(attention_|attn_|q_|query_|kv_|key_value_)?heads|n_?(kv_)?head(_kv)?"
@@ -19,10 +14,10 @@ _HEAD_SIZE = re.compile(r"(attention_)?head_(dim|size)|(d|dim)_head")
 # Widths that attention modules keep, and that shrink with their heads.
 _HEAD_WIDTH = re.compile(r"(all_head|split|q|kv)_size|inner_dim")
 _ATTENTION = re.compile(r"attention|attn", re.IGNORECASE)
-_ATTENDING = frozenset({"scaled_dot_product_attention", "flex_attention", "softmax"})
 _FEED_FORWARD = re.compile(r"mlp|ffn|^ff$|feed_?forward|glu", re.IGNORECASE)
 _NORM = re.compile(r"LayerNorm|RMSNorm")
 _ELEMENTWISE = ("torch.nn.modules.activation", "transformers.activations")
+_DIVIDED = "_isoshard_divided"  # by axis and attribute: the number that it was divided by
 
 
 def is_transposed(module: nn.Module) -> bool:
@@ -77,19 +72,24 @@ def check_heads(
         )
 
 
-def divide_heads(module: nn.Module, ranks: int) -> None:
+def divide_heads(module: nn.Module, ranks: int, axis: str = "context") -> None:
     """Make the module's own head counts those of one rank."""
     for owner, name, number in (*_numbers(module, _HEAD_COUNT), *_numbers(module, _HEAD_WIDTH)):
         setattr(owner, name, number // ranks)
+        vars(owner).setdefault(_DIVIDED, {}).setdefault(axis, {})[name] = ranks
+
+
+def restore_heads(module: nn.Module, axis: str) -> None:
+    """Undo `divide_heads` in the module's own attributes."""
+    for name, ranks in vars(module).get(_DIVIDED, {}).get(axis, {}).items():
+        setattr(module, name, getattr(module, name) * ranks)
 
 
 def is_attention(module: nn.Module) -> bool:
-    """Whether the module has linear layers, and heads or some other sign of attending."""
+    """Whether the module has linear layers, and heads or the name of an attention."""
     if not any(is_linear(getattr(child, "base_layer", child)) for child in module.children()):
         return isinstance(module, nn.MultiheadAttention)
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    calls = _ATTENDING.intersection(getattr(code, "co_names", ()))
-    return bool(calls or has_heads(module, own=True) or _ATTENTION.search(type(module).__name__))
+    return has_heads(module, own=True) or bool(_ATTENTION.search(type(module).__name__))
 
 
 def mixers(block: nn.Module, known: Collection[nn.Module] = ()) -> list[nn.Module]:
@@ -114,18 +114,6 @@ def mixers(block: nn.Module, known: Collection[nn.Module] = ()) -> list[nn.Modul
         return found if found or trusted else [module]
 
     return list(dict.fromkeys(search("", block)))
-
-
-def may_select_tokens(module: nn.Module, mixers: Collection[nn.Module]) -> bool:
-    """Whether the code around `mixers` could give them fewer tokens than its block has.
-
-    It can't if it only calls its children and does arithmetic, with no indexing and no other call.
-    """
-    if module in mixers or not any(part in mixers for part in module.modules()):
-        return False
-    if wrapping.is_patched(module) or not _only_calls_children(module):
-        return True
-    return any(may_select_tokens(child, mixers) for _, child in _called_children(module))
 
 
 def stacks(
@@ -158,27 +146,6 @@ def block_lists(model: nn.Module) -> list[str]:
         if isinstance(module, nn.ModuleList | nn.Sequential)
     }
     return sorted(sizes, key=lambda name: -sizes[name])
-
-
-def _only_calls_children(module: nn.Module) -> bool:
-    def is_foreign(wrapper: Any) -> bool:  # transformers' own decorators pass the tokens on
-        home = getattr(wrapper, "__globals__", {}).get("__name__", "")
-        return not home.startswith("transformers.")
-
-    if (forward := inspect.unwrap(type(module).forward, stop=is_foreign)) is nn.Sequential.forward:
-        return True
-    try:
-        [function] = ast.parse(textwrap.dedent(inspect.getsource(forward.__code__))).body
-    except (AttributeError, OSError, SyntaxError, ValueError):
-        return False
-    children = {f"self.{name}" for name, _ in module.named_children()}
-    return isinstance(function, ast.FunctionDef) and not any(
-        isinstance(node, ast.Subscript)
-        or (isinstance(node, ast.Call) and ast.unparse(node.func) not in children)
-        or (isinstance(node, ast.Call) and children.intersection(map(ast.unparse, node.args)))
-        for statement in function.body
-        for node in ast.walk(statement)
-    )
 
 
 def _in_order(blocks: Iterable[nn.Module]) -> Iterator[nn.Module]:

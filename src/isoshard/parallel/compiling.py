@@ -7,6 +7,7 @@ any other use of one would break the graph, which `fullgraph` makes an error.
 """
 
 import contextlib
+import copy
 import functools
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +16,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from isoshard.parallel import leaks, operators, randomness, sequence
+from isoshard.parallel import operators, oracle, randomness, sequence
+from isoshard.parallel.borders import LAYER, Border
 from isoshard.parallel.collectives import divide
+from isoshard.parallel.isolation import isolated
 from isoshard.parallel.layers import Layer, matrix
-from isoshard.parallel.regions import LAYER, Border, Region, hidden_states
+from isoshard.parallel.oracle import Oracle
+from isoshard.parallel.regions import Region, hidden_states
 from isoshard.parallel.tokens import TOKENS
 from isoshard.parallel.weights import own_slice
 from isoshard.runtime import internals, trees, wrapping
@@ -55,21 +59,22 @@ def _compile(module: nn.Module, original: Call, /, *args: Any, **options: Any) -
 
 
 class _Compiled:
+    _schedule: Oracle | None = None
+
     def compile(self, module: nn.Module, options: dict[str, Any]) -> None:
         self._options, self._forward = options, torch.compile(type(module).forward, **options)
 
     @never_compiled
     def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         trace = _Trace(module)
-        off = self._options.get("disable") or internals.compiler_is_off()
+        off = self._options.get("disable") or internals.compiler_is_off() or oracle.state.checking
         if off or not trace.count_tokens((args, kwargs)):
             return call(*args, **kwargs)
         if isinstance(call, functools.partial) and call.func is type(module).forward:
             compiled: Call = functools.partial(self._forward, module)
         else:  # another library has wrapped it
             compiled = torch.compile(call, **self._options)
-        for part, watcher in trace.watchers:
-            watcher.before(part)
+        self._check_regions(module, call, trace, (args, kwargs))
         with contextlib.ExitStack() as stack:
             for part in trace.wrapped:
                 stack.enter_context(wrapping.bypassed(part, functools.partial(trace.forward, part)))
@@ -80,9 +85,21 @@ class _Compiled:
                 f"This {type(module).__name__} draws random numbers, and one graph can't make them "
                 f"differ between tensor-parallel ranks only where features do. {_REMEDY}"
             )
-        for part, watcher in trace.watchers:
-            watcher.after(part)
         return output
+
+    def _check_regions(self, module: nn.Module, call: Call, trace: "_Trace", inputs: Any) -> None:
+        """Regions check themselves when they run eagerly, so from time to time they must."""
+        regions = [region for region in trace.regions if region.tokens is None]
+        if regions and self._schedule is None:
+            self._schedule = copy.deepcopy(regions[0].oracle)
+            self._schedule.forget()
+        if self._schedule is None or not self._schedule.is_due(module.training):
+            return
+        for region in regions:
+            region.oracle.forget()
+        with isolated(module, inputs) as (args, kwargs):
+            call(*args, **kwargs)
+        self._schedule.conclude(module.training, oracle.Verdict({}), (), ())
 
 
 @dataclass
@@ -105,16 +122,15 @@ class _Trace:
         self._names = {part: name for name, part in module.named_modules()}
         inner = [(p, h) for p in list(self._names)[1:] for h in wrapping.handlers(p)]
         self.wrapped = list(dict.fromkeys(part for part, _ in inner))
-        self.watchers = [(p, h) for p, h in inner if isinstance(h, leaks.Watcher)]
         own = map(_owner, wrapping.handlers(module))
-        self._regions = [r for _, h in inner if isinstance(r := _owner(h), Region)]
-        self._states = {r: _State(running=False) for r in self._regions}
+        self.regions = [r for _, h in inner if isinstance(r := _owner(h), Region)]
+        self._states = {r: _State(running=False) for r in self.regions}
         self._states |= {r: _State(running=True) for r in own if isinstance(r, Region)}
 
     def count_tokens(self, inputs: Any) -> bool:
         """False if a rank has none. Its graph would lack what a checkpoint needs saved."""
         global _tokens
-        region = next((each for each in self._regions if each.tokens), None)
+        region = next((each for each in self.regions if each.tokens), None)
         if region is None or region.tokens is None:
             return True
         part = hidden_states("block", inputs)
@@ -131,11 +147,11 @@ class _Trace:
             elif isinstance(owner, Region) and not owner.border.mean and owner.strips is None:
                 call = _checked(call, self._states[owner])
                 call = _gathering(call, owner) if owner.tokens else _whole(part, call, owner)
-            elif not _is_idle(part, handler):
+            elif not _is_idle(handler):
                 raise RuntimeError(
                     f"`{self._names[part]}` can't be traced into one graph. That works for a block "
-                    "with paired colwise and rowwise layers, and without hooks inside its regions, "
-                    f"`slices=` or context_parallel. {_REMEDY}"
+                    "with paired colwise and rowwise layers, and without `slices=` or "
+                    f"context_parallel. {_REMEDY}"
                 )
         return call
 
@@ -144,12 +160,9 @@ def _owner(handler: object) -> Any:
     return getattr(handler, "__self__", handler)
 
 
-def _is_idle(part: nn.Module, handler: object) -> bool:
+def _is_idle(handler: object) -> bool:
     """Whether a handler has nothing to do in the graph, or has its work done around it."""
-    owner = _owner(handler)
-    if isinstance(owner, leaks.Hooks):
-        return not any(internals.forward_hooks(part))
-    return handler is sequence.dropout or isinstance(owner, Border | leaks.Watcher | _Compiled)
+    return handler is sequence.dropout or isinstance(_owner(handler), Border | _Compiled)
 
 
 def _column(module: Any, layer: Layer, state: _State) -> Call:
@@ -158,7 +171,7 @@ def _column(module: Any, layer: Layer, state: _State) -> Call:
     def column(input: Tensor) -> Tensor:
         _check_running(state)
         state.unreduced = True
-        return F.linear(input, weight, bias)
+        return F.linear(input, operators.owned(weight), operators.owned(bias))
 
     return column
 
@@ -175,7 +188,9 @@ def _row(module: Any, layer: Layer, state: _State) -> Call:
         state.unreduced = False
         if input.shape[-1] == width:
             input = input.narrow(-1, start, weight.shape[1])
-        return operators.add_up(F.linear(input, weight, bias), ranks)
+        return operators.add_up(
+            F.linear(input, operators.owned(weight), operators.owned(bias)), ranks
+        )
 
     return row
 
@@ -204,16 +219,17 @@ def _checked(call: Call, state: _State) -> Call:
 
 def _whole(module: nn.Module, call: Call, region: Region) -> Call:
     ranks, sites = operators.name_of(region.border.group), region.border.aliases_in(module)
+    split = tuple(region.split)
 
     def whole(*args: Any, **kwargs: Any) -> Any:
         inputs = [t for t in trees.tensors((args, kwargs)) if t.requires_grad]
         args, kwargs = _replace((args, kwargs), inputs, lambda t: operators.enter(t, ranks))
         for table, key, _, alias in sites:
-            table[key] = alias
+            table[key] = operators.owned(alias)
         output = call(*args, **kwargs)
         for table, key, param, _ in sites:
             table[key] = param
-        results = list(trees.tensors(output))
+        results = [t for i, t in enumerate(trees.tensors(output)) if i not in split]
         return _replace(output, results, lambda t: operators.leave(t, ranks, len(results) == 1))
 
     return whole
@@ -231,7 +247,7 @@ def _gathering(call: Call, region: Region) -> Call:
         result = hidden_states("a region", output)
         if result.shape[TOKENS] != total:
             raise ValueError("Can't split the sequence around a module that changes its length.")
-        complete = operators.leave(result, ranks, len(list(trees.tensors(output))) == 1)
+        complete = operators.count_once(result, ranks, len(list(trees.tensors(output))) == 1)
         return _replace(output, [result], lambda _: operators.split(complete, ranks, own))
 
     return gathering

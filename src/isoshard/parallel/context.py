@@ -17,11 +17,12 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from isoshard.layout.spec import Layout
-from isoshard.parallel import anatomy, collectives, functional, plans, root, sequence
+from isoshard.parallel import anatomy, collectives, functional, oracle, plans, root, sequence
+from isoshard.parallel.borders import LAYER, Border, replace
 from isoshard.parallel.plans import Entry, Plan
-from isoshard.parallel.regions import LAYER, Border, Region, hidden_states, replace
+from isoshard.parallel.regions import Region, hidden_states
 from isoshard.parallel.tokens import TOKENS, Tokens
-from isoshard.runtime import marks
+from isoshard.runtime import internals, marks
 from isoshard.runtime.wrapping import Call, wrap
 from isoshard.transport import Group
 
@@ -102,7 +103,7 @@ def _convert(model: nn.Module, entries: dict[str, Entry], group: Group) -> None:
         )
 
     root.broadcast(model, group)
-    border, tokens = Border(group, mean=True), sequence.tokens_in(stacks, group, set(layers))
+    border, tokens = Border(group, mean=True), sequence.tokens_in(stacks, group)
     for mixer, found in layers.items():
         if not found:
             Region(names[mixer], border, tokens[mixer]).attach(mixer, innermost=True)
@@ -175,6 +176,9 @@ class _Attention:
         self._tokens: _Input | None = None
 
     def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if oracle.state.unconverted == "context":
+            with internals.real_tensors():
+                return call(*args, **kwargs)
         part = hidden_states(self._name, (args, kwargs))
         lengths = self._stack.of_module(self._name, part).lengths
         placeholder = part.new_full((), torch.nan).expand(
@@ -216,19 +220,25 @@ class _AllToAll:
     sections: tuple[int, ...]
 
     def to_heads(self, module: nn.Module, call: Call, /, input: Tensor, **kwargs: Any) -> Tensor:
+        if oracle.state.unconverted == "context":
+            return call(input, **kwargs)
         tokens = self.attention.tokens
         if input is not tokens.placeholder:
             raise self.attention.misuse()
-        return functional.apply(call(tokens.part, **kwargs), *self._steps(tokens.lengths))
+        output = call(tokens.part, **kwargs)
+        return functional.apply(output, *self._steps(tokens.lengths, output.shape[-1]))
 
     def to_tokens(self, module: nn.Module, call: Call, /, input: Tensor, **kwargs: Any) -> Tensor:
+        if oracle.state.unconverted == "context":
+            return call(input, **kwargs)
         lengths = self.attention.tokens.lengths
-        to_heads, to_tokens = self._steps(lengths)
+        to_heads, to_tokens = self._steps(lengths, input.shape[-1] * self.group.size)
         part = functional.apply(input, to_tokens, to_heads)
         return call(part if all(lengths) else functional.force_recompute(part), **kwargs)
 
-    def _steps(self, lengths: list[int]) -> tuple[functional.Step, functional.Step]:
-        group, sections = self.group, list(self.sections)
+    def _steps(self, lengths: list[int], width: int) -> tuple[functional.Step, functional.Step]:
+        """The `width` is larger than the sections' while tensor parallelism is being checked."""
+        group, sections = self.group, [n * width // sum(self.sections) for n in self.sections]
         shares = [size // group.size for size in sections]
 
         def by_heads(tensor: Tensor) -> list[Sequence[Tensor]]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from isoshard.parallel import functional
+from isoshard.parallel import audit, functional
 from isoshard.parallel.linear import ParallelLinear
 from isoshard.runtime import internals, marks, trees
 from isoshard.tensor import UNFIT, Operation, Use, rows, slices
@@ -81,7 +81,7 @@ class _Call:
             if not rows.is_slice(tensor):
                 return tensor
             (*_, group) = rows.meet(rows.spec_of(tensor), self.name)
-            return functional.copy(rows.gather(tensor), group)
+            return audit.owned(functional.copy(rows.gather(tensor), group))
 
         args, kwargs = trees.map_tensors(whole, (self.args, self.kwargs))
         return self.func(*args, **kwargs)
@@ -157,14 +157,15 @@ def _row_product(call: _Call, owner: Owner, region: Any) -> Tensor:
         return region.fan_in(owner.name, addend)
 
     if owner.has_bias:
-        return ParallelLinear(region.border.group.ranks, "row")(input, weight, bias, reduce)
+        layer = ParallelLinear(region.border.group.ranks, "row")
+        return layer(input, weight, audit.owned(bias), reduce)
     if bias is not None:  # not the layer's own, so its gradient is partial like any other
         return reduce(F.linear(input, weight)) + bias
     return reduce(call.on_slices())
 
 
 def _local(tensor: Any) -> Any:
-    return rows.unwrap(tensor) if rows.is_slice(tensor) else tensor
+    return audit.owned(rows.unwrap(tensor)) if rows.is_slice(tensor) else tensor
 
 
 def _cut_dim(tensor: Tensor) -> int | None:

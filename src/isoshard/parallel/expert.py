@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from isoshard.parallel import anatomy, combining, randomness, steps
-from isoshard.parallel.regions import borders_around
+from isoshard.parallel.borders import borders_around
 from isoshard.runtime import internals, marks, wrapping
 from isoshard.runtime.errors import MissingArgumentError
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from isoshard.parallel import activations, collectives, functional, strips
+from isoshard.parallel import activations, audit, collectives, functional, oracle, strips
 from isoshard.parallel.anatomy import is_transposed
 from isoshard.parallel.linear import ParallelLinear
 from isoshard.parallel.regions import Region
@@ -15,6 +15,7 @@ from isoshard.parallel.weights import own_slice
 from isoshard.runtime import internals
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.wrapping import Call
+from isoshard.tensor import slices
 from isoshard.transport import Group
 
 
@@ -33,22 +34,23 @@ class Layer:
 
     @never_compiled
     def column(self, module: Any, call: Call, /, input: Tensor) -> Tensor:
-        region = self.region
+        region = self._open_region()
         if region is not None and self.style == "colwise":
             region.fan_out(self.name)
         # A region's border sums the input's gradient, once for all its column layers.
         layer = ParallelLinear(self.group.ranks, "column" if region is None else None)
         output = layer(input, matrix(module), own_slice(module.bias))
-        return self._gathered(output) if self.style == "colwise_gather_output" else output
+        return self._after_column(output)
 
     @never_compiled
     def row(self, module: Any, call: Call, /, input: Tensor) -> Tensor:
-        region, lengths = self.region, self.sections[0]
+        region, lengths = self._open_region(), self.sections[0]
         if input.shape[-1] == sum(lengths):
             take = functional.split if region is None else collectives.own_part
             input = take(input, self.group, -1, lengths)
         reduce = None if region is None else functools.partial(region.fan_in, self.name)
-        return ParallelLinear(self.group.ranks, "row")(input, matrix(module), module.bias, reduce)
+        bias = audit.owned(module.bias)
+        return ParallelLinear(self.group.ranks, "row")(input, matrix(module), bias, reduce)
 
     @never_compiled
     def embedding_columns(self, module: nn.Module, call: Call, /, input: Tensor) -> Tensor:
@@ -70,6 +72,26 @@ class Layer:
         addend = addend.masked_fill(elsewhere.unsqueeze(-1), 0)
         return functional.all_reduce(addend, self.group, partial=self.region is not None)
 
+    def own_features(self, whole: Tensor) -> Tensor:
+        """This rank's part of a row layer's input."""
+        return collectives.own_part(whole, self.group, -1, self.sections[0])
+
+    def _open_region(self) -> Region | None:
+        """Unconverted, a region's layers take and give whole tensors. See Note [Oracle]."""
+        return None if oracle.state.unconverted == "tensor" else self.region
+
+    def _after_column(self, output: Tensor) -> Tensor:
+        if self.style == "colwise_gather_output":
+            return self._gathered(output)
+        if oracle.state.checking != "tensor" or self.region is None:
+            return output
+        # Ranks' features are made unlike, or a norm over all of them would be nearly right.
+        output = output / 2 if self.group.index % 2 else output
+        if oracle.state.unconverted is None:
+            return output
+        split = collectives.split_between(self.group.ranks, output.ndim - 1, self.sections)
+        return slices.join(output, split)
+
     def _gathered(self, output: Tensor) -> Tensor:
         partial = self.region is not None
         return functional.all_gather(output, self.group, -1, self.sections[0], partial=partial)
@@ -84,14 +106,15 @@ class StripLayer(Layer):
 
     @never_compiled
     def column(self, module: Any, call: Call, /, input: Tensor) -> Tensor:
-        region, input = self.region, activations.plain(input)
+        region, input = self._open_region(), activations.plain(input)
         if region is not None and self.style == "colwise":
             region.note_column(self.name)
         copies = region.copies(input) if region else self.strips.copies(input, partial=False)
         lengths = [length for section in self.lengths for length in section]
         output = strips.column(copies, matrix(module), own_slice(module.bias), lengths)
-        if self.style == "colwise_gather_output":
-            return self._gathered(output)
+        output = self._after_column(output)
+        if self.style == "colwise_gather_output" or region is not self.region:
+            return output
         sizes = tuple(map(sum, self.lengths))
         cut = activations.Cut(self.strips, tuple(self.lengths[0]), partial=region is not None)
         if len(sizes) > 1:
@@ -101,15 +124,16 @@ class StripLayer(Layer):
 
     @never_compiled
     def row(self, module: Any, call: Call, /, input: Tensor) -> Tensor:
-        region, group = self.region, self.group
+        region, group = self._open_region(), self.group
         tracked = isinstance(input, activations.Activation)
-        if self.style == "rowwise":
+        if self.style == "rowwise" and region is not None:
             activations.strip_lengths(input, f"`{self.name}`")
         input = activations.plain(input)
         if not tracked and input.shape[-1] == sum(self.sections[0]):
             input = input if region is None else functional.count_once(input, group)
             input = functional.split(input, group, -1, self.sections[0])
-        total = strips.row(input, matrix(module), module.bias, self.lengths[0], self.strips)
+        bias = audit.owned(module.bias)
+        total = strips.row(input, matrix(module), bias, self.lengths[0], self.strips)
         if region is None:
             return total
         return region.note_row(self.name, functional.summed_already(total, group))

@@ -20,8 +20,8 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from isoshard.parallel import collectives, functional, logits
+from isoshard.parallel.borders import Border
 from isoshard.parallel.collectives import divide, own_part
-from isoshard.parallel.regions import Border
 from isoshard.parallel.strips import Strips, each_strip
 from isoshard.parallel.weights import own_slice
 from isoshard.runtime import internals, marks

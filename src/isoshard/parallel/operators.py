@@ -5,13 +5,17 @@
 traced, and so can look at `grad_fn`.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from isoshard.parallel import collectives, functional
+from isoshard.parallel import audit, collectives, functional
 from isoshard.parallel.collectives import divide, wait
 from isoshard.parallel.tokens import TOKENS
 from isoshard.transport import Group
+
+_NAME = "a compiled block's attention or feed-forward layer"
 
 
 def name_of(group: Group) -> str:
@@ -21,7 +25,25 @@ def name_of(group: Group) -> str:
 @torch.compiler.allow_in_graph
 def enter(tensor: Tensor, ranks: str) -> Tensor:
     """Identity; all-reduce."""
-    return functional.apply(tensor, Tensor.detach, lambda t: _all_reduce(t, ranks))
+    inside = functional.apply(tensor, Tensor.detach, lambda t: _all_reduce(t, ranks))
+    return _audit(ranks).mark(inside, "enter", _NAME)
+
+
+@torch.compiler.allow_in_graph
+def leave(tensor: Tensor, ranks: str, alone: bool) -> Tensor:
+    """`count_once`, at a border."""
+    outside = functional.apply(count_once(tensor, ranks, alone), Tensor.detach, lambda t: t)
+    return _audit(ranks).mark(outside, "leave", _NAME)
+
+
+def owned(weight: Tensor | None) -> Any:
+    """`audit.owned`. The graph that is traced is audited when its backward is."""
+    return None if weight is None else _owned(weight)
+
+
+@torch.compiler.allow_in_graph
+def _owned(weight: Tensor) -> Tensor:
+    return audit.owned(weight.view_as(weight))
 
 
 @torch.compiler.allow_in_graph
@@ -34,7 +56,7 @@ def add_up(addend: Tensor, ranks: str) -> Tensor:
 
 
 @torch.compiler.allow_in_graph
-def leave(tensor: Tensor, ranks: str, alone: bool) -> Tensor:
+def count_once(tensor: Tensor, ranks: str, alone: bool) -> Tensor:
     """Identity; make a complete gradient partial.
 
     If a region's only result comes straight from `add_up`, that passes the gradient on instead.
@@ -60,6 +82,10 @@ def split(whole: Tensor, ranks: str, own: int) -> Tensor:
     total = whole.shape[TOKENS]
     steps = lambda t: _own_part(t, ranks, own), lambda t: _all_gather(t, ranks, total)
     return functional.apply(whole, *steps)
+
+
+def _audit(ranks: str) -> audit.Audit:
+    return _group(ranks).job.once(("compiled audit", ranks), lambda: audit.Audit(strict=True))
 
 
 def _group(ranks: str) -> Group:

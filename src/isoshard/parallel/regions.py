@@ -1,37 +1,27 @@
-"""The parts of a model in which ranks do different work.
-
-Note [Partial gradients]: inside a border, a tensor that all ranks hold has a *partial* gradient:
-the true one is the sum over the ranks. That is so whatever the code does with the tensor, so
-nobody has to know which parameters see only some heads or tokens. The border sums the gradients of
-all that enters, parameters included, and counts those of its outputs once. Outside, gradients are
-complete on every rank.
-"""
+"""Modules in which each rank has all the tokens, and between some layers its own features."""
 
 import contextlib
-import itertools
-from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
-from torch.distributed.tensor import DTensor
 
-from isoshard.parallel import collectives, functional, leaks
-from isoshard.parallel.collectives import wait
+from isoshard.parallel import collectives, functional, oracle
+from isoshard.parallel.borders import LAYER, Border, replace
+from isoshard.parallel.oracle import Oracle
 from isoshard.parallel.randomness import CommonRng, ForkedRng
 from isoshard.parallel.strips import Strips
 from isoshard.parallel.tokens import TOKENS, Tokens, may_draw_unevenly, recomputing
-from isoshard.runtime import internals, marks, trees
-from isoshard.runtime.compiling import never_compiled
-from isoshard.runtime.wrapping import Call, handlers, wrap
-from isoshard.tensor import ShardedTensor, rows, slices
-from isoshard.transport import Group
+from isoshard.runtime import internals, trees
+from isoshard.runtime.wrapping import Call, wrap
+from isoshard.tensor import slices
 
-LAYER = "_isoshard_layer"  # in the attributes of a layer that tensor parallelism has cut
-_ENTERED = "_isoshard_entered"  # on a parameter's alias: the borders that sum its gradient
+_REMEDY = (
+    "Between a colwise and a rowwise layer each rank has only some features, so code there must "
+    "treat each feature or head alone, and reshape with (-1, head_dim). Or give those layers the "
+    "styles 'colwise_gather_output' and 'rowwise_split_input'."
+)
 
 
 def hidden_states(name: str, tree: Any) -> Tensor:
@@ -45,142 +35,12 @@ def hidden_states(name: str, tree: Any) -> Tensor:
     )
 
 
-def replace(tree: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """Apply `change` to each tensor once, however often it appears."""
-    changed: dict[int, Tensor] = {}
-
-    def once(tensor: Tensor) -> Tensor:
-        if id(tensor) not in changed:
-            changed[id(tensor)] = change(tensor)
-        return changed[id(tensor)]
-
-    return trees.map_tensors(once, tree)
-
-
-class Border:
-    """See Note [Partial gradients]. With `mean`, the true gradient is the mean over the ranks.
-
-    The context axis uses that, since `shard` averages over it.
-    """
-
-    def __init__(self, group: Group, *, mean: bool = False) -> None:
-        self.group, self.mean = group, mean
-
-    @property
-    def weight(self) -> int:
-        return self.group.size if self.mean else 1
-
-    def enter(self, tensor: Tensor) -> Tensor:
-        return functional.copy(functional.scale_gradient(tensor, 1 / self.weight), self.group)
-
-    def leave(self, tensor: Tensor) -> Tensor:
-        return tensor if self.mean else functional.count_once(tensor, self.group)
-
-    def complete(self, call: Call) -> Call:
-        """`call`, made to see the complete gradient, for weights that can have no alias."""
-        if self.mean:  # `shard` takes the mean of its weights' gradients
-            return call
-        return lambda tensor, *args: self.enter(call(self.leave(tensor), *args))
-
-    def sum_parameter_gradients(self, module: nn.Module) -> None:
-        """During each call, replace parameters by aliases whose backward is an all-reduce.
-
-        Submodules do it too, since one may be recomputed alone, or be a unit of `shard`.
-        """
-        for part in module.modules():
-            if part is module or self._sites(part, frozen=True):
-                wrap(part, self._with_aliases)
-
-    @never_compiled
-    def aliases_in(self, module: nn.Module) -> list[tuple[dict[str, Any], str, Tensor, Tensor]]:
-        """(table, key, parameter, alias) for each parameter whose gradient is to be summed."""
-        sites = self._sites(module) if torch.is_grad_enabled() else {}
-        pairs = zip(sites, self._aliases(list(sites)) if sites else (), strict=True)
-        return [(*site, param, alias) for param, alias in pairs for site in sites[param]]
-
-    def _with_aliases(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        # A part that is called from outside the border gets complete gradients.
-        inside = self.mean or slices.running.where is not None or recomputing()
-        sites = self.aliases_in(module) if inside else []
-        try:
-            for table, key, _, alias in sites:
-                table[key] = alias
-            return call(*args, **kwargs)
-        finally:
-            for table, key, param, _ in sites:
-                table[key] = param
-
-    @never_compiled
-    def _aliases(self, params: list[Tensor]) -> list[Tensor]:
-        aliases = list(_Summed.apply(self, *map(marks.local, params)))
-        for index, param in enumerate(params):
-            if isinstance(param, DTensor):
-                aliases[index] = rows.wrap(aliases[index], rows.spec_of(param), ShardedTensor)
-            vars(aliases[index])[_ENTERED] = (*vars(param).get(_ENTERED, ()), self)
-            vars(aliases[index])[marks.MANAGED] = vars(param).get(marks.MANAGED)
-        return aliases
-
-    @never_compiled
-    def _sites(
-        self, module: nn.Module, *, frozen: bool = False
-    ) -> dict[Tensor, list[tuple[dict[str, Any], str]]]:
-        sites = defaultdict(list)
-        for part in module.modules():
-            if not self.mean and LAYER in vars(part):
-                continue
-            for key, param in (table := internals.parameter_table(part)).items():
-                # One that is still sharded gets its alias when its own unit runs.
-                if param is None or (isinstance(param, DTensor) and not marks.cut_of(param)):
-                    continue
-                attributes = vars(param)
-                exempt = attributes.get(marks.MANAGED) if self.mean else marks.split_of(param)
-                exempt = exempt or self in attributes.get(_ENTERED, ())
-                if (frozen or param.requires_grad) and not exempt:
-                    sites[param].append((table, key))
-        return sites
-
-
-def borders_around(module: nn.Module) -> list[Border]:
-    """The borders that sum the gradients of the module's parameters."""
-    owners = (getattr(handler, "__self__", None) for handler in handlers(module))
-    return [owner for owner in owners if isinstance(owner, Border)]
-
-
-class _Summed(torch.autograd.Function):
-    """Identity; one all-reduce for all the parameters. Ranks may have used different ones.
-
-    Which they used travels with the gradients. Only a rank that lacks one waits to read that.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, border: Border, *params: Tensor) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        ctx.border, ctx.device = border, params[0].device
-        ctx.kinds = [(param.shape, param.dtype) for param in params]
-        return params
-
-    @staticmethod
-    @never_compiled
-    @once_differentiable
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        group, totals = ctx.border.group, {}
-        by_dtype: dict[torch.dtype, dict[int, Tensor]] = defaultdict(dict)
-        for index, (gradient, (shape, dtype)) in enumerate(zip(gradients, ctx.kinds, strict=True)):
-            if gradient is None:
-                gradient = torch.zeros(shape, dtype=dtype, device=ctx.device)
-            by_dtype[dtype][index] = gradient.to_dense()
-        for dtype, own in by_dtype.items():
-            used = [gradients[index] is not None for index in own]
-            flags = torch.ones(len(own), dtype=dtype, device=ctx.device)
-            flags = flags if all(used) else flags.new_tensor(used)
-            flat = torch.cat([*(gradient.flatten() for gradient in own.values()), flags])
-            flat = wait(collectives.all_reduce(flat, group))
-            *pieces, flags = flat.split([*(each.numel() for each in own.values()), len(own)])
-            if not (all(used) or group.simulated or internals.faking()):
-                used = flags.bool().tolist()
-            for index, piece in itertools.compress(zip(own, pieces, strict=True), used):
-                totals[index] = piece.view_as(own[index]) / ctx.border.weight
-        return None, *map(totals.get, range(len(gradients)))
+def own_input(module: nn.Module, whole: Tensor, own: Tensor) -> Tensor:
+    """The oracle's selector for features. Only a row layer knows which of them a rank has."""
+    layer = vars(module).get(LAYER)
+    if layer is None or layer.style != "rowwise" or whole.shape == own.shape:
+        return whole
+    return layer.own_features(whole) if whole.shape[-1] == sum(layer.sections[0]) else whole
 
 
 class Region:
@@ -195,6 +55,9 @@ class Region:
     ) -> None:
         self.name, self.tokens, self.strips = name or "the model", tokens, strips
         self.border, self._group = border, border.group
+        self.oracle = Oracle(name, border.axis, border.group, _REMEDY)
+        self.split: dict[int, int] = {}  # which of its results hold only this rank's features
+        self._label = f"`{name}`" if name else "the model"
         self._run: _Run | None = None
         self._fork: ForkedRng | None = None
         # The (training, grad enabled) modes in which it returned its row layer's output unchanged.
@@ -246,34 +109,70 @@ class Region:
         entered = run.entered.get(id(input)) if run and torch.is_grad_enabled() else None
         if entered is None or entered.history != _history(input):
             return self.strips.copies(input, partial=True)
-        entered.copies = entered.copies or self.strips.copies(entered.outside, partial=False)
+        if not entered.copies:
+            entered.copies = self.strips.copies(entered.outside, partial=False)
+            self.border.audit.mark(entered.copies[0], "enter", self._label)
         return entered.copies
 
     def _whole(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if oracle.state.unconverted == self.border.axis:
+            return call(*args, **kwargs)
+        if not self.oracle.is_due(mode := module.training):
+            return self._converted(call, args, kwargs)
+
+        def unconverted(*args: Any, **kwargs: Any) -> Any:
+            self._adopt_first_input(args, kwargs)
+            return call(*args, **kwargs)
+
+        def converted(*args: Any, **kwargs: Any) -> Any:
+            return self._converted(call, args, kwargs)
+
+        verdict = self.oracle.check(module, (args, kwargs), unconverted, converted, own_input)
+        self.split = self.split if verdict.failure else verdict.split
+        output = self._converted(call, args, kwargs)
+        self.oracle.conclude(mode, verdict, (args, kwargs), output)
+        return output
+
+    def _adopt_first_input(self, *inputs: Any) -> None:
+        """Ranks' inputs differ if code outside has used a split tensor. That must show too."""
+        first = next((t for t in trees.tensors(inputs) if t.is_floating_point()), None)
+        if first is not None and first.numel() and self._group.size > 1:
+            values = first.contiguous()
+            collectives.transport(self._group, values.device).broadcast(values.view(-1))
+            first.copy_(values)
+
+    def _converted(self, call: Call, args: Any, kwargs: Any) -> Any:
         border, run = self.border, _Run()
 
         def enter(outside: Tensor) -> Tensor:
-            inside = border.enter(outside)
-            if self.strips is not None:
+            inside = border.enter(outside, self._label)
+            if self.strips is not None and inside is not outside:
                 run.entered[id(inside)] = _Entered(outside, inside, _history(inside))
             return inside
 
-        output = self._call(run, call, *replace((args, kwargs), enter))
-        results = list(trees.tensors(output))
-        if len(results) == 1 and run.ends_with(results[0]) and results[0].requires_grad:
-            # The gradient arrives complete, so there is no need to count it once and sum it.
-            functional.skip_backward(leaks.original(results[0]))
-            return output
-        return replace(output, border.leave)
+        def inner(*args: Any, **kwargs: Any) -> Any:
+            output = self._call(run, call, args, kwargs)
+            results = [t for t in trees.tensors(output) if t.requires_grad]
+            if len(results) == 1 and run.ends_with(results[0]):
+                # The gradient arrives complete, so there is no need to count it once and sum it.
+                functional.skip_backward(results[0])
+                border.audit.mark(results[0], "leave", self._label)
+                return output
+            return border.release(self._label, output, self.split)
+
+        return border.call(self._label, inner, args, kwargs, enter)
 
     def _gathering(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if oracle.state.unconverted == self.border.axis:
+            with internals.real_tensors():  # its block's code is being observed, and not its own
+                return call(*args, **kwargs)
         group, mode = self._group, (module.training, torch.is_grad_enabled())
         part = hidden_states(self.name, (args, kwargs))
         assert self.tokens is not None
         counts = self.tokens.of_module(self.name, part)
         lengths, any_empty = counts.lengths, counts.any_empty
         whole = functional.all_gather(part, group, TOKENS, lengths, partial=True)
-        run = _Run(lengths if mode in self._direct else None)
+        run = _Run(lengths if mode in self._direct and not oracle.state.checking else None)
         # Within the context axis's part of the tokens, each part has a stream of its own.
         stream = 0 if self.border.mean else self.tokens.all_axes.ranks.index(group.ranks[0])
         uneven = self.tokens.all_axes is not group and may_draw_unevenly(module, counts)
@@ -305,7 +204,8 @@ class Region:
                 f"Can't split the sequence around `{self.name}`: it turned {sum(lengths)} tokens "
                 f"into the shape {list(result.shape)}, where they must be dimension {TOKENS}."
             )
-        if direct and len(list(trees.tensors(output))) == 1 and not result.is_inference():
+        is_alone = len(list(trees.tensors(output))) == 1
+        if direct and is_alone and not (result.is_inference() or oracle.state.checking):
             self._direct.add(mode)  # next time a reduce-scatter will do
         own = collectives.own_part(result, group, TOKENS, lengths).clone(
             memory_format=torch.contiguous_format
@@ -370,7 +270,6 @@ class _Run:
     entered: dict[int, _Entered] = field(default_factory=dict)  # by the id of `inside`
 
     def ends_with(self, tensor: Tensor) -> bool:
-        tensor = leaks.original(tensor)
         return self.last is not None and self.last[0] is tensor and self.last[1] == _history(tensor)
 
 

@@ -1,21 +1,33 @@
 """Splitting the tokens between ranks from the first of a model's blocks to the last."""
 
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from isoshard.parallel import anatomy, functional, leaks, randomness
+from isoshard.parallel import anatomy, collectives, functional, oracle, randomness
+from isoshard.parallel.borders import Border, replace
 from isoshard.parallel.collectives import divide
-from isoshard.parallel.regions import Border, hidden_states, replace
+from isoshard.parallel.oracle import Oracle
+from isoshard.parallel.regions import hidden_states, own_input
 from isoshard.parallel.root import refuse_outputs
-from isoshard.parallel.tokens import TOKENS, Tokens, may_draw_unevenly, recomputing
+from isoshard.parallel.tokens import TOKENS, Counts, Tokens, may_draw_unevenly, recomputing
+from isoshard.runtime import internals, trees
 from isoshard.runtime.wrapping import Call, handlers, wrap
 from isoshard.tensor import slices
 from isoshard.transport import Group
 
 Stacks = list[tuple[nn.Module, list[nn.Module]]]
+
+_REMEDY = (
+    "A block's own code runs on each rank's tokens, and must treat each token alone. Move what "
+    "mixes them, or needs their positions, into a submodule that takes the hidden states as its "
+    "only per-token input. Or leave sequence and context parallelism off."
+)
+_READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 def check_stacks(model: nn.Module, stacks: Stacks, option: str, wanted: str, remedy: str) -> None:
@@ -42,13 +54,11 @@ def check_stacks(model: nn.Module, stacks: Stacks, option: str, wanted: str, rem
             )
 
 
-def tokens_in(stacks: Stacks, group: Group, mixers: set[nn.Module]) -> dict[nn.Module, Tokens]:
+def tokens_in(stacks: Stacks, group: Group) -> dict[nn.Module, Tokens]:
     """For each module in a block, the tokens of its stack."""
     found: dict[nn.Module, Tokens] = {}
     for _, blocks in stacks:
-        # A rank that lacks a block's source can't tell.
-        selected = group.any(any(anatomy.may_select_tokens(block, mixers) for block in blocks))
-        tokens = Tokens(group, selected=selected)
+        tokens = Tokens(group)
         found |= {part: tokens for block in blocks for part in block.modules()}
     return found
 
@@ -65,12 +75,10 @@ def split_tokens(
         for block in blocks:
             border.sum_parameter_gradients(block)
             wrap(block, _Block(stack, names[block], innermost=not _earlier(block)))
-            leaks.watch(block, names[block], list(block.modules())[1:])
             for module in block.modules():
                 if isinstance(module, nn.Dropout):
                     wrap(module, dropout)
         wrap(owner, stack.check_call)
-        leaks.watch(owner, names[owner], blocks, inputs=blocks[0], outputs=blocks[-1])
 
 
 def splits_tokens(model: nn.Module) -> bool:
@@ -118,7 +126,7 @@ class _Stack:
         tokens = hidden_states(self.last, output).shape[:-1].numel() if logits else None
         if not logits or any(each.shape[:-1].numel() != tokens for each in logits):
             return False
-        output["router_logits"] = tuple(self.border.leave(leaks.original(t)) for t in logits)
+        output["router_logits"] = tuple(self.border.leave(t, "a router") for t in logits)
         return True
 
     def misuse(self, problem: str) -> RuntimeError:
@@ -129,27 +137,91 @@ class _Stack:
         )
 
 
-@dataclass(eq=False)
 class _Block:
-    stack: _Stack
-    name: str
-    innermost: bool  # otherwise another axis has split the tokens further
+    def __init__(self, stack: _Stack, name: str, *, innermost: bool) -> None:
+        """Unless it is `innermost`, another axis splits the tokens further."""
+        self.stack, self.name, self._innermost = stack, name, innermost
+        self._oracle = Oracle(name, stack.border.axis, stack.border.group, _REMEDY)
+        self._per_token: set[int | str] = set()  # the other arguments that have a row a token
+        self._split: dict[int, int] = {}  # the results that hold only this rank's part
 
     def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        border = self.stack.border
+        if oracle.state.unconverted == self.stack.border.axis:
+            return call(*args, **kwargs)
         given = hidden_states(self.name, (args, kwargs))
         part = self._enter(given)
-        args, kwargs = replace((args, kwargs), lambda t: part if t is given else border.enter(t))
-        inside = slices.scope(None if border.mean else "block")
         counts = self.stack.tokens.of_block(part)
+        # With a token or none on some rank, code that mixes them may pass.
+        kind = module.training, min(counts.everywhere) > 1
+        verdict = None
+        if self._innermost and self._oracle.is_due(kind):  # one axis's check does for both
+            inputs = replace((args, kwargs), lambda t: part.detach() if t is given else t)
+            verdict = self._check(module, call, inputs, counts)
+        output = self._converted(module, call, (args, kwargs), given, part, counts)
+        if verdict is not None:
+            self._oracle.conclude(kind, verdict, (args, kwargs), output)
+        return self._leave(output, counts)
+
+    def _converted(
+        self,
+        module: nn.Module,
+        call: Call,
+        inputs: Any,
+        given: Tensor,
+        part: Tensor,
+        counts: Counts,
+    ) -> Any:
+        border, label = self.stack.border, f"`{self.name}`"
+        arguments = dict(enumerate(inputs[0])) | inputs[1]
+        per_token = {id(arguments.get(key)) for key in self._per_token}
+
+        def enter(tensor: Tensor) -> Tensor:
+            if tensor is given:
+                return part
+            inside = border.enter(tensor, label)
+            if id(tensor) in per_token and tensor.shape[TOKENS] == sum(counts.lengths):
+                return collectives.own_part(inside, border.group, TOKENS, counts.lengths)
+            return inside
+
         fork = randomness.ForkedRng(
             border.group, outermost=self.stack.outermost, advance=may_draw_unevenly(module, counts)
         )
-        with inside, fork:
-            output = call(*args, **kwargs)
-        result = hidden_states(self.name, output)
-        passed = self._leave(functional.force_recompute(result) if counts.any_empty else result)
-        return replace(output, lambda t: passed if t is result else border.leave(t))
+        with slices.scope(None if border.mean else "block"), fork:
+            return border.call(label, call, *inputs, enter)
+
+    def _check(self, module: nn.Module, call: Call, inputs: Any, counts: Counts) -> oracle.Verdict:
+        group, lengths = self.stack.border.group, counts.lengths
+
+        def unconverted(*args: Any, **kwargs: Any) -> Any:
+            part = hidden_states(self.name, (args, kwargs))
+            whole = collectives.wait(collectives.all_gather(part, group, TOKENS, lengths))
+            with _Observer(whole, dict(enumerate(args)) | kwargs, part) as seen:
+                args, kwargs = replace((args, kwargs), lambda t: whole if t is part else t)
+                output = call(*args, **kwargs)
+            self._per_token |= seen.per_token
+            if self.stack.tokens.all_axes.any(seen.reads_values):
+                for block in _earlier(module):
+                    block.stack.tokens.may_be_selected = True
+            return output
+
+        def converted(*args: Any, **kwargs: Any) -> Any:
+            part = hidden_states(self.name, (args, kwargs))
+            return self._converted(module, call, (args, kwargs), part, part, counts)
+
+        def own_tokens(owner: nn.Module, whole: Tensor, own: Tensor) -> Tensor:
+            leading = (*counts.shape[:-1], sum(lengths))
+            if own.shape == whole.shape or own.shape[-1:] != whole.shape[-1:]:
+                return own_input(owner, whole, own)
+            if whole.shape[:-1].numel() != math.prod(leading):
+                return whole
+            # A mixture of experts flattens the tokens.
+            part = collectives.own_part(whole.reshape(*leading, -1), group, TOKENS, lengths)
+            is_flat = own.ndim == 2 and part.numel() == own.numel()
+            return part.reshape(own.shape) if is_flat else part
+
+        verdict = self._oracle.check(module, inputs, unconverted, converted, own_tokens)
+        self._split = self._split if verdict.failure else verdict.split
+        return verdict
 
     def _enter(self, hidden: Tensor) -> Tensor:
         stack, group, first = self.stack, self.stack.border.group, self.name == self.stack.first
@@ -157,25 +229,69 @@ class _Block:
         if not recomputing():
             if first != (stack.lengths is None):
                 raise stack.misuse(f"`{self.name}` ran out of turn")
-            expected = stack.lengths if self.innermost else None
+            expected = stack.lengths if self._innermost else None
             if expected and hidden.shape[TOKENS] != expected[group.index]:
                 raise stack.misuse(f"`{self.name}` was given the shape {list(hidden.shape)}")
             stack.lengths = stack.lengths or lengths
+        if self.name in (stack.first, stack.last) and internals.in_custom_function():
+            stack.border.audit.is_possible = False  # a reentrant checkpoint hides the crossing
         if not first:
             return hidden
         hidden = functional.scale_gradient(hidden, 1 / stack.border.weight)
         part = functional.split(hidden, group, TOKENS, lengths)
         stack.tokens.begin(part, lengths)
-        return part
+        return stack.border.audit.mark(part, "enter", f"`{self.name}`")
 
-    def _leave(self, part: Tensor) -> Tensor:
-        stack, group = self.stack, self.stack.border.group
+    def _leave(self, output: Any, counts: Counts) -> Any:
+        """Results with this rank's tokens stay inside, until the last block gathers them."""
+        stack, border, label = self.stack, self.stack.border, f"`{self.name}`"
+        result = hidden_states(self.name, output)
+        if counts.any_empty:
+            output = replace(output, lambda t: functional.force_recompute(t) if t is result else t)
+            result = hidden_states(self.name, output)
+        tensors = list(trees.tensors(output))
+        own = {i for i, tensor in enumerate(tensors) if tensor is result or i in self._split}
+        output = border.release(label, output, own)
         if self.name != stack.last:
-            return part
-        stack.lengths, lengths = None, stack.tokens.ask(part).lengths
+            return output
+        stack.lengths, lengths = None, stack.tokens.ask(result).lengths
         stack.tokens.end()
-        randomness.agree(group)  # a rank without tokens may have drawn nothing
-        part = functional.scale_gradient(part, stack.border.weight)
-        whole = functional.all_gather(part, group, TOKENS, lengths, partial=False)
-        stack.tokens.resume_at(whole)
-        return whole
+        randomness.agree(border.group)  # a rank without tokens may have drawn nothing
+        gathered = {
+            id(tensors[index])
+            for index in own
+            if tensors[index] is result or self._split[index] == result.ndim + TOKENS
+            if tensors[index].shape[:-1] == result.shape[:-1]
+        }
+
+        def gather(part: Tensor) -> Tensor:
+            part = functional.scale_gradient(part, border.weight)
+            whole = functional.all_gather(part, border.group, TOKENS, lengths, partial=False)
+            stack.tokens.resume_at(whole)
+            return border.audit.mark(whole, "leave", label)
+
+        return replace(output, lambda t: gather(t) if id(t) in gathered else t)
+
+
+class _Observer(internals.DispatchMode):
+    """Watches a block's own code run on all the tokens, for what splitting them must know."""
+
+    def __init__(self, hidden: Tensor, arguments: dict[int | str, Any], part: Tensor) -> None:
+        super().__init__()
+        self.reads_values = False  # then it may select tokens
+        self.per_token: set[int | str] = set()
+        self._candidates = {
+            id(value): key
+            for key, value in arguments.items()
+            if isinstance(value, Tensor) and value.shape[:-1] == hidden.shape[:-1]
+            if value is not part
+        }
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tags = getattr(op, "tags", ())
+        self.reads_values |= not _READS_VALUES.isdisjoint(tags)
+        operands = list(trees.tensors(args))
+        if torch.Tag.pointwise in tags and len(operands) > 1:
+            found = (self._candidates.get(id(each)) for each in operands)
+            self.per_token.update(key for key in found if key is not None)
+        return op(*args, **kwargs or {})

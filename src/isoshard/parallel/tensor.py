@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from isoshard.parallel import anatomy, compiling, leaks, plans, root, sequence, weights
+from isoshard.parallel import anatomy, compiling, plans, root, sequence, weights
+from isoshard.parallel.borders import LAYER, Border
 from isoshard.parallel.collectives import divide, split_between
 from isoshard.parallel.direct import Owner
 from isoshard.parallel.layers import Layer, StripLayer
 from isoshard.parallel.loss import CausalLoss
 from isoshard.parallel.plans import Entry, Plan
-from isoshard.parallel.regions import LAYER, Border, Region
+from isoshard.parallel.regions import Region
 from isoshard.parallel.strips import Strips
 from isoshard.runtime import internals, marks
 from isoshard.runtime.errors import MissingArgumentError
@@ -105,7 +106,7 @@ def _convert(
     gathering = [
         m for block in blocks for m in anatomy.mixers(block, {*paired, *_targets(entries)})
     ]
-    tokens = sequence.tokens_in(stacks, group, set(gathering))
+    tokens = sequence.tokens_in(stacks, group)
     border = Border(group)
     regions = {
         module: Region(names[module], border, tokens.get(module), strips)
@@ -127,11 +128,9 @@ def _convert(
             _use_split_loss(model, entry.target, group)
     for module in paired:
         for attention in _attentions(module, entries):
-            anatomy.divide_heads(attention, group.size)
+            anatomy.divide_heads(attention, group.size, "tensor")
     for module, region in regions.items():
         region.attach(module)
-        if module not in tokens:
-            leaks.watch(module, names[module], list(module.modules())[1:])
     sequence.split_tokens(stacks, names, border, tokens)
     root.check_calls(model, group, "tensor")
     compiling.prepare(model)

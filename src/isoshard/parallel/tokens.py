@@ -2,7 +2,7 @@
 
 They are asked where the tokens are split. A module that needs all tokens may be given something
 else, so each one asks too until a pass has shown that it gets its block's tokens. If the block's
-code could select tokens, it always asks: in any pass a selection may drop some on one rank only,
+code reads tensors' values, it always asks: in any pass a selection may drop some on one rank only,
 and the others can't tell. A checkpoint recomputes with the counts of the pass that backward has
 reached.
 """
@@ -45,9 +45,9 @@ def may_draw_unevenly(module: nn.Module, counts: Counts) -> bool:
 class Tokens:
     """The tokens of one stack of blocks, which the ranks of `group` split."""
 
-    def __init__(self, group: Group, *, selected: bool) -> None:
+    def __init__(self, group: Group) -> None:
         self.group = group
-        self._selected = selected  # the blocks' code may select among them
+        self.may_be_selected = False  # set if the blocks' own code is seen to read values
         self.all_axes = group  # the ranks that split the tokens, on this axis or another
         self._current: Counts | None = None  # of the pass that runs, forward or backward
         self._latest: Counts | None = None  # of the last forward pass
@@ -85,7 +85,7 @@ class Tokens:
     @never_compiled
     def of_module(self, name: str, part: Tensor, *, is_block: bool = False) -> Counts:
         """The counts of a tensor that a module in a block, or the block itself, was given."""
-        in_doubt = self._irregular or (self._selected and not is_block)
+        in_doubt = self._irregular or (self.may_be_selected and not is_block)
         if (current := self._current) is None or in_doubt:
             return self.ask(part)
         key = name, len(set(current.everywhere)) == 1

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
+from isoshard.parallel import audit
 from isoshard.parallel.collectives import lengths_of, ranks_of, split_between
 from isoshard.runtime import internals, marks
 from isoshard.tensor import UNFIT, ShardedTensor, Use, adopt, install, rows, slices
@@ -92,10 +93,10 @@ def cut_loaded(module: nn.Module, state: dict[str, Any], prefix: str, *unused: A
 def own_slice(weight: Any) -> Any:
     """This rank's slice as an ordinary tensor, inside autograd, for the layer that owns it."""
     if isinstance(weight, ShardedTensor):
-        return weight.own_slice()
+        return audit.owned(weight.own_slice())
     if weight is not None and (cut := marks.cut_of(weight)):  # a whole copy that is being edited
-        return slices.Cut.apply(weight, cut.split)
-    return weight
+        return audit.owned(slices.Cut.apply(weight, cut.split))
+    return audit.owned(weight)
 
 
 def checked_dim(tensor: Tensor, dim: int) -> int:

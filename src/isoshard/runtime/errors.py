@@ -48,6 +48,10 @@ class WeightWriteError(RuntimeError):
         )
 
 
+class ConversionError(RuntimeError, ValueError):
+    """A model that has been spread over ranks would not give the one-process result."""
+
+
 class ExactnessWarning(UserWarning):
     """A condition of `exact=True` is broken: results are right, but may differ in rounding."""
 

@@ -10,6 +10,7 @@ import sys
 import threading
 import types
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
@@ -542,6 +543,8 @@ def allow_foreach(cls: type[Tensor]) -> None:
 # The function of `torch.autograd` through which every backward pass starts.
 RUN_BACKWARD = "_engine_run_backward"
 graph_task: Callable[[], int] = torch._C._current_graph_task_id
+# Autograd numbers its nodes in the order in which a thread makes them.
+node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 
 
 def in_custom_function() -> bool:
@@ -603,6 +606,12 @@ def run_load_post_hooks(module: nn.Module) -> None:
 
 def set_buffer_table(module: nn.Module, buffers: dict[str, Any]) -> None:
     vars(module)["_buffers"] = buffers
+
+
+def call_plainly(module: nn.Module) -> None:
+    """Give the module empty tables of forward hooks, and undo `module.compile()`."""
+    vars(module).update(_forward_pre_hooks=OrderedDict(), _forward_hooks=OrderedDict())
+    vars(module)[COMPILED_CALL] = None
 
 
 def set_tables(module: Any, parameters: dict[str, Any], children: dict[str, Any]) -> None:
