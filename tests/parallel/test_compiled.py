@@ -42,6 +42,7 @@ def vector_loss(model, item, length):
 def test_the_built_in_llama(monkeypatch):
     model, plain = twins(lambda: Llama(Shape(vocabulary=VOCABULARY, **SIZES)).double())
     graphs = compile_blocks(isoshard.tensor_parallel(model, plan=TENSOR_PLAN).layers)
+    assert_alike(model, plain, lengths=[7])  # the first call is checked
     calls, call = [], collectives.all_reduce
     monkeypatch.setattr(collectives, "all_reduce", lambda *args: calls.append(0) or call(*args))
     assert_alike(model, plain, lengths=[7])
@@ -110,6 +111,11 @@ class Noisy(models.Block):
         return self.down(F.dropout(self.up(x)))
 
 
+class Normalized(models.Block):
+    def forward(self, x):
+        return self.down(self.up(x).softmax(-1))
+
+
 class Stored(models.Block):
     def forward(self, x):
         self.penalty = (hidden := self.up(x)).sum()
@@ -118,9 +124,9 @@ class Stored(models.Block):
 
 @pytest.mark.ranks(2)
 def test_what_one_graph_would_get_wrong_is_refused():
-    def compiled(block, **options):
+    def compiled(block, backend="eager", **options):
         model = isoshard.tensor_parallel(nn.Sequential(block()), plan=PAIR, **options)
-        compile_blocks([model], "eager")
+        compile_blocks([model], backend)
         return model
 
     x = data(0, (4, 7))
@@ -135,6 +141,8 @@ def test_what_one_graph_would_get_wrong_is_refused():
     model = compiled(Stored)
     with pytest.raises(RuntimeError, match="The loss depends on"):
         (model(x).sum() + model[0].penalty).backward()
-    model[0].up.register_forward_hook(lambda *_: None)
-    with pytest.raises(RuntimeError, match=r"`0\.up` can't be traced"):
+    model = compiled(Stored, "aot_eager")
+    with pytest.raises(RuntimeError, match="The loss depends on"):
         model(x)
+    with pytest.raises(RuntimeError, match=r"first in the input of `0\.down`"):
+        compiled(Normalized)(x)

@@ -486,7 +486,7 @@ def test_a_loss_on_a_hooked_activation_is_right_or_refused(sequence):
             hooked_loss(each, name, side).backward()
         assert_gradients(model, plain)
     for name, side in inside + between * sequence:
-        with pytest.raises(RuntimeError, match=f"of `{name}`, taken out by a hook"):
+        with pytest.raises(RuntimeError, match=f"from inside `{name[:8]}"):
             hooked_loss(model, name, side).backward()
 
 
@@ -514,7 +514,7 @@ def test_a_loss_kept_in_an_attribute_is_refused():
 
     model, _ = spread(stack(Sparse), PAIR)
     vector_loss(model, 0, 4).backward()
-    with pytest.raises(RuntimeError, match=r"depends on `blocks\.1\.penalty`"):
+    with pytest.raises(RuntimeError, match=r"a tensor from inside `blocks\.1`"):
         (vector_loss(model, 0, 4) + model.blocks[1].penalty).backward()
 
 

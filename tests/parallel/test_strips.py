@@ -257,7 +257,7 @@ def test_strips_draw_their_own_masks():
     model = isoshard.tensor_parallel(Between(code), plan=UP_DOWN, slices=4)
     for _ in range(2):
         model(torch.ones(20, 5))
-    masks = [str(strip.tolist()) for mask in seen for strip in mask.chunk(2, -1)]
+    masks = [str(strip.tolist()) for mask in seen[-2:] for strip in mask.chunk(2, -1)]
     assert len({mask for own in parallel.everyone().gather(masks) for mask in own}) == 8
 
 

@@ -88,7 +88,9 @@ def _walk(kind_list, axes):
             results = {axis: outcome(axis, *case) for axis in axes}
         for axis, result in results.items():
             found = everyone().gather(result)
-            verdict, reason = min(found, key=lambda each: (not each[0].isupper(), "Peer" in each[1]))
+            verdict, reason = min(
+                found, key=lambda each: (not each[0].isupper(), "Peer" in each[1])
+            )
             counts[axis, verdict] += 1
             if dist.get_rank() == 0:
                 print(f"{kind}, {axis}: {verdict}. {' '.join(reason.split())[:300]}", flush=True)
@@ -100,7 +102,7 @@ if __name__ == "__main__":
     parser.add_argument("kinds", nargs="*")
     parser.add_argument("--axes", default=",".join(AXES), type=lambda text: text.split(","))
     options = parser.parse_args()
-    counts = isoshard.spawn(_walk, 2, args=(options.kinds or kinds(), options.axes))[0]
+    counts = isoshard.spawn(_walk, 2, options.kinds or kinds(), options.axes)[0]
     for (axis, verdict), count in sorted(counts.items()):
         print(f"{axis}: {count} {verdict}")
     sys.exit(any(verdict.isupper() for _, verdict in counts))

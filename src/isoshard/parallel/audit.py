@@ -91,6 +91,7 @@ class Audit:
     def _walk(self, roots: list[Any]) -> bool:
         """Each node is reached with the name of the module that it is inside, or with None."""
         places: dict[Any, str | None] = {}
+        leaks: list[str | None] = []
         pending: list[tuple[Any, str | None]] = [(root, None) for root in roots]
         while pending:
             node, place = pending.pop()
@@ -99,14 +100,16 @@ class Audit:
                 continue
             kind, name = node.metadata.get(self, (None, place))
             if place is None and kind in ("enter", "inside"):
-                raise _leak(name)
-            if place is not None and (kind == "leave" or (weight is not None and self._strict)):
+                leaks.append(name)
+            elif place is not None and (kind == "leave" or (weight is not None and self._strict)):
                 raise _stowaway(place)
-            if node not in places:
+            elif node not in places:
                 places[node] = place
                 pending += ((each, None if kind == "enter" else name) for each in _inputs(node))
             elif self._strict and (places[node] is None) != (place is None):
-                raise _leak(place or places[node])
+                leaks.insert(0, place or places[node])
+        if leaks:
+            raise _leak(next(filter(None, leaks), "a converted module"))
         return any(places.values())
 
 
@@ -114,7 +117,7 @@ def _inputs(node: Any) -> Iterator[Any]:
     return (each for each, _ in node.next_functions if each is not None)
 
 
-def _leak(name: str | None) -> ConversionError:
+def _leak(name: str) -> ConversionError:
     return ConversionError(
         f"The loss depends on a tensor from inside {name} that it did not return, or that holds "
         "only this rank's features or tokens, so the gradient would be wrong. A hook, an attribute "

@@ -133,7 +133,7 @@ class Border:
         sites = self.aliases_in(module) if inside else []
         try:
             for table, key, _, alias in sites:
-                table[key] = self.audit.mark(alias, "enter", f"a {type(module).__name__}")
+                table[key] = self.audit.mark(alias, "enter", "")
             return call(*args, **kwargs)
         finally:
             for table, key, param, _ in sites:

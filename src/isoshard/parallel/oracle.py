@@ -194,9 +194,10 @@ class _Comparison:
         except Exception as error:
             if is_lost_peer(error) or isinstance(error, ConversionError | torch.OutOfMemoryError):
                 raise
+            remedy = " ".join(getattr(error, "__notes__", ())) or self.oracle.remedy
             raise ConversionError(
                 f"{self._name_of(self._running[-1])} runs in one process, but not once converted: "
-                f"{str(error).rstrip('.')}. {self.oracle.remedy}"
+                f"{str(error).rstrip('.')}. {remedy}"
             ) from error
 
     def verdict(self) -> Verdict:
