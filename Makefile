@@ -5,7 +5,7 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --no-compile
 OLDEST_VENV ?= .venv-oldest
 
-.PHONY: demo test test-oldest test-gpu test-gpu-short lint
+.PHONY: demo test test-oldest test-gpu test-gpu-short walk lint
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,10 @@ test-oldest:
 # These install nothing if you name an interpreter that has the packages: GPU_PYTHON=python3.
 test-gpu test-gpu-short: $(if $(GPU_PYTHON),,.venv/installed-dev)
 	$(or $(GPU_PYTHON),$(BIN)/python) benchmarks/gpu_report.py $(if $(findstring short,$@),--short) $(ARGS)
+
+# Every causal language model of transformers, on every axis. `make test` has a sample.
+walk: .venv/installed-dev
+	PYTHONPATH=tests CUDA_VISIBLE_DEVICES= $(BIN)/python -m support.walk $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -24,6 +24,35 @@ _SIZES = {
     "pad_token_id": 0,
     "bos_token_id eos_token_id": 256,
     "num_kv_shared_layers": 0,
+    "emb_dim shape_embed_dim pronunciation_embed_dim": 32,
+    "unpadded_vocab_size shape_vocab_size encoder_hash_byte_group_vocab": VOCABULARY,
+    "mamba_n_heads n_mamba_heads": 4,
+    "mamba_d_state mamba_chunk_size": 8,
+    "ext_pw_out_channel depthwise_separable_out_channel nemo_conv_channels": 32,
+    "num_blocks": 1,
+}
+_MAMBA = {"mamba_d_head": 16}
+_INDEX = {"index_n_heads": 2, "index_kv_heads": 1, "index_head_dim": 8}
+# What some configs need beyond the table to be consistent.
+_OWN = {
+    "bamba": _MAMBA | {"attn_layer_indices": [1]},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 48, "moe_num_experts": 4, "moe_top_k": 2},
+    },
+    "dots1": {"n_shared_experts": 1},
+    "falcon_h1": _MAMBA | {"mamba_d_ssm": 64},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"]},
+    "kolibri1_1": {"head_dim": 16},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "mamba2": {"num_heads": 8, "n_groups": 2, "state_size": 8, "chunk_size": 8},
+    "qwen4_exp_text": _INDEX,
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"layers_block_type": ["hybrid", "hybrid"]},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"], "chunk_size": 8},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
@@ -54,7 +83,7 @@ def _shrunk(cls, settings):
     default, taken = cls(), inspect.signature(cls).parameters
     values = {name: size for names, size in _SIZES.items() for name in names.split()}
     values = {name: size for name, size in values.items() if name in taken}
-    if getattr(default, "kv_lora_rank", None):  # latent attention has no grouped heads
+    if vars(default).get("kv_lora_rank"):  # latent attention has no grouped heads
         values |= {name: 4 for name in ["num_key_value_heads"] if name in taken}
     if "is_decoder" in taken:
         values["is_decoder"] = True
@@ -63,4 +92,4 @@ def _shrunk(cls, settings):
     for name in cls.sub_configs:
         if (inner := getattr(default, name, None)) is not None and name in taken:
             values[name] = _shrunk(type(inner), {}).to_dict()
-    return cls(**values | settings)
+    return cls(**values | _OWN.get(cls.model_type, {}) | settings)

@@ -12,11 +12,11 @@ import warnings
 
 import torch
 import torch.distributed as dist
+from support.miniatures import kinds, miniature
 
 import isoshard
 from isoshard.sharding import whole_of
 from isoshard.transport import Group
-from support.miniatures import kinds, miniature
 
 AXES = {
     "tensor": {"tensor": 2},

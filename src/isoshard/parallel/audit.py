@@ -49,12 +49,13 @@ class Audit:
         return Audit(strict=self._strict)
 
     def is_inside(self, tensor: Tensor) -> bool:
-        node = tensor.grad_fn
+        node: Any = tensor.grad_fn
         return node is not None and node.metadata.get(self, ("leave",))[0] != "leave"
 
     def mark(self, tensor: Tensor, kind: Kind, name: str) -> Tensor:
         """Note the tensor's node. Unless it is "inside", it must be an autograd Function's."""
-        if (node := tensor.grad_fn) is not None:
+        node: Any = tensor.grad_fn
+        if node is not None:
             node.metadata.setdefault(self, (kind, name))
             if kind != "inside" and internals.graph_task() == -1:
                 self._latest, self._last = weakref.ref(node), internals.node_number(node)

@@ -187,7 +187,7 @@ class _Block:
             border.group, outermost=self.stack.outermost, advance=may_draw_unevenly(module, counts)
         )
         with slices.scope(None if border.mean else "block"), fork:
-            return border.call(label, call, *inputs, enter)
+            return border.call(label, call, inputs[0], inputs[1], enter)
 
     def _check(self, module: nn.Module, call: Call, inputs: Any, counts: Counts) -> oracle.Verdict:
         group, lengths = self.stack.border.group, counts.lengths
