@@ -74,8 +74,6 @@ class Stepper:
             # A constructor may look at the values, to keep a master copy, say.
             for holders, owned in by_holders.items():
                 owners.gather(holders, [(p, Status.UNUSED) for p in owned if p.round == number])
-            for padded in (binding for binding in now if isinstance(binding, Padded)):
-                padded.open()
             try:
                 self._add_to_round(number, now, groups)
             except Exception as raised:

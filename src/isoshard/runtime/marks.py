@@ -9,7 +9,7 @@ import functools
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -183,13 +183,8 @@ def views_of(values: Tensor, part: Part) -> list[tuple[Box, Tensor]]:
     return [(box, values[index]) for box, index in part.boxes()]
 
 
-class KeepsShards(Protocol):
-    def release_moved(self) -> None:
-        """Drop references to memory that parameters have left."""
-
-
 # Optimizers, which would otherwise keep a model's old memory alive after `model.cpu()`.
-shard_keepers: "weakref.WeakSet[KeepsShards]" = weakref.WeakSet()
+shard_keepers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def announce_move() -> None:

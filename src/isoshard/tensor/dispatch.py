@@ -23,9 +23,7 @@ from isoshard.tensor import (
     slices,
 )
 from isoshard.tensor.rows import is_alike, local_of, spec_of
-from isoshard.tensor.uses import UNFIT, Operation, Use, operation_of
-
-Func = Callable[..., Any]
+from isoshard.tensor.uses import UNFIT, Func, Operation, Use, operation_of
 
 
 class ShardedTensor(DTensor):
@@ -203,8 +201,8 @@ def dispatch(func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     # In a pass the model's layers come first. Elsewhere they only see what would be gathered.
     in_pass = slices.running.where is not None or internals.graph_task() != -1
     result = _by_layer(op, func, args, kwargs) if in_pass else UNFIT
-    if result is UNFIT:
-        result = _ROUTES.get(op.use, _no_route)(op, func, args, kwargs)
+    if result is UNFIT and (route := _ROUTES.get(op.use)):
+        result = route(op, func, args, kwargs)
     if result is UNFIT and not in_pass:
         result = _by_layer(op, func, args, kwargs)
     if result is UNFIT:
@@ -253,20 +251,6 @@ def _by_layer(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> A
     return UNFIT
 
 
-def _no_route(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
-    return UNFIT
-
-
-def _plainly(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
-    return func(*args, **kwargs)
-
-
-def _elementwise(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
-    if op.name == "where" and len(args) + len(kwargs) == 1:  # it is `nonzero`
-        return UNFIT
-    return elementwise.on_rows(op, func, args, kwargs)
-
-
 def _lists(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     """If the lists don't fit, take their entries one by one, and so gather as few as possible."""
     route = reductions.norms if op.use is Use.NORMS else elementwise.on_lists
@@ -288,7 +272,7 @@ def _lists(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _reduction(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     if op.name in ("max", "min") and len(args) == 2 and isinstance(args[1], Tensor):
-        return _elementwise(op, func, args, kwargs)
+        return elementwise.on_rows(op, func, args, kwargs)
     return reductions.reduce(op, func, args, kwargs)
 
 
@@ -300,7 +284,7 @@ def _cast(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     rest, kwargs = trees.map_tensors(_scalar_like, (args[1:], kwargs))
     if not isinstance(args[0], DTensor):
         return func(args[0], *rest, **kwargs)
-    result = _elementwise(op, func, (args[0], *rest), kwargs)
+    result = elementwise.on_rows(op, func, (args[0], *rest), kwargs)
     if result is UNFIT:
         return gathering.on_whole(op, func, (args[0], *rest), kwargs)
     return result
@@ -394,7 +378,7 @@ def _collective(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) ->
 
 
 _ROUTES: dict[Use, Callable[[Operation, Func, Any, dict[str, Any]], Any]] = {
-    Use.METADATA: _plainly,
+    Use.METADATA: lambda op, func, args, kwargs: func(*args, **kwargs),
     Use.HISTORY: _history,
     Use.FREEZE: _history,
     Use.HOOK: _hook,
@@ -402,9 +386,9 @@ _ROUTES: dict[Use, Callable[[Operation, Func, Any, dict[str, Any]], Any]] = {
     Use.DETACH: _detach,
     Use.SET_DATA: _set_data,
     Use.CAST: _cast,
-    Use.LIKE: _elementwise,
+    Use.LIKE: elementwise.on_rows,
     Use.NEW: _new,
-    Use.ELEMENTWISE: _elementwise,
+    Use.ELEMENTWISE: elementwise.on_rows,
     Use.FOREACH: _lists,
     Use.FUSED: _lists,
     Use.NORMS: _lists,

@@ -1,7 +1,6 @@
 """Calls that each rank makes on its own part. They give UNFIT if operands don't fit."""
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,9 +12,7 @@ from isoshard.layout import cuts
 from isoshard.runtime import internals, trees
 from isoshard.tensor import aliases, rows
 from isoshard.tensor.rows import Spec, is_alike, local_of, spec_of
-from isoshard.tensor.uses import UNFIT, Operation, Use
-
-Func = Callable[..., Any]
+from isoshard.tensor.uses import UNFIT, Func, Operation, Use
 
 _DEFAULT_LAYOUTS = {"contiguous": torch.contiguous_format}
 _SCALARS = {"alpha", "value"}
@@ -46,6 +43,8 @@ def as_in_a_step(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -
 
 
 def on_rows(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
+    if op.name == "where" and len(args) + len(kwargs) == 1:  # it is `nonzero`
+        return UNFIT
     operands = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
     target = operands[0] if op.in_place or kwargs.get("inplace") else kwargs.get("out")
     like = _template(operands, target)

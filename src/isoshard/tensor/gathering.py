@@ -1,6 +1,5 @@
 """Any call, made on whole tensors. Each rank keeps its rows of what the call writes."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,10 @@ from torch.distributed.tensor import DTensor
 from isoshard.runtime import backports, internals, trees
 from isoshard.tensor import aliases, rows, slices
 from isoshard.tensor.rows import Spec, local_of, spec_of
-from isoshard.tensor.uses import Operation, Use
+from isoshard.tensor.uses import Func, Operation, Use
 
 
-def on_whole(op: Operation, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def on_whole(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     tensors = list({id(t): t for t in trees.tensors((args, kwargs))}.values())
     sharded = [tensor for tensor in tensors if isinstance(tensor, DTensor)]
     like = next((spec for spec in map(spec_of, sharded) if rows.is_labelled(spec)), None)

@@ -5,7 +5,6 @@ has the gradient and the hooks. So its layer computes with an ordinary leaf, at 
 around it only mirrors `requires_grad`. A parameter of `shard` has the engine's leaf instead.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,8 +13,7 @@ from torch import Tensor
 from isoshard.runtime import internals
 from isoshard.tensor import rows
 from isoshard.tensor.rows import local_of, spec_of
-
-Func = Callable[..., Any]
+from isoshard.tensor.uses import Func
 
 
 def gradient_of(tensor: Any) -> Any:

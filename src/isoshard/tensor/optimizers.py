@@ -220,14 +220,16 @@ class _LocalStep:
                 stepped.append(param)
         owner = SimpleNamespace(state=states, defaults=optimizer.defaults)
         result = self._collect(owner, group | {"params": list(states)}, *lists)
-        specs = internals.specs_or_none(stepped)
+        specs, written = internals.specs_or_none(stepped), [lists[0]]
         for entries in lists[2:]:  # after the weights and their gradients
             own = internals.specs_or_none(entries)
-            if own != specs and (any(own) or any(map(Tensor.dim, entries))):  # nor step counts
+            if own == specs:
+                written.append(entries)
+            elif any(own) or any(map(Tensor.dim, entries)):  # they are not step counts either
                 return None
         increment_version(stepped)
         for entries in lists:
             entries[:] = internals.local_tensors(entries)
-            if group.get("fused"):  # its kernels don't count their writes
-                increment_version(entries)
+        if group.get("fused"):  # its kernels don't count their writes
+            increment_version([tensor for entries in written for tensor in entries])
         return (result,)

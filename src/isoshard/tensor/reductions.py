@@ -1,6 +1,5 @@
 """Reductions over all elements, for which one number from each rank is enough."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,9 +11,7 @@ from isoshard.runtime import internals, trees
 from isoshard.runtime.marks import Slicing
 from isoshard.tensor import aliases, rows, slices
 from isoshard.tensor.rows import Spec, local_of, spec_of
-from isoshard.tensor.uses import UNFIT, Operation
-
-Func = Callable[..., Any]
+from isoshard.tensor.uses import UNFIT, Func, Operation
 
 # How the ranks' results combine along a dimension. Norms and means are not listed.
 _COMBINE: dict[str, Func] = {

@@ -273,11 +273,6 @@ def one_of_each(specs: Iterable[Spec]) -> list[Spec]:
     return list({(id(s.mesh), (split := split_of(s)) and split.ranks): s for s in specs}.values())
 
 
-def meet_all(specs: Iterable[Spec], call: str) -> None:
-    for spec in one_of_each(specs):
-        meet(spec, call)
-
-
 def full(tensor: DTensor, **options: Any) -> Tensor:
     """`DTensor.full_tensor`, also for rows on the host, which NCCL does not take.
 

@@ -69,7 +69,8 @@ def save_pretrained(module: Any, call: Call, /, *args: Any, **kwargs: Any) -> An
         return call(*args, **kwargs)
     with internals.without_overrides(), torch.no_grad():
         specs = map(rows.spec_of, filter(rows.is_ours, sharded.values()))
-        rows.meet_all([spec for spec in specs if rows.is_partial(spec)], "save_pretrained")
+        for spec in rows.one_of_each(filter(rows.is_partial, specs)):
+            rows.meet(spec, "save_pretrained")
         wholes = {key: rows.gather(value).cpu() for key, value in sharded.items()}
     given.arguments["state_dict"] = {key: wholes.get(id(v), v) for key, v in state.items()}
     return call(*given.args[1:], **given.kwargs)

@@ -10,6 +10,8 @@ import torch
 
 from isoshard.runtime import internals
 
+Func = Callable[..., Any]
+
 # What a route gives when it can't serve a call. A call's own result may be `NotImplemented`.
 UNFIT: Any = object()
 
@@ -89,7 +91,7 @@ _IN_PLACE = re.compile(r"__setitem__|data\.__set__|__i(?!n|ter)[a-z]+__|.*[^_]_"
 
 
 @functools.lru_cache(maxsize=4096)
-def operation_of(func: Callable[..., Any]) -> Operation:
+def operation_of(func: Func) -> Operation:
     name = internals.call_name(func)
     if name in ("__get__", "__set__", "__delete__"):
         name = f"{getattr(func.__self__, '__name__', '')}.{name}"  # type: ignore[attr-defined]

@@ -8,30 +8,32 @@ from isoshard.layout.spec import Layout
 
 
 def launcher(cluster: Cluster) -> str:
-    hosts, left = divmod(cluster.ranks, cluster.host_ranks)
     if cluster.ranks <= min(cluster.host_ranks, 256):  # the most that `train` starts itself
         return f"isoshard train --ranks {cluster.ranks}"
-    shape = f"--nnodes {hosts} --nproc-per-node {cluster.host_ranks} " * (not left)
+    hosts, left = divmod(cluster.ranks, cluster.host_ranks)
+    shape = "" if left else f"--nnodes {hosts} --nproc-per-node {cluster.host_ranks} "
     return f"torchrun {shape}... -m isoshard train"
 
 
 def job_flags(job: Job, *, fused_loss: bool) -> str:
-    flags = ["--model", job.model, "--length", job.length, "--batch-size", job.batch_size]
-    flags += ["--micro-batch-size", job.micro_batch_size] * (job.micro_batch_size > 1)
-    flags += ["--dtype", job.dtype]
-    flags += ["--lora", job.lora] * bool(job.lora)
-    # `apart` needs the most memory, so whichever `train` chooses for the data will fit.
-    flags += ["--packing", job.packing] * (job.packing is not Packing.apart)
-    flags += [] if fused_loss else ["--no-fused-loss"]
-    flags += ["--checkpoint-activations"] * job.checkpoint_activations
-    flags += ["--no-exact"] * (not job.exact)
-    return shlex.join(map(str, flags))
+    return _flags(
+        model=job.model,
+        length=job.length,
+        batch_size=job.batch_size,
+        micro_batch_size=job.micro_batch_size > 1 and job.micro_batch_size,
+        dtype=job.dtype,
+        lora=job.lora,
+        # `apart` needs the most memory, so whichever `train` chooses for the data will fit.
+        packing=job.packing is not Packing.apart and job.packing,
+        no_fused_loss=not fused_loss,
+        checkpoint_activations=job.checkpoint_activations,
+        no_exact=not job.exact,
+    )
 
 
 def layout_flags(layout: Layout) -> str:
-    flags = [f"--{name} {size}" for name, size in {"stage": layout.stage, **layout.axes}.items()]
-    flags += ["--interleave"] * layout.interleave + ["--expert-parallel"] * layout.expert_parallel
-    return " ".join(flags)
+    switches = {"interleave": layout.interleave, "expert_parallel": layout.expert_parallel}
+    return _flags(stage=layout.stage, **layout.axes, **switches)
 
 
 def layout_call(layout: Layout, job: Job) -> str:
@@ -41,3 +43,13 @@ def layout_call(layout: Layout, job: Job) -> str:
     if job.dtype != "float32":
         arguments.append(f"precision=isoshard.Precision(compute=torch.{job.dtype})")
     return f"isoshard.parallelize(model, {', '.join(arguments)})"
+
+
+def _flags(**options: object) -> str:
+    words = []
+    for name, value in options.items():
+        if value is not None and value is not False:
+            words.append(f"--{name.replace('_', '-')}")
+            if value is not True:
+                words.append(str(value))
+    return shlex.join(words)

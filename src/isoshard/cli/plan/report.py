@@ -69,7 +69,8 @@ def _trade_offs(found: list[Estimate], top: int) -> list[Estimate]:
     """Layouts that are smaller than all faster ones, evenly spaced and with both ends."""
     best = found[:1]
     for each in found:
-        best += [each] * (each.memory.peak < best[-1].memory.peak)
+        if each.memory.peak < best[-1].memory.peak:
+            best.append(each)
     count = min(top, len(best))
     return [best[index * (len(best) - 1) // max(count - 1, 1)] for index in range(count)]
 
