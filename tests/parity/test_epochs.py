@@ -185,3 +185,24 @@ def test_one_rank_may_make_passes_that_the_others_do_not(odd_rank, steps):
 
     report = isoshard.check(train, steps=steps)
     assert report.ok, str(report)
+
+
+def test_a_pass_that_fills_a_cache_is_not_taken_for_the_training(tmp_path):
+    def make_loader():
+        if dist.get_rank() == 0 and not (tmp_path / "mean").exists():
+            torch.save(sum(x.sum() for x in D.DataLoader(DATA, 64)), tmp_path / "mean")
+        return sampled(DATA)
+
+    report = isoshard.check(partial(train, make_loader), steps=2)
+    assert report.ok, str(report)
+
+
+def test_passes_that_cannot_be_told_apart_prove_no_difference():
+    def make_loader():
+        if dist.get_world_size() > 1:
+            list(sampled(DATA[:8]))
+            return sampled(DATA)
+        return D.DataLoader(DATA, 4)
+
+    report = isoshard.check(partial(train, make_loader), steps=2)
+    assert (report.verdict, report.finding.cause) == ("inconclusive", "data"), str(report)

@@ -48,10 +48,10 @@ class _Stream:
 class _Loaders:
     """Sees every DataLoader's batches in this process."""
 
-    def __init__(self, folder: Path, rank: int) -> None:
+    def __init__(self, folder: Path) -> None:
         self.taken = self.steps = 0  # batches and optimizer steps so far
         self.on_batch: Callable[[], None] = lambda: None
-        self._folders = (folder / f"pass-{rank}-{number}" for number in itertools.count())
+        self._folder, self._numbers = folder, itertools.count()
         self._opening: _Stream | None = None
         self._recent: dict[Path, Any] = {}  # the iterators whose batches the next loss may be of
         self._evaluated = False
@@ -76,10 +76,9 @@ class _Loaders:
                 (stream.folder / "epoch").write_bytes(pickle.dumps(epoch))
 
     def _iterate(self, call: Any, loader: DataLoader[Any], args: Any, kwargs: Any) -> Any:
-        self._opening = stream = _Stream(next(self._folders), loader)
-        stream.folder.mkdir(exist_ok=True)
         kind = self.steps, torch.is_grad_enabled(), type(loader.dataset), type(loader.sampler)
-        (stream.folder / "kind").write_text(str(kind), encoding="utf-8")
+        folder = self._begin(loader, f"{kind}\n{_length(loader)}".encode())
+        self._opening = stream = _Stream(folder, loader)
         collate = loader.collate_fn
         loader.collate_fn = _Collate(collate, batched=loader.batch_sampler is not None)
         try:
@@ -111,6 +110,10 @@ class _Loaders:
             self._recent[stream.folder] = iterator
         self.on_batch()
         return batch
+
+    def _begin(self, loader: DataLoader[Any], kind: bytes) -> Path:
+        """A new pass's folder. `kind` has a line of its time and types, and one of its length."""
+        raise NotImplementedError
 
     def _next(self, stream: _Stream, fetch: Callable[[], Any]) -> Any:
         raise NotImplementedError
@@ -190,16 +193,18 @@ def _tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...], device: str
 
 class Recorder(_Loaders):
     def __init__(self, folder: Path, rank: int) -> None:
-        super().__init__(folder, rank)
-        self._lengths = folder if rank == 0 else None
+        super().__init__(folder)
+        self._rank = rank
         self._dispatching: list[_Stream] | None = None
         wrapt.register_post_import_hook(self._follow_accelerate, "accelerate.data_loader")
 
-    def _iterate(self, call: Any, loader: DataLoader[Any], args: Any, kwargs: Any) -> Any:
-        if self._lengths and (size := _size_of(loader)):
+    def _begin(self, loader: DataLoader[Any], kind: bytes) -> Path:
+        if self._rank == 0 and (size := _size_of(loader)):
             with contextlib.suppress(TypeError):  # Its sampler has no length.
-                (self._lengths / size).write_text(str(len(loader)))
-        return super()._iterate(call, loader, args, kwargs)
+                (self._folder / size).write_text(str(len(loader)))
+        (folder := self._folder / f"pass-{self._rank}-{next(self._numbers)}").mkdir(exist_ok=True)
+        (folder / "kind").write_bytes(kind)
+        return folder
 
     def _next(self, stream: _Stream, fetch: Callable[[], Any]) -> Any:
         try:
@@ -236,11 +241,20 @@ class Recorder(_Loaders):
 
 class Replayer(_Loaders):
     def __init__(self, folder: Path, leader: Path, ranks: int) -> None:
-        super().__init__(folder, 0)
+        super().__init__(folder)
         self.replayed = 0
         self.widened: tuple[int, int] | None = None  # a loader's batch size, and what it was given
         self._leader, self._passes = leader, _match_passes(leader, ranks)
+        self._to_come = [(name, (leader / name / "kind").read_bytes()) for name in self._passes]
         wrapt.wrap_function_wrapper(DataLoader, "__len__", self._length)
+
+    def _begin(self, loader: DataLoader[Any], kind: bytes) -> Path:
+        """Rank 0's next pass of this kind, or else its next: it may have filled a cache by one."""
+        index = next((i for i, each in enumerate(self._to_come) if each[1] == kind), 0)
+        name = self._to_come[index][0] if self._to_come else f"own-{next(self._numbers)}"
+        del self._to_come[: index + 1]
+        (folder := self._folder / name).mkdir(exist_ok=True)
+        return folder
 
     def _length(self, call: Any, loader: DataLoader[Any], args: Any, kwargs: Any) -> int:
         """Trainers tell from it where an epoch ends."""
@@ -284,7 +298,7 @@ def read_epochs(ranks: Record, alone: Record) -> Iterator[tuple[epochs.Epoch, li
 
 
 def _match_passes(folder: Path, ranks: int) -> dict[str, list[Path]]:
-    """By each pass of rank 0, which one process makes too, the same pass on all ranks.
+    """By each pass of rank 0, in order, the same pass on all ranks.
 
     A rank may make passes that others don't, to validate or to look at a batch. So their sequences
     are aligned, by when each pass began, over what, and how far it got.
@@ -302,10 +316,10 @@ def _match_passes(folder: Path, ranks: int) -> dict[str, list[Path]]:
 
 
 def _passes_of(folder: Path, rank: int) -> dict[Path, object]:
-    """The latest first: of two that are alike, the earlier is more often a mere look."""
+    """The latest first, since a mere look comes early. Lengths may differ between ranks."""
     paths = (folder / f"pass-{rank}-{number}" for number in itertools.count())
     return {
-        path: ((path / "kind").read_bytes(), len([*path.glob("*.batch")]))
+        path: ((path / "kind").read_bytes().splitlines()[0], len([*path.glob("*.batch")]))
         for path in reversed([*itertools.takewhile(lambda path: (path / "kind").exists(), paths)])
     }
 

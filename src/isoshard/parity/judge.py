@@ -80,7 +80,7 @@ class Judge:
             alone = self._run_alone(ranks)
             finding = self._obstacle(ranks, alone) or self._compare(ranks.record, alone.record)
             # A crash may be what a difference led to, so that comes first.
-            failure = self._failure(ranks, alone)
+            failure = self._failure(ranks, alone, finding)
             findings = (finding, failure) if finding and finding.proves else (failure, finding)
             if any(findings) and (other := self._repeat_ranks(ranks, findings)):
                 findings, self._gaps = (other, None), None
@@ -174,7 +174,7 @@ class Judge:
             return Finding("not-distributed", message)
         return None
 
-    def _failure(self, ranks: Run, alone: Run) -> Finding | None:
+    def _failure(self, ranks: Run, alone: Run, finding: Finding | None) -> Finding | None:
         """How the ranks failed or stopped early, given that the one-process run succeeded."""
         theirs, ours = ranks.record.steps_by_rank, alone.record.completed
         if alone.failure or ranks.recording_failed or not ours or self._needs_gpu(ranks):
@@ -183,7 +183,9 @@ class Judge:
             message = f"The ranks' run {ranks.how_it_failed}, though one process finished."
             cause = "crash" if ranks.failure.timeout is None else "hang"
             return Finding(cause, message, min(theirs) + 1, details=ranks.account())
-        if set(theirs) != {ours}:
+        # One process may have been given the wrong pass, and with it that pass's length.
+        misfed = finding and finding.cause == "data" and alone.record.steps[ours].replayed
+        if set(theirs) != {ours} and not (misfed and len(set(theirs)) == 1):
             counts = " or ".join(map(str, sorted(set(theirs))))
             message = (
                 f"The number of optimizer steps is {counts} on the ranks and {ours} in one "
