@@ -32,7 +32,6 @@ _SIZES = {
     "num_blocks": 1,
 }
 _MAMBA = {"mamba_d_head": 16}
-_INDEX = {"index_n_heads": 2, "index_kv_heads": 1, "index_head_dim": 8}
 # What some configs need beyond the table to be consistent.
 _OWN = {
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
@@ -44,11 +43,9 @@ _OWN = {
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 64},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"]},
-    "kolibri1_1": {"head_dim": 16},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "mamba2": {"num_heads": 8, "n_groups": 2, "state_size": 8, "chunk_size": 8},
-    "qwen4_exp_text": _INDEX,
-    "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"layers_block_type": ["hybrid", "hybrid"]},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"], "chunk_size": 8},

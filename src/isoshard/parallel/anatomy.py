@@ -14,6 +14,7 @@ _HEAD_SIZE = re.compile(r"(attention_)?head_(dim|size)|(d|dim)_head")
 # Widths that attention modules keep, and that shrink with their heads.
 _HEAD_WIDTH = re.compile(r"(all_head|split|q|kv)_size|inner_dim")
 _ATTENTION = re.compile(r"attention|attn", re.IGNORECASE)
+_INDEXER = re.compile(r"Indexer$")  # it chooses keys for a sparse attention, with heads of its own
 _FEED_FORWARD = re.compile(r"mlp|ffn|^ff$|feed_?forward|glu", re.IGNORECASE)
 _NORM = re.compile(r"LayerNorm|RMSNorm")
 _ELEMENTWISE = ("torch.nn.modules.activation", "transformers.activations")
@@ -172,7 +173,9 @@ def _is_tokenwise(module: nn.Module) -> bool:
 
 
 def _numbers(module: nn.Module, names: re.Pattern[str]) -> Iterator[tuple[nn.Module, str, int]]:
-    for part in module.modules():
-        for name, value in vars(part).items():
-            if type(value) is int and value > 0 and names.fullmatch(name):
-                yield part, name, value
+    for name, value in vars(module).items():
+        if type(value) is int and value > 0 and names.fullmatch(name):
+            yield module, name, value
+    for child in module.children():
+        if not _INDEXER.search(type(child).__name__):
+            yield from _numbers(child, names)

@@ -16,8 +16,13 @@ COLUMN_STYLES = ("colwise", "packed_colwise", "colwise_gather_output", "colwise_
 ROW_STYLES = ("rowwise", "rowwise_split_input")
 EMBEDDING_STYLES = ("embedding_rowwise", "embedding_colwise")
 STYLES = (*COLUMN_STYLES, *ROW_STYLES, *EMBEDDING_STYLES, "replicate")
-# Hugging Face's styles for layers whose gradients need a reduction, which regions do anyway.
-_REPLICATED = ("replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj")
+# Hugging Face's styles that ask for what a region does anyway, such as reducing a gradient.
+_SYNONYMS = {
+    "replicated_with_grad_allreduce": "replicate",
+    "mla_kv_a_proj": "replicate",
+    "local_params": "replicate",
+    "unit_colwise": "colwise",
+}
 # For models whose configs carry no plan.
 _KNOWN: dict[str, Plan] = {
     "GPT2Model": {
@@ -155,8 +160,11 @@ def _entries(name: str, target: Any, style: Any, builtin: bool) -> list[tuple[st
     sections: tuple[int, ...] = ()
     if isinstance(style, tuple | list) and all(type(size) is int and size > 0 for size in style):
         style, sections = "colwise", tuple(style)
-    if style in _REPLICATED:
-        style = "replicate"
+    if isinstance(style, str):
+        style = _SYNONYMS.get(style, style)
+    layer = getattr(target, "base_layer", target)
+    if builtin and style == "colwise_gather_output" and not anatomy.is_linear(layer):
+        style = "replicate"  # an output layer with code of its own
     if style not in STYLES:
         raise ValueError(
             f"`{name}` has the unknown style {style!r}. Pass a plan that gives it one of "

@@ -14,7 +14,7 @@ from isoshard.parallel.randomness import CommonRng, ForkedRng
 from isoshard.parallel.strips import Strips
 from isoshard.parallel.tokens import TOKENS, Tokens, may_draw_unevenly, recomputing
 from isoshard.runtime import internals, trees
-from isoshard.runtime.wrapping import Call, wrap
+from isoshard.runtime.wrapping import Call, handlers, wrap
 from isoshard.tensor import slices
 
 _REMEDY = (
@@ -41,6 +41,10 @@ def own_input(module: nn.Module, whole: Tensor, own: Tensor) -> Tensor:
     if layer is None or layer.style != "rowwise" or whole.shape == own.shape:
         return whole
     return layer.own_features(whole) if whole.shape[-1] == sum(layer.sections[0]) else whole
+
+
+def is_region(module: nn.Module) -> bool:
+    return any(isinstance(getattr(each, "__self__", None), Region) for each in handlers(module))
 
 
 class Region:
@@ -190,6 +194,7 @@ class Region:
                 raise
         result = hidden_states(self.name, output)
         direct = run.rows == 1 and run.ends_with(result) and self.strips is None
+        direct = direct and result.ndim == part.ndim
         if run.lengths is not None and run.rows:
             if direct:
                 own = functional.force_recompute(result) if any_empty else result
@@ -199,7 +204,9 @@ class Region:
                 f"`{self.name}` used to return its row layer's output as it is, and now changes "
                 "it. Run this forward pass again, or leave sequence_parallel off."
             )
-        if result.shape[TOKENS] != sum(lengths):
+        is_flat = result.ndim == 2 and len(result) == whole.shape[:-1].numel()
+        shaped = result.unflatten(0, whole.shape[:-1]) if is_flat else result
+        if shaped.shape[TOKENS] != sum(lengths):
             raise ValueError(
                 f"Can't split the sequence around `{self.name}`: it turned {sum(lengths)} tokens "
                 f"into the shape {list(result.shape)}, where they must be dimension {TOKENS}."
@@ -207,9 +214,9 @@ class Region:
         is_alone = len(list(trees.tensors(output))) == 1
         if direct and is_alone and not (result.is_inference() or oracle.state.checking):
             self._direct.add(mode)  # next time a reduce-scatter will do
-        own = collectives.own_part(result, group, TOKENS, lengths).clone(
-            memory_format=torch.contiguous_format
-        )
+        own = collectives.own_part(shaped, group, TOKENS, lengths)
+        own = own.clone(memory_format=torch.contiguous_format)
+        own = own.flatten(0, TOKENS) if is_flat else own
         own = functional.force_recompute(own) if any_empty else own
         return replace(output, lambda t: own if t is result else t)
 

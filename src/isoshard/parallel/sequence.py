@@ -1,7 +1,6 @@
 """Splitting the tokens between ranks from the first of a model's blocks to the last."""
 
 import itertools
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from isoshard.parallel import anatomy, collectives, functional, oracle, randomness
-from isoshard.parallel.borders import Border, replace
+from isoshard.parallel.borders import LAYER, Border, replace
 from isoshard.parallel.collectives import divide
 from isoshard.parallel.oracle import Oracle
-from isoshard.parallel.regions import hidden_states, own_input
+from isoshard.parallel.regions import hidden_states, is_region, own_input
 from isoshard.parallel.root import refuse_outputs
 from isoshard.parallel.tokens import TOKENS, Counts, Tokens, may_draw_unevenly, recomputing
 from isoshard.runtime import internals, trees
@@ -208,16 +207,12 @@ class _Block:
             part = hidden_states(self.name, (args, kwargs))
             return self._converted(module, call, (args, kwargs), part, part, counts)
 
-        def own_tokens(owner: nn.Module, whole: Tensor, own: Tensor) -> Tensor:
-            leading = (*counts.shape[:-1], sum(lengths))
-            if own.shape == whole.shape or own.shape[-1:] != whole.shape[-1:]:
-                return own_input(owner, whole, own)
-            if whole.shape[:-1].numel() != math.prod(leading):
-                return whole
-            # A mixture of experts flattens the tokens.
-            part = collectives.own_part(whole.reshape(*leading, -1), group, TOKENS, lengths)
-            is_flat = own.ndim == 2 and part.numel() == own.numel()
-            return part.reshape(own.shape) if is_flat else part
+        def own_tokens(owner: nn.Module, whole: Tensor, own: Tensor) -> Tensor | None:
+            if not (owner is module or LAYER in vars(owner) or is_region(owner)):
+                return None  # such as a part of an expert, whose tokens may come in any order
+            if own.shape[-1:] != whole.shape[-1:]:
+                whole = own_input(owner, whole, own)
+            return _own_tokens(whole, own, counts, group.index)
 
         verdict = self._oracle.check(module, inputs, unconverted, converted, own_tokens)
         self._split = self._split if verdict.failure else verdict.split
@@ -273,6 +268,23 @@ class _Block:
         return replace(output, lambda t: gather(t) if id(t) in gathered else t)
 
 
+def _own_tokens(whole: Tensor, own: Tensor, counts: Counts, index: int) -> Tensor | None:
+    """The rows of `whole` that `own` should have, if it has a row for each token."""
+    total = sum(counts.lengths)
+    if whole.ndim < 2 or (whole.ndim, whole.shape[-1]) != (own.ndim, own.shape[-1]):
+        return whole
+    if whole.ndim > 2 and whole.shape[TOKENS] == total:
+        return whole if own.shape == whole.shape else whole.split(counts.lengths, TOKENS)[index]
+    if whole.ndim > 2 or not 0 < len(whole) == counts.shape[:-1].numel() * total:
+        return None
+    # A mixture of experts flattens the tokens. If it does so first, they are gathered rank by rank.
+    sequences = whole.unflatten(0, (-1, total))
+    parts = [part.flatten(0, 1) for part in sequences.split(counts.lengths, 1)]
+    if own.shape != whole.shape:
+        return parts[index]
+    return min(whole, torch.cat(parts), key=lambda rows: rows.double().dist(own.double()).item())
+
+
 class _Observer(internals.DispatchMode):
     """Watches a block's own code run on all the tokens, for what splitting them must know."""
 
@@ -283,7 +295,7 @@ class _Observer(internals.DispatchMode):
         self._candidates = {
             id(value): key
             for key, value in arguments.items()
-            if isinstance(value, Tensor) and value.shape[:-1] == hidden.shape[:-1]
+            if isinstance(value, Tensor) and value.shape[-3:-1] == hidden.shape[-3:-1]
             if value is not part
         }
 
