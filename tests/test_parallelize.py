@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from functools import partial
 
 import peft
 import pytest
@@ -65,14 +64,12 @@ def test_settings_may_be_generators_of_what_a_pipeline_replaces():
 
 @pytest.mark.ranks(4)
 def test_a_refused_layout_changes_nothing(rank):
-    two_heads = partial(Transformer, 8, 2)
     for make, options, message in [
         (Transformer, {"tensor": 3}, "tensor is 3, so the number of ranks must be a multiple"),
         (Transformer, {"context": 0}, "context must be a positive integer"),
         (Transformer, {"pipeline": 2, "sequence_parallel": True}, "can't be combined"),
         (Transformer, {"pipeline": 2, "schedule": "interleaved"}, "needs from 4"),
         (Transformer, {"schedule": "gpipe"}, "'1f1b' or 'interleaved'"),
-        (two_heads, {"context": 2}, "4 tensor × context-parallel ranks can't divide the heads"),
         (Transformer, {"experts": True}, "found none of transformers' experts"),
         (Transformer, {"stage": 4}, "stage"),
         (Transformer, {"tensors": 2}, "`tensors` is neither"),

@@ -8,13 +8,12 @@ from torch.distributed.tensor import DTensor
 
 from isoshard import sharding
 from isoshard.attention import attention, attention_mask
-from isoshard.parallel import linear_loss, logits
+from isoshard.parallel import context, linear_loss, logits
 from isoshard.parallel.loss import Reduction, check_options, cross_entropy
 from isoshard.parallel.modules import AllGather, AllReduce, BasicLinear, Copy, ReduceScatter, Split
 from isoshard.parallel.weights import mark_sharded
 from isoshard.runtime import marks
 from isoshard.runtime.compiling import never_compiled
-from isoshard.transport import Group
 
 __all__ = [
     "AllGather",
@@ -70,10 +69,9 @@ def linear_cross_entropy(
             f"hidden of shape {list(hidden.shape)} needs an int64 target of shape "
             f"{list(hidden.shape[:-1])}; got {target.dtype} of shape {list(target.shape)}."
         )
-    ranks = vars(head).get(marks.CONTEXT_RANKS)
 
-    def run(hidden: Tensor) -> Tensor:
-        weight, tokens = _checked(head.weight), hidden.reshape(-1, hidden.shape[-1])
+    def losses_of(hidden: Tensor, target: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        tokens = hidden.reshape(-1, hidden.shape[-1])
         classes, kept = target.flatten(), None
         counted = classes != ignore_index
         if logits.on_host(target):
@@ -85,23 +83,30 @@ def linear_cross_entropy(
         losses = linear_loss.losses(
             tokens,
             weight,
-            head.bias,
+            bias,
             classes,
-            context=ranks and Group.of(ranks),
             ignored=ignore_index,
             smoothing=label_smoothing,
             scale=logit_scale,
             cap=softcap,
             summed=reduction != "none",
         )
-        if reduction == "none":
-            if kept is not None:
-                losses = losses.new_zeros(target.numel()).index_copy(0, kept, losses)
-            return losses.view(target.shape)
-        if reduction == "sum":
+        if reduction != "none":
+            return losses
+        if kept is not None:
+            losses = losses.new_zeros(target.numel()).index_copy(0, kept, losses)
+        return losses.view(target.shape)
+
+    def run(hidden: Tensor) -> Tensor:
+        weight, bias = _checked(head.weight), head.bias
+        if isinstance(hidden, context.SplitTensor):
+            losses = context.token_losses(losses_of, hidden, target, weight, bias)
+        else:
+            losses = losses_of(hidden, target, weight, bias)
+        if reduction != "mean":
             return losses
         # As in torch, the mean of no tokens is NaN, and its gradient zero.
-        count = counted.sum().to(losses.device, non_blocking=True)
+        count = (target != ignore_index).sum().to(losses.device, non_blocking=True)
         return (losses / count.clamp_min(1)).where(count > 0, math.nan)
 
     return sharding.call_unsharded(head, run, hidden)

@@ -65,7 +65,7 @@ def parallelize(
     api.check(model, settings)
     mesh = steps.mesh_for(model, layout, settings.pop("mesh", None))
     if layout.context > 1:
-        contexts.check(model, plan, layout)
+        contexts.check(model)
     if layout.expert_parallel:
         expert.find(model, selectors, size=None)
     pipelines.check(model, layout.pipeline, schedule)
@@ -96,8 +96,8 @@ def convert(
             sequence_parallel=layout.sequence_parallel,
             slices=layout.slices,
         )
-    if layout.context > 1:  # layers that are cut know their styles
-        parallel.context_parallel(model, mesh=mesh, plan=None if layout.cuts_layers else plan)
+    if layout.context > 1:
+        parallel.context_parallel(model, mesh=mesh)
     if layout.expert_parallel:
         parallel.expert_parallel(model, mesh=mesh, experts=experts)
     if layout.pipeline > 1:

@@ -200,7 +200,7 @@ def test_a_layout_that_is_left_out_gets_one_line_and_no_python(tmp_path, plan, c
     monkeypatch.setattr(logger, "handlers", [caplog.handler])
     bloom = saved(tmp_path, "bloom", hidden_size=8, n_layer=2, n_head=2, vocab_size=9)
     printed = plan(f"--model {bloom} --ranks 2 --length 8")
-    assert "Some context layouts" in printed and "Some tensor layouts" in printed
+    assert "Some tensor layouts" in printed
     assert "plan=" not in printed and not [r for r in caplog.records if r.exc_info]
 
 

@@ -65,7 +65,7 @@ def test_agreements_do_not_grow_with_the_blocks(layout, monkeypatch):
     def agreements(blocks):
         gc.collect()  # a model that is freed later would make the schedules be learned again
         (model, plain), counts = spread(layout, blocks), []
-        assert_alike(model, plain, lengths=(8, 7, 1))
+        assert_alike(model, plain, lengths=(8, 7, 6, 1))
         for model.reentrant in (None, False) if layout == "sharded" else (None, False, True):
             calls.clear()
             for each in model, plain:  # new lengths, and passes that overlap

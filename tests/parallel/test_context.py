@@ -17,7 +17,6 @@ from support.parallel import (
     assert_weights,
     backward,
     everyone,
-    hugging_face,
     tokens,
     train,
     twins,
@@ -40,19 +39,20 @@ def test_without_shard(rank):
 
 
 @pytest.mark.ranks(3)
-def test_a_fused_projection_on_every_transport(transport):
-    model, plain = twins(FUSED)
-    assert_alike(isoshard.context_parallel(model, plan={"qkv": "packed_colwise"}), plain)
+def test_more_ranks_than_heads_on_every_transport(transport):
+    model, plain = twins(partial(FUSED, heads=2, kv_heads=1))
+    assert_alike(isoshard.context_parallel(model), plain, lengths=(6, 13, 5))
 
 
 @pytest.mark.ranks(2)
-def test_each_rank_has_some_tokens_or_some_heads(rank):
-    model, shapes = isoshard.context_parallel(build(Transformer)), {}
-    for name in "mlp.down", "attention.q_norm":
-        module = model.blocks[1].get_submodule(name)
-        module.register_forward_hook(lambda m, x, y, name=name: shapes.update({name: y.shape}))
-    model(tokens(0))
-    assert shapes == {"mlp.down": (2, 4 - rank, 10), "attention.q_norm": (2, 12, 7, 2)}
+def test_a_rank_holds_an_early_and_a_late_chunk_from_the_embedding_to_the_logits(rank):
+    model, plain = twins(Transformer)
+    seen = []
+    isoshard.context_parallel(model).embed.register_forward_hook(lambda m, x, y: seen.append(y))
+    logits, own = model(tokens(0)), [[0, 1, 6], [2, 3, 4, 5]][rank]
+    assert_close(seen[0].parts()[0], plain.embed(tokens(0))[:, own])
+    assert_close(logits.parts()[0], plain(tokens(0))[:, own])
+    assert_close(logits, plain(tokens(0)))
 
 
 class Convolved(nn.Module):
@@ -65,36 +65,23 @@ class Convolved(nn.Module):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("attention", [FusedAttention, Convolved])
-def test_what_cannot_be_divided_runs_on_all_tokens(attention):
-    model, plain = twins(partial(Transformer, attention=attention))
-    with pytest.warns(UserWarning, match=r"`blocks\.0\.attention` and 1 more by heads"):
-        isoshard.context_parallel(model)
-    assert_alike(model, plain)
+def test_what_mixes_tokens_gets_all_of_them():
+    model, plain = twins(partial(Transformer, attention=Convolved))
+    with pytest.warns(UserWarning, match=r"all tokens for `conv1d` in `blocks\.\d\.attention`"):
+        assert_alike(isoshard.context_parallel(model), plain)
 
 
 @pytest.mark.ranks(2)
 def test_torchs_own_encoder_and_the_gradient_of_its_input():
     layer = partial(nn.TransformerEncoderLayer, 8, 2, 5, 0.0, batch_first=True, dtype=torch.float64)
     model, plain = twins(lambda: nn.Sequential(layer(), layer()))
-    with pytest.warns(UserWarning, match="by heads"):
-        isoshard.context_parallel(model)
+    isoshard.context_parallel(model)
     inputs = [data(0, (2, 7, 8)).double().requires_grad_() for _ in range(2)]
-    for each, x in zip((model, plain), inputs, strict=True):
-        each(x).pow(3).sum().backward()
+    with pytest.warns(UserWarning, match="all tokens for `multi_head_attention_forward`"):
+        for each, x in zip((model, plain), inputs, strict=True):
+            each(x).pow(3).sum().backward()
     assert_close(inputs[0].grad, inputs[1].grad)
     assert_gradients(model, plain)
-
-
-@pytest.mark.ranks(2)
-def test_an_attention_that_edits_its_input_is_refused():
-    class Scaled(Attention):
-        def project(self, x):
-            return super().project(x * 2)
-
-    model = isoshard.context_parallel(Transformer(attention=Scaled))
-    with pytest.raises(RuntimeError, match="hand its input straight to its projections"):
-        model(tokens(0))
 
 
 @pytest.mark.ranks(2)
@@ -185,11 +172,3 @@ def test_four_layouts_from_loading_to_resuming(replicate, context, rank, tmp_pat
     for each in resumed, plain:
         train(each, optimizers[each], [2])
     assert_weights(resumed, plain)
-
-
-@pytest.mark.ranks(2)
-def test_a_residual_that_is_passed_to_the_attention():
-    with pytest.warns(match="can't divide"):
-        model = isoshard.context_parallel(build(hugging_face("bloom")))
-    with pytest.raises(RuntimeError, match=r"self_attention` runs on all tokens, but only its"):
-        model(tokens(0, 8))

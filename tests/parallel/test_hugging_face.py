@@ -1,7 +1,5 @@
 """Hugging Face models, converted by the plans that they carry."""
 
-import warnings
-
 import pytest
 import torch
 from support.parallel import assert_alike, assert_close, hugging_face, tokens, twins
@@ -12,17 +10,16 @@ pytestmark = pytest.mark.ranks(2)
 
 LATENT = {"q_lora_rank": 6, "kv_lora_rank": 5, "num_key_value_heads": 4, "head_dim": 2}
 LATENT |= {"qk_rope_head_dim": 2, "qk_nope_head_dim": 4, "v_head_dim": 4}
-# Each with whether context parallelism can divide its attention by heads.
 MODELS = {
-    "llama": ({"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}, True),
-    "qwen3": ({"attn_implementation": "eager"}, True),
-    "gemma3_text": ({"sliding_window": 3}, True),
-    "gpt2": ({"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}, True),
-    "gpt_neox": ({}, True),
-    "mixtral": ({"num_local_experts": 3, "intermediate_size": 8}, False),
-    "deepseek_v3": (LATENT, False),
-    "olmo2": ({}, False),
-    "phi3": ({}, False),
+    "llama": {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+    "qwen3": {"attn_implementation": "eager"},
+    "gemma3_text": {"sliding_window": 3},
+    "gpt2": {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0},
+    "gpt_neox": {},
+    "mixtral": {"num_local_experts": 3, "intermediate_size": 8},
+    "deepseek_v3": LATENT,
+    "olmo2": {},
+    "phi3": {},
 }
 WAYS = [
     isoshard.tensor_parallel,
@@ -41,13 +38,9 @@ def padded_loss(model, item, length):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_tensor_sequence_and_context(name):
-    settings, divisible = MODELS[name]
     for convert in WAYS:
-        model, plain = twins(hugging_face(name, **settings))
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            convert(model)
-        whole = convert is isoshard.context_parallel and not divisible
-        assert any("by heads" in str(each.message) for each in caught) == whole
+        model, plain = twins(hugging_face(name, **MODELS[name]))
+        convert(model)
         assert_alike(model, plain, lengths=(7, 1), loss=padded_loss)
 
 

@@ -51,10 +51,8 @@ def test_calls_in_the_wrong_order_or_place():
         isoshard.tensor_parallel(models.Block(), plan=PAIR, sequence_parallel=True)
     with pytest.raises(ValueError, match=r"children of `blocks`\. Pass a plan that cuts"):
         isoshard.tensor_parallel(models.Stack(), plan={"head": "colwise"}, sequence_parallel=True)
-    with pytest.raises(ValueError, match=r"children of `blocks`\. An attention is recognized"):
-        isoshard.context_parallel(models.Stack())
-    with pytest.raises(ValueError, match=r"context-parallel ranks can't .* would do: 1, 3"):
-        isoshard.context_parallel(Transformer(9, 3))
+    with pytest.raises(ValueError, match=r"found none\. Keep the blocks in an nn\.ModuleList"):
+        isoshard.context_parallel(models.Block())
     model = isoshard.tensor_parallel(Transformer(), plan=PLAN)
     with pytest.raises(ValueError, match="already tensor-parallel"):
         isoshard.tensor_parallel(model, plan=PLAN)

@@ -74,11 +74,8 @@ def attention(
         return handle_torch_function(
             attention, inputs, *inputs, mask, scale=scale, softcap=softcap, sinks=sinks
         )
-    _check_inputs(query, key, value, softcap, sinks)
-    if mask is None:
-        mask = attention_mask(torch.arange(query.shape[2], device=query.device))
-    _check_mask(mask, query, key)
-    kind, mask = query.device.type, mask.for_batch(len(query))
+    mask = checked(query, key, value, mask, softcap, sinks).for_batch(len(query))
+    kind = query.device.type
     if torch.is_autocast_enabled(kind) and query.dtype != torch.float64:
         query, key, value = (x.to(torch.get_autocast_dtype(kind)) for x in (query, key, value))
     if not query.dtype == key.dtype == value.dtype:
@@ -92,9 +89,15 @@ def attention(
     return tiles.attend(query, key, value, sinks, mask.start, mask.stop, mask.keep, scale, softcap)
 
 
-def _check_inputs(
-    query: Tensor, key: Tensor, value: Tensor, softcap: float | None, sinks: Tensor | None
-) -> None:
+def checked(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Mask | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Mask:
+    """Raise unless these arguments of `attention` fit together. Returns the mask to use."""
     fits = query.ndim == key.ndim == value.ndim == 4 and key.shape[:3] == value.shape[:3]
     fits = fits and len(query) == len(key) and query.shape[3] == key.shape[3]
     if not (fits and key.shape[1] and query.shape[1] % key.shape[1] == 0):
@@ -110,6 +113,10 @@ def _check_inputs(
             f"sinks must have one score for each of the {query.shape[1]} heads; got the shape "
             f"{list(sinks.shape)}."
         )
+    if mask is None:
+        mask = attention_mask(torch.arange(query.shape[2], device=query.device))
+    _check_mask(mask, query, key)
+    return mask
 
 
 def _check_mask(mask: Mask, query: Tensor, key: Tensor) -> None:

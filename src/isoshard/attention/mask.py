@@ -25,9 +25,23 @@ class Mask:
             start, stop = torch.maximum(start, first), torch.minimum(stop, last)
         self.start, self.stop = start.int().contiguous(), stop.clamp(min=start).int().contiguous()
         self.keys, self.keep = keys, keep
+        self._parts: dict[tuple[tuple[int, int], ...], Mask] = {}
         self.blocks = None
         if flex.runs_on(start.device):
             self.blocks = flex.find_blocks(self.start, self.stop, keys, keep)
+
+    def for_queries(self, spans: tuple[tuple[int, int], ...]) -> "Mask":
+        """The same for only these runs of the queries, joined."""
+        if spans in self._parts:
+            return self._parts[spans]
+        start, stop = (
+            torch.cat([ends[:, first:last] for first, last in spans], 1)
+            for ends in (self.start, self.stop)
+        )
+        part = Mask(start, stop, self.keys, self.keep)
+        if part.blocks is not None:  # finding them takes many launches, so the layers share them
+            self._parts[spans] = part
+        return part
 
     def for_batch(self, size: int) -> "Mask":
         """The same for `size` rows. A mask of one row serves any batch."""

@@ -25,6 +25,7 @@ class _Tile(NamedTuple):
     keys: tuple[slice, ...]
     causal: bool = False
     hidden: Tensor | None = None  # [queries, keys]
+    continues: bool = False  # the tile before it has the same queries, and other keys
 
 
 def attend(*arguments: Any) -> Tensor:
@@ -51,7 +52,12 @@ def _forward(
     with torch.autocast(query.device.type, enabled=False):
         for tile in _tiles(start, stop, keep, whole=isinstance(kernel, _Fused)):
             inputs = query[tile.queries], key[tile.keys], value[tile.keys]
-            output[tile.queries], logsum[tile.queries] = kernel.forward(tile, *inputs)
+            values, own = kernel.forward(tile, *inputs)
+            if tile.continues:
+                both = torch.logaddexp(logsum[tile.queries], own)
+                share = (own - both).exp()[..., None]
+                values, own = output[tile.queries].to(share).lerp(values.to(share), share), both
+            output[tile.queries], logsum[tile.queries] = values, own
     if sinks is not None:
         with_sinks = torch.logaddexp(logsum, sinks[:, None].to(logsum.dtype))
         output *= (logsum - with_sinks).exp()[..., None]
@@ -83,14 +89,17 @@ def _backward(
             rows, columns = tile.queries, tile.keys
             inputs = query[rows], key[columns], value[columns]
             terms = kernel.backward(tile, gradient[rows], *inputs, output[rows], logsum[rows])
-            to_query[rows] = terms[0]
+            to_query[rows].add_(terms[0])
             to_key[columns].add_(terms[1])
             to_value[columns].add_(terms[2])
     return to_query, to_key.to(key.dtype), to_value.to(value.dtype)
 
 
 def _tiles(start: Tensor, stop: Tensor, keep: Tensor | None, *, whole: bool) -> Iterator[_Tile]:
-    """With `whole`, an example that needs no mask, or only a causal one, is a single tile."""
+    """With `whole`, an example that needs no mask, or only a causal one, is a single tile.
+
+    A later run of a causal example's queries is two: its earlier keys, and its own triangle.
+    """
     starts, stops = start.cpu().numpy(), stop.cpu().numpy()
     kept = None if keep is None else keep.cpu().numpy()
 
@@ -104,9 +113,15 @@ def _tiles(start: Tensor, stop: Tensor, keep: Tensor | None, *, whole: bool) -> 
         is_plain = (left == left[0]).all() and (
             kept is None or kept[row, left[0] : right.max()].all()
         )
-        diagonal = np.minimum(left + 1 + np.arange(last - first), right[-1])
-        if whole and is_plain and ((causal := (right == diagonal).all()) or np.ptp(right) == 0):
-            yield tile(row, first, last, causal=bool(causal))
+        diagonal = np.minimum(right[0] + np.arange(last - first), right[-1])
+        if whole and is_plain and (right == diagonal).all():
+            run, corner = tile(row, first, last), right[0] - 1
+            if right[0] == right[-1] or corner == left[0]:
+                yield run._replace(causal=bool(right[0] < right[-1]))
+                continue
+            yield run._replace(keys=(*run.keys[:2], slice(left[0], corner)))
+            triangle = *run.keys[:2], slice(corner, right[-1])
+            yield run._replace(keys=triangle, causal=True, continues=True)
             continue
         for begin in range(first, last, _TILE):
             part = tile(row, begin, min(begin + _TILE, last))
@@ -117,9 +132,10 @@ def _tiles(start: Tensor, stop: Tensor, keep: Tensor | None, *, whole: bool) -> 
 
 
 def _examples(starts: Any, stops: Any) -> Iterator[tuple[int, int, int]]:
-    """Rows, and runs of queries in them that share no key with the query before the run."""
+    """Rows, and runs of queries in them, which end with an example or at a gap."""
     for row, (start, stop) in enumerate(zip(starts, stops, strict=True)):
-        edges = np.flatnonzero((start[1:] >= stop[:-1]) | (start[1:] == stop[1:])) + 1
+        is_apart = (start[1:] >= stop[:-1]) | (start[1:] == stop[1:]) | (np.diff(stop) > 1)
+        edges = np.flatnonzero(is_apart) + 1
         for first, last in itertools.pairwise([0, *edges.tolist(), len(start)]):
             if first < last and (start[first:last] < stop[first:last]).any():
                 yield row, first, last

@@ -14,6 +14,18 @@ from isoshard.transport import Group
 Step = Callable[[Tensor], Tensor]
 
 
+class Parted(Tensor):
+    """A tensor of which this rank holds only some tokens, under context parallelism."""
+
+    def per_part(self, function: Step) -> Tensor:
+        """Apply a function that treats each token alone, and keeps the dimensions' order."""
+        raise NotImplementedError
+
+    def portable(self) -> tuple[Any, ...]:
+        """What `__reduce__` would give, for a pickle to another pipeline stage."""
+        raise NotImplementedError
+
+
 class _Collective(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, forward: Step, backward: Step) -> Tensor:
@@ -54,6 +66,8 @@ def force_recompute(tensor: Tensor) -> Tensor:
 
 @never_compiled
 def apply(tensor: Tensor, forward: Step, backward: Step) -> Tensor:
+    if isinstance(tensor, Parted):
+        return tensor.per_part(lambda part: _Collective.apply(part, forward, backward))
     return _Collective.apply(tensor, forward, backward)
 
 

@@ -20,8 +20,6 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from isoshard.parallel import collectives, functional, logits
-from isoshard.parallel.borders import Border
-from isoshard.parallel.collectives import divide, own_part
 from isoshard.parallel.strips import Strips, each_strip
 from isoshard.parallel.weights import own_slice
 from isoshard.runtime import internals, marks
@@ -42,7 +40,6 @@ def losses(
     bias: Tensor | None,
     target: Tensor,
     *,
-    context: Group | None,
     ignored: int,
     smoothing: float,
     scale: float,
@@ -51,7 +48,7 @@ def losses(
 ) -> Tensor:
     """The loss of each of `hidden` [tokens, features], or their sum. All ranks get all of it.
 
-    The `context` ranks divide the tokens, and the ranks that cut `weight` divide the classes.
+    The ranks that cut `weight` divide the classes.
     """
     split = marks.split_of(weight)
     classes = len(weight)
@@ -63,29 +60,10 @@ def losses(
     # Indexing refuses a class outside the vocabulary as torch does, on all ranks.
     target = torch.arange(classes, device=target.device).index_select(0, target.where(counted, 0))
     target = target.where(counted, -1).to(hidden.device, non_blocking=target.is_cpu)
-    params = [None if p is None else _for_tokens(p, context) for p in (weight, bias)]
-    if context is not None:  # see Note [Partial gradients]
-        lengths = divide(len(target), context.size)
-        hidden = functional.scale_gradient(hidden, 1 / context.size)
-        hidden = functional.split(hidden, context, 0, lengths)
-        target = own_part(target, context, 0, lengths)
     if split is not None and not split.strips:  # strips add up their own terms
         hidden = functional.copy(hidden, Group.of(split.ranks))
-    result = _Loss.apply(hidden, *params, target, head, summed, torch.is_grad_enabled())
-    if context is None:
-        return result
-    result = functional.scale_gradient(result, context.size)
-    if summed:
-        return functional.all_reduce(result, context)
-    return functional.all_gather(result, context, 0, lengths, partial=False)
-
-
-def _for_tokens(param: Tensor, context: Group | None) -> Tensor:
-    """`shard` averages gradients over the context ranks. Without it, that is done here."""
-    values = own_slice(param)
-    if context is None or vars(param).get(marks.MANAGED):
-        return values
-    return Border(context, mean=True).enter(values)
+    params = own_slice(weight), own_slice(bias)
+    return _Loss.apply(hidden, *params, target, head, summed, torch.is_grad_enabled())
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Cross-entropy over a vocabulary that is split between ranks."""
 
+import functools
 from typing import Any, Literal
 
 import torch
@@ -8,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 from torch.nn import functional as F
 
-from isoshard.parallel import activations, collectives, strips
+from isoshard.parallel import activations, collectives, context, strips
 from isoshard.parallel.collectives import lengths_of, ranks_of
 from isoshard.runtime.compiling import never_compiled
 from isoshard.transport import Group
@@ -78,6 +79,11 @@ class CausalLoss:
 def _loss(
     logits: Tensor, target: Tensor, group: Group, ignored: int, smoothing: float, how: Reduction
 ) -> Tensor:
+    if isinstance(logits, context.SplitTensor):
+        each = functools.partial(
+            _loss, group=group, ignored=ignored, smoothing=smoothing, how="none"
+        )
+        return _reduced(context.token_losses(each, logits, target), target != ignored, how)
     own = []  # the lengths of this rank's strips
     if isinstance(logits, activations.Activation):
         own, logits = activations.strip_lengths(logits, "the loss"), activations.plain(logits)
@@ -90,6 +96,10 @@ def _loss(
     target = classes.index_select(0, target.where(counted, 0).flatten()).view_as(target)
     parts = strips.separate(logits, -1, own) if own else [logits]
     losses = _CrossEntropy.apply(target, group, lengths, smoothing, *parts).where(counted, 0)
+    return _reduced(losses, counted, how)
+
+
+def _reduced(losses: Tensor, counted: Tensor, how: Reduction) -> Tensor:
     if how == "none":
         return losses
     return losses.sum() / counted.sum() if how == "mean" else losses.sum()

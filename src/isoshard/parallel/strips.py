@@ -35,6 +35,19 @@ class Strips:
     count: int
     group: Group
 
+    @staticmethod
+    def checked(count: int, group: Group, axis: str) -> "Strips":
+        """For a user's `slices` argument."""
+        if type(count) is not int or count < 1:
+            raise ValueError(f"slices must be a positive integer or None; got {count!r}.")
+        if count % group.size:
+            fitting = ", ".join(str(ranks) for ranks in range(1, count + 1) if count % ranks == 0)
+            raise ValueError(
+                f"{group.size} {axis}-parallel ranks can't divide slices={count}. Make it a "
+                f"multiple of {group.size}, or use one of these rank counts: {fitting}."
+            )
+        return Strips(count, group)
+
     @property
     def mine(self) -> range:
         return self._held_by(self.group.index)
@@ -191,7 +204,8 @@ class _Copies(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, strips: Strips) -> tuple[Tensor, ...]:
         ctx.strips = strips
-        return tuple(whole.detach() for _ in strips.mine)
+        # Views, so that `shard` knows a weight that is saved through one, and can free it.
+        return tuple(whole.view_as(whole) for _ in strips.mine)
 
     @staticmethod
     @never_compiled

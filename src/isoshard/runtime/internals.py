@@ -348,6 +348,23 @@ def never_compiled_alone(function: F) -> F:
 compiler_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
+@torch.compiler.disable(recursive=False)
+def as_compiled_here(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, compiled if this call would be, even when code that never is calls it."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if not (compiler := frames.get_eval_frame_callback()):
+        return function
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        outer = frames.set_eval_frame(compiler)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            frames.set_eval_frame(outer)
+
+    return run
+
+
 def wants_one_graph() -> bool:
     """While dynamo traces: whether a graph break would be an error."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -374,6 +391,11 @@ def valueless(cls: Any, like: Tensor, device: torch.device) -> Any:
     return Tensor._make_wrapper_subclass(
         cls, like.shape, strides=like.stride(), dtype=like.dtype, device=device
     )
+
+
+def shaped(cls: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+    """`valueless`, with the strides of a new tensor."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

@@ -32,8 +32,6 @@ PACKED = "_isoshard_packed"  # on the codes of a quantized weight, and on one re
 OUTERMOST = "_isoshard_outermost"
 
 CUT = "_isoshard_cut"  # the `Sliced` of a parameter, on the engine's ordinary forms of it
-# On a linear layer outside context-parallel blocks: the ranks that all give it the same tokens.
-CONTEXT_RANKS = "_isoshard_context_ranks"
 
 _MESH = "_isoshard_mesh"
 

@@ -79,7 +79,7 @@ class Forward:
 
         def take(head: nn.Module, args: tuple[Tensor]) -> Tensor:
             taken.append(args[0])
-            return args[0][:, :1].detach()
+            return args[0].new_zeros(len(args[0]), 1, *args[0].shape[2:])
 
         with self.head.register_forward_pre_hook(take):
             _, auxiliary = self.logits(inputs, positions, keep)

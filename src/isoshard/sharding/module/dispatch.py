@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn.utils import parametrize
 
+from isoshard.parallel.context import tokenwise
 from isoshard.parallel.expert import Experts
 from isoshard.runtime import internals
 from isoshard.runtime.compiling import never_compiled
@@ -41,7 +42,8 @@ def forward(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     if not layer.holds(module, [state.param for state in bucket.states]):
         return call(*args, **kwargs)
     send = functools.partial(_send, session, bucket, layer)
-    return layer.call(module, send, args, kwargs, exact=bucket.config.settings.exact)
+    exact = bucket.config.settings.exact
+    return tokenwise(lambda *a, **k: layer.call(module, send, a, k, exact=exact), args, kwargs)
 
 
 def _send(
