@@ -65,52 +65,57 @@ def export(
         is_diffusion = original_format and huggingface.diffusion(model) is not None
         stem = Stem.diffusers if is_diffusion else Stem.transformers
         with agreed(ranks):
-            whole = streaming.Weights(model, dtype, merge=True)
+            whole = streaming.WholeWeights(model, dtype, merge=True)
             whole.as_in_files(convert=original_format)
             files = huggingface.divide(whole.blanks(), max_file_bytes, stem)
-        index = _index(files, whole.state.values()) if len(files) > 1 else None
+        index = _index(files, whole.state.values()) if len(files) > 1 else b""
         weights = whole.stream(ranks, "export", streaming.BUCKET_BYTES, ranks.ranks[0])
         write_config = partial(huggingface.write_config, model=model, dtype=dtype, tied=whole.tied)
     else:
         state, write_config = extracting.extract(ranks, model, adapter, dtype)
         stem, weights = Stem.peft, iter(state.items())
-        files, index = {stem.single: state}, None  # peft reads no index
-    with contextlib.ExitStack() as stack:
+        files, index = {stem.single: state}, b""  # peft reads no index
+    with contextlib.closing(_publish(target, stem, files, index, write_config)) as publisher:
         with agreed(ranks):
             if ranks.index == 0:
-                _check_dtypes(files)
-                names = [*files, stem.index_file] if index else [*files]
-                configs, claim = (
-                    _texts(write_config),
-                    stack.enter_context(publishing.claimed(target)),
-                )
-                publication = publishing.Publication(claim, stem, names, configs)
-                writers = stack.enter_context(
-                    contextlib.closing(_writers(publication.folder, files))
-                )
+                next(publisher)
         failure = None
-        for name, tensor in weights:  # which only the first rank gets
+        for pair in weights:  # which only the first rank gets
             if failure is None:
                 try:
-                    next(writers).write(name, tensor)
+                    publisher.send(pair)
                 except Exception as error:  # the others hear of it when they have sent the rest
                     failure = error
-        with agreed(ranks), stack:
+        with agreed(ranks):
             if failure is not None:
                 raise failure
             if ranks.index == 0:
-                next(writers, None)
-                if index:
-                    folder.write_synced(publication.folder / stem.index_file, index)
-                publication.commit()
+                next(publisher, None)
 
 
-def _check_dtypes(files: Files) -> None:
-    for name, tensor in itertools.chain.from_iterable(each.items() for each in files.values()):
-        if tensor.dtype not in tensorfile.CODES:
+def _publish(
+    target: Path, stem: Stem, files: Files, index: bytes, write_config: Callable[[Path], None]
+) -> Generator[None, tuple[str, Tensor], None]:
+    """Checks the folder, is sent each tensor of `files` in order, and commits if resumed again."""
+    for name, like in itertools.chain.from_iterable(each.items() for each in files.values()):
+        if like.dtype not in tensorfile.CODES:
             raise TypeError(
-                f"Can't export `{name}` as {tensor.dtype}. Cast it, or use isoshard.save."
+                f"Can't export `{name}` as {like.dtype}. Cast it, or use isoshard.save."
             )
+    with tempfile.TemporaryDirectory() as scratch:
+        write_config(Path(scratch))
+        configs = {path.name: path.read_bytes() for path in Path(scratch).iterdir()}
+    with publishing.claimed(target) as claim:
+        names = [*files, stem.index_file] if index else [*files]
+        publication = publishing.Publication(claim, stem, names, configs)
+        for file, tensors in files.items():
+            with tensorfile.Writer(publication.folder / file, tensors) as writer:
+                for _ in tensors:
+                    writer.write(*(yield))
+        yield
+        if index:
+            folder.write_synced(publication.folder / stem.index_file, index)
+        publication.commit()
 
 
 def _index(files: Files, state: Iterable[Tensor]) -> bytes:
@@ -121,16 +126,3 @@ def _index(files: Files, state: Iterable[Tensor]) -> bytes:
     }
     homes = {name: file for file, tensors in files.items() for name in tensors}
     return json.dumps({"metadata": metadata, "weight_map": homes}, indent=2).encode() + b"\n"
-
-
-def _texts(write: Callable[[Path], None]) -> dict[str, bytes]:
-    with tempfile.TemporaryDirectory() as scratch:
-        write(Path(scratch))
-        return {path.name: path.read_bytes() for path in Path(scratch).iterdir()}
-
-
-def _writers(home: Path, files: Files) -> Generator[tensorfile.Writer, None, None]:
-    """Yield each tensor's writer in turn. Exhausting the generator completes the files."""
-    for file, tensors in files.items():
-        with tensorfile.Writer(home / file, tensors) as writer:
-            yield from itertools.repeat(writer, len(tensors))

@@ -72,7 +72,7 @@ def guard(ranks: Group, model: nn.Module, saved: Samples | None, origin: str) ->
     if earlier := vars(model).get(_GUARD):
         earlier.remove()
     if saved and (names := set().union(*ranks.gather(_differing(model, saved)))):
-        vars(model)[_GUARD] = _Guard(model, saved, origin)
+        vars(model)[_GUARD] = _BaseGuard(model, saved, origin)
         if ranks.index == 0:
             advice = "Until then the model can't be called, saved or exported."
             warnings.warn(f"{_problem(origin, sorted(names))} {advice}", stacklevel=4)
@@ -84,7 +84,7 @@ def require_base(models: Iterable[nn.Module]) -> None:
             vars(module)[_GUARD].check()
 
 
-class _Guard:
+class _BaseGuard:
     def __init__(self, model: nn.Module, saved: Samples, origin: str) -> None:
         self._model, self._saved, self._origin = model, saved, origin
         self._hooks = [module.register_forward_pre_hook(self.check) for module in model.modules()]

@@ -50,7 +50,7 @@ class _File(TypedDict):
     crc32: _List[_Count]
 
 
-class _Piece(TypedDict):
+class _SavedPiece(TypedDict):
     file: str
     start: _List[_Count]
     shape: _List[_Count]
@@ -59,7 +59,7 @@ class _Piece(TypedDict):
 class _Tensor(TypedDict):
     dtype: str
     shape: Annotated[_List[_Count], Field(max_length=64)]
-    pieces: _List[_Piece]
+    pieces: _List[_SavedPiece]
 
 
 class _SavedModel(TypedDict):

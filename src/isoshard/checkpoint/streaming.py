@@ -61,7 +61,7 @@ def stream_weights(
             with agreed(ranks):
                 if dst is not None and ranks.size > 1 and dst not in ranks.ranks:
                     raise ValueError(f"dst={dst} is not one of the ranks that hold this model.")
-                weights = Weights(model, dtype, merge=merge_lora or original_format)
+                weights = WholeWeights(model, dtype, merge=merge_lora or original_format)
                 if original_format:
                     weights.as_in_files(convert=True)
         yield from weights.stream(ranks, "stream_weights", bucket_bytes, dst)
@@ -78,7 +78,7 @@ class _Item:
     layer: tuple[str, nn.Module] | None = None  # whose adapters are merged, after its name
 
 
-class Weights:
+class WholeWeights:
     """The whole weights that a model can give. Only `stream` is collective."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype | None, *, merge: bool) -> None:
