@@ -51,14 +51,14 @@ def loaded_version(path):
 
 def die_at(moment, path):
     """Be killed before this process's nth operation on `path`, or halfway through a file."""
-    count, write = itertools.count(), tensorfile.Writer.write
+    count, write = itertools.count(), tensorfile.FileWriter.write
 
     def step():
         if next(count) == moment:
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(lambda e, args: e in OPERATIONS and str(path) in str(args[0]) and step())
-    tensorfile.Writer.write = lambda *args: (step(), write(*args))
+    tensorfile.FileWriter.write = lambda *args: (step(), write(*args))
 
 
 @pytest.mark.ranks(1, device="cpu")
@@ -91,7 +91,7 @@ def test_a_kill_at_every_step_of_an_overwrite_leaves_the_old_or_the_new(tmp_path
 )
 def test_a_rank_is_killed_during_a_save(victim, function, blocking, survivor, tmp_path):
     def run():
-        owner = tensorfile.Writer if function == "write" else committing
+        owner = tensorfile.FileWriter if function == "write" else committing
         original = getattr(owner, function)
         if dist.get_rank() == victim:
             setattr(
@@ -114,7 +114,7 @@ def test_a_peer_that_is_stuck_in_a_background_save_is_reported(tmp_path, rank, m
     monkeypatch.setattr(link, "_job", SimpleNamespace(timeout=timedelta(seconds=0.2)))
     released = threading.Event()
     if rank:
-        monkeypatch.setattr(tensorfile.Writer, "write", lambda *args: released.wait(200))
+        monkeypatch.setattr(tensorfile.FileWriter, "write", lambda *args: released.wait(200))
     future = isoshard.save(tmp_path, *version(1), extra=1, blocking=False)
     on_first(future.exception)
     released.set()

@@ -65,7 +65,7 @@ def before_each_change(action):
         for name in "replace", "unlink", "link", "symlink", "rmdir", "fsync":
             patch.setattr(os, name, preceded(getattr(os, name)))
         patch.setattr(shutil, "copyfileobj", preceded(shutil.copyfileobj))
-        patch.setattr(tensorfile.Writer, "write", preceded(tensorfile.Writer.write))
+        patch.setattr(tensorfile.FileWriter, "write", preceded(tensorfile.FileWriter.write))
         yield
 
 
@@ -143,7 +143,7 @@ def test_a_second_job_that_no_lock_stops_loses_no_checkpoint(name, finishes, tmp
         if next(count) == moment:
             with contextlib.suppress(KeyboardInterrupt), pytest.MonkeyPatch.context() as patch:
                 if not finishes:
-                    patch.setattr(tensorfile.Writer, "write", interrupt)
+                    patch.setattr(tensorfile.FileWriter, "write", interrupt)
                 save(tmp_path, 2)
 
     def interrupt(*args):
@@ -292,9 +292,9 @@ def test_a_bucket_without_deletes_takes_one_export_and_no_seeks(tmp_path, monkey
         assert key == writer.order[len(written)]
         written.append(write(writer, key, tensor))
 
-    model, written, write = torch.nn.BatchNorm1d(3), [], tensorfile.Writer.write
+    model, written, write = torch.nn.BatchNorm1d(3), [], tensorfile.FileWriter.write
     mount(monkeypatch, "mountpoint without deletes")
-    monkeypatch.setattr(tensorfile.Writer, "write", in_order)
+    monkeypatch.setattr(tensorfile.FileWriter, "write", in_order)
     isoshard.export(tmp_path, model)
     assert list(tmp_path.rglob("*.safetensors")) == [tmp_path / "model.safetensors"]
     with pytest.raises(FileExistsError, match="can't replace"):

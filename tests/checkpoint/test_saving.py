@@ -436,8 +436,8 @@ def test_channels_last_and_another_dtype(tmp_path, monkeypatch):
 
 @pytest.mark.ranks(1, 2)
 def test_a_background_save_holds_the_values_of_its_call(tmp_path, monkeypatch):
-    released, write = threading.Event(), tensorfile.Writer.write
-    monkeypatch.setattr(tensorfile.Writer, "write", lambda *a: released.wait(60) and write(*a))
+    released, write = threading.Event(), tensorfile.FileWriter.write
+    monkeypatch.setattr(tensorfile.FileWriter, "write", lambda *a: released.wait(60) and write(*a))
     model, optimizer = pair(stage=3)
     train(model, optimizer, [0])
     before, extra = copy_of_state(model), {"seen": [1], "tensor": torch.zeros(2)}
@@ -456,8 +456,8 @@ def test_a_background_save_holds_the_values_of_its_call(tmp_path, monkeypatch):
 
 def test_a_background_save_outlives_the_script_and_its_process_group(tmp_path, device):
     def run():
-        released, write = threading.Event(), tensorfile.Writer.write
-        tensorfile.Writer.write = lambda *args: released.wait(60) and write(*args)
+        released, write = threading.Event(), tensorfile.FileWriter.write
+        tensorfile.FileWriter.write = lambda *args: released.wait(60) and write(*args)
         isoshard.save(tmp_path, isoshard.shard(build(Stack)), extra=3, blocking=False)
         dist.destroy_process_group()
         released.set()

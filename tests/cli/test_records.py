@@ -31,7 +31,7 @@ def show(tokenizer, example):
 
 def shown(fields, template=TEMPLATE):
     tokenizer = byte_tokenizer(template)
-    examples = Encoder(tokenizer).examples(text.Record("a, line 3", fields))
+    examples = Encoder(tokenizer).examples(text.DataRecord("a, line 3", fields))
     return [show(tokenizer, each) for each in examples]
 
 
@@ -312,7 +312,7 @@ def test_the_token_that_ends_a_turn_is_found(template, end, stops):
     tokenizer = byte_tokenizer(template.replace("<end>", end))
     tokenizer.add_tokens(["<stop>", "</answer>"])
     encoder = Encoder(tokenizer)
-    list(encoder.examples(text.Record("a", {"messages": chat("1", "x</answer>")})))
+    list(encoder.examples(text.DataRecord("a", {"messages": chat("1", "x</answer>")})))
     assert encoder.stops == stops
 
 

@@ -109,7 +109,7 @@ def _publish(
         names = [*files, stem.index_file] if index else [*files]
         publication = publishing.Publication(claim, stem, names, configs)
         for file, tensors in files.items():
-            with tensorfile.Writer(publication.folder / file, tensors) as writer:
+            with tensorfile.FileWriter(publication.folder / file, tensors) as writer:
                 for _ in tensors:
                     writer.write(*(yield))
         yield

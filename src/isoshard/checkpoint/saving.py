@@ -196,7 +196,7 @@ def _write(
 
 
 def _write_file(path: Path, pieces: dict[str, Tensor]) -> Json:
-    with tensorfile.Writer(path, pieces) as writer:
+    with tensorfile.FileWriter(path, pieces) as writer:
         for key in writer.order:
             writer.write(key, pieces.pop(key))
     return {"bytes": writer.size, "block_bytes": tensorfile.BLOCK_BYTES, "crc32": writer.checksums}

@@ -62,7 +62,7 @@ def stored_as(dtype: torch.dtype, shape: Shape) -> tuple[str, Shape]:
     return (CODES[dtype], shape) if dtype in CODES else ("U8", (*shape, dtype.itemsize))
 
 
-class Writer:
+class FileWriter:
     """Writes a new file of tensors like these, in any order. `order` is the one without seeks."""
 
     def __init__(self, path: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -81,7 +81,7 @@ class Writer:
         self.checksums: list[int] = []  # of each block, if tensors came in `order`
         self._written = 0
 
-    def __enter__(self) -> "Writer":
+    def __enter__(self) -> "FileWriter":
         self._file = self._path.open("xb", buffering=0)
         try:
             self._append(memoryview(self._header))

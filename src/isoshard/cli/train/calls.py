@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from isoshard.cli.errors import InputError
-from isoshard.cli.train.schema import Record
+from isoshard.cli.train.schema import DataRecord
 
 Messages = list[dict[str, Any]]
 Render = Callable[[Messages], str]
 
 
-def fitted(record: Record, messages: Messages, render: Render) -> Messages:
+def fitted(record: DataRecord, messages: Messages, render: Render) -> Messages:
     """`messages` as the template takes them. Raises if it would leave out a call."""
     callers = [index for index, message in enumerate(messages) if message.get("tool_calls")]
     for index in callers:

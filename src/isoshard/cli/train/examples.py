@@ -16,7 +16,7 @@ import jinja2
 from isoshard.cli.errors import InputError
 from isoshard.cli.train import calls
 from isoshard.cli.train.calls import Messages
-from isoshard.cli.train.schema import Record, check_characters
+from isoshard.cli.train.schema import DataRecord, check_characters
 
 _ROLES = "system", "developer", "user", "assistant", "tool"
 _MARKS_TURNS = re.compile(r"\{%-?\s*generation\s*-?%\}")
@@ -44,7 +44,7 @@ class Encoder:
             self._start = [t for t in tokenizer.encode("a")[:1] if t == tokenizer.bos_token_id]
             self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
-    def examples(self, record: Record) -> Iterator[Example]:
+    def examples(self, record: DataRecord) -> Iterator[Example]:
         fields = record.fields
         if "text" in fields:
             start = [] if self._inside_text else self._start
@@ -60,13 +60,15 @@ class Encoder:
             prompt, completion = _messages(record, "prompt"), _messages(record, "completion")
             yield from self._conversation(record, prompt + completion, len(prompt))
 
-    def _conversation(self, record: Record, messages: Messages, first: int) -> Iterator[Example]:
+    def _conversation(
+        self, record: DataRecord, messages: Messages, first: int
+    ) -> Iterator[Example]:
         system = _system(record, messages)
         messages, first = system + messages, len(system) + first
         self.has_chats = True
         yield from self._chat(record, messages, first)
 
-    def _pair(self, record: Record, prompt: str, completion: str) -> Example:
+    def _pair(self, record: DataRecord, prompt: str, completion: str) -> Example:
         self.stops.update(self._end)
         text = prompt + completion
         tokens, counted, _ = self._marked(record, text, [(len(prompt), len(text))])
@@ -74,7 +76,7 @@ class Encoder:
         end = self._end if tokens[-len(self._end) :] != self._end else []
         return Example(start + tokens + end, [False] * len(start) + counted + [True] * len(end))
 
-    def _chat(self, record: Record, messages: Messages, first: int) -> Iterator[Example]:
+    def _chat(self, record: DataRecord, messages: Messages, first: int) -> Iterator[Example]:
         """The assistant's turns count, from the message `first` on, unless their weight is 0."""
         answers = [i for i in range(first, len(messages)) if messages[i]["role"] == "assistant"]
         turns = [i for i in answers if messages[i].get("weight", 1)]
@@ -109,14 +111,14 @@ class Encoder:
                 record.note_reread()
         yield Example(tokens, counted)
 
-    def _as_marked(self, record: Record, messages: Messages, first: int) -> Example:
+    def _as_marked(self, record: DataRecord, messages: Messages, first: int) -> Example:
         marked = self._render(record, messages, tokenize=True, return_assistant_tokens_mask=True)
         tokens, mask = marked["input_ids"], marked["assistant_masks"]
         asked = self._boundary(tokens, self._render(record, messages[:first]))
         return Example(tokens, [bool(each) and i >= asked for i, each in enumerate(mask)])
 
     def _after_prompts(
-        self, record: Record, messages: Messages, whole: str, endings: dict[int, str]
+        self, record: DataRecord, messages: Messages, whole: str, endings: dict[int, str]
     ) -> Iterator[Example]:
         """What follows the generation prompt counts, in each turn that `endings` has."""
         whole, spans = whole + endings.get(len(messages) - 1, ""), []
@@ -138,7 +140,7 @@ class Encoder:
         if spans:
             yield self._marked(record, whole, spans)
 
-    def _ending(self, record: Record, chat: Messages) -> str:
+    def _ending(self, record: DataRecord, chat: Messages) -> str:
         """What the last turn needs after it to end in a stop token, which is noted in `stops`."""
         variables = record.fields.get("chat_template_kwargs")
         kind = repr((bool(chat[-1].get("tool_calls")), "tools" in record.fields, variables))
@@ -148,7 +150,7 @@ class Encoder:
                 self._endings[kind] = self._find_ending(record, chat)
         return self._endings[kind]
 
-    def _find_ending(self, record: Record, chat: Messages) -> str:
+    def _find_ending(self, record: DataRecord, chat: Messages) -> str:
         # A real answer's last token may be part of its content.
         plain = [*chat[:-1], {"role": "assistant", "content": "Yes"}]
         has_calls = bool(chat[-1].get("tool_calls"))
@@ -171,7 +173,7 @@ class Encoder:
         self.ends_turns = True
         return ending
 
-    def _own_end(self, record: Record, chat: Messages, answered: str) -> int | None:
+    def _own_end(self, record: DataRecord, chat: Messages, answered: str) -> int | None:
         """The token with which the template ends the last turn, if there is one."""
         *earlier, turn = chat
         if _MARKS_TURNS.search(self._template(record)):
@@ -194,7 +196,7 @@ class Encoder:
         token = next((each for each in tokens if self._tokenizer.decode([each]).strip()), None)
         return token if token in self._tokenizer.added_tokens_decoder else None
 
-    def _check_variables(self, record: Record) -> None:
+    def _check_variables(self, record: DataRecord) -> None:
         if not isinstance(variables := record.fields.get("chat_template_kwargs", {}), dict):
             raise record.error('has "chat_template_kwargs" that are not an object.')
         own = inspect.signature(self._tokenizer.apply_chat_template).parameters if variables else ()
@@ -204,7 +206,7 @@ class Encoder:
                 "and not a variable of the template. Remove it."
             )
 
-    def _check_written(self, record: Record, messages: Messages, whole: str) -> None:
+    def _check_written(self, record: DataRecord, messages: Messages, whole: str) -> None:
         """Many templates leave out a message whose role or form they don't know, silently."""
         for index, message in enumerate(messages):
             role, content = message["role"], (message["content"] or "").strip()
@@ -230,7 +232,7 @@ class Encoder:
         last = self._encode(stripped[-64:])[-1:]
         return len(stripped if last and last[0] in self._tokenizer.added_tokens_decoder else text)
 
-    def _marked(self, record: Record, text: str, spans: Sequence[tuple[int, int]]) -> Example:
+    def _marked(self, record: DataRecord, text: str, spans: Sequence[tuple[int, int]]) -> Example:
         """`spans` are ranges of characters. A token that begins one may begin before it."""
         check_characters(text, record)
         tokens = self._encode(text)
@@ -250,11 +252,11 @@ class Encoder:
             return [*text.encode()]
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    def _template(self, record: Record) -> str:
+    def _template(self, record: DataRecord) -> str:
         template = self._tokenizer.get_chat_template(tools=record.fields.get("tools"))
         return _DATE_CALL.sub(lambda call: json.dumps(_TODAY.strftime(call[2])), template)
 
-    def _render(self, record: Record, messages: Messages, **options: Any) -> Any:
+    def _render(self, record: DataRecord, messages: Messages, **options: Any) -> Any:
         variables = record.fields.get("chat_template_kwargs", {})
         options = {"tokenize": False, "tools": record.fields.get("tools"), **variables, **options}
         try:
@@ -264,7 +266,7 @@ class Encoder:
             raise record.error(f"does not fit the chat template: {error}") from error
 
 
-def _messages(record: Record, field: str) -> Messages:
+def _messages(record: DataRecord, field: str) -> Messages:
     remedy = 'A message is an object such as {"role": "user", "content": "..."}.'
     if not isinstance(given := record.fields[field], list) or not given:
         if field != "messages":
@@ -286,7 +288,7 @@ def _messages(record: Record, field: str) -> Messages:
     return messages
 
 
-def _system(record: Record, messages: Messages) -> Messages:
+def _system(record: DataRecord, messages: Messages) -> Messages:
     """The message that a record's "system" field puts before these."""
     if "system" not in record.fields:
         return []
@@ -313,7 +315,7 @@ def _text_of(message: dict[str, Any]) -> str | None:
     return None
 
 
-def _keep_runs(record: Record, counted: list[bool], kept: list[bool]) -> list[bool]:
+def _keep_runs(record: DataRecord, counted: list[bool], kept: list[bool]) -> list[bool]:
     """Each run of `counted` tokens is one answer, and `kept` has an entry for each answer."""
     runs = [list(run) for _, run in itertools.groupby(counted)]
     if len(answers := [run for run in runs if run[0]]) != len(kept):

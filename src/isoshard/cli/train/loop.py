@@ -22,7 +22,7 @@ from isoshard.cli.train.examples import Encoder
 from isoshard.cli.train.forward import Forward
 from isoshard.cli.train.loss import Loss, count
 from isoshard.cli.train.recipe import Packing, Recipe
-from isoshard.cli.train.schema import Account, Record
+from isoshard.cli.train.schema import Account, DataRecord
 
 
 def fit(recipe: Recipe) -> bool:
@@ -91,7 +91,7 @@ def _read(
     scratch = stack.enter_context(tempfile.TemporaryFile(dir=recipe.out))  # noqa: SIM115
     accounts = [Account() for _ in paths]
 
-    def records() -> Iterator[Record]:
+    def records() -> Iterator[DataRecord]:
         for path, account in zip(paths, accounts, strict=True):
             yield from text.records(path, recipe.encoding, account, plain=recipe.plain_text)
             progress.say(f"{path}: {account}")

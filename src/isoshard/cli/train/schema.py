@@ -18,7 +18,7 @@ _UNREAD = "history", "image", "images", "audio", "audios", "video", "videos"
 NAMES = "text", "messages", "prompt", "completion", *_OF_CHATS, *_SYSTEM, *_MARKS, *_UNREAD
 
 
-class Record(NamedTuple):
+class DataRecord(NamedTuple):
     where: str
     fields: dict[str, Any]  # only those that are used
     continued: bool = False  # whether the next one has more of the same text
@@ -57,10 +57,10 @@ class Account:
             self.ignored.update(sorted(names)[:20])
 
 
-def understood(value: Any, where: str, account: Account) -> Record | None:
+def understood(value: Any, where: str, account: Account) -> DataRecord | None:
     """A text, chat or pair, or None if it is marked as not to be learnt."""
     whole = value if isinstance(value, dict) else {}
-    given = Record(where, {key: each for key, each in whole.items() if each is not None})
+    given = DataRecord(where, {key: each for key, each in whole.items() if each is not None})
     fields = given.fields
     account.records += 1
     is_example = "messages" in fields or {"prompt", "completion"} <= fields.keys()
@@ -77,10 +77,10 @@ def understood(value: Any, where: str, account: Account) -> Record | None:
         raise given.error(f'has a "text" that is not a string. {REMEDY}')
     check_characters(text, given)
     account.ignore(fields.keys() - {"text"})
-    return Record(where, {"text": text})
+    return DataRecord(where, {"text": text})
 
 
-def _example(given: Record, account: Account) -> Record:
+def _example(given: DataRecord, account: Account) -> DataRecord:
     fields = given.fields
     if unread := [key for key in _UNREAD if fields.get(key) not in (None, "", [], "[]")]:
         raise given.error(
@@ -103,10 +103,10 @@ def _example(given: Record, account: Account) -> Record:
             used[key] = [_weighted(given, message, account) for message in used[key]]
     marks = {key for key in _MARKS if str(fields.get(key)).strip().lower() in _TRUTH}
     account.ignore(fields.keys() - {"text", *keys, *_OF_CHATS, *_SYSTEM, *marks})
-    return Record(given.where, used, account=account)
+    return DataRecord(given.where, used, account=account)
 
 
-def _weighted(record: Record, message: Any, account: Account) -> Any:
+def _weighted(record: DataRecord, message: Any, account: Account) -> Any:
     """The message, with any mark spelled as a weight."""
     if not isinstance(message, dict) or message.get("role") != "assistant":
         return message
@@ -114,7 +114,7 @@ def _weighted(record: Record, message: Any, account: Account) -> Any:
     return message | {"weight": 0} if _is_unwanted(record, others, account) else message
 
 
-def _is_unwanted(record: Record, marked: dict[str, Any], account: Account) -> bool:
+def _is_unwanted(record: DataRecord, marked: dict[str, Any], account: Account) -> bool:
     for key, unwanted in _MARKS.items():
         if marked.get(key) is None:
             continue
@@ -143,7 +143,7 @@ def parsed(item: str, where: str) -> Any:
         raise InputError(f"{where}, has too deep a nesting or too long a number.") from None
 
 
-def check_characters(text: str, record: Record) -> None:
+def check_characters(text: str, record: DataRecord) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:

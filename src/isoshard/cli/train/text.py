@@ -14,7 +14,7 @@ import ijson  # type: ignore[import-untyped]
 
 from isoshard.cli.errors import InputError, blaming_input, optional
 from isoshard.cli.train import schema
-from isoshard.cli.train.schema import REMEDY, Account, Record
+from isoshard.cli.train.schema import REMEDY, Account, DataRecord
 
 PIECE = 1 << 16  # characters
 MAX_RECORD = 1 << 26
@@ -37,7 +37,7 @@ _ENCODING_REMEDY = (
 
 def records(
     path: Path, encoding: str | None = None, account: Account | None = None, *, plain: bool = False
-) -> Iterator[Record]:
+) -> Iterator[DataRecord]:
     """The file's records, with long texts in pieces. A plain text file is one text.
 
     Args:
@@ -59,7 +59,7 @@ def records(
         raise InputError(f"{path} has no text to train on: {account}.")
 
 
-def pieces(texts: Iterable[Record]) -> Iterator[str | None]:
+def pieces(texts: Iterable[DataRecord]) -> Iterator[str | None]:
     """The records' text in pieces of bounded length, and None after each document."""
     for record in texts:
         if "text" not in record.fields:
@@ -69,7 +69,7 @@ def pieces(texts: Iterable[Record]) -> Iterator[str | None]:
             yield None
 
 
-def _understood(values: Iterable[tuple[str, Any]], account: Account) -> Iterator[Record]:
+def _understood(values: Iterable[tuple[str, Any]], account: Account) -> Iterator[DataRecord]:
     for where, value in values:
         if (record := schema.understood(value, where, account)) is None:
             continue
@@ -78,12 +78,14 @@ def _understood(values: Iterable[tuple[str, Any]], account: Account) -> Iterator
             continue
         text = record.fields["text"]
         for start in range(0, len(text), PIECE):
-            yield Record(where, {"text": text[start : start + PIECE]}, start + PIECE < len(text))
+            yield DataRecord(
+                where, {"text": text[start : start + PIECE]}, start + PIECE < len(text)
+            )
 
 
 def _decoded(
     path: Path, raw: io.BufferedReader, encoding: str | None, account: Account, plain: bool
-) -> Iterator[Record]:
+) -> Iterator[DataRecord]:
     encoding = encoding or json.detect_encoding(raw.peek(4))
     # A decoder reads ahead, so its errors can't name a line. `_lines` finds the escapes.
     with io.TextIOWrapper(raw, encoding, errors="surrogateescape") as file:
@@ -192,14 +194,14 @@ def _lines(file: TextIO, limit: int) -> Iterator[tuple[str, str]]:
         number += line.endswith("\n")
 
 
-def _plain(file: TextIO) -> Iterator[Record]:
+def _plain(file: TextIO) -> Iterator[DataRecord]:
     piece = ""
     for where, line in _lines(file, PIECE):
         if len(piece) + len(line) > PIECE:
-            yield Record(where, {"text": piece}, continued=True)
+            yield DataRecord(where, {"text": piece}, continued=True)
             piece = ""
         piece += line
-    yield Record(file.name, {"text": piece})
+    yield DataRecord(file.name, {"text": piece})
 
 
 def _json_array(file: TextIO) -> Iterator[tuple[str, Any]]:
