@@ -82,7 +82,7 @@ def measure(shape, world, rounds, tiny):
     with one_rank_of(world, tiny) as mesh:
         models = {name: Llama(shape) for name in ENGINES}
         setup = {name: seconds(ENGINES[name], model, mesh) for name, model in models.items()}
-        for model in models.values():
+        for model in [*models.values()] * 3:  # until the steps are steady
             step(model)
         gc.collect()
         gc.disable()

@@ -120,7 +120,7 @@ def last_pass(size, steps):
 @pytest.mark.parametrize("size", [2, 16])
 def test_a_repeated_pass_agrees_only_at_its_ends_in_records_of_fixed_size(size):
     gathers = [Turn(bucket, GATHER) for bucket in (0, 1, 2)]
-    assert last_pass(size, [[0, 1, 2]] * 2) == [("agree", 48), *gathers, "drain", ("agree", 48)]
+    assert last_pass(size, [[0, 1, 2]] * 2) == [("agree", 56), *gathers, "drain", ("agree", 48)]
 
 
 def test_a_turn_that_falls_out_of_use_is_forgotten_in_time():

@@ -268,7 +268,7 @@ def test_offload_pins_only_its_own_bytes(monkeypatch):
 
     driver, plain = Driver(monkeypatch), make()
     monkeypatch.setattr(Config, "offloads", True)
-    model = isoshard.shard(make(), offload=True, exact=True, transport="collective")
+    model = isoshard.shard(make(), offload=True, exact=True, transport="p2p")
     for each in model, plain:
         optimizer = torch.optim.SGD(each.parameters(), lr=0.1)
         for _ in range(3):

@@ -107,16 +107,16 @@ def test_the_pool_does_not_keep_a_buffer_for_every_size():
 
 
 def test_a_buffer_keeps_its_views_and_frees_its_memory_unless_it_is_in_use():
-    buffer = Buffer(Pool(), 6, torch.float32, CPU, [((2, 2), (2, 1), 2)])
+    buffer = Buffer(Pool(), 6, torch.float32, CPU, [((2, 2), (2, 1), 2)], [((6,), (1,), 0)])
     first = buffer.take()
     buffer.give_back(first)
     assert first.storage.nbytes() == 0
     second = buffer.take()
-    assert second.views[0] is first.views[0]
-    second.flat.copy_(torch.arange(6))
-    kept = second.views[0].t()
+    assert second.views[0][0] is first.views[0][0]
+    second.views[1][0].copy_(torch.arange(6))
+    kept = second.views[0][0].t()
     buffer.give_back(second)
-    buffer.take().flat.zero_()
+    buffer.take().views[1][0].zero_()
     assert second.storage.nbytes() == 24 and kept.tolist() == [[2, 4], [3, 5]]
 
 

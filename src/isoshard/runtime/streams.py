@@ -6,9 +6,7 @@ one may be freed at any time. Other memory that a fork uses must stay alive unti
 has waited: through `join`, or for a transfer that was launched after the use.
 """
 
-import contextlib
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -24,7 +22,7 @@ class Inline:
 
     def fork(self) -> AbstractContextManager[None]:
         """Run the block's kernels here, after those that are already on the current stream."""
-        return contextlib.nullcontext()
+        return nullcontext()
 
     def join(self) -> None:
         """Make the current stream wait for all forks so far."""
@@ -37,19 +35,29 @@ class Side(Inline):
         self._device = device
         self._stream = torch.Stream(device, priority=_HIGH_PRIORITY)
 
-    @contextlib.contextmanager
-    def fork(self) -> Iterator[None]:
-        current = torch.accelerator.current_stream(self._device)
-        if current != self._stream:
-            self._stream.wait_stream(current)
-        torch.accelerator.set_stream(self._stream)
-        try:
-            yield
-        finally:
-            torch.accelerator.set_stream(current)
+    def fork(self) -> AbstractContextManager[None]:
+        return _Fork(self._stream, torch.accelerator.current_stream(self._device))
 
     def join(self) -> None:
         torch.accelerator.current_stream(self._device).wait_stream(self._stream)
+
+
+class _Fork(AbstractContextManager[None]):
+    def __init__(self, side: torch.Stream, current: torch.Stream) -> None:
+        self._side, self._current = side, current
+
+    def __enter__(self) -> None:
+        if self._current != self._side:
+            self._side.wait_stream(self._current)
+        torch.accelerator.set_stream(self._side)
+
+    def __exit__(self, *error: object) -> None:
+        torch.accelerator.set_stream(self._current)
+
+
+def capturing(device: torch.device) -> bool:
+    """Whether the current stream's kernels are being recorded in a graph, and not run."""
+    return getattr(torch.get_device_module(device), "is_current_stream_capturing", bool)()
 
 
 def has_streams(device: torch.device) -> bool:

@@ -19,7 +19,7 @@ from isoshard.sharding.core.assignment import Assignment, OpenAssignment
 from isoshard.sharding.core.block import Block
 from isoshard.sharding.core.session import Session
 from isoshard.sharding.fingerprint import fingerprint
-from isoshard.sharding.module.engine import Engine, engines_of
+from isoshard.sharding.module.engine import Engine, engines_of, modules_of
 from isoshard.sharding.values import gather_values
 from isoshard.transport import Group
 
@@ -68,9 +68,7 @@ def microbatches(
             yield index
             assignment.in_item = False
 
-    exact = widest.config.settings.exact
-    watched = [b for b in model.named_buffers() if exact and not b[1].is_inference()]
-    versions = [internals.version(buffer) for _, buffer in watched]
+    versions = _buffer_versions(model) if widest.config.settings.exact else {}
     unseeded = None if seed is None else generator_states()
     with block.running(), OpenAssignment.of_job().holding(assignment):
         with contextlib.closing(_seed_each(items, my_items(), seed)) as share:
@@ -81,10 +79,18 @@ def microbatches(
                 "random numbers were drawn without an item's seed. Run each item in its own turn "
                 "of that loop, and anything else after the block; or leave `seed` out."
             )
-    for (name, buffer), version in zip(watched, versions, strict=True):
-        if internals.version(buffer) != version:
-            message = f"a forward pass wrote to the buffer `{name}`."
-            session.executor.warn_inexact("buffer", message)
+    if written := {each for each in versions if internals.version(each) != versions[each]}:
+        name = next((name for name, each in model.named_buffers() if each in written), "")
+        session.executor.warn_inexact("buffer", f"a forward pass wrote to the buffer `{name}`.")
+
+
+def _buffer_versions(model: nn.Module) -> dict[torch.Tensor, int]:
+    return {
+        buffer: internals.version(buffer)
+        for table in map(internals.buffer_table, modules_of(model))
+        for buffer in table.values()
+        if buffer is not None and not buffer.is_inference()
+    }
 
 
 @contextlib.contextmanager

@@ -59,8 +59,7 @@ class Pool:
 
 
 class Loan(NamedTuple):
-    flat: Tensor
-    views: list[Tensor]
+    views: list[list[Tensor]]
     storage: torch.UntypedStorage
     own_usage: Usage
 
@@ -77,8 +76,9 @@ class Buffer:
         numel: int,
         dtype: torch.dtype,
         device: torch.device,
-        views: Sequence[Geometry],
+        *views: Sequence[Geometry],
     ) -> None:
+        """A loan has a list of tensors for each list of `views`."""
         self._pool = pool
         self._kind = numel, dtype, device
         self._nbytes = numel * dtype.itemsize
@@ -91,13 +91,14 @@ class Buffer:
             loan.storage.resize_(self._nbytes)
             return loan
         numel, dtype, device = self._kind
-        if is_worth_keeping(self._nbytes // len(self._views), device):
+        if is_worth_keeping(self._nbytes // len(self._views[0]), device):
             flat = self._pool.take(numel, dtype, device)
         else:
             flat = torch.empty(numel, dtype=dtype, device=device)
-        views = [flat.as_strided(*geometry) for geometry in self._views]
+        views = [[flat.as_strided(*geometry) for geometry in each] for each in self._views]
         storage = flat.untyped_storage()
-        return Loan(flat, views, storage, usage(storage))
+        del flat
+        return Loan(views, storage, usage(storage))
 
     def give_back(self, loan: Loan) -> None:
         """The caller must not touch the loan's tensors again."""

@@ -3,7 +3,7 @@
 Note [Not yet]: under `exact`, a rank must not add its gradient before a lower rank that will have
 one later. So at a reduction's turn each rank says whether its gradient is *not yet* there. Ranks
 from the first such one on keep their gradients, and send them with a later turn. The answers
-travel beside the data, so nobody waits for them.
+travel beside the data, so nobody waits for them. A steady pass has none: see Note [Steady passes].
 """
 
 import contextlib
@@ -52,6 +52,7 @@ class Executor:
     def __init__(self, group: Group, registry: Registry) -> None:
         self._group = group
         self._registry = registry
+        self.steady = self.in_order = False
         self._round = _Round()
         self._flushing = False  # send even what `no_sync` holds back
         self._gradients_in_forward = False
@@ -73,21 +74,29 @@ class Executor:
     def end_round(self) -> None:
         self._round.over = True
 
+    @property
+    def is_idle(self) -> bool:
+        return self._round.over
+
     def record_use(self, buckets: Iterable[Bucket]) -> None:
         self._round.used.update(bucket.number for bucket in buckets)
 
-    def expect_gradients(self) -> object:
-        """Note which parameters the backward pass will reach. Returns what decides its turns."""
-        buckets = self._registry.buckets()
-        for bucket in buckets:
+    def expect_gradients(self) -> tuple[object, int]:
+        """Note which parameters the backward pass will reach.
+
+        Returns what decides its turns, and a digest of those parameters.
+        """
+        reached = []
+        for bucket in self._registry.buckets():
             bucket.notice_updates()
             self._registry.notice_freezing(bucket.states)
-            bucket.gradients.expect(
-                {s for s in bucket.states if s.trainable and internals.will_run(s.accumulator)}
-            )
-        reached = [bucket for bucket in buckets if bucket.gradients.awaited]
+            trained = [state for state in bucket.states if state.trainable]
+            bucket.gradients.awaited = {s for s in trained if internals.will_run(s.accumulator)}
+            if bucket.gradients.awaited:
+                reached.append(bucket)
         self._round.engines = {bucket.config.number for bucket in reached}
-        return sorted({(bucket.config.number, self._defers(bucket)) for bucket in reached})
+        turns = sorted({(bucket.config.number, self._defers(bucket)) for bucket in reached})
+        return turns, hash(tuple(frozenset(bucket.gradients.awaited) for bucket in reached))
 
     def begin_backward(self) -> None:
         self._round.in_backward = True
@@ -95,7 +104,7 @@ class Executor:
     def stop_expecting(self) -> None:
         self._round.in_backward = False
         for bucket in self._registry.buckets():
-            bucket.gradients.expect(set())
+            bucket.gradients.awaited = set()
 
     def end_backward(self) -> None:
         self._round.engines = set()
@@ -124,7 +133,7 @@ class Executor:
             self._gradients_in_forward = True
             return False
         if not expected:  # from a reentrant checkpoint, whose graph was hidden: more may follow
-            gradients.expect({s for s in bucket.states if s.trainable and s not in now.params})
+            gradients.awaited = {s for s in bucket.states if s.trainable and s not in now.params}
         return not gradients.awaited
 
     def is_ready(self, bucket: Bucket) -> bool:
@@ -235,7 +244,7 @@ class Executor:
         self._reductions[bucket.number] = reduction
         return sends
 
-    def _answer(self, bucket: Bucket, sending: bool) -> Callable[[], int]:
+    def _answer(self, bucket: Bucket, sending: bool) -> Callable[[], int] | None:
         """Say whether this rank's gradient is still to come. See Note [Not yet]."""
         now, number = self._round, bucket.number
         if sending or now.over or (number in now.sent and not bucket.gradients.pending):
@@ -244,8 +253,11 @@ class Executor:
             not_yet = True
         else:  # another backward pass of this micro-batch may reach the model
             not_yet = bool(now.ranks_per_item) and bucket.config.number not in now.engines
-        if not (sending or not_yet or number in now.sent):
+        self.in_order &= not not_yet
+        if not (sending or number in now.sent) and (self.steady or not not_yet):
             now.skipped.add(number)
+        if self.steady:
+            return None
         size, index = self._group.size, self._group.index
         answers = self._group.start_maximum(np.array([(size - index) * not_yet], np.int64))
 

@@ -8,6 +8,10 @@ each, and then gather it, so they hold the same bits.
 Note [Narrow gradients]: under bf16 compute a gradient is a bf16 value, so widening it before it
 travels adds bytes and no precision. It is sent as it is, and its owner adds it in fp32. Only a sum
 of several gradients needs the wide dtype, and a rank that has one asks for a turn of that kind.
+
+Note [Flat gradients]: an all-to-all takes one tensor. So where owners do the adding, a bucket's
+gradients are first copied into one matrix, which takes one launch and one sum. A reduce-scatter
+takes a list, and CPU ranks' own transports have no launches, so there large ones are not copied.
 """
 
 import functools
@@ -39,6 +43,9 @@ class Gradients:
         first_hop = route.shards if self._has_two_hops else route.everyone
         if widens and (exact or not first_hop.prefers_sums):
             self._narrow_dtype = first.compute_dtype
+        owner_adds = exact or self._narrow_dtype != self._wide_dtype
+        self._is_flat = owner_adds and first_hop.receives_sums  # see Note [Flat gradients]
+        self.needs_wide = False  # a pending gradient is a sum: see Note [Narrow gradients]
         self._side = route.everyone.side_stream("reduce")
         self._unsettled = False  # sums may still be running
         self.awaited: set[ParamState] = set()  # that this backward pass has yet to reach
@@ -60,12 +67,6 @@ class Gradients:
     def has_partial(self) -> bool:
         return bool(self._partial)
 
-    @property
-    def needs_wide(self) -> bool:
-        """Whether a pending gradient is a sum. See Note [Narrow gradients]."""
-        narrow = self._narrow_dtype
-        return narrow != self._wide_dtype and any(g.dtype != narrow for g in self.pending.values())
-
     def wanted(self) -> list[bool]:
         """For each parameter, whether this rank needs a place for it in reductions."""
         return [state.trainable or state in self.pending for state in self._all]
@@ -81,15 +82,12 @@ class Gradients:
                 "gradients awaited an all-reduce. Finish the step first."
             )
         replicas, itemsize = self._route.replicas.size, self._wide_dtype.itemsize
-        groups = cuts.segments(
-            [state.cut.part * itemsize // replicas for state in states],
-            [reduce_format(state) is not None for state in states],
-        )
+        sizes = [state.cut.part * itemsize // replicas for state in states]
+        if self._is_flat:
+            sizes = [size if s.is_huge else 0 for s, size in zip(states, sizes, strict=True)]
+        groups = cuts.segments(sizes, [reduce_format(state) is not None for state in states])
         self._trained = states
         self._segments = [Segment([states[i] for i in group], self._config) for group in groups]
-
-    def expect(self, states: set[ParamState]) -> None:
-        self.awaited = states
 
     def add(self, state: ParamState, gradient: Tensor) -> bool:
         """Keep a gradient for the next reduction, and say whether it was awaited."""
@@ -115,18 +113,18 @@ class Gradients:
     ) -> Reduction:
         """Add all ranks' pending gradients, times `scale`, onto their owners' totals.
 
-        Under `exact` only the first `accepted()` ranks count, and the others keep their gradients.
+        With `accepted`, only that many ranks count, and the later ones keep their gradients.
         """
         route, exact = self._route, self._config.settings.exact
         sent: dict[ParamState, Tensor] = {}
         if send:
-            sent, self.pending = self.pending, sent
+            sent, self.pending, self.needs_wide = self.pending, sent, False
         dtype = self._wide_dtype if wide else self._narrow_dtype
         with self._side.fork():
             wholes = [segment.pack(sent, dtype) for segment in self._segments]
-        if not exact:
+        if accepted is None:
             self._used.update(sent)
-            if not self._side.is_separate:  # or see Note [Side streams]
+            if not (self._side.is_separate or self._is_flat):  # or see Note [Side streams]
                 sent.clear()
         carrier = route.everyone
         if self._has_two_hops:
@@ -180,15 +178,15 @@ class Gradients:
     def publish(self, used: Iterator[bool]) -> list[ParamState]:
         """Put the totals in `.grad`, and return the parameters that got a gradient.
 
-        One that no rank used keeps `None`, so that the optimizer leaves it alone.
+        One that no rank used keeps `None`, so that the optimizer leaves it alone. The caller turns
+        overrides off.
         """
         self._settle()
         reached = [state for state in self._trained if next(used)]
         if not self._published:
             used_now = set(reached)
-            with internals.without_overrides():
-                for segment, total in zip(self._segments, self._totals, strict=True):
-                    _publish(segment, total, used_now)
+            for segment, total in zip(self._segments, self._totals, strict=True):
+                _publish(segment, total, used_now)
         self._totals = []
         self._used.clear()
         return reached
@@ -198,6 +196,8 @@ class Gradients:
             # In the parameter's dtype, as `.grad` accumulates in one process.
             gradient = earlier.to(state.dtype).add_(gradient)
         self.pending[state] = gradient
+        if gradient.dtype != self._narrow_dtype != self._wide_dtype:
+            self.needs_wide = True
 
     def _scatter(self, carrier: Transport, dtype: torch.dtype, *, blank: bool) -> Scatter:
         ordered = self._config.settings.exact or dtype != self._wide_dtype

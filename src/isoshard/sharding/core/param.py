@@ -77,7 +77,6 @@ class ParamState(ParamSpec):
     cut: cuts.Cut
     param: Any  # the ShardedParameter that modules hold at rest
     plain: Any  # the same as a plain DTensor, whose attributes are quicker to read
-    gradient_class: type  # the DTensor subclass of its `.grad`
     local: Tensor  # this rank's rows
     padded: Tensor  # the same memory, flat, with the length of the longest shard
     whole: Tensor | None  # all the rows, if they are in memory that this rank sees
@@ -87,6 +86,7 @@ class ParamState(ParamSpec):
     def __post_init__(self) -> None:
         self._placeholder = self.unsharded.detach()
         self.address = 0  # of the storage that `set_values` last gave it
+        self.offset: int | torch.SymInt = 0  # in that storage
         self.casts: dict[str, Any] | None = None  # see Note [Cast once]
         self._swaps = 0
         self._own_references = 0
@@ -132,7 +132,7 @@ class ParamState(ParamSpec):
         if self.strides != self.cut.strides:
             whole = whole.new_empty_strided(self.shape, self.strides).copy_(whole)
         internals.set_data(self.unsharded, whole)
-        self.address = internals.storage_address(whole)
+        self.address, self.offset = internals.storage_address(whole), whole.storage_offset()
 
     def set_codes(self, codes: Tensor, scale_inv: Tensor) -> None:
         """`set_values`, for a weight that `is_fp8`."""
@@ -141,7 +141,7 @@ class ParamState(ParamSpec):
         # A compiler saves a parameter for backward. It would save another tensor's transpose.
         weight.codes = torch.nn.Parameter(codes, requires_grad=False)
         weight.scale_inv = scale_inv
-        self.address = internals.storage_address(codes)
+        self.address, self.offset = internals.storage_address(codes), codes.storage_offset()
 
     def drop_values(self) -> None:
         """Let go of the unsharded values.

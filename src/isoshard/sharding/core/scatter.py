@@ -78,7 +78,7 @@ class Scatter:
                     if self.scale != 1:
                         internals.multiply_each_(totals, self.scale)
                 for total, terms, compression in zip(totals, addends, formats, strict=True):
-                    counted = terms[:count] if count < len(terms) else terms
+                    counted = terms[:count] if count < self.carrier.size else terms
                     accumulate(total, counted, self.scale, compression, blank=blank)
             blank = False
 

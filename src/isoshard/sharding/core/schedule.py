@@ -10,6 +10,10 @@ all the remaining ones, and then requests it in an agreement. Since every rank f
 before it requests a turn or closes the pass, all ranks have launched the same transfers at each
 agreement. Nothing depends on timing.
 
+Note [Steady passes]: a rank may give its pass a *signature*, which stands for the order in which it
+will need its turns. If every rank's is that of its last pass on this schedule, and then it had each
+gradient by its turn, the pass is *steady*. Its reductions need no agreement: see Note [Not yet].
+
 Note [One launch order]: NCCL needs all ranks to launch in one order over all communicators, and a
 rank that skips a unit reaches the user's next collective with fewer of our turns behind it. So a
 collective that all the ranks join ends a *leg* of the pass: they finish that leg's schedule, as at
@@ -33,7 +37,7 @@ from isoshard.runtime.errors import MismatchError, name_ranks
 PATIENCE = 4
 MAX_SCHEDULES = 256
 _KEY_BITS = 32
-_LAST_BUCKET = 1 << 40
+_LAST_BUCKET = _ANY_PASS = 1 << 40
 
 
 class Direction(IntEnum):
@@ -73,6 +77,9 @@ class Agreement(Protocol):
 
 class Work(Protocol):
     """What the scheduler asks of `Executor`."""
+
+    steady: bool  # the scheduler sets it for each pass
+    in_order: bool  # this rank has had each gradient of the pass by its turn
 
     def start(self, turn: Turn) -> bool:
         """Start a transfer. True if this rank sent gradients or tokens in it."""
@@ -138,6 +145,7 @@ class _Pass:
     legs: deque[_Leg]  # the predicted ones that have not begun
     entries: list[_Scheduled] = field(default_factory=list)  # of the legs that have
     starts: list[int] = field(default_factory=list)  # of those legs, in `entries`
+    signature: object = None
     cursor: int = 0
     mispredicted: bool = False
 
@@ -155,19 +163,32 @@ class Scheduler:
         self._census = census
         self._pass: _Pass | None = None
         self._schedules: dict[tuple[int, int], list[_Leg]] = {}
+        self._signatures: dict[tuple[int, int], object] = {}  # see Note [Steady passes]
         self._census_digest = 0
 
     @property
     def in_pass(self) -> bool:
         return self._pass is not None
 
-    def open(self, call: str, direction: Direction, key: object, *, uneven: bool) -> None:
+    def open(
+        self,
+        call: str,
+        direction: Direction,
+        key: object,
+        *,
+        uneven: bool,
+        signature: object = None,
+    ) -> None:
         """Begin a pass. `key` says which earlier passes it is likely to resemble."""
-        self._arrive(call, direction << _KEY_BITS | _digest(key), uneven, failed=False)
+        wish = direction << _KEY_BITS | _digest(key)
+        repeats = signature and signature == self._signatures.get((wish, self._census_digest))
+        self._arrive(call, wish, wish if repeats else 0, uneven, failed=False)
+        if self._current().key[0] == wish:
+            self._current().signature = signature
 
-    def meet(self, call: str, *, uneven: bool, failed: bool = False) -> Outcome:
-        """Return once all ranks are in `call`."""
-        return self._arrive(call, 0, uneven, failed)
+    def meet(self, call: str, *, uneven: bool, failed: bool = False, idle: bool = False) -> Outcome:
+        """Return once all ranks are in `call`. An `idle` rank has no more gradients to add."""
+        return self._arrive(call, 0, _ANY_PASS if idle else 0, uneven, failed)
 
     def need(self, turn: Turn) -> None:
         """Return once `turn` has started."""
@@ -203,20 +224,26 @@ class Scheduler:
         self._work.finish(used[len(current.entries) :])
         return reply.outcome
 
-    def _arrive(self, call: str, wish: int, uneven: bool, failed: bool) -> Outcome:
-        """Agree on the next pass. `wish` is this rank's direction and key, or 0 for no pass."""
+    def _arrive(self, call: str, wish: int, steady: int, uneven: bool, failed: bool) -> Outcome:
+        """Agree on the next pass. `wish` is this rank's direction and key, or 0 for no pass.
+
+        `steady` is the same for the pass that would be steady on this rank.
+        """
         code = _digest(call)
         while True:
             changed = self._census.has_changed()
-            record = wish, code, -code, changed, failed, self._work.is_holding()
-            chosen, highest, lowest, changed, any_failed, holding = self._agree(record)
+            record = wish, -steady, code, -code, changed, failed, self._work.is_holding()
+            chosen, least_steady, highest, lowest, changed, any_failed, holding = self._agree(
+                record
+            )
             if highest != -lowest and not (uneven and chosen):
                 raise MismatchError(_describe(self._group.ranks, self._group.gather(call)))
             if changed:
                 flags = self._group.maximum(self._census.flags())
-                self._census_digest = self._census.adopt(flags)
+                self._census_digest, steady = self._census.adopt(flags), 0
             if not chosen:
                 return Outcome(bool(any_failed), bool(holding))
+            self._work.steady, self._work.in_order = chosen == -least_steady and not changed, True
             self._begin(chosen)
             if wish >> _KEY_BITS == chosen >> _KEY_BITS:
                 return Outcome(False, bool(holding))
@@ -319,8 +346,13 @@ class Scheduler:
         self._schedules[current.key] = [
             [each for each in leg if each[1] < patience] for leg in legs
         ]
+        earlier = self._signatures.pop(current.key, None)
+        if self._work.in_order and not current.mispredicted:
+            self._signatures[current.key] = current.signature or earlier
         if len(self._schedules) > MAX_SCHEDULES:
-            del self._schedules[next(iter(self._schedules))]
+            oldest = next(iter(self._schedules))
+            del self._schedules[oldest]
+            self._signatures.pop(oldest, None)
 
     def _agree(self, record: Sequence[int]) -> list[Any]:
         return self._group.maximum(np.array(record, np.int64)).tolist()

@@ -1,18 +1,21 @@
 """The memory of one gradient transfer: the matrix that is sent, and the total in `.grad`."""
 
+import itertools
 import operator
 import sys
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from isoshard.layout import cuts
 from isoshard.quant import wire
-from isoshard.runtime import internals
+from isoshard.runtime import internals, streams
 from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.core.pinned import pinned_zeros
 from isoshard.sharding.core.settings import Config
+from isoshard.tensor import ShardedTensor
 from isoshard.transport.pool import Pool, Usage, is_worth_keeping, usage
 
 
@@ -32,7 +35,10 @@ class Segment:
             state.shape and state.cut.numel and state.cut.strides == cuts.contiguous(state.shape)
             for state in states
         )
-        self._last: _Published | None = None
+        longest = max(state.cut.part * state.compute_dtype.itemsize for state in states)
+        self._is_small = len(states) > 1 and longest // route.replicas.size < cuts.ALONE_BYTES
+        self._specs = [internals.dtensor_spec(state.plain) for state in states]
+        self._last: tuple[Tensor, KeptGradients] | None = None  # the last step's total
 
     def pack(self, sent: Mapping[ParamState, Tensor], dtype: torch.dtype) -> Tensor:
         """The matrix, flat, with zeros for the gradients that `sent` lacks.
@@ -47,8 +53,8 @@ class Segment:
         whole = self._config.pool.take(self._rows * self.length, dtype, device)
         if full and len(self.states) == 1:
             return _pad(self.states[0], present[0], whole)
-        alike = (each.dtype == present[0].dtype and each.is_contiguous() for each in present)
-        if full and self._contiguous and all(alike):
+        alike = len({each.dtype for each in present}) == 1
+        if full and self._contiguous and alike and all(map(Tensor.is_contiguous, present)):
             internals.join_chunks(present, 0, self._rows, out=whole.view(self._rows, -1))
             return whole
         blocks = [_by_shard(state, sent.get(state), dtype, device) for state in self.states]
@@ -59,8 +65,12 @@ class Segment:
 
     def new_total(self) -> Tensor:
         """Memory that nothing else refers to."""
-        if self._last is not None and self._last.is_abandoned():
-            return self._last.total
+        if (
+            self._last
+            and self._last[1].is_abandoned()
+            and not streams.capturing(self._config.device)
+        ):
+            return self._last[0]
         self._last = None
         if self._config.offloads:
             return pinned_zeros(self.length, self.states[0].dtype, self._config.device)
@@ -91,43 +101,37 @@ class Segment:
 
     def gradients(self, total: Tensor) -> list[Tensor]:
         """The same as DTensors."""
-        if self._last is not None and self._last.total is total:
-            return self._last.gradients
-        specs = (internals.dtensor_spec(state.plain) for state in self.states)
-        kinds = (state.gradient_class for state in self.states)
-        gradients = list(map(internals.wrap_local, self.views(total), specs, kinds))
-        # Beside the buffers of gathers, a large one would add to the peak of activations.
+        if self._last and self._last[0] is total:
+            return self._last[1].gradients
+        kinds = itertools.repeat(ShardedTensor)
+        gradients = list(map(internals.wrap_local, self.views(total), self._specs, kinds))
+        # Wrapping a small gradient as a DTensor takes longer than summing it, and allocating a
+        # large one on the host takes page faults. But beside the buffers of gathers, a large one
+        # would add to the peak of activations.
         has_room = self.states[0].whole is not None or self._config.offloads
-        if len(self.states) > 1 or (has_room and is_worth_keeping(total.nbytes, total.device)):
-            self._last = _Published(total, gradients)
+        worthwhile = self._is_small or (has_room and is_worth_keeping(total.nbytes, total.device))
+        if worthwhile and not streams.capturing(self._config.device):  # a graph keeps its own
+            self._last = total, KeptGradients(gradients)
         return gradients
 
 
-class _Published:
-    """Gradients kept for the next step.
+class KeptGradients:
+    """Sharded gradients whose memory the next step may use, if nothing else refers to them."""
 
-    Wrapping a small gradient as a DTensor takes longer than summing it, and allocating a large one
-    on the host takes page faults. They are reused only if nothing else still refers to them.
-    """
-
-    def __init__(self, total: Tensor, gradients: list[Tensor]) -> None:
-        self.total = total
+    def __init__(self, gradients: list[Any]) -> None:
         self.gradients = gradients
-        self._storage = total.untyped_storage()
-        self._tensors = [*gradients, *map(internals.local_tensor, gradients)]  # type: ignore[arg-type]
+        self._locals = list(map(internals.local_tensor, gradients))
+        self._storages = set(map(Tensor.untyped_storage, self._locals))
         self._own_references = self._references()
 
     def is_abandoned(self) -> bool:
-        locals_ = map(internals.local_tensor, self.gradients)  # type: ignore[arg-type]
-        intact = all(map(operator.is_, locals_, self._tensors[len(self.gradients) :]))
+        intact = all(map(operator.is_, map(internals.local_tensor, self.gradients), self._locals))
         return intact and self._references() == self._own_references
 
-    def _references(self) -> tuple[int, int, Usage]:
-        return (
-            sum(map(sys.getrefcount, self._tensors)),
-            sum(map(internals.tensor_users, self._tensors)),
-            usage(self._storage),
-        )
+    def _references(self) -> list[int | Usage]:
+        tensors = self.gradients + self._locals
+        counts = [*map(sys.getrefcount, tensors), *map(internals.tensor_users, tensors)]
+        return [*counts, *map(usage, self._storages)]
 
 
 def encoded(rows: Tensor, compression: str, pool: Pool) -> Tensor:

@@ -33,6 +33,7 @@ from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.core.registry import Registry
 from isoshard.sharding.core.schedule import Direction, Outcome, Scheduler, Transfer, Turn
 from isoshard.sharding.core.settings import Config
+from isoshard.sharding.core.trace import Trace
 from isoshard.transport import Group, Pool
 
 # A backward pass that fails tells nobody, so a waiting thread looks again this often.
@@ -79,6 +80,12 @@ class Session:
         self.depth = 0  # of nested calls of modules
         self.differentiating = False  # the last forward pass began with gradients enabled
         self.block: str | None = None  # "microbatches" or "uneven"
+        self.trace = Trace()  # of the last forward pass
+        self.departures = (
+            0  # calls of units that have not saved their weights where they did before
+        )
+        self._graphs = 0  # forward passes that have built one since the last backward pass
+        self._task: int | None = None  # autograd's number for the running backward pass
         self._stage = 0  # of a pipeline, if this rank has several
         self._scheduler = Scheduler(group, self.executor, self.registry)
         self._holding = False  # some rank has gradients that it has not sent
@@ -120,7 +127,8 @@ class Session:
                 raise RuntimeError(f"{call} can't be called during a forward or backward pass.")
             self.recover()
             with internals.unobserved():
-                outcome = self._scheduler.meet(call, uneven=self.block is not None, failed=failed)
+                uneven, idle = self.block is not None, self.executor.is_idle
+                outcome = self._scheduler.meet(call, uneven=uneven, failed=failed, idle=idle)
             self._after_agreement(outcome)
         return outcome
 
@@ -200,12 +208,16 @@ class Session:
                     self._expire()
                 self._last_forward, self.differentiating = entry.key, torch.is_grad_enabled()
                 self.scaling.begin_forward(differentiating=self.differentiating)
+                self.trace = Trace()
+                self._graphs += self.differentiating
         if model.config.number not in self._entered:
             model.check()
             self._entered[model.config.number] = model
         self.depth += 1
         if self.phase is Phase.IDLE:
             self.phase, self._thread = Phase.FORWARD, threading.get_ident()
+        if self.phase is Phase.FORWARD:
+            self.trace.enter(entry.key)
         collective = (model.config.stage.shards or entry.has_shards) and not entry.local
         if collective and not self._scheduler.in_pass:
             try:
@@ -278,7 +290,7 @@ class Session:
     def reshard_idle(self) -> None:
         """Reshard what nothing holds. It waits for the next gather, so neighbours can share one."""
         backward = self.phase is Phase.BACKWARD
-        for bucket in list(self._unsharded) if self._unsharded else ():
+        for bucket in list(self._unsharded):
             stays = backward and not bucket.config.controls.reshard_after_backward
             if not (bucket.is_held() or bucket.gradients.awaited or stays):
                 bucket.reshard()
@@ -286,23 +298,25 @@ class Session:
 
     # Backward
 
-    def reach_output(self, origin: Assignment | None) -> None:
+    def reach_output(self, origin: Assignment | None, trace: int | None) -> None:
         """Autograd has reached an output of a forward pass, made in the block of `origin`."""
         with self.lock:
             self._wait_for_other_threads()
             if not self._is_running():
-                self._begin_backward(origin)
+                self._begin_backward(origin, trace if self._graphs == 1 else None)
             elif not self.depth:
                 self.scaling.reach(origin)
 
     def begin_backward(self) -> None:
         """Called by whatever autograd reaches first, and harmlessly by everything after."""
+        if self._task == internals.graph_task():
+            return
         if self._thread == threading.get_ident() and self._is_running():
             return
         with self.lock:
             self._wait_for_other_threads()
             if not self._is_running():
-                self._begin_backward(self.scaling.origin)
+                self._begin_backward(self.scaling.origin, None)
 
     def add_gradient(self, state: ParamState, bucket: Bucket, gradient: Tensor) -> None:
         with self.lock:
@@ -334,18 +348,22 @@ class Session:
                 )
 
     @never_compiled
-    def _begin_backward(self, origin: Assignment | None) -> None:
+    def _begin_backward(self, origin: Assignment | None, trace: int | None) -> None:
         if internals.graph_task() == -1:
             raise RuntimeError("A weight saved for backward can be read only during backward.")
         self.recover()
         self.scaling.begin_backward(origin)
-        sending = self.executor.expect_gradients()
+        sending, reached = self.executor.expect_gradients()
+        signature = None if trace is None else (trace, reached)
         try:
-            self._open("a backward pass", Direction.BACKWARD, (self._situation(), sending))
+            self._open(
+                "a backward pass", Direction.BACKWARD, (self._situation(), sending), signature
+            )
         except BaseException:
             self.executor.stop_expecting()
             raise
         self.phase, self._thread = Phase.BACKWARD, threading.get_ident()
+        self._task, self._graphs = internals.graph_task(), 0
         self.executor.begin_backward()
         # Autograd drops this callback when the pass fails, which kills the weak reference.
         end = self._end_backward
@@ -372,13 +390,14 @@ class Session:
             self._close(failed=False)
 
     @never_compiled
-    def _open(self, call: str, direction: Direction, key: object) -> None:
+    def _open(self, call: str, direction: Direction, key: object, signature: object = None) -> None:
         if self.block != "microbatches":
             self.scaling.require_equal_passes()
         if direction is Direction.FORWARD and self.block is None:
             self._expire_scales()
         with internals.unobserved():
-            self._scheduler.open(call, direction, key, uneven=self.block is not None)
+            uneven = self.block is not None
+            self._scheduler.open(call, direction, key, uneven=uneven, signature=signature)
 
     @never_compiled
     def _need(self, turn: Turn) -> None:
@@ -388,7 +407,7 @@ class Session:
     @never_compiled
     def _close(self, *, failed: bool) -> None:
         if backward := self.phase is Phase.BACKWARD:
-            self.phase = Phase.IDLE
+            self.phase, self._task = Phase.IDLE, None
             self.executor.stop_expecting()
         with internals.unobserved():
             outcome = self._scheduler.close(failed=failed)

@@ -21,7 +21,7 @@ def accumulate(
     total: Tensor, terms: Addends, scale: float, compression: str | None, *, blank: bool
 ) -> None:
     """Add each term, times `scale`. A `blank` total is uninitialized, and counts as zero."""
-    if not len(terms):
+    if not (terms.shape[0] if isinstance(terms, Tensor) else len(terms)):
         if blank:
             total.zero_()
     elif total.device != (device := (terms if isinstance(terms, Tensor) else terms[0]).device):
@@ -56,8 +56,8 @@ def add_each(total: Tensor, terms: Iterable[Tensor], scale: float, blank: bool) 
 
 
 def _add(total: Tensor, term: Tensor, scale: float) -> None:
-    copies = total.is_cpu and term.dtype != total.dtype and not internals.faking()
-    if copies and len(total) > HOST_PIECE:
+    copies = total.is_cpu and term.dtype != total.dtype
+    if copies and total.shape[0] > HOST_PIECE and not internals.faking():
         for place, piece in zip(total.split(HOST_PIECE), term.split(HOST_PIECE), strict=True):
             place.add_(piece, alpha=scale)
     else:

@@ -8,6 +8,7 @@ memory. Below stage 3 the unsharded weights stay anyway.
 """
 
 import functools
+from collections import defaultdict
 from typing import NamedTuple
 
 import torch
@@ -21,13 +22,23 @@ from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.core.segment import encoded
 from isoshard.sharding.core.settings import Config
 from isoshard.transport import Buffer, Handle, Loan
+from isoshard.transport.pool import Geometry
 
 
 class Gather(NamedTuple):
     """A gather in flight."""
 
     handle: Handle
-    outputs: list[Loan]
+    arrivals: list[Loan]  # one for each kind of weight
+
+
+class _Launch(NamedTuple):
+    """The tensors of a gather's one launch."""
+
+    wholes: list[Tensor]
+    parts: list[Tensor]
+    places: list[Tensor]  # into which `shards` are first cast or uploaded, in one call
+    shards: list[Tensor]
 
 
 class Weights:
@@ -39,31 +50,25 @@ class Weights:
         self.is_resident = self.is_local and all(map(self._usable_as_is, states))
         self._side = states[0].route.shards.side_stream("gather")
         self._uploaded: torch.Event | None = None
-        self._segments: list[_WeightSegment | _Fp8Segment] = [
-            (_Fp8Segment if states[indices[0]].is_fp8 else _WeightSegment)(
-                [states[index] for index in indices], config
-            )
-            for indices in cuts.segments(
-                [state.cut.part * state.compute_dtype.itemsize for state in states],
-                [state.is_fp8 or _format(state) is not None for state in states],
-            )
-        ]
+        kinds: dict[type[_Direct], list[ParamState]] = defaultdict(list)
+        for state in () if self.is_local else states:
+            kinds[_kind_of(state)].append(state)
+        if len(kinds.get(_Packed, ())) == 1:
+            kinds[_Direct] += kinds.pop(_Packed)
+        self._kinds = [kind(members, config) for kind, members in kinds.items()]
 
     def start_gather(self) -> Gather:
-        outputs = [segment.output.take() for segment in self._segments]
+        arrivals, launch = [kind.arrival.take() for kind in self._kinds], _Launch([], [], [], [])
         with self._side.fork():
-            parts = [s.pack(output) for s, output in zip(self._segments, outputs, strict=True)]
-            places, copied = [], []
-            for segment, output in zip(self._segments, outputs, strict=True):
-                if segment.copied and not segment.keeps_cast:
-                    places += output.views[1 : 1 + len(segment.copied)]
-                    copied += segment.copied
-            if copied:  # all casts and uploads in one call, straight to their places
-                internals.copy_each_(places, copied, non_blocking=True)
+            for kind, arrival in zip(self._kinds, arrivals, strict=True):
+                launch.wholes.extend(arrival.views[0])
+                kind.pack(arrival, launch)
+            if launch.shards:
+                internals.copy_each_(launch.places, launch.shards, non_blocking=True)
             if self._config.offloads and streams.has_streams(device := self._config.device):
                 self._uploaded = torch.accelerator.current_stream(device).record_event()
             shards = self._states[0].route.shards
-            return Gather(shards.gather([output.flat for output in outputs], parts), outputs)
+            return Gather(shards.gather(launch.wholes, launch.parts), arrivals)
 
     def wait_for_uploads(self) -> None:
         """Block until the device has read the offloaded shards, so that the host may write them."""
@@ -84,14 +89,14 @@ class Weights:
                     state.set_values(values)
             return
         gather.handle.wait()
-        for segment, output in zip(self._segments, gather.outputs, strict=True):
-            segment.unpack(output)
+        for kind, arrival in zip(self._kinds, gather.arrivals, strict=True):
+            kind.unpack(arrival)
 
     def free(self) -> None:
         for state in self._states:
             state.drop_values()
-        for segment in self._segments:
-            segment.free()
+        for kind in self._kinds:
+            kind.free()
 
     def _usable_as_is(self, state: ParamState) -> bool:
         assert state.whole is not None
@@ -116,121 +121,159 @@ class Weights:
         return flat.as_strided(cut.shape, cut.strides)
 
 
-class _WeightSegment:
-    """One tensor of a gather: a large or compressed weight, or many small ones packed together."""
+class _Direct:
+    """Large weights, each of which arrives in its place in one flat buffer."""
 
     def __init__(self, states: list[ParamState], config: Config) -> None:
         self._states = states
         self._config = config
-        self._dtype = dtype = states[0].compute_dtype
-        self._format = _format(states[0])
-        self._parts = [state.cut.part for state in states]
+        self._dtype = dtype = torch.uint8 if states[0].is_fp8 else states[0].compute_dtype
+        self._size, self._index = states[0].cut.parts, states[0].route.shards.index
+        self._shards = [state.padded for state in states]
+        self._converts = states[0].dtype != dtype or config.offloads
         self._in_use: Loan | None = None
-        pool, device, cut = config.pool, config.device, states[0].cut
-        size, row = cut.parts, sum(self._parts)
-        starts, length = cuts.offsets(
-            [part * size for part in self._parts], cuts.ALIGNMENT // dtype.itemsize
-        )
-        converts = (states[0].dtype != dtype or config.offloads) and not self._format
-        self.copied = [state.padded for state in states] if converts else []
-        # The last views of a gather's output: each copied shard's place, then this rank's row.
-        own = states[0].route.shards.index * row
-        places = zip(self._parts, cuts.offsets(self._parts)[0], strict=True)
-        sent = [_vector(n, own + at) for n, at in places if converts and len(states) > 1]
-        sent += [_vector(row, own)] * (converts or len(states) > 1)
-        # The weights' views come first, and then those into which they are unpacked.
-        views = [(s.shape, s.cut.strides, start) for s, start in zip(states, starts, strict=True)]
-        if self._format:
-            rows, width = cut.part_rows * size, wire.encoded_width(cut.width, self._format)
-            views.append(_matrix(rows, cut.width))
-            self.output = Buffer(pool, rows * width, torch.uint8, device, [_matrix(rows, width)])
-            self._weights = Buffer(pool, length, dtype, device, views)
-        elif len(states) > 1:
-            views += [_matrix(size, *place) for place in zip(self._parts, starts, strict=True)]
-            self.output = Buffer(pool, size * row, dtype, device, [_matrix(size, row), *sent])
-            self._weights = Buffer(pool, length, dtype, device, views)
-        else:
-            self.output = self._weights = Buffer(pool, size * row, dtype, device, views + sent)
+        self._parts = [state.cut.part for state in states]
+        wholes = [part * self._size for part in self._parts]
+        starts, self._length = cuts.offsets(wholes, cuts.ALIGNMENT // dtype.itemsize)
+        self._places = list(zip(states, starts, strict=True))
+        # The first views of `arrival` are gathered into, and the last of `_weights` computed with.
+        self.arrival, self._weights = self._buffers()
 
-    @property
-    def keeps_cast(self) -> bool:
-        """See Note [Cast once]."""
-        return len(self._states) == 1 and self._states[0].casts is not None
-
-    def pack(self, output: Loan) -> Tensor:
-        """This rank's part. Unless it `keeps_cast`, the caller copies `copied` into it."""
-        first = self._states[0]
-        if self._format or (self.copied and self.keeps_cast):
-            return first.cast_once("part", self._cast)
-        if self.copied:
-            return output.views[-1]
-        if len(self._states) > 1:
-            return torch.cat([state.padded for state in self._states], out=output.views[-1])
-        return first.padded
-
-    def unpack(self, received: Loan) -> None:
-        weights = received
-        if self.output is not self._weights:
-            weights = self._weights.take()
-            rows, places = received.views[0], weights.views[len(self._states) :]
-            if self._format:
-                wire.decode(rows, self._format, out=places[0])
+    def pack(self, arrival: Loan, launch: _Launch) -> None:
+        """Add this rank's parts to the launch."""
+        if not self._converts:
+            launch.parts.extend(self._shards)
+            return
+        for state, place in zip(self._states, arrival.views[1], strict=True):
+            if state.casts is None:
+                launch.parts.append(place)
+                launch.places.append(place)
+                launch.shards.append(state.padded)
             else:
-                torch.split_with_sizes_copy(rows, self._parts, 1, out=places)
-            self.output.give_back(received)
-        for state, whole in zip(self._states, weights.views, strict=False):
+                launch.parts.append(state.cast_once("part", functools.partial(self._cast, state)))
+
+    def unpack(self, arrival: Loan) -> None:
+        self._in_use = arrival
+        for state, whole in zip(self._states, arrival.views[-1], strict=True):
             state.set_values(whole)
-        self._in_use = weights
 
     def free(self) -> None:
         if self._in_use is not None:
             self._weights.give_back(self._in_use)
             self._in_use = None
 
-    def _cast(self) -> Tensor:
-        state, pool, device = self._states[0], self._config.pool, self._config.device
-        if self._format:
-            rows = state.padded.to(device, non_blocking=True).view(-1, state.cut.width)
-            return encoded(rows, self._format, pool)
-        return pool.take(state.cut.part, self._dtype, device).copy_(state.padded)
+    def _buffers(self) -> tuple[Buffer, Buffer]:
+        wholes = [_vector(s.cut.part * self._size, at) for s, at in self._places]
+        own = [_vector(s.cut.part, at + s.cut.part * self._index) for s, at in self._places]
+        buffer = self._for_weights(wholes, own if self._converts else [])
+        return buffer, buffer
+
+    def _for_weights(self, *views: list[Geometry]) -> Buffer:
+        weights = [(state.shape, state.cut.strides, at) for state, at in self._places]
+        config = self._config
+        return Buffer(config.pool, self._length, self._dtype, config.device, *views, weights)
+
+    def _cast(self, state: ParamState) -> Tensor:
+        cast = self._config.pool.take(state.cut.part, self._dtype, self._config.device)
+        return cast.copy_(state.padded)
 
 
-class _Fp8Segment:
-    """The bytes of a weight that is multiplied in FP8, which need no unpacking."""
+class _Packed(_Direct):
+    """Small weights. They arrive as one matrix with a row for each rank, and are copied out."""
 
-    copied = ()
-    keeps_cast = False
+    def pack(self, arrival: Loan, launch: _Launch) -> None:
+        (row, _), places = arrival.views[1:]
+        launch.parts.append(row)
+        if self._converts:
+            launch.places.extend(places)
+            launch.shards.extend(self._shards)
+        else:
+            torch.cat(self._shards, out=row)
 
-    def __init__(self, states: list[ParamState], config: Config) -> None:
-        (self._state,), self._config = states, config
-        self._in_use: Loan | None = None
-        cut = self._state.cut
-        views = [_matrix(*cut.shape)]
-        self.output = Buffer(config.pool, cut.parts * cut.part, torch.uint8, config.device, views)
+    def unpack(self, arrival: Loan) -> None:
+        weights, (_, rows) = self._weights.take(), arrival.views[1]
+        torch.split_with_sizes_copy(rows, self._parts, 1, out=weights.views[0])
+        self.arrival.give_back(arrival)
+        super().unpack(weights)
 
-    def pack(self, output: Loan) -> Tensor:
-        state, config = self._state, self._config
-        part = state.cast_once("part", lambda: config.fp8.encode(state.padded, config.device))
-        self._scale_inv = part.scale_inv
-        return part.data
+    def _buffers(self) -> tuple[Buffer, Buffer]:
+        starts, row = cuts.offsets(self._parts)
+        own, config = self._index * row, self._config
+        places = [_vector(part, own + at) for part, at in zip(self._parts, starts, strict=True)]
+        views = (
+            [_vector(self._size * row, 0)],
+            [_vector(row, own), _matrix(self._size, row, 0)],
+            places,
+        )
+        arrival = Buffer(config.pool, self._size * row, self._dtype, config.device, *views)
+        columns = [_matrix(self._size, state.cut.part, at) for state, at in self._places]
+        return arrival, self._for_weights(columns)
 
-    def unpack(self, received: Loan) -> None:
-        self._state.set_codes(received.views[0], self._scale_inv)
-        self._in_use = received
 
-    def free(self) -> None:
-        if self._in_use is not None:
-            self.output.give_back(self._in_use)
-            self._in_use = None
+class _Compressed(_Direct):
+    """Weights that travel in a `gather_format`, and are decoded when they arrive."""
+
+    def pack(self, arrival: Loan, launch: _Launch) -> None:
+        for state in self._states:
+            launch.parts.append(state.cast_once("part", functools.partial(self._cast, state)))
+
+    def unpack(self, arrival: Loan) -> None:
+        weights = self._weights.take()
+        for rows, place in zip(arrival.views[1], weights.views[0], strict=True):
+            wire.decode(rows, self._format, out=place)
+        self.arrival.give_back(arrival)
+        super().unpack(weights)
+
+    def _buffers(self) -> tuple[Buffer, Buffer]:
+        self._format, config = str(_format(self._states[0])), self._config
+        wholes, received, decoded, length = [], [], [], 0
+        for state, at in self._places:
+            rows = state.cut.part_rows * self._size
+            width = wire.encoded_width(state.cut.width, self._format)
+            wholes.append(_vector(rows * width, length))
+            received.append(_matrix(rows, width, length))
+            decoded.append(_matrix(rows, state.cut.width, at))
+            length += cuts.round_up(rows * width, cuts.ALIGNMENT)
+        arrival = Buffer(config.pool, length, torch.uint8, config.device, wholes, received)
+        return arrival, self._for_weights(decoded)
+
+    def _cast(self, state: ParamState) -> Tensor:
+        rows = state.padded.to(self._config.device, non_blocking=True).view(-1, state.cut.width)
+        return encoded(rows, self._format, self._config.pool)
+
+
+class _Fp8(_Direct):
+    """Weights that are multiplied in FP8, as their bytes arrive."""
+
+    def pack(self, arrival: Loan, launch: _Launch) -> None:
+        config, self._scales = self._config, []
+        for state in self._states:
+            encode = functools.partial(config.fp8.encode, state.padded, config.device)
+            part = state.cast_once("part", encode)
+            launch.parts.append(part.data)
+            self._scales.append(part.scale_inv)
+
+    def unpack(self, arrival: Loan) -> None:
+        self._in_use = arrival
+        for state, codes, scale in zip(self._states, arrival.views[-1], self._scales, strict=True):
+            state.set_codes(codes, scale)
+
+
+def _kind_of(state: ParamState) -> type[_Direct]:
+    if state.is_fp8:
+        return _Fp8
+    if _format(state):
+        return _Compressed
+    return _Packed if state.cut.part * state.compute_dtype.itemsize < cuts.ALONE_BYTES else _Direct
 
 
 def _format(state: ParamState) -> str | None:
     return state.precision.gather_format if state.compressible else None
 
 
-def _matrix(rows: int, width: int, start: int = 0) -> tuple[cuts.Shape, cuts.Shape, int]:
+def _matrix(rows: int, width: int, start: int) -> Geometry:
     return (rows, width), (width, 1), start
 
 
-def _vector(length: int, start: int) -> tuple[cuts.Shape, cuts.Shape, int]:
+def _vector(length: int, start: int) -> Geometry:
     return (length,), (1,), start

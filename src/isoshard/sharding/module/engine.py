@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from isoshard.layout import cuts
-from isoshard.runtime import internals
+from isoshard.runtime import internals, streams
 from isoshard.runtime.marks import CLAIM
 from isoshard.sharding.core import storage
 from isoshard.sharding.core.bucket import Bucket
@@ -198,8 +198,7 @@ class Engine:
 
     def _check_device(self) -> None:
         device, training = self.config.device, torch.is_grad_enabled()
-        module = torch.get_device_module(device)
-        capturing = getattr(module, "is_current_stream_capturing", bool)()
+        capturing = streams.capturing(device)
         if capturing and (training or not all(bucket.is_local for bucket in self.buckets)):
             raise RuntimeError(
                 "A sharded model's pass can't be captured in a CUDA graph: ranks agree on the host "
@@ -253,7 +252,18 @@ def engine_of(managed: ManagedParam) -> Engine:
     return cast(Engine, managed.engine)
 
 
+def modules_of(model: nn.Module) -> list[nn.Module]:
+    """`model.modules()` in another order, without a generator for each level: steps call this."""
+    modules, seen = [model], {id(model), id(None)}
+    for module in modules:
+        for child in internals.child_table(module).values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return modules
+
+
 def engines_of(model: nn.Module) -> list[Engine]:
     """The engines of `model` and its parts, in the order in which they were made."""
-    found = dict.fromkeys(vars(m)[CLAIM].engine for m in model.modules() if CLAIM in vars(m))
+    found = dict.fromkeys([vars(m)[CLAIM].engine for m in modules_of(model) if CLAIM in vars(m)])
     return sorted(found, key=lambda engine: engine.config.number)

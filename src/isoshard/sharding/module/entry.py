@@ -49,7 +49,7 @@ class _Frame:
 
     def __init__(self, claim: Claim) -> None:
         self._claim = claim
-        self._hooks: Any = None
+        self._saving: saved.Saving | None = None
 
     @never_compiled
     def enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -68,7 +68,9 @@ class _Frame:
         engine, unit = self._claim.engine, self._claim.unit
         session = engine.session
         with session.lock:
-            unit.has_had_hooks |= self._hooks is not None
+            if self._saving is not None:
+                unit.has_had_hooks = True
+                self._saving.finish(output)
             if forward := session.phase is Phase.FORWARD:
                 self._keep()
             self._release()
@@ -81,7 +83,7 @@ class _Frame:
 
     @never_compiled
     def fail(self, error: BaseException) -> None:
-        if self._hooks is not None and "saved tensor hooks" in str(error):
+        if self._saving is not None and "saved tensor hooks" in str(error):
             error.add_note(_FUNC_ADVICE)
         with self._claim.engine.session.lock:
             self._release()
@@ -104,17 +106,16 @@ class _Frame:
         if config.settings.exact and session.differentiating:
             session.executor.record_use(self._buckets)
         if config.stage.frees_weights and torch.is_grad_enabled():
-            saved.running[self] = self._claim.unit.states
-            self._push_hooks()
+            self._watch_saves()
 
-    def _push_hooks(self) -> None:
+    def _watch_saves(self) -> None:
         # Resident weights need no hooks. `torch.func` rejects hooks, so we install them once on
         # shared memory too: such a program then fails on a laptop as it would on a cluster.
+        claim, unit = self._claim, self._claim.unit
         freed = [bucket for bucket in self._buckets if not bucket.is_held(Hold.GATHERED)]
-        if freed and not (self._claim.unit.has_had_hooks and all(b.is_resident for b in freed)):
-            self._hooks = saved.hooks_for(whole_unit=self._claim.starts_unit)
-        if self._hooks is not None:
-            self._hooks.__enter__()
+        if freed and not (unit.has_had_hooks and all(bucket.is_resident for bucket in freed)):
+            recording = unit.recording if claim.starts_unit else None
+            self._saving = saved.Saving(claim.engine.session, unit.states, recording)
 
     def _prepare(self, inputs: Any) -> Any:
         device, precision = self._claim.engine.config.device, self._claim.unit.precision
@@ -145,9 +146,8 @@ class _Frame:
                     bucket.release(Hold.RETAINED)
 
     def _release(self) -> None:
-        saved.running.pop(self, None)
-        if self._hooks is not None:
-            self._hooks.__exit__()
+        if self._saving is not None:
+            self._saving.close()
         self._claim.unit.threads.remove(threading.get_ident())
         for bucket in self._buckets:
             bucket.release(Hold.RUNNING)
@@ -201,10 +201,10 @@ def run_method(
 
 def _watch(output: object, session: Session) -> None:
     """Open the backward pass as soon as it reaches `output`, so that it can prefetch."""
-    origin = session.scaling.origin
+    origin, trace = session.scaling.origin, session.trace.digest()
     for tensor in trees.tensors(output):
         if tensor.grad_fn is not None:
-            tensor.register_hook(lambda _: session.reach_output(origin))
+            tensor.register_hook(lambda _: session.reach_output(origin, trace))
 
 
 def _upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -13,7 +13,6 @@ from torch.distributed.tensor import DTensor
 
 from isoshard.layout import cuts
 from isoshard.runtime import backports, internals, marks
-from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.errors import WeightWriteError
 from isoshard.sharding.core.bucket import Hold
 from isoshard.sharding.core.param import ParamSpec, ParamState, Site
@@ -23,7 +22,7 @@ from isoshard.sharding.core.topology import Route, Topology
 from isoshard.sharding.module.fp8 import Fp8Weight
 from isoshard.sharding.module.managed import managed_param, refuse_resize
 from isoshard.sharding.module.parameter import ShardedParameter, refuse_outside_gradient
-from isoshard.tensor import ShardedTensor, adopt, install, rows
+from isoshard.tensor import adopt, install, rows
 
 # Keys for the hooks that a parameter had before `shard`, clear of those that torch hands out.
 _FIRST_HOOK_ID = 1 << 40
@@ -154,7 +153,6 @@ def new_state(
         cut=memory.cut,
         param=param,
         plain=plain,
-        gradient_class=ShardedTensor,
         local=internals.local_tensor(plain),
         padded=memory.padded,
         whole=memory.whole,
@@ -223,7 +221,7 @@ def pop_gradient(leaf: Tensor) -> Tensor | None:
     return gradient
 
 
-@never_compiled
+@internals.never_compiled_alone
 def _take_gradient(leaf: Tensor) -> None:
     gradient = pop_gradient(leaf)
     if gradient is not None and (managed := managed_param(leaf)) is not None:

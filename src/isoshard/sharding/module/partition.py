@@ -21,6 +21,7 @@ from isoshard.sharding.core.param import ParamSpec, ParamState, Site
 from isoshard.sharding.core.settings import Precision
 from isoshard.sharding.module import forms, fp8
 from isoshard.sharding.module.managed import ManagedParam, managed_param
+from isoshard.sharding.module.saved import Recording
 
 
 @dataclass(eq=False)
@@ -34,6 +35,7 @@ class Unit:
     buckets: list[Bucket] = field(default_factory=list)
     threads: list[int] = field(default_factory=list)  # that are running it
     has_had_hooks: bool = False
+    recording: Recording = field(default_factory=Recording)
 
     def is_running(self) -> bool:
         """Whether the calling thread is inside this unit. A compiler can't trace which it is."""

@@ -18,6 +18,7 @@ from isoshard.sharding.core.param import ParamSpec, ParamState
 from isoshard.sharding.module.engine import Engine, engine_of, engines_of
 from isoshard.sharding.module.managed import ManagedParam, managed_param, managed_params
 from isoshard.sharding.module.partition import Partition
+from isoshard.tensor import ShardedTensor
 from isoshard.tensor.rows import is_slice, own_rows, require_own_rows
 
 
@@ -46,7 +47,7 @@ def rebuild(
                 state = managed.state
                 local = torch.empty_like(state.local).copy_(marks.local(gradient))
                 spec = internals.dtensor_spec(state.plain)
-                state.param.grad = internals.wrap_local(local, spec, state.gradient_class)
+                state.param.grad = internals.wrap_local(local, spec, ShardedTensor)
         marks.announce_move()
 
 

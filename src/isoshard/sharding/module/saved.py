@@ -1,21 +1,31 @@
-"""Letting autograd ask for the weights that it saved, so that they can be freed meanwhile."""
+"""Letting autograd ask for the weights that it saved, so that they can be freed meanwhile.
 
-import itertools
+Note [Recorded slots]: saved-tensor hooks find every weight that a unit saves, but run for each
+activation too. So once two calls have saved their weights in the same slots of the graph, later
+calls run without hooks, and hook only those slots when they return. A call that saves weights
+elsewhere keeps them alive, by Note [Nobody sees a freed weight], and all units go back to hooks.
+"""
+
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from isoshard.runtime import backports, internals, marks
+from isoshard.runtime import backports, internals, marks, trees
 from isoshard.runtime.compiling import never_compiled
 from isoshard.sharding.core.bucket import Bucket
 from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.core.session import Session
 from isoshard.sharding.module.managed import managed_param
 from isoshard.sharding.module.packed import Rebuilt
+from isoshard.sharding.module.slots import Slots
 from isoshard.tensor.rows import is_slice
+
+# How often a unit's graph is searched, before we conclude that it keeps changing.
+_SEARCHES = 8
 
 
 class _Weight(NamedTuple):
@@ -30,24 +40,79 @@ class _Weight(NamedTuple):
     fp8: torch.dtype | None = None  # it is a view, in this dtype, of an `Fp8Weight`'s codes
 
 
-# The weights of each call of a unit that is running.
-running: dict[object, list[ParamState]] = {}
+@dataclass
+class Recording:
+    """What a unit's earlier calls have shown. See Note [Recorded slots]."""
+
+    slots: Slots | None = None
+    steady_in: int | None = None  # the session's `departures`, when two calls were last alike
+    searches: int = 0
 
 
-def hooks_for(*, whole_unit: bool) -> saved_tensors_hooks | None:
-    """The hooks for a call that starts now, if it should have any.
+class Saving:
+    """Finds the weights that one call of a unit saves. Only a whole unit has a `recording`."""
 
-    A checkpoint must see the same tensors saved when it recomputes, perhaps starting from the
-    middle of a unit. So we install none under a checkpoint, which keeps no weights anyway.
-    """
-    outer = internals.outer_saved_tensor_hooks()
-    if outer is None:
-        allowed = internals.saved_tensor_hooks_allowed()
-        return saved_tensors_hooks(_pack, _unpack) if allowed else None
-    owner = getattr(outer[0], "__module__", None)
-    if not whole_unit or owner in (__name__, "torch.utils.checkpoint"):
-        return None
-    return _chained(*outer)
+    def __init__(
+        self, session: Session, states: list[ParamState], recording: Recording | None
+    ) -> None:
+        self.states = states
+        self.found: list[_Weight] = []  # by hooks, while no inner unit was running
+        self._session, self._recording = session, recording
+        self._first = internals.nodes_made()
+        self._hooks: saved_tensors_hooks | None = None
+        self._steady = recording is not None and recording.steady_in == session.departures
+        # A checkpoint must see the same tensors saved when it recomputes, perhaps starting from
+        # the middle of a unit. So we install none under a checkpoint, which keeps no weights.
+        if (outer := internals.outer_saved_tensor_hooks()) is None:
+            if not internals.saved_tensor_hooks_allowed():  # inside a transform of `torch.func`
+                self._recording = None
+            elif not self._steady:
+                self._hooks = saved_tensors_hooks(_pack, _unpack)
+        elif recording is not None:
+            if getattr(outer[0], "__module__", None) not in (__name__, "torch.utils.checkpoint"):
+                self._hooks = _chained(*outer)
+            if self._steady or outer[0] is not _pack:
+                self._recording = None
+        if self._hooks is not None:
+            self._hooks.__enter__()
+        _running.append(self)
+
+    def finish(self, output: object) -> None:
+        """The call has returned `output`."""
+        if (recording := self._recording) is None:
+            return
+        nodes = [tensor.grad_fn for tensor in trees.tensors(output)]
+        if self._steady:
+            assert recording.slots is not None
+            slots = recording.slots.find(nodes, self._first)
+            if slots is None or not all(map(_hook, slots)):
+                self._session.departures += 1
+        elif recording.searches < _SEARCHES:
+            recording.searches += 1
+            # Other units' weights may be freed while this one runs, and rebuilt ones at once.
+            own = all(each.state in self.states and not each.rebuild for each in self.found)
+            saved = set(map(id, self.found))
+            found = Slots.record(nodes, self._first, saved) if own else None
+            if found is not None and found == recording.slots:
+                recording.steady_in = self._session.departures
+            recording.slots = found
+
+    def close(self) -> None:
+        _running.remove(self)
+        if self._hooks is not None:
+            self._hooks.__exit__()
+
+
+_running: list[Saving] = []  # the innermost last
+
+
+def _hook(slot: Any) -> bool:
+    """Replace what the slot has saved by a reference, if that is a weight."""
+    if not isinstance(tensor := slot.data, Tensor) or slot.unpack_hook is not None:
+        return False
+    if (weight := _as_weight(tensor)) is not None:
+        slot.register_hooks(lambda _: weight, _unpack_weight)
+    return weight is not None
 
 
 def _chained(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> saved_tensors_hooks:
@@ -64,6 +129,8 @@ def _pack(tensor: Tensor) -> Any:
     # This runs for every activation, and nearly all can be told from a weight by their class.
     plain = type(tensor if base is None else base) is Tensor and not hasattr(tensor, marks.PACKED)
     if not (plain and tensor.requires_grad) and (weight := _as_weight(tensor)):
+        if _running:
+            _running[-1].found.append(weight)
         return weight
     if not plain and is_slice(tensor):  # as an argument of a checkpoint
         return tensor, internals.version(tensor)
@@ -98,13 +165,11 @@ def _source(base: Tensor, view: Tensor) -> Tensor:
     """Compiled code may detach a view that it saves. Then only its memory tells whose it is."""
     ordinary = type(base) in (Tensor, torch.nn.Parameter) and base.layout is torch.strided
     if ordinary and not base.requires_grad:
-        address = internals.storage_address(view)
-        for state in itertools.chain(*running.values()):
-            if state.address == address:
-                with internals.without_overrides():
-                    leaf = state.unsharded
-                    if 0 <= view.storage_offset() - leaf.storage_offset() < leaf.numel():
-                        return leaf
+        address, offset = internals.storage_address(view), view.storage_offset()
+        for saving in _running:
+            for state in saving.states:
+                if state.address == address and 0 <= offset - state.offset < state.cut.numel:
+                    return state.unsharded
     return base
 
 
@@ -126,7 +191,7 @@ def _unpack_slice(tensor: Any) -> Tensor:
     return tensor.detach().full_tensor() if backports.SKIPS_OVERRIDES else tensor.detach()
 
 
-@never_compiled
+@internals.never_compiled_alone
 def _unpack_weight(packed: _Weight) -> Tensor:
     state, bucket, session, geometry, version, rebuild, fp8 = packed
     session.begin_backward()
@@ -134,7 +199,7 @@ def _unpack_weight(packed: _Weight) -> Tensor:
         raise modified_error(f"`{state.name}`")
     with session.lock:
         session.unshard(bucket)
-        whole: Any = marks.local(state.unsharded)
+        whole: Any = state.unsharded
         values = (whole.codes.view(fp8) if fp8 else whole).as_strided(*geometry)
     return values if rebuild is None else rebuild(values)
 

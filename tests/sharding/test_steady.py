@@ -1,0 +1,195 @@
+"""What a steady step leaves out, and that a step which departs from the earlier ones is right."""
+
+import importlib
+import itertools
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from support.models import Block, Routed, Stack, build, data
+from support.parity import assert_same_gradients, assert_trains_alike, backward, sharded
+from torch import nn
+
+import isoshard
+from isoshard.layout import cuts
+from isoshard.sharding.module import saved
+from isoshard.transport import Group
+
+STEADY = 4  # steps, after which the next is steady
+
+
+def test_launches_and_agreements_of_a_steady_step(monkeypatch):
+    """The short version of `benchmarks/host_calls.py`."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    compare, engines = importlib.import_module("host_calls").compare, ["isoshard, exact"]
+    with torch.device("cpu"):
+        tables = [compare("llama-8b", blocks=blocks, engines=engines) for blocks in (2, 3)]
+    for blocks, table in zip((2, 3), tables, strict=True):
+        calls, _, launches, agreements = table[engines[0]]
+        # Two gathers and a reduction a block. The embedding and the head go in four pieces each.
+        assert launches == 3 * blocks + 12
+        assert agreements == 7
+        assert not calls["saved.py: _pack"] and not calls["saved.py: _unpack"]
+
+
+@pytest.mark.ranks(2)
+def test_compressed_gradients_take_one_launch_a_bucket(like_nccl):
+    precision = isoshard.Precision(reduce_format="fp8")
+    make = lambda: nn.Sequential(*(Block(32, 128) for _ in range(3)))  # noqa: E731
+    models = [sharded(make, precision=precision, transport=each) for each in ("collective", "p2p")]
+    with mock.patch.object(
+        torch.distributed, "all_to_all_single", wraps=torch.distributed.all_to_all_single
+    ) as launch:
+        for model in models:
+            model(data(torch.distributed.get_rank(), (2, 32))).sum().backward()
+    assert launch.call_count == 3
+    for first, second in zip(*(model.parameters() for model in models), strict=True):
+        assert torch.equal(first.grad.to_local(), second.grad.to_local())
+
+
+def agreements_in(call):
+    spy = mock.patch.object(Group, "start_maximum", autospec=True, side_effect=Group.start_maximum)
+    with spy as agree:
+        call()
+    return agree.call_count
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("items", [3, 4])
+def test_ranks_that_differ_in_the_same_way_are_steady(items, like_nccl):
+    """One skips a block, and with four items two have nothing to do in the second round."""
+
+    def step(model):
+        def loss(model, item):
+            return model(data(item), [0, 2] if item == 1 else [0, 1, 2])
+
+        return lambda: isoshard.forward_backward(model, range(items), loss)
+
+    steps = [step(sharded(Routed, exact=exact, transport="collective")) for exact in (True, False)]
+    for each in steps * STEADY:
+        each()
+    exact, inexact = map(agreements_in, steps)
+    assert exact == inexact
+
+
+DEPARTURES = {
+    "reversed": lambda model, x: model(x, [2, 1, 0]),
+    "skipped": lambda model, x: model(x, [0, 2]),
+    "repeated": lambda model, x: model(x, [0, 1, 2, 0]),
+    "two passes": lambda model, x: model(x, [0, 1, 2]) + model(x.flip(0), [0, 1, 2]),
+    "a part first": lambda model, x: model(model.blocks[2](x), [0, 1, 2]),
+}
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("departure", DEPARTURES)
+def test_one_rank_departs_from_steady_steps_with_the_same_bits(departure, like_nccl):
+    def work(model, item):
+        step, rank = divmod(item, 3)
+        departs = step >= STEADY and rank == step % 2
+        loss = DEPARTURES[departure](model, data(item)) if departs else model(data(item), [0, 1, 2])
+        loss.backward()
+
+    train = {"steps": STEADY + 2, "items": 3}
+    assert_trains_alike(Routed, work, transport="collective", train=train)
+
+
+class Twice(Stack):
+    """It runs its last block before the others too, and only the loss may use that."""
+
+    def forward(self, x):
+        return self.blocks[2](x).sum(), super().forward(x)
+
+
+@pytest.mark.ranks(3)
+def test_a_loss_may_start_to_use_another_call_of_a_unit(like_nccl):
+    def work(model, item):
+        early, loss = model(data(item))
+        (loss + early if item == 3 * STEADY else loss).backward()
+
+    train = {"steps": STEADY + 1, "items": 3}
+    assert_trains_alike(Twice, work, transport="collective", train=train)
+
+
+class Penalised(Block):
+    """Once told to, it leaves a loss in an attribute, which its output does not lead to."""
+
+    penalty = None
+
+    def forward(self, x):
+        if self.penalty is not None:
+            self.penalty = (x @ self.up.weight.T).square().mean()
+        return super().forward(x)
+
+
+def whole_weights_alive(model, loss):
+    """How many blocks' whole weights have memory after the forward pass, and the loss."""
+    storages, hooks = [], []
+    for block in model.blocks:
+        note = lambda up, *_: storages.append(  # noqa: E731
+            torch.multiprocessing.reductions.StorageWeakRef(up.weight.untyped_storage())
+        )
+        hooks.append(block.up.register_forward_hook(note))
+    result = loss()
+    for hook in hooks:
+        hook.remove()
+    alive = (torch.UntypedStorage._new_with_weak_ptr(each.cdata) for each in storages)
+    return sum(storage is not None and storage.nbytes() > 0 for storage in alive), result
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("alone", [8, 1 << 19])
+def test_weights_are_freed_without_hooks_and_one_unit_keeps_them_at_most(alone, monkeypatch):
+    monkeypatch.setattr(cuts, "ALONE_BYTES", alone)
+    make = partial(Stack, 4, Penalised)
+    model, plain = sharded(make, transport="p2p"), build(make)
+    packs, alive = [], []
+
+    def loss(model):
+        return model(data(0)) + sum(block.penalty or 0 for block in model.blocks)
+
+    for step in range(STEADY + 3):
+        for block in itertools.chain(model.blocks, plain.blocks):
+            block.penalty = None if step < STEADY else 0
+        with mock.patch.object(saved, "_unpack", wraps=saved._unpack) as unpack:
+            count, result = whole_weights_alive(model, partial(loss, model))
+            result.backward()
+        loss(plain).backward()
+        packs.append(unpack.called), alive.append(count)
+        assert_same_gradients(model, plain)
+    assert packs == [True, True, False, False, True, True, True]
+    assert alive == [0, 0, 0, 0, 1, 0, 0]
+
+
+@pytest.mark.ranks(2)
+def test_a_steady_pass_still_refuses_what_has_been_modified():
+    model = sharded(Stack, transport="collective")
+    for _ in range(STEADY):
+        backward(model, 0)
+    loss = model(data(0))
+    with torch.no_grad():
+        model.blocks[1].up.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    model.zero_grad()
+    loss = model(x := data(0))
+    x.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.ranks(2)
+def test_a_users_hooks_see_a_steady_pass_and_none_of_its_weights():
+    model, plain, seen = sharded(Stack, transport="collective"), build(Stack), []
+    for step in range(STEADY + 1):
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: seen.append(t) or t, lambda t: t)
+        if step == STEADY:
+            with hooks:
+                backward(model, 0)
+        else:
+            backward(model, 0)
+        backward(plain, 0)
+    assert_same_gradients(model, plain)
+    assert seen and not any(isinstance(each._base, nn.Parameter) for each in seen)
