@@ -137,6 +137,19 @@ def test_a_crashed_run_resumes_from_its_last_save(train, tmp_path, monkeypatch):
     assert "with --data" in train("crashed", "--resume")
 
 
+def test_fp8_products_resume_on_other_ranks_to_the_same_bits(train, tmp_path):
+    steady = "--schedule", "constant", "--warmup", 0, "--save-every", 1, "--resume"
+    fp8 = *steady, "--matmul-format", "fp8", "--matmul-min-features", 128
+    for out in "plain", "whole", "stopped":  # the format may change at a resume
+        assert train(out, *steady, "--steps", 1) == 0
+    assert train("plain", *steady, "--steps", 3) == train("whole", *fp8, "--steps", 3) == 0
+    assert train("stopped", *fp8, "--steps", 2) == 0
+    assert train("stopped", *fp8, "--steps", 3, "--ranks", 3, "--transport", "p2p") == 0
+    assert_same_run(tmp_path / "stopped", tmp_path / "whole")
+    plain, rounded = (log_of(tmp_path / out)[-1]["loss"] for out in ("plain", "whole"))
+    assert rounded != plain and rounded == pytest.approx(plain, rel=0.02)
+
+
 def test_a_resumed_run_takes_the_new_weight_decay(train, tmp_path):
     weights = []
     for out, decay in ("same", 0.01), ("more", 0.5):

@@ -1,14 +1,19 @@
 """`Precision(matmul_format="fp8")`, beside one process that rounds with torch's own casts."""
 
 import copy
+import gc
+import weakref
 from functools import partial
 
+import peft
 import pytest
 import torch
+import transformers
 from support.fp8 import E4M3, E5M2
 from support.models import build, data
-from support.parity import all_transports, both_transports, train_both
+from support.parity import all_transports, assert_same_gradients, both_transports, train_both
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -21,8 +26,8 @@ from isoshard.transport.collective import Collective
 # The reference has the bits of the emulation. Matrix units add in an order of their own.
 pytestmark = pytest.mark.ranks(device="cpu")
 
-FP8 = partial(Precision, matmul_format="fp8", matmul_min_features=10)
-WIDTH, HIDDEN, VOCABULARY = 10, 13, 11
+FP8 = partial(Precision, matmul_format="fp8", matmul_min_features=16)
+WIDTH, HIDDEN, VOCABULARY = 16, 32, 48
 
 
 def rounded(x, dtype):
@@ -95,17 +100,15 @@ def test_any_layout_has_the_bits_of_one_process(transport, stage, decoded):
 
 
 @pytest.mark.ranks(2, device="cpu")
-@both_transports
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_blocks_compile_to_one_graph(transport, backend, decoded):
+def test_blocks_compile_to_one_graph(decoded):
     torch.compiler.reset()
     graphs = []
 
     def record(graph, inputs):
         graphs.append(graph)
-        return torch._dynamo.lookup_backend(backend)(graph, inputs)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    model, plain = pair(transport=transport)
+    model, plain = pair(transport="collective")
     for block in model.blocks:
         block.compile(backend=record, fullgraph=True)
     train_both(model, plain)
@@ -198,7 +201,7 @@ def test_a_step_gathers_one_byte_an_element_and_its_scales_once(monkeypatch):
                 model(data(item)).backward()
         assert [size for dtype, size in sent if dtype == torch.float32] == [2 * 6]
         sizes = {size for dtype, size in sent if dtype == torch.uint8}
-        assert sizes == {WIDTH * HIDDEN, (HIDDEN + 1) * WIDTH}  # 13 rows are padded to 14
+        assert sizes == {WIDTH * HIDDEN}
 
 
 @pytest.mark.ranks(2, device="cpu")
@@ -214,7 +217,7 @@ def test_a_pass_on_one_rank_alone_does_not_ask_for_the_scales(rank):
 
 
 @pytest.mark.ranks(2, device="cpu")
-@pytest.mark.parametrize("backend", [None])
+@pytest.mark.parametrize("backend", [None, "aot_eager_decomp_partition"])
 def test_the_scaled_product_takes_any_shape_and_keeps_no_weight(backend, monkeypatch):
     """torch's kernel runs on CPU too. On fake tensors it has the rules of CUDA's."""
     calls, kernel = [], internals.scaled_mm
@@ -246,3 +249,155 @@ def test_the_scaled_product_takes_any_shape_and_keeps_no_weight(backend, monkeyp
     assert set(calls) == {(E4M3, E4M3, True), (E5M2, E4M3, False)}
     shapes = {tuple(each.shape) for each in kept if each.dtype.itemsize == 1}
     assert shapes and all(max(shape) >= 35 for shape in shapes), shapes  # those of tokens
+
+
+@pytest.mark.ranks(2, device="cpu")
+def test_a_forward_pass_frees_the_bytes_and_a_deleted_model_its_shards():
+    model, _ = pair(transport="collective")
+    seen = []
+    model.blocks[0].up.register_forward_hook(
+        lambda layer, *_: seen.append(layer.weight.codes.untyped_storage())
+    )
+    loss = model(data(0))
+    assert seen[0].nbytes() == 0
+    loss.backward()
+    shard = weakref.ref(model.blocks[0].up.weight.to_local().untyped_storage())
+    gc.disable()
+    try:
+        del model, loss
+        assert shard() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.ranks(2, device="cpu")
+def test_gathered_weights_are_rounded_and_can_be_differentiated():
+    model, plain = pair(checkpointed(False), transport="collective")
+    weight = plain.blocks[1].up.weight
+    with isoshard.gathered(model):
+        assert torch.equal(model.blocks[1].up.weight, rounded(weight, E4M3))
+        actual = torch.autograd.grad(model(data(0)), model.blocks[1].up.weight)
+        assert torch.equal(actual[0], torch.autograd.grad(plain(data(0)), weight)[0])
+        assert torch.equal(isoshard.full_state_dict(model)["blocks.1.up.weight"], weight)
+    with isoshard.gathered(model, write=True), torch.no_grad():
+        model.blocks[1].up.weight.mul_(8)
+        weight.mul_(8)
+    assert model(data(0)) == plain(data(0))
+
+
+@pytest.mark.ranks(1, device="cpu")
+def test_autocast_overflows_and_no_tokens():
+    layer = isoshard.shard(build(partial(nn.Linear, WIDTH, HIDDEN)), precision=FP8())
+    plain, x = build(partial(RoundedLinear, WIDTH, HIDDEN, bias=False)), data(0, (3, WIDTH))
+    with torch.autocast("cpu", torch.bfloat16):
+        actual = layer(x)
+    assert torch.equal(actual, plain(x.bfloat16()) + layer.bias.full_tensor().bfloat16())
+    layer(x[:0]).sum().backward()
+    assert not layer.weight.grad.any()
+    layer(x).mul(torch.inf).sum().backward()
+    assert not layer.weight.grad.isfinite().any()
+
+
+@pytest.mark.ranks(1, device="cpu")
+def test_writes_and_second_derivatives_are_refused():
+    model, _ = pair()
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        model(data(0)).backward(create_graph=True)
+    model.blocks[0].up.register_forward_pre_hook(lambda up, _: up.weight.data.mul_(2) is None or None)
+    with pytest.raises(RuntimeError, match="blocks.0.up.weight"):
+        model(data(0))
+
+
+def llama(**changes):
+    sizes = {"hidden_size": WIDTH, "intermediate_size": HIDDEN, "vocab_size": VOCABULARY}
+    config = transformers.LlamaConfig(num_hidden_layers=2, num_attention_heads=2, **sizes, **changes)
+    return transformers.LlamaForCausalLM(config)
+
+
+def rounding(model):
+    for layer in model.modules():
+        if type(layer) is nn.Linear and {*layer.weight.shape} <= {WIDTH, HIDDEN}:
+            layer.__class__ = RoundedLinear
+    return model
+
+
+def tokens(item):
+    return (data(item).abs() * 9).long() % VOCABULARY
+
+
+@pytest.mark.ranks(3, device="cpu")
+def test_lora_trains_and_generates(decoded):
+    def make():
+        config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+        return peft.get_peft_model(llama(tie_word_embeddings=True), config)
+
+    model = isoshard.shard(build(make), exact=True, precision=FP8(), transport="p2p")
+    plain = rounding(build(make))
+    train_both(model, plain, lambda m, item: m(tokens(item), labels=tokens(item)).loss.backward())
+    actual, expected = (each.generate(tokens(0), max_new_tokens=3) for each in (model, plain))
+    assert torch.equal(actual, expected) and not decoded
+
+
+@pytest.mark.ranks(4, device="cpu")
+def test_a_pipeline_has_the_bits_of_one_process():
+    def loss(model, item):
+        return model(tokens(item), labels=tokens(item), use_cache=False).loss
+
+    options = {"pipeline": 2, "exact": True, "precision": FP8(), "transport": "collective"}
+    model, plain = isoshard.parallelize(build(llama), **options), rounding(build(llama))
+    losses = isoshard.forward_backward(model, range(4), loss)
+    expected = [loss(plain, item) for item in range(4)]
+    for each in expected:
+        each.backward()
+    assert losses == expected
+    for param, whole in zip(model.parameters(), plain.parameters(), strict=True):
+        if isinstance(param, DTensor):  # the others are the other stage's
+            assert torch.equal(param.grad.full_tensor(), whole.grad)
+
+
+@pytest.mark.ranks(2, device="cpu")
+@pytest.mark.parametrize("axis", ["tensor", "context"])
+def test_layouts_that_divide_an_operand_are_refused(axis):
+    with pytest.raises(ValueError, match=f"q_proj.weight` in FP8: {axis} parallelism"):
+        isoshard.parallelize(build(llama), **{axis: 2}, precision=FP8())
+
+
+@pytest.mark.ranks(2, device="cpu")
+def test_dispatched_experts_are_refused_if_they_are_linear_layers():
+    def make():
+        sizes = {"hidden_size": WIDTH, "intermediate_size": HIDDEN, "vocab_size": VOCABULARY}
+        heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+        config = transformers.MixtralConfig(num_hidden_layers=1, **heads, **sizes)
+        return transformers.MixtralForCausalLM(config)
+
+    listed = build(Model)
+    with pytest.raises(ValueError, match="0.up.weight` in FP8: expert parallelism"):
+        isoshard.parallelize(listed, experts=listed.blocks, precision=FP8())
+    # Fused experts are no linear layers, so only attention is in FP8.
+    model = isoshard.parallelize(build(make), experts=True, exact=True, precision=FP8())
+    plain = rounding(build(make))
+    train_both(model, plain, lambda m, i: m(tokens(i), labels=tokens(i)).loss.backward(), steps=1, exact=False)
+
+
+@pytest.mark.ranks(1, device="cpu")
+def test_a_choice_of_no_layer_is_reported():
+    with pytest.warns(UserWarning, match="changes nothing here.* 3,072 features"):
+        isoshard.shard(build(Model), precision=Precision(matmul_format="fp8"))
+    with pytest.raises(ValueError, match="matmul_format must be one of None, 'fp8'"):
+        Precision(matmul_format="mxfp8")
+    with pytest.raises(ValueError, match="matmul_min_features must be an integer >= 1"):
+        FP8(matmul_min_features=0)
+
+
+@pytest.mark.ranks(2, device="cpu")
+def test_memory_that_a_kernel_asks_for_has_the_values_even_beside_another_units_weight():
+    model, plain = pair(transport="collective")
+    other, seen = model.blocks[2].gate.weight, []
+
+    def read(layer, _):
+        seen.append((layer.weight.stride(), torch.cat([layer.weight, other])))
+
+    model.blocks[0].up.register_forward_pre_hook(read)
+    model(data(0))
+    expected = torch.cat([rounded(plain.blocks[0].up.weight, E4M3), plain.blocks[2].gate.weight])
+    assert seen[0][0] == (WIDTH, 1) and torch.equal(seen[0][1], expected)

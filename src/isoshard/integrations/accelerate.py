@@ -122,7 +122,7 @@ def _choose_fsdp(original: Call, state: AcceleratorState, *args: Any, **kwargs: 
     if state.mixed_precision == "fp8":
         raise ValueError(
             "accelerate's fp8 mode makes weights that only torch's FSDP can gather. Use bf16, and "
-            'pass precision=isoshard.Precision(gather_format="fp8") to enable.'
+            'pass precision=isoshard.Precision(matmul_format="fp8") to enable.'
         )
     if state.parallelism_config and state.parallelism_config.non_data_parallel_size > 1:
         raise ValueError(

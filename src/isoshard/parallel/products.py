@@ -21,7 +21,7 @@ Operand = Tensor | QuantizedTensor
 FORWARD = quant.Float8CurrentScalingQuantizer(E4M3)
 BACKWARD = quant.Float8CurrentScalingQuantizer(E5M2)
 
-_TILE = 16  # scaled products want sizes that are multiples of this
+TILE = 16  # scaled products want sizes that are multiples of this
 
 
 def product(
@@ -143,10 +143,10 @@ def _codes(data: Tensor, operand: QuantizedTensor, contracted: int) -> Tensor:
     """As the kernels take them: in whole tiles, and contiguous along the contracted dimension."""
     matrix = as_matrix(data).contiguous()
     rows, columns = matrix.shape
-    if rows % _TILE or columns % _TILE:
-        matrix = F.pad(matrix, (0, -columns % _TILE, 0, -rows % _TILE))
+    if rows % TILE or columns % TILE:
+        matrix = F.pad(matrix, (0, -columns % TILE, 0, -rows % TILE))
     if contracted == 0:
-        matrix = kernels_for(matrix).transpose(matrix.unflatten(0, (-1, _TILE)))
+        matrix = kernels_for(matrix).transpose(matrix.unflatten(0, (-1, TILE)))
     return matrix.view(operand.fp8_dtype)
 
 

@@ -124,6 +124,8 @@ def _build(recipe: Recipe) -> nn.Module:
         compute=getattr(torch, str(recipe.dtype)),
         gather_format=recipe.gather_format,
         reduce_format=recipe.reduce_format,
+        matmul_format=recipe.matmul_format,
+        matmul_min_features=recipe.matmul_min_features or isoshard.Precision.matmul_min_features,
     )
     with blaming_input("lay the model out", ValueError):
         isoshard.parallelize(

@@ -18,7 +18,7 @@ from isoshard.layout.spec import Layout
 # These two repeat the library's choices, whose modules import torch. A test keeps them alike.
 FormatName = Literal["fp8", "mxfp8"]
 TransportName = Literal["auto", "shared", "p2p", "collective"]
-_NEEDS = {"adapter_only": "lora", "eval_every": "eval_data"}
+_NEEDS = {"adapter_only": "lora", "eval_every": "eval_data", "matmul_min_features": "matmul_format"}
 
 _evaluation = partial(typer.Option, rich_help_panel="Evaluation and logs")
 _batches = partial(typer.Option, rich_help_panel="Batches")
@@ -160,6 +160,12 @@ class Recipe:
         None
     )
     reduce_format: Annotated[FormatName | None, _precision(help="Compress gradients.")] = None
+    matmul_format: Annotated[
+        Literal["fp8"] | None, _precision(help="Gather and multiply large linear layers in it.")
+    ] = None
+    matmul_min_features: Annotated[
+        int | None, _precision(min=1, help="Of such a layer, in and out.", show_default="3072")
+    ] = None
 
     def __post_init__(self) -> None:
         for name in ("lr", "weight_decay", "clip"):

@@ -10,7 +10,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional as F
 
 from isoshard.parallel import expert
-from isoshard.parallel.products import FORWARD, fp8_linear
+from isoshard.parallel.products import FORWARD, TILE, fp8_linear
 from isoshard.quant import Float8Tensor
 from isoshard.runtime import backports, internals, marks, trees
 from isoshard.sharding.core.param import ParamSpec
@@ -34,6 +34,7 @@ def choose(roots: Sequence[nn.Module], specs: Collection[ParamSpec]) -> None:
     features = {
         (id(internals.parameter_table(each)), "weight"): min(each.in_features, each.out_features)
         for each in linears
+        if each.in_features % TILE == each.out_features % TILE == 0
     }
     for spec in specs:
         if spec.precision.matmul_format and spec.dtype.is_floating_point:
@@ -65,8 +66,8 @@ def check(roots: Sequence[nn.Module], specs: Collection[ParamSpec], topology: To
     if asking and not chosen and topology.grid.sizes["pipeline"] == 1:
         warnings.warn(
             "matmul_format changes nothing here: no nn.Linear but the head has "
-            f"{asking[0].matmul_min_features:,} features both in and out. Smaller layers are "
-            "slower in FP8. To take them anyway, lower matmul_min_features.",
+            f"{asking[0].matmul_min_features:,} features or more, in multiples of {TILE}, both in "
+            "and out. Smaller layers are slower in FP8. To take them, lower matmul_min_features.",
             stacklevel=2,
         )
 
@@ -96,11 +97,14 @@ class Fp8Weight:
                 return func(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling():
             return untraced(func, *args, **kwargs)
-        plain = get_gradient_edge if operation_of(func).use is Use.DIFFERENTIATE else _decoded
-        args, kwargs = trees.map_tensors(
-            lambda tensor: plain(tensor) if isinstance(tensor, Fp8Weight) else tensor,
-            (args, kwargs),
-        )
+        if operation_of(func).use is Use.DIFFERENTIATE:  # a checkpoint will need the overrides
+            args, kwargs = _replaced(get_gradient_edge, (args, kwargs))
+        elif types == (cls,):
+            _replaced(_decoded, (args, kwargs))
+            with internals.without_overrides():
+                return func(*args, **kwargs)
+        else:  # another subclass takes the call, and sees an ordinary tensor
+            args, kwargs = _replaced(lambda each: _decoded(each).view_as(each), (args, kwargs))
         return func(*args, **kwargs)
 
 
@@ -111,11 +115,14 @@ def _is_bookkeeping(func: Func) -> bool:
     return operation.use in _BOOKKEEPING and not reads_memory
 
 
-def _decoded(weight: Any) -> Tensor:
-    """A plain view of the weight's values, which shares its gradient and its version."""
+def _replaced(change: Callable[[Any], Any], tree: Any) -> Any:
     with internals.without_overrides():
-        if weight.codes is not None and not any(weight.stride()):  # it is still the placeholder
-            with internals.unobserved():
-                rounded = Float8Tensor(weight.codes, weight.scale_inv, FORWARD, weight.dtype)
-                internals.set_data(weight, rounded.dequantize())
-        return weight.view_as(weight)
+        return trees.map_tensors(lambda t: change(t) if isinstance(t, Fp8Weight) else t, tree)
+
+
+def _decoded(weight: Any) -> Tensor:
+    if weight.codes is not None and not any(weight.stride()):  # it is still the placeholder
+        with internals.unobserved():
+            rounded = Float8Tensor(weight.codes, weight.scale_inv, FORWARD, weight.dtype)
+            internals.set_data(weight, rounded.dequantize())
+    return weight
