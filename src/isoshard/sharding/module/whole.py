@@ -17,11 +17,13 @@ from isoshard.transport import Transport
 
 def whole_of(param: Tensor, values: Tensor | None = None) -> Tensor:
     """A copy of `param` as one process has it, or of `values` (a gradient, say) cut like it."""
+    if (state := state_of(param)) is not None and param is state.unsharded:
+        param = state.param  # inside `gathered`, modules hold weights that may have been rounded
     values = param if values is None else values
     if not isinstance(values, DTensor):
         return values.detach().clone()
     mine, split = marks.local(values).detach(), marks.split_of(values)
-    if (state := state_of(param)) is not None:
+    if state is not None:
         mine = gather_rows(state, mine)
     elif split is None or values.device_mesh.size() > 1:
         return values.full_tensor().detach().clone()
