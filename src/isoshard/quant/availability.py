@@ -32,7 +32,7 @@ def is_mxfp8_available(return_reason: bool = False, *, device: Device = None) ->
 
 
 def is_fp8_matmul_available(return_reason: bool = False, *, device: Device = None) -> Answer:
-    """Whether the hardware multiplies FP8 matrices, through torch's `scaled_mm`."""
+    """Whether the hardware multiplies FP8 matrices, through torch's scaled product."""
     return _ask(_fp8_product, device, return_reason)
 
 
@@ -72,9 +72,8 @@ def _zeros(device: torch.device) -> torch.Tensor:
 
 
 def _fp8_product(device: torch.device) -> torch.Tensor:
-    matrix, recipe = _zeros(device), F.ScalingType.TensorWise
-    scale = torch.ones(1, dtype=torch.float32, device=device)
-    return F.scaled_mm(matrix, matrix.t(), scale, recipe, scale, recipe)
+    matrix, scale = _zeros(device), torch.ones(1, dtype=torch.float32, device=device)
+    return internals.scaled_mm(matrix, matrix.t(), scale, scale, out_dtype=torch.bfloat16)
 
 
 def _mxfp8_product(device: torch.device) -> torch.Tensor:

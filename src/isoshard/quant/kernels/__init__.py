@@ -8,55 +8,15 @@ import warnings
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Protocol
+from types import ModuleType
 
-import torch
 from torch import Tensor
 
 from isoshard.quant.kernels import compiled, reference
 from isoshard.runtime.backports import is_compiling
 
 
-class Kernels(Protocol):
-    """Float matrices are contiguous. Byte matrices have contiguous rows, perhaps with gaps.
-
-    `fp8` is a key of `FORMATS`: numbers passed as arguments would not compile to constants.
-    `dim` is the dimension along which blocks run; along 1, the last block may be short. With `add`,
-    a dequantizer adds that multiple of the values onto `out` rather than overwriting it.
-    """
-
-    def row_amax(self, x: Tensor) -> Tensor:
-        """Each row's largest magnitude in fp32, with NaN counted as Inf."""
-
-    def quantize_rows(
-        self, x: Tensor, out: Tensor, fp8: torch.dtype, amax: Tensor | None, power_of_two: bool
-    ) -> Tensor:
-        """Scale each row by `amax`, or its own, and round it into `out`. Returns `scale_inv`."""
-
-    def quantize_blocks(
-        self, x: Tensor, out: Tensor, fp8: torch.dtype, dim: int, ceil: bool
-    ) -> Tensor:
-        """Scale each block and round it into `out`. Returns the scale bytes."""
-
-    def dequantize_rows(
-        self, data: Tensor, scale_inv: Tensor, out: Tensor, fp8: torch.dtype, add: float | None
-    ) -> None: ...
-
-    def dequantize_blocks(
-        self,
-        data: Tensor,
-        scales: Tensor,
-        out: Tensor,
-        fp8: torch.dtype,
-        dim: int,
-        add: float | None,
-    ) -> None: ...
-
-    def transpose(self, data: Tensor) -> Tensor:
-        """A contiguous transpose. The rows come in groups, whose size shows their alignment."""
-
-
-def kernels_for(*tensors: Tensor) -> Kernels:
+def kernels_for(*tensors: Tensor) -> ModuleType:
     """The fastest kernels that can work on these tensors."""
     # Fake tensors and other subclasses have no memory of their own, and must see every operation.
     if is_compiling() or any(
@@ -67,7 +27,7 @@ def kernels_for(*tensors: Tensor) -> Kernels:
 
 
 @cache
-def _cpu_kernels() -> Kernels:
+def _cpu_kernels() -> ModuleType:
     if find_spec("numba") is None:
         return reference
     try:

@@ -31,7 +31,7 @@ def quantize_rows(
     x: Tensor, out: Tensor, fp8: torch.dtype, amax: Tensor | None, power_of_two: bool
 ) -> Tensor:
     scale = scale_for(row_amax(x) if amax is None else amax, fp8, power_of_two)
-    loops.run(loops.quantize_rows, _bits(x), _bits(scale), *_bytes(out), _codec(fp8))
+    loops.run(loops.quantize_rows, _bits(x), _bits(scale), _bytes(out), _codec(fp8))
     increment_version(out)
     return scale.reciprocal()
 
@@ -41,7 +41,7 @@ def quantize_blocks(x: Tensor, out: Tensor, fp8: torch.dtype, dim: int, ceil: bo
     shape[dim] = (shape[dim] + BLOCK - 1) // BLOCK
     scales = out.new_empty(shape)
     loop = loops.quantize_row_blocks if dim == 1 else loops.quantize_column_blocks
-    loops.run(loop, _bits(x), _memory(scales, "uint8"), *_bytes(out), _codec(fp8), ceil)
+    loops.run(loop, _bits(x), _memory(scales, "uint8"), _bytes(out), _codec(fp8), ceil)
     increment_version(out)
     return scales
 
@@ -69,7 +69,7 @@ def _dequantize(
 ) -> None:
     if out.dtype in _BITS:
         alpha = 1.0 if add is None else float(add)
-        loops.run(loop, _bits(out), scales, *_bytes(data), _codec(fp8), add is not None, alpha)
+        loops.run(loop, _bits(out), scales, _bytes(data), _codec(fp8), (add is not None, alpha))
         increment_version(out)
         return
     values = torch.empty_like(out, dtype=torch.float32)
@@ -86,8 +86,8 @@ def _bits(x: Tensor) -> NDArray[Any]:
     return _memory(x, _BITS[x.dtype])
 
 
-def _bytes(data: Tensor) -> tuple[NDArray[Any], int, int, int]:
-    """Flat memory, rows, width and row stride: numba won't vectorize over a strided array."""
+def _bytes(data: Tensor) -> loops.Bytes:
+    """numba won't vectorize over a strided array."""
     (n, width), stride = data.shape, data.stride(0)
     return _memory(data, "uint8", (n - 1) * stride + width), n, width, stride
 

@@ -21,6 +21,8 @@ from isoshard.quant.formats import BLOCK, EXPONENT, MAGNITUDE, NAN_CODE, NAN_SCA
 Array: TypeAlias = Any
 Scalar: TypeAlias = Any
 Codec = tuple[int, int, int, int, bool]  # the fields of a Format
+Bytes = tuple[Array, int, int, int]  # flat memory, rows, width and row stride
+Addition = tuple[bool, float]  # whether to add the values onto the output, and times what
 
 i32: Any = np.int32
 u64: Any = np.uint64
@@ -51,9 +53,8 @@ def row_amax(x: Array, amax: Array, n: int, width: int) -> None:
         amax[row] = min(_amax(x, row * width, width), EXPONENT)
 
 
-def quantize_rows(
-    x: Array, scale: Array, data: Array, n: int, width: int, stride: int, codec: Codec
-) -> None:
+def quantize_rows(x: Array, scale: Array, out: Bytes, codec: Codec) -> None:
+    data, n, width, stride = out
     has_inf = codec[4]
     for row in range(n):
         factor = _float(scale[row])
@@ -65,9 +66,8 @@ def quantize_rows(
             data[u64(row * stride + j)] = code if magnitude < EXPONENT else special
 
 
-def quantize_row_blocks(
-    x: Array, scales: Array, data: Array, n: int, width: int, stride: int, codec: Codec, ceil: bool
-) -> None:
+def quantize_row_blocks(x: Array, scales: Array, out: Bytes, codec: Codec, ceil: bool) -> None:
+    data, n, width, stride = out
     blocks = (width + BLOCK - 1) // BLOCK
     for row in range(n):
         following = _scale_byte(_amax(x, row * width, min(BLOCK, width)), codec, ceil)
@@ -83,9 +83,8 @@ def quantize_row_blocks(
                 _round_block(x, source, data, target, left, _factor(scale, ceil), codec)
 
 
-def quantize_column_blocks(
-    x: Array, scales: Array, data: Array, n: int, width: int, stride: int, codec: Codec, ceil: bool
-) -> None:
+def quantize_column_blocks(x: Array, scales: Array, out: Bytes, codec: Codec, ceil: bool) -> None:
+    data, n, width, stride = out
     for block in range(n // BLOCK):
         rows = range(block * BLOCK, (block + 1) * BLOCK)
         amax, factors = np.zeros(width, np.int32), np.empty(width, np.float32)
@@ -102,61 +101,37 @@ def quantize_column_blocks(
                 data[u64(row * stride + j)] = _round_in_block(bits, factors[u64(j)], codec)
 
 
-def dequantize_rows(
-    out: Array,
-    scale_inv: Array,
-    data: Array,
-    n: int,
-    width: int,
-    stride: int,
-    codec: Codec,
-    add: bool,
-    alpha: float,
-) -> None:
+def dequantize_rows(out: Array, scales: Array, data: Bytes, codec: Codec, add: Addition) -> None:
+    codes, n, width, stride = data
     for row in range(n):
-        factor = _float(scale_inv[row])
+        factor = _float(scales[row])
         for j in range(width):
-            value = _widen(data[u64(row * stride + j)], codec) * factor
-            _write(out, u64(row * width + j), value, add, alpha)
+            value = _widen(codes[u64(row * stride + j)], codec) * factor
+            _write(out, u64(row * width + j), value, add)
 
 
 def dequantize_row_blocks(
-    out: Array,
-    scales: Array,
-    data: Array,
-    n: int,
-    width: int,
-    stride: int,
-    codec: Codec,
-    add: bool,
-    alpha: float,
+    out: Array, scales: Array, data: Bytes, codec: Codec, add: Addition
 ) -> None:
+    codes, n, width, stride = data
     blocks = (width + BLOCK - 1) // BLOCK
     for row in range(n):
         for block in range(blocks):
             source, target = row * stride + block * BLOCK, row * width + block * BLOCK
             factor = _scale_value(scales[u64(row * blocks + block)])
             for j in range(min(BLOCK, width - block * BLOCK)):
-                value = _widen(data[u64(source + j)], codec) * factor
-                _write(out, u64(target + j), value, add, alpha)
+                _write(out, u64(target + j), _widen(codes[u64(source + j)], codec) * factor, add)
 
 
 def dequantize_column_blocks(
-    out: Array,
-    scales: Array,
-    data: Array,
-    n: int,
-    width: int,
-    stride: int,
-    codec: Codec,
-    add: bool,
-    alpha: float,
+    out: Array, scales: Array, data: Bytes, codec: Codec, add: Addition
 ) -> None:
+    codes, n, width, stride = data
     for row in range(n):
         for j in range(width):
             factor = _scale_value(scales[u64(row // BLOCK * width + j)])
-            value = _widen(data[u64(row * stride + j)], codec) * factor
-            _write(out, u64(row * width + j), value, add, alpha)
+            value = _widen(codes[u64(row * stride + j)], codec) * factor
+            _write(out, u64(row * width + j), value, add)
 
 
 @_helper
@@ -224,9 +199,9 @@ def _widen(code: Scalar, codec: Codec) -> Scalar:
 
 
 @_helper
-def _write(out: Array, index: Scalar, value: Scalar, add: bool, alpha: float) -> None:
-    if add:
-        value = _float(_load(out, index)) + value * f32(alpha)
+def _write(out: Array, index: Scalar, value: Scalar, add: Addition) -> None:
+    if add[0]:
+        value = _float(_load(out, index)) + value * f32(add[1])
     _store(out, index, _bits(value))
 
 

@@ -2,6 +2,10 @@
 
 No tensor here has a float8 dtype: torch's casts treat overflow differently by format and version,
 and some devices lack them. Nothing reads a value back to the host.
+
+Float matrices are contiguous. Byte matrices have contiguous rows, perhaps with gaps. `fp8` is a key
+of `FORMATS`: numbers passed as arguments would not compile to constants. Blocks run along `dim`;
+along 1, the last may be short. With `add`, a dequantizer adds that multiple of the values to `out`.
 """
 
 from functools import reduce
@@ -27,6 +31,7 @@ TILE = 8192  # the longest reduction that inductor never splits
 
 
 def row_amax(x: Tensor) -> Tensor:
+    """Each row's largest magnitude in fp32, with NaN counted as Inf."""
     if x.shape[1] == 0:
         return x.new_zeros(x.shape[0], dtype=torch.float32)
     if is_compiling() and x.shape[1] > TILE:
@@ -38,9 +43,10 @@ def row_amax(x: Tensor) -> Tensor:
 def quantize_rows(
     x: Tensor, out: Tensor, fp8: torch.dtype, amax: Tensor | None, power_of_two: bool
 ) -> Tensor:
+    """Scale each row by `amax`, or its own, and round it into `out`. Returns `scale_inv`."""
     scale = scale_for(row_amax(x) if amax is None else amax, fp8, power_of_two)
     x, fmt = x.float(), FORMATS[fp8]
-    codes = _round(x, _stored(scale).unsqueeze(1), fmt)
+    codes = _round(x, stored(scale).unsqueeze(1), fmt)
     if fmt.has_inf:
         codes += x.isinf()  # it saturated, and Inf's code follows the maximum's
     out.copy_(codes.masked_fill_(x.isnan() if fmt.has_inf else ~(x.abs() < torch.inf), NAN_CODE))
@@ -48,10 +54,11 @@ def quantize_rows(
 
 
 def quantize_blocks(x: Tensor, out: Tensor, fp8: torch.dtype, dim: int, ceil: bool) -> Tensor:
+    """Scale each block and round it into `out`. Returns the scale bytes."""
     blocks, fmt = _split(x.float(), dim, BLOCK), FORMATS[fp8]
     if dim == 0 and is_compiling():
         # In deterministic mode, a reduction down the columns would get one column at a time.
-        candidates = _stored(reduce(torch.maximum, blocks.abs().split(1, 1)))
+        candidates = stored(reduce(torch.maximum, blocks.abs().split(1, 1)))
     else:
         candidates = blocks
     amax = _amax(candidates, dim + 1).view(torch.int32).unsqueeze(dim + 1)
@@ -83,6 +90,7 @@ def dequantize_blocks(
 
 
 def transpose(data: Tensor) -> Tensor:
+    """The rows come in groups, whose size shows a compiler their alignment."""
     return data.flatten(0, 1).t().contiguous()
 
 
@@ -91,7 +99,7 @@ def _amax(x: Tensor, dim: int) -> Tensor:
     return torch.where(amax.isnan(), torch.inf, amax)
 
 
-def _stored(values: Tensor) -> Tensor:
+def stored(values: Tensor) -> Tensor:
     """Make inductor store these, where it would compute them again for each element."""
     return values.as_strided(values.shape, values.stride())
 
