@@ -31,7 +31,9 @@ BENCHMARKS = {
         "linear_loss.py",
         "one_rank.py --model 0.4b --tokens 1024 floor fsdp2 isoshard isoshard+exact",
         "one_rank.py --model llama-8b floor fsdp2 isoshard isoshard+exact isoshard+fp8",
+        "one_rank.py --model llama-8b isoshard+exact+compile isoshard+exact+compile+matmul",
         "one_rank.py --model llama-8b --link 50 fsdp2 isoshard isoshard+exact isoshard+fp8",
+        "one_rank.py --model llama-8b --link 50 fsdp2+reduce16 isoshard+fp8+matmul+compile",
         "quant_gpu.py",
     ],
     "short": [

@@ -5,7 +5,8 @@ python benchmarks/one_rank.py [--model 1b] [--tokens 4096] [--link 350] [ENGINE 
 Compute, memory, streams and host work are real. The peers are not: a collective copies this rank's
 own values, and occupies one stream for as long as its bytes would occupy the link.
 An engine is floor (no communication), fsdp2 or isoshard, and then any of +exact, +fp8, +mxfp8,
-+sharded, +offload, +reduce16, +clip, +checkpoint and +compile.
++matmul, +sharded, +offload, +reduce16, +clip, +checkpoint and +compile. +fp8 and +mxfp8 compress
+the transfers, and +matmul multiplies large layers in FP8.
 """
 
 import argparse
@@ -40,7 +41,7 @@ _COMMON = {"clip", "checkpoint", "compile"}
 OPTIONS = {
     "floor": _COMMON,
     "fsdp2": _COMMON | {"offload", "reduce16"},
-    "isoshard": _COMMON | {"offload", "reduce16", "exact", "fp8", "mxfp8", "sharded"},
+    "isoshard": _COMMON | {"offload", "reduce16", "exact", "fp8", "mxfp8", "matmul", "sharded"},
 }
 COPY_BYTES_PER_SECOND = 1.2e12  # The stand-in's own copy counts towards the link's time.
 LATENCY_SECONDS = 2e-5
@@ -123,7 +124,11 @@ def build(kind, options, args, device):
     else:
         wire = next((name for name in ("fp8", "mxfp8") if name in options), None)
         precision = isoshard.Precision(
-            compute=torch.bfloat16, reduce=reduce, gather_format=wire, reduce_format=wire
+            compute=torch.bfloat16,
+            reduce=reduce,
+            gather_format=wire,
+            reduce_format=wire,
+            matmul_format="fp8" if "matmul" in options else None,
         )
         settings = {"exact": "exact" in options, "precision": precision, "offload": offload}
         isoshard.shard(model, mesh=mesh, transport="collective", **settings)

@@ -6,6 +6,7 @@ The exit status is 1 if a result differs from the CPU's. one_rank.py times FP8 o
 """
 
 import argparse
+import itertools
 import statistics
 import sys
 import time
@@ -16,6 +17,7 @@ import torch
 
 from isoshard import quant
 from isoshard.nn import BasicLinear
+from isoshard.parallel.products import fp8_linear
 from isoshard.quant import wire
 from isoshard.runtime.device import preferred_type
 
@@ -27,6 +29,7 @@ QUANTIZERS = {
     "MXFP8, both ways": quant.MXFP8Quantizer(),
 }
 TORCHAO_LINEAR = "torchao float8, compiled"
+PRODUCT_ERROR = 1e-2  # rounding an operand to another FP8 value would make 4e-2
 
 
 def seconds(function, device, calls):
@@ -81,12 +84,27 @@ def torchao_formats(x):
     }
 
 
+class Gathered(torch.nn.Module):
+    """A layer under `matmul_format`, whose weight has arrived in FP8."""
+
+    def __init__(self, weight):
+        super().__init__()
+        rounded = FP8()(weight)
+        self.weight, self.scale_inv = torch.nn.Parameter(weight.detach()), rounded.scale_inv
+        self.codes = torch.nn.Parameter(rounded.data, requires_grad=False)
+
+    def forward(self, x):
+        return fp8_linear(x, self.weight, self.codes, self.scale_inv, None)
+
+
 def layers(inputs, outputs, device, with_torchao):
     options = {"device": device, "dtype": torch.bfloat16}
     dense = partial(torch.nn.Linear, inputs, outputs, bias=False, **options)
     fp8 = {"input_quantizer": FP8(), "weight_quantizer": FP8()}
     ours = BasicLinear(inputs, outputs, grad_output_quantizer=FP8("e5m2"), **fp8, **options)
     cases = {"bf16 `nn.Linear`": dense(), "FP8 `BasicLinear`": ours}
+    cases["`matmul_format`"] = Gathered(dense().weight)
+    cases["`matmul_format`, compiled"] = compiled_layer(Gathered(dense().weight))
     if with_torchao:
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
@@ -97,7 +115,35 @@ def layers(inputs, outputs, device, with_torchao):
 
 
 def forward_and_backward(layer, x, gradient):
-    torch.autograd.grad(layer(x), [x, *layer.parameters()], gradient)
+    output, trained = layer(x), [param for param in layer.parameters() if param.requires_grad]
+    return output, *torch.autograd.grad(output, [x, *trained], gradient)
+
+
+def compiled_layer(layer):
+    """A rehearsal on CPU only traces."""
+    backend = "aot_eager" if layer.weight.is_cpu else "inductor"
+    return torch.compile(layer, backend=backend, dynamic=False, fullgraph=True)
+
+
+def report_products(size, device):
+    """Returns how many cases don't repeat their bits, or are far from the CPU's emulation."""
+    print("\n| `matmul_format` | repeats | output, and gradients: error ÷ the CPU's norm |")
+    print("| --- " * 3 + "|")
+    weight, failures = torch.randn(size // 2, size // 4).bfloat16(), 0
+    for tokens, compiled in itertools.product((size // 8 + 1, 1), (False, True)):
+        x, gradient = (torch.randn(tokens, n).bfloat16() for n in reversed(weight.shape))
+        expected = forward_and_backward(Gathered(weight), x.requires_grad_(), gradient)
+        layer = Gathered(weight.to(device))
+        layer = compiled_layer(layer) if compiled else layer
+        run = partial(forward_and_backward, layer, x.to(device), gradient.to(device))
+        first, second = run(), run()
+        repeats = all(map(torch.equal, first, second))
+        pairs = zip(first, expected, strict=True)
+        errors = [((a.cpu().float() - b).norm() / b.float().norm()).item() for a, b in pairs]
+        failures += not (repeats and all(error < PRODUCT_ERROR for error in errors))
+        name = f"{tokens:,} tokens, {'compiled' if compiled else 'eager'}"
+        print(f"| {name} | {repeats} | {', '.join(f'{error:.0e}' for error in errors)} |")
+    return failures
 
 
 def report_formats(x, timed, with_torchao):
@@ -155,6 +201,7 @@ def main():
     torch.manual_seed(0)
     x = torch.randn(args.size, args.size, device=args.device, dtype=torch.bfloat16)
     different = report_formats(x, timed, args.torchao)
+    different += report_products(args.size, args.device)
     report_layers(args.size, args.device, timed, args.torchao)
     sys.exit(1 if different else 0)
 

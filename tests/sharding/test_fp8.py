@@ -1,4 +1,7 @@
-"""`Precision(matmul_format="fp8")`, beside one process that rounds with torch's own casts."""
+"""`Precision(matmul_format="fp8")`, beside one process that rounds with torch's own casts.
+
+It has the bits of the emulation, so most tests stay on CPU: matrix units add in their own way.
+"""
 
 import copy
 import gc
@@ -11,7 +14,7 @@ import torch
 import transformers
 from support.fp8 import E4M3, E5M2
 from support.models import build, data
-from support.parity import all_transports, assert_same_gradients, both_transports, train_both
+from support.parity import all_transports, both_transports, train_both, whole
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
@@ -22,9 +25,6 @@ from isoshard import Precision, quant
 from isoshard.runtime import internals
 from isoshard.sharding.module import fp8
 from isoshard.transport.collective import Collective
-
-# The reference has the bits of the emulation. Matrix units add in an order of their own.
-pytestmark = pytest.mark.ranks(device="cpu")
 
 FP8 = partial(Precision, matmul_format="fp8", matmul_min_features=16)
 WIDTH, HIDDEN, VOCABULARY = 16, 32, 48
@@ -97,6 +97,20 @@ def decoded(monkeypatch):
 def test_any_layout_has_the_bits_of_one_process(transport, stage, decoded):
     train_both(*pair(transport=transport, stage=stage))
     assert not decoded
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("offload", [False, True])
+def test_on_any_device_shards_have_the_bits_of_replicas(offload):
+    replicated, plain = pair(stage=0, transport="collective")
+    model, _ = pair(transport="collective", offload=offload)
+    for each in model, replicated, plain:
+        with isoshard.microbatches(each, range(4)) as share:
+            for item in share:
+                each(data(item)).backward()
+    for params in zip(model.parameters(), replicated.parameters(), plain.parameters(), strict=True):
+        actual, same, close = (whole(param.grad).cpu() for param in params)
+        assert torch.equal(actual, same) and (actual - close).norm() < 0.1 * close.norm()
 
 
 @pytest.mark.ranks(2, device="cpu")
@@ -177,9 +191,8 @@ def test_code_that_reads_a_weight_gets_its_rounded_values(stage, compiled):
 
 
 @pytest.mark.ranks(4, device="cpu")
-@pytest.mark.parametrize("options", [{"replicate": 2}, {"offload": True}, {"bucket_bytes": 10**6}])
-def test_replicas_offload_and_merged_buckets(options):
-    options = {"exact": True, "precision": FP8(), "transport": "collective"} | options
+def test_a_copy_of_a_model_with_replicas_and_merged_buckets():
+    options = {"exact": True, "precision": FP8(), "transport": "collective", "replicate": 2}
     model = isoshard.parallelize(build(Model), **options)
     train_both(copy.deepcopy(model), build(partial(Model, RoundedLinear)), items=6)
 
@@ -303,14 +316,18 @@ def test_writes_and_second_derivatives_are_refused():
     model, _ = pair()
     with pytest.raises(RuntimeError, match="no second derivative"):
         model(data(0)).backward(create_graph=True)
-    model.blocks[0].up.register_forward_pre_hook(lambda up, _: up.weight.data.mul_(2) is None or None)
-    with pytest.raises(RuntimeError, match="blocks.0.up.weight"):
+    model.blocks[0].up.register_forward_pre_hook(
+        lambda up, _: up.weight.data.mul_(2) is None or None
+    )
+    with pytest.raises(RuntimeError, match=r"blocks.0.up.weight"):
         model(data(0))
 
 
 def llama(**changes):
     sizes = {"hidden_size": WIDTH, "intermediate_size": HIDDEN, "vocab_size": VOCABULARY}
-    config = transformers.LlamaConfig(num_hidden_layers=2, num_attention_heads=2, **sizes, **changes)
+    config = transformers.LlamaConfig(
+        num_hidden_layers=2, num_attention_heads=2, **sizes, **changes
+    )
     return transformers.LlamaForCausalLM(config)
 
 
@@ -350,9 +367,9 @@ def test_a_pipeline_has_the_bits_of_one_process():
     for each in expected:
         each.backward()
     assert losses == expected
-    for param, whole in zip(model.parameters(), plain.parameters(), strict=True):
+    for param, reference in zip(model.parameters(), plain.parameters(), strict=True):
         if isinstance(param, DTensor):  # the others are the other stage's
-            assert torch.equal(param.grad.full_tensor(), whole.grad)
+            assert torch.equal(param.grad.full_tensor(), reference.grad)
 
 
 @pytest.mark.ranks(2, device="cpu")
@@ -371,12 +388,18 @@ def test_dispatched_experts_are_refused_if_they_are_linear_layers():
         return transformers.MixtralForCausalLM(config)
 
     listed = build(Model)
-    with pytest.raises(ValueError, match="0.up.weight` in FP8: expert parallelism"):
+    with pytest.raises(ValueError, match=r"0.up.weight` in FP8: expert parallelism"):
         isoshard.parallelize(listed, experts=listed.blocks, precision=FP8())
     # Fused experts are no linear layers, so only attention is in FP8.
     model = isoshard.parallelize(build(make), experts=True, exact=True, precision=FP8())
     plain = rounding(build(make))
-    train_both(model, plain, lambda m, i: m(tokens(i), labels=tokens(i)).loss.backward(), steps=1, exact=False)
+    train_both(
+        model,
+        plain,
+        lambda m, i: m(tokens(i), labels=tokens(i)).loss.backward(),
+        steps=1,
+        exact=False,
+    )
 
 
 @pytest.mark.ranks(1, device="cpu")
@@ -401,3 +424,11 @@ def test_memory_that_a_kernel_asks_for_has_the_values_even_beside_another_units_
     model(data(0))
     expected = torch.cat([rounded(plain.blocks[0].up.weight, E4M3), plain.blocks[2].gate.weight])
     assert seen[0][0] == (WIDTH, 1) and torch.equal(seen[0][1], expected)
+
+
+@pytest.mark.ranks(2, device="cpu")
+def test_a_rank_with_no_passes_still_helps_to_find_the_scales(rank):
+    model, plain = pair(transport="p2p", reduce="sum")
+    with isoshard.uneven(model):
+        for item in range(2 * rank):
+            assert model(data(item)) == plain(data(item))

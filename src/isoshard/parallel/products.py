@@ -12,6 +12,7 @@ from isoshard import quant
 from isoshard.quant import Float8Tensor, MXFP8Tensor, QuantizedTensor
 from isoshard.quant.formats import E4M3, E5M2, FORMATS, divide, scale_for
 from isoshard.quant.kernels import kernels_for
+from isoshard.quant.kernels.reference import stored
 from isoshard.runtime import internals
 from isoshard.runtime.backports import is_compiling
 
@@ -89,7 +90,7 @@ def _quantize(matrix: Tensor, quantizer: quant.Float8CurrentScalingQuantizer) ->
     amax = matrix.abs().amax(1).amax().float().view(1)  # by rows, to fuse with a norm before it
     fp8, limit = quantizer.fp8_dtype, FORMATS[quantizer.fp8_dtype].max
     scale = scale_for(amax, fp8, power_of_two=False)
-    data = (matrix.float() * scale).clamp(-limit, limit).to(fp8).view(torch.uint8)
+    data = (matrix.float() * stored(scale)).clamp(-limit, limit).to(fp8).view(torch.uint8)
     # The clamp would hide Inf from a check for overflow.
     scale_inv = torch.where(amax < torch.inf, divide(1, scale), torch.nan)
     return Float8Tensor(data, scale_inv, quantizer, matrix.dtype)
@@ -111,7 +112,8 @@ def _scaled_product(
         result = internals.scaled_mm(
             a, b.t(), left.scale_inv, right.scale_inv, out_dtype=left.dtype, use_fast_accum=forward
         )
-        rows, columns = len(as_matrix(left.data, left_dim)), len(as_matrix(right.data, right_dim))
+        rows = as_matrix(left.data, left_dim).shape[0]
+        columns = as_matrix(right.data, right_dim).shape[0]
         return result if result.shape == (rows, columns) else result[:rows, :columns].clone()
     if formats != (E4M3, E4M3) or not quant.is_mxfp8_matmul_available(device=left.device):
         return None
