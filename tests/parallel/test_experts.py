@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import warnings
 import weakref
 from functools import partial
 from unittest import mock
@@ -18,13 +19,16 @@ from support.parity import (
     train_both,
 )
 from support.traffic import count, turns
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 import isoshard
 from isoshard.sharding.core.bucket import Bucket
 from isoshard.sharding.core.executor import Executor
+from isoshard.sharding.core.expert_graph import ExpertGraph
+from isoshard.sharding.core.experts import Dispatcher
+from isoshard.sharding.core.ownership import Delivery, Ownership
 
 WIDTH = 16
 
@@ -197,6 +201,87 @@ def test_hooks_run_once_and_owners_follow_later_changes(listed):
                 module[1] = nn.Softsign()
         backward(each, 0)
     assert_same_gradients(model, plain)
+
+
+@pytest.mark.ranks(2)
+def test_hooks_on_parts_see_what_one_process_shows_them(rank):
+    (model, plain), seen = converted(partial(Net, listed=True)), ([], [])
+    for each, record in zip((model, plain), seen, strict=True):
+        for expert in each.blocks[0].experts if rank else ():
+            expert[1].register_forward_hook(lambda *call, to=record: to.append(call[-1]))
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
+            backward(each, 0)
+        assert any("hooks on its parts" in str(w.message) for w in warned) == (
+            each is model and rank == 1
+        )
+    torch.testing.assert_close(*seen)
+    assert_same_gradients(model, plain)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("exact", [False, True])
+def test_owners_run_again_only_for_a_checkpoint(exact, monkeypatch):
+    """With three items, the second rank serves the last without a call of its own."""
+    model, plain = converted(exact=exact)
+    calls = mock.Mock(side_effect=Dispatcher._forward)
+    monkeypatch.setattr(Dispatcher, "_forward", lambda *args: calls(*args))
+    runs = [partial(checkpoint, use_reentrant=flag) for flag in (False, True)]
+    for times, run in [(1, lambda block, x: block(x)), (2, runs[0]), (2, runs[1])]:
+        calls.reset_mock()
+
+        def work(model, item, run=run):
+            model(data(item, (7, WIDTH)).requires_grad_(), run=run).backward()
+
+        train_both(model, plain, work, items=3, steps=1, exact=exact and run is not runs[1])
+        assert calls.call_count == 2 * 2 * times  # rounds, blocks
+
+
+@pytest.mark.ranks(2)
+def test_owners_hold_activations_as_long_as_their_callers_and_no_weights(monkeypatch):
+    model, _ = converted(precision=isoshard.Precision(compute=torch.float64))
+    x, hidden, casts, relu = data(0, (9, WIDTH)).double(), [], [], Tensor.relu
+    model(x)  # the probe
+
+    def watch(tensors, tensor):
+        tensors.append(weakref.ref(tensor.untyped_storage()))
+        return tensor
+
+    fetch = Ownership.fetch_weights
+    monkeypatch.setattr(Tensor, "relu", lambda tensor: watch(hidden, relu(tensor)))
+    monkeypatch.setattr(Ownership, "fetch_weights", lambda o: [watch(casts, w) for w in fetch(o)])
+    loss = model(x)
+    assert hidden and all(each() is not None for each in hidden)
+    assert casts and all(each() is None for each in casts)
+    loss.backward()
+    model(x)  # dropped
+    loss = model(x, run=partial(checkpoint, use_reentrant=False))
+    assert all(each() is None for each in hidden)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("exact", [False, True])
+def test_backward_computes_while_gradients_travel(exact, rank, monkeypatch):
+    monkeypatch.setattr("isoshard.sharding.core.experts._LINK_SLOWNESS", 10**6)
+    model, plain = converted(exact=exact)
+    train_both(model, plain, backward, items=5, exact=exact)
+    loss, events = model(data(rank, (30, WIDTH)), order=[0]), []
+
+    def note(owner, method, event):
+        original = getattr(owner, method)
+        monkeypatch.setattr(owner, method, lambda *a: events.append(event) or original(*a))
+
+    def exchange(*args, original=Dispatcher._scatter):
+        inputs, handle = original(*args)
+        note(handle, "wait", "arrived")
+        return inputs, handle
+
+    monkeypatch.setattr(Dispatcher, "_scatter", exchange)
+    note(ExpertGraph, "backward", "compute"), note(Dispatcher, "_reply", "reply")
+    note(Delivery, "add", "add")
+    loss.backward()
+    if rank < 2:  # the last has only the expert that gets no token
+        assert events[:2] == ["compute", "arrived"] and "add" in events[events.index("reply") :]
 
 
 class Adapted(nn.Module):
@@ -379,11 +464,6 @@ def test_experts_show_their_compute_dtype_in_a_pass():
     assert all(param.dtype == torch.float32 for param in model.parameters())
 
 
-class Squared(Fused):
-    def forward(self, hidden, index, weights):
-        return super().forward(hidden, index, weights**2)
-
-
 @pytest.mark.ranks(2)
 def test_refusals():
     def with_experts(experts):
@@ -391,14 +471,14 @@ def test_refusals():
         model.blocks[1].experts = experts
         return model
 
-    dropping = nn.ModuleList([nn.Sequential(nn.Linear(2, 2), nn.Dropout())])
+    tied = nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)])
+    tied[1].bias = tied[0].bias
     for model, options, message in [
         (build(Net), {"experts": None}, "found none of transformers' experts in this Net"),
         (build(Net), {"experts": "moe"}, "names 'moe', which is none"),
         (build(Net), {"size": 0}, "size must be a positive integer"),
         (build(Net), {"size": 3}, "must divide the number of ranks that shard, which is 2"),
-        (with_experts(Squared(5)), {}, "`blocks.1.experts`: it is not a sum .* gave other values"),
-        (with_experts(dropping), {}, "`blocks.1.experts.0`: it has dropout"),
+        (with_experts(tied), {}, "`blocks.1.experts.1`: it shares a parameter"),
         (isoshard.shard(build(Net)), {}, "already sharded"),
     ]:
         with pytest.raises(ValueError, match=message):

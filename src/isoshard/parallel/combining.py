@@ -10,8 +10,9 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-# Takes rows sorted by expert and each expert's number of them, and returns each row's output.
-Send = Callable[[Tensor, list[int]], Tensor]
+# `send(rows, counts, hidden, tokens)` returns each row's output. The rows are `hidden[tokens]`,
+# sorted by expert, and `counts` has each expert's number of them.
+Send = Callable[[Tensor, list[int], Tensor, Tensor], Tensor]
 # What a loop over experts sorts each one's rows by. transformers' loops go by the top-k slot.
 Order = Literal["slots", "tokens"]
 
@@ -31,7 +32,8 @@ def by_token(send: Send, experts: int, hidden: Tensor, index: Tensor, weights: T
     choices, order = torch.sort(index.flatten())
     counts = _counts(choices, experts)
     order = order[: sum(counts)]
-    outputs = send(hidden[order // index.shape[-1]], counts)
+    tokens = order // index.shape[-1]
+    outputs = send(hidden[tokens], counts, hidden, tokens)
     outputs = outputs.new_zeros(index.numel(), outputs.shape[1]).index_copy_(0, order, outputs)
     return (outputs.unflatten(0, index.shape) * weights.unsqueeze(-1)).sum(1).to(hidden.dtype)
 
@@ -46,9 +48,10 @@ def by_expert(
     if not (lengths := [count for count in counts if count]):
         return by_token(send, experts, hidden, index, weights)
     cells, width = cells[: sum(counts)], table.shape[1]
-    major, minor = (cells // width).split(lengths), (cells % width).split(lengths)
-    places = list(zip(*((minor, major) if order == "slots" else (major, minor)), strict=True))
-    outputs = send(torch.cat([hidden[tokens] for tokens, _ in places]), counts)
+    major, minor = cells // width, cells % width
+    chosen, ranked = (minor, major) if order == "slots" else (major, minor)
+    places = list(zip(chosen.split(lengths), ranked.split(lengths), strict=True))
+    outputs = send(torch.cat([hidden[tokens] for tokens, _ in places]), counts, hidden, chosen)
     total = hidden.new_zeros(len(hidden), outputs.shape[1])
     for (tokens, slots), output in zip(places, outputs.split(lengths), strict=True):
         total.index_add_(0, tokens, (output * weights[tokens, slots, None]).to(total.dtype))

@@ -3,22 +3,26 @@
 The call only marks modules. `shard` then moves the tokens: see `sharding/core/experts.py`.
 """
 
-import copy
+import contextlib
 import fnmatch
 import inspect
+import logging
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from typing import Any, NamedTuple, TypeVar, get_args
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from types import MethodType, ModuleType
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from isoshard.parallel import anatomy, combining, randomness, steps
 from isoshard.parallel.borders import borders_around
+from isoshard.parallel.expert_probe import ProbeResult, probe
+from isoshard.parallel.isolation import isolated
 from isoshard.runtime import internals, marks, wrapping
-from isoshard.runtime.errors import MissingArgumentError
+from isoshard.runtime.errors import ConversionError, MissingArgumentError
 
 Model = TypeVar("Model", bound=nn.Module)
 Selector = str | nn.Module | type[nn.Module]
@@ -28,18 +32,26 @@ _MARK = "_isoshard_experts"
 # An elementwise CPU kernel takes up to this many bytes at a time, and shares out more elements than
 # this between threads. See Note [Vector tails].
 _VECTOR_BYTES, _SERIAL = 128, 32768
+_FEWEST_TOKENS = 32  # that a probe sends to one expert
+# Behaviour may follow something that we can't watch, such as a global count of steps.
+_CHECKS_BETWEEN_PROBES = 1024
+_SCALARS = (bool, int, float, str, bytes, type(None))
+# A module's tables and hooks, and what is wrapped around its `forward`.
+_MACHINERY = {*vars(nn.Module()), "forward"} - {"training", "_buffers"}
 
 
 class _Mark(NamedTuple):
     name: str
     size: int | None
     number: int | None  # its place in a list, if the module is a single expert
-    order: combining.Order | None = "slots"  # None for a user's module whose bits we can't repeat
 
 
-class _Trial(NamedTuple):
-    problem: str | None
-    order: combining.Order | None = None
+class _Passed(NamedTuple):
+    """A probe that found no problem, and what it holds for."""
+
+    situation: object
+    tokens: int
+    result: ProbeResult
 
 
 def expert_parallel(
@@ -82,7 +94,13 @@ def find(
                 found[child] = _Mark(f"{name}.{key}", size, number)
         else:
             found[module] = _Mark(name, size, None)
-    return _checked({module: mark for module, mark in found.items() if list(module.parameters())})
+    found = {module: mark for module, mark in found.items() if list(module.parameters())}
+    seen: set[Tensor] = set()
+    for module, mark in found.items():
+        if problem := _problem(module, seen, fused=mark.number is None):
+            raise ConversionError(_refusal(mark.name, f"it {problem}"))
+        seen.update(module.parameters())
+    return found
 
 
 def is_marked(module: nn.Module) -> bool:
@@ -93,14 +111,18 @@ class Experts:
     """A marked module. Its owners run a twin of it, which has their weights and no wrappers."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.name, self.size, number, self._order = vars(module)[_MARK]
+        self.name, self.size, number = vars(module)[_MARK]
         self.fused, self.number = number is None, number or 0
         self.count = len(next(module.parameters())) if self.fused else 1
-        self._shapes = {key: param.shape for key, param in module.named_parameters()}
+        self.shapes = {key: param.shape for key, param in module.named_parameters()}
         places = {param: index for index, param in enumerate(module.parameters())}
         named = module.named_parameters(remove_duplicate=False)
         self._places = {key: places[param] for key, param in named}
         self._live, self._spare = weakref.ref(module), _twin(module, {})
+        self.has_vacancies = False  # some call has left a top-k slot without an expert
+        self._training, self._checks = module.training, 0
+        self._passed: dict[tuple[bool, bool], _Passed] = {}  # by mode, and by grad mode
+        self._order: combining.Order | None = "slots"  # None if we can't repeat the module's bits
         self._borders = borders_around(module)
         attributes = vars(module).items() if self.fused else ()
         self._counters = [k for k, v in attributes if "expert" in k and _is(v, self.count)]
@@ -113,23 +135,63 @@ class Experts:
     def holds(self, module: nn.Module, params: Sequence[Tensor]) -> bool:
         """Whether the module has exactly these parameters, under their original names."""
         held = [(key, id(param)) for key, param in module.named_parameters()]
-        return held == list(zip(self._shapes, map(id, params), strict=True))
+        return held == list(zip(self.shapes, map(id, params), strict=True))
+
+    def refusal(self, problem: str) -> Exception:
+        return ConversionError(_refusal(self.name, problem))
+
+    def check(self, rows: Tensor, tokens: int, *, training: bool) -> float:
+        """Take on a source's mode, and raise unless owners are right on up to `tokens` such rows.
+
+        It probes only if the module's attributes have changed, or the batch is the largest so far.
+        Returns a signature of what the module computes.
+        """
+        self._training, self._checks = training, self._checks + 1
+        period = self._checks // _CHECKS_BETWEEN_PROBES
+        situation = _attributes(self._module), rows.shape[1], self.has_vacancies, period
+        passed = self._passed.get(modes := (training, torch.is_grad_enabled()))
+        if internals.faking():
+            return 0.0
+        if passed is None or passed.situation != situation or passed.tokens < tokens:
+            tokens = max(_FEWEST_TOKENS, 1 << (tokens - 1).bit_length())
+            passed = self._passed[modes] = _Passed(situation, tokens, self._probe(rows, tokens))
+        self._order = passed.result.order
+        return passed.result.signature
+
+    def _probe(self, rows: Tensor, tokens: int) -> ProbeResult:
+        hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+        differentiating = torch.is_grad_enabled()
+        try:
+            with (
+                internals.unobserved(),
+                isolated(self._module, ()),
+                torch.set_grad_enabled(differentiating),
+                hooks,  # in place of a checkpoint's, which counts what is saved
+            ):
+                result = probe(self, rows, tokens)
+        except ConversionError:
+            raise
+        except Exception as error:
+            raise self.refusal(f"on random inputs and some experts it raised {error!r}") from error
+        if result.problem:
+            raise self.refusal(result.problem)
+        return result
 
     def doubt(self, rows: Tensor) -> str | None:
         """Why the owners of these rows may round otherwise than one process, with the remedy."""
         module: Any = self._module
-        if self._order is None:
+        if not self.fused or combining.loops(module):
+            if self._order is not None:
+                return None
             return (
                 f"`{self.name}` rounds otherwise than its owners will. Have it run one expert "
                 "after another, and add up their outputs with index_add_."
             )
-        if not self.fused or combining.loops(module):
-            return None
         if (kind := combining.implementation(module)) not in ("grouped_mm", "auto"):
             return f"experts_implementation={kind!r} rounds by its batch. Use 'grouped_mm'."
         # transformers' own gate works on halves of rows, so its kernels start afresh in each row.
         by_row = module.has_gate and module._apply_gate.__name__ == "_default_apply_gate"
-        width = self._shapes.get("down_proj", (0, 0, 0))[1 if module.is_transposed else 2]
+        width = self.shapes.get("down_proj", (0, 0, 0))[1 if module.is_transposed else 2]
         threaded = torch.get_num_threads() > 1 and len(rows) * width > _SERIAL
         if rows.is_cpu and (threaded or (not by_row and width * rows.itemsize % _VECTOR_BYTES)):
             return (
@@ -142,21 +204,32 @@ class Experts:
         self, module: nn.Module, send: combining.Send, args: Any, kwargs: Any, *, exact: bool
     ) -> Tensor:
         """What the source does in place of the module's `forward`."""
-        inputs = inspect.signature(type(module).forward).bind(module, *args, **kwargs).args[1:]
+        bound = inspect.signature(type(module).forward).bind(module, *args, **kwargs)
+        inputs = bound.args[1:]
         for border in self._borders:
             send = border.complete(send)
-        if self.fused and len(inputs) == 3 and inputs[0].ndim == 2:
-            hidden, index, weights = inputs
-            if exact and self._order and combining.loops(module):
-                return combining.by_expert(send, self.count, hidden, index, weights, self._order)
-            return combining.by_token(send, self.count, hidden, index, weights)
-        if not self.fused and len(inputs) == 1 and inputs[0].ndim == 2:
-            return send(inputs[0], [len(inputs[0])])
-        expected = "(hidden, top_k_index, top_k_weights)" if self.fused else "(hidden)"
-        raise ValueError(
-            f"expert_parallel needs `{self.name}` to be called with {expected}, where hidden has "
-            "the shape (tokens, features). Flatten the tokens, or leave it out of `experts`."
-        )
+        if bound.kwargs or len(inputs) != (3 if self.fused else 1) or inputs[0].ndim != 2:
+            expected = "(hidden, top_k_index, top_k_weights)" if self.fused else "(hidden)"
+            raise ValueError(
+                f"expert_parallel needs `{self.name}` to be called with {expected} alone, where "
+                "hidden is (tokens, features). Change the call, or leave it out of `experts`."
+            )
+        hidden = inputs[0]
+        if not self.fused:
+            tokens = torch.arange(len(hidden), device=hidden.device)
+            return send(hidden, [len(hidden)], hidden, tokens)
+        _, index, weights = inputs
+
+        def dispatch(rows: Tensor, *rest: Any) -> Tensor:
+            self.has_vacancies |= len(rows) < index.numel()
+            return send(rows, *rest)
+
+        if not (exact and combining.loops(module)):
+            return combining.by_token(dispatch, self.count, hidden, index, weights)
+        with contextlib.suppress(ConversionError):  # the dispatch raises it, on all ranks
+            self.check(hidden, len(hidden), training=module.training)
+        order = self._order or "slots"
+        return combining.by_expert(dispatch, self.count, hidden, index, weights, order)
 
     def run(
         self, weights: list[Tensor], rows: Tensor, counts: list[list[int]], *, exact: bool = False
@@ -167,8 +240,6 @@ class Experts:
         """
         if not self.fused:
             return self.with_weights(weights, rows)
-        if not len(rows):
-            return rows.clone()
         lengths = torch.tensor(counts, device="cpu")
         index = torch.arange(lengths.shape[1], device="cpu").repeat(len(counts))
         index = index.repeat_interleave(lengths.flatten()).to(rows.device)
@@ -182,19 +253,28 @@ class Experts:
     def with_weights(self, weights: list[Tensor], *inputs: Tensor) -> Tensor:
         twin = _twin(self._module, {key: weights[at] for key, at in self._places.items()})
         vars(twin).update(dict.fromkeys(self._counters, len(weights[0])))
-        before = randomness.position()
+        if twin.training != self._training:
+            twin.train(self._training)
+        position, before = randomness.position(), _attributes(twin)
         output = twin.forward(*inputs)  # the module's own hooks have run on the source
+        if (after := _attributes(twin)) != before:
+            name = next(key for key in after | before if after.get(key) != before.get(key))
+            raise self.refusal(f"it writes to `{name}`, which the caller would not see")
         if not isinstance(output, Tensor) or output.ndim != 2 or len(output) != len(inputs[0]):
-            raise ValueError(f"expert_parallel needs `{self.name}` to return one row a token.")
+            raise self.refusal("it does not return one row a token")
         # Another thread may have drawn, so a second call decides.
-        if randomness.position() != before and not output.allclose(
+        if randomness.position() != position and not output.allclose(
             twin.forward(*inputs), equal_nan=True
         ):
-            raise RuntimeError(
-                f"expert_parallel can't divide `{self.name}`: it draws random numbers, as dropout "
-                "does, and backward would draw others. Leave it out of `experts`."
-            )
+            raise self.refusal("it draws random numbers, and an owner would draw others")
         return output
+
+
+def _refusal(name: str, problem: str) -> str:
+    return (
+        f"expert_parallel can't divide `{name}`: {problem}. Change that, or leave it out of "
+        "`experts`, and `shard` will gather it."
+    )
 
 
 def _choose(
@@ -232,39 +312,12 @@ def follows_transformers(module: nn.Module) -> bool:
     return {"has_gate", "is_transposed", "config"} <= vars(module).keys()
 
 
-def _checked(found: dict[nn.Module, _Mark]) -> dict[nn.Module, _Mark]:
-    """Raise for a module that can't be divided, and add what a trial shows to the others' marks."""
-    seen: set[Tensor] = set()
-    trials: dict[type, _Trial] = {}
-    for module, mark in found.items():
-        problem = _problem(module, seen, fused=mark.number is None)
-        seen.update(module.parameters())
-        if not problem and mark.number is None and not follows_transformers(module):
-            if type(module) not in trials:
-                trials[type(module)] = _try(module, mark)
-            problem, order = trials[type(module)]
-            found[module] = mark._replace(order=order)
-        if problem:
-            raise ValueError(
-                f"expert_parallel can't divide `{mark.name}`: it {problem}. Change that, or leave "
-                "it out of `experts`, and `shard` will gather it."
-            )
-    return found
-
-
 def _problem(module: nn.Module, seen: set[Tensor], *, fused: bool) -> str | None:
     params, parts = list(module.parameters()), list(module.modules())
-    dropout = (nn.Dropout, nn.AlphaDropout)
     problems = {
         "shares a parameter with other experts": not seen.isdisjoint(params),
-        "has buffers, which would differ between ranks": bool(list(module.buffers())),
-        "has dropout, whose masks another rank would draw": any(
-            isinstance(part, dropout) and part.p for part in parts
-        ),
         "has been cut by tensor_parallel": any(map(marks.split_of, params)),
-        "has a `forward` that is not its class's": any(
-            "forward" in vars(part) and not wrapping.handlers(part) for part in parts
-        ),
+        "has a `forward` that is not its class's": any(map(wrapping.is_patched, parts)),
         "has parameters of several dtypes": len({param.dtype for param in params}) > 1,
         "has a parameter that is not a floating-point array": not all(
             p.is_floating_point() and p.ndim and p.numel() for p in params
@@ -277,59 +330,40 @@ def _problem(module: nn.Module, seen: set[Tensor], *, fused: bool) -> str | None
     return next((problem for problem, found in problems.items() if found), None)
 
 
-@torch.inference_mode(False)
-@torch.enable_grad()
-def _try(module: nn.Module, mark: _Mark) -> _Trial:
-    """Check on three random experts that the module is a weighted sum of its experts' outputs.
+def _attributes(module: nn.Module) -> dict[str, object]:
+    """A value for each attribute of the module and its parts, which changes if that does."""
+    return {
+        f"{path}.{key}".lstrip("."): _snapshot(value, 3)
+        for path, part in module.named_modules()
+        for key, value in wrapping.untraceable_attributes(part).items()
+        if key not in _MACHINERY and not key.startswith("_isoshard")
+    }
 
-    Also find the order of rows, if there is one, in which we get its very bits.
-    """
-    vars(clone := copy.copy(module))[_MARK] = mark
-    layer, params = Experts(clone), list(module.parameters())
-    with torch.random.fork_rng([]), torch.device("cpu"), internals.real_tensors():
-        torch.default_generator.manual_seed(0)  # all ranks must reach one verdict
-        weights = [torch.randn(3, *p.shape[1:]) / p.shape[-1] ** 0.5 for p in params]
-        index, routing = torch.rand(6, 3).argsort(), torch.rand(6, 3)
 
-        def send(rows: Tensor, counts: list[int]) -> Tensor:
-            parts = enumerate(rows.split(counts))
-            return torch.cat(
-                [layer.run([w[[e]] for w in weights], t, [[len(t)]]) for e, t in parts]
-            )
-
-        def outcome(call: Callable[..., Tensor], hidden: Tensor) -> list[Tensor]:
-            leaves = [leaf.requires_grad_() for leaf in (hidden, routing, *weights)]
-            output = call(hidden, index, routing)
-            loss = output.square().sum()
-            return [output, *torch.autograd.grad(loss, leaves, materialize_grads=True)]
-
-        cause = "gives other values"
-        for width in sorted({length for param in params for length in param.shape[1:]}):
-            hidden = torch.randn(6, width)
-            try:
-                expected = outcome(partial(layer.with_weights, weights), hidden)
-                for order in get_args(combining.Order):
-                    actual = outcome(partial(combining.by_expert, send, 3, order=order), hidden)
-                    if all(map(torch.equal, actual, expected)):
-                        return _Trial(None, order)
-            except Exception as error:  # most widths are not the input's
-                cause = f"raised {error!r}"
-                continue
-            if torch.allclose(actual[0], expected[0], rtol=1e-3, atol=1e-4):
-                return _Trial(None)
-            cause = "gave other values"
-            break
-    problem = (
-        "is not a sum of its experts' outputs times top_k_weights, when called as (hidden, "
-        f"top_k_index, top_k_weights) with three of its experts: it {cause}"
-    )
-    return _Trial(problem)
+def _snapshot(value: Any, depth: int) -> object:
+    """It keeps the objects that it knows by id, so that no other can take that id."""
+    if isinstance(value, Tensor):
+        return id(value), value.is_inference() or internals.version(value), value
+    if isinstance(value, _SCALARS):
+        return (value,)  # in which a NaN equals itself
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tobytes()
+    if not depth or callable(value) or isinstance(value, ModuleType | logging.Logger):
+        return id(value), value
+    if not isinstance(value, Collection):
+        value = getattr(value, "__dict__", None) or [id(value)]
+    items = value.values() if isinstance(value, Mapping) else value
+    return [item if type(item) in _SCALARS else _snapshot(item, depth - 1) for item in items]
 
 
 def _twin(module: nn.Module, weights: dict[str, Tensor], prefix: str = "") -> nn.Module:
     twin = object.__new__(type(module))
-    vars(twin).update(vars(module))
-    vars(twin).pop("forward", None)
+    nn.Module.__init__(twin)
+    for key, value in wrapping.untraceable_attributes(module).items():
+        if isinstance(value, MethodType) and value.__self__ is module:
+            vars(twin)[key] = MethodType(value.__func__, twin)
+        elif key not in _MACHINERY:
+            vars(twin)[key] = value
     children = internals.child_table(module)
     internals.set_tables(
         twin,

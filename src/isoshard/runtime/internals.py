@@ -629,6 +629,10 @@ def run_load_post_hooks(module: nn.Module) -> None:
         hook(module, nn.modules.module._IncompatibleKeys([], []))
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return any((*forward_hooks(module), module._backward_pre_hooks, module._backward_hooks))
+
+
 def set_buffer_table(module: nn.Module, buffers: dict[str, Any]) -> None:
     vars(module)["_buffers"] = buffers
 

@@ -39,7 +39,7 @@ def _forward(meter: Meter, exact: bool, module: nn.Module, _: Call, /, *a: Any, 
         raise ValueError("--lora adapts the experts, so they would be gathered whole all the same.")
     layer, weights = expert.Experts(module), list(module.parameters())
 
-    def send(rows: Tensor, counts: list[int]) -> Tensor:
+    def send(rows: Tensor, counts: list[int], *origin: Tensor) -> Tensor:
         return _Dispatch.apply(meter, layer, rows, *weights)
 
     def route(tensor: Tensor) -> Tensor:  # however the router chose
@@ -50,7 +50,7 @@ def _forward(meter: Meter, exact: bool, module: nn.Module, _: Call, /, *a: Any, 
 
 
 class _Dispatch(torch.autograd.Function):
-    """See Note [Stateless owners]. Each clone is a buffer that receives."""
+    """Each clone is a buffer that receives."""
 
     @staticmethod
     def forward(

@@ -29,6 +29,10 @@ class Ownership:
         self.members = _run_around(self.index, self.size)
         self.replica = _run_around(self.index, self._shards)
         self.in_place = layer.fused and self.size == self._shards
+        # Whether an owner adds its weights' gradients straight onto its own shards.
+        self.is_local = self.in_place and not (
+            self.route.replicas.size > 1 and config.settings.exact
+        )
         # Whether each source's rows are a product of their own. A user's module may mix its rows.
         self.apart = config.settings.exact or not layer.fused
 
@@ -104,7 +108,7 @@ class Delivery:
         if replicas.size > 1 and not self._exact:
             device = ownership.config.device
             self._sums = [torch.zeros(t.shape, dtype=t.dtype, device=device) for t in totals]
-        self.is_local = ownership.in_place and not (replicas.size > 1 and self._exact)
+        self.is_local = ownership.is_local
         self._products: list[list[Tensor]] = []
         # The totals' rows from here on are uninitialized. Writing them saves a pass over memory.
         self._blank_from = 0 if blank else None

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+import weakref
 from typing import Any
 
 import torch
@@ -15,10 +16,16 @@ from isoshard.runtime import internals
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.wrapping import Call
 from isoshard.sharding.core.bucket import Bucket
-from isoshard.sharding.core.experts import DTYPES, Kind, Request
+from isoshard.sharding.core.experts import DTYPES, Kind, Request, Served
 from isoshard.sharding.core.session import Session
 from isoshard.sharding.module.managed import managed_param
 from isoshard.sharding.module.saved import modified_error
+
+# An owner's graphs live as long as the empty tensor that this rank's own call saved. So they
+# are freed with the caller's graph, and a checkpoint hands over those that it has recomputed.
+_served: weakref.WeakKeyDictionary[torch.UntypedStorage, Served | None] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def forward(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
@@ -27,12 +34,7 @@ def forward(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     It does inside `gathered`, and under `functional_call` or a parametrization.
     """
     if parametrize.is_parametrized(module):
-        warnings.warn(
-            f"A {type(module).__name__} has a parametrization, as peft's target_parameters adds, "
-            "so its weights are gathered whole in spite of expert_parallel. Adapt other layers "
-            "to keep the experts divided.",
-            stacklevel=1,
-        )
+        _warn_of_gathering(module, "a parametrization, as peft's target_parameters adds")
     params = list(module.parameters())
     managed = managed_param(params[0])
     layer = managed.state.experts if managed else None
@@ -41,13 +43,31 @@ def forward(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     bucket, session = managed.bucket, managed.session
     if not layer.holds(module, [state.param for state in bucket.states]):
         return call(*args, **kwargs)
-    send = functools.partial(_send, session, bucket, layer)
+    if any(internals.has_hooks(part) for part in module.modules() if part is not module):
+        _warn_of_gathering(module, "hooks on its parts, which must see this rank's tokens")
+        return call(*args, **kwargs)
+    send = functools.partial(_send, session, bucket, layer, module.training)
     exact = bucket.config.settings.exact
     return tokenwise(lambda *a, **k: layer.call(module, send, a, k, exact=exact), args, kwargs)
 
 
+def _warn_of_gathering(module: nn.Module, cause: str) -> None:
+    warnings.warn(
+        f"A {type(module).__name__} has {cause}, so its weights are gathered whole in spite of "
+        "expert_parallel. Put that on other layers to keep the experts divided.",
+        stacklevel=1,
+    )
+
+
 def _send(
-    session: Session, bucket: Bucket, layer: Experts, rows: Tensor, counts: list[int]
+    session: Session,
+    bucket: Bucket,
+    layer: Experts,
+    training: bool,
+    rows: Tensor,
+    counts: list[int],
+    hidden: Tensor,
+    tokens: Tensor,
 ) -> Tensor:
     device, differentiating = rows.device.type, torch.is_grad_enabled()
     autocast = -1
@@ -64,12 +84,19 @@ def _send(
             f"`{hooked.name}` has a hook for its whole gradient, which no rank computes under "
             "expert_parallel. Use register_post_accumulate_grad_hook."
         )
-    kind = Kind(rows.shape[1], DTYPES.index(rows.dtype), autocast, differentiating)
+    kind = Kind(rows.shape[1], DTYPES.index(rows.dtype), autocast, training, differentiating)
+    if differentiating:
+        pack, _ = internals.outer_saved_tensor_hooks() or (None, None)
+        checkpointed = getattr(pack, "__module__", None) == "torch.utils.checkpoint"
+        needs = sum(state.trainable << index for index, state in enumerate(bucket.states))
+        kind = kind._replace(needs=needs, keeps=not checkpointed or internals.graph_task() != -1)
+        hidden = hidden.detach().clone()  # the caller may write to it
+    request = Request(kind, counts, len(hidden), rows.detach)
     with internals.without_overrides():
-        return _Dispatch.apply(session, bucket, kind, counts, rows, *weights)
+        return _Dispatched.apply(session, bucket, request, (hidden, tokens), rows, *weights)
 
 
-class _Dispatch(torch.autograd.Function):
+class _Dispatched(torch.autograd.Function):
     """The weights are inputs only so that autograd can say which of them it wants."""
 
     @staticmethod
@@ -77,14 +104,17 @@ class _Dispatch(torch.autograd.Function):
         ctx: Any,
         session: Session,
         bucket: Bucket,
-        kind: Kind,
-        counts: list[int],
+        request: Request,
+        origin: tuple[Tensor, Tensor],
         rows: Tensor,
         *weights: Tensor,
     ) -> Tensor:
-        ctx.save_for_backward(rows)
-        ctx.call = session, bucket, kind, counts, list(map(internals.version, weights))
-        return session.dispatch(bucket, Request(kind, rows.detach(), counts))
+        result, ticket = session.dispatch(bucket, request), rows.new_empty(0)
+        _served[ticket.untyped_storage()] = request.served
+        ctx.save_for_backward(ticket, *origin)  # `hidden` is smaller than its top k copies
+        versions = list(map(internals.version, weights))
+        ctx.call = session, bucket, request.kind, request.counts, versions
+        return result
 
     @staticmethod
     @never_compiled
@@ -92,16 +122,18 @@ class _Dispatch(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         session, bucket, kind, counts, versions = ctx.call
         session.begin_backward()
-        (rows,), needs = ctx.saved_tensors, 0
+        (ticket, hidden, tokens), needs = ctx.saved_tensors, 0
         for index, (state, version) in enumerate(zip(bucket.states, versions, strict=True)):
             if internals.version(state.unsharded) != version:
                 raise modified_error(f"`{state.name}`")
             needs |= (state.trainable and internals.will_run(state.accumulator)) << index
         kind = kind._replace(
+            needs=needs & kind.needs,
+            keeps=False,
             output_width=gradient.shape[1],
             output_dtype=DTYPES.index(gradient.dtype),
-            needs=needs,
             ranks_per_item=session.scaling.ranks_per_item or 0,
         )
-        result = session.dispatch(bucket, Request(kind, rows.detach(), counts, gradient))
-        return None, None, None, None, result, *[None] * len(versions)
+        request = Request(kind, counts, len(hidden), lambda: hidden[tokens], gradient)
+        request.served = _served.pop(ticket.untyped_storage(), None)
+        return None, None, None, None, session.dispatch(bucket, request), *[None] * len(versions)
