@@ -8,9 +8,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import isoshard
-from isoshard.parity.inputs import Inputs, Passes
+from isoshard.parity.inputs import Forwards, Inputs
 from isoshard.parity.pieces import distance
-from isoshard.parity.record import Key, Record, Writer
+from isoshard.parity.record import Key, Record, RecordWriter
 from isoshard.runtime.marks import Slicing
 
 WHOLE = torch.arange(18.0).view(3, 6).bfloat16()
@@ -22,7 +22,7 @@ LAYOUTS = {
 
 
 def write_pieces(folder):
-    mesh, writer = init_device_mesh("cpu", (2, 2)), Writer(folder, dist.get_rank())
+    mesh, writer = init_device_mesh("cpu", (2, 2)), RecordWriter(folder, dist.get_rank())
     row, column = mesh.get_coordinate()
     tensors = {name: distribute_tensor(WHOLE, mesh, at) for name, at in LAYOUTS.items()}
     tensors["sum"] = DTensor.from_local(WHOLE * (2 - 3 * row), mesh, (Partial(), Replicate()))
@@ -35,7 +35,7 @@ def write_pieces(folder):
     tensors["apart"] = WHOLE + 2 * column
     for name, tensor in tensors.items():
         writer.tensor(Key(0, "initial", name), tensor, tensor)
-    writer.stepped(1, Passes(), settings={}, batches=0, replayed=False)
+    writer.stepped(1, Forwards(), settings={}, batches=0, replayed=False)
 
 
 def test_pieces_are_put_together(tmp_path):

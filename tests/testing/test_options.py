@@ -2,7 +2,7 @@
 
 import pytest
 
-from isoshard.testing.verdict import Verdict
+from isoshard.testing.verdict import ItemVerdict
 from isoshard.testing.warm import WarmRanks
 
 SUITE = """
@@ -34,7 +34,7 @@ def worlds(monkeypatch):
 
     def run(pool, item, nextitem, asked, timeout):
         worlds[item.name] = pool._world(asked, "", 0, timeout)
-        return Verdict(item, [], None, [])
+        return ItemVerdict(item, [], None, [])
 
     monkeypatch.setattr("isoshard.launch.rendezvous.accelerators", lambda: ("cuda", 2))
     monkeypatch.setattr("isoshard.launch.launcher.Launcher.warm_up", lambda _: None)

@@ -34,7 +34,7 @@ class Llama(nn.Module):
         self.shape = shape
         self.recompute = False  # whether blocks are checkpointed
         self.embed_tokens = nn.Embedding(shape.vocabulary, shape.width)
-        self.layers = nn.ModuleList(Block(shape) for _ in range(shape.blocks))
+        self.layers = nn.ModuleList(LlamaBlock(shape) for _ in range(shape.blocks))
         self.norm = nn.RMSNorm(shape.width, _EPSILON)
         self.lm_head = nn.Linear(shape.width, shape.vocabulary, bias=False)
 
@@ -67,11 +67,11 @@ class Llama(nn.Module):
         return angles.cos().to(x.dtype), angles.sin().to(x.dtype)
 
 
-class Block(nn.Module):
+class LlamaBlock(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.input_layernorm = nn.RMSNorm(shape.width, _EPSILON)
-        self.self_attn = Attention(shape)
+        self.self_attn = LlamaAttention(shape)
         self.post_attention_layernorm = nn.RMSNorm(shape.width, _EPSILON)
         self.mlp = SwiGLU(shape)
 
@@ -82,7 +82,7 @@ class Block(nn.Module):
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
-class Attention(nn.Module):
+class LlamaAttention(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.head_dim = shape.width // shape.heads

@@ -20,7 +20,7 @@ def dumps(value: object, by_value: Collection[str] = ()) -> bytes:
     """Pickle `value`, with the code from modules that are in `by_value` or are not on the path."""
     file = io.BytesIO()
     with _registry_lock:
-        pickler = _Pickler(file, by_value)
+        pickler = _CodePickler(file, by_value)
         try:
             pickler.dump(value)
         finally:
@@ -29,7 +29,7 @@ def dumps(value: object, by_value: Collection[str] = ()) -> bytes:
     return file.getvalue()
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, by_value: Collection[str]) -> None:
         super().__init__(file)
         self.registered: list[ModuleType] = []

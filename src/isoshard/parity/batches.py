@@ -34,7 +34,7 @@ _LOADERS = 4  # whose passes are followed to the end
 
 
 @dataclass
-class _Stream:
+class _LoaderPass:
     """One pass over a DataLoader."""
 
     folder: Path
@@ -45,17 +45,17 @@ class _Stream:
     hashes: list[list[int]] = field(default_factory=list)  # of each batch's samples
 
 
-class _Loaders:
+class LoaderHooks:
     """Sees every DataLoader's batches in this process."""
 
     def __init__(self, folder: Path) -> None:
         self.taken = self.steps = 0  # batches and optimizer steps so far
         self.on_batch: Callable[[], None] = lambda: None
         self._folder, self._numbers = folder, itertools.count()
-        self._opening: _Stream | None = None
+        self._opening: _LoaderPass | None = None
         self._recent: dict[Path, Any] = {}  # the iterators whose batches the next loss may be of
         self._evaluated = False
-        self._trained: dict[int, tuple[_Stream, Any]] = {}  # each loader's first pass
+        self._trained: dict[int, tuple[_LoaderPass, Any]] = {}  # each loader's first pass
         wrapt.wrap_function_wrapper(DataLoader, "__iter__", self._iterate)
         wrapt.wrap_function_wrapper(internals.LoaderIterator, "__next__", self._advance)
         wrapt.wrap_function_wrapper(internals.LoaderIterator, _NEXT_INDEX, self._sample)
@@ -78,7 +78,7 @@ class _Loaders:
     def _iterate(self, call: Any, loader: DataLoader[Any], args: Any, kwargs: Any) -> Any:
         kind = self.steps, torch.is_grad_enabled(), type(loader.dataset), type(loader.sampler)
         folder = self._begin(loader, f"{kind}\n{_length(loader)}".encode())
-        self._opening = stream = _Stream(folder, loader)
+        self._opening = stream = _LoaderPass(folder, loader)
         collate = loader.collate_fn
         loader.collate_fn = _Collate(collate, batched=loader.batch_sampler is not None)
         try:
@@ -115,11 +115,11 @@ class _Loaders:
         """A new pass's folder. `kind` has a line of its time and types, and one of its length."""
         raise NotImplementedError
 
-    def _next(self, stream: _Stream, fetch: Callable[[], Any]) -> Any:
+    def _next(self, stream: _LoaderPass, fetch: Callable[[], Any]) -> Any:
         raise NotImplementedError
 
 
-def _finish_epoch(stream: _Stream, iterator: Any, limit: int) -> epochs.Epoch:
+def _finish_epoch(stream: _LoaderPass, iterator: Any, limit: int) -> epochs.Epoch:
     loader, flat = stream.loader, itertools.chain.from_iterable
     is_open = getattr(iterator, _STREAM) is stream  # Persistent workers' iterator is used again.
     setattr(iterator, _STREAM, None)
@@ -170,13 +170,13 @@ def _hash(sample: Any) -> int:
 
 def _pickled(samples: Any) -> bytes:
     try:
-        _Pickler(stream := io.BytesIO()).dump(samples)
+        _SamplePickler(stream := io.BytesIO()).dump(samples)
     except Exception:
         return b""
     return stream.getvalue()
 
 
-class _Pickler(pickle.Pickler):
+class _SamplePickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """A row of a tensor would take the whole data set along. Equal rows get equal bytes."""
         if type(value) is not Tensor or value.layout is not torch.strided:
@@ -191,11 +191,11 @@ def _tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...], device: str
     return values.to(device)
 
 
-class Recorder(_Loaders):
+class BatchRecorder(LoaderHooks):
     def __init__(self, folder: Path, rank: int) -> None:
         super().__init__(folder)
         self._rank = rank
-        self._dispatching: list[_Stream] | None = None
+        self._dispatching: list[_LoaderPass] | None = None
         wrapt.register_post_import_hook(self._follow_accelerate, "accelerate.data_loader")
 
     def _begin(self, loader: DataLoader[Any], kind: bytes) -> Path:
@@ -206,7 +206,7 @@ class Recorder(_Loaders):
         (folder / "kind").write_bytes(kind)
         return folder
 
-    def _next(self, stream: _Stream, fetch: Callable[[], Any]) -> Any:
+    def _next(self, stream: _LoaderPass, fetch: Callable[[], Any]) -> Any:
         try:
             samples, batch, _ = fetch()
         except StopIteration:
@@ -219,7 +219,7 @@ class Recorder(_Loaders):
             self._dispatching.append(stream)
         return batch
 
-    def _write(self, stream: _Stream) -> None:
+    def _write(self, stream: _LoaderPass) -> None:
         (stream.folder / f"{stream.position}.batch").write_bytes(pickle.dumps(stream.pending))
         stream.position, stream.pending = stream.position + 1, []
         self.taken += 1
@@ -228,7 +228,7 @@ class Recorder(_Loaders):
         """Its dispatcher fetches a batch for each rank on the first, which make one batch."""
 
         def fetch(call: Any, _: object, args: Any, kwargs: Any) -> Any:
-            self._dispatching = streams = list[_Stream]()
+            self._dispatching = streams = list[_LoaderPass]()
             try:
                 return call(*args, **kwargs)
             finally:
@@ -239,7 +239,7 @@ class Recorder(_Loaders):
         wrapt.wrap_function_wrapper(module.DataLoaderDispatcher, "_fetch_batches", fetch)
 
 
-class Replayer(_Loaders):
+class BatchReplayer(LoaderHooks):
     def __init__(self, folder: Path, leader: Path, ranks: int) -> None:
         super().__init__(folder)
         self.replayed = 0
@@ -261,7 +261,7 @@ class Replayer(_Loaders):
         path = self._leader / str(_size_of(loader))
         return int(path.read_text()) if path.exists() else call()
 
-    def _next(self, stream: _Stream, fetch: Callable[[], Any]) -> Any:
+    def _next(self, stream: _LoaderPass, fetch: Callable[[], Any]) -> Any:
         theirs = self._passes.get(stream.folder.name, [])
         files = _existing(theirs, f"{stream.position}.batch")
         if not files and _existing(theirs, "end"):

@@ -1,8 +1,8 @@
 """Whether the ranks divided the work. If each does all of it, equal results prove nothing."""
 
 from isoshard.parity.findings import Finding
-from isoshard.parity.inputs import Passes
-from isoshard.parity.record import Record, Step
+from isoshard.parity.inputs import Forwards
+from isoshard.parity.record import Record, StepFacts
 from isoshard.runtime.errors import name_ranks
 
 REMEDY = (
@@ -18,7 +18,7 @@ def undivided(ranks: Record, alone: Record) -> Finding | None:
     return found[0] if ranks.ranks > 1 and found and all(found) else None
 
 
-def same_share(step: Step, alone: Passes) -> str | None:
+def same_share(step: StepFacts, alone: Forwards) -> str | None:
     """The wording, if all ranks had one part of the data that one process had."""
     first, *others = step.shares.values()
     if others and len(_alike(step)) == 1 and 0 < first.values < alone.values:
@@ -29,7 +29,7 @@ def same_share(step: Step, alone: Passes) -> str | None:
     return None
 
 
-def _in_step(step: Step, alone: Passes) -> Finding | None:
+def _in_step(step: StepFacts, alone: Forwards) -> Finding | None:
     # One rank may make passes that train nothing, as for a validation loss with autograd on.
     everything = alone.work and len({share.losses for share in step.shares.values()}) == 1
     everything = everything and any(_does_all(share, alone) for share in step.shares.values())
@@ -53,11 +53,11 @@ def _in_step(step: Step, alone: Passes) -> Finding | None:
     return Finding("same-data", message, 1)
 
 
-def _does_all(share: Passes, alone: Passes) -> bool:
+def _does_all(share: Forwards, alone: Forwards) -> bool:
     return (share.values, share.digest) == (alone.values, alone.digest) and share.work >= alone.work
 
 
-def _alike(step: Step) -> list[list[int]]:
+def _alike(step: StepFacts) -> list[list[int]]:
     groups: dict[object, list[int]] = {}
     for rank, share in step.shares.items():
         groups.setdefault((share.values, share.digest, share.losses), []).append(rank)

@@ -23,7 +23,7 @@ _COMPUTING = re.compile("[mM]mBackward|Convolution|Embedding|(Layer|Rms|Group)No
 
 
 @dataclass
-class Passes:
+class Forwards:
     """Adding these gives the same digest however a batch is ordered or cut, along any dimension."""
 
     count: int = 0
@@ -38,8 +38,8 @@ class Passes:
     total_loss: float = 0.0
     noise: frozenset[str] = frozenset()  # generators at a loss, if they were used for it
 
-    def __add__(self, other: "Passes") -> "Passes":
-        return Passes(
+    def __add__(self, other: "Forwards") -> "Forwards":
+        return Forwards(
             self.count + other.count,
             self.values + other.values,
             (self.digest + other.digest) % _MODULUS,
@@ -53,7 +53,7 @@ class Passes:
             self.noise | other.noise,
         )
 
-    def same_data(self, other: "Passes", *, same_samples: bool = False) -> bool:
+    def same_data(self, other: "Forwards", *, same_samples: bool = False) -> bool:
         """Also true if one saw everything several times, as tensor-parallel ranks do.
 
         If they had the `same_samples`, they may have padded them to other lengths.
@@ -68,7 +68,7 @@ class Inputs:
     """Forward hooks. The first module that a step calls with autograd on stands for the model."""
 
     def __init__(self) -> None:
-        self._passes = Passes()
+        self._passes = Forwards()
         self._model: nn.Module | None = None
         self._since: str | None = None  # the generators at the last batch, or else forward pass
 
@@ -76,8 +76,8 @@ class Inputs:
         """What a DataLoader draws is in its samples, which one process is given."""
         self._since = _generators()
 
-    def take(self) -> Passes:
-        passes, self._passes, self._model = self._passes, Passes(), None
+    def take(self) -> Forwards:
+        passes, self._passes, self._model = self._passes, Forwards(), None
         return passes
 
     def before(self, module: nn.Module) -> None:
@@ -99,20 +99,20 @@ class Inputs:
         # Only the first tensor: masks and positions depend on how the batch is cut.
         first = next((each for each in trees.tensors(inputs) if _is_data(each)), None)
         if first is None:
-            self._passes += Passes(1)
+            self._passes += Forwards(1)
         else:
             values, digest = _digest(marks.local(first))
-            self._passes += Passes(1, values, digest, frozenset([digest]), rows=len(first))
+            self._passes += Forwards(1, values, digest, frozenset([digest]), rows=len(first))
 
     def differentiating(self, outputs: Any) -> None:
         for loss in trees.tensors(outputs):
             if loss.numel() == 1:
                 value = marks.local(loss).item()
                 digest = xxhash.xxh32_intdigest(repr(value).encode())
-                self._passes += Passes(losses=digest, total_loss=float(value.real))
+                self._passes += Forwards(losses=digest, total_loss=float(value.real))
         # Noise may be drawn outside the model: for the targets, or between two modules.
         if self._since and (now := _generators()) != self._since:
-            self._passes += Passes(noise=frozenset([now]))
+            self._passes += Forwards(noise=frozenset([now]))
         self._since = None
         self._passes.work += _computed([tensor.grad_fn for tensor in trees.tensors(outputs)])
 

@@ -17,12 +17,12 @@ from torch.optim.optimizer import (
 )
 
 from isoshard.parity import pieces
-from isoshard.parity.batches import Recorder, Replayer
-from isoshard.parity.inputs import Inputs, Passes
+from isoshard.parity.batches import BatchReplayer, LoaderHooks
+from isoshard.parity.inputs import Forwards, Inputs
 from isoshard.parity.names import Names
 from isoshard.parity.noise import Shaker
 from isoshard.parity.pieces import Place
-from isoshard.parity.record import Key, Writer
+from isoshard.parity.record import Key, RecordWriter
 from isoshard.parity.substitutes.calls import suspended
 from isoshard.runtime import internals, marks
 from isoshard.runtime.absent import Absent
@@ -40,14 +40,14 @@ class RecordingError(BaseException):
     """The check failed, not the script."""
 
 
-class Observer:
+class RunObserver:
     """A step lasts until some parameter is stepped again, so it may span several optimizers.
 
     If the writer has a leader, this run follows that record: see Note [One step at a time].
     """
 
     def __init__(
-        self, writer: Writer, steps: int, shaker: Shaker | None, loaders: Recorder | Replayer | None
+        self, writer: RecordWriter, steps: int, shaker: Shaker | None, loaders: LoaderHooks | None
     ) -> None:
         self._writer, self._last, self._shaker, self._loaders = writer, steps, shaker, loaders
         self._leader = leader = writer.leader
@@ -61,7 +61,7 @@ class Observer:
         self._stepped: set[str] = set()  # in this step
         self._ever_stepped: set[str] = set()  # in earlier ones
         self._depth = 0  # An optimizer may drive others. Only the outermost one counts.
-        self._passes: Passes | None = None  # None until this optimizer's gradients are recorded
+        self._passes: Forwards | None = None  # None until this optimizer's gradients are recorded
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -135,8 +135,8 @@ class Observer:
                 self._stepped.add(key.name)
                 settings[key.name] = _settings(group)
             taken = self._loaders.taken if self._loaders else 0
-            replayed = isinstance(self._loaders, Replayer) and self._loaders.replayed > 0
-            passes = self._passes or Passes()
+            replayed = isinstance(self._loaders, BatchReplayer) and self._loaders.replayed > 0
+            passes = self._passes or Forwards()
             self._writer.stepped(
                 self._step, passes, settings=settings, batches=taken, replayed=replayed
             )
@@ -188,7 +188,7 @@ class Observer:
     def _follow_wider_batch(self, optimizer: Optimizer) -> None:
         """A script with a batch size per device may set its learning rate by the rank count."""
         leader, loaders = self._leader, self._loaders
-        if not (leader and isinstance(loaders, Replayer) and loaders.widened):
+        if not (leader and isinstance(loaders, BatchReplayer) and loaders.widened):
             return
         if (theirs := leader.steps.get(self._step)) is None:
             return

@@ -49,7 +49,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Piece:
+class RankPiece:
     """One rank's piece of one tensor."""
 
     rank: int
@@ -75,9 +75,9 @@ class Whole:
         return self.values * self.copies
 
 
-def assemble(pieces: Sequence[Piece]) -> Whole:
+def assemble(pieces: Sequence[RankPiece]) -> Whole:
     """The tensor as one process would have it. A gradient that is None reads as zeros."""
-    replicas: dict[Place, list[Piece]] = {}
+    replicas: dict[Place, list[RankPiece]] = {}
     for piece in pieces:
         replicas.setdefault(piece.place, []).append(piece)
     first = pieces[0].place
@@ -147,7 +147,7 @@ def widen(values: Tensor) -> Tensor:
     return values.to(torch.complex128 if values.is_complex() else torch.float64)
 
 
-def _mean(replicas: Sequence[Piece]) -> tuple[Tensor, float]:
+def _mean(replicas: Sequence[RankPiece]) -> tuple[Tensor, float]:
     first, *others = replicas
     values = first.read()
     spread = max((distance(values, e.read()) for e in others if e.file != first.file), default=0.0)

@@ -18,8 +18,8 @@ from torch import Tensor
 
 from isoshard.parity import pieces
 from isoshard.parity.findings import Kind
-from isoshard.parity.inputs import Passes
-from isoshard.parity.pieces import Piece, Place, Whole
+from isoshard.parity.inputs import Forwards
+from isoshard.parity.pieces import Place, RankPiece, Whole
 from isoshard.runtime import internals, marks
 from isoshard.runtime.absent import Absent
 
@@ -33,30 +33,30 @@ class Key(NamedTuple):
 
 
 @dataclass
-class Step:
+class StepFacts:
     """What is known of a step besides its tensors."""
 
-    shares: dict[int, Passes] = field(default_factory=dict)  # by rank
+    shares: dict[int, Forwards] = field(default_factory=dict)  # by rank
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)  # by parameter
     batches: int = 0  # the most that a rank had taken from DataLoaders by then
     replayed: bool = False  # those were the ranks' batches
 
     @property
-    def passes(self) -> Passes:
+    def passes(self) -> Forwards:
         """Those of all ranks together."""
-        return sum(self.shares.values(), Passes())
+        return sum(self.shares.values(), Forwards())
 
 
 @dataclass
 class Facts:
     """One entry in a rank's log, or all ranks' entries together."""
 
-    pieces: dict[Key, list[Piece]] = field(default_factory=dict)
+    pieces: dict[Key, list[RankPiece]] = field(default_factory=dict)
     moves: dict[Key, float] = field(default_factory=dict)  # distances from the baseline
     aliases: dict[str, str] = field(default_factory=dict)  # a tied parameter's other names
     trainable: set[str] = field(default_factory=set)
     exact: dict[str, bool | None] = field(default_factory=dict)  # see `observer._is_exact`
-    steps: dict[int, Step] = field(default_factory=dict)
+    steps: dict[int, StepFacts] = field(default_factory=dict)
     remarks: list[tuple[Topic, str]] = field(default_factory=list)
     connected: bool = False  # whether there was a process group
 
@@ -111,15 +111,15 @@ class Record(Facts):
         self.remarks += facts.remarks
         self.connected |= facts.connected
         for number, new in facts.steps.items():
-            step = self.steps.setdefault(number, Step())
-            step.shares[rank] = step.shares.get(rank, Passes()) + new.passes
+            step = self.steps.setdefault(number, StepFacts())
+            step.shares[rank] = step.shares.get(rank, Forwards()) + new.passes
             step.batches, step.replayed = max(step.batches, new.batches), new.replayed
             step.settings = new.settings | step.settings
             self.steps_by_rank[rank] = number
 
 
 @dataclass
-class Writer:
+class RecordWriter:
     folder: Path
     rank: int
     leader: Record | None = None
@@ -138,7 +138,7 @@ class Writer:
             data = internals.as_bytes(values).numpy().data
             file = self._store(xxhash.xxh3_128_hexdigest(data), data)
         like = param if tensor is None else tensor
-        piece = Piece(self.rank, Place.of(like), like.dtype, file)
+        piece = RankPiece(self.rank, Place.of(like), like.dtype, file)
         if self.baseline is None:
             self.facts.pieces[key] = [piece]
         elif self.baseline.fits(key, piece.place.shape):
@@ -153,9 +153,9 @@ class Writer:
             self._told.add((topic, text))
             self._append(Facts(remarks=[(topic, text)]))
 
-    def stepped(self, number: int, passes: Passes, **details: Any) -> None:
+    def stepped(self, number: int, passes: Forwards, **details: Any) -> None:
         """Make everything so far visible, so that a rank that is killed leaves whole steps."""
-        self.facts.steps[number] = Step({self.rank: passes}, **details)
+        self.facts.steps[number] = StepFacts({self.rank: passes}, **details)
         self.facts.connected = torch.distributed.is_initialized()
         self._append(self.facts)
         self.facts = Facts()

@@ -15,10 +15,10 @@ from isoshard.launch.failure import RankError
 from isoshard.launch.forkserver import flush_output
 from isoshard.launch.spawn import spawn
 from isoshard.parity import files
-from isoshard.parity.batches import Recorder, Replayer
+from isoshard.parity.batches import BatchRecorder, BatchReplayer, LoaderHooks
 from isoshard.parity.noise import Shaker
-from isoshard.parity.observer import Observer, RecordingError
-from isoshard.parity.record import Record, Writer
+from isoshard.parity.observer import RecordingError, RunObserver
+from isoshard.parity.record import Record, RecordWriter
 from isoshard.parity.substitutes import calls, dropout, frameworks, gpu, precision
 
 Train = Callable[[], object]
@@ -147,12 +147,12 @@ def _observe(
     with (folder / f"{rank}.log").open("ab") as log:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
-    loaders: Recorder | Replayer | None = None
+    loaders: LoaderHooks | None = None
     if leader is None:
-        loaders = Recorder(folder, rank)
+        loaders = BatchRecorder(folder, rank)
     elif setup.replays:
-        loaders = Replayer(folder, leader.folder, 1 if setup.first_share else leader.ranks)
-    writer = Writer(folder, rank, leader, setup.baseline)
+        loaders = BatchReplayer(folder, leader.folder, 1 if setup.first_share else leader.ranks)
+    writer = RecordWriter(folder, rank, leader, setup.baseline)
     shaker = None if setup.trial is None else Shaker(setup.trial)
     tell = functools.partial(writer.tell, "substituted")
     frameworks.distribute_frameworks(tell, device)
@@ -162,7 +162,7 @@ def _observe(
         precision.lift_precision()
     dropout.disable_dropout(tell, device)
     try:
-        with Observer(writer, steps, shaker, loaders).watching():
+        with RunObserver(writer, steps, shaker, loaders).watching():
             train()
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)

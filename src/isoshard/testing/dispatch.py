@@ -13,15 +13,15 @@ import pytest
 from isoshard.launch.spawn import check_seconds
 from isoshard.testing import settings
 from isoshard.testing.devices import SessionLauncher
-from isoshard.testing.verdict import Verdict
+from isoshard.testing.verdict import ItemVerdict
 from isoshard.testing.warm import WarmRanks
 
 
-class Dispatcher:
+class ItemDispatcher:
     def __init__(self, config: pytest.Config, launcher: SessionLauncher) -> None:
         self._launcher = launcher
         self._warm = WarmRanks(config, launcher)
-        self._verdict: Verdict | None = None
+        self._verdict: ItemVerdict | None = None
         self._refusal: BaseException | None = None
         text = config.getini("ranks_timeout")
         try:
@@ -98,6 +98,6 @@ class Dispatcher:
     def _replay(self, phase: str) -> None:
         if self._refusal and phase == "call":
             raise self._refusal
-        # Raising lets other plugins see the failure. `Verdict.apply` then puts in the details.
+        # Raising lets other plugins see the failure. `ItemVerdict.apply` then puts in the details.
         if self._verdict and (problem := self._verdict.problem(phase)):
             pytest.fail(problem, pytrace=False)

@@ -13,7 +13,7 @@ import pytest
 from isoshard.runtime.terminal import counted
 from isoshard.testing import settings
 from isoshard.testing.devices import SessionLauncher
-from isoshard.testing.dispatch import Dispatcher
+from isoshard.testing.dispatch import ItemDispatcher
 
 if TYPE_CHECKING:
     import torch
@@ -51,7 +51,7 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     config.stash[_LAUNCHER] = launcher = SessionLauncher(config)
     if not config.pluginmanager.has_plugin("isoshard-rank"):
-        config.pluginmanager.register(Dispatcher(config, launcher), "isoshard-dispatcher")
+        config.pluginmanager.register(ItemDispatcher(config, launcher), "isoshard-dispatcher")
 
 
 @pytest.hookimpl(trylast=True)

@@ -13,7 +13,7 @@ COUNT = "_rank_count"
 
 
 @dataclass(frozen=True)
-class Options:
+class RanksMark:
     """The arguments of a `ranks` mark."""
 
     counts: tuple[int, ...]
@@ -38,7 +38,7 @@ def is_multi_rank(node: pytest.Item) -> bool:
     return node.get_closest_marker("ranks") is not None or _class_of(node) is not None
 
 
-def read(node: pytest.Item) -> Options:
+def read(node: pytest.Item) -> RanksMark:
     """The settings of a multi-rank test. Fails the test, or its collection, if they are bad."""
     given: dict[str, Any] = {}
     # Outermost first, so that a test can set its timeout and keep its module's counts.
@@ -50,17 +50,17 @@ def read(node: pytest.Item) -> Options:
             if mark.name == "ranks":
                 given |= mark.kwargs
                 given |= {"counts": _flatten(mark.args)} if mark.args else {}
-    options = [field.name for field in fields(Options)]
+    options = [field.name for field in fields(RanksMark)]
     try:
         if unknown := sorted(set(given) - set(options)):
             raise TypeError(f"{unknown[0]!r} is not one of {', '.join(options[1:])}.")
-        return Options(**{"counts": (), **given})
+        return RanksMark(**{"counts": (), **given})
     except (TypeError, ValueError) as error:
         problem = f"Bad ranks for {node.name}: {error}"
     pytest.fail(problem, pytrace=False)
 
 
-def of_item(item: pytest.Item) -> Options:
+def of_item(item: pytest.Item) -> RanksMark:
     """The settings of one item, which has one count."""
     settings = read(item)
     callspec = getattr(item, "callspec", None)

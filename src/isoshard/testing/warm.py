@@ -9,8 +9,8 @@ import pytest
 from isoshard.launch.launcher import Rank, dismiss, end
 from isoshard.launch.supervisor import Supervisor
 from isoshard.testing.devices import SessionLauncher
-from isoshard.testing.settings import Options
-from isoshard.testing.verdict import Verdict
+from isoshard.testing.settings import RanksMark
+from isoshard.testing.verdict import ItemVerdict
 
 if TYPE_CHECKING:
     from isoshard.launch.rendezvous import World
@@ -29,8 +29,8 @@ class WarmRanks:
         self._warm: dict[tuple[str, bool], dict[int, Rank]] = {}
 
     def run(
-        self, item: pytest.Item, nextitem: pytest.Item | None, asked: Options, timeout: float
-    ) -> Verdict:
+        self, item: pytest.Item, nextitem: pytest.Item | None, asked: RanksMark, timeout: float
+    ) -> ItemVerdict:
         from isoshard.launch import rendezvous
 
         self._launcher.warm_up()
@@ -38,8 +38,8 @@ class WarmRanks:
             return self._run(item, nextitem, asked, self._world(asked, store, port, timeout))
 
     def _run(
-        self, item: pytest.Item, nextitem: pytest.Item | None, asked: Options, world: "World"
-    ) -> Verdict:
+        self, item: pytest.Item, nextitem: pytest.Item | None, asked: RanksMark, world: "World"
+    ) -> ItemVerdict:
         from isoshard.testing import worker
 
         folder = self._new_folder(re.sub(r"\W", "_", item.name)[:30])
@@ -66,13 +66,13 @@ class WarmRanks:
             raise
         if ending:
             end(ranks)
-        return Verdict(item, supervisor.notes, error, output)
+        return ItemVerdict(item, supervisor.notes, error, output)
 
     def close(self) -> None:
         for members in self._warm.values():
             end(members.values(), _EXIT_SECONDS)
 
-    def _world(self, asked: Options, store: str, port: int, timeout: float) -> "World":
+    def _world(self, asked: RanksMark, store: str, port: int, timeout: float) -> "World":
         from isoshard.launch import rendezvous
 
         (size,), backend = asked.counts, asked.backend

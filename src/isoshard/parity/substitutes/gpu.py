@@ -71,7 +71,7 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-class _Stream(contextlib.nullcontext[None]):
+class _CpuStream(contextlib.nullcontext[None]):
     """A stream or an event. Work on the CPU is finished as soon as it is queued."""
 
     wait = wait_event = wait_stream = synchronize = _nothing
@@ -83,13 +83,13 @@ class _Stream(contextlib.nullcontext[None]):
     def record(self, stream: object = None) -> None:
         self._time = time.perf_counter()
 
-    def record_event(self, event: object = None) -> "_Stream":
-        return _Stream()
+    def record_event(self, event: object = None) -> "_CpuStream":
+        return _CpuStream()
 
     def query(self) -> bool:
         return True
 
-    def elapsed_time(self, end: "_Stream") -> float:
+    def elapsed_time(self, end: "_CpuStream") -> float:
         return 1000 * (end._time - self._time)
 
 
@@ -118,8 +118,8 @@ def _views(tell: Tell) -> dict[int, object]:
         for names, value in constants.items()
         for name in names.split()
     }
-    answers |= dict.fromkeys(("current_stream", "default_stream", "stream"), _Stream)
-    answers |= dict.fromkeys(("Stream", "Event", "device"), _Stream)
+    answers |= dict.fromkeys(("current_stream", "default_stream", "stream"), _CpuStream)
+    answers |= dict.fromkeys(("Stream", "Event", "device"), _CpuStream)
 
     def answer(module: object, name: str) -> object:
         real = getattr(module, name)
