@@ -111,9 +111,10 @@ def _states() -> dict[str, Tensor]:
     """By device type. Asking an unused accelerator would initialize it, on CPU ranks too."""
     if internals.faking():
         return {}
-    device = torch.accelerator.current_accelerator() if accelerator_in_use() else None
-    kinds = ["cpu"] if device is None else ["cpu", device.type]
-    return {kind: _module(kind).get_rng_state() for kind in kinds}
+    states = {"cpu": torch.default_generator.get_state()}
+    if accelerator_in_use() and (device := torch.accelerator.current_accelerator()):
+        states[device.type] = _module(device.type).get_rng_state()
+    return states
 
 
 def _module(kind: str) -> Any:

@@ -6,7 +6,7 @@ It also rebuilds every container, and a model may count on getting the caller's 
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor
@@ -14,15 +14,15 @@ from torch import Tensor
 
 def leaves(tree: Any) -> Iterator[Any]:
     """Everything in `tree` that is not a tuple, list, mapping or dataclass."""
-    if isinstance(tree, Mapping):
-        tree = list(tree.values())
-    elif _is_dataclass(tree):
-        tree = list(_fields(tree).values())
     if isinstance(tree, tuple | list):
-        for item in tree:
-            yield from leaves(item)
-    else:
+        items: Iterable[Any] = tree
+    elif isinstance(tree, Tensor) or not (isinstance(tree, Mapping) or _is_dataclass(tree)):
         yield tree
+        return
+    else:
+        items = list((tree if isinstance(tree, Mapping) else _fields(tree)).values())
+    for item in items:
+        yield from leaves(item)
 
 
 def tensors(tree: Any) -> Iterator[Tensor]:
