@@ -2,7 +2,16 @@
 
 import pytest
 import torch
-from support.parallel import assert_alike, assert_close, hugging_face, tokens, twins
+from support.miniatures import miniature
+from support.parallel import (
+    assert_alike,
+    assert_close,
+    assert_gradients,
+    everyone,
+    hugging_face,
+    tokens,
+    twins,
+)
 
 import isoshard
 
@@ -78,3 +87,24 @@ def test_inner_outputs_that_would_be_partial_are_refused():
     for option in "output_attentions", "output_hidden_states":
         with pytest.raises(ValueError, match=f"{option} would give only this rank's"):
             model(tokens(0), **{option: True})
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("experts", [False, True], ids=["gathered", "divided"])
+def test_no_expert_sees_a_token_twice_under_sequence_parallelism(experts, monkeypatch):
+    model, plain = twins(lambda: miniature("qwen2_moe", output_router_logits=True))
+    isoshard.parallelize(model, tensor=2, sequence_parallel=True, experts=experts)
+    batches = [tokens(0), tokens(1)]
+
+    def loss_fn(model, batch):
+        return model(batch, labels=batch).loss
+
+    for each in batches * 2:
+        loss_fn(plain, each).backward()
+    isoshard.forward_backward(model, batches, loss_fn)  # this one is checked
+    kind, rows = type(model.model.layers[0].mlp.experts), []
+    gate = kind._apply_gate
+    monkeypatch.setattr(kind, "_apply_gate", lambda self, x: rows.append(len(x)) or gate(self, x))
+    isoshard.forward_backward(model, batches, loss_fn)
+    assert_gradients(model, plain)
+    assert sum(everyone().gather(sum(rows))) == 2 * 2 * 14 * 2  # layers, batches, tokens, top k

@@ -18,7 +18,7 @@ _INDEXER = re.compile(r"Indexer$")  # it chooses keys for a sparse attention, wi
 _FEED_FORWARD = re.compile(r"mlp|ffn|^ff$|feed_?forward|glu", re.IGNORECASE)
 _NORM = re.compile(r"LayerNorm|RMSNorm")
 _ELEMENTWISE = ("torch.nn.modules.activation", "transformers.activations")
-_DIVIDED = "_isoshard_divided"  # by axis and attribute: the number that it was divided by
+_DIVIDED = "_isoshard_divided"  # the values that attributes had before `divide_heads`
 
 
 def is_transposed(module: nn.Module) -> bool:
@@ -33,6 +33,11 @@ def is_linear(module: nn.Module) -> bool:
 def is_list(module: nn.Module) -> bool:
     """A container that is never called itself."""
     return isinstance(module, nn.ModuleList | nn.ModuleDict)
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether it is called as transformers' experts are. `use_experts_implementation` sets these."""
+    return {"has_gate", "is_transposed", "config"} <= vars(module).keys()
 
 
 def features(layer: Any) -> tuple[int, int]:
@@ -52,11 +57,11 @@ def has_heads(module: nn.Module, *, own: bool = False) -> bool:
 
 
 def check_heads(
-    name: str, module: nn.Module, widths: Sequence[int], ranks: int, axis: str | None
+    name: str, module: nn.Module, widths: Sequence[int], ranks: int, *, slices: bool
 ) -> None:
     """Refuse to cut through a head, or to part query heads from their key-value head.
 
-    With no `axis`, `ranks` is the `slices` argument.
+    With `slices`, `ranks` is the argument of that name.
     """
     counts = {count for _, _, count in _numbers(module, _HEAD_COUNT)}
     size = head_size(module) or (max(widths) // max(counts) if counts and widths else None)
@@ -65,7 +70,7 @@ def check_heads(
         counts |= {width // size for width in widths}
     if (groups := math.gcd(*counts)) % ranks:
         fitting = ", ".join(str(count) for count in range(1, groups + 1) if groups % count == 0)
-        parts, what = (f"{axis}-parallel ranks", "rank counts") if axis else ("slices", "values")
+        parts, what = ("slices", "values") if slices else ("tensor-parallel ranks", "rank counts")
         raise ValueError(
             f"{ranks} {parts} can't divide the heads of `{name or 'the model'}`, "
             f"which come in {groups} group{'s' * (groups > 1)} with a key-value head each. These "
@@ -73,17 +78,16 @@ def check_heads(
         )
 
 
-def divide_heads(module: nn.Module, ranks: int, axis: str = "context") -> None:
+def divide_heads(module: nn.Module, ranks: int) -> None:
     """Make the module's own head counts those of one rank."""
     for owner, name, number in (*_numbers(module, _HEAD_COUNT), *_numbers(module, _HEAD_WIDTH)):
         setattr(owner, name, number // ranks)
-        vars(owner).setdefault(_DIVIDED, {}).setdefault(axis, {})[name] = ranks
+        vars(owner).setdefault(_DIVIDED, {})[name] = number
 
 
-def restore_heads(module: nn.Module, axis: str) -> None:
+def restore_heads(module: nn.Module) -> None:
     """Undo `divide_heads` in the module's own attributes."""
-    for name, ranks in vars(module).get(_DIVIDED, {}).get(axis, {}).items():
-        setattr(module, name, getattr(module, name) * ranks)
+    vars(module).update(vars(module).get(_DIVIDED, {}))
 
 
 def is_attention(module: nn.Module) -> bool:
@@ -105,6 +109,10 @@ def mixers(block: nn.Module, known: Collection[nn.Module] = ()) -> list[nn.Modul
         if _is_tokenwise(module):
             return []
         parts = list(_called_children(module))
+        if any(is_experts(part) for _, part in parts):
+            if module is not block:
+                return [module]  # a balancing loss needs the router's logits for all tokens
+            parts = [(k, part) for k, part in parts if not (is_experts(part) or k == "router")]
         # A convolution, say, sees its input in a layout of its parent's choosing.
         strange = any(_is_leaf(part) and not _is_tokenwise(part) for _, part in parts)
         if strange or not parts or any(p.ndim > 1 for p in module.parameters(recurse=False)):

@@ -34,10 +34,9 @@ def owned(tensor: Any) -> Any:
 
 
 class Audit:
-    """That of one border. Unless `strict`, any parameter may be used inside it."""
+    """That of one border."""
 
-    def __init__(self, *, strict: bool) -> None:
-        self._strict = strict
+    def __init__(self) -> None:
         self.is_possible = True  # False once part of the graph has been hidden or mirrored
         self._start: int | None = None  # the number of the first node since the last backward
         self._first = self._last = 0
@@ -46,7 +45,7 @@ class Audit:
         self._passes = 0
 
     def __deepcopy__(self, memo: object) -> "Audit":
-        return Audit(strict=self._strict)
+        return Audit()
 
     def is_inside(self, tensor: Tensor) -> bool:
         node: Any = tensor.grad_fn
@@ -102,12 +101,12 @@ class Audit:
             kind, name = node.metadata.get(self, (None, place))
             if place is None and kind in ("enter", "inside"):
                 leaks.append(name)
-            elif place is not None and (kind == "leave" or (weight is not None and self._strict)):
+            elif place is not None and (kind == "leave" or weight is not None):
                 raise _stowaway(place)
             elif node not in places:
                 places[node] = place
                 pending += ((each, None if kind == "enter" else name) for each in _inputs(node))
-            elif self._strict and (places[node] is None) != (place is None):
+            elif (places[node] is None) != (place is None):
                 leaks.insert(0, place or places[node])
         if leaks:
             raise _leak(next(filter(None, leaks), "a converted module"))
@@ -123,7 +122,7 @@ def _leak(name: str) -> ConversionError:
         f"The loss depends on a tensor from inside {name} that it did not return, or that holds "
         "only this rank's features or tokens, so the gradient would be wrong. A hook, an attribute "
         "or a list may have kept it. To only look at it, call `.detach()`. Otherwise leave that "
-        "module out of the plan, and sequence and context parallelism off."
+        "module out of the plan, and sequence_parallel off."
     )
 
 

@@ -29,7 +29,7 @@ from isoshard.tensor import ShardedTensor, rows, slices
 from isoshard.transport import Group
 
 LAYER = "_isoshard_layer"  # in the attributes of a layer that tensor parallelism has cut
-_ENTERED = "_isoshard_entered"  # on a parameter's alias: the borders that sum its gradient
+_ENTERED = "_isoshard_entered"  # on a parameter's alias, whose gradient the border sums
 
 
 def replace(tree: Any, change: Callable[[Tensor], Tensor]) -> Any:
@@ -45,33 +45,18 @@ def replace(tree: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 
 class Border:
-    """See Note [Partial gradients]. With `mean`, the true gradient is the mean over the ranks.
+    """See Note [Partial gradients]."""
 
-    The context axis uses that, since `shard` averages over it.
-    """
+    def __init__(self, group: Group) -> None:
+        self.group, self.audit = group, Audit()
 
-    def __init__(self, group: Group, *, mean: bool = False) -> None:
-        self.group, self.mean = group, mean
-        self.axis = "context" if mean else "tensor"
-        self.audit = Audit(strict=not mean)
-
-    @property
-    def weight(self) -> int:
-        return self.group.size if self.mean else 1
-
-    def enter(self, tensor: Tensor, name: str = "a layer") -> Tensor:
+    def enter(self, tensor: Tensor, name: str) -> Tensor:
         if not tensor.requires_grad or self.audit.is_inside(tensor):
             return tensor
-        inside = functional.copy(functional.scale_gradient(tensor, 1 / self.weight), self.group)
-        return self.audit.mark(inside, "enter", name)
+        return self.audit.mark(functional.copy(tensor, self.group), "enter", name)
 
-    def leave(self, tensor: Tensor, name: str = "a layer") -> Tensor:
-        if not tensor.requires_grad:
-            return tensor
-        outside = (
-            functional.alias(tensor) if self.mean else functional.count_once(tensor, self.group)
-        )
-        return self.audit.mark(outside, "leave", name)
+    def leave(self, tensor: Tensor, name: str) -> Tensor:
+        return self.audit.mark(functional.count_once(tensor, self.group), "leave", name)
 
     def call(
         self, name: str, call: Call, args: Any, kwargs: Any, enter: Callable[[Tensor], Tensor]
@@ -105,12 +90,6 @@ class Border:
             output, lambda t: mark(t, "inside", name) if id(t) in kept else self.leave(t, name)
         )
 
-    def complete(self, call: Call) -> Call:
-        """`call`, made to see the complete gradient, for weights that can have no alias."""
-        if self.mean:  # `shard` takes the mean of its weights' gradients
-            return call
-        return lambda tensor, *args: self.enter(call(self.leave(tensor), *args))
-
     def sum_parameter_gradients(self, module: nn.Module) -> None:
         """During each call, replace parameters by aliases whose backward is an all-reduce.
 
@@ -129,7 +108,7 @@ class Border:
 
     def _with_aliases(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         # A part that is called from outside the border gets complete gradients.
-        inside = self.mean or slices.running.where is not None or recomputing()
+        inside = slices.running.where is not None or recomputing()
         sites = self.aliases_in(module) if inside else []
         try:
             for table, key, _, alias in sites:
@@ -145,7 +124,7 @@ class Border:
         for index, param in enumerate(params):
             if isinstance(param, DTensor):
                 aliases[index] = rows.wrap(aliases[index], rows.spec_of(param), ShardedTensor)
-            vars(aliases[index])[_ENTERED] = (*vars(param).get(_ENTERED, ()), self)
+            vars(aliases[index])[_ENTERED] = True
             vars(aliases[index])[marks.MANAGED] = vars(param).get(marks.MANAGED)
         return aliases
 
@@ -155,15 +134,13 @@ class Border:
     ) -> dict[Tensor, list[tuple[dict[str, Any], str]]]:
         sites = defaultdict(list)
         for part in module.modules():
-            if not self.mean and LAYER in vars(part):
+            if LAYER in vars(part):
                 continue
             for key, param in (table := internals.parameter_table(part)).items():
                 # One that is still sharded gets its alias when its own unit runs.
                 if param is None or (isinstance(param, DTensor) and not marks.cut_of(param)):
                     continue
-                attributes = vars(param)
-                exempt = attributes.get(marks.MANAGED) if self.mean else marks.split_of(param)
-                exempt = exempt or self in attributes.get(_ENTERED, ())
+                exempt = marks.split_of(param) or _ENTERED in vars(param)
                 if (frozen or param.requires_grad) and not exempt:
                     sites[param].append((table, key))
         return sites
@@ -187,10 +164,10 @@ def _assign(own: Any, value: Any) -> None:
         vars(own).update(vars(value))
 
 
-def borders_around(module: nn.Module) -> list[Border]:
-    """The borders that sum the gradients of the module's parameters."""
+def border_around(module: nn.Module) -> Border | None:
+    """The one that sums the gradients of the module's parameters."""
     owners = (getattr(handler, "__self__", None) for handler in handlers(module))
-    return [owner for owner in owners if isinstance(owner, Border)]
+    return next((owner for owner in owners if isinstance(owner, Border)), None)
 
 
 class _Summed(torch.autograd.Function):
@@ -226,5 +203,5 @@ class _Summed(torch.autograd.Function):
             if not (all(used) or group.simulated or internals.faking()):
                 used = flags.bool().tolist()
             for index, piece in itertools.compress(zip(own, pieces, strict=True), used):
-                totals[index] = piece.view_as(own[index]) / ctx.border.weight
+                totals[index] = piece.view_as(own[index])
         return None, *map(totals.get, range(len(gradients)))

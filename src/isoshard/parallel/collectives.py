@@ -114,14 +114,6 @@ def reduce_scatter(
     return part, transport(group, whole.device, via).scatter([sent.view(-1)], add, Landing(Pool()))
 
 
-def all_to_all(
-    sent: Sequence[Sequence[Tensor]], received: Sequence[Sequence[Tensor]], group: Group
-) -> None:
-    """Send the tensors `sent[r]` to the rank with index r, and fill `received[r]` from it."""
-    device = sent[0][0].device
-    transport(group, device).exchange(dict(enumerate(sent)), dict(enumerate(received))).wait()
-
-
 def stack(tensor: Tensor, group: Group) -> Tensor:
     """Every rank's tensor, along a new first dimension."""
     return wait(all_gather(tensor.unsqueeze(0), group, 0, [1] * group.size))

@@ -144,7 +144,7 @@ class _Trace:
             owner = _owner(handler)
             if type(owner) is Layer and owner.region in self._states and owner.style in _STYLES:
                 call = _STYLES[owner.style](part, owner, self._states[owner.region])
-            elif isinstance(owner, Region) and not owner.border.mean and owner.strips is None:
+            elif isinstance(owner, Region) and owner.strips is None:
                 call = _checked(call, self._states[owner])
                 call = _gathering(call, owner) if owner.tokens else _whole(part, call, owner)
             elif not _is_idle(handler):

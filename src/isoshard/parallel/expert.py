@@ -18,9 +18,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from isoshard.parallel import anatomy, combining, randomness, steps
-from isoshard.parallel.borders import borders_around
+from isoshard.parallel.borders import border_around
 from isoshard.parallel.expert_probe import ProbeResult, probe
 from isoshard.parallel.isolation import isolated
+from isoshard.parallel.sequence import RowShare
 from isoshard.runtime import internals, marks, wrapping
 from isoshard.runtime.errors import ConversionError, MissingArgumentError
 
@@ -123,7 +124,9 @@ class Experts:
         self._training, self._checks = module.training, 0
         self._passed: dict[tuple[bool, bool], _Passed] = {}  # by mode, and by grad mode
         self._order: combining.Order | None = "slots"  # None if we can't repeat the module's bits
-        self._borders = borders_around(module)
+        # Tensor-parallel peers each get a share of the weights' gradients.
+        self.peers = border.group.ranks if (border := border_around(module)) else ()
+        self.row_share = next((h for h in wrapping.handlers(module) if type(h) is RowShare), None)
         attributes = vars(module).items() if self.fused else ()
         self._counters = [k for k, v in attributes if "expert" in k and _is(v, self.count)]
 
@@ -206,8 +209,6 @@ class Experts:
         """What the source does in place of the module's `forward`."""
         bound = inspect.signature(type(module).forward).bind(module, *args, **kwargs)
         inputs = bound.args[1:]
-        for border in self._borders:
-            send = border.complete(send)
         if bound.kwargs or len(inputs) != (3 if self.fused else 1) or inputs[0].ndim != 2:
             expected = "(hidden, top_k_index, top_k_weights)" if self.fused else "(hidden)"
             raise ValueError(
@@ -282,7 +283,7 @@ def _choose(
 ) -> dict[str, nn.Module]:
     modules = dict(model.named_modules())
     if experts is None:
-        if found := {name: m for name, m in modules.items() if follows_transformers(m)}:
+        if found := {name: m for name, m in modules.items() if anatomy.is_experts(m)}:
             return found
         raise MissingArgumentError(
             f"expert_parallel found none of transformers' experts in this {type(model).__name__}.",
@@ -305,11 +306,6 @@ def _matches(selector: Selector, name: str, module: nn.Module) -> bool:
         pairs = zip(reversed(parts), reversed(patterns), strict=False)
         return len(parts) >= len(patterns) and all(fnmatch.fnmatchcase(*pair) for pair in pairs)
     return isinstance(module, selector) if isinstance(selector, type) else module is selector
-
-
-def follows_transformers(module: nn.Module) -> bool:
-    """`use_experts_implementation` sets these, on modules that keep its calling convention."""
-    return {"has_gate", "is_transposed", "config"} <= vars(module).keys()
 
 
 def _problem(module: nn.Module, seen: set[Tensor], *, fused: bool) -> str | None:

@@ -82,11 +82,6 @@ def is_skipped(node: Any) -> bool:
     return getattr(node, "skipped", False)
 
 
-def alias(tensor: Tensor) -> Tensor:
-    """Identity; identity."""
-    return apply(tensor, Tensor.detach, _identity)
-
-
 def copy(tensor: Tensor, group: Group) -> Tensor:
     """Identity; all-reduce."""
     return apply(tensor, _identity, _summing(group)) if tensor.requires_grad else tensor

@@ -85,7 +85,7 @@ def split(whole: Tensor, ranks: str, own: int) -> Tensor:
 
 
 def _audit(ranks: str) -> audit.Audit:
-    return _group(ranks).job.once(("compiled audit", ranks), lambda: audit.Audit(strict=True))
+    return _group(ranks).job.once(("compiled audit", ranks), audit.Audit)
 
 
 def _group(ranks: str) -> Group:

@@ -231,8 +231,8 @@ class _Comparison:
         trial = isolated(self.module, inputs, self.oracle.joined if unconverted else None)
         with trial as (args, kwargs), _checking(axis, unconverted):
             for part in self.module.modules():
-                if unconverted:
-                    anatomy.restore_heads(part, axis)
+                if unconverted and axis == "tensor":
+                    anatomy.restore_heads(part)
                 part.training = part.training and self.training
                 if part is not self.module:
                     wrap(part, functools.partial(self._observe, see))

@@ -71,19 +71,19 @@ class ForkedRng:
 
 
 class CommonRng(ForkedRng):
-    """Within a `ForkedRng`, reseeds the generators alike on the ranks that pass one `stream`.
+    """Within a `ForkedRng`, reseeds the generators alike on all ranks.
 
     With `ask`, the first rank's common number holds, in case the ranks have drawn unevenly.
     """
 
-    def __init__(self, group: Group, stream: int, *, ask: bool, advance: bool) -> None:
-        self._saved, self._advance = _states(), advance
+    def __init__(self, group: Group, *, ask: bool) -> None:
+        self._saved, self._advance = _states(), False
         self._digest = digest(self._saved.values())
         self._common = torch.initial_seed() >> 32
         if ask:
             self._common = group.table(self._common)[0][0]
         inner = zlib.crc32(b"inner", self._common)
-        self._start_from(inner << 32 | zlib.crc32(b"%d" % stream, inner))
+        self._start_from(inner << 32 | zlib.crc32(b"0", inner))
 
     def _move_on(self) -> None:
         self._start_from(zlib.crc32(b"next", self._common) << 32 | self._digest)

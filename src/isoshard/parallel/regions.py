@@ -1,6 +1,5 @@
 """Modules in which each rank has all the tokens, and between some layers its own features."""
 
-import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +11,7 @@ from isoshard.parallel.borders import LAYER, Border, replace
 from isoshard.parallel.oracle import Oracle
 from isoshard.parallel.randomness import CommonRng, ForkedRng
 from isoshard.parallel.strips import Strips
-from isoshard.parallel.tokens import TOKENS, Tokens, may_draw_unevenly, recomputing
+from isoshard.parallel.tokens import TOKENS, Tokens, recomputing
 from isoshard.runtime import internals, trees
 from isoshard.runtime.wrapping import Call, handlers, wrap
 from isoshard.tensor import slices
@@ -59,7 +58,7 @@ class Region:
     ) -> None:
         self.name, self.tokens, self.strips = name or "the model", tokens, strips
         self.border, self._group = border, border.group
-        self.oracle = Oracle(name, border.axis, border.group, _REMEDY)
+        self.oracle = Oracle(name, "tensor", border.group, _REMEDY)
         self.split: dict[int, int] = {}  # which of its results hold only this rank's features
         self._label = f"`{name}`" if name else "the model"
         self._run: _Run | None = None
@@ -67,10 +66,10 @@ class Region:
         # The (training, grad enabled) modes in which it returned its row layer's output unchanged.
         self._direct: set[tuple[bool, bool]] = set()
 
-    def attach(self, module: nn.Module, *, innermost: bool = False) -> None:
+    def attach(self, module: nn.Module) -> None:
         if self.tokens is None:
             self.border.sum_parameter_gradients(module)
-        wrap(module, self._gathering if self.tokens else self._whole, innermost=innermost)
+        wrap(module, self._gathering if self.tokens else self._whole)
 
     def fan_out(self, layer: str) -> None:
         """A column layer runs: from here on, ranks hold different features."""
@@ -119,7 +118,7 @@ class Region:
         return entered.copies
 
     def _whole(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        if oracle.state.unconverted == self.border.axis:
+        if oracle.state.unconverted == "tensor":
             return call(*args, **kwargs)
         if not self.oracle.is_due(mode := module.training):
             return self._converted(call, args, kwargs)
@@ -167,7 +166,7 @@ class Region:
         return border.call(self._label, inner, args, kwargs, enter)
 
     def _gathering(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        if oracle.state.unconverted == self.border.axis:
+        if oracle.state.unconverted == "tensor":
             with internals.real_tensors():  # its block's code is being observed, and not its own
                 return call(*args, **kwargs)
         group, mode = self._group, (module.training, torch.is_grad_enabled())
@@ -177,10 +176,7 @@ class Region:
         lengths, any_empty = counts.lengths, counts.any_empty
         whole = functional.all_gather(part, group, TOKENS, lengths, partial=True)
         run = _Run(lengths if mode in self._direct and not oracle.state.checking else None)
-        # Within the context axis's part of the tokens, each part has a stream of its own.
-        stream = 0 if self.border.mean else self.tokens.all_axes.ranks.index(group.ranks[0])
-        uneven = self.tokens.all_axes is not group and may_draw_unevenly(module, counts)
-        with CommonRng(group, stream, ask=counts.asked, advance=uneven):
+        with CommonRng(group, ask=counts.asked):
             inputs = replace((args, kwargs), lambda t: whole if t is part else t)
             try:
                 output = self._call(run, call, *inputs)
@@ -189,7 +185,7 @@ class Region:
                     error.add_note(
                         f"`{self.name}` runs on all tokens, but only its first input is gathered. "
                         "Use any other, such as a residual, in the block's own code, or leave "
-                        "sequence and context parallelism off."
+                        "sequence_parallel off."
                     )
                 raise
         result = hidden_states(self.name, output)
@@ -223,7 +219,7 @@ class Region:
     def _call(self, run: "_Run", call: Call, args: Any, kwargs: Any) -> Any:
         outer, self._run = self._run, run
         try:
-            with contextlib.nullcontext() if self.border.mean else slices.scope(self):
+            with slices.scope(self):
                 output = call(*args, **kwargs)
         finally:
             self._run = outer

@@ -1,6 +1,5 @@
 """Splitting the tokens between ranks from the first of a model's blocks to the last."""
 
-import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,7 @@ from isoshard.parallel.collectives import divide
 from isoshard.parallel.oracle import Oracle
 from isoshard.parallel.regions import hidden_states, is_region, own_input
 from isoshard.parallel.root import refuse_outputs
-from isoshard.parallel.tokens import TOKENS, Counts, Tokens, may_draw_unevenly, recomputing
+from isoshard.parallel.tokens import TOKENS, Counts, Tokens, recomputing
 from isoshard.runtime import internals, trees
 from isoshard.runtime.wrapping import Call, handlers, wrap
 from isoshard.tensor import slices
@@ -24,33 +23,27 @@ Stacks = list[tuple[nn.Module, list[nn.Module]]]
 _REMEDY = (
     "A block's own code runs on each rank's tokens, and must treat each token alone. Move what "
     "mixes them, or needs their positions, into a submodule that takes the hidden states as its "
-    "only per-token input. Or leave sequence and context parallelism off."
+    "only per-token input. Or leave sequence_parallel off."
 )
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-def check_stacks(model: nn.Module, stacks: Stacks, option: str, wanted: str, remedy: str) -> None:
-    """`wanted` is what makes a module a block, and `remedy` what to do if none has it."""
+def check_stacks(model: nn.Module, stacks: Stacks) -> None:
     if not stacks:
         lists = [f"`{name}`" if name else "the model" for name in anatomy.block_lists(model)]
         raise ValueError(
-            f"{option} splits the tokens over the blocks that have {wanted}, and found none "
+            "sequence_parallel splits the tokens over the blocks that have a colwise and a rowwise "
+            "layer, and found none "
             + (
-                f"among the children of {lists[0]}. {remedy}"
+                f"among the children of {lists[0]}. Pass a plan that cuts both within each block, "
+                "or leave sequence_parallel off."
                 if lists
                 else "in a list. Keep the blocks in an nn.ModuleList or an nn.Sequential."
             )
         )
     blocks = [block for _, stack in stacks for block in stack]
     if len(set(blocks)) < len(blocks):
-        raise ValueError(f"{option} needs distinct blocks. Tie their parameters instead.")
-    for _, stack in stacks:
-        starts_late = any(block.name != block.stack.first for block in _earlier(stack[0]))
-        if starts_late or any(block.name != block.stack.last for block in _earlier(stack[-1])):
-            raise ValueError(
-                "To combine with sequence_parallel, context_parallel needs attention in the first "
-                "and the last block. Leave sequence_parallel off."
-            )
+        raise ValueError("sequence_parallel needs distinct blocks. Tie their parameters instead.")
 
 
 def tokens_in(stacks: Stacks, group: Group) -> dict[nn.Module, Tokens]:
@@ -67,26 +60,36 @@ def split_tokens(
 ) -> None:
     for owner, blocks in stacks:
         stack = _Stack(border, tokens[blocks[0]], names[blocks[0]], names[blocks[-1]])
-        for inner in (block.stack for block in _earlier(blocks[0])):
-            rows = border.group.gather(inner.border.group.ranks)
-            inner.tokens.all_axes = stack.tokens.all_axes = Group.of(sorted(itertools.chain(*rows)))
-            inner.outermost = False
         for block in blocks:
             border.sum_parameter_gradients(block)
-            wrap(block, _Block(stack, names[block], innermost=not _earlier(block)))
+            wrap(block, _Block(stack, names[block]))
             for module in block.modules():
                 if isinstance(module, nn.Dropout):
                     wrap(module, dropout)
+                elif is_region(module):
+                    for part in list(module.modules())[1:]:
+                        if anatomy.is_experts(part):
+                            wrap(part, RowShare(border.group))
         wrap(owner, stack.check_call)
 
 
 def splits_tokens(model: nn.Module) -> bool:
-    return any(map(_earlier, model.modules()))
+    return any(isinstance(each, _Block) for part in model.modules() for each in handlers(part))
 
 
-def _earlier(block: nn.Module) -> list["_Block"]:
-    """The handlers of the axes that already split this block's tokens."""
-    return [handler for handler in handlers(block) if isinstance(handler, _Block)]
+@dataclass(frozen=True)
+class RowShare:
+    """Around experts in a region, which has all the tokens: each rank takes its share of them."""
+
+    group: Group
+
+    def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        group, rows = self.group, len(hidden_states("experts", (args, kwargs)))
+        if rows < group.size or oracle.state.unconverted == "tensor":
+            return call(*args, **kwargs)
+        lengths = divide(rows, group.size)
+        args, kwargs = replace((args, kwargs), lambda t: collectives.own_part(t, group, 0, lengths))
+        return functional.all_gather(call(*args, **kwargs), group, 0, lengths, partial=True)
 
 
 def dropout(module: nn.Dropout, call: Call, /, input: Tensor) -> Tensor:
@@ -101,7 +104,6 @@ class _Stack:
     tokens: Tokens
     first: str
     last: str
-    outermost: bool = True  # otherwise another axis has split the tokens already
     # Set between the first block and the last. For checks only: it is unset in a recomputation.
     lengths: list[int] | None = None
 
@@ -137,23 +139,22 @@ class _Stack:
 
 
 class _Block:
-    def __init__(self, stack: _Stack, name: str, *, innermost: bool) -> None:
-        """Unless it is `innermost`, another axis splits the tokens further."""
-        self.stack, self.name, self._innermost = stack, name, innermost
-        self._oracle = Oracle(name, stack.border.axis, stack.border.group, _REMEDY)
+    def __init__(self, stack: _Stack, name: str) -> None:
+        self.stack, self.name = stack, name
+        self._oracle = Oracle(name, "tensor", stack.border.group, _REMEDY)
         self._per_token: set[int | str] = set()  # the other arguments that have a row a token
         self._split: dict[int, int] = {}  # the results that hold only this rank's part
 
     def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        if oracle.state.unconverted == self.stack.border.axis:
+        if oracle.state.unconverted == "tensor":
             return call(*args, **kwargs)
         given = hidden_states(self.name, (args, kwargs))
         part = self._enter(given)
         counts = self.stack.tokens.of_block(part)
         # With a token or none on some rank, code that mixes them may pass.
-        kind = module.training, min(counts.everywhere) > 1
+        kind = module.training, min(counts.lengths) > 1
         verdict = None
-        if self._innermost and self._oracle.is_due(kind):  # one axis's check does for both
+        if self._oracle.is_due(kind):
             inputs = replace((args, kwargs), lambda t: part.detach() if t is given else t)
             verdict = self._check(module, call, inputs, counts)
         output = self._converted(module, call, (args, kwargs), given, part, counts)
@@ -182,10 +183,10 @@ class _Block:
                 return collectives.own_part(inside, border.group, TOKENS, counts.lengths)
             return inside
 
-        fork = randomness.ForkedRng(
-            border.group, outermost=self.stack.outermost, advance=may_draw_unevenly(module, counts)
-        )
-        with slices.scope(None if border.mean else "block"), fork:
+        # Dropout draws nothing on a rank that has no tokens.
+        is_uneven = counts.any_empty and any(each.training for each in module.modules())
+        fork = randomness.ForkedRng(border.group, outermost=True, advance=is_uneven)
+        with slices.scope("block"), fork:
             return border.call(label, call, inputs[0], inputs[1], enter)
 
     def _check(self, module: nn.Module, call: Call, inputs: Any, counts: Counts) -> oracle.Verdict:
@@ -198,9 +199,7 @@ class _Block:
                 args, kwargs = replace((args, kwargs), lambda t: whole if t is part else t)
                 output = call(*args, **kwargs)
             self._per_token |= seen.per_token
-            if self.stack.tokens.all_axes.any(seen.reads_values):
-                for block in _earlier(module):
-                    block.stack.tokens.may_be_selected = True
+            self.stack.tokens.may_be_selected |= group.any(seen.reads_values)
             return output
 
         def converted(*args: Any, **kwargs: Any) -> Any:
@@ -224,15 +223,13 @@ class _Block:
         if not recomputing():
             if first != (stack.lengths is None):
                 raise stack.misuse(f"`{self.name}` ran out of turn")
-            expected = stack.lengths if self._innermost else None
-            if expected and hidden.shape[TOKENS] != expected[group.index]:
+            if stack.lengths and hidden.shape[TOKENS] != stack.lengths[group.index]:
                 raise stack.misuse(f"`{self.name}` was given the shape {list(hidden.shape)}")
             stack.lengths = stack.lengths or lengths
         if self.name in (stack.first, stack.last) and internals.in_custom_function():
             stack.border.audit.is_possible = False  # a reentrant checkpoint hides the crossing
         if not first:
             return hidden
-        hidden = functional.scale_gradient(hidden, 1 / stack.border.weight)
         part = functional.split(hidden, group, TOKENS, lengths)
         stack.tokens.begin(part, lengths)
         return stack.border.audit.mark(part, "enter", f"`{self.name}`")
@@ -260,7 +257,6 @@ class _Block:
         }
 
         def gather(part: Tensor) -> Tensor:
-            part = functional.scale_gradient(part, border.weight)
             whole = functional.all_gather(part, border.group, TOKENS, lengths, partial=False)
             stack.tokens.resume_at(whole)
             return border.audit.mark(whole, "leave", label)

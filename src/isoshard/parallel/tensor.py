@@ -57,7 +57,7 @@ def tensor_parallel(
     """
     mesh, group = root.group_on(model, mesh, "tensor")
     root.compare(model, group, (plan, sequence_parallel, slices))
-    strips = None if slices is None else _checked_strips(slices, group)
+    strips = None if slices is None else Strips.checked(slices, group, "tensor")
     entries = plans.resolve(model, plan)
     if not entries:
         raise MissingArgumentError(
@@ -74,18 +74,6 @@ def tensor_parallel(
     return model
 
 
-def _checked_strips(count: int, group: Group) -> Strips:
-    if type(count) is not int or count < 1:
-        raise ValueError(f"slices must be a positive integer or None; got {count!r}.")
-    if count % group.size:
-        fitting = ", ".join(str(ranks) for ranks in range(1, count + 1) if count % ranks == 0)
-        raise ValueError(
-            f"{group.size} tensor-parallel ranks can't divide slices={count}. Make it a multiple "
-            f"of {group.size}, or use one of these rank counts: {fitting}."
-        )
-    return Strips(count, group)
-
-
 def _convert(
     model: nn.Module,
     entries: dict[str, Entry],
@@ -99,9 +87,7 @@ def _convert(
     cuts = _cuts(model, entries, shares, group, strips)
     stacks = list(anatomy.stacks(model, paired or _targets(entries))) if split_tokens else []
     if split_tokens:
-        wanted = "a colwise and a rowwise layer"
-        remedy = "Pass a plan that cuts both within each block, or leave sequence_parallel off."
-        sequence.check_stacks(model, stacks, "sequence_parallel", wanted, remedy)
+        sequence.check_stacks(model, stacks)
     blocks = [block for _, stack in stacks for block in stack]
     gathering = [
         m for block in blocks for m in anatomy.mixers(block, {*paired, *_targets(entries)})
@@ -128,7 +114,7 @@ def _convert(
             _use_split_loss(model, entry.target, group)
     for module in paired:
         for attention in _attentions(module, entries):
-            anatomy.divide_heads(attention, group.size, "tensor")
+            anatomy.divide_heads(attention, group.size)
     for module, region in regions.items():
         region.attach(module)
     sequence.split_tokens(stacks, names, border, tokens)
@@ -161,7 +147,7 @@ def _divide(
     strips: Strips | None,
 ) -> tuple[dict[str, Entry], dict[str, Shares]]:
     """Settle each entry's style and lengths. A layer with no partner takes and gives whole."""
-    parts, axis = (strips.count, None) if strips else (ranks, "tensor")
+    parts = strips.count if strips else ranks
     settled = {
         n: dataclasses.replace(e, style=_UNPAIRED.get(e.style, e.style)) for n, e in entries.items()
     }
@@ -172,7 +158,7 @@ def _divide(
         settled |= own
         for attention in _attentions(region, own):
             widths = _head_widths(plans.within(attention, own))
-            anatomy.check_heads(names[attention], attention, widths, parts, axis)
+            anatomy.check_heads(names[attention], attention, widths, parts, slices=bool(strips))
         # Sections that feed one row layer are cut in the same proportions.
         rows = {entry.sections for entry in own.values() if entry.style == "rowwise"}
         common = math.gcd(*(size for entry in own.values() for size in entry.sections))

@@ -10,7 +10,7 @@ reached.
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from isoshard.parallel.collectives import lengths_of
 from isoshard.runtime import internals, trees
@@ -26,20 +26,14 @@ def recomputing() -> bool:
 
 
 class Counts(NamedTuple):
-    lengths: list[int]  # on this axis
-    everywhere: list[int]  # on all axes that split the tokens
+    lengths: list[int]
     shape: torch.Size  # this rank's, without the features
     asked: bool = False
 
     @property
     def any_empty(self) -> bool:
-        """If so, all must call `force_recompute`: a recomputation has collectives on both axes."""
-        return not all(self.everywhere)
-
-
-def may_draw_unevenly(module: nn.Module, counts: Counts) -> bool:
-    """Whether dropout may draw on some ranks only, since others have no tokens."""
-    return counts.any_empty and any(part.training for part in module.modules())
+        """If so, all must call `force_recompute`: a recomputation has collectives."""
+        return not all(self.lengths)
 
 
 class Tokens:
@@ -48,7 +42,6 @@ class Tokens:
     def __init__(self, group: Group) -> None:
         self.group = group
         self.may_be_selected = False  # set if the blocks' own code is seen to read values
-        self.all_axes = group  # the ranks that split the tokens, on this axis or another
         self._current: Counts | None = None  # of the pass that runs, forward or backward
         self._latest: Counts | None = None  # of the last forward pass
         # Modules by name, each with whether the counts were equal. Equal counts prove less: a
@@ -60,11 +53,10 @@ class Tokens:
 
     @never_compiled
     def ask(self, part: Tensor) -> Counts:
-        everywhere = lengths_of(part, self.all_axes, TOKENS)
-        if self.group.simulated and self.all_axes is self.group and everywhere[0] in self._cut[:1]:
-            everywhere = self._cut  # a fake peer would answer with this rank's length
-        by_rank = dict(zip(self.all_axes.ranks, everywhere, strict=True))
-        return Counts([by_rank[r] for r in self.group.ranks], everywhere, part.shape[:-1], True)
+        lengths = lengths_of(part, self.group, TOKENS)
+        if self.group.simulated and lengths[0] in self._cut[:1]:
+            lengths = self._cut  # a fake peer would answer with this rank's length
+        return Counts(lengths, part.shape[:-1], asked=True)
 
     @never_compiled
     def begin(self, part: Tensor, lengths: list[int]) -> None:
@@ -88,11 +80,11 @@ class Tokens:
         in_doubt = self._irregular or (self.may_be_selected and not is_block)
         if (current := self._current) is None or in_doubt:
             return self.ask(part)
-        key = name, len(set(current.everywhere)) == 1
+        key = name, len(set(current.lengths)) == 1
         if key in self._trusted and part.shape[:-1] == current.shape:
             return current
         counts = self.ask(part)
-        if counts.everywhere == current.everywhere and counts.shape == current.shape:
+        if counts.lengths == current.lengths and counts.shape == current.shape:
             self._matched.add(key)
         else:
             self._irregular = True

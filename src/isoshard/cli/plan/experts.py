@@ -14,14 +14,14 @@ from torch.nn.utils import parametrize
 import isoshard
 from isoshard.cli.plan.faking import even_choices
 from isoshard.cli.plan.meter import Meter
-from isoshard.parallel import expert
+from isoshard.parallel import anatomy, expert
 from isoshard.runtime import trees
 from isoshard.runtime.wrapping import Call, wrap
 
 
 def count(model: nn.Module) -> set[int]:
     """The numbers of experts in the layers that `isoshard train --expert-parallel` would divide."""
-    layers = filter(expert.follows_transformers, model.modules())
+    layers = filter(anatomy.is_experts, model.modules())
     return {len(next(layer.parameters())) for layer in layers}
 
 

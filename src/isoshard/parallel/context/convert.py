@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from isoshard.parallel import anatomy, expert, root, sequence
+from isoshard.parallel import anatomy, root, sequence
 from isoshard.parallel.borders import LAYER
 from isoshard.parallel.context import regions
 from isoshard.parallel.context.chunks import Chunks
@@ -87,8 +87,9 @@ def _convert(model: nn.Module, chunks: Chunks) -> None:
     for name, module in model.named_modules():
         if _is_tokenwise(module):
             oracle = None if anatomy.is_linear(module) else Oracle(name, "context", group, "")
-            # A cut layer's handler calls no other.
-            wrap(module, _Tokenwise(oracle), innermost=LAYER not in vars(module))
+            # The handlers of a cut layer and of experts must get plain tensors too.
+            is_outside = LAYER in vars(module) or anatomy.is_experts(module)
+            wrap(module, _Tokenwise(oracle), innermost=not is_outside)
         elif isinstance(module, nn.Embedding):
             wrap(module, _Embedding(chunks))
         elif module in blocks or module in children:
@@ -101,7 +102,7 @@ def _convert(model: nn.Module, chunks: Chunks) -> None:
 
 def _is_tokenwise(module: nn.Module) -> bool:
     """Its code gets plain tensors, so it can be compiled, or call any kernel."""
-    if expert.follows_transformers(module):
+    if anatomy.is_experts(module):
         return True
     if next(module.children(), None) is not None:
         return False

@@ -14,6 +14,7 @@ from isoshard.sharding.core.gradients import Gradients
 from isoshard.sharding.core.param import ExpertLayer, ParamState
 from isoshard.sharding.core.settings import Config
 from isoshard.sharding.core.sums import add_each
+from isoshard.transport import open_transport
 
 Span = tuple[int, int]
 
@@ -23,7 +24,7 @@ class Ownership:
 
     def __init__(self, layer: ExpertLayer, states: list[ParamState], config: Config) -> None:
         self.route, self.config = states[0].route, config
-        self._layer, self._states = layer, states
+        self._layer, self._states, self.peers = layer, states, layer.peers
         self.index, self._shards = self.route.everyone.index, self.route.shards.size
         self.size = layer.size or self._shards
         self.members = _run_around(self.index, self.size)
@@ -105,7 +106,11 @@ class Delivery:
         self._exact, replicas = ownership.config.settings.exact, ownership.route.replicas
         # Under `exact` every replica adds every source's gradient itself, to keep their order.
         self._sums = totals
-        if replicas.size > 1 and not self._exact:
+        self._among = [replicas] if replicas.size > 1 and not self._exact else []
+        if ownership.peers[1:]:
+            device = ownership.config.device
+            self._among.append(open_transport("auto", ownership.peers, device, "parallel"))
+        if self._among:
             device = ownership.config.device
             self._sums = [torch.zeros(t.shape, dtype=t.dtype, device=device) for t in totals]
         self.is_local = ownership.is_local
@@ -146,7 +151,8 @@ class Delivery:
                 total.add_(term.to(total.device), alpha=self._scale)
         if self._sums is not self._totals:
             for total, partial in zip(self._totals, self._sums, strict=True):
-                self._ownership.route.replicas.all_reduce(partial.view(-1)).wait()
+                for transport in self._among:
+                    transport.all_reduce(partial.view(-1)).wait()
                 total.add_(partial.to(total.device))
 
     def _exchange(self) -> Iterator[tuple[Tensor, Tensor]]:

@@ -48,7 +48,12 @@ def forward(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         return call(*args, **kwargs)
     send = functools.partial(_send, session, bucket, layer, module.training)
     exact = bucket.config.settings.exact
-    return tokenwise(lambda *a, **k: layer.call(module, send, a, k, exact=exact), args, kwargs)
+
+    def source(*args: Any, **kwargs: Any) -> Tensor:
+        return layer.call(module, send, args, kwargs, exact=exact)
+
+    shared = layer.row_share and functools.partial(layer.row_share, module, source)
+    return tokenwise(shared or source, args, kwargs)
 
 
 def _warn_of_gathering(module: nn.Module, cause: str) -> None:
