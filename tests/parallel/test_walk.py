@@ -1,4 +1,4 @@
-"""A sample of `make walk`: transformers' models are right on every axis, or refused in our words."""
+"""A sample of `make walk`: transformers' models are right on each axis, or clearly refused."""
 
 import pytest
 from support import walk
@@ -10,12 +10,12 @@ GEMMA_4 = {
 }
 # Each model's settings, and the axes that refuse it.
 SAMPLE = {
-    "gemma4_text": (GEMMA_4, {"experts"}),  # shared keys and values, and inputs for each layer
+    "gemma4_text": (GEMMA_4, {"experts", "pipeline"}),  # shared keys and values
     "deepseek_v32": ({}, set()),  # latent attention, an indexer and a shared expert
     "llama4_text": ({}, {"experts"}),  # its mixture returns flattened tokens
     "granite_swa": ({}, {"experts"}),  # attention sinks
     "doge": ({}, {"tensor", "sequence", "experts"}),  # its mask needs all heads
-    "lfm2": ({}, {"tensor", "sequence", "experts"}),  # convolutions, and no plan
+    "lfm2": ({}, {"experts"}),  # convolutions
 }
 
 

@@ -36,7 +36,7 @@ def is_list(module: nn.Module) -> bool:
 
 
 def is_experts(module: nn.Module) -> bool:
-    """Whether it is called as transformers' experts are. `use_experts_implementation` sets these."""
+    """Whether it is called as transformers' experts are, whose decorator sets these."""
     return {"has_gate", "is_transposed", "config"} <= vars(module).keys()
 
 

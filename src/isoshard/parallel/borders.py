@@ -47,8 +47,8 @@ def replace(tree: Any, change: Callable[[Tensor], Tensor]) -> Any:
 class Border:
     """See Note [Partial gradients]."""
 
-    def __init__(self, group: Group) -> None:
-        self.group, self.audit = group, Audit()
+    def __init__(self, group: Group, *, splits_tokens: bool) -> None:
+        self.group, self.splits_tokens, self.audit = group, splits_tokens, Audit()
 
     def enter(self, tensor: Tensor, name: str) -> Tensor:
         if not tensor.requires_grad or self.audit.is_inside(tensor):
@@ -89,6 +89,10 @@ class Border:
         return replace(
             output, lambda t: mark(t, "inside", name) if id(t) in kept else self.leave(t, name)
         )
+
+    def complete(self, call: Call, name: str) -> Call:
+        """`call`, made to see the complete gradient of a tensor that all ranks hold."""
+        return lambda tensor, *args: self.enter(call(self.leave(tensor, name), *args), name)
 
     def sum_parameter_gradients(self, module: nn.Module) -> None:
         """During each call, replace parameters by aliases whose backward is an all-reduce.

@@ -124,8 +124,8 @@ class Experts:
         self._training, self._checks = module.training, 0
         self._passed: dict[tuple[bool, bool], _Passed] = {}  # by mode, and by grad mode
         self._order: combining.Order | None = "slots"  # None if we can't repeat the module's bits
-        # Tensor-parallel peers each get a share of the weights' gradients.
-        self.peers = border.group.ranks if (border := border_around(module)) else ()
+        self._border = border = border_around(module)
+        self.peers = border.group.ranks if border and border.splits_tokens else ()
         self.row_share = next((h for h in wrapping.handlers(module) if type(h) is RowShare), None)
         attributes = vars(module).items() if self.fused else ()
         self._counters = [k for k, v in attributes if "expert" in k and _is(v, self.count)]
@@ -209,6 +209,8 @@ class Experts:
         """What the source does in place of the module's `forward`."""
         bound = inspect.signature(type(module).forward).bind(module, *args, **kwargs)
         inputs = bound.args[1:]
+        if self._border and not self.peers:
+            send = self._border.complete(send, f"`{self.name}`")
         if bound.kwargs or len(inputs) != (3 if self.fused else 1) or inputs[0].ndim != 2:
             expected = "(hidden, top_k_index, top_k_weights)" if self.fused else "(hidden)"
             raise ValueError(

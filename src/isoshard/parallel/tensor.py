@@ -93,7 +93,7 @@ def _convert(
         m for block in blocks for m in anatomy.mixers(block, {*paired, *_targets(entries)})
     ]
     tokens = sequence.tokens_in(stacks, group)
-    border = Border(group)
+    border = Border(group, splits_tokens=split_tokens)
     regions = {
         module: Region(names[module], border, tokens.get(module), strips)
         for module in (*gathering, *(module for module in paired if module not in tokens))

@@ -31,7 +31,7 @@ class ExpertLayer(Protocol):
     count: int  # of its experts
     number: int  # of a single expert, in its list
     size: int | None  # how many ranks divide the experts; None for all that shard
-    peers: tuple[int, ...]  # tensor-parallel ranks, whose gradients must be added to this one's
+    peers: tuple[int, ...]  # sequence-parallel ranks, whose tokens' gradients must be added
 
     def check(self, rows: Tensor, tokens: int, *, training: bool) -> float: ...
     def refusal(self, problem: str) -> Exception: ...

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn.utils import parametrize
 
+from isoshard.parallel import audit
 from isoshard.parallel.context import tokenwise
 from isoshard.parallel.expert import Experts
 from isoshard.runtime import internals
@@ -83,7 +84,7 @@ def _send(
         session.executor.warn_inexact("experts", why)
     if bucket.config.settings.exact and (doubt := layer.doubt(rows)):
         session.executor.warn_inexact("experts' kernels", doubt)
-    weights = [state.unsharded for state in bucket.states]
+    weights = [audit.owned(state.unsharded) for state in bucket.states]
     if hooked := next((s for s in bucket.states if internals.tensor_hooks(s.unsharded)), None):
         raise RuntimeError(
             f"`{hooked.name}` has a hook for its whole gradient, which no rank computes under "
