@@ -374,9 +374,15 @@ def test_a_pipeline_has_the_bits_of_one_process():
 
 @pytest.mark.ranks(2, device="cpu")
 @pytest.mark.parametrize("axis", ["tensor", "context"])
-def test_layouts_that_divide_an_operand_are_refused(axis):
+@pytest.mark.parametrize("size", [1, 2])
+def test_layouts_that_divide_an_operand_are_refused(axis, size):
+    model, mesh = build(llama), isoshard.mesh(**{axis: size})
+    getattr(isoshard, f"{axis}_parallel")(model, mesh=mesh, slices=2)
     with pytest.raises(ValueError, match=f"q_proj.weight` in FP8: {axis} parallelism"):
-        isoshard.parallelize(build(llama), **{axis: 2}, precision=FP8())
+        isoshard.shard(model, precision=FP8())
+    if size > 1:
+        with pytest.raises(ValueError, match=f"{axis} parallelism divides"):
+            isoshard.shard(model.model.layers[0], mesh=mesh, precision=FP8())
 
 
 @pytest.mark.ranks(2, device="cpu")

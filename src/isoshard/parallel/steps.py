@@ -26,7 +26,7 @@ def record(model: nn.Module, step: str, peers: Iterable[int] = ()) -> None:
     vars(model)[_DONE] = {**vars(model).get(_DONE, {}), step: tuple(peers)}
 
 
-def _done(model: nn.Module) -> list[tuple[str, tuple[int, ...]]]:
+def done(model: nn.Module) -> list[tuple[str, tuple[int, ...]]]:
     return [each for module in model.modules() for each in vars(module).get(_DONE, {}).items()]
 
 
@@ -43,7 +43,7 @@ def check(model: nn.Module, step: str, mesh: DeviceMesh | None) -> DeviceMesh | 
         raise TypeError(f"mesh must come from isoshard.mesh(...); got {type(mesh).__name__}.")
     elif mesh.get_coordinate() is None:
         raise ValueError(f"Rank {dist.get_rank()} is not in the mesh. Pass one that has it.")
-    for earlier, peers in _done(model):
+    for earlier, peers in done(model):
         # Experts may be marked in several calls, with other sizes.
         if STEPS.index(earlier) >= STEPS.index(step) and (earlier, step) != ("expert", "expert"):
             raise ValueError(
@@ -107,7 +107,7 @@ def mesh_for(model: nn.Module, layout: Layout, given: DeviceMesh | None) -> Devi
 
 def check_batches(model: nn.Module, batch_ranks: Iterable[int]) -> None:
     """`batch_ranks` take different micro-batches on the mesh that `shard` has."""
-    for step, peers in _done(model):
+    for step, peers in done(model):
         if len(set(peers).intersection(batch_ranks)) > 1:
             raise ValueError(
                 f"The {step}-parallel ranks {list(peers)} share each batch, and this mesh would "

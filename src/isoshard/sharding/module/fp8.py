@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional as F
 
-from isoshard.parallel import expert
+from isoshard.parallel import expert, steps
 from isoshard.parallel.products import FORWARD, TILE, fp8_linear
 from isoshard.quant import Float8Tensor
 from isoshard.runtime import backports, internals, marks, trees
@@ -47,23 +47,24 @@ def check(roots: Sequence[nn.Module], specs: Collection[ParamSpec], topology: To
     modules = [module for root in roots for module in root.modules()]
     experts = [each for module in filter(expert.is_marked, modules) for each in module.modules()]
     dispatched = {id(internals.parameter_table(each)) for each in experts}
+    converted = {step for root in roots for step, _ in steps.done(root)}
+    # A part of a converted model has no record of that.
+    converted |= {axis for axis, size in topology.grid.sizes.items() if size > 1}
     chosen = [spec for spec in specs if spec.is_fp8]
     for spec in chosen:
+        causes = converted & {"tensor", "context"}
         if marks.CUT in spec.attributes:
-            cause = "tensor parallelism divides its features"
-        elif topology.grid.sizes["context"] > 1:
-            cause = "context parallelism divides its tokens"
-        elif any(id(table) in dispatched for table, _ in spec.sites):
-            cause = "expert parallelism regroups its tokens"
-        else:
-            continue
-        raise ValueError(
-            f"matmul_format can't multiply `{spec.name}` in FP8: {cause} between ranks, so the "
-            "scales would not be one process's. Use data or pipeline parallelism, or give its "
-            "module a precision without matmul_format."
-        )
+            causes.add("tensor")
+        if any(id(table) in dispatched for table, _ in spec.sites):
+            causes.add("expert")
+        if causes:
+            raise ValueError(
+                f"matmul_format can't multiply `{spec.name}` in FP8: {min(causes)} parallelism "
+                "divides its operands, so their scales would not be one process's. Use data or "
+                "pipeline parallelism, or give its module a precision without matmul_format."
+            )
     asking = [spec.precision for spec in specs if spec.precision.matmul_format]
-    if asking and not chosen and topology.grid.sizes["pipeline"] == 1:
+    if asking and not chosen and "pipeline" not in converted:  # another stage may have them
         warnings.warn(
             "matmul_format changes nothing here: no nn.Linear but the head has "
             f"{asking[0].matmul_min_features:,} features or more, in multiples of {TILE}, both in "
