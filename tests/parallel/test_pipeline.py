@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import parallel, pipelines
 from support.models import build, data
-from support.pipelines import Chain, Link, divided, language_loss, train_both
+from support.pipelines import Chain, divided, language_loss, train_both
 from support.traffic import count, turns
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -48,6 +48,7 @@ def test_a_sequential_with_dropout_and_batch_norm():
         ("gpt2", {}),
         ("gemma3_text", {"sliding_window": 3, "sliding_window_pattern": 2}),
         ("qwen3_moe", pipelines.MIXTURE),
+        ("gemma4_text", pipelines.GEMMA_4),
     ],
 )
 def test_unedited_language_models(name, settings):
@@ -150,64 +151,6 @@ def test_copies_conversions_hooks_and_compiled_blocks():
         each.embed.weight.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1) * 2)
         each.blocks[4].compile(backend="eager")
     train_both(model, plain)
-
-
-class Noisy(Chain):
-    def forward(self, tokens):
-        x = self.embed(tokens)
-        x = x + (noise := torch.randn_like(x))
-        for block in self.blocks:
-            x = block(x)
-        return self.head(x - noise)
-
-
-class Counting(Chain):
-    def __init__(self, tied):
-        super().__init__(tied)
-        self.calls, self.is_ready, self.setups = 0, False, []
-        self.register_buffer("seen", torch.zeros(()))
-        self.blocks[4].register_buffer("load", torch.zeros(()), persistent=False)
-        self.blocks[4].register_forward_hook(self.note)
-
-    @staticmethod
-    def note(block, inputs, output):
-        block.load.data.add_(output.detach().mean())
-
-    def forward(self, tokens):
-        if not self.is_ready:
-            self.is_ready = True
-            self.setups.append(None)
-        self.calls += 1
-        self.seen += tokens.numel()
-        return super().forward(tokens) * self.calls / (self.seen * len(self.setups))
-
-
-class Editing(Link):
-    def forward(self, x, state, scale, generator):
-        state["depth"] += 1
-        shift = torch.rand((), generator=generator, device="cpu")
-        return super().forward(x) * state["depth"] * scale.mul_(0.9).clone() + shift
-
-
-class Edited(Chain):
-    def __init__(self):
-        super().__init__()
-        self.blocks = nn.ModuleList(Editing(16, 16) for _ in range(4))
-
-    def forward(self, tokens):
-        x = self.embed(tokens)
-        shared = {"depth": 0}, x.new_ones(()), torch.Generator().manual_seed(0)
-        for block in self.blocks:
-            x = block(x, *shared)
-        return self.head(x)
-
-
-@pytest.mark.ranks(2)
-def test_noise_counters_and_arguments_that_blocks_edit():
-    for make in Noisy, Edited, partial(Counting, False), partial(Counting, True):
-        for schedule in SCHEDULES:
-            train_both(*(pair := divided(make, schedule=schedule)))
-            torch.testing.assert_close(*(dict(each.named_buffers()) for each in pair))
 
 
 @pytest.mark.ranks(1, 3)

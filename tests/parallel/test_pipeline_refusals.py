@@ -9,20 +9,12 @@ import pytest
 import torch
 from support import parallel
 from support.models import build
-from support.pipelines import Chain, Link, chain_loss, divided, train_both
+from support.pipelines import Chain, chain_loss, divided, train_both
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import isoshard
 from isoshard.runtime.errors import MismatchError, PeerError
-
-
-class Skip(Chain):
-    def forward(self, tokens):
-        x = first = self.embed(tokens)
-        for block in self.blocks:
-            x = block(x)
-        return self.head(x + first)
 
 
 class Dense(Chain):
@@ -41,31 +33,17 @@ class Looped(Chain):
         return self.head(x)
 
 
-class Penalised(Link):
-    def forward(self, x):
-        chosen = torch.where(x > 0)[0].bincount().tolist()  # as in a mixture's dispatch
-        self.penalty = x[x > 0].square().sum() + len(chosen)
-        return super().forward(x)
+class Misnamed(Chain):
+    def __init__(self):
+        super().__init__()
+        self.embed_again = nn.LayerNorm(parallel.VOCABULARY)
 
-
-def penalised():
-    model = Chain()
-    model.blocks[0] = Penalised(16, 16)
-    return model
-
-
-def with_penalties(model, item):
-    return chain_loss(model, item) + sum(getattr(block, "penalty", 0) for block in model.blocks)
+    def forward(self, tokens):
+        return self.embed_again(super().forward(tokens))
 
 
 def with_decay(model, item):
     return chain_loss(model, item) + sum(param.square().sum() for param in model.parameters())
-
-
-def with_hooks(model, item):
-    seen = []
-    with model.blocks[1].register_forward_hook(lambda *call: seen.append(call[2].mean())):
-        return chain_loss(model, item) + sum(seen)
 
 
 def with_backward(model, item):
@@ -77,77 +55,16 @@ def with_stranger(model, item):
     return chain_loss(model, item) * nn.Parameter(torch.ones(()))
 
 
-class Remembering(Chain):
-    def __init__(self, tied=False):
-        super().__init__(tied)
-        self.register_buffer("memory", torch.zeros(()))
-
-    def forward(self, tokens):
-        x = self.embed(tokens) + self.memory
-        for block in self.blocks:
-            x = block(x)
-        self.memory = x.detach().mean()
-        return self.head(x)
-
-
-class Recording(Link):
-    def forward(self, x):
-        self.record(self, x.square().mean())
-        return super().forward(x)
-
-
-def recording(record):
-    model = Chain()
-    model.blocks[1] = block = Recording(16, 16)
-    block.record, block.kept, block.history = record, 0.0, []
-    block.register_buffer("stored", torch.zeros(()))
-    return model
-
-
-def with_records(model, item):
-    """After a warm-up, which doesn't need them."""
-    loss, block = chain_loss(model, item), model.blocks[1]
-    loss = loss + block.kept + block.stored + sum(block.history) if item else loss
-    block.history.clear()
-    return loss
-
-
-@pytest.mark.ranks(2)
-def test_state_that_another_stage_needs():
-    scale = torch.ones((), requires_grad=True)
-    for make, loss_fn, cause in [
-        (Remembering, chain_loss, "stage 0 reads the buffer `memory`, which stage 1 writes"),
-        (partial(Remembering, tied=True), chain_loss, "`memory`, which stage 2 writes"),
-        (Chain, lambda m, i: chain_loss(m, i) * scale, "not in the pipeline"),
-        (Chain, lambda m, i: (chain_loss(m, i), lambda: None), "can't be sent"),
-        *(
-            (partial(recording, record), with_records, "`blocks.1")
-            for record in (
-                lambda block, value: setattr(block, "kept", value),
-                lambda block, value: setattr(block, "kept", value.item()),
-                lambda block, value: setattr(block, "stored", value),
-                lambda block, value: block.stored.copy_(value.detach()),
-                lambda block, value: block.history.append(value),
-            )
-        ),
-    ]:
-        model, _ = divided(make, split=[3, 3])
-        with pytest.raises((RuntimeError, TypeError), match=cause):
-            for items in [0], [1, 2]:
-                isoshard.forward_backward(model, items, loss_fn)
-
-
 @pytest.mark.ranks(2)
 def test_data_flow_that_cannot_be_divided():
     reentrant = partial(Chain, run=partial(checkpoint, use_reentrant=True))
-    residual = partial(Chain, run=lambda block, x: x + block(x))
+    scale = torch.ones((), requires_grad=True)
     for make, loss_fn, cause in [
-        (Skip, chain_loss, "needs `embed.weight`"),
         (Dense, chain_loss, "needs the output of `blocks.1`"),
-        (residual, chain_loss, "can't divide this model"),
         (Looped, chain_loss, "`blocks.0` was called after `blocks.5`"),
-        (penalised, with_penalties, "a value from inside `blocks.0`"),
-        (Chain, with_hooks, "`blocks.1`"),
+        (Misnamed, chain_loss, "`embed_again` is on stage 0, but stage 1 calls it"),
+        (Chain, lambda m, i: chain_loss(m, i) * scale, "not in the pipeline"),
+        (Chain, lambda m, i: (chain_loss(m, i), lambda: None), "can't be sent"),
         (Chain, with_decay, "needs `embed.weight`"),
         (Chain, lambda m, i: chain_loss(m, i) + chain_loss(m, i + 1), "Call the model once"),
         (Chain, with_backward, "without calling backward"),

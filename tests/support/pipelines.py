@@ -11,6 +11,10 @@ from isoshard.runtime.absent import Absent
 
 MIXTURE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 MIXTURE |= {"output_router_logits": True, "router_aux_loss_coef": 0.1}
+# The last two layers use the keys and values of the first two, and each has an input of its own.
+GEMMA_4 = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA_4 |= {"vocab_size_per_layer_input": parallel.VOCABULARY, "hidden_size_per_layer_input": 4}
+GEMMA_4 |= {"head_dim": 8, "global_head_dim": 8, "sliding_window": 3}
 
 
 class Link(nn.Linear):

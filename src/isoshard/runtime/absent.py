@@ -7,12 +7,9 @@ tensor. So nothing can take one stage's share of a sum for the whole.
 """
 
 import contextlib
-import math
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -21,8 +18,6 @@ from isoshard.runtime import internals, trees
 
 HOLDER = "_isoshard_holder"  # on a pipeline's parameters, placeholders included, and its modules
 
-# A rehearsal's loop may wait for a value that never comes.
-_REHEARSAL_OPERATIONS = 100_000
 _SHAPED_BY_VALUES = torch.Tag.dynamic_output_shape
 
 
@@ -39,26 +34,17 @@ def holder_of(owner: object) -> Holder | None:
     return vars(owner).get(HOLDER)
 
 
-@dataclass
-class Watch:
-    """A stage's call of the model is running."""
-
-    reach: Callable[[], None]  # called before an absent weight is used, or any value is missed
-    rehearsal: int | None = None  # while nothing depends on the results: operations so far
-    guessed: bool = False  # whether the rehearsal has read a placeholder's values
-    made: list[weakref.ref[Tensor]] = field(default_factory=list)  # the rehearsal's placeholders
-
-
-_watch: ContextVar[Watch | None] = ContextVar("watch", default=None)
+_in_stage = ContextVar("in stage", default=False)
 
 
 @contextlib.contextmanager
-def watching(watch: Watch) -> Iterator[None]:
-    token = _watch.set(watch)
+def in_stage() -> Iterator[None]:
+    """Around a pipeline stage's call of the model."""
+    token = _in_stage.set(True)
     try:
         yield
     finally:
-        _watch.reset(token)
+        _in_stage.reset(token)
 
 
 class Absent(Tensor):
@@ -75,18 +61,11 @@ class Absent(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs, watch = kwargs or {}, _watch.get()
+        kwargs = kwargs or {}
         # Inference mode leaves composite operators whole.
         if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
-        found = [t for t in trees.tensors((args, kwargs)) if isinstance(t, Absent)]
-        if watch is not None and any(map(holder_of, found)):
-            watch.reach()
-        if watch is not None and watch.rehearsal is not None:
-            watch.rehearsal += 1
-            if watch.rehearsal > _REHEARSAL_OPERATIONS:
-                raise found[0].error()
-        return _operate(op, args, kwargs, found[0], watch)
+        return _operate(op, args, kwargs, cast(Absent, first_absent((args, kwargs))))
 
     @property
     def data(self) -> Tensor:
@@ -98,32 +77,26 @@ class Absent(Tensor):
         Tensor.data.__set__(self, same)  # type: ignore[attr-defined]
 
     def error(self) -> RuntimeError:
-        if (watch := _watch.get()) is not None:
-            watch.reach()
+        if _in_stage.get():
             return RuntimeError(
                 f"pipeline_parallel can't divide this model: a stage needs {self.origin}, which "
-                "another stage has. Only a block's output goes on, to the next block. Choose "
-                "another `split`, or shard the model without a pipeline."
+                "another stage has. Use a weight only through its module, and pass a tensor on "
+                "from block to block; or shard the model without a pipeline."
             )
         return RuntimeError(
             f"This needs {self.origin}, which another pipeline stage has. Use isoshard's "
             "clip_grad_norm_, save, export and full_state_dict, which ask all the stages."
         )
 
-    def tolist(self) -> Any:
-        return self._pretended().tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return self._pretended().numpy()
-
-    def _pretended(self) -> Tensor:
-        if (watch := _watch.get()) is None or watch.rehearsal is None:
+    def data_ptr(self) -> int:
+        if _in_stage.get():  # a kernel would be launched on a null pointer
             raise self.error()
-        watch.guessed = True
-        return torch.zeros(self.shape, dtype=self.dtype, device="cpu")
+        return 0
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+    def _read(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise self.error()
+
+    tolist = numpy = __reduce_ex__ = _read
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Absent":
         twin = memo[id(self)] = Absent.like(self, self.device, self.origin)
@@ -139,42 +112,31 @@ def first_absent(tree: Any) -> Absent | None:
     return next((t for t in trees.tensors(tree) if isinstance(t, Absent)), None)
 
 
-def _operate(op: Any, args: Any, kwargs: Any, first: Absent, watch: Watch | None) -> Any:
+def _operate(op: Any, args: Any, kwargs: Any, first: Absent) -> Any:
     name = op.overloadpacket.__name__
-    rehearsing = watch is not None and watch.rehearsal is not None
-    if watch is not None and not rehearsing and (name.startswith("new_") or name.endswith("_like")):
+    if _in_stage.get() and (name.startswith("new_") or name.endswith("_like")):
         return _on_zeros(op, args, kwargs)  # masks, positions and noise, made from shapes alone
-    if torch.Tag.nondeterministic_seeded in op.tags and not rehearsing:
+    if torch.Tag.nondeterministic_seeded in op.tags:
         _on_zeros(op, args, kwargs)  # so that the generator moves as in one process
     # Batch norm only seems to write to a real tensor: the stage that has its input updates that.
-    normalizes = "batch_norm" in name
-    if not normalizes and (written := _written(op, args, kwargs)):
+    if "batch_norm" not in name and (written := _written(op, args, kwargs)):
         if name.startswith(internals.FOREACH_PREFIX):
             return _on_present(op, args, kwargs)
-        if not rehearsing and not all(isinstance(t, Absent) for t in written):
+        if not all(isinstance(t, Absent) for t in written):
             raise first.error()
         return written[0] if len(written) == 1 else tuple(written)
     if torch.Tag.data_dependent_output in op.tags:
-        if watch is None or not rehearsing:
-            raise first.error()
-        watch.guessed = True
-        return math.nan if first.is_floating_point() else 0
+        raise first.error()
     meta = trees.map_tensors(_on_meta, (args, kwargs))
     try:
         result = op(*meta[0], **meta[1] | ({"device": "meta"} if "device" in kwargs else {}))
     except RuntimeError as error:
-        if not (isinstance(error, NotImplementedError) or _SHAPED_BY_VALUES in op.tags):
-            raise
-        if watch is None or not rehearsing:
+        if isinstance(error, NotImplementedError) or _SHAPED_BY_VALUES in op.tags:
             raise first.error() from None
-        watch.guessed = True
-        result = _on_zeros(op, args, kwargs)
+        raise
     # A view is an inference tensor only if its base is.
     with torch.inference_mode(first.is_inference()) if op.is_view else contextlib.nullcontext():
-        result = trees.map_tensors(lambda t: Absent.like(t, first.device, first.origin), result)
-    if watch is not None and rehearsing:
-        watch.made += map(weakref.ref, trees.tensors(result))
-    return result
+        return trees.map_tensors(lambda t: Absent.like(t, first.device, first.origin), result)
 
 
 def _written(op: Any, args: Any, kwargs: Any) -> list[Tensor]:

@@ -566,6 +566,7 @@ def allow_foreach(cls: type[Tensor]) -> None:
 RUN_BACKWARD = "_engine_run_backward"
 graph_task: Callable[[], int] = torch._C._current_graph_task_id
 # Autograd numbers its nodes in the order in which a thread makes them.
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 nodes_made: Callable[[], int] = torch.autograd._get_sequence_nr
 # A node has such an attribute for each tensor, or list of them, that it may save.
@@ -613,6 +614,8 @@ parameter_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_p
 buffer_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
 forward_hooks = operator.attrgetter("_forward_pre_hooks", "_forward_hooks")
 child_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
+BUFFERS = "_buffers"
+STATE_TABLES = {BUFFERS, "_forward_pre_hooks", "_forward_hooks"}  # what a forward pass may edit
 
 
 def loading_code(module: nn.Module) -> list[Callable[..., Any]]:

@@ -5,6 +5,7 @@ message. Every stage that gets one does the same, so all reach the end, where th
 """
 
 import contextlib
+import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -16,7 +17,8 @@ from torch import Tensor, nn
 from isoshard.layout import timetable
 from isoshard.layout.timetable import Action, Do, Step
 from isoshard.parallel import pipeline as pipelines
-from isoshard.parallel.pipeline import BufferWatch, Line, Message, Passes, Pipeline, loss_in
+from isoshard.parallel.pipeline import Line, Message, Passes, Pipeline, loss_in
+from isoshard.parallel.pipeline.state import Changes
 from isoshard.runtime import marks, trees
 from isoshard.runtime.absent import Absent
 from isoshard.runtime.compiling import never_compiled
@@ -59,7 +61,7 @@ def forward_backward(
     if not callable(loss_fn):
         raise TypeError(f"loss_fn(model, item) must be a function; got {type(loss_fn).__name__}.")
     if (found := pipelines.pipeline_of(model)) is not None:
-        return _PipelineStep(model, *found, engines, list(batches), loss_fn, seed).run()
+        return _step(model, *found, engines, list(batches), loss_fn, seed)
     results = []
     with loop.microbatches(model, batches, seed=seed) as share:
         for item in share:
@@ -70,12 +72,19 @@ def forward_backward(
     return loop.collect_on(None, model, results)
 
 
+@never_compiled
+def _step(*arguments: Any) -> list[Any]:
+    """Outside inference mode, whose tensors have no versions by which to find edits."""
+    is_training = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(is_training):
+        return _PipelineStep(*arguments).run()
+
+
 class _Notice(Exception):
     """Another stage has failed. See Note [A failed stage]."""
 
 
 class _PipelineStep:
-    @never_compiled
     def __init__(
         self,
         model: nn.Module,
@@ -98,8 +107,8 @@ class _PipelineStep:
         self._seed = int(seed)
         self._assignment = Assignment(topology, len(items), pipeline.peers)
         self._line = current_job().once(("line", *pipeline.line), lambda: Line(pipeline.line))
-        self._passes = Passes(pipeline, model, loss_fn)
-        self._buffers = BufferWatch(pipeline, divided)
+        self._passes = Passes(pipeline.stages, pipeline.place, divided, loss_fn)
+        self._run = functools.partial(loss_fn, model)
         self._absent = [param for param in divided.parameters() if isinstance(param, Absent)]
         self._training = torch.is_grad_enabled()
         stages, rounds = pipeline.stages, max(-(-len(items) // self._assignment.shares), 1)
@@ -108,14 +117,16 @@ class _PipelineStep:
         self._inputs: dict[Action, Message] = {}  # that have arrived, or have yet to be sent
         self._where = ""  # the pass that is running
 
-    @never_compiled
     def run(self) -> list[Any]:
         try:
-            failure = self._attempt()
+            try:
+                failure = self._attempt()
+            finally:
+                changes = self._passes.states.close()
             self._line.finish()
             if self._everyone.any(failure is not None):
                 self._raise(failure)
-            return self._conclude()
+            return self._conclude(changes)
         except PeerError as error:
             places = ", ".join(map(self._describe, range(len(self._pipeline.line))))
             error.add_note(f"The pipeline has {places}.")
@@ -184,11 +195,12 @@ class _PipelineStep:
         with contextlib.ExitStack() as stack:
             self._assignment.in_item = True
             stack.callback(setattr, self._assignment, "in_item", False)
+            item = self._items[index]
+            stack.enter_context(self._passes.states.of(stage, item, backward=action.backward))
             if action.backward:
                 return self._passes.backward(stage, index, received)
             stack.enter_context(seeded(self._seed * loop.SEED_STRIDE + index))
-            stack.enter_context(self._buffers.watching(stage, index))
-            return self._passes.forward(stage, index, self._items[index], received)
+            return self._passes.forward(stage, index, functools.partial(self._run, item), received)
 
     def _drain(self) -> None:
         """See Note [A failed stage]."""
@@ -214,7 +226,7 @@ class _PipelineStep:
             "Its output has the traceback. To go on, clear the gradients on all ranks."
         )
 
-    def _conclude(self) -> list[Any]:
+    def _conclude(self, changes: Changes) -> list[Any]:
         """Give all ranks the losses and the buffers."""
         pipeline, passes = self._pipeline, self._passes
         results = trees.map_tensors(Tensor.clone, passes.results)
@@ -225,14 +237,13 @@ class _PipelineStep:
         # The transport that has carried the activations.
         line = open_transport("p2p", pipeline.line, current_device(), "pipeline")
         results = gather_values(line, results)[final]
-        reports = line.group.gather(self._buffers.report())
-        problem = pipelines.stale_read(reports)
+        problems, reports = zip(*line.group.gather((passes.problem(), changes)), strict=True)
+        problem = next(filter(None, problems), None)
         if len(pipeline.peers) > 1 and self._everyone.any(problem is not None):
             problem = next(filter(None, self._everyone.gather(problem)))
         if problem is not None:
             raise RuntimeError(problem)
-        for place in sorted(range(len(reports)), key=lambda place: place == final):
-            self._buffers.adopt(reports[place].changes)
+        passes.states.adopt([*reports[:final], *reports[final + 1 :], reports[final]])
         for param in self._absent if self._training else ():
             if param.requires_grad and param.grad is None:
                 param.grad = Absent.like(param, param.device, f"the gradient of {param.origin}")

@@ -77,8 +77,6 @@ class Pipeline:
         self.stages, self.holders = stages, holders
         _, self.line, self.peers, self.everyone = holders[0]
         self.place = self.line.index(dist.get_rank())
-        self.names, self.stage_of = list(stages.blocks), list(stages.blocks.values())
-        self.rehearsed: set[object] = set()
 
     def mark(self, model: nn.Module) -> None:
         """Say on each parameter who holds it. Raises for one that was added since."""
@@ -134,8 +132,8 @@ def _convert(model: nn.Module, pipeline: Pipeline) -> None:
             vars(module)[HOLDER] = pipeline.holders[home]
             if home != pipeline.place:
                 wrapping.unwrap(module)  # tensor parallelism's wrappers would communicate
-    for index, name in enumerate(stages.blocks):
-        Gate(pipeline, index).attach(model.get_submodule(name))
+    for name in stages.parts:
+        Gate(stages, name).attach(model.get_submodule(name))
     vars(model)[_PIPELINE] = pipeline
     wrapping.wrap(model, pipeline.after_conversion, method=internals.CONVERT_METHOD)
     pipeline.mark(model)

@@ -3,7 +3,7 @@
 import io
 import pickle
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from isoshard.runtime.absent import Absent
 from isoshard.runtime.device import current_device
 from isoshard.transport import Handle, open_transport
 
@@ -40,42 +41,57 @@ class Form(NamedTuple):
         place = device or self.device
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=place)
 
+    def placeholder(self, origin: str) -> Absent:
+        return Absent.like(self.empty("meta"), self.device, origin)
 
-def take_apart(value: Any) -> tuple[bytes, list[Tensor]]:
-    """A pickle of `value` without its tensors, and each of those once."""
-    (pickler := _Pickler(stream := io.BytesIO())).dump(value)
+
+def take_apart(value: Any, shared: Mapping[Any, Any] = {}) -> tuple[bytes, list[Tensor]]:
+    """A pickle of `value` without its tensors, and each of those once. Raises TypeError.
+
+    The receiver has objects of its own for the `shared` ones, under the same keys.
+    """
+    pickler = _Pickler(stream := io.BytesIO())
+    pickler.found = {}
+    pickler.keys = {id(v): key for key, v in shared.items() if not isinstance(v, Tensor | tuple)}
+    try:
+        pickler.dump(value)
+    except (pickle.PicklingError, AttributeError) as error:
+        raise TypeError(error) from error
     return stream.getvalue(), [tensor for _, tensor in pickler.found.values()]
 
 
-def put_together(skeleton: bytes, tensors: Sequence[Tensor]) -> Any:
+def put_together(skeleton: bytes, tensors: Sequence[Tensor], shared: Mapping[Any, Any] = {}) -> Any:
     unpickler = _Unpickler(io.BytesIO(skeleton))
-    unpickler.tensors = tensors
+    unpickler.tensors, unpickler.shared = tensors, shared
     return unpickler.load()
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, stream: io.BytesIO) -> None:
-        super().__init__(stream)
-        self.found: dict[int, tuple[int, Tensor]] = {}
+    found: dict[int, tuple[int, Tensor]]
+    keys: dict[int, tuple[Any, ...]]
 
-    def persistent_id(self, obj: Any) -> int | None:
-        if not isinstance(obj, Tensor):
-            return None
-        return self.found.setdefault(id(obj), (len(self.found), obj))[0]
+    def persistent_id(self, obj: Any) -> Any:
+        if isinstance(obj, Absent):
+            return [Form.of(obj), obj.origin]
+        if isinstance(obj, Tensor):
+            return self.found.setdefault(id(obj), (len(self.found), obj))[0]
+        return self.keys.get(id(obj))
 
 
 class _Unpickler(pickle.Unpickler):
     tensors: Sequence[Tensor]
+    shared: Mapping[Any, Any]
 
-    def persistent_load(self, index: Any) -> Tensor:
-        return self.tensors[index]
+    def persistent_load(self, key: Any) -> Any:
+        if isinstance(key, list):
+            return Form.placeholder(*key)
+        return self.tensors[key] if isinstance(key, int) else self.shared[key]
 
 
 @dataclass
 class Message:
     note: Any
     tensors: list[Tensor] = field(default_factory=list)
-    forms: list[Form] = field(default_factory=list)  # filled on arrival
     arrival: Handle = field(default_factory=Handle)
 
 
@@ -110,7 +126,7 @@ class Line:
             return None
         note, forms = sent
         tensors = [form.empty() for form in forms]
-        return Message(note, tensors, forms, self._data.exchange({}, {peer: tensors}))
+        return Message(note, tensors, self._data.exchange({}, {peer: tensors}))
 
     def finish(self, leave: int = 0) -> None:
         """Wait for all but the latest sends, and so free their tensors."""

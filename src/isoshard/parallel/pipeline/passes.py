@@ -6,7 +6,7 @@ which join the first stage's pass of the same item.
 """
 
 import contextlib
-import functools
+import itertools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -14,18 +14,23 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
-from isoshard.parallel.pipeline.call import StageCall
-from isoshard.parallel.pipeline.convert import Pipeline
-from isoshard.parallel.pipeline.line import Message
+from isoshard.parallel.pipeline import escapes
+from isoshard.parallel.pipeline.call import Port, StageCall
+from isoshard.parallel.pipeline.line import Message, take_apart
+from isoshard.parallel.pipeline.snapshot import is_cache
+from isoshard.parallel.pipeline.stages import Stages
+from isoshard.parallel.pipeline.state import States
 from isoshard.runtime import internals, trees
-from isoshard.runtime.absent import holder_of
-
-LossFunction = Callable[[Any, Any], Any]
+from isoshard.runtime.absent import first_absent, holder_of, in_stage
 
 
 class _Graph(NamedTuple):
-    call: StageCall
-    outputs: list[Tensor]
+    loss: Tensor | None  # of the final stage
+    anchor: Tensor
+    edges: dict[Port, GradientEdge]
+    gradients: dict[Port, Tensor]
+    stored: list[Tensor]
+    suspects: escapes.Suspects
 
 
 def loss_in(result: Any) -> Tensor:
@@ -43,53 +48,90 @@ def loss_in(result: Any) -> Tensor:
 class Passes:
     """One step's. An item is known by its index in the global batch."""
 
-    def __init__(self, pipeline: Pipeline, model: nn.Module, loss_fn: LossFunction) -> None:
+    def __init__(self, stages: Stages, place: int, divided: nn.Module, loss_fn: Any) -> None:
         self.results: dict[int, Any] = {}  # of the final stage, detached
-        self._pipeline, self._run = pipeline, functools.partial(loss_fn, model)
-        self._final = len(pipeline.stages.holders) - 1
-        self._is_ring = self._final not in pipeline.stage_of  # see Note [Tied ends]
+        self.states = States(stages, place, divided, loss_fn)
+        self._stages, self._final = stages, len(stages.holders) - 1
+        self._is_ring = self._final not in stages.last_blocks  # see Note [Tied ends]
         self._graphs: dict[tuple[int, int], _Graph] = {}
         self._held: dict[int, list[tuple[GradientEdge, Tensor]]] = {}
         self._leaves: dict[int, list[set[Tensor]]] = {}  # of each stage's first two items
-        hooks = sum(len(each) for m in model.modules() for each in internals.forward_hooks(m))
-        code = getattr(getattr(loss_fn, "func", loss_fn), "__code__", type(loss_fn))
-        self._key = code, torch.is_grad_enabled(), hooks
+        self._suspects: escapes.Suspects = []
+        self._comparisons: list[tuple[Callable[[], str], Tensor]] = []
 
-    def forward(self, stage: int, index: int, item: Any, received: Message | None) -> Message:
-        call, final = StageCall(self._pipeline, stage, received, self._key), stage == self._final
-        result = call.run(functools.partial(self._run, item), final=final)
+    def forward(
+        self, stage: int, index: int, run: Callable[[], Any], received: Message | None
+    ) -> Message:
+        call, is_final = StageCall(self._stages, self.states, stage, received), stage == self._final
+        result = call.run(run)
+        self._comparisons += call.comparisons
+        if is_final:
+            _check_result(result)
+            self.results[index] = trees.map_tensors(Tensor.detach, result)
         if torch.is_grad_enabled():
-            outputs = [loss_in(result)] if final else call.outputs
-            self._graphs[stage, index] = _Graph(call, outputs)
+            loss = loss_in(result) if is_final else None
             if len(leaves := self._leaves.setdefault(stage, [])) < 2:
-                leaves.append(_strangers(outputs, *leaves))
-        if not final:
-            return result
-        self.results[index] = trees.map_tensors(Tensor.detach, result)
-        return Message(None)
+                nodes = [e.node for e in call.edges.values()] if loss is None else [loss.grad_fn]
+                leaves.append(_strangers(nodes, *leaves))
+            graph = _Graph(
+                loss, call.anchor, call.edges, call.gradients, call.stored, call.suspects
+            )
+            del call  # it holds tensors too
+            graph.suspects[:] = escapes.still_held(graph.suspects, [0])
+            self._graphs[stage, index] = graph
+        return Message(None) if is_final else result
 
     def backward(self, stage: int, index: int, received: Message | None) -> Message:
-        """A message's note says which of the stage's inputs or outputs have a gradient."""
-        call, outputs = self._graphs.pop((stage, index))
-        roots: list[tuple[Any, Tensor | None]]
-        if stage == self._final:
-            roots = [(outputs[0], None)]
-        else:
+        """A message's note has the ports of its gradients. See Note [Ports]."""
+        loss, anchor, edges, gradients, _, suspects = self._graphs.pop((stage, index))
+        escapes.require_held(suspects)
+        self._suspects += suspects
+        roots: list[tuple[Any, Tensor | None]] = [(loss, None)]
+        if loss is None:
             assert received is not None
             received.arrival.wait()
-            roots = list(zip((outputs[i] for i in received.note), received.tensors, strict=True))
-        if stage == self._final and self._is_ring:
-            self._held[index] = _gradients_of_leaves(outputs[0], call.anchor)
+            pairs = zip(received.note, received.tensors, strict=True)
+            roots = [(edges[port], gradient) for port, gradient in pairs]
+        if loss is not None and self._is_ring:
+            self._held[index] = _gradients_of_leaves(loss, anchor)
         elif roots := [*roots, *(self._held.pop(index, ()) if stage == 0 else ())]:
             torch.autograd.backward([root for root, _ in roots], [grad for _, grad in roots])
-        found = {place: grad for place, grad in enumerate(call.gradients) if grad is not None}
-        return Message(list(found), list(found.values()))
+        return Message(list(gradients), list(gradients.values()))
+
+    def problem(self) -> str | None:
+        """Why the step that has ended is not that of one process, if it is not."""
+        if survivors := escapes.still_held(self._suspects, [1, 2]):
+            return escapes.refusal(survivors[0][0])
+        if self._comparisons and not internals.faking():
+            refusals, flags = zip(*self._comparisons, strict=True)
+            for refusal in itertools.compress(refusals, torch.stack(flags).tolist()):
+                return refusal()
+        return None
 
 
-def _accumulators(outputs: list[Tensor]) -> Iterator[Any]:
-    """The nodes of the leaves that these were computed from."""
+def _check_result(result: Any) -> None:
+    """All ranks will be sent what `loss_fn` has returned."""
+    if any(map(is_cache, trees.leaves(result))):
+        raise TypeError(
+            "loss_fn returned `past_key_values`, of which each pipeline stage has only its own "
+            "part. Call the model with use_cache=False, or return only the logits."
+        )
+    try:
+        take_apart(result)
+    except TypeError as error:
+        raise TypeError(
+            f"loss_fn returned a value that can't be sent to the other ranks ({error}). Return "
+            "tensors, numbers and containers of them."
+        ) from error
+    if (absent := first_absent(result)) is not None:
+        with in_stage():
+            raise absent.error()
+
+
+def _accumulators(nodes: list[Any]) -> Iterator[Any]:
+    """The nodes of the leaves that lie behind these."""
     seen: set[Any] = set()
-    waiting: list[Any] = [output.grad_fn for output in outputs]
+    waiting = list(nodes)
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
@@ -99,7 +141,7 @@ def _accumulators(outputs: list[Tensor]) -> Iterator[Any]:
 
 
 def _gradients_of_leaves(loss: Tensor, anchor: Tensor) -> list[tuple[GradientEdge, Tensor]]:
-    nodes = list(_accumulators([loss]))
+    nodes = list(_accumulators([loss.grad_fn]))
     edges = [GradientEdge(node, 0) for node in nodes]
     with contextlib.ExitStack() as stack:
         for node in nodes:
@@ -109,9 +151,9 @@ def _gradients_of_leaves(loss: Tensor, anchor: Tensor) -> list[tuple[GradientEdg
     return [(edge, grad) for edge, grad in zip(edges, found, strict=True) if grad is not None]
 
 
-def _strangers(outputs: list[Tensor], earlier: Collection[Tensor] = ()) -> set[Tensor]:
+def _strangers(nodes: list[Any], earlier: Collection[Tensor] = ()) -> set[Tensor]:
     """The leaves that are not the pipeline's. Raises for one that outlives its item."""
-    leaves = (node.variable for node in _accumulators(outputs))
+    leaves = (node.variable for node in _accumulators(nodes))
     found = {leaf for leaf in leaves if holder_of(leaf) is None}
     for leaf in found:
         if isinstance(leaf, nn.Parameter) or leaf in earlier:

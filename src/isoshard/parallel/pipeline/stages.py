@@ -1,10 +1,11 @@
 """Which modules each stage has."""
 
-import dis
-import inspect
+import functools
 import itertools
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -15,17 +16,34 @@ from isoshard.runtime import internals
 CHUNKS = {"1f1b": 1, "interleaved": 2}  # by default, of blocks on each rank
 MAX_BLOCKS = 1024
 
+_BEFORE = re.compile(r"emb(?!ed_out)|wte|wpe|patch|stem|input|cls_token")
+_AFTER = re.compile(r"lm_head|final|ln_f|norm_f|unembed|embed_out")
+_AFTER_IF_CREATED_SO = re.compile(r"head|^norm$|^out|classifier|score")
+
 
 @dataclass(frozen=True)
 class Stages:
-    """If the two ends share a weight, the part after the blocks is a stage of the first rank's."""
+    """If the two ends may share a weight, the code after the blocks is a stage of the first rank's.
+
+    A *part* is a module that one stage calls and the others skip: a child of the blocks' list, or
+    another module with weights, such as the embedding.
+    """
 
     blocks: dict[str, int]  # each one's stage, by name, in order
     holders: tuple[int, ...]  # each stage's place on the pipeline axis
     costs: tuple[int, ...]
     params: dict[str, int]  # each parameter's place, by name
     modules: dict[str, int]  # the same for each module that lies wholly on one place
-    prefix: tuple[str, ...]  # the modules that run only before the blocks, in every stage's call
+    parts: dict[str, Sequence[int]]  # the stages that may call each
+    inner: Collection[str]  # the parts between the two ends
+
+    @functools.cached_property
+    def order(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.blocks)}
+
+    @functools.cached_property
+    def last_blocks(self) -> dict[int, str]:
+        return {stage: name for name, stage in self.blocks.items()}
 
 
 def divide(model: nn.Module, ranks: int, schedule: str, split: Sequence[int] | None) -> Stages:
@@ -34,46 +52,51 @@ def divide(model: nn.Module, ranks: int, schedule: str, split: Sequence[int] | N
     names = list(blocks)
     stages = ranks * CHUNKS[schedule] if split is None else len(split)
     _check_split(split, schedule, ranks, stages, path, len(blocks))
-    before, after = _ends(model, names[0], names[-1], blocks)
-    early, late = (_parameters(model, side) for side in (before, after))
-    used_twice = set(early.values()) & set(late.values())
-    costs = [sum(map(_cost, block.modules())) for block in blocks.values()]
-    first, last = (_cost_of(model, side) for side in (early, late))
-    if used_twice:
-        counts = split or timetable.balance(costs, stages, first=first + last)
-    else:
-        counts = split or timetable.balance(costs, stages, first=first, last=last)
+    before, after, is_ring = _ends(model, names[0], names[-1], blocks)
+    costs = [_cost(block) for block in blocks.values()]
+    modules = dict(model.named_modules(remove_duplicate=False))
+    first, last = (sum(_cost(modules[n]) for n in side if n in modules) for side in (before, after))
+    ends = {"first": first + last} if is_ring else {"first": first, "last": last}
+    counts = split or timetable.balance(costs, stages, **ends)
     stage_of = [stage for stage, count in enumerate(counts) for _ in range(count)]
-    loads = [
-        sum(costs[start:stop])
-        for start, stop in itertools.pairwise([0, *itertools.accumulate(counts)])
-    ]
-    holders = [stage % ranks for stage in range(stages)]
-    if used_twice:
-        holders, loads = [*holders, 0], [*loads, 0]
-    loads[0] += first
-    loads[-1] += last
-    params = dict.fromkeys(early, 0) | dict.fromkeys(late, holders[-1])
-    for (name, block), stage in zip(blocks.items(), stage_of, strict=True):
-        owned = block.named_parameters(name, remove_duplicate=False)
-        params |= {key: holders[stage] for key, _ in owned}
-    _check_sharing(model, params, {name: stage_of[i] for i, name in enumerate(names)})
-    parts = dict.fromkeys(before, 0) | dict.fromkeys(after, holders[-1])
-    parts |= {name: holders[stage] for name, stage in zip(names, stage_of, strict=True)}
-    modules = {
-        name: parts[part]
-        for name, _ in model.named_modules()
-        if (part := _within(name, parts)) is not None
-    }
-    prefix = tuple(name for name in modules if _within(name, set(before) - set(after)))
     by_name = dict(zip(names, stage_of, strict=True))
-    return Stages(by_name, tuple(holders), tuple(loads), params, modules, prefix)
+    holders = [stage % ranks for stage in range(stages)]
+    if is_ring:
+        holders.append(0)
+    loads, final = [0] * len(holders), len(holders) - 1
+    for stage, cost in (0, first), (final, last), *zip(stage_of, costs, strict=True):
+        loads[stage] += cost
+
+    places = dict.fromkeys(before, 0) | dict.fromkeys(after, holders[final])
+    places |= {name: holders[stage] for name, stage in by_name.items()}
+    named = model.named_parameters(remove_duplicate=False)
+    params = {name: places[within(name, places)] for name, _ in named}
+    _check_sharing(model, params, by_name)
+    homes = {name: places[part] for name in modules if (part := within(name, places))}
+
+    children = dict(modules[path].named_modules(prefix=path))
+    inner = [n for n in children if n != path and n.rpartition(".")[0] == path]
+    inner = [name for name in inner if name in blocks or name not in places]
+    parts: dict[str, Sequence[int]] = dict.fromkeys(inner, range(final + 1))
+    parts |= {name: [stage] for name, stage in by_name.items()}
+    for side, stage in (before, 0), (after, final):
+        for name in filter(modules.__contains__, side):
+            parts |= dict.fromkeys(_called(modules[name], name), [0, final] if is_ring else [stage])
+    return Stages(by_name, tuple(holders), tuple(loads), params, homes, parts, set(inner))
 
 
-def _within(name: str, parts: Collection[str]) -> str | None:
-    """The one of `parts` that is `name`, or an ancestor of it."""
+def within(name: str, parts: Collection[str]) -> str:
+    """The one of `parts` that is `name` or an ancestor of it, or else ""."""
     ancestors = itertools.accumulate(name.split("."), "{}.{}".format)
-    return next((path for path in ancestors if path in parts), None)
+    return next((path for path in ancestors if path in parts), "")
+
+
+def _called(module: nn.Module, name: str) -> Iterator[str]:
+    if anatomy.is_list(module):
+        for key, child in module.named_children():
+            yield from _called(child, f"{name}.{key}")
+    else:
+        yield name
 
 
 def _container(model: nn.Module) -> str:
@@ -141,78 +164,63 @@ def _check_split(
 
 def _ends(
     model: nn.Module, first: str, last: str, blocks: Collection[str]
-) -> tuple[list[str], list[str]]:
-    """The names of the other modules and parameters: those used before the blocks, and after.
+) -> tuple[list[str], list[str], bool]:
+    """The other weights and their modules, before the blocks and after; and if they need one rank.
 
-    The text of each ancestor's `forward` tells which, or else the order of its children. A wrong
-    guess is found when the model runs: see Note [Absent tensors].
+    Names and the order of creation tell the side. With any doubt both ends go on one rank, which
+    is right for every model.
     """
-    early, late = list[str](), list[str]()
+    before, after, is_sure = dict[str, Any](), dict[str, Any](), True
     module, prefix = model, ""
     for step, final in zip(first.split("."), last.split("."), strict=True):
-        lines, children = _mentions(module), list(internals.child_table(module))
-        for key in (*internals.parameter_table(module), *children):
-            if key == step or prefix + key in blocks:
+        children = internals.child_table(module)
+        later = list(children)[list(children).index(final) + 1 :]
+        for key, part in (internals.parameter_table(module) | children).items():
+            if key == step or prefix + key in blocks or not _weights(part):
                 continue
-            if key in lines and step in lines:
-                before, after = (
-                    min(lines[key]) < max(lines[step]),
-                    max(lines[key]) > max(lines[step]),
+            is_late = key in later
+            if type(module).forward is not nn.Sequential.forward:
+                is_early = isinstance(part, nn.Embedding) or _BEFORE.search(key)
+                is_late = bool(_AFTER.search(key) or (is_late and _AFTER_IF_CREATED_SO.search(key)))
+                is_sure &= bool(is_early) != is_late
+            (after if is_late else before)[prefix + key] = part
+        module, prefix = children[step], f"{prefix}{step}."
+    early, late = (
+        {w for part in side.values() for w in _weights(part)} for side in (before, after)
+    )
+    # With no head of the vocabulary's size, `forward` may multiply by the embedding's weight.
+    words = max(
+        (p.num_embeddings for p in before.values() if isinstance(p, nn.Embedding)), default=0
+    )
+    has_head = any(weight.ndim > 1 and words in weight.shape for weight in late)
+    is_sure &= has_head or not words or any(name.endswith("score") for name in after)
+    return list(before), list(after), bool(early & late) or not is_sure
+
+
+def _weights(part: nn.Module | Tensor | None) -> list[Tensor]:
+    if isinstance(part, nn.Module):
+        return list(part.parameters())
+    return [] if part is None else [part]
+
+
+def _cost(part: nn.Module) -> int:
+    """About the multiplications that a token takes in the module's weights."""
+    total = 0
+    for module in part.modules():
+        chosen = getattr(getattr(module, "config", None), "num_experts_per_tok", None)
+        if not isinstance(module, nn.Embedding):
+            for shape in (param.shape for param in module.parameters(recurse=False)):
+                total += (
+                    shape[1] * shape[2] * chosen if chosen and len(shape) == 3 else shape.numel()
                 )
-            else:
-                after = key in children and children.index(key) > children.index(final)
-                before = not after
-            early += [prefix + key] * (before or not after)
-            late += [prefix + key] * after
-        module, prefix = module.get_submodule(step), f"{prefix}{step}."
-    return early, late
-
-
-def _parameters(model: nn.Module, parts: Collection[str]) -> dict[str, Tensor]:
-    named = model.named_parameters(remove_duplicate=False)
-    return {name: param for name, param in named if _within(name, parts)}
-
-
-def _mentions(module: nn.Module) -> dict[str, list[tuple[int, int]]]:
-    """Where `forward` uses each of `self`'s attributes. A call counts where its arguments end."""
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    found: dict[str, list[tuple[int, int]]] = {}
-    instructions = list(dis.get_instructions(code)) if code else []
-    calls = [each.positions for each in instructions if each.opname.startswith("CALL")]
-    for owner, each in itertools.pairwise(instructions):
-        loaded = owner.argval[-1] if isinstance(owner.argval, tuple) and owner.argval else None
-        is_own = "self" in (owner.argval, loaded) and each.opname in ("LOAD_ATTR", "LOAD_METHOD")
-        if is_own and (at := each.positions):
-            spans = [
-                c for c in calls if c and (c.lineno, c.col_offset) == (at.lineno, at.col_offset)
-            ]
-            ends = [(span.end_lineno or 0, span.end_col_offset or 0) for span in (at, *spans)]
-            found.setdefault(each.argval, []).append(max(ends))
-    return found
-
-
-def _cost(module: nn.Module) -> int:
-    """About the multiplications that a token takes in the module's own weights."""
-    if isinstance(module, nn.Embedding):
-        return 0
-    config, total = getattr(module, "config", None), 0
-    for param in module.parameters(recurse=False):
-        shape = param.shape
-        chosen = getattr(config, "num_experts_per_tok", None) if len(shape) == 3 else None
-        total += shape[1:].numel() * chosen if chosen else shape.numel()
     return total
-
-
-def _cost_of(model: nn.Module, params: dict[str, Tensor]) -> int:
-    owners = {name.rpartition(".")[0] for name in params}
-    return sum(_cost(model.get_submodule(name)) for name in owners)
 
 
 def _check_sharing(model: nn.Module, places: dict[str, int], blocks: dict[str, int]) -> None:
     """A weight that two stages used would get two gradients, at different times."""
 
     def stage(name: str) -> int | None:
-        return blocks.get(_within(name, blocks) or "")
+        return blocks.get(within(name, blocks))
 
     seen: dict[Tensor, str] = {}
     for name, param in model.named_parameters(remove_duplicate=False):

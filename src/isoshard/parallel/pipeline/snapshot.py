@@ -1,0 +1,194 @@
+"""What some Python objects hold at one time, so that edits can be found, repeated and undone."""
+
+import functools
+import itertools
+import operator
+import pickle
+import random
+import sys
+import types
+from collections import deque
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from isoshard.runtime import internals
+
+Path = tuple[Any, ...]  # the keys that lead from a root to an object
+Edits = dict[tuple[Path, Any], Any]  # new values, by object and key
+
+STATE = "<state>"  # the key of an object that is edited as a whole: a list, tensor or generator
+REMOVED = ...
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+GENERATORS = torch.Generator, random.Random, np.random.RandomState, np.random.Generator
+_DEPTH, _LENGTH = 8, 4096  # what is deeper or longer is taken for data, and is not watched
+_TORCH_TABLES = set(vars(nn.Module())) - internals.STATE_TABLES
+_LIBRARIES = {*sys.stdlib_module_names, "torch", "isoshard"} - {"argparse", "collections", "types"}
+
+
+class Snapshot:
+    """Modules and other callables are looked into only if they are roots."""
+
+    def __init__(self, roots: dict[Any, Any]) -> None:
+        self._roots = roots
+        self.objects: dict[Path, Any] = {}
+        self.contents: dict[Path, dict[Any, Any]] = {}
+        self._seen: set[int] = set()
+        for name, root in roots.items():
+            self._add((name,), vars(root) if isinstance(root, nn.Module) else root)
+        # Dicts and lists are nearly all that there is, and are compared without a Python loop.
+        self._views, self._others = list[Any](), list[Path]()
+        for path, each in self.objects.items():
+            if isinstance(each, dict | list | deque):
+                self._views.append(dict.values(each) if isinstance(each, dict) else each)
+            elif self.contents[path] and not isinstance(each, tuple):
+                self._others.append(path)
+        self._lengths = list(map(len, self._views))
+        self._values = list(itertools.chain(*self._views))
+
+    def _add(self, path: Path, value: Any) -> None:
+        if id(value) in self._seen or len(path) > _DEPTH or (found := _read(value)) is None:
+            return
+        if not isinstance(value, Tensor | tuple):
+            self._seen.add(id(value))
+        self.objects[path], self.contents[path] = value, found
+        for key, item in found.items():
+            if type(item) not in SCALARS and key not in _TORCH_TABLES and _is_users(key):
+                self._add((*path, key), item)
+
+    def tensors(self) -> dict[Path, Tensor]:
+        return {path: each for path, each in self.objects.items() if isinstance(each, Tensor)}
+
+    def is_current(self) -> bool:
+        return (
+            list(map(len, self._views)) == self._lengths
+            and all(map(operator.is_, itertools.chain(*self._views), self._values))
+            and not any(map(self._differences, self._others))
+        )
+
+    def refreshed(self) -> "Snapshot":
+        return self if self.is_current() else Snapshot(self._roots)
+
+    def _differences(self, path: Path) -> list[Any]:
+        old, new = self.contents[path], _read(self.objects[path]) or {}
+        return [k for k in new | old if not _is_same(old.get(k, REMOVED), new.get(k, REMOVED))]
+
+    def edits(self) -> Edits:
+        """Those made since the snapshot, without what only this process can use, such as hooks."""
+        edits: Edits = {}
+        for path, each in {} if self.is_current() else self.objects.items():
+            if not (keys := self._differences(path)):
+                continue
+            if isinstance(each, list | deque):
+                first = min(keys)
+                edits[path, STATE] = len(self.contents[path]) - first, list(each)[first:]
+            elif isinstance(each, Tensor):
+                edits[path, STATE] = each.clone()
+            else:
+                old, new = self.contents[path], _read(each) or {}
+                for key in filter(_is_users, keys):
+                    if not callable(new.get(key, old.get(key))):
+                        edits[path, key] = new.get(key, REMOVED)
+        return edits
+
+    def apply(self, edits: Edits) -> None:
+        """Repeat the `edits` of a like snapshot, as far as this one has their objects."""
+        for (path, key), value in edits.items():
+            each = self.objects.get(path)
+            if isinstance(each, list | deque) and key == STATE:
+                old, (dropped, added) = list(self.contents[path].values()), value
+                _write(each, key, old[: max(len(old) - dropped, 0)] + added)
+            elif each is not None:
+                _write(each, key, value)
+
+    def restore(self) -> None:
+        """Undo all edits, except those to tensors' values."""
+        for path, each in {} if self.is_current() else self.objects.items():
+            old, keys = self.contents[path], self._differences(path)
+            if isinstance(each, list | deque):
+                _write(each, STATE, list(old.values()))
+            elif not isinstance(each, Tensor):
+                for key in keys:
+                    _write(each, key, old.get(key, REMOVED))
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else internals.version(tensor)
+
+
+def is_cache(value: object) -> bool:
+    """Whether this is transformers' cache of keys and values, of which each stage has its own."""
+    return isinstance(value, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ()))
+
+
+def captured(function: Any) -> list[Any]:
+    """The variables, arguments and object that a function carries with it."""
+    if isinstance(function, functools.partial):
+        return [*captured(function.func), *function.args, *function.keywords.values()]
+    if isinstance(function, types.FunctionType):
+        return [*(function.__closure__ or ()), *(function.__defaults__ or ())]
+    return [getattr(getattr(function, "__self__", function), "__dict__", None)]
+
+
+def _is_users(key: Any) -> bool:
+    """Whether the key means the same in another process, and is not ours."""
+    return type(key) is int or (type(key) is str and not key.startswith("_isoshard"))
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    return old is new or (type(old) is type(new) and type(old) in SCALARS and old == new)
+
+
+def _read(value: Any) -> dict[Any, Any] | None:
+    """None for what is not watched."""
+    if isinstance(value, dict | list | tuple | deque | set):
+        if len(value) > _LENGTH:
+            return None
+        if isinstance(value, set):
+            return dict.fromkeys(value, True)
+        return dict(value if isinstance(value, dict) else enumerate(value))
+    if isinstance(value, Tensor):
+        return {STATE: version(value)} if type(value) is Tensor else {}
+    if isinstance(value, types.CellType):
+        return {} if value == types.CellType() else {"value": value.cell_contents}
+    if isinstance(value, torch.Generator):
+        return {STATE: value.get_state().numpy().tobytes()}
+    if isinstance(value, GENERATORS) or (type(value) is np.ndarray and value.size <= _LENGTH):
+        return {STATE: pickle.dumps(value)}
+    if is_cache(value):
+        return {}
+    if callable(value) or type(value).__module__.partition(".")[0] in _LIBRARIES:
+        return None
+    if isinstance(value, types.ModuleType) or not hasattr(value, "__dict__"):
+        return None
+    return {"__dict__": vars(value)}
+
+
+def _write(target: Any, key: Any, value: Any) -> None:
+    match target:
+        case dict() if value is REMOVED:
+            if key in target:
+                del target[key]
+        case dict():
+            target[key] = value
+        case set():
+            (target.discard if value is REMOVED else target.add)(key)
+        case list() | deque():
+            target.clear()
+            target.extend(value)
+        case Tensor():
+            target.copy_(value)
+        case types.CellType() if value is not REMOVED:
+            target.cell_contents = value
+        case torch.Generator():
+            target.set_state(torch.frombuffer(bytearray(value), dtype=torch.uint8))
+        case np.random.Generator():
+            target.bit_generator.state = pickle.loads(value).bit_generator.state
+        case random.Random():
+            target.setstate(pickle.loads(value).getstate())
+        case np.random.RandomState():
+            target.set_state(pickle.loads(value).get_state())
+        case np.ndarray():
+            target[...] = pickle.loads(value)
