@@ -193,6 +193,20 @@ def test_steady_steps_run_no_probe_and_owners_take_the_callers_mode(rank, monkey
             torch.testing.assert_close(model.eval()(x), plain.eval()(x))
 
 
+@pytest.mark.ranks(2)
+def test_a_capacity_that_only_the_whole_sequence_reaches():
+    """Both experts get all 256 tokens, of which an owner sees at most half at a time."""
+    model = build(lambda: miniature("qwen3_moe", num_experts=2, experts_implementation="eager"))
+    experts = model.model.layers[0].mlp.experts
+    del experts.act_fn
+    experts.act_fn = lambda x: x * (torch.arange(len(x), device=x.device) < 200)[:, None]
+    isoshard.context_parallel(model, mesh=isoshard.mesh(context=2), slices=4)
+    isoshard.shard(isoshard.expert_parallel(model))
+    with pytest.raises(RuntimeError, match=r"layers\.0\.mlp\.experts`: a token's result depends"):
+        model(torch.arange(256, device=model.device)[None], use_cache=False)
+    model.zero_grad()
+
+
 @pytest.mark.ranks(3)
 def test_plain_sums_pass(rank):
     """The first batch leaves an owner with no rows."""

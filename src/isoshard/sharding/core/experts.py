@@ -70,7 +70,7 @@ class Served:
 class Request:
     kind: Kind
     counts: list[int]  # of each expert's rows
-    tokens: int  # in the call, each of which has several rows
+    tokens: int  # at least as many as one process would give an expert in this call
     rows: Callable[[], Tensor]  # sorted by expert
     gradient: Tensor | None = None  # of the output
     served: Served | None = None  # this rank's: forward sets it, and backward uses it up

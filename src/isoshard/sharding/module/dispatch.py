@@ -1,6 +1,7 @@
 """A call of a layer of experts, as one node of autograd whose forward and backward are turns."""
 
 import functools
+import math
 import warnings
 import weakref
 from typing import Any
@@ -13,7 +14,7 @@ from torch.nn.utils import parametrize
 from isoshard.parallel import audit
 from isoshard.parallel.context import tokenwise
 from isoshard.parallel.expert import Experts
-from isoshard.runtime import internals
+from isoshard.runtime import internals, trees
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.wrapping import Call
 from isoshard.sharding.core.bucket import Bucket
@@ -47,7 +48,8 @@ def forward(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     if any(internals.has_hooks(part) for part in module.modules() if part is not module):
         _warn_of_gathering(module, "hooks on its parts, which must see this rank's tokens")
         return call(*args, **kwargs)
-    send = functools.partial(_send, session, bucket, layer, module.training)
+    length = max((len(each) for each in trees.tensors((args, kwargs)) if each.ndim), default=0)
+    send = functools.partial(_send, session, bucket, layer, module.training, length)
     exact = bucket.config.settings.exact
 
     def source(*args: Any, **kwargs: Any) -> Tensor:
@@ -70,6 +72,7 @@ def _send(
     bucket: Bucket,
     layer: Experts,
     training: bool,
+    length: int,
     rows: Tensor,
     counts: list[int],
     hidden: Tensor,
@@ -97,7 +100,9 @@ def _send(
         needs = sum(state.trainable << index for index, state in enumerate(bucket.states))
         kind = kind._replace(needs=needs, keeps=not checkpointed or internals.graph_task() != -1)
         hidden = hidden.detach().clone()  # the caller may write to it
-    request = Request(kind, counts, len(hidden), rows.detach)
+    # Under context parallelism these are some of the `length` tokens that one process would have.
+    busiest = math.ceil(max(counts) * length / max(len(hidden), 1))
+    request = Request(kind, counts, max(len(hidden), busiest), rows.detach)
     with internals.without_overrides():
         return _Dispatched.apply(session, bucket, request, (hidden, tokens), rows, *weights)
 
