@@ -106,9 +106,10 @@ class _Replay:
                 waiting = bucket.gradients * later // len(bucket.blocks)
             self._note(span.backward.peak + waiting + weights + gradients)
             self._graphs[key] += span.backward.kept
-            for head in held.heads if has_loss else ():
-                self._graphs[key] -= head.gradients
-                self._reduce(head, last=last)
+            if has_loss:
+                for head in held.heads:
+                    self._graphs[key] -= head.gradients
+                    self._reduce(head, last=last)
             if bucket is not None and span.block == bucket.blocks[0]:
                 self._reduce(bucket, last=last)
         self._unshard(None)

@@ -6,6 +6,7 @@ import math
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from isoshard.cli.display import status
 from isoshard.cli.errors import InputError, problem_of
@@ -15,12 +16,13 @@ from isoshard.cli.plan.job import Cluster, Job
 from isoshard.cli.plan.links import Cost
 from isoshard.cli.plan.memory import Memory, memory_of
 from isoshard.cli.plan.timing import step_cost
-from isoshard.cli.plan.trace import Trace, Variant, trace_variant, trace_whole
+from isoshard.cli.plan.trace import Trace, trace_variant, trace_whole
 from isoshard.cli.plan.workload import Workload
 from isoshard.layout.spec import Layout
 
 # Longer pipelines take long to simulate. They are planned if asked for.
 _MOST_PIPELINE_RANKS = 16
+_BOTH = False, True
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,9 @@ class Planner:
     def estimate(self, layout: Layout, *, exact: bool | None = None) -> Estimate | None:
         """None if the layout can't run."""
         job = self.job if exact is None else replace(self.job, exact=exact)
-        traced = self._trace(Variant(layout.tensor, layout.context, layout.expert_parallel))
+        # Sharding and pipelines don't change what a rank computes, so they share a trace.
+        uncut = {"pipeline": 1, "replicate": 1, "shard": 1, "stage": 3, "interleave": False}
+        traced = self._trace(replace(layout, **uncut))
         if not traced or not (divided := self._divide(traced, layout.pipeline, layout.interleave)):
             return None
         holdings = [Holdings.of(weights, job, layout) for weights in divided.weights]
@@ -64,15 +68,23 @@ class Planner:
         return Estimate(layout, memory._replace(peak=memory.peak + traced.fixed), step)
 
     def _layouts(self, pinned: Mapping[str, int]) -> Iterator[Layout]:
-        ranks, host = self.cluster.ranks, self.cluster.host_ranks
         counts = experts.count(self.whole.model)
+        switches: list[dict[str, Any]] = [
+            {"stage": stage, "interleave": interleave, "expert_parallel": dispatches}
+            for stage, interleave, dispatches in itertools.product((3, 2, 1, 0), _BOTH, _BOTH)
+        ]
+        for mesh, options in itertools.product(self._meshes(pinned), switches):
+            layout = replace(mesh, **options)
+            is_asked = all(getattr(layout, name) == value for name, value in pinned.items())
+            if is_asked and _is_distinct(layout, pinned) and _divides_experts(layout, counts):
+                yield layout
+
+    def _meshes(self, pinned: Mapping[str, int]) -> Iterator[Layout]:
+        ranks, host = self.cluster.ranks, self.cluster.host_ranks
 
         def sizes(axis: str, left: int, most: int) -> list[int]:
             tried = [pinned[axis]] if axis in pinned else range(1, min(left, most) + 1)
             return [size for size in tried if left % size == 0]
-
-        def choices(field: str, *values: int) -> list[int]:
-            return [value for value in values if pinned.get(field, value) == value]
 
         for tensor in sizes("tensor", ranks, host):
             for context in sizes("context", ranks // tensor, max(host // tensor, 1)):
@@ -80,35 +92,21 @@ class Planner:
                     if stages > 1 and context > 1:
                         continue
                     data = ranks // (tensor * context * stages)
-                    base = Layout(pipeline=stages, context=context, tensor=tensor)
-                    options = itertools.product(
-                        _replicas(data, tensor * context, host, pinned.get("replicate")),
-                        choices("stage", 3, 2, 1, 0),
-                        choices("interleave", False, *[True] * (stages > 1)),
-                        choices("expert_parallel", False, *[True] * bool(counts)),
-                    )
-                    for replicate, stage, interleave, dispatches in options:
-                        layout = replace(
-                            base,
-                            replicate=replicate,
-                            shard=data // replicate,
-                            stage=stage,
-                            interleave=bool(interleave),
-                            expert_parallel=bool(dispatches),
-                        )
-                        if _is_distinct(layout, pinned) and _divides_experts(layout, counts):
-                            yield layout
+                    for replicas in _replicas(
+                        data, tensor * context, host, pinned.get("replicate")
+                    ):
+                        axes = {"pipeline": stages, "context": context, "tensor": tensor}
+                        yield Layout(replicate=replicas, **axes).on(ranks)
 
-    def _try_trace(self, variant: Variant) -> Trace | None:
-        if variant == Variant():
+    def _try_trace(self, variant: Layout) -> Trace | None:
+        if variant == Layout():
             return self.whole
         try:
             with status(f"Tracing {variant}"):
                 return trace_variant(self.workload, self.whole, variant)
         except Exception as error:  # A model may fail in any way once it is cut.
-            axis = "context" if variant.context > 1 else "tensor"
             if (reason := _gist(error)) not in self.refusals.values():
-                self.refusals.setdefault(axis if variant[:2] != (1, 1) else "experts", reason)
+                self.refusals.setdefault(next(iter(variant.axes), "experts"), reason)
             return None
 
     def _try_divide(self, traced: Trace, ranks: int, interleave: bool) -> pipeline.Pipeline | None:
@@ -138,6 +136,8 @@ def _replicas(data: int, inner: int, host: int, pinned: int | None) -> list[int]
 
 def _is_distinct(layout: Layout, pinned: Mapping[str, int]) -> bool:
     """Stage 0 has no use for replicas, and the other stages none for a single shard."""
+    if layout.interleave and layout.pipeline == 1:
+        return False
     if "stage" in pinned or "replicate" in pinned:
         return True
     return layout.shards > 1 if layout.stage else layout.replicate == 1
@@ -145,7 +145,9 @@ def _is_distinct(layout: Layout, pinned: Mapping[str, int]) -> bool:
 
 def _divides_experts(layout: Layout, counts: set[int]) -> bool:
     """A trace stands for ranks that have equal numbers of experts, and no replicas."""
-    is_even = layout.shards > 1 and all(count % layout.shards == 0 for count in counts)
+    is_even = (
+        bool(counts) and layout.shards > 1 and all(count % layout.shards == 0 for count in counts)
+    )
     return not layout.expert_parallel or (is_even and layout.replicas == 1)
 
 

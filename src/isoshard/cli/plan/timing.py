@@ -64,13 +64,16 @@ class _Stage:
         names = {span.block for span in spans}
         blocks = [bucket for bucket in held.blocks if names.intersection(bucket.blocks)]
         is_tail = pipeline.is_ring and index == len(pipeline.stages) - 1
-        root = [held.root, *held.ends] * ("" in names and not is_tail)
+        root = [held.root, *held.ends] if "" in names and not is_tail else []
         self._gathers = self._gather(blocks), self._gather(root)
         self._reductions = self._reduce(blocks), self._reduce(root)
+        self._forward = self._compute(span.forward for span in spans)
+        self._backward = self._compute(span.backward for span in spans)
         message = axes.pipeline.neighbour(pipeline.handed)
-        sends = index < len(pipeline.stages) - 1, index > 0
-        self._forward = sum([message] * sends[0], self._compute(s.forward for s in spans))
-        self._backward = sum([message] * sends[1], self._compute(s.backward for s in spans))
+        if index < len(pipeline.stages) - 1:
+            self._forward += message
+        if index > 0:
+            self._backward += message
 
     def cost(self, backward: bool, *, first: bool = False, last: bool = False) -> Cost:
         """Of one round's pass."""

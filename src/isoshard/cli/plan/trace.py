@@ -32,17 +32,6 @@ from isoshard.runtime.device import current_job
 from isoshard.transport import Group
 
 
-class Variant(NamedTuple):
-    """The parts of a layout that change what a rank computes."""
-
-    tensor: int = 1
-    context: int = 1
-    expert_parallel: bool = False
-
-    def __str__(self) -> str:
-        return f"tensor {self.tensor}, context {self.context}" + ", experts" * self.expert_parallel
-
-
 class Weight(NamedTuple):
     name: str
     shape: Shape  # of this rank's slice
@@ -81,12 +70,13 @@ def trace_whole(workload: Workload, on_loop: Callable[[], None]) -> Trace:
     return Trace(model, spans, _weights(model, recorder), fixed, fused, math)
 
 
-def trace_variant(workload: Workload, whole: Trace, variant: Variant) -> Trace:
+def trace_variant(workload: Workload, whole: Trace, variant: Layout) -> Trace:
+    """`variant` has only the axes that change what a rank computes."""
     job, model, meter = workload.job, workload.build(), Meter()
     twins = twins_in(whole.spans, _context_borders(model) if variant.context > 1 else ())
     for name in twins.keys() - twins.values():
         hollow_out(model.get_submodule(name))
-    with _faking(workload, model, variant.tensor * variant.context, math=whole.math_attention):
+    with _faking(workload, model, variant.ranks, math=whole.math_attention):
         _cut(model, variant, meter, llama.TENSOR_PLAN if job.built_in else None)
         owned = experts.dispatch(model, meter, exact=job.exact) if variant.expert_parallel else ()
         recorder = Recorder(model, meter, twins)
@@ -136,12 +126,12 @@ def _faking(workload: Workload, model: nn.Module, ranks: int, *, math: bool) -> 
         yield
 
 
-def _cut(model: nn.Module, variant: Variant, meter: Meter, plan: dict[str, str] | None) -> None:
+def _cut(model: nn.Module, variant: Layout, meter: Meter, plan: dict[str, str] | None) -> None:
     with internals.real_tensors():  # on the CPU, even beside an accelerator
         sizes = 1, 1, variant.context, variant.tensor
         mesh = init_device_mesh("cpu", sizes, mesh_dim_names=axes.NAMES[1:])
         ranks = {a: dist.get_process_group_ranks(mesh.get_group(a)) for a in ("tensor", "context")}
-    convert(model, Layout(tensor=variant.tensor, context=variant.context), mesh, plan)
+    convert(model, replace(variant, expert_parallel=False), mesh, plan)
     opened = current_job().once("parallel transports", dict)  # see `collectives.transport`
     for axis, peers in ranks.items():
         opened[tuple(peers), "cpu", "auto"] = MeteredTransport(Group.of(peers), meter, axis)

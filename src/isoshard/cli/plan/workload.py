@@ -158,13 +158,13 @@ def _tasks(name: str, config: Any) -> list[str]:
         tasks = [task for task in classes if task != _CAUSAL or is_causal]
     if tasks:
         return tasks
-    others = " or ".join(sorted(set().union(*classes.values())))
-    raise InputError(
+    problem = (
         f"{name} is a {named[0] if named else f'{config.model_type} model'}. plan knows the inputs "
         "and loss only of language models, vision-language models and image classifiers."
-        + f' To plan a {others} instead, put it in the config\'s "architectures".'
-        * bool(others)
     )
+    if others := " or ".join(sorted(set().union(*classes.values()))):
+        problem += f' To plan a {others} instead, put it in the config\'s "architectures".'
+    raise InputError(problem)
 
 
 def _with_images(job: Job, dtype: torch.dtype) -> dict[str, Any]:
