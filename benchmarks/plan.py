@@ -40,6 +40,7 @@ MODELS = {
     "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256},
 }
 BF16 = {"dtype": Dtype.bfloat16}
+CHECKPOINTED = {"checkpoint_activations": True}
 CASES = [
     ("llama", Layout(shard=4), BF16),
     ("llama", Layout(shard=4), {"length": 512, "checkpoint_activations": True}),
@@ -56,6 +57,10 @@ CASES = [
     ("gemma2", Layout(pipeline=2, shard=2), BF16),
     ("qwen3_moe", Layout(shard=4), {}),
     ("qwen3_moe", Layout(shard=4, expert_parallel=True), BF16),
+    ("qwen3_moe", Layout(shard=4, expert_parallel=True), {"length": 512, **CHECKPOINTED}),
+    ("qwen3_moe", Layout(context=4), {"length": 2048, "batch_size": 1, "packing": Packing.apart}),
+    ("qwen3_moe", Layout(context=4, expert_parallel=True), {"length": 2048, **CHECKPOINTED}),
+    ("llama", Layout(context=2, tensor=2), {"length": 1024, "batch_size": 1}),
     ("small", Layout(shard=4), {"length": 512}),
     ("llama", Layout(shard=4, stage=2), {}),
 ]

@@ -37,10 +37,13 @@ def dispatch(model: nn.Module, meter: Meter, *, exact: bool) -> set[Tensor]:
 def _forward(meter: Meter, exact: bool, module: nn.Module, _: Call, /, *a: Any, **k: Any) -> Tensor:
     if parametrize.is_parametrized(module):
         raise ValueError("--lora adapts the experts, so they would be gathered whole all the same.")
-    layer, weights = expert.Experts(module), list(module.parameters())
+    layer = expert.Experts(module)
 
-    def send(rows: Tensor, counts: list[int], *origin: Tensor) -> Tensor:
-        return _Dispatch.apply(meter, layer, rows, *weights)
+    def send(rows: Tensor, counts: list[int], hidden: Tensor, tokens: Tensor) -> Tensor:
+        """See Note [Owners' graphs]."""
+        own = [w.detach()[:1].requires_grad_(w.requires_grad) for w in module.parameters()]
+        received = _Exchange.apply(meter, rows, hidden.detach().clone())
+        return _Exchange.apply(meter, layer.run(own, received, [[len(rows)]], exact=exact), None)
 
     def route(tensor: Tensor) -> Tensor:  # however the router chose
         return tensor if tensor.is_floating_point() else even_choices(tensor, layer.count)
@@ -49,29 +52,17 @@ def _forward(meter: Meter, exact: bool, module: nn.Module, _: Call, /, *a: Any, 
     return layer.call(module, send, a, k, exact=exact)
 
 
-class _Dispatch(torch.autograd.Function):
-    """Each clone is a buffer that receives."""
+class _Exchange(torch.autograd.Function):
+    """An all-to-all in each direction. A source saves its tokens, in case an owner needs them."""
 
     @staticmethod
-    def forward(
-        ctx: Any, meter: Meter, layer: expert.Experts, rows: Tensor, *weights: Tensor
-    ) -> Tensor:
-        ctx.save_for_backward(rows)
-        ctx.call = meter, layer, weights
-        for _ in range(2):
-            meter.send("experts", rows.nbytes)
-        received = rows.clone()
-        return layer.run([weight[:1] for weight in weights], received, [[len(rows)]]).clone()
+    def forward(ctx: Any, meter: Meter, rows: Tensor, saved: Tensor | None) -> Tensor:
+        ctx.meter = meter
+        ctx.save_for_backward(saved)
+        meter.send("experts", rows.nbytes)
+        return rows.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (meter, layer, weights), (rows,) = ctx.call, ctx.saved_tensors
-        for _ in range(3):
-            meter.send("experts", rows.nbytes)
-        rows, gradient = rows.detach().clone().requires_grad_(), gradient.clone()
-        own = [weight.detach()[:1].requires_grad_(weight.requires_grad) for weight in weights]
-        with torch.enable_grad():
-            output = layer.run(own, rows, [[len(rows)]])
-        wanted = [tensor for tensor in (rows, *own) if tensor.requires_grad]
-        found = torch.autograd.grad(output, wanted, gradient)[0]
-        return None, None, found.clone(), *[None] * len(weights)
+        ctx.meter.send("experts", gradient.nbytes)
+        return None, gradient.clone(), None

@@ -16,7 +16,7 @@ from isoshard.transport import Consumer, Group, Handle, Landing, Transport
 
 _ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
 _ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
-_MANY_OPERATIONS = 5_000  # in one stretch. A Llama block has a few hundred.
+_MANY_OPERATIONS = 5_000  # in one block. A Llama block has a few hundred.
 
 
 @dataclass
@@ -26,7 +26,6 @@ class Usage:
     kept: int = 0
     peak: int = 0
     flops: int = 0
-    operations: int = 0
     # By "tensor", "context" and "experts":
     sent: Counter[str] = field(default_factory=Counter)
     transfers: Counter[str] = field(default_factory=Counter)
@@ -36,10 +35,11 @@ class Meter(internals.DispatchMode):
     """Adds to `usage`, which the caller replaces to start a new stretch."""
 
     def __init__(self, on_loop: Callable[[], None] = lambda: None) -> None:
-        """`on_loop` is called during a stretch that has very many operations."""
+        """`on_loop` is called during a block that has very many operations."""
         super().__init__()
         self._on_loop = on_loop
         self.usage = Usage()
+        self.operations: int | None = None  # so far in the block that is running, if one is
         self.needs_math_attention = False  # on CUDA
         self.written: set[int] = set()  # the storages that were changed in place
         self._live: set[int] = set()
@@ -53,9 +53,10 @@ class Meter(internals.DispatchMode):
         if op is torch.ops.prim.device.default:  # most of all calls
             return args[0].fake_device
         result = op(*args, **kwargs)
-        self.usage.operations += 1
-        if self.usage.operations == _MANY_OPERATIONS:
-            self._on_loop()
+        if self.operations is not None:
+            self.operations += 1
+            if self.operations == _MANY_OPERATIONS:
+                self._on_loop()
         if outputs := tensors_in(result):
             self.usage.flops += _flops(op.overloadpacket, args, kwargs, result)
         if written := internals.written_arguments(op, args, kwargs):
@@ -64,7 +65,7 @@ class Meter(internals.DispatchMode):
         elif outputs and not op.is_view:
             inputs = set(map(internals.storage_identity, tensors_in(args)))
             for tensor in outputs:
-                if (key := internals.storage_identity(tensor)) not in inputs:
+                if not tensor.is_meta and (key := internals.storage_identity(tensor)) not in inputs:
                     self._allocate(key, tensor.untyped_storage())
         if op.overloadpacket is _ATTENTION:
             self.needs_math_attention |= _needs_math(args[0], args[1], kwargs.get("attn_mask"))
@@ -104,17 +105,21 @@ def _flops(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
 
 
 class MeteredTransport(Transport):
-    """Moves nothing, and counts what a rank would send in a ring."""
+    """Counts what a rank would send in a ring. Real indices come back as if all ranks had ours."""
 
     def __init__(self, group: Group, meter: Meter, axis: str) -> None:
         super().__init__(group, "plan", torch.device("cpu"))
         self._meter, self._axis, self._connected = meter, axis, True
 
     def gather(self, wholes: Sequence[Tensor], parts: Sequence[Tensor]) -> Handle:
+        for whole, part in zip(wholes, parts, strict=True):
+            if type(whole) is Tensor:
+                whole.view(self.size, -1).copy_(part.clone())
         return self._count(wholes)
 
     def scatter(self, wholes: Sequence[Tensor], consume: Consumer, landing: Landing) -> Handle:
-        consume([[whole.new_empty(len(whole) // self.size)] for whole in wholes])
+        addends = self.size if landing.ordered else 1
+        consume([whole.new_empty(addends, len(whole) // self.size) for whole in wholes])
         return self._count(wholes)
 
     def all_reduce(self, tensor: Tensor) -> Handle:

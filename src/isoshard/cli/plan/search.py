@@ -22,6 +22,8 @@ from isoshard.layout.spec import Layout
 
 # Longer pipelines take long to simulate. They are planned if asked for.
 _MOST_PIPELINE_RANKS = 16
+# Context ranks span hosts only while each keeps this many tokens of a sequence.
+_CONTEXT_TOKENS = 4096
 _BOTH = False, True
 
 
@@ -87,16 +89,17 @@ class Planner:
             return [size for size in tried if left % size == 0]
 
         for tensor in sizes("tensor", ranks, host):
-            for context in sizes("context", ranks // tensor, max(host // tensor, 1)):
+            most = max(host // tensor, self.job.length // _CONTEXT_TOKENS, 1)
+            for context in sizes("context", ranks // tensor, most):
                 for stages in sizes("pipeline", ranks // tensor // context, _MOST_PIPELINE_RANKS):
-                    if stages > 1 and context > 1:
+                    axes = {"pipeline": stages, "context": context, "tensor": tensor}
+                    try:
+                        mesh = Layout(**axes).on(ranks)
+                    except ValueError:  # no model could have it
                         continue
-                    data = ranks // (tensor * context * stages)
-                    for replicas in _replicas(
-                        data, tensor * context, host, pinned.get("replicate")
-                    ):
-                        axes = {"pipeline": stages, "context": context, "tensor": tensor}
-                        yield Layout(replicate=replicas, **axes).on(ranks)
+                    data, inner = mesh.shard, tensor * context
+                    for replicas in _replicas(data, inner, host, pinned.get("replicate")):
+                        yield replace(mesh, replicate=replicas, shard=data // replicas)
 
     def _try_trace(self, variant: Layout) -> Trace | None:
         if variant == Layout():
@@ -106,7 +109,8 @@ class Planner:
                 return trace_variant(self.workload, self.whole, variant)
         except Exception as error:  # A model may fail in any way once it is cut.
             if (reason := _gist(error)) not in self.refusals.values():
-                self.refusals.setdefault(next(iter(variant.axes), "experts"), reason)
+                axis = "context" if variant.context > 1 else next(iter(variant.axes), "experts")
+                self.refusals.setdefault(axis, reason)
             return None
 
     def _try_divide(self, traced: Trace, ranks: int, interleave: bool) -> pipeline.Pipeline | None:

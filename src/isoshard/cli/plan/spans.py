@@ -6,7 +6,7 @@ that are alike. Only one of each kind runs. The others hand their input on, and 
 
 import re
 import weakref
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from isoshard.cli.plan.faking import tensors_in
 from isoshard.cli.plan.meter import Meter, Usage
+from isoshard.parallel.context import SplitTensor
 from isoshard.runtime import internals, trees
 from isoshard.runtime.wrapping import Call, wrap
 from isoshard.sharding.module.units import repeated_blocks
@@ -78,7 +79,7 @@ class Recorder:
         # A mask is freed by the last block to use it, which its twins would do again.
         self._masks += [each for each in trees.leaves((a, k)) if not isinstance(each, Tensor)]
         differentiable = [tensor for tensor in inputs if tensor.requires_grad]
-        span = Span(name, handed=sum(tensor.nbytes for tensor in differentiable or inputs[:1]))
+        span = Span(name, handed=sum(map(_held_bytes, differentiable or inputs[:1])))
         outputs = {id(reference()) for reference in self._outputs}
         span.chained = all(id(tensor) in outputs for tensor in differentiable)
         self._open(span, inputs[:1])
@@ -105,7 +106,7 @@ class Recorder:
             if tensor.requires_grad:
                 tensor.register_hook(lambda _: self._reach(before))
         self._spans.append(span)
-        self._meter.usage = span.forward
+        self._meter.usage, self._meter.operations = span.forward, 0 if span.block else None
 
     def _reach(self, index: int) -> None:
         """The gradients of a block that backward has left are the engine's, and not counted."""
@@ -120,15 +121,12 @@ class Recorder:
             self._meter.usage = self._spans[index].backward if index >= 0 else Usage()
 
 
-def twins_in(spans: Sequence[Span], borders: Collection[str]) -> dict[str, str]:
-    """For each block, the one that runs in its place, or itself. No twin is across a border."""
+def twins_in(spans: Sequence[Span]) -> dict[str, str]:
+    """For each block, the one that runs in its place, or itself."""
     twins: dict[str, str] = {}
-    firsts: dict[str, str] = {}
     for span in spans:
-        if span.block in borders:
-            twins[span.block], firsts = span.block, {}
-        elif span.block:
-            twins.setdefault(span.block, firsts.setdefault(span.twin or span.block, span.block))
+        if span.block:
+            twins.setdefault(span.block, span.twin or span.block)
     return twins
 
 
@@ -137,6 +135,11 @@ def hollow_out(block: nn.Module) -> None:
     for table in internals.child_table(block), internals.parameter_table(block):
         vars(block).update(table)  # the model's own code may still look at them
         table.clear()
+
+
+def _held_bytes(tensor: Tensor) -> int:
+    parts = tensor.parts() if isinstance(tensor, SplitTensor) else [tensor]
+    return sum(part.nbytes for part in parts)
 
 
 def _kind(block: nn.Module, inputs: list[Tensor]) -> Hashable:

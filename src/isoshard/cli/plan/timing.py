@@ -97,7 +97,7 @@ class _Stage:
         return (
             Cost(total.flops / self._cluster.flops)
             + axes.tensor.ring(sent["tensor"], transfers["tensor"])
-            + axes.context.all_to_all(sent["context"], transfers["context"])
+            + axes.context.ring(sent["context"], transfers["context"])
             + axes.shards.all_to_all(sent["experts"] * elsewhere, transfers["experts"])
         )
 

@@ -25,7 +25,6 @@ from isoshard.cli.plan.workload import Workload
 from isoshard.layout import axes
 from isoshard.layout.cuts import Shape
 from isoshard.layout.spec import Layout
-from isoshard.parallel import anatomy
 from isoshard.parallelize import convert
 from isoshard.runtime import internals, marks
 from isoshard.runtime.device import current_job
@@ -73,7 +72,7 @@ def trace_whole(workload: Workload, on_loop: Callable[[], None]) -> Trace:
 def trace_variant(workload: Workload, whole: Trace, variant: Layout) -> Trace:
     """`variant` has only the axes that change what a rank computes."""
     job, model, meter = workload.job, workload.build(), Meter()
-    twins = twins_in(whole.spans, _context_borders(model) if variant.context > 1 else ())
+    twins = twins_in(whole.spans)
     for name in twins.keys() - twins.values():
         hollow_out(model.get_submodule(name))
     with _faking(workload, model, variant.ranks, math=whole.math_attention):
@@ -89,12 +88,6 @@ def trace_variant(workload: Workload, whole: Trace, variant: Layout) -> Trace:
         shape = tuple(marks.local(param).shape)
         weights.append(weight._replace(shape=shape, dispatched=param in owned))
     return replace(whole, spans=spans, weights=weights)
-
-
-def _context_borders(model: nn.Module) -> set[str]:
-    """The blocks at which context ranks split the tokens, and join them again."""
-    names = {module: name for name, module in model.named_modules()}
-    return {names[blocks[end]] for _, blocks in anatomy.attention_stacks(model) for end in (0, -1)}
 
 
 def _weights(model: nn.Module, recorder: Recorder) -> list[Weight]:
@@ -132,6 +125,8 @@ def _cut(model: nn.Module, variant: Layout, meter: Meter, plan: dict[str, str] |
         mesh = init_device_mesh("cpu", sizes, mesh_dim_names=axes.NAMES[1:])
         ranks = {a: dist.get_process_group_ranks(mesh.get_group(a)) for a in ("tensor", "context")}
     convert(model, replace(variant, expert_parallel=False), mesh, plan)
+    for param in model.parameters():  # `shard` will add up the context ranks' gradients
+        vars(param)[marks.MANAGED] = lambda: None
     opened = current_job().once("parallel transports", dict)  # see `collectives.transport`
     for axis, peers in ranks.items():
         opened[tuple(peers), "cpu", "auto"] = MeteredTransport(Group.of(peers), meter, axis)

@@ -1,7 +1,9 @@
 """The model on `meta`, one micro-batch for it, and its loss."""
 
 import warnings
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +14,9 @@ from isoshard.cli import models
 from isoshard.cli.errors import InputError, blaming_input, optional
 from isoshard.cli.plan.job import Job
 from isoshard.cli.shapes import SHAPES
-from isoshard.cli.train.recipe import Packing
+from isoshard.cli.train.forward import Forward
+from isoshard.cli.train.recipe import Packing, Recipe
+from isoshard.parallel import linear_loss
 
 _CAUSAL, _VISION_LANGUAGE, _VISION = "CausalLM", "ImageTextToText", "ImageClassification"
 # The first of transformers' `AutoModelFor...` classes that has the model is used.
@@ -72,38 +76,34 @@ class Workload:
 
     def can_fuse_loss(self, model: Any) -> bool:
         """Whether the logits are the head's output, or may be a scaled or capped copy of it."""
-        if self._task != _CAUSAL or type(head := self._head(model)) is not nn.Linear:
+        if self._task != _CAUSAL or type((forward := self._forward(model)).head) is not nn.Linear:
             return False
         outputs: list[Tensor] = []
-        with torch.no_grad(), head.register_forward_hook(lambda *call: outputs.append(call[-1])):
-            logits = self._logits(model, {"input_ids": self.inputs["input_ids"][:1, :2]})
+        hook = forward.head.register_forward_hook(lambda *call: outputs.append(call[-1]))
+        with torch.no_grad(), hook:
+            logits, _ = forward.logits(self.inputs["inputs"][:1, :2], None, None)
         return [each.shape for each in outputs] == [logits.shape]
 
     def loss(self, model: Any, *, fused: bool) -> Tensor:
         if self._task != _CAUSAL:
             return model(**self.inputs).loss
-        targets = self.inputs["input_ids"]
+        forward, targets = self._forward(model), self.inputs["inputs"]
         if not fused:
-            logits = self._logits(model, self.inputs).flatten(0, 1).float()
-            return F.cross_entropy(logits, targets.flatten())
-        head, taken = self._head(model), []
+            logits, auxiliary = forward.logits(**self.inputs)
+            return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten()) + auxiliary
+        hidden, auxiliary = forward.hidden(**self.inputs)
+        chunk = linear_loss.CHUNK_LOGITS
+        if self.job.device != "cpu":  # fake tensors are on the host, which takes other chunks
+            chunk = linear_loss.CHUNK_BYTES // self.job.itemsize * forward.head.out_features
+        with mock.patch.object(linear_loss, "CHUNK_LOGITS", chunk):
+            loss = isoshard.nn.linear_cross_entropy(hidden, forward.head, targets, reduction="sum")
+        return loss + auxiliary
 
-        def take(head: nn.Module, args: tuple[Tensor]) -> Tensor:
-            taken.append(args[0])
-            return args[0][:, :1].detach()
-
-        with head.register_forward_pre_hook(take):
-            self._logits(model, self.inputs)
-        return isoshard.nn.linear_cross_entropy(taken.pop(), head, targets, reduction="sum")
-
-    def _head(self, model: Any) -> Any:
-        return model.lm_head if self.job.built_in else model.get_output_embeddings()
-
-    def _logits(self, model: Any, inputs: dict[str, Any]) -> Tensor:
-        if self.job.built_in:
-            tokens = inputs["input_ids"]
-            return model(tokens, torch.arange(tokens.shape[1]).expand_as(tokens), packed=True)
-        return model(**inputs, use_cache=False).logits
+    def _forward(self, model: nn.Module) -> Forward:
+        job = self.job
+        forward = Forward(Recipe(data=[], out=Path(), model=job.model, packing=job.packing), model)
+        forward.adds_losses = forward.wants_balancing  # to find others, `train` needs values
+        return forward
 
     def _inputs(self) -> dict[str, Any]:
         job, rows = self.job, self.job.micro_batch_size
@@ -113,11 +113,12 @@ class Workload:
             pixels = torch.ones(rows, getattr(self._config, "num_channels", 3), side, side)
             return {"pixel_values": pixels.to(dtype), "labels": torch.zeros(rows, dtype=torch.long)}
         inputs: dict[str, Any] = {"input_ids": torch.ones(rows, job.length, dtype=torch.long)}
-        if self._task == _CAUSAL:
-            if job.packing is Packing.apart:  # two examples, for which a model makes a mask
-                positions = torch.arange(job.length) % -(-job.length // 2)
-                inputs["position_ids"] = positions.repeat(rows, 1)
-            return inputs
+        if self._task == _CAUSAL:  # the arguments of `Forward`
+            tokens, positions, keep = inputs["input_ids"], None, None
+            if job.packing is not Packing.joined:  # two examples, for which a model makes a mask
+                positions = (torch.arange(job.length) % -(-job.length // 2)).repeat(rows, 1)
+                keep = tokens.bool()
+            return {"inputs": tokens, "positions": positions, "keep": keep}
         if self._task == _VISION_LANGUAGE and job.images != 0:
             inputs = _with_images(job, dtype)
         if self._task != "MaskedLM":
