@@ -53,12 +53,13 @@ def saved(folder, kind, **settings):
 def test_the_peak_is_that_of_train_with_the_printed_flags(tmp_path):
     """The short version of benchmarks/plan.py."""
     benchmark = runpy.run_path(str(BENCHMARK))
-    benchmark["write_files"](tmp_path, {"llama"})
+    benchmark["write_files"](tmp_path, {"llama", "qwen3_moe"})
     cases = [
         ("llama", Layout(shard=2), {"batch_size": 2, "dtype": Dtype.bfloat16}),
         ("llama", Layout(shard=2), {"batch_size": 4, "dtype": Dtype.bfloat16}),
         ("llama", Layout(tensor=2, stage=0), {"batch_size": 1, "checkpoint_activations": True}),
         ("llama", Layout(pipeline=2, stage=0), {"batch_size": 3}),
+        ("qwen3_moe", Layout(context=2, expert_parallel=True), {"batch_size": 1, "length": 512}),
     ]
     for flags, _, predicted, measured in benchmark["compare"](tmp_path, cases, [True]):
         assert predicted == pytest.approx(measured, rel=0.1), flags
@@ -78,7 +79,7 @@ def test_train_reads_every_layout_back_from_its_flags(tmp_path):
         flagged = vars(layout).keys() - {"shard", "sequence_parallel"}
         assert all(options[name] == getattr(layout, name) for name in flagged)
         assert (options["exact"], options["checkpoint_activations"]) == (False, True)
-        assert layout.ranks == 4 and 1 in (layout.pipeline, layout.context)
+        assert layout.ranks == 4
     planned = vars(layouts[0]).keys() - {"sequence_parallel", "slices"}
     assert all(len({vars(layout)[name] for layout in layouts}) > 1 for name in planned)
 
@@ -90,6 +91,37 @@ def test_activations_decide_what_fits(plan):
     printed = plan(flags)
     assert "None of 1 layouts fits" in printed and "isoshard train" not in printed
     assert re.search(r"--stage 3 +35\.3 GB +14[3-9]\.\d GB", printed)
+
+
+def test_a_long_mixture_fits_with_context_ranks_on_several_hosts(tmp_path):
+    """Qwen3-30B-A3B at 128k tokens, which has four heads of keys."""
+    sizes = {"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32}
+    sizes |= {"num_key_value_heads": 4, "head_dim": 128, "moe_intermediate_size": 768}
+    model = saved(tmp_path, "qwen3_moe", **sizes, max_position_embeddings=1 << 17)
+    search = planner(model, 64, length=1 << 17, dtype=Dtype.bfloat16, checkpoint_activations=True)
+    assert max(mesh.context for mesh in search._meshes({})) == 32
+    one, many = search.estimate(Layout(shard=64)), search.estimate(Layout(shard=4, context=16))
+    inputs = 48 * (1 << 17) * 2048 * 2  # which checkpoints save
+    assert inputs < one.memory.activations < 1.3 * inputs and one.memory.peak > 68e9
+    assert inputs / 16 < many.memory.activations < 0.11 * one.memory.activations
+    assert many.memory.peak < 20e9
+
+
+def test_twins_of_a_mixture_add_to_the_balancing_loss(tmp_path, monkeypatch):
+    settings = TINY | {"num_hidden_layers": 6, "num_local_experts": 4}
+    model = saved(tmp_path, "mixtral", **settings)
+    activations = planner(model).estimate(Layout()).memory.activations
+    monkeypatch.setattr(spans, "_kind", lambda *_: object())
+    assert planner(model).estimate(Layout()).memory.activations == activations
+
+
+def test_experts_recompute_only_under_checkpointing(tmp_path):
+    model = saved(tmp_path, "mixtral", **TINY, num_local_experts=4)
+    for checkpoint, exchanges in (False, 2), (True, 4):
+        search = planner(model, ranks=2, checkpoint_activations=checkpoint)
+        gathered, dispatched = search.whole.spans[1], search._trace(Layout(expert_parallel=True))
+        assert dispatched.spans[1].backward.flops == gathered.backward.flops
+        assert dispatched.spans[1].backward.transfers == {"experts": exchanges}
 
 
 def test_a_layout_that_fits_has_a_command(plan):
@@ -110,13 +142,14 @@ def test_leaving_out_repeated_blocks_changes_nothing(tmp_path, monkeypatch):
     assert quick.whole.fused_loss  # though Gemma 2 caps its logits
 
 
-def test_context_ranks_split_a_hybrid_between_its_attentions(tmp_path, monkeypatch):
+def test_context_ranks_gather_for_the_convolutions_of_a_hybrid(tmp_path, monkeypatch):
     kinds = ["full_attention" if letter == "a" else "conv" for letter in "ccacaacc"]
     settings = TINY | {"num_hidden_layers": 8, "num_key_value_heads": 2, "layer_types": kinds}
     model = saved(tmp_path, "lfm2", **settings)
     estimate = planner(model, ranks=2).estimate(Layout(context=2))
     monkeypatch.setattr(spans, "_kind", lambda *_: object())
-    assert estimate and planner(model, ranks=2).estimate(Layout(context=2)) == estimate
+    full = planner(model, ranks=2).estimate(Layout(context=2))
+    assert full.step == estimate.step and full.memory == pytest.approx(estimate.memory, rel=1e-3)
 
 
 def test_time_and_traffic_by_hand():

@@ -680,6 +680,13 @@ def with_tables(module: nn.Module, parameters: Any, buffers: Any) -> dict[str, A
     return {**vars(module), "_parameters": parameters, "_buffers": buffers}
 
 
+def hugging_face_collected() -> dict[str, Any]:
+    """The lists in which transformers collects router logits and hidden states, if it does."""
+    home, name = HUGGING_FACE_COLLECTOR
+    active = getattr(sys.modules.get(home), name, None)
+    return (active and active.get()) or {}
+
+
 def ddp_parameters() -> Sequence[Any]:
     """Those that the DistributedDataParallel whose forward pass is running will reduce."""
     return getattr(nn.parallel.DistributedDataParallel._active_ddp_module, "_module_parameters", ())

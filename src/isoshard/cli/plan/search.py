@@ -60,8 +60,8 @@ class Planner:
         """None if the layout can't run."""
         job = self.job if exact is None else replace(self.job, exact=exact)
         # Sharding and pipelines don't change what a rank computes, so they share a trace.
-        uncut = {"pipeline": 1, "replicate": 1, "shard": 1, "stage": 3, "interleave": False}
-        traced = self._trace(replace(layout, **uncut))
+        variant = replace(layout, pipeline=1, replicate=1, shard=1, stage=3, interleave=False)
+        traced = self._trace(variant)
         if not traced or not (divided := self._divide(traced, layout.pipeline, layout.interleave)):
             return None
         holdings = [Holdings.of(weights, job, layout) for weights in divided.weights]
@@ -92,7 +92,7 @@ class Planner:
             most = max(host // tensor, self.job.length // _CONTEXT_TOKENS, 1)
             for context in sizes("context", ranks // tensor, most):
                 for stages in sizes("pipeline", ranks // tensor // context, _MOST_PIPELINE_RANKS):
-                    axes = {"pipeline": stages, "context": context, "tensor": tensor}
+                    axes: Any = {"pipeline": stages, "context": context, "tensor": tensor}
                     try:
                         mesh = Layout(**axes).on(ranks)
                     except ValueError:  # no model could have it

@@ -47,7 +47,7 @@ class Recorder:
         self.heads: set[Tensor] = set()  # the parameters whose gradients the last span completes
         self._model = model
         self._spans: list[Span] = []
-        self._traced: dict[Hashable, tuple[str, int | None]] = {}
+        self._traced: dict[Hashable, tuple[str, int | None, int]] = {}
         self._outputs: list[weakref.ref[Tensor]] = []
         self._masks: list[object] = []
         self._differentiating: int | None = None  # the index of the span
@@ -85,15 +85,19 @@ class Recorder:
         self._open(span, inputs[:1])
         # The ends differ: other code holds the first one's input and the last one's output.
         kind = None if first or last else self._twins.get(name) or _kind(block, inputs)
+        routed = internals.hugging_face_collected().get("router_logits", [])
         if kind in self._traced:
-            span.twin, extra = self._traced[kind]
+            span.twin, extra, routers = self._traced[kind]
             output = inputs[0] if extra is None else (inputs[0], *[None] * extra)
+            # The balancing loss has a term for each block.
+            routed += [logits.clone() for logits in routed[len(routed) - routers :]]
         else:
-            output = call(*a, **k)
+            before, output = len(routed), call(*a, **k)
             hidden, *rest = output if type(output) is tuple else (output,)
             is_alike = isinstance(hidden, Tensor) and _facts(hidden) == _facts(inputs[0])
             if kind and is_alike and all(each is None for each in rest):
-                self._traced[kind] = name, len(rest) if type(output) is tuple else None
+                extra = len(rest) if type(output) is tuple else None
+                self._traced[kind] = name, extra, len(routed) - before
         self._outputs = list(map(weakref.ref, tensors_in(output)))
         if last:
             self._open(Span(), tensors_in(output)[:1])
