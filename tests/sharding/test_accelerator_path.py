@@ -355,17 +355,6 @@ def test_exact_warns_once_of_an_accelerators_nondeterministic_kernels(mode, coun
     assert ["use_deterministic_algorithms(True)" in text for text in found] == [True] * count
 
 
-@pytest.mark.ranks(2)
-def test_capturing_a_step_in_a_graph_is_refused_by_name(device):
-    model, module = sharded(Stack, exact=True), torch.get_device_module(device)
-    capture = mock.patch.object(module, "is_current_stream_capturing", lambda: True, create=True)
-    item = data(0)
-    with pytest.raises(RuntimeError, match="can't be captured in a CUDA graph"):
-        with capture if device.type == "cpu" else module.graph(module.CUDAGraph()):
-            model(item)
-    train_both(model, build(Stack))
-
-
 class Flattening(nn.Module):
     """Moves its weights into one buffer behind autograd's back, as cuDNN does for an RNN."""
 

@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.forking import fork
+from support.graphs import install_graphs
 from support.models import Stack
 from support.nccl import Device
 from support.parity import backward, sharded
@@ -103,6 +104,31 @@ def test_a_stuck_rank_is_named_at_the_timeout_with_its_line(transport, one_host,
     said, _ = outcomes(2, tmp_path, train, dawdle, transport, one_host)
     assert "3 s for a stuck peer: rank 1 is at" in said
     assert "in dawdle()" in said
+
+
+def replay(rank, ranks):
+    """The last rank dies after a replay, and the other replays again."""
+    hurry()
+    device = isoshard.init()
+    graphs = install_graphs(device, pytest.MonkeyPatch())
+    model, x = sharded(Stack, transport="collective"), torch.ones(1, 7, device=device)
+
+    def step():
+        isoshard.forward_backward(model, [x] * ranks, torch.nn.Module.__call__, graph=True)
+
+    for _ in range(4):
+        model.zero_grad()
+        step()
+    assert graphs.replays() == 1
+    model.zero_grad()
+    if rank == ranks - 1:
+        die()
+    step()
+
+
+def test_a_rank_that_dies_between_replays_is_named(tmp_path):
+    said, _ = outcomes(2, tmp_path, replay)
+    assert "PeerError" in said and "Lost rank 1:" in said
 
 
 def read_our_result(carrier, tensor):

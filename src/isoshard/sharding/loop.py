@@ -10,11 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from isoshard.runtime import internals, trees
+from isoshard.runtime import internals, streams, trees
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.device import current_job
 from isoshard.runtime.errors import MismatchError
 from isoshard.runtime.seeding import generator_states, seeded
+from isoshard.sharding.core import capture
 from isoshard.sharding.core.assignment import Assignment, OpenAssignment
 from isoshard.sharding.core.block import Block
 from isoshard.sharding.core.session import Session
@@ -50,8 +51,13 @@ def microbatches(
         return
     if name := next(filter(None, (engine.session.block for engine in engines)), None):
         raise RuntimeError(f"microbatches can't be used inside `{name}`. Move it outside.")
-    widest = _widest(engines)
+    widest = widest_of(engines)
     session, topology = widest.session, widest.config.topology
+    if seed is not None and streams.capturing(topology.device):
+        raise capture.refusal(
+            "a replay would not apply the next step's seed. Leave `seed` out, or let "
+            "forward_backward(graph=True) do the capturing."
+        )
     assignment = Assignment(topology, len(items))
     shares, mine = assignment.shares, topology.grid.batch_index(dist.get_rank())
     repeats = {each: assignment.ranks_per_item(each.group.ranks) for each in sessions_of(engines)}
@@ -144,7 +150,7 @@ def collect_on(device: torch.device | None, model: nn.Module, values: Iterable[T
     mine = [trees.map_tensors(lambda t: t.detach().to(device=device, copy=True), v) for v in values]
     if not (engines := recovered_engines(model)):
         return mine
-    widest = _widest(engines)
+    widest = widest_of(engines)
     session, topology = widest.session, widest.config.topology
     session.meet("collect")
     everyone = topology.route(widest.config.settings.transport, sharded=False).everyone
@@ -171,7 +177,7 @@ def sessions_of(engines: Sequence[Engine]) -> list[Session]:
     return list(dict.fromkeys(engine.session for engine in engines))
 
 
-def _widest(engines: Sequence[Engine]) -> Engine:
+def widest_of(engines: Sequence[Engine]) -> Engine:
     """The engine whose mesh divides the batch: the largest, and the one with the fewest shares.
 
     Ranks that some part needs to have the same item, such as tensor-parallel ones, then do.

@@ -25,7 +25,7 @@ from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.device import current_device, current_job
 from isoshard.runtime.errors import PeerError, is_lost_peer, name_ranks
 from isoshard.runtime.seeding import seeded
-from isoshard.sharding import loop
+from isoshard.sharding import graphs, loop
 from isoshard.sharding.core.assignment import Assignment, OpenAssignment
 from isoshard.sharding.core.block import Block
 from isoshard.sharding.core.topology import Topology
@@ -46,6 +46,7 @@ def forward_backward(
     loss_fn: Callable[[Model, Item], Any],
     *,
     seed: int | None = None,
+    graph: bool = False,
 ) -> list[Any]:
     """Add up the gradients of a global batch, and return each item's loss, in order, on all ranks.
 
@@ -56,10 +57,15 @@ def forward_backward(
             loss, or without gradients anything. Tensors come back detached, and stay on the
             device, so that the host need not wait for it.
         seed: As for `microbatches`. A pipeline draws one from torch's generator if none is given.
+        graph: Once steps are alike, capture one in a CUDA graph and replay it. Items' tensors are
+            copied to the device first. No Python runs in a replay, so they must hold all that
+            changes from step to step.
     """
     engines = loop.recovered_engines(model)
     if not callable(loss_fn):
         raise TypeError(f"loss_fn(model, item) must be a function; got {type(loss_fn).__name__}.")
+    if graph:
+        return loop.collect_on(None, model, graphs.run(model, list(batches), loss_fn, seed))
     if (found := pipelines.pipeline_of(model)) is not None:
         return _step(model, *found, engines, list(batches), loss_fn, seed)
     results = []

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from isoshard.layout import cuts
 from isoshard.runtime import internals, marks
@@ -124,6 +125,13 @@ class ParamState(ParamSpec):
         with internals.without_overrides():
             self.param.requires_grad_(trainable)
         self.unsharded.requires_grad_(trainable)
+
+    def renew_accumulator(self) -> None:
+        """A node runs on the stream that made it, and a capture may not touch an earlier stream."""
+        if self.trainable:
+            self.accumulator = None
+            with internals.without_overrides():
+                self.accumulator = get_gradient_edge(self.unsharded).node
 
     def record_references(self) -> None:
         """Record the current reference count. A higher one later means that user code has one."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from isoshard.layout import cuts
 from isoshard.quant import wire
-from isoshard.runtime import internals, streams
+from isoshard.runtime import internals, marks, streams
 from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.core.pinned import pinned_zeros
 from isoshard.sharding.core.settings import Config
@@ -120,12 +120,12 @@ class KeptGradients:
 
     def __init__(self, gradients: list[Any]) -> None:
         self.gradients = gradients
-        self._locals = list(map(internals.local_tensor, gradients))
+        self._locals = list(map(marks.local, gradients))
         self._storages = set(map(Tensor.untyped_storage, self._locals))
         self._own_references = self._references()
 
     def is_abandoned(self) -> bool:
-        intact = all(map(operator.is_, map(internals.local_tensor, self.gradients), self._locals))
+        intact = all(map(operator.is_, map(marks.local, self.gradients), self._locals))
         return intact and self._references() == self._own_references
 
     def _references(self) -> list[int | Usage]:

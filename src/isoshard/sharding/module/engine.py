@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from isoshard.layout import cuts
 from isoshard.runtime import internals, streams
+from isoshard.runtime.device import current_job
 from isoshard.runtime.marks import CLAIM
-from isoshard.sharding.core import storage
+from isoshard.sharding.core import capture, storage
 from isoshard.sharding.core.bucket import Bucket
 from isoshard.sharding.core.param import ParamSpec, ParamState
 from isoshard.sharding.core.session import EntryPoint, Session
@@ -73,6 +74,8 @@ class Engine:
         self._members, self._ignored = partition.members, partition.ignored
         self._owners = list(partition.owners.values())  # of each parameter
         self._lenders = {managed.engine for managed, _ in partition.borrowed}  # kept alive
+        self.replayer: Any = None  # of `forward_backward(graph=True)`
+        self._captured: bool | None = None  # whether its last pass was; None before the first
         self._tables: list[int] = []  # what the modules held at the last `check`
 
         def take(state: ParamState, original: Tensor) -> Tensor | None:
@@ -200,11 +203,12 @@ class Engine:
         device, training = self.config.device, torch.is_grad_enabled()
         capturing = streams.capturing(device)
         if capturing and (training or not all(bucket.is_local for bucket in self.buckets)):
-            raise RuntimeError(
-                "A sharded model's pass can't be captured in a CUDA graph: ranks agree on the host "
-                "in every pass, and a replay would skip that. Run it outside the capture, and "
-                "compile the blocks with `block.compile()` to cut the host's work."
-            )
+            self._check_capture()
+        if training and (capturing or self._captured):
+            for managed in self.params:
+                managed.state.renew_accumulator()
+        if training or self._captured is None:
+            self._captured = capturing
         repeatable = device.type == "cpu" or torch.get_deterministic_debug_mode() == _DETERMINISTIC
         if self.config.settings.exact and training and not repeatable:
             self.session.executor.warn_inexact(
@@ -212,6 +216,19 @@ class Engine:
                 f"kernels on {device.type} may differ from run to run. Call "
                 "torch.use_deterministic_algorithms(True), without warn_only.",
             )
+
+    def _check_capture(self) -> None:
+        capture.check(self.buckets)
+        if self._captured is None:
+            raise capture.refusal(
+                "the model has not run yet, and its first steps compile kernels. Run three first."
+            )
+        controls = self.config.controls
+        if not (self.session.block or (controls.sync and controls.all_reduce)):
+            raise capture.refusal(
+                "under no_sync only the host knows which gradients are owed. Use isoshard.microbatches."
+            )
+        current_job().once("graph closer", lambda: capture.GraphCloser(self.config.device))
 
     def _inspect(self) -> None:
         if managed := next((each for each in self.params if each.state.is_meta), None):
