@@ -30,8 +30,11 @@ BENCHMARKS = {
         "throughput.py",
         "linear_loss.py",
         "one_rank.py --model 0.4b --tokens 1024 floor fsdp2 isoshard isoshard+exact",
+        "one_rank.py --model 0.4b --tokens 1024 floor+graph fsdp2+graph isoshard+exact+graph",
+        "one_rank.py --model 0.4b --tokens 1024 isoshard+exact+replay isoshard+replay+checkpoint",
         "one_rank.py --model llama-8b floor fsdp2 isoshard isoshard+exact isoshard+fp8",
-        "one_rank.py --model llama-8b isoshard+exact+compile isoshard+exact+compile+matmul",
+        "one_rank.py --model llama-8b floor+compile isoshard+exact+compile",
+        "one_rank.py --model llama-8b isoshard+exact+compile+matmul isoshard+compile+matmul+replay",
         "one_rank.py --model llama-8b --link 50 fsdp2 isoshard isoshard+exact isoshard+fp8",
         "one_rank.py --model llama-8b --link 50 fsdp2+reduce16 isoshard+fp8+matmul+compile",
         "quant_gpu.py",
@@ -39,6 +42,7 @@ BENCHMARKS = {
     "short": [
         "throughput.py chats",
         "one_rank.py --model 1b floor fsdp2 isoshard",
+        "one_rank.py --model 0.4b --tokens 1024 floor+graph isoshard+exact isoshard+exact+replay",
         "quant_gpu.py --calls 5",
     ],
     "cpu": [

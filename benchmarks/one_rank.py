@@ -6,11 +6,11 @@ Compute, memory, streams and host work are real. The peers are not: a collective
 own values, and occupies one stream for as long as its bytes would occupy the link.
 An engine is floor (no communication), fsdp2 or isoshard, and then any of +exact, +fp8, +mxfp8,
 +matmul, +sharded, +offload, +reduce16, +clip, +checkpoint and +compile. +fp8 and +mxfp8 compress
-the transfers, and +matmul multiplies large layers in FP8.
+the transfers, and +matmul multiplies large layers in FP8. +graph captures the whole step in a CUDA
+graph, and +replay is `forward_backward(graph=True)`.
 """
 
 import argparse
-import contextlib
 import statistics
 import sys
 import time
@@ -37,14 +37,16 @@ MODELS = SHAPES | {
     "0.4b": Shape(width=896, blocks=24, heads=14, kv_heads=2, hidden=4864, **_LLAMA),
     "1b": Shape(width=2048, blocks=16, heads=32, kv_heads=8, hidden=8192, **_LLAMA),
 }
-_COMMON = {"clip", "checkpoint", "compile"}
+_COMMON = {"clip", "checkpoint", "compile", "graph"}
 OPTIONS = {
     "floor": _COMMON,
     "fsdp2": _COMMON | {"offload", "reduce16"},
-    "isoshard": _COMMON | {"offload", "reduce16", "exact", "fp8", "mxfp8", "matmul", "sharded"},
+    "isoshard": _COMMON
+    | {"offload", "reduce16", "exact", "fp8", "mxfp8", "matmul", "sharded", "replay"},
 }
 COPY_BYTES_PER_SECOND = 1.2e12  # The stand-in's own copy counts towards the link's time.
 LATENCY_SECONDS = 2e-5
+WARM_STEPS = 4  # The last is steady, and `graph=True` captures it.
 
 
 class Link:
@@ -152,17 +154,25 @@ def make_step(kind, options, args, device):
     if "sharded" in options:
         optimizer = isoshard.ShardedOptimizer(params, torch.optim.AdamW, lr=1e-6, fused=True)
     else:
-        optimizer = torch.optim.AdamW(params, lr=1e-6, fused=True)
+        optimizer = torch.optim.AdamW(params, lr=1e-6, fused=True, capturable="graph" in options)
     clip = isoshard.clip_grad_norm_ if kind == "isoshard" else torch.nn.utils.clip_grad_norm_
     tokens = torch.randint(MODELS[args.model].vocabulary, (1, args.tokens + 1), device=device)
 
+    items, seed = [tokens] * args.ranks * args.microbatches, None if "graph" in options else 1
+
+    def loss(model, tokens):
+        return F.cross_entropy(model(tokens[:, :-1])[0], tokens[0, 1:])
+
     def step():
-        block = contextlib.nullcontext(range(args.microbatches))
-        if "exact" in options:
-            block = isoshard.microbatches(model, range(args.ranks * args.microbatches), seed=1)
-        with block as share:
-            for _ in share:
-                F.cross_entropy(model(tokens[:, :-1])[0], tokens[0, 1:]).backward()
+        if "replay" in options:
+            isoshard.forward_backward(model, items, loss, seed=seed, graph=True)
+        elif "exact" in options:
+            with isoshard.microbatches(model, range(len(items)), seed=seed) as share:
+                for _ in share:
+                    loss(model, tokens).backward()
+        else:
+            for _ in range(args.microbatches):
+                loss(model, tokens).backward()
         if "clip" in options:
             clip(params, 1.0)
         optimizer.step()
@@ -180,10 +190,16 @@ def measure(engine, args):
     link = Link(device, args.ranks, args.link)
     link.install()
     step = make_step(kind, options, args, device)
-    for _ in range(2):
+    for _ in range(WARM_STEPS):
+        sent = link.sent
         step()
+    sent = link.sent - sent  # a replay counts nothing
+    if "graph" in options:
+        with link.module.graph(graph := link.module.CUDAGraph()):
+            step()
+        step = graph.replay
     link.module.synchronize()
-    link.sent, whole, host = 0, [], []
+    whole, host = [], []
     for _ in range(args.steps):
         start = time.perf_counter()
         step()
@@ -191,7 +207,7 @@ def measure(engine, args):
         link.module.synchronize()
         whole.append(time.perf_counter() - start)
     peak = float("nan") if device.type == "cpu" else torch.accelerator.max_memory_allocated()
-    return statistics.median(whole), statistics.median(host), peak, link.sent / args.steps
+    return statistics.median(whole), statistics.median(host), peak, sent
 
 
 def main():

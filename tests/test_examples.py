@@ -81,7 +81,9 @@ def test_the_readme_shows_what_runs_elsewhere():
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("page", ["docs/tour.md", "docs/promises.md", "docs/attention.md"])
+@pytest.mark.parametrize(
+    "page", ["docs/tour.md", "docs/promises.md", "docs/attention.md", "docs/graphs.md"]
+)
 def test_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks, namespace = python_blocks(page), {}

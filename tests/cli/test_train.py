@@ -13,6 +13,7 @@ from typing import get_args
 import pytest
 import torch
 from safetensors.torch import load_file
+from support.graphs import install_graphs
 
 from isoshard import transport
 from isoshard.cli import llama
@@ -56,6 +57,15 @@ def test_data_parallel_layouts_give_the_same_bits(train, tmp_path, capfd):
         assert train("sharded", *uneven, *layout) == 0
         assert_same_run(tmp_path / "alone", tmp_path / "sharded")
     assert "Only 3 of 4 ranks get a micro-batch" in capfd.readouterr().out
+
+
+def test_a_graph_changes_no_bit(train, tmp_path, device, monkeypatch):
+    graphs = install_graphs(device, monkeypatch)
+    brief = "--batch-size", 2, "--steps", 5, "--no-fused-loss"  # which reads targets on CPU
+    assert train("eager", *brief) == train("graph", *brief, "--graph") == 0
+    assert_same_run(tmp_path / "eager", tmp_path / "graph")
+    assert graphs.replays() == 2
+    assert "--graph can't capture --offload" in train("refused", "--graph", "--offload")
 
 
 def test_exact_asks_for_deterministic_kernels(train, monkeypatch):

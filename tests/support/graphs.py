@@ -15,6 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from isoshard.quant import kernels
 from isoshard.runtime import internals
 from isoshard.transport import Transport
 
@@ -81,9 +82,9 @@ class Graph(TorchDispatchMode):
         if any(issubclass(kind, DTensor) for kind in types):
             return NotImplemented
         kwargs = kwargs or {}
-        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
-            if func is not torch.ops.aten.index.Tensor:
-                raise RuntimeError("operation not permitted when stream is capturing")
+        reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
+        if reads and func is not torch.ops.aten.index.Tensor:
+            raise RuntimeError("operation not permitted when stream is capturing")
         if func.is_view or func.namespace == "profiler" or "compatible" in func.__name__:
             return func(*args, **kwargs)
         state = self.generator.state if torch.Tag.nondeterministic_seeded in func.tags else None
@@ -141,10 +142,14 @@ class Graph(TorchDispatchMode):
 
     @staticmethod
     def _run(func, args, kwargs):
-        result = func(*args, **kwargs)
-        if func.namespace == "c10d":
-            torch.distributed.Work.unbox(tree_leaves(result)[-1]).wait()
-        return result
+        if func.namespace != "c10d":
+            return func(*args, **kwargs)
+        copies = tree_map_only(torch.Tensor, torch.clone, args)  # Gloo lets go in its own time
+        result = func(*copies, **kwargs)
+        torch.distributed.Work.unbox(tree_leaves(result)[-1]).wait()
+        pairs = list(zip(tree_leaves(args[0]), tree_leaves(copies[0]), strict=True))
+        originals = {id(copy): output.copy_(copy) for output, copy in pairs}
+        return tree_map_only(torch.Tensor, lambda copy: originals[id(copy)], result)
 
     @contextlib.contextmanager
     def _drawing_from(self, state):
@@ -188,6 +193,7 @@ def install_graphs(device, monkeypatch):
     if device.type == "cpu":
         # An accelerator has no pool of ours, and its gradients are kept only if they are small.
         monkeypatch.setattr("isoshard.transport.pool.SMALLEST_BYTES", math.inf)
+        monkeypatch.setattr(kernels, "_cpu_kernels", lambda: kernels.reference)  # of operators
         names = {
             "CUDAGraph": Graph,
             "graph": Graph.capture,

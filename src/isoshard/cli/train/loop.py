@@ -153,8 +153,9 @@ def _run(recipe: Recipe, model: nn.Module, loss_of: Loss, batch: Tensor, seed: i
     """
     if isoshard.init().type != "cpu":
         batch = batch.pin_memory()  # or a copy to the device would wait for it
-    items, total = batch.split(recipe.micro_batch_size), count(batch)
-    results = isoshard.forward_backward(model, items, lambda _, x: loss_of(x, total), seed=seed)
+    total, graph = torch.tensor(count(batch)), recipe.graph and torch.is_grad_enabled()
+    items = [(micro, total) for micro in batch.split(recipe.micro_batch_size)]
+    results = isoshard.forward_backward(model, items, loss_of, seed=seed, graph=graph)
     return torch.stack([terms for _, terms in results], 1)
 
 

@@ -30,12 +30,13 @@ class Loss:
         elif forward.wants_balancing:
             progress.say("The config weights a router's loss, but the model's code computes none.")
 
-    def __call__(self, micro: Tensor, total: int) -> tuple[Tensor, Tensor]:
+    def __call__(self, _: object, item: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         """What to minimize, and its two terms: the cross-entropy and the auxiliary losses.
 
-        `micro` is on the host, and `total` is the `count` of the global batch.
+        `item` is the micro-batch, and the `count` of the global batch.
         """
-        moved = micro.to(isoshard.init(), non_blocking=True)
+        micro = item[0]
+        moved, total = (each.to(isoshard.init(), non_blocking=True) for each in item)
         if micro.ndim == 2:
             inputs, targets, positions, keep = moved[:, :-1], moved[:, 1:], None, None
         else:

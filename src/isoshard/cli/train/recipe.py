@@ -149,6 +149,7 @@ class Recipe:
     compile: Annotated[
         bool | None, _memory(help="torch.compile each block.", show_default="on accelerators")
     ] = None
+    graph: Annotated[bool, _memory("--graph", help="Replay each step as a CUDA graph.")] = False
     offload: Annotated[
         bool, _memory("--offload", help="Keep shards, gradients and moments on the host.")
     ] = False
@@ -171,6 +172,8 @@ class Recipe:
         for name in ("lr", "weight_decay", "clip"):
             if not math.isfinite(value := getattr(self, name) or 0):
                 raise InputError(f"--{name.replace('_', '-')} must be finite, not {value}.")
+        if self.graph and (self.offload or self.pipeline > 1 or self.expert_parallel):
+            raise InputError("--graph can't capture --offload, --pipeline or --expert-parallel.")
         if self.lora and self.built_in:
             raise InputError("--lora adapts a pretrained model. Name one with --model.")
         if self.chat_template and self.built_in:

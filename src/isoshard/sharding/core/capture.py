@@ -50,7 +50,8 @@ class GraphCloser:
     """
 
     def __init__(self, device: torch.device) -> None:
-        job, kind, self._original = current_job(), graph_class(device), dist.ProcessGroup.shutdown
+        job, kind, original = current_job(), graph_class(device), dist.ProcessGroup.shutdown
+        self._original = vars(dist.ProcessGroup)["shutdown"]
 
         def shutdown(group: dist.ProcessGroup) -> None:
             if group is job.world or group in job.process_groups():
@@ -58,7 +59,7 @@ class GraphCloser:
                 for each in gc.get_objects():
                     if issubclass(type(each), kind):
                         each.reset()
-            self._original(group)
+            original(group)
 
         self._wrapper = dist.ProcessGroup.shutdown = shutdown  # type: ignore[assignment, method-assign]
 

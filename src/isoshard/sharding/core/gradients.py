@@ -84,7 +84,8 @@ class Gradients:
         replicas, itemsize = self._route.replicas.size, self._wide_dtype.itemsize
         sizes = [state.cut.part * itemsize // replicas for state in states]
         if self._is_flat:
-            sizes = [size if s.is_huge else 0 for s, size in zip(states, sizes, strict=True)]
+            limit = cuts.HUGE_BYTES // self._narrow_dtype.itemsize  # above it, it goes in pieces
+            sizes = [n if s.cut.numel > limit else 0 for s, n in zip(states, sizes, strict=True)]
         groups = cuts.segments(sizes, [reduce_format(state) is not None for state in states])
         self._trained = states
         self._segments = [Segment([states[i] for i in group], self._config) for group in groups]

@@ -226,7 +226,7 @@ class Engine:
         controls = self.config.controls
         if not (self.session.block or (controls.sync and controls.all_reduce)):
             raise capture.refusal(
-                "under no_sync only the host knows which gradients are owed. Use isoshard.microbatches."
+                "under no_sync only the host knows which gradients are owed. Use `microbatches`."
             )
         current_job().once("graph closer", lambda: capture.GraphCloser(self.config.device))
 
