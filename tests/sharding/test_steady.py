@@ -74,6 +74,31 @@ def test_ranks_that_differ_in_the_same_way_are_steady(items, like_nccl):
     assert exact == inexact
 
 
+@pytest.mark.ranks(2)
+def test_a_head_in_a_pass_of_its_own_is_steady_too():
+    """As with a fused loss: the model's output does not lead to the weights that it saves."""
+
+    def loss(model, item):
+        taken = []
+        with model.head.register_forward_pre_hook(lambda _, x: taken.append(*x) or x[0].detach()):
+            model(data(item))
+        return model.head(taken[0]).sum()
+
+    def step(model):
+        return lambda: isoshard.forward_backward(model, range(2), loss)
+
+    models = [sharded(Stack, exact=exact, transport="collective") for exact in (True, False)]
+    plain = build(Stack)
+    for model in [*models, plain] * STEADY:
+        step(model)()
+    with mock.patch.object(saved, "_unpack", wraps=saved._unpack) as unpack:
+        exact, inexact = (agreements_in(step(model)) for model in models)
+    step(plain)()
+    assert_same_gradients(models[0], plain, exact=True)
+    assert exact == inexact
+    assert unpack.call_count == 2 * 2  # the inputs of the stem and the head, and none of a block's
+
+
 DEPARTURES = {
     "reversed": lambda model, x: model(x, [2, 1, 0]),
     "skipped": lambda model, x: model(x, [0, 2]),

@@ -754,8 +754,3 @@ def is_fsdp_forward_method(value: object) -> bool:
     if not isinstance(value, types.MethodType):
         return False
     return getattr(value.__func__, "__code__", value) in register.__code__.co_consts
-
-
-def called_by_pipelining() -> bool:
-    """Whether the caller's caller is a pipeline stage. It calls only setters that users do too."""
-    return sys._getframe(2).f_globals.get("__name__") == "torch.distributed.pipelining.stage"

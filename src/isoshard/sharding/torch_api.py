@@ -161,7 +161,7 @@ class ShardedModule(fsdp.FSDPModule):
         self, reshard_after_backward: bool, *, recurse: bool = True
     ) -> None:
         _set(self, recurse, reshard_after_backward=reshard_after_backward)
-        if not reshard_after_backward and internals.called_by_pipelining():
+        if not reshard_after_backward and _engine(self).config.controls.awaits_backward:
             torch_state.unshard_for_backward(cast(nn.Module, self))
 
     def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:

@@ -56,7 +56,8 @@ def unshard_for_backward(module: nn.Module) -> None:
     """Put unsharded parameters in a pipeline stage's modules, where they stay until the step ends.
 
     Zero-bubble schedules look for `module.parameters()` in the graph, and set their `.grad` by
-    hand. They would not find sharded parameters there, and so would drop their gradients.
+    hand. They would not find sharded parameters there, and so would drop their gradients. They
+    are known by calling `set_reshard_after_backward(False)` between forward and backward.
     """
     engines = engines_of(module)
     with contextlib.ExitStack() as stack:

@@ -48,8 +48,8 @@ class Bucket:
         self.dispatcher = Dispatcher(layer, states, self.gradients, config) if layer else None
         self._weights = Weights(states, config)
         self.is_local, self.is_resident = self._weights.is_local, self._weights.is_resident
-        self._state = State.RESIDENT if self.is_resident else State.SHARDED
-        self._holds: list[Hold] = []
+        self.state = State.RESIDENT if self.is_resident else State.SHARDED
+        self.holds: list[Hold] = []
         self._saved = False  # by autograd, since the last `keep_for_backward`
         self._gathers: deque[Gather] = deque()  # in flight, oldest first
         self._awaited: Gather | None = None  # while UNSHARDING
@@ -63,15 +63,11 @@ class Bucket:
             self._weights.fill(None)
         self._addresses = self._locate()
 
-    @property
-    def state(self) -> State:
-        return self._state
-
     def is_current(self, *, backward: bool) -> bool:
         """Whether a pass can use the unsharded weights as they are."""
-        if self._state is State.EXPIRED:
+        if self.state is State.EXPIRED:
             return backward or self.is_held(Hold.GATHERED, Hold.RETAINED)
-        return self._state is State.UNSHARDED or self._state is State.RESIDENT
+        return self.state is State.UNSHARDED or self.state is State.RESIDENT
 
     def start_gather(self) -> None:
         with internals.profiled(f"gather {self.name}"):
@@ -87,24 +83,24 @@ class Bucket:
         """Use the oldest gather in flight, or local memory. With `async_op`, call `wait` later."""
         gather = None if self.is_local else self._gathers.popleft()
         if async_op and gather is not None:
-            self._state, self._awaited = State.UNSHARDING, gather
+            self.state, self._awaited = State.UNSHARDING, gather
         else:
             self._fill(gather, State.UNSHARDED)
 
     def wait(self) -> None:
-        if self._state is State.UNSHARDING:
+        if self.state is State.UNSHARDING:
             gather, self._awaited = self._awaited, None
             self._fill(gather, State.EXPIRED)
 
     def reshard(self) -> None:
         self.wait()
         self._weights.free()
-        self._state = State.SHARDED
+        self.state = State.SHARDED
 
     def expire(self) -> None:
         """Assume that the weights have changed. Version counters miss some writes."""
-        if self._state is State.UNSHARDED:
-            self._state = State.EXPIRED
+        if self.state is State.UNSHARDED:
+            self.state = State.EXPIRED
 
     def keep_casts(self) -> None:
         """Cast shards only once, until `drop_casts`. See Note [Cast once]."""
@@ -119,17 +115,17 @@ class Bucket:
 
     def is_held(self, *reasons: Hold) -> bool:
         """Whether it is held for one of these reasons, or for any if none is given."""
-        return any(map(self._holds.__contains__, reasons)) if reasons else bool(self._holds)
+        return any(map(self.holds.__contains__, reasons)) if reasons else bool(self.holds)
 
     def hold(self, reason: Hold) -> None:
-        if reason is Hold.RUNNING or reason is Hold.GATHERED or reason not in self._holds:
-            self._holds.append(reason)
+        if reason is Hold.RUNNING or reason is Hold.GATHERED or reason not in self.holds:
+            self.holds.append(reason)
             for state in self.states if reason is Hold.EXPOSED else ():
                 state.swap_in()
 
     def release(self, reason: Hold) -> None:
-        if reason in self._holds:
-            self._holds.remove(reason)
+        if reason in self.holds:
+            self.holds.remove(reason)
             for state in self.states if reason is Hold.EXPOSED else ():
                 state.swap_out()
 
@@ -146,7 +142,7 @@ class Bucket:
 
     def release_kept(self) -> None:
         """Release the holds that outlast a call."""
-        if self._holds:
+        if self.holds:
             for reason in Hold.BACKWARD, Hold.OUTERMOST, Hold.EXPOSED, Hold.RETAINED:
                 self.release(reason)
 
@@ -165,8 +161,8 @@ class Bucket:
         self._unsharded_versions = list(map(internals.version, self._unsharded))
         self.wait()
         self.release(Hold.RETAINED)
-        if self._state is State.UNSHARDED or self._state is State.EXPIRED:
-            self._state = State.STALE
+        if self.state is State.UNSHARDED or self.state is State.EXPIRED:
+            self.state = State.STALE
 
     def refuse_writes(self) -> None:
         """Raise if an unsharded weight has been edited."""
@@ -189,4 +185,4 @@ class Bucket:
     def _fill(self, gather: Gather | None, state: State) -> None:
         with internals.profiled(f"unshard {self.name}"), internals.unobserved():
             self._weights.fill(gather)
-        self._state = state
+        self.state = state

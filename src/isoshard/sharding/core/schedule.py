@@ -161,14 +161,11 @@ class Scheduler:
         self._group = group
         self._work = work
         self._census = census
-        self._pass: _Pass | None = None
+        self.in_pass = False
+        self._pass: _Pass  # the open one, or else the last
         self._schedules: dict[tuple[int, int], list[_Leg]] = {}
         self._signatures: dict[tuple[int, int], object] = {}  # see Note [Steady passes]
         self._census_digest = 0
-
-    @property
-    def in_pass(self) -> bool:
-        return self._pass is not None
 
     def open(
         self,
@@ -183,8 +180,8 @@ class Scheduler:
         wish = direction << _KEY_BITS | _digest(key)
         repeats = signature and signature == self._signatures.get((wish, self._census_digest))
         self._arrive(call, wish, wish if repeats else 0, uneven, failed=False)
-        if self._current().key[0] == wish:
-            self._current().signature = signature
+        if self._pass.key[0] == wish:
+            self._pass.signature = signature
 
     def meet(self, call: str, *, uneven: bool, failed: bool = False, idle: bool = False) -> Outcome:
         """Return once all ranks are in `call`. An `idle` rank has no more gradients to add."""
@@ -192,7 +189,7 @@ class Scheduler:
 
     def need(self, turn: Turn) -> None:
         """Return once `turn` has started."""
-        current = self._current()
+        current = self._pass
         for index in range(current.cursor, len(current.entries)):
             if current.entries[index].turn == turn:
                 current.entries[index].used = True
@@ -209,14 +206,14 @@ class Scheduler:
 
     def align(self, some: Agreement) -> None:
         """Before a collective of `some` of the ranks, take the turns that any of them has taken."""
-        self._take(int(some.maximum(np.array([self._current().cursor], np.int64))[0]))
+        self._take(int(some.maximum(np.array([self._pass.cursor], np.int64))[0]))
 
     def close(self, *, failed: bool = False) -> Outcome:
         """Take the turns that other ranks still need, until all have finished the pass."""
-        current = self._current()
+        current = self._pass
         while (reply := self._end_leg(pausing=False, failed=failed)).paused:
             self._begin_leg()
-        self._pass = None
+        self.in_pass = False
         used = self._used(current)
         if reply.irregular:
             used = self._group.maximum(np.array(used, np.uint8)).astype(bool).tolist()
@@ -252,24 +249,25 @@ class Scheduler:
     def _begin(self, chosen: int) -> None:
         key = chosen, self._census_digest
         self._pass = _Pass(Direction(chosen >> _KEY_BITS), key, deque(self._schedules.get(key, ())))
+        self.in_pass = True
         self._begin_leg()
 
     def _begin_leg(self) -> None:
-        current = self._current()
+        current = self._pass
         current.starts.append(len(current.entries))
         if current.legs:
             current.entries += itertools.starmap(_Scheduled, current.legs.popleft())
         self._prefetch(current.cursor, ())
 
     def _end_leg(self, *, pausing: bool, failed: bool) -> _Reply:
-        self._take(len(self._current().entries))
+        self._take(len(self._pass.entries))
         while (reply := self._request(None, pausing, failed)).turn is not None:
             pass
         return reply
 
     def _take(self, stop: int) -> None:
         """Take the scheduled turns before position `stop`."""
-        current = self._current()
+        current = self._pass
         while current.cursor < stop:
             entry = current.entries[current.cursor]
             current.cursor += 1
@@ -281,7 +279,7 @@ class Scheduler:
 
     def _prefetch(self, first: int, asked: Collection[int]) -> None:
         """Start the next gather from `first` on, or the next one of each bucket in `asked`."""
-        entries, remaining = self._current().entries, set(asked)
+        entries, remaining = self._pass.entries, set(asked)
         for index in range(first, len(entries)):
             bucket, transfer = entries[index].turn
             if transfer is Transfer.GATHER and (not asked or bucket in remaining):
@@ -297,7 +295,7 @@ class Scheduler:
 
     def _request(self, wanted: Turn | None, pausing: bool = False, failed: bool = False) -> _Reply:
         """Agree on one more turn and take it. Ranks that are still computing go first."""
-        current, work = self._current(), self._work
+        current, work = self._pass, self._work
         work.drain()
         closing = wanted is None and not pausing
         leftover = work.leftover(current.direction) if closing else None
@@ -328,7 +326,7 @@ class Scheduler:
         return Turn(self._place(place), Transfer(transfer))
 
     def _place(self, bucket: int) -> int:
-        forward = self._current().direction is Direction.FORWARD
+        forward = self._pass.direction is Direction.FORWARD
         return _LAST_BUCKET - bucket if forward else bucket
 
     def _used(self, current: _Pass) -> list[bool]:
@@ -356,10 +354,6 @@ class Scheduler:
 
     def _agree(self, record: Sequence[int]) -> list[Any]:
         return self._group.maximum(np.array(record, np.int64)).tolist()
-
-    def _current(self) -> _Pass:
-        assert self._pass is not None
-        return self._pass
 
 
 def _digest(value: object) -> int:

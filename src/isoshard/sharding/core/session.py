@@ -80,11 +80,10 @@ class Session:
         self.depth = 0  # of nested calls of modules
         self.differentiating = False  # the last forward pass began with gradients enabled
         self.block: str | None = None  # "microbatches" or "uneven"
-        self.trace = Trace()  # of the last forward pass
+        self.trace = Trace()
         self.departures = (
             0  # calls of units that have not saved their weights where they did before
         )
-        self._graphs = 0  # forward passes that have built one since the last backward pass
         self._task: int | None = None  # autograd's number for the running backward pass
         self._stage = 0  # of a pipeline, if this rank has several
         self._scheduler = Scheduler(group, self.executor, self.registry)
@@ -208,15 +207,13 @@ class Session:
                     self._expire()
                 self._last_forward, self.differentiating = entry.key, torch.is_grad_enabled()
                 self.scaling.begin_forward(differentiating=self.differentiating)
-                self.trace = Trace()
-                self._graphs += self.differentiating
         if model.config.number not in self._entered:
             model.check()
             self._entered[model.config.number] = model
         self.depth += 1
         if self.phase is Phase.IDLE:
             self.phase, self._thread = Phase.FORWARD, threading.get_ident()
-        if self.phase is Phase.FORWARD:
+        if self.phase is Phase.FORWARD and self.differentiating:
             self.trace.enter(entry.key)
         collective = (model.config.stage.shards or entry.has_shards) and not entry.local
         if collective and not self._scheduler.in_pass:
@@ -255,9 +252,9 @@ class Session:
     def unshard(self, bucket: Bucket, *, async_op: bool = False) -> None:
         """Make the bucket's unsharded weights current, gathering them if they are not."""
         backward = self.phase is Phase.BACKWARD
-        if backward:
+        if backward and bucket.holds:
             bucket.release(Hold.BACKWARD)
-        if bucket.is_resident:
+        if bucket.state is State.UNSHARDED or bucket.is_resident:
             return
         bucket.wait()
         if bucket.is_current(backward=backward):
@@ -303,7 +300,7 @@ class Session:
         with self.lock:
             self._wait_for_other_threads()
             if not self._is_running():
-                self._begin_backward(origin, trace if self._graphs == 1 else None)
+                self._begin_backward(origin, trace)
             elif not self.depth:
                 self.scaling.reach(origin)
 
@@ -354,7 +351,8 @@ class Session:
         self.recover()
         self.scaling.begin_backward(origin)
         sending, reached = self.executor.expect_gradients()
-        signature = None if trace is None else (trace, reached)
+        # In a pipeline, the graph that runs is older than the last forward pass.
+        signature = trace and self.trace.digest and (trace, self.trace.digest, reached)
         try:
             self._open(
                 "a backward pass", Direction.BACKWARD, (self._situation(), sending), signature
@@ -363,7 +361,7 @@ class Session:
             self.executor.stop_expecting()
             raise
         self.phase, self._thread = Phase.BACKWARD, threading.get_ident()
-        self._task, self._graphs = internals.graph_task(), 0
+        self._task, self.trace = internals.graph_task(), Trace()
         self.executor.begin_backward()
         # Autograd drops this callback when the pass fails, which kills the weak reference.
         end = self._end_backward

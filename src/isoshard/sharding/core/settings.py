@@ -88,6 +88,7 @@ class Controls:
     """What torch's API chooses, and its setters change between steps."""
 
     exposes: bool = False  # units that stay unsharded keep plain tensors between passes
+    awaits_backward: bool = False  # no backward pass has reached the last forward pass's outputs
     sync: bool = True
     all_reduce: bool = True
     reshard_after_forward: bool | None = None  # None: all but the outermost unit
@@ -117,7 +118,7 @@ class Config:
     def device(self) -> torch.device:
         return self.topology.device
 
-    @property
+    @cached_property
     def offloads(self) -> bool:
         """Whether shards rest on another device than the one that computes."""
         return self.settings.offload and self.device.type != "cpu"

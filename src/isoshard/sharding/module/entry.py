@@ -15,9 +15,9 @@ from isoshard.runtime import trees
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.errors import EndOfStage
 from isoshard.sharding.core.bucket import Hold
-from isoshard.sharding.core.session import Phase, Session
+from isoshard.sharding.core.session import Phase
 from isoshard.sharding.module import saved
-from isoshard.sharding.module.engine import Claim
+from isoshard.sharding.module.engine import Claim, Engine
 from isoshard.sharding.module.managed import ManagedParam, managed_param
 
 _FUNC_ADVICE = (
@@ -77,7 +77,7 @@ class _Frame:
             if self._claim.starts_unit and unit.precision.output is not None:
                 output = _cast(output, unit.precision.output)
             if forward and session.depth == 1:
-                _watch(output, session)
+                _watch(output, engine)
             session.end(failed=False)
         return output
 
@@ -187,7 +187,7 @@ def run_method(
     try:
         output = call(*args, **kwargs)
         if opened:
-            _watch(output, session)
+            _watch(output, engine)
         failed = False
         return output
     except EndOfStage:
@@ -199,12 +199,19 @@ def run_method(
             session.end(failed=failed)
 
 
-def _watch(output: object, session: Session) -> None:
+def _watch(output: object, engine: Engine) -> None:
     """Open the backward pass as soon as it reaches `output`, so that it can prefetch."""
-    origin, trace = session.scaling.origin, session.trace.digest()
+    session, controls = engine.session, engine.config.controls
+    origin, trace = session.scaling.origin, session.trace.mark()
+
+    def reach(_: Tensor) -> None:
+        controls.awaits_backward = False
+        session.reach_output(origin, trace)
+
     for tensor in trees.tensors(output):
         if tensor.grad_fn is not None:
-            tensor.register_hook(lambda _: session.reach_output(origin, trace))
+            controls.awaits_backward = True
+            tensor.register_hook(reach)
 
 
 def _upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from isoshard.parallel import compiling, expert
 from isoshard.runtime import internals, wrapping
@@ -16,11 +17,11 @@ from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.marks import CLAIM, OUTERMOST
 from isoshard.runtime.wrapping import Call, Handler
 from isoshard.sharding.core.session import Session
-from isoshard.sharding.module import batchnorm, dispatch, editing, packed, pretrained, rebuild
+from isoshard.sharding.module import batchnorm, dispatch, editing, packed, rebuild
 from isoshard.sharding.module.engine import Claim, Engine
 from isoshard.sharding.module.entry import run_method, run_unit
 from isoshard.sharding.module.managed import managed_params
-from isoshard.tensor.saving import takes_state_dict
+from isoshard.tensor.saving import save_pretrained, takes_state_dict
 
 # Lightning would take a wrapped hook of its own for one that the user has overridden.
 _FRAMEWORKS = ("torch.", "isoshard.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
@@ -50,7 +51,7 @@ def attach(engine: Engine) -> None:
             if name not in vars(module):
                 _run_as_method(module, name)
         if takes_state_dict(cls):
-            _wrap(module, "save_pretrained", pretrained.save_pretrained)
+            _wrap(module, "save_pretrained", _save_pretrained)
         if _is_adapter(cls):
             for name in "merge", "unmerge":
                 _wrap(module, name, _on_whole_weights)
@@ -134,6 +135,13 @@ def _on_whole_weights(module: nn.Module, original: Call, /, *args: Any, **kwargs
     packed.refuse_packed(module, "Merging an adapter")
     with editing.gathered(module, write=True):
         return original(*args, **kwargs)
+
+
+def _save_pretrained(module: nn.Module, original: Call, /, *args: Any, **kwargs: Any) -> Any:
+    state = kwargs.get("state_dict")
+    if state is None or any(isinstance(value, DTensor) for value in state.values()):
+        packed.refuse_packed(module, "save_pretrained")
+    return save_pretrained(module, original, *args, **kwargs)
 
 
 def _compile(module: nn.Module, original: Call, /, *args: Any, **kwargs: Any) -> None:

@@ -60,6 +60,7 @@ class Saving:
         self._session, self._recording = session, recording
         self._first = internals.nodes_made()
         self._hooks: saved_tensors_hooks | None = None
+        self._lifted: saved_tensors_hooks | None = None  # an outer unit's
         self._steady = recording is not None and recording.steady_in == session.departures
         # A checkpoint must see the same tensors saved when it recomputes, perhaps starting from
         # the middle of a unit. So we install none under a checkpoint, which keeps no weights.
@@ -68,11 +69,14 @@ class Saving:
                 self._recording = None
             elif not self._steady:
                 self._hooks = saved_tensors_hooks(_pack, _unpack)
+        elif outer[0] is _pack:
+            if self._steady:
+                self._lifted = saved_tensors_hooks(*outer)
+                self._lifted.__exit__()
         elif recording is not None:
+            self._recording = None
             if getattr(outer[0], "__module__", None) not in (__name__, "torch.utils.checkpoint"):
                 self._hooks = _chained(*outer)
-            if self._steady or outer[0] is not _pack:
-                self._recording = None
         if self._hooks is not None:
             self._hooks.__enter__()
         _running.append(self)
@@ -101,6 +105,8 @@ class Saving:
         _running.remove(self)
         if self._hooks is not None:
             self._hooks.__exit__()
+        if self._lifted is not None:
+            self._lifted.__enter__()
 
 
 _running: list[Saving] = []  # the innermost last
