@@ -26,7 +26,7 @@ from torch.utils._pytree import tree_leaves
 import isoshard
 from isoshard.cli import app
 from isoshard.cli.plan import commands
-from isoshard.cli.plan.job import Cluster, Job, Layout
+from isoshard.cli.plan.job import Cluster, JobSpec, Layout
 from isoshard.cli.plan.search import Planner
 from isoshard.cli.train.recipe import Dtype, Packing
 from isoshard.layout import cuts
@@ -112,7 +112,7 @@ def limits(miniature):
 def predict(folder, kind, layout, options, miniature):
     """The peak, and the flags that `plan` prints."""
     model = str(folder / kind) if kind in MODELS else kind
-    job = Job(**{"model": model, "length": 128, "batch_size": 4, "device": "cpu"} | options)
+    job = JobSpec(**{"model": model, "length": 128, "batch_size": 4, "device": "cpu"} | options)
     with limits(miniature):
         planner = Planner(job, Cluster(ranks=layout.ranks))
         peak = planner.estimate(layout).memory.peak

@@ -1,14 +1,29 @@
+import ast
 import graphlib
+from collections import defaultdict
+from pathlib import Path
 
 import pytest
 
-grimp = pytest.importorskip("grimp")  # `make test-gpu` may use an interpreter that lacks it
+import isoshard
 
 
 def test_no_module_imports_itself_through_others():
     """Imports inside functions and under TYPE_CHECKING count too."""
+    grimp = pytest.importorskip("grimp")  # `make test-gpu` may use an interpreter that lacks it
     graph = grimp.build_graph("isoshard", cache_dir=None)
     imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
     # A cycle raises, and the error lists its modules.
     order = list(graphlib.TopologicalSorter(imports).static_order())
     assert order.index("isoshard.runtime.errors") < order.index("isoshard.sharding.api")
+
+
+def test_no_class_name_is_used_for_two_things():
+    """A leading underscore makes no other name."""
+    places, source = defaultdict(list), Path(isoshard.__file__).parent
+    for path in source.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ClassDef):
+                places[node.name.lstrip("_")].append(f"{path.relative_to(source)}:{node.lineno}")
+    assert "RankError" in places
+    assert {name: found for name, found in places.items() if len(found) > 1} == {}

@@ -12,7 +12,7 @@ from support.language_models import byte_tokenizer, write_model
 
 from isoshard import cli
 from isoshard.cli.plan import commands, meter, spans, units
-from isoshard.cli.plan.job import Cluster, Job
+from isoshard.cli.plan.job import Cluster, JobSpec
 from isoshard.cli.plan.search import Planner
 from isoshard.cli.plan.workload import Workload
 from isoshard.cli.shapes import SHAPES
@@ -41,7 +41,9 @@ def plan(isoshard_command, capsys):
 
 
 def planner(model, ranks=1, **options):
-    job = Job(**{"model": str(model), "length": 16, "batch_size": ranks, "device": "cpu"} | options)
+    job = JobSpec(
+        **{"model": str(model), "length": 16, "batch_size": ranks, "device": "cpu"} | options
+    )
     return Planner(job, Cluster(ranks=ranks))
 
 
@@ -273,7 +275,7 @@ def test_the_model_is_the_one_that_the_config_names(tmp_path, plan):
         ["bert", "BertLMHeadModel", "BertLMHeadModel"],
         ["opt", "NotInTransformers", "OPTForCausalLM"],
     ]:
-        job = Job(model=str(planned(kind, *names)), length=2, batch_size=1)
+        job = JobSpec(model=str(planned(kind, *names)), length=2, batch_size=1)
         assert type(Workload(job).build()).__name__ == expected
 
 

@@ -23,7 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from isoshard import ZeroRedundancyOptimizer
 from isoshard.layout import cuts
-from isoshard.optim.owners import Ledger
+from isoshard.optim.owners import OwnerLedger
 from isoshard.runtime.errors import MismatchError
 
 MOMENTUM = partial(optim.SGD, lr=0.1, momentum=0.9)
@@ -136,7 +136,7 @@ def test_the_partition_is_balanced_whatever_is_frozen_or_added():
 @settings(max_examples=50, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.integers(0, 1000), min_size=1), st.integers(1, 9))
 def test_loads_differ_by_at_most_one_tensor(sizes, ranks):
-    ledger, loads = Ledger(range(ranks)), [0] * ranks
+    ledger, loads = OwnerLedger(range(ranks)), [0] * ranks
     for size in sizes:
         loads[ledger.owner(size, trainable=True)] += size
     assert max(loads) - min(loads) <= max(sizes)

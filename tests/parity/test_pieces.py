@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 import isoshard
 from isoshard.parity.inputs import Forwards, Inputs
 from isoshard.parity.pieces import distance
-from isoshard.parity.record import Key, Record, RecordWriter
+from isoshard.parity.record import Key, RecordWriter, RunRecord
 from isoshard.runtime.marks import Slicing
 
 WHOLE = torch.arange(18.0).view(3, 6).bfloat16()
@@ -40,7 +40,7 @@ def write_pieces(folder):
 
 def test_pieces_are_put_together(tmp_path):
     isoshard.spawn(write_pieces, 4, tmp_path)
-    record = Record(tmp_path, 4)
+    record = RunRecord(tmp_path, 4)
     wholes = {name: record.whole(Key(0, "initial", name)) for name in record.shapes}
     apart = wholes.pop("apart")
     assert torch.equal(apart.values, WHOLE + 1)

@@ -24,7 +24,7 @@ import isoshard
 from isoshard import Precision, quant
 from isoshard.runtime import internals
 from isoshard.sharding.module import fp8
-from isoshard.transport.collective import Collective
+from isoshard.transport.collective import CollectiveTransport
 
 FP8 = partial(Precision, matmul_format="fp8", matmul_min_features=16)
 WIDTH, HIDDEN, VOCABULARY = 16, 32, 48
@@ -199,13 +199,13 @@ def test_a_copy_of_a_model_with_replicas_and_merged_buckets():
 
 @pytest.mark.ranks(2, device="cpu")
 def test_a_step_gathers_one_byte_an_element_and_its_scales_once(monkeypatch):
-    sent, gather = [], Collective.gather
+    sent, gather = [], CollectiveTransport.gather
 
     def recorded(self, wholes, parts):
         sent.extend((whole.dtype, whole.numel()) for whole in wholes)
         return gather(self, wholes, parts)
 
-    monkeypatch.setattr(Collective, "gather", recorded)
+    monkeypatch.setattr(CollectiveTransport, "gather", recorded)
     model, _ = pair(transport="collective", precision=FP8(compute=torch.bfloat16))
     for _ in range(2):
         sent.clear()

@@ -21,7 +21,7 @@ from torch import nn
 import isoshard
 from isoshard import Precision
 from isoshard.sharding.module.forms import EditedParameter
-from isoshard.transport.collective import Collective
+from isoshard.transport.collective import CollectiveTransport
 
 
 class Initialised(Tied):
@@ -245,11 +245,11 @@ def test_compression_sends_about_a_quarter_of_the_bytes(monkeypatch):
     sent = []
     for name in "gather", "scatter":
 
-        def counting(self, wholes, *args, original=getattr(Collective, name), **kwargs):  # noqa: B008
+        def counting(self, wholes, *args, original=getattr(CollectiveTransport, name), **kwargs):  # noqa: B008
             sent[-1] += sum(whole.nbytes for whole in wholes)
             return original(self, wholes, *args, **kwargs)
 
-        monkeypatch.setattr(Collective, name, counting)
+        monkeypatch.setattr(CollectiveTransport, name, counting)
     for format in None, "fp8", "mxfp8":
         precision = Precision(gather_format=format, reduce_format=format)
         make = partial(nn.Linear, 512, 512)

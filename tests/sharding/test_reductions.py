@@ -24,7 +24,7 @@ from isoshard.runtime import streams
 from isoshard.sharding.core import sums
 from isoshard.sharding.core.scatter import Scatter
 from isoshard.sharding.module.managed import managed_param
-from isoshard.transport.collective import Collective
+from isoshard.transport.collective import CollectiveTransport
 
 pytestmark = pytest.mark.usefixtures("collectives_like_nccl")
 
@@ -74,7 +74,7 @@ def test_bf16_gradients_travel_as_bf16_and_add_up_in_fp32(transport, pieces, mon
     if pieces:
         in_pieces(monkeypatch)
     monkeypatch.setattr(
-        Collective, "prefers_sums", False
+        CollectiveTransport, "prefers_sums", False
     )  # ranks that share a GPU are not one host
     for exact, replicate in (True, 1), (False, 1), (True, 2), (True, 4), (False, 2):
         mesh = isoshard.mesh(replicate=replicate)

@@ -68,7 +68,7 @@ def test_a_secret_that_others_can_read_is_not_used(tmp_path, monkeypatch):
 
 
 def test_only_whole_messages_of_this_meeting_are_unsealed():
-    link, sender, stranger = keys.Key(), keys.Key(), keys.Key()
+    link, sender, stranger = keys.SigningKey(), keys.SigningKey(), keys.SigningKey()
     receiver = link.unwrap(link.wrap(sender))
     assert stranger.unwrap(link.wrap(sender)).sign(b"") != sender.sign(b"")
     joined = sender.seal(b"one") + sender.seal(b"") + sender.seal(b"three")

@@ -20,7 +20,7 @@ from isoshard.checkpoint.stored import Source
 from isoshard.runtime import internals, versions
 
 
-class _Plain:
+class _Unwrapped:
     """What the rules see of a model: its names without wrappers, and its shapes in one process."""
 
     def __init__(self, model: Any, state: Mapping[str, Any]) -> None:
@@ -43,7 +43,7 @@ class _Plain:
 class _Conversion:
     """The tensors that one converter takes together."""
 
-    model: _Plain
+    model: _Unwrapped
     name: str  # of its first result
     converter: Any
     patterns: dict[str, str] = field(default_factory=dict)  # which one each input matched
@@ -57,7 +57,7 @@ class _Conversion:
 
 
 class _Rules:
-    def __init__(self, model: _Plain, rules: list[Any]) -> None:
+    def __init__(self, model: _Unwrapped, rules: list[Any]) -> None:
         from transformers import core_model_loading as library
 
         self.renamings = [rule for rule in rules if isinstance(rule, library.WeightRenaming)]
@@ -84,7 +84,7 @@ def _on_loading(model: Any, state: Mapping[str, Any], keys: Iterable[str]) -> _R
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import dot_natural_key, rename_source_key
 
-    plain, prefix = _Plain(model, state), model.base_model_prefix
+    plain, prefix = _Unwrapped(model, state), model.base_model_prefix
     rules = _Rules(plain, get_model_conversion_mapping(plain))
     for key in sorted(keys, key=dot_natural_key):
         name, pattern = rename_source_key(key, rules.renamings, rules.converters, prefix, state)
@@ -131,7 +131,7 @@ class ToFiles:
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import PrefixChange, dot_natural_key
 
-        plain = _Plain(model, state)
+        plain = _Unwrapped(model, state)
         if (listed := getattr(model, internals.HUGGING_FACE_CONVERSIONS, None)) is None:
             # Only a file that was read can tell whether it had such a prefix.
             listed = get_model_conversion_mapping(plain, add_legacy=False)

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from isoshard.checkpoint import values
 from isoshard.checkpoint.errors import CheckpointError, listing
 from isoshard.checkpoint.reader import ABSENT, Reader
-from isoshard.checkpoint.snapshot import Snapshot
+from isoshard.checkpoint.snapshot import LocalViews
 from isoshard.checkpoint.values import Json
 from isoshard.optim.state import Deferred, Held, held_state, restore_state
 from isoshard.runtime import marks
@@ -21,7 +21,7 @@ Names = Mapping[Tensor, list[str]]
 _NOT_SAVED = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
 
 
-def capture(label: str, optimizer: Optimizer, names: Names, snapshot: Snapshot) -> Json:
+def capture(label: str, optimizer: Optimizer, names: Names, snapshot: LocalViews) -> Json:
     """This rank's report."""
     groups = []
     for index, group in enumerate(optimizer.param_groups):

@@ -24,7 +24,7 @@ from isoshard.checkpoint.calls import Models, Optimizers, StrPath
 from isoshard.checkpoint.errors import CheckpointError, agreed
 from isoshard.checkpoint.folder import Reservation
 from isoshard.checkpoint.names import Contents, parameter_names
-from isoshard.checkpoint.snapshot import Files, Snapshot
+from isoshard.checkpoint.snapshot import Files, LocalViews
 from isoshard.checkpoint.values import Json
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.errors import PeerError, name_ranks
@@ -85,7 +85,7 @@ def save(
     )
     with contextlib.ExitStack() as stack:
         names = parameter_names(models)
-        snapshot = Snapshot(names, ranks)
+        snapshot = LocalViews(names, ranks)
         with agreed(ranks):
             states = {k: optimizers.capture(k, each, names, snapshot) for k, each in named.items()}
         left_out = _frozen(ranks, names, states) if trainable_only else set()
@@ -128,7 +128,7 @@ def _frozen(ranks: Group, names: optimizers.Names, states: Json) -> set[int]:
     return {id(p) for p, known in names.items() if not (p.requires_grad or known[0] in stepped)}
 
 
-def _capture(label: str, model: nn.Module, left_out: set[int], snapshot: Snapshot) -> Json:
+def _capture(label: str, model: nn.Module, left_out: set[int], snapshot: LocalViews) -> Json:
     kept = {k: value for k, value in Contents.of(model).state.items() if id(value) not in left_out}
     state = {name: snapshot.state(value, f"{label}/{name}") for name, value in kept.items()}
     report: Json = {"state": state, "frozen": frozen.sample(model, left_out)}

@@ -31,7 +31,7 @@ class Offer:
     boxes: list[Box] = field(default_factory=list)
 
 
-class Snapshot:
+class LocalViews:
     """Views of this rank's tensors, by id. Equal ids on different ranks mean one tensor."""
 
     def __init__(self, names: Mapping[Tensor, list[str]], ranks: Group) -> None:

@@ -26,7 +26,7 @@ ByRank = dict[int, list[Tensor]]
 ROUND_BYTES = 16 << 20
 
 
-class Ledger:
+class OwnerLedger:
     """Gives each tensor to the rank that owns fewest bytes so far. All ranks decide alike."""
 
     def __init__(self, ranks: Sequence[int]) -> None:

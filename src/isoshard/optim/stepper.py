@@ -22,7 +22,7 @@ from isoshard.optim import bindings, kinds, owners
 from isoshard.optim.bindings import Binding, Owned, Padded
 from isoshard.optim.fused import FusedAdam
 from isoshard.optim.kinds import options_of
-from isoshard.optim.owners import Ledger, Status
+from isoshard.optim.owners import OwnerLedger, Status
 from isoshard.runtime import internals, marks
 from isoshard.runtime.absent import Absent, holder_of
 from isoshard.runtime.errors import PeerError
@@ -55,7 +55,7 @@ class Stepper:
         self._elementwise = kinds.class_of(factory) in kinds.ELEMENTWISE
         self._defaults = getattr(factory, "keywords", {})
         self._given: list[ParamGroup] = []  # each group's options as the user wrote them
-        self._ledgers: dict[Group, Ledger] = {}
+        self._ledgers: dict[Group, OwnerLedger] = {}
         self._sole_owner: int | None = None  # for an optimizer that couples tensors
         self._choose_sole_owner(groups, given)
         self.extend(groups, given)
@@ -327,7 +327,7 @@ class Stepper:
             "Ranks gave ShardedOptimizer different parameters. Give it the same parameters, in "
             "the same order, on every rank; or pass the ranks that do as process_group.",
         )
-        ledger = self._ledgers.setdefault(holders, Ledger(holders.ranks))
+        ledger = self._ledgers.setdefault(holders, OwnerLedger(holders.ranks))
         trainable = holders.highest(param.requires_grad for param, *_ in places)
         sizes = [math.prod(placement.shape) * param.itemsize for param, placement, _, _ in places]
         for at in sorted(range(len(places)), key=lambda at: -sizes[at]):

@@ -72,7 +72,7 @@ _PROBE = 1_000_003  # a size by which to recognize a dimension
 
 
 @dataclasses.dataclass(frozen=True)
-class Cut:
+class StripCut:
     """Where a tensor's strips are.
 
     Attributes:
@@ -95,14 +95,14 @@ class Cut:
         shares = [divmod(size * unit, sum(self.units)) for unit in self.units]
         return [] if any(rest for _, rest in shares) else [length for length, _ in shares]
 
-    def but(self, **changes: Any) -> "Cut":
+    def but(self, **changes: Any) -> "StripCut":
         return dataclasses.replace(self, **changes)
 
 
 class Activation(Tensor):
     """This rank's features of a column layer's output, or a tensor computed from them."""
 
-    cut: Cut
+    cut: StripCut
     is_plain = True  # its values are those of an ordinary tensor
 
     @classmethod
@@ -122,7 +122,7 @@ class Activation(Tensor):
         return plain(self).__reduce_ex__(protocol)
 
 
-def track(new: Tensor, cut: Cut) -> Tensor:
+def track(new: Tensor, cut: StripCut) -> Tensor:
     """Make a tensor that nothing else refers to an `Activation`, in place."""
     if type(new) in (Tensor, Activation) and new.ndim:
         vars(new)["cut"], new.__class__ = cut, Activation
@@ -166,13 +166,13 @@ def _dispatch(func: Callable[..., Any], mixed: bool, args: Any, kwargs: dict[str
             lambda t: t if id(t) in given else track(t, lost), func(*args, **kwargs)
         )
     with internals.without_overrides():
-        return func(*args, **kwargs) if metadata else _Call(func, args, kwargs).run()
+        return func(*args, **kwargs) if metadata else _StripCall(func, args, kwargs).run()
 
 
 _uncompiled = never_compiled(_dispatch)  # a traced graph would lose the class
 
 
-class _Call:
+class _StripCall:
     """`tensor` and `cut` are those of the first `Activation` among the arguments."""
 
     def __init__(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
@@ -250,7 +250,7 @@ class _Call:
             return cut.strips.copies(tensor, partial=cut.partial)
         return (tensor.contiguous(),) * count
 
-    def _marked(self, result: Any, follow: Callable[[Tensor], Cut | None], lost: str) -> Any:
+    def _marked(self, result: Any, follow: Callable[[Tensor], StripCut | None], lost: str) -> Any:
         written = list(map(id, self._written()))
         kept = set(map(id, self.tensors)).difference(written) | set(map(id, self.others))
         for new in trees.tensors(result):
@@ -258,7 +258,7 @@ class _Call:
                 track(new, follow(new) or self.cut.but(lost=lost))
         return result
 
-    def _follow(self, old: torch.Size, new: torch.Size) -> Cut | None:
+    def _follow(self, old: torch.Size, new: torch.Size) -> StripCut | None:
         """The cut of a result that was computed for all of this rank's strips at once."""
         cut, name = self.cut, self.name
         if name in _RESHAPES and new != old:

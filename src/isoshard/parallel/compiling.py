@@ -66,7 +66,7 @@ class _Compiled:
 
     @never_compiled
     def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        trace = _Trace(module)
+        trace = _CompiledCall(module)
         off = self._options.get("disable") or internals.compiler_is_off() or oracle.state.checking
         if off or not trace.count_tokens((args, kwargs)):
             return call(*args, **kwargs)
@@ -87,7 +87,9 @@ class _Compiled:
             )
         return output
 
-    def _check_regions(self, module: nn.Module, call: Call, trace: "_Trace", inputs: Any) -> None:
+    def _check_regions(
+        self, module: nn.Module, call: Call, trace: "_CompiledCall", inputs: Any
+    ) -> None:
         """Regions check themselves when they run eagerly, so from time to time they must."""
         regions = [region for region in trace.regions if region.tokens is None]
         if regions and self._schedule is None:
@@ -103,7 +105,7 @@ class _Compiled:
 
 
 @dataclass
-class _State:
+class _RegionState:
     """Of a region, while it is traced."""
 
     running: bool
@@ -115,7 +117,7 @@ class _State:
 _tokens = torch.empty(0, 0, device="cpu")
 
 
-class _Trace:
+class _CompiledCall:
     """What stands in for the handlers during one call of a compiled module."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -124,8 +126,8 @@ class _Trace:
         self.wrapped = list(dict.fromkeys(part for part, _ in inner))
         own = map(_owner, wrapping.handlers(module))
         self.regions = [r for _, h in inner if isinstance(r := _owner(h), Region)]
-        self._states = {r: _State(running=False) for r in self.regions}
-        self._states |= {r: _State(running=True) for r in own if isinstance(r, Region)}
+        self._states = {r: _RegionState(running=False) for r in self.regions}
+        self._states |= {r: _RegionState(running=True) for r in own if isinstance(r, Region)}
 
     def count_tokens(self, inputs: Any) -> bool:
         """False if a rank has none. Its graph would lack what a checkpoint needs saved."""
@@ -165,7 +167,7 @@ def _is_idle(handler: object) -> bool:
     return handler is sequence.dropout or isinstance(_owner(handler), Border | _Compiled)
 
 
-def _column(module: Any, layer: Layer, state: _State) -> Call:
+def _column(module: Any, layer: Layer, state: _RegionState) -> Call:
     weight, bias = matrix(module), own_slice(module.bias)
 
     def column(input: Tensor) -> Tensor:
@@ -176,7 +178,7 @@ def _column(module: Any, layer: Layer, state: _State) -> Call:
     return column
 
 
-def _row(module: Any, layer: Layer, state: _State) -> Call:
+def _row(module: Any, layer: Layer, state: _RegionState) -> Call:
     weight, bias, ranks = matrix(module), module.bias, operators.name_of(layer.group)
     index, lengths = layer.group.index, layer.sections[0]
     start, width = sum(lengths[:index]), sum(lengths)
@@ -198,12 +200,12 @@ def _row(module: Any, layer: Layer, state: _State) -> Call:
 _STYLES = {"colwise": _column, "packed_colwise": _column, "rowwise": _row}
 
 
-def _check_running(state: _State) -> None:
+def _check_running(state: _RegionState) -> None:
     if not state.running:
         raise RuntimeError("A layer that holds a slice works only within a call of its region.")
 
 
-def _checked(call: Call, state: _State) -> Call:
+def _checked(call: Call, state: _RegionState) -> Call:
     def region(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():  # then no graph break would catch a use of a slice
             raise RuntimeError(f"The compiler has left this block to run eagerly. {_REMEDY}")

@@ -50,7 +50,7 @@ class Owner:
             where = self._uses.get(func)
         if where is None or op.use in _ANYWHERE:
             return UNFIT
-        call = _Call(op, func, args, kwargs)
+        call = _DirectCall(op, func, args, kwargs)
         styles = {getattr(each, "style", None) for each in call.owners}
         if where != "block" and styles <= {"colwise", "rowwise"}:
             return _in_region(call, where)
@@ -62,7 +62,7 @@ class Owner:
         )
 
 
-class _Call:
+class _DirectCall:
     def __init__(self, op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> None:
         self.op, self.name, self.func, self.args, self.kwargs = op, op.name, func, args, kwargs
         self.tensors = list(trees.tensors((args, kwargs)))
@@ -119,7 +119,7 @@ class _Call:
         return _cut_dim(left) == -1 or _cut_dim(right) == inner
 
 
-def _in_region(call: _Call, region: Any) -> Any:
+def _in_region(call: _DirectCall, region: Any) -> Any:
     """A column weight goes with the region's split features. A row weight's product is a sum."""
     owner = next((each for each in call.owners if each.style == "rowwise"), call.owners[0])
     is_row, weight = owner.style == "rowwise", call.slices[0]
@@ -145,7 +145,7 @@ def _in_region(call: _Call, region: Any) -> Any:
     )
 
 
-def _row_product(call: _Call, owner: Owner, region: Any) -> Tensor:
+def _row_product(call: _DirectCall, owner: Owner, region: Any) -> Tensor:
     input, weight, bias = map(_local, call.operands())
     if owner.has_bias and bias is None:
         raise owner.error(

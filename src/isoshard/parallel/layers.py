@@ -116,7 +116,7 @@ class StripLayer(Layer):
         if self.style == "colwise_gather_output" or region is not self.region:
             return output
         sizes = tuple(map(sum, self.lengths))
-        cut = activations.Cut(self.strips, tuple(self.lengths[0]), partial=region is not None)
+        cut = activations.StripCut(self.strips, tuple(self.lengths[0]), partial=region is not None)
         if len(sizes) > 1:
             alike = list(map(cut.lengths, sizes)) == self.lengths
             cut = cut.but(sections=sizes, lost=None if alike else self.name)

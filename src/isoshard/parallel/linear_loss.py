@@ -63,7 +63,7 @@ def losses(
     if split is not None and not split.strips:  # strips add up their own terms
         hidden = functional.copy(hidden, Group.of(split.ranks))
     params = own_slice(weight), own_slice(bias)
-    return _Loss.apply(hidden, *params, target, head, summed, torch.is_grad_enabled())
+    return _LinearLoss.apply(hidden, *params, target, head, summed, torch.is_grad_enabled())
 
 
 @dataclass(frozen=True)
@@ -226,7 +226,7 @@ def _scaled(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     return _scale_and_cast(total.flatten(), factor, dtype).view_as(total)
 
 
-class _Loss(torch.autograd.Function):
+class _LinearLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
         *inputs, target, ctx.head, summed, differentiating = args

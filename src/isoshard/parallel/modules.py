@@ -119,7 +119,7 @@ class BasicLinear(nn.Module):
         return weights.new_slice(mine, split, name, weights.cut_by_hand, trainable=True)
 
 
-class _Collective(nn.Module):
+class _GroupModule(nn.Module):
     def __init__(self, process_group: ProcessGroup | None = None) -> None:
         super().__init__()
         self._ranks = ranks_of(process_group)
@@ -132,7 +132,7 @@ class _Collective(nn.Module):
         return f"ranks={list(self._ranks)}"
 
 
-class _AlongDim(_Collective):
+class _AlongDim(_GroupModule):
     def __init__(self, process_group: ProcessGroup | None = None, *, dim: int = 0) -> None:
         super().__init__(process_group)
         self.dim = dim
@@ -144,14 +144,14 @@ class _AlongDim(_Collective):
         return divide(whole.size(checked_dim(whole, self.dim)), self._group.size)
 
 
-class AllReduce(_Collective):
+class AllReduce(_GroupModule):
     """Sums over the ranks. Backward passes the gradient on."""
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.all_reduce(input, self._group)
 
 
-class Copy(_Collective):
+class Copy(_GroupModule):
     """Passes its input on. Backward sums over the ranks."""
 
     def forward(self, input: Tensor) -> Tensor:

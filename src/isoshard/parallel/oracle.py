@@ -39,13 +39,13 @@ _TOLERANCE, _HALF_TOLERANCE = 1e-3, 3e-2  # as a share of a row's largest value
 _SPLIT = "_isoshard_split"  # on a tensor that a module has left split: the axis, and the dimension
 
 
-class _State(threading.local):
+class _Checking(threading.local):
     def __init__(self) -> None:
         self.checking: str | None = None  # the axis whose check is running
         self.unconverted: str | None = None  # the axis whose handlers must do as one process does
 
 
-state = _State()
+state = _Checking()
 
 
 class Oracle:
@@ -75,9 +75,9 @@ class Oracle:
     ) -> "Verdict":
         """Raise `ConversionError` if the two calls differ on `inputs`, which is (args, kwargs)."""
 
-        def compare(scale: float) -> _Comparison:
+        def compare(scale: float) -> _PairOfRuns:
             for training in True, False:  # dropout's masks differ between the two runs
-                run = _Comparison(self, module, select, scale, training)
+                run = _PairOfRuns(self, module, select, scale, training)
                 run.record(unconverted, inputs)
                 if not self.group.any(run.drew):
                     break
@@ -151,7 +151,7 @@ def tolerance_of(module: nn.Module, tensor: Tensor) -> float:
 
 
 @dataclass
-class _Comparison:
+class _PairOfRuns:
     """One run of each kind. Both multiply the first submodule's result by `scale`."""
 
     oracle: Oracle

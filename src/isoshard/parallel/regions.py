@@ -61,7 +61,7 @@ class Region:
         self.oracle = Oracle(name, "tensor", border.group, _REMEDY)
         self.split: dict[int, int] = {}  # which of its results hold only this rank's features
         self._label = f"`{name}`" if name else "the model"
-        self._run: _Run | None = None
+        self._run: _RegionCall | None = None
         self._fork: ForkedRng | None = None
         # The (training, grad enabled) modes in which it returned its row layer's output unchanged.
         self._direct: set[tuple[bool, bool]] = set()
@@ -145,7 +145,7 @@ class Region:
             first.copy_(values)
 
     def _converted(self, call: Call, args: Any, kwargs: Any) -> Any:
-        border, run = self.border, _Run()
+        border, run = self.border, _RegionCall()
 
         def enter(outside: Tensor) -> Tensor:
             inside = border.enter(outside, self._label)
@@ -175,7 +175,7 @@ class Region:
         counts = self.tokens.of_module(self.name, part)
         lengths, any_empty = counts.lengths, counts.any_empty
         whole = functional.all_gather(part, group, TOKENS, lengths, partial=True)
-        run = _Run(lengths if mode in self._direct and not oracle.state.checking else None)
+        run = _RegionCall(lengths if mode in self._direct and not oracle.state.checking else None)
         with CommonRng(group, ask=counts.asked):
             inputs = replace((args, kwargs), lambda t: whole if t is part else t)
             try:
@@ -216,7 +216,7 @@ class Region:
         own = functional.force_recompute(own) if any_empty else own
         return replace(output, lambda t: own if t is result else t)
 
-    def _call(self, run: "_Run", call: Call, args: Any, kwargs: Any) -> Any:
+    def _call(self, run: "_RegionCall", call: Call, args: Any, kwargs: Any) -> Any:
         outer, self._run = self._run, run
         try:
             with slices.scope(self):
@@ -263,7 +263,7 @@ class _Entered:
 
 
 @dataclass
-class _Run:
+class _RegionCall:
     """One call of a region."""
 
     lengths: list[int] | None = None  # set if the row layer may reduce-scatter

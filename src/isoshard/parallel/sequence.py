@@ -62,7 +62,7 @@ def split_tokens(
         stack = _Stack(border, tokens[blocks[0]], names[blocks[0]], names[blocks[-1]])
         for block in blocks:
             border.sum_parameter_gradients(block)
-            wrap(block, _Block(stack, names[block]))
+            wrap(block, _SplitBlock(stack, names[block]))
             for module in block.modules():
                 if isinstance(module, nn.Dropout):
                     wrap(module, dropout)
@@ -74,7 +74,7 @@ def split_tokens(
 
 
 def splits_tokens(model: nn.Module) -> bool:
-    return any(isinstance(each, _Block) for part in model.modules() for each in handlers(part))
+    return any(isinstance(each, _SplitBlock) for part in model.modules() for each in handlers(part))
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class _Stack:
         )
 
 
-class _Block:
+class _SplitBlock:
     def __init__(self, stack: _Stack, name: str) -> None:
         self.stack, self.name = stack, name
         self._oracle = Oracle(name, "tensor", stack.border.group, _REMEDY)

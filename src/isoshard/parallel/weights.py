@@ -95,7 +95,7 @@ def own_slice(weight: Any) -> Any:
     if isinstance(weight, ShardedTensor):
         return audit.owned(weight.own_slice())
     if weight is not None and (cut := marks.cut_of(weight)):  # a whole copy that is being edited
-        return audit.owned(slices.Cut.apply(weight, cut.split))
+        return audit.owned(slices.TakeSlice.apply(weight, cut.split))
     return audit.owned(weight)
 
 

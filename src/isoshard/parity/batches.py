@@ -25,7 +25,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from isoshard.parity import epochs
-from isoshard.parity.record import Record
+from isoshard.parity.record import RunRecord
 from isoshard.runtime import internals, trees
 
 _STREAM = "_isoshard_stream"
@@ -288,7 +288,9 @@ class BatchReplayer(LoaderHooks):
         return batch
 
 
-def read_epochs(ranks: Record, alone: Record) -> Iterator[tuple[epochs.Epoch, list[epochs.Epoch]]]:
+def read_epochs(
+    ranks: RunRecord, alone: RunRecord
+) -> Iterator[tuple[epochs.Epoch, list[epochs.Epoch]]]:
     """Each pass that one process followed to its end, with the ranks'."""
     for name, theirs in _match_passes(ranks.folder, ranks.ranks).items():
         if (alone.folder / name / "epoch").exists():

@@ -9,7 +9,7 @@ from isoshard.parity import division
 from isoshard.parity.compare import Fit, Gap, Gaps, total
 from isoshard.parity.findings import Finding
 from isoshard.parity.pieces import distance
-from isoshard.parity.record import Key, Record
+from isoshard.parity.record import Key, RunRecord
 from isoshard.runtime.errors import name_ranks
 
 Explanation = tuple[str, str]  # the cause's name, and its wording
@@ -17,7 +17,7 @@ Explanation = tuple[str, str]  # the cause's name, and its wording
 _SIDES = "in one process", "on the ranks"
 
 
-def mismatch(ranks: Record, alone: Record) -> Finding | None:
+def mismatch(ranks: RunRecord, alone: RunRecord) -> Finding | None:
     """What keeps the two models from being compared parameter by parameter."""
     for ours, theirs, (here, there) in (alone, ranks, _SIDES), (ranks, alone, _SIDES[::-1]):
         for alias, name in ours.aliases.items():

@@ -15,7 +15,7 @@ from torch import Tensor
 from isoshard.parity import noise
 from isoshard.parity.findings import KINDS, Cell, Status
 from isoshard.parity.pieces import chunks, distance, dot, finite, norm
-from isoshard.parity.record import Key, Record
+from isoshard.parity.record import Key, RunRecord
 
 # A tolerance is this many times the largest effect that a perturbation had.
 MARGIN = 5.0
@@ -107,7 +107,7 @@ class Gap:
 class Gaps:
     """Every comparison between the ranks' record and one process's, earliest first."""
 
-    def __init__(self, ranks: Record, alone: Record, rtol: float) -> None:
+    def __init__(self, ranks: RunRecord, alone: RunRecord, rtol: float) -> None:
         self.ranks, self.alone, self._rtol = ranks, alone, rtol
         self.steps = min(ranks.completed, alone.completed)
         self._roundings = max(2, math.sqrt(ranks.ranks))  # on a gradient's way through the ranks
@@ -133,7 +133,7 @@ class Gaps:
         shared = (name for name in ours if name in theirs)
         return {n: (theirs[n], ours[n]) for n in shared if not _close(theirs[n], ours[n])}
 
-    def add_noise(self, other: Record) -> None:
+    def add_noise(self, other: RunRecord) -> None:
         """Widen the tolerances by another one-process run's distances, and its layers' dtype."""
         rounding = self._roundings * other.roughness
         draws: dict[tuple[str, str], list[float]] = defaultdict(list)

@@ -2,7 +2,7 @@
 
 from isoshard.parity.findings import Finding
 from isoshard.parity.inputs import Forwards
-from isoshard.parity.record import Record, StepFacts
+from isoshard.parity.record import RunRecord, StepFacts
 from isoshard.runtime.errors import name_ranks
 
 REMEDY = (
@@ -11,7 +11,7 @@ REMEDY = (
 )
 
 
-def undivided(ranks: Record, alone: Record) -> Finding | None:
+def undivided(ranks: RunRecord, alone: RunRecord) -> Finding | None:
     """Evidence is that ranks had different inputs or losses, or smaller layers than one process."""
     steps = range(1, min(ranks.completed, alone.completed) + 1)
     found = [_in_step(ranks.steps[step], alone.steps[step].passes) for step in steps]

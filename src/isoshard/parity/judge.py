@@ -11,7 +11,7 @@ from typing import Any
 from isoshard.parity import batches, causes, division, epochs
 from isoshard.parity.compare import TOO_NOISY, Gaps, total
 from isoshard.parity.findings import Comparison, Finding
-from isoshard.parity.record import Record
+from isoshard.parity.record import RunRecord
 from isoshard.parity.runs import Run, Runner, Setup, Train
 
 # More perturbed runs only widen tolerances, so one is enough for a pass. After each further one, a
@@ -194,7 +194,7 @@ class Judge:
             return Finding("step-count", message, min(*theirs, ours) + 1, details=ranks.account())
         return None
 
-    def _compare(self, ranks: Record, alone: Record) -> Finding | None:
+    def _compare(self, ranks: RunRecord, alone: RunRecord) -> Finding | None:
         if not ranks.completed:
             return None
         if finding := causes.mismatch(ranks, alone):
@@ -317,7 +317,7 @@ class Judge:
                 notes.append(f"Too small beside rounding: the {what} of {causes.listed(noisy)}.")
 
 
-def _change(first: Record, again: Record) -> str | None:
+def _change(first: RunRecord, again: RunRecord) -> str | None:
     """How a second run on the ranks differs from the first, by more than rounding."""
     if first.steps_by_rank != again.steps_by_rank:
         return f"took {again.completed} steps, where the first took {first.completed}"

@@ -61,7 +61,7 @@ class Facts:
     connected: bool = False  # whether there was a process group
 
 
-class Record(Facts):
+class RunRecord(Facts):
     """A finished run. Tensors are read when they are asked for."""
 
     def __init__(self, folder: Path, ranks: int) -> None:
@@ -122,8 +122,8 @@ class Record(Facts):
 class RecordWriter:
     folder: Path
     rank: int
-    leader: Record | None = None
-    baseline: Record | None = None
+    leader: RunRecord | None = None
+    baseline: RunRecord | None = None
     facts: Facts = field(default_factory=Facts)  # since the last optimizer step
     _told: set[tuple[Topic, str]] = field(default_factory=set)
 

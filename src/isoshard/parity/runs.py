@@ -18,7 +18,7 @@ from isoshard.parity import files
 from isoshard.parity.batches import BatchRecorder, BatchReplayer, LoaderHooks
 from isoshard.parity.noise import Shaker
 from isoshard.parity.observer import RecordingError, RunObserver
-from isoshard.parity.record import Record, RecordWriter
+from isoshard.parity.record import RecordWriter, RunRecord
 from isoshard.parity.substitutes import calls, dropout, frameworks, gpu, precision
 
 Train = Callable[[], object]
@@ -41,7 +41,7 @@ class Script:
 
 @dataclass(frozen=True)
 class Run:
-    record: Record
+    record: RunRecord
     failure: RankError | None
 
     @property
@@ -89,10 +89,10 @@ class Setup:
 
     pretends_gpu: bool = False
     lifted: bool = False  # to fp32
-    leader: Record | None = None  # see Note [One step at a time]
+    leader: RunRecord | None = None  # see Note [One step at a time]
     replays: bool = False  # the leader's batches
     first_share: bool = False  # only those of its rank 0
-    baseline: Record | None = None  # only the distances from this are recorded
+    baseline: RunRecord | None = None  # only the distances from this are recorded
     trial: int | None = None  # the number of a perturbed run
 
 
@@ -133,7 +133,7 @@ class Runner:
                 )
             except RankError as error:
                 failure = error
-        return Run(Record(folder, ranks), failure)
+        return Run(RunRecord(folder, ranks), failure)
 
 
 def _observe(

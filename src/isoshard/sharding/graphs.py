@@ -45,7 +45,7 @@ _CAUSES = (
 _HAS_GRADIENTS, _HELD = 4, 5
 
 
-class _Step:
+class _StepArguments:
     """One call's arguments."""
 
     def __init__(
@@ -110,10 +110,10 @@ class _Step:
             nodes += new
 
 
-class _Graph:
+class _CapturedStep:
     """A captured step, and the tensors that its replays read and write."""
 
-    def __init__(self, step: _Step, key: object, *, seeded: bool) -> None:
+    def __init__(self, step: _StepArguments, key: object, *, seeded: bool) -> None:
         module = torch.get_device_module(step.device)
         self.key, self._inputs = key, step.inputs()
         self._graph = graph = capture.graph_class(step.device)()
@@ -150,7 +150,7 @@ class _Graph:
                 param.grad = None
         self.kept = KeptGradients(gradients)
 
-    def replay(self, step: _Step, seed: int | None) -> list[Any]:
+    def replay(self, step: _StepArguments, seed: int | None) -> list[Any]:
         for index, item in self._inputs.items():
             pairs = zip(trees.tensors(step.items[index]), trees.tensors(item), strict=True)
             for tensor, place in pairs:
@@ -168,13 +168,13 @@ class _Replayer:
     """Decides, alike on all ranks, whether a step runs eagerly, is captured or is replayed."""
 
     def __init__(self) -> None:
-        self._graph: _Graph | None = None
+        self._graph: _CapturedStep | None = None
         self._key: tuple[object, ...] = ()  # of the last step
         self._alike = 0  # steps in a row that had that key
         self._misses = 0  # steps since the last replay of an earlier step's graph
         self._cause = 0  # the last one, as an index in `_CAUSES`
 
-    def run(self, step: _Step, engines: list[Engine], seed: int | None) -> list[Any]:
+    def run(self, step: _StepArguments, engines: list[Engine], seed: int | None) -> list[Any]:
         group = together(_CALL, step.params)
         assert group is not None
         loop.check_same(group, step.items, seed)
@@ -196,10 +196,10 @@ class _Replayer:
         if capture.graph_class(step.device) is None:
             self._misses = 0
             return step.run(step.inputs(), seed, step.refusing_host_draws)
-        self._graph = _Graph(step, key, seeded=seed is not None)
+        self._graph = _CapturedStep(step, key, seeded=seed is not None)
         return self._graph.replay(step, seed)
 
-    def _cause_of_eagerness(self, step: _Step, key: tuple[object, ...]) -> int:
+    def _cause_of_eagerness(self, step: _StepArguments, key: tuple[object, ...]) -> int:
         with internals.without_overrides():
             if any(param.grad is not None for param in step.trained):
                 return _HAS_GRADIENTS
@@ -230,10 +230,10 @@ def run(model: nn.Module, items: list[Any], loss_fn: LossFunction, seed: int | N
     if streams.capturing(engine.config.device):
         raise capture.refusal("graph=True makes a graph of its own. Leave it out inside yours.")
     engine.replayer = engine.replayer or _Replayer()
-    return engine.replayer.run(_Step(model, engine, items, loss_fn), engines, seed)
+    return engine.replayer.run(_StepArguments(model, engine, items, loss_fn), engines, seed)
 
 
-def _check(step: _Step, engines: list[Engine]) -> None:
+def _check(step: _StepArguments, engines: list[Engine]) -> None:
     for engine in engines:
         if block := engine.session.block:
             raise RuntimeError(f"{_CALL} can't be used inside `{block}`. Move it outside.")
@@ -247,7 +247,7 @@ def _check(step: _Step, engines: list[Engine]) -> None:
             )
 
 
-def _describe_items(step: _Step) -> str:
+def _describe_items(step: _StepArguments) -> str:
     """All that a graph fixes of the items: everything but their tensors' values."""
 
     def form(tensor: Tensor) -> str:
@@ -267,7 +267,7 @@ def _describe_items(step: _Step) -> str:
     return repr(forms)
 
 
-def _describe(step: _Step, engines: list[Engine]) -> list[object]:
+def _describe(step: _StepArguments, engines: list[Engine]) -> list[object]:
     """What a graph fixes of the model and of torch's modes, as far as we can see."""
     kind = step.device.type
     facts: list[object] = [

@@ -14,12 +14,12 @@ from isoshard.runtime.marks import MANAGED
 from isoshard.tensor import rows
 
 # Attributes of a tensor.
-WEIGHT = "_isoshard_weight"  # a weak reference to the `Weight` whose memory it has
+WEIGHT = "_isoshard_weight"  # a weak reference to the `ManagedWeight` whose memory it has
 COUNTED = "_isoshard_counted"  # whether autograd must hear of writes to it. Those to `.data` don't
 COPY = "_isoshard_copy"  # the `WholeCopy` that it is a view of
 
 
-class Weight(Protocol):
+class ManagedWeight(Protocol):
     """What this package asks of a `ManagedParam`."""
 
     aliases: "weakref.WeakValueDictionary[int, Tensor]"
@@ -34,7 +34,7 @@ class Weight(Protocol):
         """Count a write."""
 
 
-def weight_of(tensor: Any) -> Weight | None:
+def weight_of(tensor: Any) -> ManagedWeight | None:
     reference = getattr(tensor, WEIGHT, None)
     return None if reference is None else reference()
 
@@ -65,7 +65,7 @@ def after_write(tensors: Sequence[Tensor]) -> None:
             weight.after_write()
 
 
-def leave_behind(weight: Weight, local: Tensor) -> None:
+def leave_behind(weight: ManagedWeight, local: Tensor) -> None:
     """Move the aliases of `local` to a copy. After `p.data = x` they must keep the old values."""
     storage = local.untyped_storage()
     aliases: list[Any] = list(weight.aliases.values())

@@ -132,7 +132,7 @@ class _Opened:
                 "it under torch.no_grad(), or use the form that returns a new tensor."
             )
         if not rows.is_sharded(spec):
-            local_of(tensor).copy_(slices.Cut.apply(self.whole, rows.split_of(spec)))
+            local_of(tensor).copy_(slices.TakeSlice.apply(self.whole, rows.split_of(spec)))
             rows.follow_local(tensor)
             return
 

@@ -111,7 +111,7 @@ def _table(mine: Tensor, like: Spec) -> Tensor:
         table = rows.gather(rows.wrap(table, spec))
     if split := rows.split_of(like):
         spans = tuple(((i * len(table), (i + 1) * len(table)),) for i in range(len(split.ranks)))
-        table = slices.Join.apply(table, Slicing(0, split.ranks, spans))
+        table = slices.JoinSlices.apply(table, Slicing(0, split.ranks, spans))
     return table
 
 

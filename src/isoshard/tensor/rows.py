@@ -200,7 +200,7 @@ def wrap(local: Tensor, spec: Spec, kind: type = DTensor) -> Any:
     if not local.requires_grad:
         return internals.wrap_local(local, spec, kind)
     if _INNER not in vars(spec):
-        return _Wrap.apply(local, spec)
+        return _FromLocal.apply(local, spec)
     with internals.without_overrides():
         tensor = internals.wrap_local(local.detach(), spec, kind)
         internals.set_local(tensor, local, spec)
@@ -228,7 +228,7 @@ def unwrap(tensor: DTensor) -> Tensor:
     local = local_of(tensor)
     if local.requires_grad or not is_differentiable(tensor):
         return local
-    return _Unwrap.apply(tensor) if is_slice(tensor) else DTensor.to_local(tensor)
+    return _ToLocal.apply(tensor) if is_slice(tensor) else DTensor.to_local(tensor)
 
 
 def rows_per_rank(spec: Spec, rows: int) -> int:
@@ -294,7 +294,7 @@ def gather(tensor: DTensor) -> Tensor:
         mine = mine if is_differentiable(tensor) else mine.detach()
         if is_cut(inner(spec)):
             mine = gather(wrap(mine, inner(spec)))
-        whole = slices.Join.apply(mine, split)
+        whole = slices.JoinSlices.apply(mine, split)
         if whole.stride() == spec.stride:
             return whole
         return whole.new_empty_strided(spec.shape, spec.stride).copy_(whole)
@@ -359,7 +359,7 @@ def _dense_like(shape: Sequence[int], strides: Sequence[int]) -> cuts.Shape:
     return tuple(dense)
 
 
-class _Unwrap(torch.autograd.Function):
+class _ToLocal(torch.autograd.Function):
     """`DTensor.to_local` knows no slices.
 
     This serves a slice that a checkpoint has unpacked, whose graph is never run, and a parameter of
@@ -377,7 +377,7 @@ class _Unwrap(torch.autograd.Function):
         return internals.wrap_local(gradient.detach(), ctx.spec)
 
 
-class _Wrap(torch.autograd.Function):
+class _FromLocal(torch.autograd.Function):
     """`DTensor.from_local` would move an offloaded tensor, and lose the label."""
 
     @staticmethod

@@ -19,14 +19,14 @@ from isoshard.transport import Group, open_transport
 GATHERING = 1 << 32
 
 
-class _Running(threading.local):
+class _Whereabouts(threading.local):
     def __init__(self) -> None:
         # The region that is running, or "block" in a block whose tokens are split.
         # No default on the class: the compiler of torch 2.11 would read that instead.
         self.where: Any = None
 
 
-running = _Running()
+running = _Whereabouts()
 
 
 class scope:
@@ -56,7 +56,7 @@ def meet(split: Slicing, what: str) -> Group:
     return group
 
 
-class Join(Function):
+class JoinSlices(Function):
     """All-gather. Every rank has the result's complete gradient, so backward only cuts it."""
 
     @staticmethod
@@ -67,10 +67,10 @@ class Join(Function):
     @staticmethod
     @never_compiled
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return Cut.apply(gradient, ctx.split), None
+        return TakeSlice.apply(gradient, ctx.split), None
 
 
-class Cut(Function):
+class TakeSlice(Function):
     """This rank's slice. Backward is an all-gather."""
 
     @staticmethod
@@ -81,7 +81,7 @@ class Cut(Function):
     @staticmethod
     @never_compiled
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return Join.apply(gradient, ctx.split), None
+        return JoinSlices.apply(gradient, ctx.split), None
 
 
 def join(mine: Tensor, split: Slicing) -> Tensor:

@@ -31,7 +31,7 @@ class Warned:
 
 
 @dataclass(frozen=True)
-class _Outcome:
+class _PhaseResult:
     rank: int
     report: pytest.TestReport
     failure: Failure | None
@@ -58,7 +58,7 @@ class ItemVerdict:
         config, self._error, self._size = item.config, error, len(output)
         load = config.hook.pytest_report_from_serializable
         findings = [
-            _Outcome(note.rank, load(config=config, data=note.report), note.failure)
+            _PhaseResult(note.rank, load(config=config, data=note.report), note.failure)
             for note in notes
             if isinstance(note, RankReport)
         ]
@@ -107,7 +107,7 @@ class ItemVerdict:
         if finding.failure and finding.report.failed and self._error:
             report.longrepr = self._explain(finding.report.longrepr, finding.failure, self._error)
 
-    def _deciding(self, phase: str) -> _Outcome | None:
+    def _deciding(self, phase: str) -> _PhaseResult | None:
         if phase == "teardown":
             return self._teardown
         body = None if self._fatal else self._body
@@ -147,7 +147,7 @@ class ItemVerdict:
         return longrepr
 
 
-def _attach(item: pytest.Item, findings: list[_Outcome], output: list[dict[str, str]]) -> None:
+def _attach(item: pytest.Item, findings: list[_PhaseResult], output: list[dict[str, str]]) -> None:
     """Give the item each rank's output, log records and recorded properties."""
     latest = {
         each.rank: each.report for each in sorted(findings, key=lambda each: each.report.start)

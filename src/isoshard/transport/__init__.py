@@ -8,7 +8,7 @@ import torch
 from isoshard.runtime.errors import MissingArgumentError
 from isoshard.transport import shared, watchdog
 from isoshard.transport.base import Addends, Alone, ByPeer, Consumer, Handle, Landing, Transport
-from isoshard.transport.collective import Collective
+from isoshard.transport.collective import CollectiveTransport
 from isoshard.transport.group import BUILTIN_ERRORS, Group
 from isoshard.transport.p2p import PointToPoint
 from isoshard.transport.pool import Buffer, Loan, Pool
@@ -33,7 +33,7 @@ __all__ = [
 _CLASSES: dict[str, type[Transport]] = {
     "shared": shared.Shared,
     "p2p": PointToPoint,
-    "collective": Collective,
+    "collective": CollectiveTransport,
 }
 Name = Literal["auto", "shared", "p2p", "collective"]
 NAMES = get_args(Name)

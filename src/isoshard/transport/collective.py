@@ -17,7 +17,7 @@ _KNOWN = (torch.float32, torch.bfloat16, torch.float16, torch.uint8)
 _SIMULATED_HOST = 8
 
 
-class Collective(Transport):
+class CollectiveTransport(Transport):
     receives_sums = True
 
     @property

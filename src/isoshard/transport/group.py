@@ -132,7 +132,7 @@ class Group:
     def dumps(self, value: object) -> bytes:
         """A signed pickle, for `loads` on another of these ranks."""
         assert self._tree is not None
-        _Pickler(stream := io.BytesIO()).dump(value)
+        _DevicePickler(stream := io.BytesIO()).dump(value)
         return self._tree.key.seal(stream.getvalue())
 
     def loads(self, joined: bytes) -> list[Any]:
@@ -251,7 +251,7 @@ class Group:
                 part.close()
 
 
-class _Pickler(pickle.Pickler):
+class _DevicePickler(pickle.Pickler):
     """An accelerator's tensor arrives on the receiver's device. Pickle would name the sender's."""
 
     def reducer_override(self, value: Any) -> Any:

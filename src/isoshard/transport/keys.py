@@ -22,7 +22,7 @@ VARIABLE = "ISOSHARD_SECRET"
 SIGNATURE_BYTES = 32
 
 
-class Key:
+class SigningKey:
     def __init__(self, value: bytes | None = None) -> None:
         self._key = value or secrets.token_bytes(SIGNATURE_BYTES)
 
@@ -50,13 +50,13 @@ class Key:
             self.verify(length + data, signature)
             yield data
 
-    def wrap(self, other: "Key") -> bytes:
+    def wrap(self, other: "SigningKey") -> bytes:
         """`other`, in a form that only this key can read."""
         nonce = secrets.token_bytes(SIGNATURE_BYTES)
         return nonce + self._mask(nonce, other._key)
 
-    def unwrap(self, message: bytes) -> "Key":
-        return Key(self._mask(message[:SIGNATURE_BYTES], message[SIGNATURE_BYTES:]))
+    def unwrap(self, message: bytes) -> "SigningKey":
+        return SigningKey(self._mask(message[:SIGNATURE_BYTES], message[SIGNATURE_BYTES:]))
 
     def _mask(self, nonce: bytes, data: bytes) -> bytes:
         return bytes(a ^ b for a, b in zip(self.sign(b"mask " + nonce), data, strict=True))
@@ -70,12 +70,12 @@ class LinkKeys:
         given = os.fsencode(os.getenv(VARIABLE, ""))
         is_private = stores.VARIABLE in os.environ and stores.is_file(store)
         from_file = b"" if given or is_private else user_secret()
-        self._local = Key(hmac.digest(given or from_file, drawn, "sha256"))
-        self._remote = Key(hmac.digest(given, drawn, "sha256"))
+        self._local = SigningKey(hmac.digest(given or from_file, drawn, "sha256"))
+        self._remote = SigningKey(hmac.digest(given, drawn, "sha256"))
         # Public, and equal on ranks that have read one file.
         self.tag = hmac.digest(from_file, b"tag " + drawn, "sha256").hex()
 
-    def for_peer(self, tag: str) -> Key:
+    def for_peer(self, tag: str) -> SigningKey:
         """The tag comes from the store, so it counts only if the job may span several hosts."""
         return self._local if tag == self.tag or _launched_on_one_host() else self._remote
 

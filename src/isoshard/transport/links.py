@@ -23,7 +23,7 @@ import torch.distributed as dist
 
 from isoshard.runtime import internals, network, stores
 from isoshard.runtime.job import Job
-from isoshard.transport.keys import SIGNATURE_BYTES, Key, LinkKeys
+from isoshard.transport.keys import SIGNATURE_BYTES, LinkKeys, SigningKey
 
 # In a `Clique` every rank sends before it receives, so a few messages must fit in a socket.
 MAX_MESSAGE = 2048
@@ -147,14 +147,14 @@ Link = UnixLink | GlooLink
 
 def connect(
     job: Job, store: dist.Store, index: int, peers: Sequence[int], near: Callable[[int], bool]
-) -> tuple[dict[int, Link], Key]:
+) -> tuple[dict[int, Link], SigningKey]:
     """A link to each of `peers`, which make the same call, and the first rank's key for pickles.
 
     Peers that are `near` share this host. Each rank takes its peers in ascending order, so no two
     wait for each other, and the key comes from the one lower peer before it goes to the others.
     """
     made: dict[int, Link] = {}
-    keys, signing = LinkKeys(store), Key()
+    keys, signing = LinkKeys(store), SigningKey()
     devices = functools.cache(internals.gloo_device)
     with _listener(job) as (listener, path):
         for peer in sorted(peers):
@@ -179,7 +179,9 @@ def connect(
     return made, signing
 
 
-def _authenticate(link: Link, key: Key, index: int, peer: int, signing: Key) -> Key:
+def _authenticate(
+    link: Link, key: SigningKey, index: int, peer: int, signing: SigningKey
+) -> SigningKey:
     """Each end signs its direction, and both return the lower one's `signing` key.
 
     They take turns, since Gloo's send waits for the receiver.

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from isoshard.cli.errors import InputError, blaming_input
-from isoshard.cli.plan.job import Cluster, Job
+from isoshard.cli.plan.job import Cluster, JobSpec
 from isoshard.cli.plan.units import parse_flops, parse_size, parse_speed
 from isoshard.cli.shapes import MODEL_HELP, SHAPES
 from isoshard.cli.train.recipe import Dtype, Packing
@@ -96,7 +96,7 @@ def plan(
     from isoshard.cli.plan.search import Planner
     from isoshard.cli.plan.workload import default_length
 
-    job = Job(
+    job = JobSpec(
         model=model,
         length=length or default_length(model),
         batch_size=batch_size,

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from isoshard.cli.plan.job import Job
-from isoshard.cli.plan.trace import Weight
+from isoshard.cli.plan.job import JobSpec
+from isoshard.cli.plan.trace import WeightInfo
 from isoshard.layout import cuts
 from isoshard.layout.spec import Layout
 from isoshard.sharding.core.settings import DEFAULT_BUCKET_BYTES
@@ -15,7 +15,7 @@ FP32 = 4
 
 
 @dataclass(frozen=True, eq=False)
-class Bucket:
+class BucketSizes:
     """Elements are of this rank's rows, with padding. The other sizes are bytes."""
 
     blocks: tuple[str, ...]
@@ -33,17 +33,17 @@ class Bucket:
 class Holdings:
     """The parameters of one rank of a pipeline."""
 
-    root: Bucket  # stays gathered from forward to backward
+    root: BucketSizes  # stays gathered from forward to backward
     # The root's huge weights have buckets of their own, which don't.
-    embeddings: list[Bucket]  # frozen heads too
-    heads: list[Bucket]
-    blocks: list[Bucket]
+    embeddings: list[BucketSizes]  # frozen heads too
+    heads: list[BucketSizes]
+    blocks: list[BucketSizes]
     experts: dict[str, tuple[int, int]]  # for a block, its own experts' elements: all, and trained
 
     @staticmethod
-    def of(weights: Iterable[Weight], job: Job, layout: Layout) -> "Holdings":
-        units: dict[str, list[Weight]] = defaultdict(list)
-        owned: dict[str, list[Weight]] = defaultdict(list)
+    def of(weights: Iterable[WeightInfo], job: JobSpec, layout: Layout) -> "Holdings":
+        units: dict[str, list[WeightInfo]] = defaultdict(list)
+        owned: dict[str, list[WeightInfo]] = defaultdict(list)
         for weight in weights:
             (owned if weight.dispatched else units)[weight.block].append(weight)
         outside, names = units.pop("", []), list(units)
@@ -63,11 +63,11 @@ class Holdings:
         return Holdings(root, embeddings, heads, blocks, experts)
 
     @property
-    def ends(self) -> list[Bucket]:
+    def ends(self) -> list[BucketSizes]:
         return [*self.embeddings, *self.heads]
 
     @property
-    def buckets(self) -> list[Bucket]:
+    def buckets(self) -> list[BucketSizes]:
         return [self.root, *self.ends, *self.blocks]
 
     @property
@@ -81,11 +81,11 @@ class Holdings:
         return FP32 * (held + 3 * self.trained)
 
 
-def _bucket(weights: list[Weight], job: Job, layout: Layout) -> Bucket:
+def _bucket(weights: list[WeightInfo], job: JobSpec, layout: Layout) -> BucketSizes:
     shards, size, trained = layout.shards, job.itemsize, _trained(weights)
     parts, gradients = _parts(weights, shards), _parts(trained, shards)
     packed = _packed(gradients, size / layout.replicas)
-    return Bucket(
+    return BucketSizes(
         blocks=tuple(dict.fromkeys(weight.block for weight in weights)),
         elements=sum(parts),
         trained=sum(gradients),
@@ -98,14 +98,14 @@ def _bucket(weights: list[Weight], job: Job, layout: Layout) -> Bucket:
     )
 
 
-def _casts(weights: list[Weight], job: Job, shards: int) -> int:
+def _casts(weights: list[WeightInfo], job: JobSpec, shards: int) -> int:
     if job.itemsize == FP32:
         return 0
     packed = _packed(_parts(weights, shards), job.itemsize) if shards > 1 else []
     return sum(n for n in _parts(_trained(weights), shards) if n not in packed) * job.itemsize
 
 
-def _transit(trained: list[Weight], job: Job, layout: Layout) -> int:
+def _transit(trained: list[WeightInfo], job: JobSpec, layout: Layout) -> int:
     """See `Gradients.reduce` and `Scatter`."""
     shards, replicas, size = layout.shards, layout.replicas, job.itemsize
     is_hybrid = shards > 1 and replicas > 1
@@ -135,11 +135,11 @@ def _packed(parts: Sequence[int], itemsize: float) -> list[int]:
     return small if len(small) > 1 else []
 
 
-def _trained(weights: list[Weight]) -> list[Weight]:
+def _trained(weights: list[WeightInfo]) -> list[WeightInfo]:
     return [weight for weight in weights if weight.trained]
 
 
-def _parts(weights: list[Weight], shards: int) -> list[int]:
+def _parts(weights: list[WeightInfo], shards: int) -> list[int]:
     return [_part(weight.shape, shards) for weight in weights]
 
 

@@ -2,7 +2,7 @@
 
 import shlex
 
-from isoshard.cli.plan.job import Cluster, Job
+from isoshard.cli.plan.job import Cluster, JobSpec
 from isoshard.cli.train.recipe import Packing
 from isoshard.layout.spec import Layout
 
@@ -15,7 +15,7 @@ def launcher(cluster: Cluster) -> str:
     return f"torchrun {shape}... -m isoshard train"
 
 
-def job_flags(job: Job, *, fused_loss: bool) -> str:
+def job_flags(job: JobSpec, *, fused_loss: bool) -> str:
     return _flags(
         model=job.model,
         length=job.length,
@@ -36,7 +36,7 @@ def layout_flags(layout: Layout) -> str:
     return _flags(stage=layout.stage, **layout.axes, **switches)
 
 
-def layout_call(layout: Layout, job: Job) -> str:
+def layout_call(layout: Layout, job: JobSpec) -> str:
     arguments = [str(layout)]
     if job.exact:
         arguments.append("exact=True")

@@ -8,7 +8,7 @@ from isoshard.layout.spec import Layout
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class JobSpec:
     """The options that all layouts have in common, with the meanings of `isoshard train`."""
 
     model: str

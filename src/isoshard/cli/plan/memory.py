@@ -4,16 +4,16 @@ import itertools
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from isoshard.cli.plan.buckets import FP32, Bucket, Holdings
-from isoshard.cli.plan.job import Job
-from isoshard.cli.plan.pipeline import Pipeline
+from isoshard.cli.plan.buckets import FP32, BucketSizes, Holdings
+from isoshard.cli.plan.job import JobSpec
+from isoshard.cli.plan.pipeline import StagePlan
 from isoshard.cli.plan.spans import Span
 from isoshard.layout.spec import Layout
 from isoshard.layout.timetable import Action
 from isoshard.sharding.core.settings import STAGES
 
 
-class Memory(NamedTuple):
+class Footprint(NamedTuple):
     """Bytes. The parts peak at different moments, so they don't add up to `peak`."""
 
     peak: int
@@ -21,12 +21,14 @@ class Memory(NamedTuple):
     activations: int  # what forward passes have saved for backward
 
 
-def memory_of(job: Job, layout: Layout, pipeline: Pipeline, rank: int, held: Holdings) -> Memory:
+def memory_of(
+    job: JobSpec, layout: Layout, pipeline: StagePlan, rank: int, held: Holdings
+) -> Footprint:
     replay = _Replay(job, layout, pipeline, held)
     for action in pipeline.actions(replay.rounds):
         if pipeline.holders[action.stage] == rank:
             (replay.backward if action.backward else replay.forward)(action)
-    return Memory(max(replay.peak, held.state), held.state, replay.activations)
+    return Footprint(max(replay.peak, held.state), held.state, replay.activations)
 
 
 class _Ledger:
@@ -50,7 +52,7 @@ class _Ledger:
 class _Replay:
     """One step after the first, in which the optimizer has its moments."""
 
-    def __init__(self, job: Job, layout: Layout, pipeline: Pipeline, held: Holdings) -> None:
+    def __init__(self, job: JobSpec, layout: Layout, pipeline: StagePlan, held: Holdings) -> None:
         self._job, self._pipeline, self._held = job, pipeline, held
         stage = STAGES[layout.stage]
         self._frees_gradients, self._frees_weights = stage.frees_gradients, stage.frees_weights
@@ -121,15 +123,15 @@ class _Replay:
                 self._reduce(bucket, last=last)
         self._reducing = 0
 
-    def _walk(self, spans: list[Span]) -> list[tuple[Span, Bucket | None, Bucket | None]]:
+    def _walk(self, spans: list[Span]) -> list[tuple[Span, BucketSizes | None, BucketSizes | None]]:
         """Each span with its bucket, and the one that is prefetched meanwhile."""
         buckets = [self._bucket_of.get(span.block) for span in spans]
-        following: list[Bucket | None] = [None]
+        following: list[BucketSizes | None] = [None]
         for after, bucket in itertools.pairwise(reversed(buckets)):
             following.append(following[-1] if after in (bucket, None) else after)
         return list(zip(spans, buckets, reversed(following), strict=True))
 
-    def _unshard(self, arrived: Bucket | None, *others: Bucket | None) -> None:
+    def _unshard(self, arrived: BucketSizes | None, *others: BucketSizes | None) -> None:
         """Have just these buckets' weights, beside those that always stay."""
         buckets = [bucket for bucket in (arrived, *others) if bucket]
         self._weights = sum(bucket.weights for bucket in buckets)
@@ -137,7 +139,7 @@ class _Replay:
             self._weights -= sum(bucket.casts for bucket in buckets)
         self._note(arrived.unpacking if arrived else 0)
 
-    def _reduce(self, bucket: Bucket, *, last: bool) -> None:
+    def _reduce(self, bucket: BucketSizes, *, last: bool) -> None:
         """Starting a reduction ends the one before."""
         waits = not (self._job.exact or self._frees_gradients or last)
         if self._pending[bucket]:  # they add up in fp32

@@ -4,17 +4,17 @@ import functools
 from dataclasses import dataclass
 
 from isoshard.cli.plan.spans import Span
-from isoshard.cli.plan.trace import Trace, Weight
+from isoshard.cli.plan.trace import ModelTrace, WeightInfo
 from isoshard.layout import timetable
 from isoshard.parallel.pipeline import stages
 
 
 @dataclass(frozen=True, eq=False)
-class Pipeline:
+class StagePlan:
     stages: list[list[Span]]
     holders: tuple[int, ...]  # each stage's rank
     costs: tuple[int, ...]  # by which the real timetable is ordered
-    weights: list[list[Weight]]  # each rank's
+    weights: list[list[WeightInfo]]  # each rank's
 
     @property
     def is_ring(self) -> bool:
@@ -42,10 +42,10 @@ def _actions(
     return [action for _, action in timetable.simulate(holders, costs, rounds, training=True)]
 
 
-def divide(trace: Trace, ranks: int, *, interleave: bool = False) -> Pipeline:
+def divide(trace: ModelTrace, ranks: int, *, interleave: bool = False) -> StagePlan:
     """Raises ValueError for a model that `pipeline_parallel` or its first step would refuse."""
     if ranks == 1:
-        return Pipeline([trace.spans], (0,), (1,), [trace.weights])
+        return StagePlan([trace.spans], (0,), (1,), [trace.weights])
     found = stages.divide(trace.model, ranks, "interleaved" if interleave else "1f1b", None)
     names = [span.block for span in trace.spans if span.block in found.blocks]
     if names != list(found.blocks):
@@ -61,4 +61,4 @@ def divide(trace: Trace, ranks: int, *, interleave: bool = False) -> Pipeline:
     parts[0][:0] = before
     parts[-1] += after
     weights = [[w for w in trace.weights if found.params[w.name] == rank] for rank in range(ranks)]
-    return Pipeline(parts, found.holders, found.costs, weights)
+    return StagePlan(parts, found.holders, found.costs, weights)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from isoshard.cli.display import print_table
 from isoshard.cli.plan import commands
-from isoshard.cli.plan.job import Job
+from isoshard.cli.plan.job import JobSpec
 from isoshard.cli.plan.search import Estimate, Planner
 from isoshard.cli.plan.units import format_seconds, format_size
 from isoshard.runtime.terminal import printable
@@ -99,7 +99,7 @@ def _price_exactness(planner: Planner, best: Estimate) -> None:
         )
 
 
-def _remedies(job: Job) -> list[str]:
+def _remedies(job: JobSpec) -> list[str]:
     unused = {
         "--checkpoint-activations": not job.checkpoint_activations,
         "--dtype bfloat16": job.itemsize == 4,

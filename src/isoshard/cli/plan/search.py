@@ -12,11 +12,11 @@ from isoshard.cli.display import status
 from isoshard.cli.errors import InputError, problem_of
 from isoshard.cli.plan import experts, pipeline
 from isoshard.cli.plan.buckets import Holdings
-from isoshard.cli.plan.job import Cluster, Job
+from isoshard.cli.plan.job import Cluster, JobSpec
 from isoshard.cli.plan.links import Cost
-from isoshard.cli.plan.memory import Memory, memory_of
+from isoshard.cli.plan.memory import Footprint, memory_of
 from isoshard.cli.plan.timing import step_cost
-from isoshard.cli.plan.trace import Trace, trace_variant, trace_whole
+from isoshard.cli.plan.trace import ModelTrace, trace_variant, trace_whole
 from isoshard.cli.plan.workload import Workload
 from isoshard.layout.spec import Layout
 
@@ -30,14 +30,14 @@ _BOTH = False, True
 @dataclass(frozen=True)
 class Estimate:
     layout: Layout
-    memory: Memory  # of the rank that needs the most
+    memory: Footprint  # of the rank that needs the most
     step: Cost
 
 
 class Planner:
     """Keeps the traces, which many layouts share. It starts and ends fake process groups."""
 
-    def __init__(self, job: Job, cluster: Cluster) -> None:
+    def __init__(self, job: JobSpec, cluster: Cluster) -> None:
         self.job, self.cluster, self.workload = job, cluster, Workload(job)
         self.refusals: dict[str, str] = {}  # for each axis, the first reason to leave a size out
         try:
@@ -101,7 +101,7 @@ class Planner:
                     for replicas in _replicas(data, inner, host, pinned.get("replicate")):
                         yield replace(mesh, replicate=replicas, shard=data // replicas)
 
-    def _try_trace(self, variant: Layout) -> Trace | None:
+    def _try_trace(self, variant: Layout) -> ModelTrace | None:
         if variant == Layout():
             return self.whole
         try:
@@ -113,7 +113,9 @@ class Planner:
                 self.refusals.setdefault(axis, reason)
             return None
 
-    def _try_divide(self, traced: Trace, ranks: int, interleave: bool) -> pipeline.Pipeline | None:
+    def _try_divide(
+        self, traced: ModelTrace, ranks: int, interleave: bool
+    ) -> pipeline.StagePlan | None:
         try:
             return pipeline.divide(traced, ranks, interleave=interleave)
         except ValueError as error:

@@ -7,23 +7,23 @@ reductions overlap the blocks' compute. The root unit's don't, nor do the other 
 from collections import defaultdict
 from collections.abc import Iterable
 
-from isoshard.cli.plan.buckets import FP32, Bucket, Holdings
-from isoshard.cli.plan.job import Cluster, Job
+from isoshard.cli.plan.buckets import FP32, BucketSizes, Holdings
+from isoshard.cli.plan.job import Cluster, JobSpec
 from isoshard.cli.plan.links import Axes, Cost
 from isoshard.cli.plan.meter import Usage
-from isoshard.cli.plan.pipeline import Pipeline
+from isoshard.cli.plan.pipeline import StagePlan
 from isoshard.layout.spec import Layout
 from isoshard.layout.timetable import Action
 from isoshard.sharding.core.settings import STAGES
 
 
 def step_cost(
-    job: Job, cluster: Cluster, layout: Layout, pipeline: Pipeline, holdings: list[Holdings]
+    job: JobSpec, cluster: Cluster, layout: Layout, pipeline: StagePlan, holdings: list[Holdings]
 ) -> Cost:
     """The time is the whole job's, and the traffic that of the rank that sends the most."""
     axes, rounds = Axes(cluster, layout), job.rounds(layout)
     stages = [
-        _Stage(job, cluster, layout, axes, pipeline, index, holdings[rank])
+        _StageCost(job, cluster, layout, axes, pipeline, index, holdings[rank])
         for index, rank in enumerate(pipeline.holders)
     ]
     sampled = pipeline.sampled(rounds)
@@ -46,16 +46,16 @@ def step_cost(
     )
 
 
-class _Stage:
+class _StageCost:
     """What the passes of one pipeline stage cost."""
 
     def __init__(
         self,
-        job: Job,
+        job: JobSpec,
         cluster: Cluster,
         layout: Layout,
         axes: Axes,
-        pipeline: Pipeline,
+        pipeline: StagePlan,
         index: int,
         held: Holdings,
     ) -> None:
@@ -101,11 +101,11 @@ class _Stage:
             + axes.shards.all_to_all(sent["experts"] * elsewhere, transfers["experts"])
         )
 
-    def _gather(self, buckets: list[Bucket]) -> Cost:
+    def _gather(self, buckets: list[BucketSizes]) -> Cost:
         shards, elements = self._axes.shards, sum(bucket.elements for bucket in buckets)
         return shards.ring(elements * (shards.size - 1) * self._job.itemsize, len(buckets))
 
-    def _reduce(self, buckets: list[Bucket]) -> Cost:
+    def _reduce(self, buckets: list[BucketSizes]) -> Cost:
         """See Note [Ordered reduction]. Replicas own a piece each, and gather the fp32 sums."""
         axes, count = self._axes, len(buckets)
         shards, replicas, everyone = axes.shards, axes.replicas, axes.everyone

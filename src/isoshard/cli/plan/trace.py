@@ -31,7 +31,7 @@ from isoshard.runtime.device import current_job
 from isoshard.transport import Group
 
 
-class Weight(NamedTuple):
+class WeightInfo(NamedTuple):
     name: str
     shape: Shape  # of this rank's slice
     block: str  # or "", for the root unit
@@ -42,16 +42,16 @@ class Weight(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Trace:
+class ModelTrace:
     model: nn.Module  # uncut
     spans: list[Span]  # in the order of the forward pass
-    weights: list[Weight]
+    weights: list[WeightInfo]
     fixed: int  # the bytes of buffers and inputs
     fused_loss: bool
     math_attention: bool  # which holds a score for every pair of tokens
 
 
-def trace_whole(workload: Workload, on_loop: Callable[[], None]) -> Trace:
+def trace_whole(workload: Workload, on_loop: Callable[[], None]) -> ModelTrace:
     """The uncut model's trace, which also settles the loss and the kernels for all others."""
     for math in False, True:
         model, meter = workload.build(), Meter(on_loop)
@@ -66,10 +66,10 @@ def trace_whole(workload: Workload, on_loop: Callable[[], None]) -> Trace:
         if not (meter.needs_math_attention and workload.job.device == "cuda"):
             break
     fixed = sum(t.nbytes for t in (*model.buffers(), *faking.tensors_in(workload.inputs)))
-    return Trace(model, spans, _weights(model, recorder), fixed, fused, math)
+    return ModelTrace(model, spans, _weights(model, recorder), fixed, fused, math)
 
 
-def trace_variant(workload: Workload, whole: Trace, variant: Layout) -> Trace:
+def trace_variant(workload: Workload, whole: ModelTrace, variant: Layout) -> ModelTrace:
     """`variant` has only the axes that change what a rank computes."""
     job, model, meter = workload.job, workload.build(), Meter()
     twins = twins_in(whole.spans)
@@ -90,13 +90,13 @@ def trace_variant(workload: Workload, whole: Trace, variant: Layout) -> Trace:
     return replace(whole, spans=spans, weights=weights)
 
 
-def _weights(model: nn.Module, recorder: Recorder) -> list[Weight]:
+def _weights(model: nn.Module, recorder: Recorder) -> list[WeightInfo]:
     block_of: dict[Tensor, str] = {}
     for name, block in recorder.blocks.items():
         block_of |= {param: "" if param in block_of else name for param in block.parameters()}
     uses = Counter(id(param) for _, param in model.named_parameters(remove_duplicate=False))
     return [
-        Weight(
+        WeightInfo(
             name,
             tuple(param.shape),
             block_of.get(param, ""),

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 import isoshard
 from isoshard.cli import models
 from isoshard.cli.errors import InputError, blaming_input, optional
-from isoshard.cli.plan.job import Job
+from isoshard.cli.plan.job import JobSpec
 from isoshard.cli.shapes import SHAPES
 from isoshard.cli.train.forward import Forward
 from isoshard.cli.train.recipe import Packing, Recipe
@@ -38,7 +38,7 @@ def default_length(name: str) -> int:
 class Workload:
     """Language models run as in `isoshard train`, and the others with their own loss."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: JobSpec) -> None:
         self.job = job
         self._config = None if job.built_in else _config_of(job.model)
         self._task = _task_of(job, self._config)
@@ -133,7 +133,7 @@ def _config_of(name: str) -> Any:
     return config
 
 
-def _task_of(job: Job, config: Any) -> str:
+def _task_of(job: JobSpec, config: Any) -> str:
     tasks = [_CAUSAL] if config is None else _tasks(job.model, config)
     if job.images and _VISION_LANGUAGE not in tasks:
         raise InputError(f"{job.model} is not a vision-language model. Leave out --images.")
@@ -168,7 +168,7 @@ def _tasks(name: str, config: Any) -> list[str]:
     raise InputError(problem)
 
 
-def _with_images(job: Job, dtype: torch.dtype) -> dict[str, Any]:
+def _with_images(job: JobSpec, dtype: torch.dtype) -> dict[str, Any]:
     """What the model's own processor makes of some images, padded to the length."""
     image = optional("PIL.Image", "A vision-language model").new(
         "RGB", (job.image_size,) * 2, "red"

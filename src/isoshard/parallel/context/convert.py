@@ -93,7 +93,7 @@ def _convert(model: nn.Module, chunks: Chunks) -> None:
         elif isinstance(module, nn.Embedding):
             wrap(module, _Embedding(chunks))
         elif module in blocks or module in children:
-            wrap(module, _Block(name, chunks if module in blocks else None))
+            wrap(module, _ContextBlock(name, chunks if module in blocks else None))
         if any(not name or f"{path}.".startswith(f"{name}.") for path in stacks):
             wrap(module, _Outermost(chunks))
     firsts = [next(stack.children()) for stack in stacks.values()]
@@ -192,7 +192,7 @@ class _Embedding:
 
 
 @dataclass
-class _Block:
+class _ContextBlock:
     """A block splits a whole input. It, or its child, gets all tokens if a kernel needs them."""
 
     name: str

@@ -32,7 +32,7 @@ class Gather(NamedTuple):
     arrivals: list[Loan]  # one for each kind of weight
 
 
-class _Launch(NamedTuple):
+class _Operands(NamedTuple):
     """The tensors of a gather's one launch."""
 
     wholes: list[Tensor]
@@ -53,12 +53,12 @@ class Weights:
         kinds: dict[type[_Direct], list[ParamState]] = defaultdict(list)
         for state in () if self.is_local else states:
             kinds[_kind_of(state)].append(state)
-        if len(kinds.get(_Packed, ())) == 1:
-            kinds[_Direct] += kinds.pop(_Packed)
+        if len(kinds.get(_Coalesced, ())) == 1:
+            kinds[_Direct] += kinds.pop(_Coalesced)
         self._kinds = [kind(members, config) for kind, members in kinds.items()]
 
     def start_gather(self) -> Gather:
-        arrivals, launch = [kind.arrival.take() for kind in self._kinds], _Launch([], [], [], [])
+        arrivals, launch = [kind.arrival.take() for kind in self._kinds], _Operands([], [], [], [])
         with self._side.fork():
             for kind, arrival in zip(self._kinds, arrivals, strict=True):
                 launch.wholes.extend(arrival.views[0])
@@ -139,7 +139,7 @@ class _Direct:
         # The first views of `arrival` are gathered into, and the last of `_weights` computed with.
         self.arrival, self._weights = self._buffers()
 
-    def pack(self, arrival: Loan, launch: _Launch) -> None:
+    def pack(self, arrival: Loan, launch: _Operands) -> None:
         """Add this rank's parts to the launch."""
         if not self._converts:
             launch.parts.extend(self._shards)
@@ -178,10 +178,10 @@ class _Direct:
         return cast.copy_(state.padded)
 
 
-class _Packed(_Direct):
+class _Coalesced(_Direct):
     """Small weights. They arrive as one matrix with a row for each rank, and are copied out."""
 
-    def pack(self, arrival: Loan, launch: _Launch) -> None:
+    def pack(self, arrival: Loan, launch: _Operands) -> None:
         (row, _), places = arrival.views[1:]
         launch.parts.append(row)
         if self._converts:
@@ -213,7 +213,7 @@ class _Packed(_Direct):
 class _Compressed(_Direct):
     """Weights that travel in a `gather_format`, and are decoded when they arrive."""
 
-    def pack(self, arrival: Loan, launch: _Launch) -> None:
+    def pack(self, arrival: Loan, launch: _Operands) -> None:
         for state in self._states:
             launch.parts.append(state.cast_once("part", functools.partial(self._cast, state)))
 
@@ -245,7 +245,7 @@ class _Compressed(_Direct):
 class _Fp8(_Direct):
     """Weights that are multiplied in FP8, as their bytes arrive."""
 
-    def pack(self, arrival: Loan, launch: _Launch) -> None:
+    def pack(self, arrival: Loan, launch: _Operands) -> None:
         config, self._scales = self._config, []
         for state in self._states:
             encode = functools.partial(config.fp8.encode, state.padded, config.device)
@@ -264,7 +264,9 @@ def _kind_of(state: ParamState) -> type[_Direct]:
         return _Fp8
     if _format(state):
         return _Compressed
-    return _Packed if state.cut.part * state.compute_dtype.itemsize < cuts.ALONE_BYTES else _Direct
+    return (
+        _Coalesced if state.cut.part * state.compute_dtype.itemsize < cuts.ALONE_BYTES else _Direct
+    )
 
 
 def _format(state: ParamState) -> str | None:

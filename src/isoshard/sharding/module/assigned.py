@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from isoshard.runtime import internals
 
 
-class _Source:
+class _Version:
     """The version counter of an assigned tensor. It does not keep a whole tensor's memory."""
 
     def __init__(self, value: Tensor) -> None:
@@ -25,7 +25,7 @@ class Assignments:
 
     def __init__(self, attribute: str) -> None:
         self._attribute = attribute
-        self._copies: dict[str, tuple[weakref.ref[Tensor], _Source]] = {}  # by parameter
+        self._copies: dict[str, tuple[weakref.ref[Tensor], _Version]] = {}  # by parameter
         self._sources = WeakIdKeyDictionary()  # by the base of what was assigned
 
     def record(self, name: str, target: Tensor, value: Tensor | None) -> None:
@@ -34,7 +34,7 @@ class Assignments:
         if value is None or value.is_inference() or value.is_sparse or internals.faking():
             return
         base = internals.view_base(value)
-        source = self._sources.setdefault(value if base is None else base, _Source(value))
+        source = self._sources.setdefault(value if base is None else base, _Version(value))
         # Views of a flat buffer share a counter, and may be filled and assigned one by one.
         source.version = internals.version(value)
         self._copies[name] = weakref.ref(target), source

@@ -22,7 +22,7 @@ Parts = dict[str, Tensor]
 Build = Callable[[Parts], Tensor]
 
 
-class _Recipe(NamedTuple):
+class _Blueprint(NamedTuple):
     build: Build
     forms: dict[str, tuple[torch.dtype, torch.Size]]  # of each part, the largest first
 
@@ -37,7 +37,7 @@ class Rebuilt(NamedTuple):
 class _Table(dict[str, Any]):
     """A module's parameters. Attribute access looks them up, while `parameters()` iterates."""
 
-    recipes: dict[str, _Recipe]
+    recipes: dict[str, _Blueprint]
     buffers: dict[str, Tensor]
 
     def __getitem__(self, key: str) -> Any:
@@ -101,7 +101,7 @@ def _pack(
     table.recipes, table.buffers = {}, dict(internals.buffer_table(module))
     for key, (param, parts, build) in found.items():
         names = sorted(parts, key=lambda name: -parts[name].nbytes)
-        table.recipes[key] = _Recipe(build, {n: (parts[n].dtype, parts[n].shape) for n in names})
+        table.recipes[key] = _Blueprint(build, {n: (parts[n].dtype, parts[n].shape) for n in names})
         # As bytes, they are safe from `model.to(dtype)` and from a compute dtype.
         codes, *others = (internals.as_bytes(parts[name].detach()) for name in names)
         table[key] = parameter = made.setdefault(param, nn.Parameter(codes, requires_grad=False))
