@@ -29,6 +29,7 @@ def parallelize(
     experts: bool | Selector | Iterable[Selector] = False,
     sequence_parallel: bool = False,
     slices: int | None = None,
+    context_slices: int | None = None,
     plan: Plan | None = None,
     schedule: Literal["1f1b", "interleaved"] = "1f1b",
     **settings: Any,
@@ -39,6 +40,7 @@ def parallelize(
         pipeline, replicate, context, tensor: The number of ranks on each axis.
         experts: True for those of a transformers model, or else as for `expert_parallel`.
         sequence_parallel, slices, plan: As for `tensor_parallel`.
+        context_slices: The `slices` of `context_parallel`.
         schedule: As for `pipeline_parallel`.
         settings: Those of `shard`.
     """
@@ -59,12 +61,13 @@ def parallelize(
         expert_parallel=experts is True or selectors is not None,
         sequence_parallel=sequence_parallel,
         slices=slices,
+        context_slices=context_slices,
     )
 
     # Nothing changes until all of these pass. `tensor_parallel` runs first, and checks itself.
     api.check(model, settings)
     mesh = steps.mesh_for(model, layout, settings.pop("mesh", None))
-    if layout.context > 1:
+    if layout.cuts_tokens:
         contexts.check(model)
     if layout.expert_parallel:
         expert.find(model, selectors, size=None)
@@ -96,8 +99,8 @@ def convert(
             sequence_parallel=layout.sequence_parallel,
             slices=layout.slices,
         )
-    if layout.context > 1:
-        parallel.context_parallel(model, mesh=mesh)
+    if layout.cuts_tokens:
+        parallel.context_parallel(model, mesh=mesh, slices=layout.context_slices)
     if layout.expert_parallel:
         parallel.expert_parallel(model, mesh=mesh, experts=experts)
     if layout.pipeline > 1:

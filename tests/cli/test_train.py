@@ -104,6 +104,15 @@ def test_tensor_and_context_parallelism_agree_up_to_rounding(train, tmp_path):
     torch.testing.assert_close(split, alone, atol=3e-3, rtol=0)
 
 
+def test_context_slices_give_the_same_bytes(train, tmp_path):
+    brief = "--steps", 2, "--batch-size", 2, "--context-slices", 4
+    assert train("alone", *brief) == train("split", *brief, "--ranks", 2, "--context", 2) == 0
+    alone, split = (
+        (tmp_path / out / "model.safetensors").read_bytes() for out in ("alone", "split")
+    )
+    assert alone == split
+
+
 @pytest.mark.parametrize(
     "lossy", [["--dtype", "bfloat16"], ["--gather-format", "mxfp8"], ["--reduce-format", "fp8"]]
 )

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from support.miniatures import miniature
 from support.models import build, data
 from support.parallel import (
     PLAN,
@@ -17,6 +18,7 @@ from support.parallel import (
     assert_weights,
     backward,
     everyone,
+    hugging_face,
     tokens,
     train,
     twins,
@@ -110,6 +112,62 @@ def test_with_tensor_parallelism(sequence):
     isoshard.tensor_parallel(model, mesh=mesh, plan=plan, sequence_parallel=sequence)
     assert_alike(isoshard.context_parallel(model), plain)
     assert_alike(isoshard.shard(model), plain)
+
+
+SHARED = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "use_cache": False}
+SHARED |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+
+
+def own_loss(model, item, length):
+    batch = tokens(item, length)
+    mask = torch.ones_like(batch)
+    mask[0, length - 2 :] = 0
+    return model(input_ids=batch, attention_mask=mask, labels=batch).loss
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize(
+    "layout", [{}, {"tensor": 2}, {"tensor": 2, "sequence_parallel": True}], ids=len
+)
+@pytest.mark.parametrize("kind", ["gemma4_text", "qwen3_moe"])
+def test_shared_keys_and_a_balancing_loss(kind, layout):
+    is_mixture = kind == "qwen3_moe"
+    settings = {"output_router_logits": True, "router_aux_loss_coef": 1.0} if is_mixture else SHARED
+    model, plain = (miniature(kind, **settings).to(isoshard.init()) for _ in range(2))
+    isoshard.parallelize(model, context=4 // layout.get("tensor", 1), experts=is_mixture, **layout)
+    assert_alike(model, plain, lengths=(13, 3), loss=own_loss)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("experts", [False, True])
+def test_no_expert_sees_a_token_twice(experts, monkeypatch):
+    model = miniature("qwen3_moe", num_hidden_layers=1, experts_implementation="eager")
+    isoshard.parallelize(model, context=2, experts=experts)
+    own_loss(model, 0, 12)  # the first call also checks the layer
+    rows, kind = [], type(model.model.layers[0].mlp.experts.act_fn)
+    monkeypatch.setattr(kind, "forward", lambda _, x: rows.append(len(x)) or x)
+    own_loss(model, 0, 12)
+    assert sum(everyone().gather(sum(rows))) == 2 * 12 * model.config.num_experts_per_tok
+
+
+@pytest.mark.ranks(3)
+def test_backward_holds_no_tensor_with_all_the_tokens():
+    model, saved = isoshard.context_parallel(build(hugging_face("mistral", sliding_window=9))), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        loss = own_loss(model, 0, 44)
+    whole = [t.shape for t in saved if t.ndim > 1 and t.requires_grad and t.shape[-2] in (44, 88)]
+    assert len(saved) > 50 and whole == []
+    loss.backward()
+
+
+@pytest.mark.ranks(2)
+def test_compiled_blocks():
+    model, plain = twins(hugging_face("llama", num_hidden_layers=1))
+    graphs = []
+    isoshard.shard(isoshard.context_parallel(model))
+    model.model.layers[0].compile(backend=lambda graph, _: graphs.append(graph.code) or graph)
+    assert_alike(model, plain, lengths=(8,), loss=own_loss)
+    assert any("rsqrt" in code for code in graphs)
 
 
 @pytest.mark.ranks(4, timeout=120)

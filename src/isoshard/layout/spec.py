@@ -20,12 +20,18 @@ class Layout:
     expert_parallel: bool = False
     sequence_parallel: bool = False
     slices: int | None = None
+    context_slices: int | None = None
 
     def __post_init__(self) -> None:
-        for name in (*_GIVEN_AXES, "slices"):
+        for name in (*_GIVEN_AXES, "slices", "context_slices"):
             size = getattr(self, name)
-            if (type(size) is not int or size < 1) and (name, size) != ("slices", None):
+            if (type(size) is not int or size < 1) and (size is not None or name in _GIVEN_AXES):
                 raise ValueError(f"{name} must be a positive integer; got {size!r}.")
+        if (self.context_slices or 0) % self.context:
+            raise ValueError(
+                f"context_slices must be a multiple of the {self.context} context-parallel ranks; "
+                f"got {self.context_slices}."
+            )
         splits_tokens = self.context > 1 or (self.sequence_parallel and self.tensor > 1)
         if self.pipeline > 1 and splits_tokens:
             raise ValueError(
@@ -60,6 +66,10 @@ class Layout:
         return self.tensor > 1 or self.slices is not None
 
     @property
+    def cuts_tokens(self) -> bool:
+        return self.context > 1 or self.context_slices is not None
+
+    @property
     def axes(self) -> dict[str, int]:
         """The arguments of `isoshard.mesh`, which leaves the other ranks to shard."""
         return {name: size for name in _GIVEN_AXES if (size := getattr(self, name)) > 1}
@@ -72,6 +82,7 @@ class Layout:
             "experts": self.expert_parallel,
             "sequence_parallel": self.sequence_parallel,
             "slices": self.slices,
+            "context_slices": self.context_slices,
         }
         return {**self.axes, **{k: v for k, v in options.items() if v}, "stage": self.stage}
 

@@ -22,6 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from isoshard.parallel import anatomy, collectives, randomness
+from isoshard.parallel.functional import Parted
 from isoshard.parallel.isolation import isolated
 from isoshard.runtime import internals, trees
 from isoshard.runtime.compiling import never_compiled
@@ -122,8 +123,12 @@ class Oracle:
         axis, dim = vars(tensor).get(_SPLIT, (None, 0))
         if axis != self.axis:
             return tensor
-        lengths = collectives.lengths_of(tensor, self.group, dim)
-        return collectives.wait(collectives.all_gather(_values(tensor), self.group, dim, lengths))
+
+        def gather(part: Tensor) -> Tensor:
+            lengths = collectives.lengths_of(part, self.group, dim)
+            return collectives.wait(collectives.all_gather(_values(part), self.group, dim, lengths))
+
+        return tensor.per_part(gather) if isinstance(tensor, Parted) else gather(tensor)
 
 
 class Verdict(NamedTuple):

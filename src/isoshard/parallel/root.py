@@ -25,11 +25,7 @@ _SAMPLE = 1024
 def group_on(model: nn.Module, mesh: DeviceMesh | None, axis: str) -> tuple[DeviceMesh, Group]:
     """Check that the model can be spread over this axis, and return its ranks."""
     mesh = steps.mesh_with(model, axis, mesh)
-    group = Group.of(steps.along(mesh, axis))
-    splits = filter(None, map(marks.split_of, model.parameters()))
-    if axis == "context" and group.size > 1 and any(split.strips for split in splits):
-        warn_of_split_tokens("context_parallel")
-    return mesh, group
+    return mesh, Group.of(steps.along(mesh, axis))
 
 
 def warn_of_split_tokens(option: str) -> None:

@@ -91,7 +91,7 @@ def mesh_for(model: nn.Module, layout: Layout, given: DeviceMesh | None) -> Devi
         Group.of(range(dist.get_world_size())).require_equal(
             str(layout), f"Ranks passed different layouts, such as {layout}. Pass the same."
         )
-    is_sized = layout.axes or layout.cuts_layers
+    is_sized = layout.axes or layout.cuts_layers or layout.cuts_tokens
     if given is not None:
         is_idle = any(along(given, axis)[1:] for axis in ("tensor", "context", "pipeline"))
         if is_sized or (is_idle and own is None):

@@ -109,6 +109,28 @@ class Strips:
         return whole[: like.numel()].view(like.shape)
 
 
+class GrowingSum:
+    """The sums of `Strips.total`, for lists of terms that arrive one strip at a time."""
+
+    def __init__(self, count: int) -> None:
+        self._root = 0, count
+        self._known: dict[Node, list[Tensor | None]] = {}
+
+    def add(self, strip: int, terms: list[Tensor | None]) -> list[Tensor | None] | None:
+        """Returns the sums with the last strip. A term of None stands for zeros."""
+        self._known[strip, strip + 1] = terms
+        return self._known.pop(self._root) if self._is_known(self._root) else None
+
+    def _is_known(self, node: Node) -> bool:
+        """Adds up whatever can be, to free its terms."""
+        if node in self._known or node[1] - node[0] == 1:
+            return node in self._known
+        if all(list(map(self._is_known, _halves(node)))):
+            pairs = zip(*map(self._known.pop, _halves(node)), strict=True)
+            self._known[node] = [b if a is None else a if b is None else a + b for a, b in pairs]
+        return node in self._known
+
+
 def separate(tensor: Tensor, dim: int, lengths: Sequence[int]) -> tuple[Tensor, ...]:
     """The strips of a tensor, each laid out as if it were new. Backward joins their gradients."""
     return _Separate.apply(tensor, dim, lengths)

@@ -32,8 +32,17 @@ PACKED = "_isoshard_packed"  # on the codes of a quantized weight, and on one re
 OUTERMOST = "_isoshard_outermost"
 
 CUT = "_isoshard_cut"  # the `Sliced` of a parameter, on the engine's ordinary forms of it
+CONTEXT_SLICES = "_isoshard_context_slices"  # on each parameter of a model that has them
 
 _MESH = "_isoshard_mesh"
+
+
+@dataclass(frozen=True)
+class ContextSlices:
+    """The `ranks` on the context axis add `count` strips' gradients, and so all have the sum."""
+
+    count: int
+    ranks: int
 
 
 @dataclass(frozen=True)

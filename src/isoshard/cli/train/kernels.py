@@ -31,7 +31,7 @@ def chosen(recipe: Recipe) -> Iterator[Recipe]:
     device = isoshard.init()
     on_accelerator = device.type != "cpu"
     # These layouts run eager code between a block's operations, which leaves little to fuse.
-    splits_blocks = recipe.tensor > 1 or recipe.context > 1 or recipe.slices
+    splits_blocks = recipe.layout.cuts_layers or recipe.layout.cuts_tokens
     compiles = on_accelerator and not splits_blocks if recipe.compile is None else recipe.compile
     problem = compiler_problem(device) if compiles or on_accelerator else None
     answers = progress.all_ranks().gather((_has_bfloat16(device), problem))

@@ -124,6 +124,9 @@ class Recipe:
     device: launch.Device = None
     replicate: Annotated[int, _layout(min=1, help="Replicas. The ranks left over shard.")] = 1
     context: Annotated[int, _layout(min=1, help="Ranks that split each sequence.")] = 1
+    context_slices: Annotated[
+        int | None, _layout(min=1, help="Get the same bits for any --context that divides this.")
+    ] = None
     tensor: Annotated[int, _layout(min=1, help="Ranks that split each layer.")] = 1
     slices: Annotated[
         int | None, _layout(min=1, help="Get the same bits for any --tensor that divides this.")

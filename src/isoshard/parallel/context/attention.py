@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from isoshard.attention import Mask, api, attention_mask
+from isoshard.parallel import activations
 from isoshard.parallel.context.chunks import Chunks
 from isoshard.parallel.context.tensor import TokenParts, parts_along
 from isoshard.runtime import internals
@@ -76,9 +77,14 @@ def _gathered(chunks: Chunks, *tensors: Tensor) -> Iterator[list[Sequence[Tensor
         if not isinstance(tensor, TokenParts):
             wholes.append(chunks.copies(tensor))
             continue
-        gather = functools.partial(tensor.chunks.gather, tensor.parts(), tensor.axis)
+        parts = tensor.parts()
+        plain = list(map(activations.plain, parts))
+        gather = functools.partial(tensor.chunks.gather, plain, tensor.axis)
         whole = gather(partial=not chunks.exact)
-        wholes.append(chunks.copies(whole) if chunks.exact else [whole])
+        copies = chunks.copies(whole) if chunks.exact else [whole]
+        if isinstance(parts[0], activations.Activation):  # its heads are in strips too
+            copies = [activations.track(each.view_as(each), parts[0].cut) for each in copies]
+        wholes.append(copies)
         sources[internals.storage_address(whole)] = functools.cache(torch.no_grad()(gather))
     outer = internals.outer_saved_tensor_hooks()
     # A checkpoint saves nothing anyway.

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import warnings
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -19,7 +20,7 @@ from isoshard.parallel.oracle import Oracle
 from isoshard.parallel.strips import Strips
 from isoshard.runtime import internals, marks, trees
 from isoshard.runtime.compiling import never_compiled
-from isoshard.runtime.errors import ConversionError
+from isoshard.runtime.errors import ConversionError, ExactnessWarning
 from isoshard.runtime.wrapping import Call, wrap
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -47,7 +48,14 @@ def context_parallel(
     if group.size > 1 or slices is not None:
         strips = Strips.checked(group.size if slices is None else slices, group, "context")
         check(model)
-        exact = slices is not None
+        exact, splits = slices is not None, filter(None, map(marks.split_of, model.parameters()))
+        if not exact and any(split.strips for split in splits):
+            warnings.warn(
+                "slices: sums over tokens depend on the number of context-parallel ranks. For the "
+                "same bits, give context_parallel `slices` too.",
+                ExactnessWarning,
+                stacklevel=2,
+            )
         if exact and sequence.splits_tokens(model):
             root.warn_of_split_tokens("sequence_parallel")
             strips, exact = Strips(group.size, group), False
@@ -81,6 +89,9 @@ def _convert(model: nn.Module, chunks: Chunks) -> None:
         from isoshard.attention import huggingface
 
         huggingface.adopt(model)
+    if chunks.exact:
+        for param in model.parameters():
+            vars(param)[marks.CONTEXT_SLICES] = marks.ContextSlices(chunks.strips.count, group.size)
     blocks = {block for stack in stacks.values() for block in stack.children()}
     children = {child for block in blocks for child in block.children()}
     regions.attach(blocks)

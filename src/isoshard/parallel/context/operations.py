@@ -90,9 +90,6 @@ def _dispatch(func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
         and not args[0].is_leaf
     ):
         return node  # the one that gradients pass through
-    if op.name == "retain_grad":
-        args[0].register_hook(lambda gradient: setattr(args[0], "grad", gradient))
-        return None
     if op.name == "grad" and any(isinstance(each, SplitTensor) for each in args[1]):
         inputs = [each.parts() if isinstance(each, SplitTensor) else [each] for each in args[1]]
         found = iter(func(args[0], list(trees.tensors(inputs)), *args[2:], **kwargs))
@@ -141,7 +138,7 @@ class _Call:
             result = rule(self)
         if result is UNFIT:
             return self.on_wholes(written)
-        return self.like.record() if writes else result
+        return self.like.written() if writes else result
 
     def each(
         self,

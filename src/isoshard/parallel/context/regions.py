@@ -93,8 +93,9 @@ def _is_cut_like(value: object, hidden: Any) -> bool:
 
 def _joined(tensor: Any, chunks: Chunks | None = None) -> Tensor:
     axis = tensor.ndim - 2
-    parts = parts_along(tensor, axis, chunks or tensor.chunks)
-    return parts[0] if len(parts) == 1 else strips.join(parts, axis)
+    chunks = chunks or tensor.chunks
+    parts = parts_along(tensor, axis, chunks)
+    return strips.join(parts, axis) if chunks.exact else parts[0]
 
 
 def _wrapped(tensor: Tensor, chunks: Chunks) -> Tensor:
@@ -103,5 +104,5 @@ def _wrapped(tensor: Tensor, chunks: Chunks) -> Tensor:
         tensor.ndim - 2,
     )
     return SplitTensor.of(
-        strips.separate(tensor, axis, lengths) if lengths[1:] else [tensor], axis, chunks
+        strips.separate(tensor, axis, lengths) if chunks.exact else [tensor], axis, chunks
     )

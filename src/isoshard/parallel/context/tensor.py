@@ -8,6 +8,7 @@ import contextlib
 import copy
 import threading
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -40,7 +41,7 @@ class TokenParts(functional.Parted):
     _parts: Sequence[Tensor]
     _node: Any = None  # the wrapper's `grad_fn` when it last agreed with the parts'
     _whole: Tensor | None = None
-    _versions: list[int]  # of `_whole` and the parts, when they last agreed
+    _versions: list[object]  # of `_whole` and the parts, when they last agreed
 
     @classmethod
     def of(cls, parts: Sequence[Tensor], axis: int, chunks: Chunks) -> Self:
@@ -80,17 +81,29 @@ class TokenParts(functional.Parted):
             return whole
         if running.chunks is None and internals.graph_task() == -1:
             self._meet()
-        whole = self.chunks.gather(parts, self.axis)
-        self._keep(whole)
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(tracked),
+        ):  # so that it has a version
+            whole = self.chunks.gather(parts, self.axis)
+        if not oracle.state.checking:
+            self._whole, self._versions = whole, _versions(whole, parts)
         return whole
 
     def write(self, whole: Tensor) -> None:
         """Take over what was written to the result of `whole`."""
-        self._whole = None
+        kept, self._whole = self._whole, None
         for part, values in zip(self.parts(), self.chunks.split(whole, self.axis), strict=True):
             part.copy_(values)
-        self._keep(whole)
+        self._whole, self._versions = kept, _versions(whole, self._parts)
         self.record()
+
+    def written(self) -> Self:
+        """The parts have been written to. Views of the whole must show that."""
+        if (whole := self._whole) is not None:
+            whole.copy_(self.chunks.gather(self._parts, self.axis))
+            self._versions = _versions(whole, self._parts)
+        return self.record()
 
     def true_gradient(self, gradients: Sequence[Tensor]) -> Self:
         """The tensor's gradient, from those of its parts."""
@@ -119,6 +132,18 @@ class TokenParts(functional.Parted):
             handles.enter_context(part.register_hook(lambda g, i=index: arrive(i, g)))
         return types.SimpleNamespace(remove=handles.close)
 
+    def retain_grad(self) -> None:
+        reference = weakref.ref(self)
+
+        def keep(gradient: Tensor) -> None:
+            if (tensor := reference()) is not None and not tensor.is_leaf:
+                earlier = vars(tensor).get("_retained")
+                tensor.grad = vars(tensor)["_retained"] = (
+                    gradient if earlier is None else earlier + gradient
+                )
+
+        self.register_hook(keep)
+
     def portable(self) -> tuple[Any, ...]:
         cut = self.axis, self.chunks.lengths, self.chunks.sequences
         return _arrived, (type(self), list(self.parts()), *cut)
@@ -128,11 +153,6 @@ class TokenParts(functional.Parted):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.whole().__reduce_ex__(protocol)
-
-    def _keep(self, whole: Tensor) -> None:
-        has_versions = not (whole.is_inference() or self._parts[0].is_inference())
-        if has_versions and not oracle.state.checking:
-            self._whole, self._versions = whole, _versions(whole, self._parts)
 
     def _meet(self) -> None:
         """Raise, rather than hang, if the other ranks have gone on to the next forward pass."""
@@ -161,8 +181,9 @@ def _arrived(
     return kind.of(parts, axis, replace(running.chunks, lengths=lengths, sequences=sequences))
 
 
-def _versions(whole: Tensor, parts: Sequence[Tensor]) -> list[int]:
-    return [internals.version(each) for each in (whole, *parts)]
+def _versions(whole: Tensor, parts: Sequence[Tensor]) -> list[object]:
+    """An inference tensor has none, so it always seems to have changed."""
+    return [object() if t.is_inference() else internals.version(t) for t in (whole, *parts)]
 
 
 def _true_gradient(kind: Any, gradients: Sequence[Tensor], axis: int, chunks: Chunks) -> Any:

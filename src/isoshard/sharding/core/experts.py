@@ -24,6 +24,7 @@ from torch import Tensor
 from isoshard.runtime import internals
 from isoshard.runtime.errors import ConversionError
 from isoshard.sharding.core.expert_graph import ExpertGraph
+from isoshard.sharding.core.expert_strips import WHOLE, ExpertStrips
 from isoshard.sharding.core.gradients import Gradients
 from isoshard.sharding.core.ownership import Ownership
 from isoshard.sharding.core.param import ExpertLayer, ParamState
@@ -51,6 +52,7 @@ class Kind(NamedTuple):
     differentiating: int
     needs: int = 0  # a bit for each weight that gets a gradient
     keeps: int = 0  # owners keep their graphs: the call is not a checkpoint's first
+    strip: int = WHOLE  # which of its source's the tokens are, under context slices
     # Only in backward:
     output_width: int = 0
     output_dtype: int = 0
@@ -89,6 +91,7 @@ class Dispatcher:
         self._transport = states[0].route.everyone
         self._group, self._index = self._transport.group, self._transport.index
         self._ownership = Ownership(layer, states, config)
+        self._strips = ExpertStrips(states[0], self._ownership)
         self._turns = itertools.count(1)
         self._unclaimed: Served | None = None  # of the last turn, if this rank made no call in it
         self._signature = 0.0  # of what the module computes here
@@ -112,7 +115,7 @@ class Dispatcher:
                 self._unclaimed = served
             elif kind.keeps:
                 asked.served = served
-        return request is not None, any(kind.needs and kind.output_width for kind in kinds)
+        return request is not None, any(k.needs and k.output_width and k.strip <= 0 for k in kinds)
 
     def _agree(self, request: Request | None) -> tuple[list[Kind], int]:
         """The kinds of all ranks' requests, and the most tokens in any."""
@@ -164,10 +167,15 @@ class Dispatcher:
         assert asked.gradient is not None
         gradients, arriving = self._scatter(asked.gradient, asked.counts, served.counts)
         states = [state for index, state in enumerate(self._states) if kind.needs >> index & 1]
-        scale = 1 / (kind.ranks_per_item or self._config.divisor)
+        scale = self._strips.factor(kind.strip) / (kind.ranks_per_item or self._config.divisor)
         delivery = self._ownership.delivery(states, self._gradients, scale)
         graphs = sorted(served.graphs, key=lambda graph: graph.sources)
         results, early = [], {}
+
+        def deliver(graph: ExpertGraph, own: list[Tensor | None]) -> None:
+            if sums := self._strips.complete(kind.strip, graph.sources[0], graph.experts, own):
+                delivery.add(sums, graph.experts)
+
         with self._sharing_errors(), internals.profiled("experts"):
             if self._is_long(kind, gradients, weights):  # start with ours, while the rest arrive
                 own = (graph for graph in graphs if graph.sources == [self._index])
@@ -178,15 +186,15 @@ class Dispatcher:
                 rows, found = ready or graph.backward(gradients, weights, kind.needs)
                 results.append(rows)
                 if graph is not graphs[-1]:
-                    delivery.add(found, graph.experts)
+                    deliver(graph, found)
                     del ready, found  # before the next are made
         arriving.wait()
         returning = self._reply(asked, results)
         if graphs and isinstance(asked.result, Tensor):  # while the rows' gradients travel
-            delivery.add(found, graphs[-1].experts)
+            deliver(graphs[-1], found)
         delivery.zero_the_rest()
         if isinstance(asked.result, Tensor):
-            delivery.finish()
+            delivery.finish(self._strips.products(kind.strip))
         returning.wait()
 
     def _exchange_counts(self, counts: list[int]) -> dict[int, list[int]]:

@@ -37,6 +37,9 @@ class Gradients:
         first, exact = states[0], config.settings.exact
         # Adding within each replica first sends less between them, and so between hosts.
         self._has_two_hops = route.shards.size > 1 and route.replicas.size > 1 and not exact
+        # Adding equal gradients' shares one by one would round otherwise than one rank does.
+        slices = {state.attributes.get(marks.CONTEXT_SLICES) for state in states}
+        self._peers = each.ranks if exact and (each := slices.pop()) and not slices else 1
         reduce = first.precision.reduce if first.dtype.is_floating_point else None
         self._narrow_dtype = self._wide_dtype = reduce or first.compute_dtype
         widens = first.compute_dtype.itemsize < self._wide_dtype.itemsize <= first.dtype.itemsize
@@ -142,6 +145,7 @@ class Gradients:
         blank, self._blank = self._blank, False
         scatter = self._scatter(carrier, dtype, blank=blank)
         scatter.scale, scatter.accepted = scale, accepted and functools.cache(accepted)
+        scatter.peers = self._peers
         if exact and route.shards.size > 1:
             scatter.replicas = replicas.size
         yield from scatter.run(self._loads(scatter, wholes, pieces))

@@ -144,10 +144,10 @@ class Delivery:
             product.append(own.empty(state, rows).zero_() if gradient is None else gradient)
         self._products.append(product)
 
-    def finish(self) -> None:
-        """Collective."""
+    def finish(self, products: int) -> None:
+        """Collective. Each owner has called `add` `products` times."""
         if self._states and not self.is_local:
-            for total, term in self._exchange():
+            for total, term in self._exchange(products):
                 total.add_(term.to(total.device), alpha=self._scale)
         if self._sums is not self._totals:
             for total, partial in zip(self._totals, self._sums, strict=True):
@@ -155,11 +155,10 @@ class Delivery:
                     transport.all_reduce(partial.view(-1)).wait()
                 total.add_(partial.to(total.device))
 
-    def _exchange(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def _exchange(self, products: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Each received gradient, with the rows that it is for, in the order of the sources."""
         own, me = self._ownership, self._ownership.index
         peers = range(own.route.everyone.size) if self._exact else own.replica
-        products = own.size if own.apart else 1
         outgoing, places = {}, {}
         for peer in peers:
             outgoing[peer] = [

@@ -38,6 +38,7 @@ class Scatter:
     blank: bool  # the totals are uninitialized
     scale: float = 1.0
     accepted: Callable[[], int] | None = None  # how many of the ranks count
+    peers: int = 1  # each run of this many ranks has one gradient, and its first rank stands for it
     replicas: int = 1  # above 1, rows lie shard by shard, and ranks replica by replica
 
     def run(self, loads: list[Load]) -> Reduction:
@@ -79,7 +80,8 @@ class Scatter:
                         internals.multiply_each_(totals, self.scale)
                 for total, terms, compression in zip(totals, addends, formats, strict=True):
                     counted = terms[:count] if count < self.carrier.size else terms
-                    accumulate(total, counted, self.scale, compression, blank=blank)
+                    counted = counted[:: self.peers] if self.peers > 1 else counted
+                    accumulate(total, counted, self.scale * self.peers, compression, blank=blank)
             blank = False
 
         same = totals[0].dtype == self.dtype and totals[0].device == wholes[0].device

@@ -1,6 +1,7 @@
 """A call of a layer of experts, as one node of autograd whose forward and backward are turns."""
 
 import functools
+import itertools
 import math
 import warnings
 import weakref
@@ -12,12 +13,13 @@ from torch.autograd.function import once_differentiable
 from torch.nn.utils import parametrize
 
 from isoshard.parallel import audit
-from isoshard.parallel.context import tokenwise
+from isoshard.parallel.context import SplitTensor, tokenwise
 from isoshard.parallel.expert import Experts
 from isoshard.runtime import internals, trees
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.wrapping import Call
 from isoshard.sharding.core.bucket import Bucket
+from isoshard.sharding.core.expert_strips import WHOLE
 from isoshard.sharding.core.experts import DTYPES, Kind, Request, Served
 from isoshard.sharding.core.session import Session
 from isoshard.sharding.module.managed import managed_param
@@ -48,12 +50,15 @@ def forward(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     if any(internals.has_hooks(part) for part in module.modules() if part is not module):
         _warn_of_gathering(module, "hooks on its parts, which must see this rank's tokens")
         return call(*args, **kwargs)
-    length = max((len(each) for each in trees.tensors((args, kwargs)) if each.ndim), default=0)
-    send = functools.partial(_send, session, bucket, layer, module.training, length)
-    exact = bucket.config.settings.exact
+    inputs = [each for each in trees.tensors((args, kwargs)) if each.ndim]
+    length = max(map(len, inputs), default=0)
+    chunks = next((each.chunks for each in inputs if isinstance(each, SplitTensor)), None)
+    strips = itertools.count() if chunks and chunks.exact and all(chunks.lengths) else iter(())
 
     def source(*args: Any, **kwargs: Any) -> Tensor:
-        return layer.call(module, send, args, kwargs, exact=exact)
+        strip = next(strips, WHOLE)
+        send = functools.partial(_send, session, bucket, layer, module.training, length, strip)
+        return layer.call(module, send, args, kwargs, exact=bucket.config.settings.exact)
 
     shared = layer.row_share and functools.partial(layer.row_share, module, source)
     return tokenwise(shared or source, args, kwargs)
@@ -73,6 +78,7 @@ def _send(
     layer: Experts,
     training: bool,
     length: int,
+    strip: int,
     rows: Tensor,
     counts: list[int],
     hidden: Tensor,
@@ -93,7 +99,9 @@ def _send(
             f"`{hooked.name}` has a hook for its whole gradient, which no rank computes under "
             "expert_parallel. Use register_post_accumulate_grad_hook."
         )
-    kind = Kind(rows.shape[1], DTYPES.index(rows.dtype), autocast, training, differentiating)
+    kind = Kind(
+        rows.shape[1], DTYPES.index(rows.dtype), autocast, training, differentiating, strip=strip
+    )
     if differentiating:
         pack, _ = internals.outer_saved_tensor_hooks() or (None, None)
         checkpointed = getattr(pack, "__module__", None) == "torch.utils.checkpoint"
