@@ -72,6 +72,11 @@ def test_a_refused_layout_changes_nothing(rank):
         (Transformer, {"schedule": "gpipe"}, "'1f1b' or 'interleaved'"),
         (Transformer, {"experts": True}, "found none of transformers' experts"),
         (Transformer, {"stage": 4}, "stage"),
+        (
+            Transformer,
+            {"context": 2, "precision": isoshard.Precision(matmul_format="fp8")},
+            "scales",
+        ),
         (Transformer, {"tensors": 2}, "`tensors` is neither"),
         (Transformer, {"units": torch.nn.Conv1d}, "units names the class Conv1d"),
         (Transformer, {"mesh": isoshard.mesh(tensor=2)}, "give the sizes"),

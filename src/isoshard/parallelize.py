@@ -65,7 +65,7 @@ def parallelize(
     )
 
     # Nothing changes until all of these pass. `tensor_parallel` runs first, and checks itself.
-    api.check(model, settings)
+    api.check(model, settings, divides_products=layout.cuts_layers or layout.context > 1)
     mesh = steps.mesh_for(model, layout, settings.pop("mesh", None))
     if layout.cuts_tokens:
         contexts.check(model)

@@ -31,6 +31,7 @@ _SIZES = {
     "ext_pw_out_channel depthwise_separable_out_channel nemo_conv_channels": 32,
     "num_blocks": 1,
 }
+_INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 8, "budget": 4, "compress_ratio": 2}
 _MAMBA = {"mamba_d_head": 16}
 # What some configs need beyond the table to be consistent.
 _OWN = {
@@ -43,9 +44,10 @@ _OWN = {
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 64},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"]},
-    "kolibri1_1": {"head_dim": 16, "index_num_heads": 1},
+    "kolibri1_1": {"head_dim": 32, "index_num_heads": 2, "mlp_only_layers": []},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "mamba2": {"num_heads": 8, "n_groups": 2, "state_size": 8, "chunk_size": 8},
+    "qwen4_exp_text": {f"indexer_{key}": size for key, size in _INDEXER.items()},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"layers_block_type": ["hybrid", "hybrid"]},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"], "chunk_size": 8},

@@ -142,11 +142,6 @@ def stacks(
         yield from stacks(child, targets, owner)
 
 
-def attention_stacks(model: nn.Module) -> list[tuple[nn.Module, list[nn.Module]]]:
-    """The `stacks` over which context ranks split the tokens."""
-    return list(stacks(model, set(filter(is_attention, model.modules()))))
-
-
 def block_lists(model: nn.Module) -> list[str]:
     """The names of the containers that could hold a model's blocks, largest first."""
     sizes = {

@@ -80,14 +80,21 @@ def shard(
     return model
 
 
-def check(model: nn.Module, arguments: Mapping[str, Any]) -> None:
+def check(
+    model: nn.Module, arguments: Mapping[str, Any], *, divides_products: bool = False
+) -> None:
     """Raise for arguments that `shard` would refuse on any mesh. Nothing is sent or changed."""
     _require_module(model)
     if unknown := arguments.keys() - list(inspect.signature(shard).parameters):
         raise TypeError(f"`{min(unknown)}` is neither a part of a layout nor a setting of shard.")
     Settings(**{f.name: arguments[f.name] for f in fields(Settings) if f.name in arguments})
     unit_rules.choose(model, arguments.get("units"))
-    unit_rules.precisions(model, arguments.get("precision"))
+    precisions = unit_rules.precisions(model, arguments.get("precision"))
+    if divides_products and precisions[model].matmul_format:
+        raise ValueError(
+            "matmul_format can't be combined with tensor or context parallelism, which would "
+            "change the operands' scales. Use data or pipeline parallelism, or leave it out."
+        )
     _ignored_parameters([model], listed(arguments.get("ignore", ())))
     _check_root(model)
 
