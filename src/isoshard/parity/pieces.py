@@ -4,7 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
+import pydantic
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
@@ -14,6 +16,11 @@ from isoshard.runtime import marks
 
 _CHUNK = 1 << 15
 _QUICK_CHUNK = 1 << 17
+_Dtype = Annotated[
+    torch.dtype,
+    pydantic.PlainValidator(lambda name: getattr(torch, name.removeprefix("torch."))),
+    pydantic.PlainSerializer(str, return_type=str),
+]
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,7 @@ class RankPiece:
 
     rank: int
     place: Place
-    dtype: torch.dtype
+    dtype: _Dtype
     file: Path | None  # named by a digest of its bytes. None for a gradient that is None
 
     def read(self) -> Tensor:

@@ -1,17 +1,17 @@
-"""What a run leaves on disk: a file for each distinct tensor, and for each rank a log of facts.
+"""What a run leaves on disk: a file for each distinct tensor, and for each rank a log of JSON.
 
 Replicas share a file. A one-process run writes only what differs from the ranks' record, and a
-further one only its distances from the first. The folder is private to the check.
+further one only its distances from the first.
 """
 
 import contextlib
 import functools
-import pickle
-from collections.abc import Iterator
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
+import pydantic
 import torch
 import xxhash
 from torch import Tensor
@@ -30,6 +30,9 @@ class Key(NamedTuple):
     step: int  # from 1; initial weights are at 0
     kind: Kind
     name: str
+
+
+_Field = Annotated[Key, pydantic.PlainSerializer(json.dumps), pydantic.BeforeValidator(json.loads)]
 
 
 @dataclass
@@ -51,14 +54,17 @@ class StepFacts:
 class Facts:
     """One entry in a rank's log, or all ranks' entries together."""
 
-    pieces: dict[Key, list[RankPiece]] = field(default_factory=dict)
-    moves: dict[Key, float] = field(default_factory=dict)  # distances from the baseline
+    pieces: dict[_Field, list[RankPiece]] = field(default_factory=dict)
+    moves: dict[_Field, float] = field(default_factory=dict)  # distances from the baseline
     aliases: dict[str, str] = field(default_factory=dict)  # a tied parameter's other names
     trainable: set[str] = field(default_factory=set)
     exact: dict[str, bool | None] = field(default_factory=dict)  # see `observer._is_exact`
     steps: dict[int, StepFacts] = field(default_factory=dict)
     remarks: list[tuple[Topic, str]] = field(default_factory=list)
     connected: bool = False  # whether there was a process group
+
+
+_LINE = pydantic.TypeAdapter(tuple[Facts], config=pydantic.ConfigDict(ser_json_inf_nan="constants"))
 
 
 class RunRecord(Facts):
@@ -172,12 +178,10 @@ class RecordWriter:
 
     def _append(self, facts: Facts) -> None:
         with (self.folder / f"{self.rank}.facts").open("ab") as log:
-            log.write(pickle.dumps(facts))
+            log.write(_LINE.dump_json((facts,)) + b"\n")
 
 
-def _read(path: Path) -> Iterator[Facts]:
-    """The complete entries: a rank may have been killed in the middle of one."""
-    with contextlib.suppress(FileNotFoundError, EOFError, pickle.UnpicklingError):
-        with path.open("rb") as log:
-            while True:
-                yield pickle.load(log)
+def _read(path: Path) -> list[Facts]:
+    """The complete lines: a rank may have been killed in the middle of one."""
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    return [_LINE.validate_json(line)[0] for line in lines]
