@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import weakref
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -11,9 +12,11 @@ import torch
 from support.models import Block, Routed, Stack, build, data
 from support.parity import assert_same_gradients, assert_trains_alike, backward, sharded
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import isoshard
 from isoshard.layout import cuts
+from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.module import saved
 from isoshard.transport import Group
 
@@ -138,6 +141,61 @@ def test_a_loss_may_start_to_use_another_call_of_a_unit(like_nccl):
     assert_trains_alike(Twice, work, transport="collective", train=train)
 
 
+class Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, values, is_open):
+        ctx.is_open = is_open
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient if ctx.is_open else None, None
+
+
+class Gated(Block):
+    """Its graph, as far as it can be seen, doesn't show whether its bias gets a gradient."""
+
+    is_open, reentrant = True, False
+
+    def forward(self, x):
+        if self.reentrant:
+            return checkpoint(self.hidden, x, use_reentrant=True)
+        return self.up(self.norm(x)) @ self.down.weight.T + Gate.apply(self.down.bias, self.is_open)
+
+    def hidden(self, x):
+        return self.up(self.norm(x)) @ self.down.weight.T + (self.down.bias if self.is_open else 0)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_gradient_may_stay_away_without_notice(reentrant, like_nccl, monkeypatch):
+    def work(model, item):
+        model.blocks[1].is_open = item != 3 * STEADY
+        backward(model, item)
+
+    monkeypatch.setattr(Gated, "reentrant", reentrant)
+    train = {"steps": STEADY + 1, "items": 3}
+    assert_trains_alike(partial(Stack, block=Gated), work, transport="collective", train=train)
+
+
+@pytest.mark.ranks(2)
+def test_compiled_blocks_are_steady_without_compiling_again():
+    torch.compiler.reset()
+    model, plain = sharded(Stack, transport="p2p"), build(Stack)
+    for block in model.blocks:
+        block.compile(backend="aot_eager")
+    for _ in range(STEADY):
+        backward(model, 0)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        with mock.patch.object(saved, "_unpack", wraps=saved._unpack) as unpack:
+            alive, loss = whole_weights_alive(model, lambda: model(data(0)))
+            loss.backward()
+    for _ in range(STEADY + 1):
+        backward(plain, 0)
+    assert_same_gradients(model, plain)
+    assert not unpack.called and not alive
+
+
 class Penalised(Block):
     """Once told to, it leaves a loss in an attribute, which its output does not lead to."""
 
@@ -151,17 +209,17 @@ class Penalised(Block):
 
 def whole_weights_alive(model, loss):
     """How many blocks' whole weights have memory after the forward pass, and the loss."""
-    storages, hooks = [], []
-    for block in model.blocks:
-        note = lambda up, *_: storages.append(  # noqa: E731
-            torch.multiprocessing.reductions.StorageWeakRef(up.weight.untyped_storage())
-        )
-        hooks.append(block.up.register_forward_hook(note))
-    result = loss()
-    for hook in hooks:
-        hook.remove()
-    alive = (torch.UntypedStorage._new_with_weak_ptr(each.cdata) for each in storages)
-    return sum(storage is not None and storage.nbytes() > 0 for storage in alive), result
+    storages, set_values = [], ParamState.set_values
+
+    def note(state, whole):
+        if state.name.endswith("up.weight"):
+            storages.append(weakref.ref(whole.untyped_storage()))
+        set_values(state, whole)
+
+    with mock.patch.object(ParamState, "set_values", note):
+        result = loss()
+    assert len(storages) == len(model.blocks)
+    return sum(each() is not None and each().nbytes() > 0 for each in storages), result
 
 
 @pytest.mark.ranks(2)

@@ -134,6 +134,7 @@ class Executor:
             return False
         if not expected:  # from a reentrant checkpoint, whose graph was hidden: more may follow
             gradients.awaited = {s for s in bucket.states if s.trainable and s not in now.params}
+            self.in_order = False  # no signature shows what it holds
         return not gradients.awaited
 
     def is_ready(self, bucket: Bucket) -> bool:
@@ -228,8 +229,13 @@ class Executor:
                 del self._reductions[number]
 
     def _reduce(self, bucket: Bucket, *, wide: bool) -> bool:
-        config = bucket.config
-        send = self.is_ready(bucket) and (wide or not bucket.gradients.needs_wide)
+        config, ready = bucket.config, self.is_ready(bucket)
+        if self.steady and config.settings.exact and bucket.gradients.awaited:
+            # Their nodes have run. Autograd calls no hook for a gradient that turns out to be None.
+            ready = bool(bucket.gradients.pending)
+            self.in_order = False
+            self._round.skipped.add(bucket.number)
+        send = ready and (wide or not bucket.gradients.needs_wide)
         sends = send or self._owes_replicas(bucket)
         reduction = bucket.gradients.reduce(
             send=send,
