@@ -193,7 +193,7 @@ def test_ranks_keep_meeting_while_the_first_works():
         return [meetings.acquire(timeout=30) for _ in range(3)]
 
     original, meetings = Group.any, threading.Semaphore(0)
-    progress.all_ranks()
+    Group.world()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Group, "any", meet)
         patch.setattr(progress, "_HEARTBEAT_SECONDS", 0.01)

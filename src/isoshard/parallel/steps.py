@@ -88,7 +88,7 @@ def mesh_for(model: nn.Module, layout: Layout, given: DeviceMesh | None) -> Devi
     own = marks.remembered_mesh(model)
     if given is None and own is None:
         init()
-        Group.of(range(dist.get_world_size())).require_equal(
+        Group.world().require_equal(
             str(layout), f"Ranks passed different layouts, such as {layout}. Pass the same."
         )
     is_sized = layout.axes or layout.cuts_layers or layout.cuts_tokens

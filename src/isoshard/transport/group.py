@@ -71,6 +71,11 @@ class Group:
         return current_job().once(("group", *ranks), lambda: Group(tuple(ranks)))
 
     @staticmethod
+    def world() -> "Group":
+        """All ranks of the job."""
+        return Group.of(range(dist.get_world_size()))
+
+    @staticmethod
     def alone() -> "Group":
         """This process by itself. It needs no process group."""
         return Group((dist.get_rank() if dist.is_initialized() else 0,))

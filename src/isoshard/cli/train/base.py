@@ -65,7 +65,7 @@ class Base:
             for part in weights[name].flatten().split(1 << 22):
                 digest.update(part.float().numpy().data)
             total += int.from_bytes(digest.digest()[:5])
-        return sum(Group.of(range(dist.get_world_size())).gather(total))
+        return sum(Group.world().gather(total))
 
     def copy_companions(self, folder: Path, *, new_template: bool) -> None:
         for name in _COMPANIONS:

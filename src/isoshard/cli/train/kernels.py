@@ -23,6 +23,7 @@ from isoshard.runtime.compiling import (
     never_compiled,
     without_recompile_limits,
 )
+from isoshard.transport import Group
 
 
 @contextmanager
@@ -34,7 +35,7 @@ def chosen(recipe: Recipe) -> Iterator[Recipe]:
     splits_blocks = recipe.layout.cuts_layers or recipe.layout.cuts_tokens
     compiles = on_accelerator and not splits_blocks if recipe.compile is None else recipe.compile
     problem = compiler_problem(device) if compiles or on_accelerator else None
-    answers = progress.all_ranks().gather((_has_bfloat16(device), problem))
+    answers = Group.world().gather((_has_bfloat16(device), problem))
     dtype = recipe.dtype or (Dtype.bfloat16 if all(has for has, _ in answers) else Dtype.float32)
     how = "with compiled blocks" if compiles else "eagerly"
     with ExitStack() as stack:

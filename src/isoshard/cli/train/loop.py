@@ -23,6 +23,7 @@ from isoshard.cli.train.forward import Forward
 from isoshard.cli.train.loss import Loss, count
 from isoshard.cli.train.recipe import Packing, Recipe
 from isoshard.cli.train.schema import Account, DataRecord
+from isoshard.transport import Group
 
 
 def fit(recipe: Recipe) -> bool:
@@ -48,7 +49,7 @@ def fit(recipe: Recipe) -> bool:
             corpus.checksum, base.checksum() if base and recipe.lora else None
         )
         done = 0
-        if progress.all_ranks().any(recipe.has_checkpoint()):
+        if Group.world().any(recipe.has_checkpoint()):
             done = saving.restore(recipe, model, optimizer, identity, reread=reread)
         progress.on_first_rank(
             recipe, lambda: saving.stage(recipe, base, tokenizer, encoder.stops, resumed=done > 0)
@@ -73,7 +74,7 @@ def fit(recipe: Recipe) -> bool:
             # Only here does the host wait for the device.
             (loss, aux_loss), norm = map(sum, terms.tolist()), total_norm.item()
             # Ranks get the signal at different moments, and must stop after the same step.
-            stop, memory = progress.all_ranks().highest([terminated(), progress.memory(device)])
+            stop, memory = Group.world().highest([terminated(), progress.memory(device)])
             if not math.isfinite(loss + aux_loss + norm):
                 raise InputError(f"Step {done} diverged, to a loss of {loss}. Lower --lr.")
             report.record(done, loss=loss, aux_loss=aux_loss, norm=norm, lr=lr, memory=memory)

@@ -38,7 +38,7 @@ def on_first_rank(recipe: Recipe, work: Callable[[], T]) -> T:
 
     Copying a large model may outlast the job's timeout, so the ranks keep meeting meanwhile.
     """
-    ranks, finished = all_ranks(), threading.Event()
+    ranks, finished = Group.world(), threading.Event()
 
     def meet_until_finished() -> None:
         while ranks.any(ranks.index == 0 and not finished.wait(_HEARTBEAT_SECONDS)):
@@ -63,11 +63,6 @@ def on_first_rank(recipe: Recipe, work: Callable[[], T]) -> T:
     if problem is not None:
         raise InputError(problem)
     return result
-
-
-def all_ranks() -> Group:
-    """For small values, which travel between the hosts and wait for no device."""
-    return Group.of(range(dist.get_world_size()))
 
 
 def memory(device: torch.device) -> int:
