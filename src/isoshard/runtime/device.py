@@ -176,9 +176,10 @@ def _rank_and_size() -> tuple[int, int]:
     if launch.rank is not None and not missing:
         return launch.rank, launch.size
     if launch.launcher == "torchrun":
+        missing = ["RANK", *missing] if launch.rank is None else missing
         raise RuntimeError(
-            f"WORLD_SIZE is set but {', '.join(['RANK'] * (launch.rank is None) + missing)} is "
-            "not. Start the ranks with torchrun, or unset WORLD_SIZE to run alone."
+            f"WORLD_SIZE is set but {', '.join(missing)} is not. Start the ranks with torchrun, "
+            "or unset WORLD_SIZE to run alone."
         )
     raise RuntimeError(
         f"{launch.launcher} started {launch.size} tasks. To make them one job, set MASTER_ADDR to "

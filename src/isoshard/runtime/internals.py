@@ -662,8 +662,6 @@ DIFFUSERS_RENAME_METHOD = "_fix_state_dict_keys_on_load"
 DIFFUSERS_FP32_MODULES = "_keep_in_fp32_modules"
 HUGGING_FACE_DTYPE_METHOD = "_get_dtype_plan"
 PEFT_MERGE_CHECK = "_check_merge_allowed"
-# The module and the context variable in which transformers collects router logits.
-HUGGING_FACE_COLLECTOR = "transformers.utils.output_capturing", "_active_collector"
 # The method behind `.to`, `.double` and `.to_empty`.
 CONVERT_METHOD = "_apply"
 # What `module(...)` calls: the hooks and `forward`, and the same after `module.compile()`.
@@ -682,8 +680,8 @@ def with_tables(module: nn.Module, parameters: Any, buffers: Any) -> dict[str, A
 
 def hugging_face_collected() -> dict[str, Any]:
     """The lists in which transformers collects router logits and hidden states, if it does."""
-    home, name = HUGGING_FACE_COLLECTOR
-    active = getattr(sys.modules.get(home), name, None)
+    module = sys.modules.get("transformers.utils.output_capturing")
+    active = getattr(module, "_active_collector", None)
     return (active and active.get()) or {}
 
 

@@ -55,7 +55,9 @@ def _is_loopback(address: str) -> bool:
 
 def _source_address(host: str) -> str:
     """The address that this host would send from, to reach `host`. Nothing is sent."""
-    for family in (socket.AF_INET, socket.AF_INET6) if host else ():
+    if not host:
+        return ""
+    for family in socket.AF_INET, socket.AF_INET6:
         with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect((host, 1))
             return probe.getsockname()[0]

@@ -211,15 +211,16 @@ class _LocalStep:
         self, group: dict[str, Any], leaves: list[Tensor], lists: tuple[list[Any], ...]
     ) -> tuple[Any] | None:
         """None if some state is missing, or is not cut as its parameter is."""
-        optimizer, stepped, states = self._optimizer(), [], {}
+        optimizer, stepped, used, states = self._optimizer(), [], [], {}
         for param, leaf in zip(group["params"], leaves, strict=True):
             if (gradient := leaf.grad) is not None:
                 states[leaf] = state = optimizer.state.get(param)
                 if gradient.is_sparse or not (state or type(optimizer) is optim.SGD):
                     return None
                 stepped.append(param)
+                used.append(leaf)
         owner = SimpleNamespace(state=states, defaults=optimizer.defaults)
-        result = self._collect(owner, group | {"params": list(states)}, *lists)
+        result = self._collect(owner, group | {"params": used}, *lists)
         specs, written = internals.specs_or_none(stepped), [lists[0]]
         for entries in lists[2:]:  # after the weights and their gradients
             own = internals.specs_or_none(entries)

@@ -134,7 +134,7 @@ def _announce_loop() -> None:
 def _replicas(data: int, inner: int, host: int, pinned: int | None) -> list[int]:
     """Of `data` ranks, each with `inner` peers. A replica is all of them, or 1, 2, 4, ... hosts."""
     if pinned is not None:
-        return [pinned] * (data % pinned == 0)
+        return [] if data % pinned else [pinned]
     spans = (host << doublings for doublings in range(data.bit_length() + inner.bit_length()))
     shards = [span // inner for span in spans if span % inner == 0]
     return [1, *(data // size for size in shards if 1 < size < data and data % size == 0)]

@@ -11,7 +11,6 @@ there. So code that several stages run is differentiated once, and sums keep one
 """
 
 import functools
-import sys
 import traceback
 import weakref
 from collections.abc import Callable
@@ -212,7 +211,12 @@ class StageCall:
             for number, hook in enumerate(hook for table in tables for hook in table.values())
         }
         after_call[name] = after_call[name].refreshed()
-        self._watched = given, Snapshot({"": _collector()}), after_call[name], Snapshot(hooks)
+        self._watched = (
+            given,
+            Snapshot({"": internals.hugging_face_collected()}),
+            after_call[name],
+            Snapshot(hooks),
+        )
         self._first_node = internals.next_node_number()
 
     def _note_argument(self, port: Port, tensor: Tensor, *, is_replayed: bool) -> None:
@@ -362,13 +366,6 @@ def _mismatch(name: str, path: Any, late: list[str]) -> str:
 
 def _refusal(cause: str, remedy: str = "Shard it without a pipeline.") -> RuntimeError:
     return RuntimeError(f"pipeline_parallel can't divide this model: {cause}. {remedy}")
-
-
-def _collector() -> dict[str, Any]:
-    """The lists in which transformers collects router logits and hidden states, if it does."""
-    home, name = internals.HUGGING_FACE_COLLECTOR
-    active = getattr(sys.modules.get(home), name, None)
-    return (active and active.get()) or {}
 
 
 def _checksum(tensor: Tensor) -> Tensor:
