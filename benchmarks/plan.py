@@ -61,6 +61,8 @@ CASES = [
     ("qwen3_moe", Layout(context=4), {"length": 2048, "batch_size": 1, "packing": Packing.apart}),
     ("qwen3_moe", Layout(context=4, expert_parallel=True), {"length": 2048, **CHECKPOINTED}),
     ("llama", Layout(context=2, tensor=2), {"length": 1024, "batch_size": 1}),
+    ("llama", Layout(shard=2, context=2, context_slices=4), {"length": 512, "batch_size": 2}),
+    ("qwen3_moe", Layout(context=4, context_slices=4, expert_parallel=True), {"length": 512}),
     ("small", Layout(shard=4), {"length": 512}),
     ("llama", Layout(shard=4, stage=2), {}),
 ]
@@ -112,6 +114,7 @@ def limits(miniature):
 def predict(folder, kind, layout, options, miniature):
     """The peak, and the flags that `plan` prints."""
     model = str(folder / kind) if kind in MODELS else kind
+    options = options | {"context_slices": layout.context_slices}
     job = JobSpec(**{"model": model, "length": 128, "batch_size": 4, "device": "cpu"} | options)
     with limits(miniature):
         planner = Planner(job, Cluster(ranks=layout.ranks))

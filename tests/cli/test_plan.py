@@ -2,6 +2,7 @@ import logging
 import re
 import runpy
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -82,7 +83,7 @@ def test_train_reads_every_layout_back_from_its_flags(tmp_path):
         assert all(options[name] == getattr(layout, name) for name in flagged)
         assert (options["exact"], options["checkpoint_activations"]) == (False, True)
         assert layout.ranks == 4
-    planned = vars(layouts[0]).keys() - {"sequence_parallel", "slices"}
+    planned = vars(layouts[0]).keys() - {"sequence_parallel", "slices", "context_slices"}
     assert all(len({vars(layout)[name] for layout in layouts}) > 1 for name in planned)
 
 
@@ -124,6 +125,17 @@ def test_experts_recompute_only_under_checkpointing(tmp_path):
         gathered, dispatched = search.whole.spans[1], search._trace(Layout(expert_parallel=True))
         assert dispatched.spans[1].backward.flops == gathered.backward.flops
         assert dispatched.spans[1].backward.transfers == {"experts": exchanges}
+
+
+def test_context_slices_are_planned_on_the_rank_counts_that_divide_them(plan):
+    flags = "--model small --ranks 4 --length 16 --tensor 1 --pipeline 1 --stage 3 --memory 1GB"
+    printed = plan(f"{flags} --context-slices 2")
+    assert "--context-slices 2 LAYOUT" in printed and "context_slices=2" in printed
+    assert "--context 2" in printed and "--context 4" not in printed
+    assert "a multiple of the 4" in plan(f"{flags} --context-slices 2 --context 4")
+    search, layout = planner("small", ranks=2), Layout(context=2, stage=0)
+    default, sliced = search.estimate(layout), search.estimate(replace(layout, context_slices=2))
+    assert sliced.step.sent > default.step.sent  # each weight's gradient is all-reduced too
 
 
 def test_a_layout_that_fits_has_a_command(plan):

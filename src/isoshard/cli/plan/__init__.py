@@ -49,6 +49,9 @@ def plan(
     ] = None,
     fused_loss: Annotated[bool, _job(help="Never hold all the logits.")] = True,
     exact: Annotated[bool, _job(help="Add gradients in one process's order.")] = True,
+    context_slices: Annotated[
+        int | None, _job(min=1, max=1024, help="The same bits for any --context that divides this.")
+    ] = None,
     images: Annotated[
         int | None, _job(min=0, max=1024, help="In each sequence, for a vision-language model.")
     ] = None,
@@ -84,7 +87,7 @@ def plan(
     axes = {"pipeline": pipeline, "replicate": replicate, "context": context, "tensor": tensor}
     with blaming_input("plan this layout", ValueError):
         given: dict[str, Any] = {name: size for name, size in axes.items() if size}
-        Layout(**given).on(ranks)
+        Layout(**given, context_slices=context_slices).on(ranks)
     if batch_size and microbatches:
         raise InputError("Pass --batch-size or --microbatches, not both.")
     pins = axes | {"stage": stage, "interleave": interleave, "expert_parallel": expert_parallel}
@@ -107,6 +110,7 @@ def plan(
         checkpoint_activations=checkpoint_activations,
         fused_loss=fused_loss,
         exact=exact,
+        context_slices=context_slices,
         images=images,
         image_size=image_size,
         device=attention,

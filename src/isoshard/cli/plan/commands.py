@@ -28,6 +28,7 @@ def job_flags(job: JobSpec, *, fused_loss: bool) -> str:
         no_fused_loss=not fused_loss,
         checkpoint_activations=job.checkpoint_activations,
         no_exact=not job.exact,
+        context_slices=job.context_slices,
     )
 
 

@@ -21,6 +21,7 @@ class JobSpec:
     checkpoint_activations: bool = False
     fused_loss: bool = True
     exact: bool = True
+    context_slices: int | None = None
     images: int | None = None  # in each sequence. None: one, unless `train` takes the model
     image_size: int = 448
     device: str = "cuda"  # whose attention kernels run

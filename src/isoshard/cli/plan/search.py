@@ -94,7 +94,7 @@ class Planner:
                 for stages in sizes("pipeline", ranks // tensor // context, _MOST_PIPELINE_RANKS):
                     axes: Any = {"pipeline": stages, "context": context, "tensor": tensor}
                     try:
-                        mesh = Layout(**axes).on(ranks)
+                        mesh = Layout(**axes, context_slices=self.job.context_slices).on(ranks)
                     except ValueError:  # no model could have it
                         continue
                     data, inner = mesh.shard, tensor * context
@@ -109,7 +109,7 @@ class Planner:
                 return trace_variant(self.workload, self.whole, variant)
         except Exception as error:  # A model may fail in any way once it is cut.
             if (reason := _gist(error)) not in self.refusals.values():
-                axis = "context" if variant.context > 1 else next(iter(variant.axes), "experts")
+                axis = "context" if variant.cuts_tokens else next(iter(variant.axes), "experts")
                 self.refusals.setdefault(axis, reason)
             return None
 
