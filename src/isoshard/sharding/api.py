@@ -230,7 +230,7 @@ def _compare(prepared: Prepared, group: Group) -> None:
     """Raise on all ranks if they differ in anything that decides what is sent."""
 
     def tensor(name: str, values: Tensor) -> str:
-        place = " on meta" * values.is_meta
+        place = " on meta" if values.is_meta else ""
         return f"`{name}` of shape {list(values.shape)} and dtype {values.dtype}{place}"
 
     partition, topology, settings, buffers = prepared

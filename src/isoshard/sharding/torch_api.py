@@ -3,7 +3,7 @@
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, cast
 
 import torch
@@ -16,6 +16,7 @@ from isoshard.runtime import internals
 from isoshard.runtime.marks import CLAIM
 from isoshard.sharding import api, torch_state
 from isoshard.sharding.core.bucket import Hold
+from isoshard.sharding.core.param import ParamSpec
 from isoshard.sharding.core.schedule import Direction
 from isoshard.sharding.core.settings import Controls, Precision, Settings
 from isoshard.sharding.module import methods
@@ -214,13 +215,8 @@ def _apply(
     # Scripts pass one set for the whole model to every call.
     ignore = [p for root in roots for p in root.parameters() if p in (ignored or set())]
     prepared = api.prepare(roots, [], precision, ignore, mesh, settings)
-    for spec, original in prepared.partition.originals.items() if placement_of else ():
-        assert placement_of is not None
-        if (placement := placement_of(original)) not in (None, Shard(0)):  # type: ignore[arg-type]
-            raise ValueError(
-                f"shard_placement_fn asks for {placement} for `{spec.name}`, and isoshard cuts "
-                "along dim 0 only, at any size. Remove shard_placement_fn."
-            )
+    if placement_of is not None:
+        _check_placements(prepared.partition.originals, placement_of)
     for root in roots:
         cls: type = type(root)
         root.__class__ = _with_methods(cls)
@@ -231,6 +227,15 @@ def _apply(
         # Under FSDP, transformers lets ranks generate different lengths. One pass does that here.
         if hasattr(root, "generation_config") and hasattr(root, "generate"):
             register_fsdp_forward_method(root, "generate")
+
+
+def _check_placements(originals: Mapping[ParamSpec, Any], placement_of: Callable[..., Any]) -> None:
+    for spec, original in originals.items():
+        if (placement := placement_of(original)) not in (None, Shard(0)):
+            raise ValueError(
+                f"shard_placement_fn asks for {placement} for `{spec.name}`, and isoshard cuts "
+                "along dim 0 only, at any size. Remove shard_placement_fn."
+            )
 
 
 @functools.cache

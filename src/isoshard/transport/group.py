@@ -165,7 +165,7 @@ class Group:
     def _collect(self, value: T, target: int | None) -> list[T]:
         wanted = target in (None, self.index)
         if self._tree is None:
-            return [value] * self.size * wanted
+            return [value] * self.size if wanted else []
         message = self.dumps((self.index, value))
         joined = self.watch(self._tree.combine, message, b"".join, target)
         values = dict(self.loads(joined)) if wanted else {}
@@ -190,7 +190,7 @@ class Group:
             return None
         pairs = itertools.zip_longest(self.broadcast(facts), facts, fillvalue="nothing")
         mine = next((pair for pair in pairs if pair[0] != pair[1]), None)
-        index = self.size - self.highest([(self.size - self.index) * bool(mine)])[0]
+        index = self.size - self.highest([self.size - self.index if mine else 0])[0]
         expected, found = self.broadcast(mine or ("", ""), index)
         return f"where rank {self.ranks[0]} has {expected}, rank {self.ranks[index]} has {found}"
 

@@ -193,8 +193,9 @@ def gone(ranks: Sequence[int], farewell: str | None = None) -> str:
 
 
 def cut_off(silent: Sequence[int], cause: str) -> str:
+    who = f"one of {name_ranks(silent)}" if len(silent) > 1 else name_ranks(silent)
     return (
-        f"Lost contact with {'one of ' * (len(silent) > 1)}{name_ranks(silent)}, and with the "
+        f"Lost contact with {who}, and with the "
         f"host of the job's store, usually that of rank 0 ({cause}). That host is down, or "
         "the network is cut. Restart the job from its last checkpoint."
     )

@@ -239,7 +239,7 @@ class Watchdog:
                 return
             ahead = runs_ahead(self._device) and dist.group.WORLD is self._job.world
             self._failed_at = self._position()
-            self._failure = verdict + _DISCARD * ahead
+            self._failure = verdict + _DISCARD if ahead else verdict
             if ahead and not self._waits and not self._exiting:
                 internals.raise_in_main_thread(PeerError(self._failure))
             self._stop.set()

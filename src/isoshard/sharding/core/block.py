@@ -50,8 +50,9 @@ class Block:
                 self.next_round()
         except BaseException:
             self._drop_casts()
-            for session in self._sessions if self._left else ():  # see Note [Lazy recovery]
-                session.abandon_block(self._abandon)
+            if self._left:  # see Note [Lazy recovery]
+                for session in self._sessions:
+                    session.abandon_block(self._abandon)
             raise
 
     @never_compiled

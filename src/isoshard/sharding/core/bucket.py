@@ -120,14 +120,16 @@ class Bucket:
     def hold(self, reason: Hold) -> None:
         if reason is Hold.RUNNING or reason is Hold.GATHERED or reason not in self.holds:
             self.holds.append(reason)
-            for state in self.states if reason is Hold.EXPOSED else ():
-                state.swap_in()
+            if reason is Hold.EXPOSED:
+                for state in self.states:
+                    state.swap_in()
 
     def release(self, reason: Hold) -> None:
         if reason in self.holds:
             self.holds.remove(reason)
-            for state in self.states if reason is Hold.EXPOSED else ():
-                state.swap_out()
+            if reason is Hold.EXPOSED:
+                for state in self.states:
+                    state.swap_out()
 
     def note_saved(self) -> None:
         self._saved = True

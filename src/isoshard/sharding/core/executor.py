@@ -265,7 +265,7 @@ class Executor:
         if self.steady:
             return None
         size, index = self._group.size, self._group.index
-        answers = self._group.start_maximum(np.array([(size - index) * not_yet], np.int64))
+        answers = self._group.start_maximum(np.array([size - index if not_yet else 0], np.int64))
 
         def accepted() -> int:
             count = size - int(answers()[0])

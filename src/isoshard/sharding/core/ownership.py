@@ -122,8 +122,9 @@ class Delivery:
 
     def zero_the_rest(self) -> None:
         """Initialize the rows that no product has reached."""
-        for total in self._totals if self._blank_from is not None else ():
-            total[self._blank_from :].zero_()
+        if self._blank_from is not None:
+            for total in self._totals:
+                total[self._blank_from :].zero_()
         self._blank_from = None
 
     def add(self, gradients: list[Tensor | None], experts: slice = slice(0, None)) -> None:

@@ -172,7 +172,9 @@ class ParamState(ParamSpec):
         A slice stays, with the whole shape, and its layer asks for it: see `own_slice`.
         """
         self._swaps += 1
-        for table, key in () if marks.CUT in self.attributes else self.sites:
+        if marks.CUT in self.attributes:
+            return
+        for table, key in self.sites:
             if table.get(key) is self.param:
                 table[key] = self.unsharded
 

@@ -336,7 +336,8 @@ class Session:
         while self._thread != threading.get_ident() and self._is_running():
             if internals.graph_task() != -1 and accelerator_in_use():
                 return  # autograd's thread for the device, which works for all callers
-            waited += _POLL_SECONDS * (not self._pass_ended.wait(_POLL_SECONDS))
+            if not self._pass_ended.wait(_POLL_SECONDS):
+                waited += _POLL_SECONDS
             if waited > current_job().timeout.total_seconds():
                 raise RuntimeError(
                     f"This thread has waited {waited:.0f} s for another thread's pass to end. "

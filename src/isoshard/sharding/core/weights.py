@@ -51,8 +51,9 @@ class Weights:
         self._side = states[0].route.shards.side_stream("gather")
         self._uploaded: torch.Event | None = None
         kinds: dict[type[_Direct], list[ParamState]] = defaultdict(list)
-        for state in () if self.is_local else states:
-            kinds[_kind_of(state)].append(state)
+        for state in states:
+            if state.whole is None:
+                kinds[_kind_of(state)].append(state)
         if len(kinds.get(_Coalesced, ())) == 1:
             kinds[_Direct] += kinds.pop(_Coalesced)
         self._kinds = [kind(members, config) for kind, members in kinds.items()]

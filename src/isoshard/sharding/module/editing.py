@@ -163,8 +163,9 @@ class WeightEditor:
 
     @never_compiled
     def _commit(self) -> None:
-        for session in self._sessions if self._open and self._writable is None else ():
-            session.meet(f"the end of {self._call}")
+        if self._open and self._writable is None:
+            for session in self._sessions:
+                session.meet(f"the end of {self._call}")
         for param, copy in self._open.items():
             if self._writable is None or param in self._writable:
                 with torch.no_grad():

@@ -132,8 +132,9 @@ class Engine:
         if (held := list(map(id, itertools.chain.from_iterable(tables)))) != self._tables:
             self._inspect()
             self._tables = held
-        for unit in self.units if self._lenders else ():
-            unit.refresh()
+        if self._lenders:
+            for unit in self.units:
+                unit.refresh()
         self.assigned["data"].refuse_lost_writes()
         storage.restore_addresses(self._addresses)
         for bucket in self.buckets:

@@ -134,8 +134,9 @@ class _Frame:
         controls = engine.config.controls
         reshards = controls.reshard_after_forward
         if engine.config.stage.frees_weights and (not outermost if reshards is None else reshards):
-            for bucket in self._buckets if controls.exposes else ():
-                bucket.release_kept()
+            if controls.exposes:
+                for bucket in self._buckets:
+                    bucket.release_kept()
             return
         for bucket in self._buckets:
             if engine.session.differentiating:

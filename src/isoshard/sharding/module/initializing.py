@@ -29,8 +29,9 @@ def materialize(
     empty = {name for name, tensor in tensors.items() if tensor.is_meta}
     rebuild.allocate(model)
     if missed := fill(model, empty, init or default_initializer(model), seed=seed):
+        more = f" and {len(missed) - 1} more" if len(missed) > 1 else ""
         raise ValueError(
-            f"materialize left `{missed[0]}`{f' and {len(missed) - 1} more' * (len(missed) > 1)} "
+            f"materialize left `{missed[0]}`{more} "
             "without values. Give its module a `reset_parameters` method that fills it, or pass "
             "`init=`, a function that is called on each module."
         )

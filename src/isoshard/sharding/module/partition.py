@@ -116,8 +116,9 @@ class Partition:
                     f"The parameters of the experts `{layer.name}` must be sharded together: in "
                     "one call, one unit and one precision, with none ignored."
                 )
-            for spec in own if shards > 1 else ():
-                spec.experts = layer
+            if shards > 1:
+                for spec in own:
+                    spec.experts = layer
 
     def _assign(
         self,

@@ -105,9 +105,10 @@ def load_state_dict(
     """With `assign=True` torch replaces parameters. Take their values, and put ours back."""
     sites = [(m, table, key, table[key]) for m in unexpose(module) for table, key in m.state.sites]
     # First, since DTensor's own operators swap a mesh for a cached one that compares equal.
-    for value in state_dict.values() if sites and isinstance(state_dict, Mapping) else ():
-        if isinstance(value, DTensor):
-            require_own_rows(*map(internals.dtensor_spec, (value, sites[0][0].state.plain)))
+    if sites and isinstance(state_dict, Mapping):
+        for value in state_dict.values():
+            if isinstance(value, DTensor):
+                require_own_rows(*map(internals.dtensor_spec, (value, sites[0][0].state.plain)))
     try:
         return original(state_dict, *args, **kwargs)
     finally:
