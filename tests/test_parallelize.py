@@ -67,7 +67,6 @@ def test_a_refused_layout_changes_nothing(rank):
     for make, options, message in [
         (Transformer, {"tensor": 3}, "tensor is 3, so the number of ranks must be a multiple"),
         (Transformer, {"context": 0}, "context must be a positive integer"),
-        (Transformer, {"pipeline": 2, "sequence_parallel": True}, "can't be combined"),
         (Transformer, {"pipeline": 2, "schedule": "interleaved"}, "needs from 4"),
         (Transformer, {"schedule": "gpipe"}, "'1f1b' or 'interleaved'"),
         (Transformer, {"experts": True}, "found none of transformers' experts"),

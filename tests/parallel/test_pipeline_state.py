@@ -99,6 +99,7 @@ class Skipping(Chain):
     def forward(self, tokens):
         x = self.embed(tokens)
         condition, total = x.sin() * 0.7, 0
+        condition.register_hook(lambda gradient: gradient if gradient is None else 3 * gradient)
         for block in self.blocks:
             branch, penalty = block(x, condition)
             x, total = x + branch, total + penalty
@@ -150,6 +151,16 @@ def test_a_loss_that_a_block_stores_after_a_warm_up():
         on_each_layout(partial(recording, record), with_records)
     stores = partial(recording, lambda block, y: setattr(block, "kept", y.mean()), warm_up=0)
     on_each_layout(partial(stores, run=CHECKPOINT), with_records)
+
+
+@pytest.mark.ranks(2)
+def test_a_block_that_writes_to_the_model():
+    def make(tied):
+        model = recording(lambda _, y: setattr(model, "penalty", y.mean()), tied)
+        model.penalty = 0
+        return model
+
+    on_each_layout(make, lambda model, item: chain_loss(model, item) + model.penalty)
 
 
 @pytest.mark.ranks(2)

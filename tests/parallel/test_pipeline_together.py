@@ -1,6 +1,7 @@
 """Pipelines with clipping, optimizers, checkpoints and the other axes."""
 
 import re
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +14,9 @@ from support.parity import ADAMW
 from support.pipelines import Chain, chain_loss, divided, language_loss
 
 import isoshard
+from isoshard.runtime.absent import Absent
 
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 SAME_BITS = {"rtol": 0, "atol": 0, "check_device": False}
 
 
@@ -106,6 +109,55 @@ def test_a_mixture_has_the_bits_of_one_rank_on_every_axis_at_once(tmp_path):
     found += train(second, optimizer, range(2, 4), language_loss)
     torch.testing.assert_close(found, expected, **SAME_BITS)
     torch.testing.assert_close(*map(isoshard.full_state_dict, (second, one)), **SAME_BITS)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize(
+    ("name", "settings"), [("qwen3_moe", pipelines.MIXTURE), ("gemma4_text", pipelines.GEMMA_4)]
+)
+def test_context_ranks_have_the_bits_of_one_rank(name, settings):
+    make = parallel.hugging_face(name, num_hidden_layers=4, **settings)
+
+    def loss_fn(model, item):
+        tokens = parallel.tokens(item, length=9 + item)
+        return model(input_ids=tokens, labels=tokens).loss
+
+    one = isoshard.parallelize(build(make), context_slices=2, exact=True)
+    expected = train(one, ADAMW(one.parameters()), range(2), loss_fn)
+    layout = {"pipeline": 2, "context": 2, "context_slices": 2, "schedule": "interleaved"}
+    model = isoshard.parallelize(build(make), **layout, experts=name == "qwen3_moe", exact=True)
+    found = train(model, ADAMW(model.parameters()), range(2), loss_fn)
+    torch.testing.assert_close(found, expected, **SAME_BITS)
+    torch.testing.assert_close(*map(isoshard.full_state_dict, (model, one)), **SAME_BITS)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize(
+    ("name", "settings"), [("qwen3_moe", pipelines.MIXTURE), ("gemma4_text", pipelines.GEMMA_4)]
+)
+@pytest.mark.parametrize(
+    "layout",
+    [{"context": 2}, {"tensor": 2}, {"tensor": 2, "sequence_parallel": True}],
+    ids=["context", "tensor", "sequence"],
+)
+def test_stages_that_split_tokens_or_features(name, settings, layout):
+    make = parallel.hugging_face(name, num_hidden_layers=4, **settings)
+    model, plain = isoshard.parallelize(build(make), pipeline=2, **layout), build(make)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*could not be checked")
+        for each in model, plain:
+            isoshard.forward_backward(each, range(2), language_loss, seed=0)
+    for param, expected in zip(model.parameters(), plain.parameters(), strict=True):
+        if not isinstance(param, Absent):
+            torch.testing.assert_close(param.grad.full_tensor(), expected.grad, **CLOSE)
+
+    def logits(model, item):
+        tokens = parallel.tokens(item, length=8)
+        return model(input_ids=tokens, labels=tokens, use_cache=False)[:2]
+
+    with torch.no_grad():
+        found = [isoshard.forward_backward(each, [0], logits) for each in (model, plain)]
+    torch.testing.assert_close(*found, **CLOSE)
 
 
 def test_check_compares_a_pipeline_with_one_process():

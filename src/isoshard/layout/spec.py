@@ -32,11 +32,6 @@ class Layout:
                 f"context_slices must be a multiple of the {self.context} context-parallel ranks; "
                 f"got {self.context_slices}."
             )
-        splits_tokens = self.context > 1 or (self.sequence_parallel and self.tensor > 1)
-        if self.pipeline > 1 and splits_tokens:
-            raise ValueError(
-                "A pipeline can't be combined with sequence or context parallelism. Leave one out."
-            )
 
     def on(self, ranks: int) -> "Layout":
         """This layout, with the ranks that are left over on the shard axis."""

@@ -17,6 +17,13 @@ Step = Callable[[Tensor], Tensor]
 class Parted(Tensor):
     """A tensor of which this rank holds only some tokens, under context parallelism."""
 
+    def parts(self) -> Sequence[Tensor]:
+        """This rank's tokens, in ordinary tensors."""
+        raise NotImplementedError
+
+    def whole(self) -> Tensor:
+        raise NotImplementedError
+
     def per_part(self, function: Step) -> Tensor:
         """Apply a function that treats each token alone, and keeps the dimensions' order."""
         raise NotImplementedError

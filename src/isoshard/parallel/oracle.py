@@ -37,7 +37,7 @@ Site = tuple[nn.Module, Literal["input", "output"]]
 
 INTERVAL = 1000  # calls between checks, each of which costs two forward passes
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 3e-2  # as a share of a row's largest value
-_SPLIT = "_isoshard_split"  # on a tensor that a module has left split: the axis, and the dimension
+SPLIT = "_isoshard_split"  # on a tensor that a module has left split: the axis, and the dimension
 
 
 class _Checking(threading.local):
@@ -116,11 +116,11 @@ class Oracle:
         # A later module may be given what this one has left split, and its check needs the whole.
         for index, tensor in enumerate(trees.tensors((output, inputs))):
             if index in verdict.split:
-                vars(tensor)[_SPLIT] = self.axis, verdict.split[index]
+                vars(tensor)[SPLIT] = self.axis, verdict.split[index]
 
     def joined(self, tensor: Tensor) -> Tensor:
         """The whole, if an earlier module has left `tensor` split."""
-        axis, dim = vars(tensor).get(_SPLIT, (None, 0))
+        axis, dim = vars(tensor).get(SPLIT, (None, 0))
         if axis != self.axis:
             return tensor
 

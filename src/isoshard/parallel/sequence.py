@@ -73,6 +73,15 @@ def split_tokens(
         wrap(owner, stack.check_call)
 
 
+def restack(blocks: list[nn.Module]) -> None:
+    """Split the tokens at the first of these blocks, and gather them after the last."""
+    own = [each for block in blocks for each in handlers(block) if isinstance(each, _SplitBlock)]
+    if own:
+        stack = _Stack(own[0].stack.border, own[0].stack.tokens, own[0].name, own[-1].name)
+        for each in own:
+            each.stack = stack
+
+
 def splits_tokens(model: nn.Module) -> bool:
     return any(isinstance(each, _SplitBlock) for part in model.modules() for each in handlers(part))
 

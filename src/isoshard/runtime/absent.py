@@ -47,6 +47,10 @@ def in_stage() -> Iterator[None]:
         _in_stage.reset(token)
 
 
+def refusal(cause: str, remedy: str = "Shard it without a pipeline.") -> RuntimeError:
+    return RuntimeError(f"pipeline_parallel can't divide this model: {cause}. {remedy}")
+
+
 class Absent(Tensor):
     """See Note [Absent tensors]. `origin` names what it was computed from."""
 
@@ -78,10 +82,9 @@ class Absent(Tensor):
 
     def error(self) -> RuntimeError:
         if _in_stage.get():
-            return RuntimeError(
-                f"pipeline_parallel can't divide this model: a stage needs {self.origin}, which "
-                "another stage has. Use a weight only through its module, and pass a tensor on "
-                "from block to block; or shard the model without a pipeline."
+            return refusal(
+                f"a stage needs {self.origin}, which another stage has",
+                "Use a weight only through its module, and pass a tensor on from block to block.",
             )
         return RuntimeError(
             f"This needs {self.origin}, which another pipeline stage has. Use isoshard's "

@@ -507,6 +507,10 @@ def without_hooks(tensor: Tensor) -> Iterator[None]:
         hooks.update(kept)
 
 
+def drop_hooks(tensor: Tensor) -> None:
+    (tensor._backward_hooks or {}).clear()
+
+
 def accumulation_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
     return _until_removed(tensor._post_accumulate_grad_hooks or {})
 

@@ -113,7 +113,7 @@ class _PipelineStep:
         self._seed = int(seed)
         self._assignment = Assignment(topology, len(items), pipeline.peers)
         self._line = current_job().once(("line", *pipeline.line), lambda: Line(pipeline.line))
-        self._passes = Passes(pipeline.stages, pipeline.place, divided, loss_fn)
+        self._passes = Passes(pipeline, divided, loss_fn)
         self._run = functools.partial(loss_fn, model)
         self._absent = [param for param in divided.parameters() if isinstance(param, Absent)]
         self._training = torch.is_grad_enabled()
@@ -167,8 +167,8 @@ class _PipelineStep:
             if is_lost_peer(error):
                 raise
             error.add_note(f"Raised in {self._where}.")
-            # Tensor-parallel peers may be in a collective, which only this rank's exit would end.
-            if len(self._pipeline.peers) > len(self._topology.ranks):
+            # Peers with this item may be in a collective, which only this rank's exit would end.
+            if len(self._pipeline.peers) > len(self._topology.batch_ranks):
                 raise
             self._drain()
             return error

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from isoshard.parallel import sequence, steps
+from isoshard.parallel.borders import Border, border_around
 from isoshard.parallel.pipeline.call import Gate
 from isoshard.parallel.pipeline.stages import CHUNKS, Stages, divide
 from isoshard.runtime import internals, marks, versions, wrapping
@@ -50,11 +51,6 @@ def pipeline_parallel(
             (schedule, split, [(n, p.shape) for n, p in model.named_parameters()]),
             "Ranks passed different models or arguments to pipeline_parallel. Pass the same.",
         )
-        if sequence.splits_tokens(model):
-            raise ValueError(
-                "pipeline_parallel can't be combined with sequence or context parallelism. Use "
-                "one of them, and `tensor_parallel` and `shard` for the other ranks."
-            )
         _convert(model, Pipeline(divide(model, len(holders), schedule, split), holders))
         steps.record(model, "pipeline")
     marks.remember_mesh(model, mesh)
@@ -76,6 +72,7 @@ class Pipeline:
     def __init__(self, stages: Stages, holders: list[Holder]) -> None:
         self.stages, self.holders = stages, holders
         _, self.line, self.peers, self.everyone = holders[0]
+        self.border: Border | None = None  # tensor parallelism's
         self.place = self.line.index(dist.get_rank())
 
     def mark(self, model: nn.Module) -> None:
@@ -120,6 +117,7 @@ def _holders(mesh: DeviceMesh) -> list[Holder]:
 
 def _convert(model: nn.Module, pipeline: Pipeline) -> None:
     stages, device = pipeline.stages, init()
+    pipeline.border = next(filter(None, map(border_around, model.modules())), None)
     placeholders: dict[Tensor, Tensor] = {}
     for path, module in model.named_modules():
         for key, param in (table := internals.parameter_table(module)).items():
@@ -132,6 +130,8 @@ def _convert(model: nn.Module, pipeline: Pipeline) -> None:
             vars(module)[HOLDER] = pipeline.holders[home]
             if home != pipeline.place:
                 wrapping.unwrap(module)  # tensor parallelism's wrappers would communicate
+    for stage in range(len(stages.holders)):
+        sequence.restack([model.get_submodule(n) for n, s in stages.blocks.items() if s == stage])
     for name in stages.parts:
         Gate(stages, name).attach(model.get_submodule(name))
     vars(model)[_PIPELINE] = pipeline

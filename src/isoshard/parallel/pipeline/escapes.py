@@ -11,12 +11,14 @@ import gc
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from torch import Tensor
 
 from isoshard.runtime import internals
+from isoshard.runtime.absent import refusal
 
-Suspects = list[tuple[str, weakref.ref[Tensor]]]  # with the name of the module that made each
+Suspects = list[tuple[str, Any]]  # a part's name, and a weak reference to a tensor that it made
 
 
 @contextlib.contextmanager
@@ -30,26 +32,44 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def made_in(calls: dict[range, str]) -> Suspects:
-    """The tensors that Python holds. `calls` has the numbers of each call's autograd nodes."""
-    young = [each for each in gc.get_objects(generation=0) if issubclass(type(each), Tensor)]
-    references = list(map(weakref.ref, young))
-    del young
-    found: Suspects = []
-    with internals.without_overrides():
-        for reference in filter(is_held, references):
-            if (node := reference().grad_fn) is not None:  # type: ignore[union-attr]
-                number = internals.node_number(node)
-                found += [(name, reference) for span, name in calls.items() if number in span]
-    return found
+class Search:
+    """That of one forward pass."""
+
+    def __init__(self) -> None:
+        self.calls: dict[range, str] = {}  # each part, by the numbers of its autograd nodes
+        self.holders: list[Any] = []  # such as caches: what they hold has not escaped
+        self.stored: list[Tensor] = []  # nor have the tensors that later stages are told of
+        self.outputs: Suspects = []
+        self.suspects: Suspects = []
+
+    def before_unwinding(self, known: Any) -> None:
+        """`known` has the calls' arguments and results as its keys."""
+        young: list[Any] = [
+            weakref.ref(x) for x in gc.get_objects(0) if issubclass(type(x), Tensor)
+        ]
+        with internals.without_overrides():
+            for reference in filter(is_held, young):
+                if reference() not in known and (node := reference().grad_fn) is not None:
+                    number = internals.node_number(node)
+                    self.suspects += [(n, reference) for s, n in self.calls.items() if number in s]
+        self.holders += known.keys()  # split tokens keep their gathered values
+
+    def after_unwinding(self, attributes: Iterable[Tensor]) -> None:
+        """The model's own code may keep a part's output in one of these."""
+        require_held(self.suspects)
+        known = set(map(id, (*self.stored, *attributes)))
+        self.suspects = [
+            each for each in self.suspects + self.outputs if id(each[1]()) not in known
+        ]
+        self.holders = []
 
 
-def is_held(reference: weakref.ref[Tensor]) -> bool:
+def is_held(reference: Any) -> bool:
     """torch's own references to a tensor count as one, and so does this function's."""
     if reference() is None:
         return False
     with internals.without_overrides():
-        return sys.getrefcount(reference()) > 1 + (internals.tensor_users(reference()) > 1)  # type: ignore[arg-type]
+        return sys.getrefcount(reference()) > 1 + (internals.tensor_users(reference()) > 1)
 
 
 def still_held(suspects: Suspects, generations: Iterable[int]) -> Suspects:
@@ -63,12 +83,12 @@ def still_held(suspects: Suspects, generations: Iterable[int]) -> Suspects:
 def require_held(suspects: Suspects) -> None:
     for name, tensor in suspects:
         if not is_held(tensor):
-            raise RuntimeError(refusal(name))
+            raise escaped(name)
 
 
-def refusal(name: str) -> str:
-    return (
-        f"pipeline_parallel can't divide this model: `{name}` leaves a tensor with a gradient "
-        "where later stages can't get it, such as in a global. Return it, or keep it in an "
-        "attribute or an argument. To only look at it, call `.detach()`."
+def escaped(name: str) -> RuntimeError:
+    return refusal(
+        f"`{name}` leaves a tensor with a gradient where later stages can't get it, such as in a "
+        "global",
+        "Return it, or keep it in an attribute or an argument. To only look, call `.detach()`.",
     )

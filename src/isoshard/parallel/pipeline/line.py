@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from isoshard.parallel.functional import Parted
+from isoshard.runtime import trees
 from isoshard.runtime.absent import Absent
 from isoshard.runtime.device import current_device
 from isoshard.transport import Handle, open_transport
@@ -45,14 +47,22 @@ class Form(NamedTuple):
         return Absent.like(self.empty("meta"), self.device, origin)
 
 
-def take_apart(value: Any, shared: Mapping[Any, Any] = {}) -> tuple[bytes, list[Tensor]]:
+def plain(tree: Any) -> list[Tensor]:
+    """The tensors, with this rank's parts in the place of one whose tokens are split."""
+    found = trees.tensors(tree)
+    return [part for t in found for part in (t.parts() if isinstance(t, Parted) else [t])]
+
+
+def take_apart(value: Any, shared: Mapping[Any, Any] | None = None) -> tuple[bytes, list[Tensor]]:
     """A pickle of `value` without its tensors, and each of those once. Raises TypeError.
 
-    The receiver has objects of its own for the `shared` ones, under the same keys.
+    Inside a call of the model, the receiver has objects of its own for the `shared` ones, under
+    the same keys, and split tokens go as their parts.
     """
     pickler = _Pickler(stream := io.BytesIO())
-    pickler.found = {}
-    pickler.keys = {id(v): key for key, v in shared.items() if not isinstance(v, Tensor | tuple)}
+    pickler.found, pickler.in_call = {}, shared is not None
+    objects = (shared or {}).items()
+    pickler.keys = {id(each): key for key, each in objects if not isinstance(each, Tensor | tuple)}
     try:
         pickler.dump(value)
     except (pickle.PicklingError, AttributeError) as error:
@@ -69,11 +79,15 @@ def put_together(skeleton: bytes, tensors: Sequence[Tensor], shared: Mapping[Any
 class _Pickler(pickle.Pickler):
     found: dict[int, tuple[int, Tensor]]
     keys: dict[int, tuple[Any, ...]]
+    in_call: bool
+
+    def reducer_override(self, obj: Any) -> Any:
+        return obj.portable() if isinstance(obj, Parted) else NotImplemented
 
     def persistent_id(self, obj: Any) -> Any:
         if isinstance(obj, Absent):
             return [Form.of(obj), obj.origin]
-        if isinstance(obj, Tensor):
+        if isinstance(obj, Tensor) and not (self.in_call and isinstance(obj, Parted)):
             return self.found.setdefault(id(obj), (len(self.found), obj))[0]
         return self.keys.get(id(obj))
 

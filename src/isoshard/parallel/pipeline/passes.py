@@ -14,11 +14,14 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
+from isoshard.parallel.functional import Parted
 from isoshard.parallel.pipeline import escapes
-from isoshard.parallel.pipeline.call import Port, StageCall
+from isoshard.parallel.pipeline.call import StageCall
+from isoshard.parallel.pipeline.comparison import Verdicts
+from isoshard.parallel.pipeline.convert import Pipeline
 from isoshard.parallel.pipeline.line import Message, take_apart
+from isoshard.parallel.pipeline.ports import Ports
 from isoshard.parallel.pipeline.snapshot import is_cache
-from isoshard.parallel.pipeline.stages import Stages
 from isoshard.parallel.pipeline.state import States
 from isoshard.runtime import internals, trees
 from isoshard.runtime.absent import first_absent, holder_of, in_stage
@@ -26,11 +29,8 @@ from isoshard.runtime.absent import first_absent, holder_of, in_stage
 
 class _Graph(NamedTuple):
     loss: Tensor | None  # of the final stage
-    anchor: Tensor
-    edges: dict[Port, GradientEdge]
-    gradients: dict[Port, Tensor]
-    stored: list[Tensor]
-    suspects: escapes.Suspects
+    ports: Ports
+    search: escapes.Search
 
 
 def loss_in(result: Any) -> Tensor:
@@ -48,65 +48,67 @@ def loss_in(result: Any) -> Tensor:
 class Passes:
     """One step's. An item is known by its index in the global batch."""
 
-    def __init__(self, stages: Stages, place: int, divided: nn.Module, loss_fn: Any) -> None:
+    def __init__(self, pipeline: Pipeline, divided: nn.Module, loss_fn: Any) -> None:
         self.results: dict[int, Any] = {}  # of the final stage, detached
-        self.states = States(stages, place, divided, loss_fn)
-        self._stages, self._final = stages, len(stages.holders) - 1
+        self.states = States(stages := pipeline.stages, pipeline.place, divided, loss_fn)
+        self._stages, self._border, self._final = stages, pipeline.border, len(stages.holders) - 1
         self._is_ring = self._final not in stages.last_blocks  # see Note [Tied ends]
         self._graphs: dict[tuple[int, int], _Graph] = {}
         self._held: dict[int, list[tuple[GradientEdge, Tensor]]] = {}
         self._leaves: dict[int, list[set[Tensor]]] = {}  # of each stage's first two items
         self._suspects: escapes.Suspects = []
-        self._comparisons: list[tuple[Callable[[], str], Tensor]] = []
+        self._verdicts: Verdicts = []
 
     def forward(
         self, stage: int, index: int, run: Callable[[], Any], received: Message | None
     ) -> Message:
-        call, is_final = StageCall(self._stages, self.states, stage, received), stage == self._final
+        call = StageCall(self._stages, self.states, self._border, stage, received)
+        is_final = stage == self._final
         result = call.run(run)
-        self._comparisons += call.comparisons
+        self._verdicts += call.verdicts
         if is_final:
             _check_result(result)
-            self.results[index] = trees.map_tensors(Tensor.detach, result)
+            self.results[index] = trees.map_tensors(_detached, result)
         if torch.is_grad_enabled():
             loss = loss_in(result) if is_final else None
-            if len(leaves := self._leaves.setdefault(stage, [])) < 2:
-                nodes = [e.node for e in call.edges.values()] if loss is None else [loss.grad_fn]
-                leaves.append(_strangers(nodes, *leaves))
-            graph = _Graph(
-                loss, call.anchor, call.edges, call.gradients, call.stored, call.suspects
-            )
+            graph = self._graphs[stage, index] = _Graph(loss, call.ports, call.search)
             del call  # it holds tensors too
-            graph.suspects[:] = escapes.still_held(graph.suspects, [0])
-            self._graphs[stage, index] = graph
+            graph.search.suspects = escapes.still_held(graph.search.suspects, [0])
+            if len(leaves := self._leaves.setdefault(stage, [])) < 2:
+                nodes = [edge.node for edge in graph.ports.edges.values()]
+                leaves.append(_strangers(nodes if loss is None else [loss.grad_fn], *leaves))
         return Message(None) if is_final else result
 
     def backward(self, stage: int, index: int, received: Message | None) -> Message:
         """A message's note has the ports of its gradients. See Note [Ports]."""
-        loss, anchor, edges, gradients, _, suspects = self._graphs.pop((stage, index))
-        escapes.require_held(suspects)
-        self._suspects += suspects
+        loss, ports, search = self._graphs.pop((stage, index))
+        escapes.require_held(search.suspects)
+        self._suspects += search.suspects
         roots: list[tuple[Any, Tensor | None]] = [(loss, None)]
         if loss is None:
             assert received is not None
             received.arrival.wait()
             pairs = zip(received.note, received.tensors, strict=True)
-            roots = [(edges[port], gradient) for port, gradient in pairs]
+            roots = [(ports.edges[port], gradient) for port, gradient in pairs]
         if loss is not None and self._is_ring:
-            self._held[index] = _gradients_of_leaves(loss, anchor)
+            self._held[index] = _gradients_of_leaves(loss, ports.anchor)
         elif roots := [*roots, *(self._held.pop(index, ()) if stage == 0 else ())]:
             torch.autograd.backward([root for root, _ in roots], [grad for _, grad in roots])
-        return Message(list(gradients), list(gradients.values()))
+        return Message(list(ports.gradients), list(ports.gradients.values()))
 
     def problem(self) -> str | None:
         """Why the step that has ended is not that of one process, if it is not."""
         if survivors := escapes.still_held(self._suspects, [1, 2]):
-            return escapes.refusal(survivors[0][0])
-        if self._comparisons and not internals.faking():
-            refusals, flags = zip(*self._comparisons, strict=True)
+            return str(escapes.escaped(survivors[0][0]))
+        if self._verdicts and not internals.faking():
+            refusals, flags = zip(*self._verdicts, strict=True)
             for refusal in itertools.compress(refusals, torch.stack(flags).tolist()):
-                return refusal()
+                return str(refusal())
         return None
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    return (tensor.whole() if isinstance(tensor, Parted) else tensor).detach()
 
 
 def _check_result(result: Any) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from isoshard.parallel.functional import Parted
 from isoshard.runtime import internals
 
 Path = tuple[Any, ...]  # the keys that lead from a root to an object
@@ -43,7 +44,7 @@ class Snapshot:
         for path, each in self.objects.items():
             if isinstance(each, dict | list | deque):
                 self._views.append(dict.values(each) if isinstance(each, dict) else each)
-            elif self.contents[path] and not isinstance(each, tuple):
+            elif self.contents[path] and not isinstance(each, tuple | Parted):
                 self._others.append(path)
         self._lengths = list(map(len, self._views))
         self._values = list(itertools.chain(*self._views))
@@ -59,7 +60,8 @@ class Snapshot:
                 self._add((*path, key), item)
 
     def tensors(self) -> dict[Path, Tensor]:
-        return {path: each for path, each in self.objects.items() if isinstance(each, Tensor)}
+        found = ((path, each) for path, each in self.objects.items() if isinstance(each, Tensor))
+        return {path: each for path, each in found if not isinstance(each, Parted)}
 
     def is_current(self) -> bool:
         return (
@@ -72,6 +74,8 @@ class Snapshot:
         return self if self.is_current() else Snapshot(self._roots)
 
     def _differences(self, path: Path) -> list[Any]:
+        if isinstance(self.objects[path], Parted):
+            return []
         old, new = self.contents[path], _read(self.objects[path]) or {}
         return [k for k in new | old if not _is_same(old.get(k, REMOVED), new.get(k, REMOVED))]
 
@@ -149,6 +153,8 @@ def _read(value: Any) -> dict[Any, Any] | None:
         if isinstance(value, set):
             return dict.fromkeys(value, True)
         return dict(value if isinstance(value, dict) else enumerate(value))
+    if isinstance(value, Parted):
+        return dict(enumerate(value.parts()))
     if isinstance(value, Tensor):
         return {STATE: version(value)} if type(value) is Tensor else {}
     if isinstance(value, types.CellType):

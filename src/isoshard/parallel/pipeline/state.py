@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from isoshard.parallel.pipeline.line import put_together, take_apart
+from isoshard.parallel.pipeline.line import plain, put_together, take_apart
 from isoshard.parallel.pipeline.snapshot import GENERATORS, STATE, Edits, Snapshot, captured
 from isoshard.parallel.pipeline.stages import Stages, within
 from isoshard.runtime import internals
@@ -41,10 +41,10 @@ class States:
         self._mine = [stage for stage, holder in enumerate(stages.holders) if holder == place]
         self._part_of = {name: within(name, stages.parts) for name in self._modules}
         roots: dict[str, dict[str, Any]] = {name: {} for name in (OUTER, *stages.parts)}
-        self.hooks: dict[str, list[Any]] = {name: [] for name in roots}
+        self._hooks: dict[str, list[Any]] = {name: [] for name in roots}
         for name, module in self._modules.items():
             roots[self._part_of[name]][name] = module
-            self.hooks[self._part_of[name]].append((name, internals.forward_hooks(module)))
+            self._hooks[self._part_of[name]].append((name, internals.forward_hooks(module)))
         roots[OUTER]["<loss_fn>"] = _carried_by(loss_fn)
         self._start = {name: Snapshot(each) for name, each in roots.items()}
         self._copies: dict[int, Tensor] = {}  # by their ids
@@ -103,6 +103,16 @@ class States:
     def outer(self) -> Snapshot:
         return self._latest[self._shown][OUTER].refreshed()
 
+    def hooks_of(self, part: str) -> Snapshot:
+        """What the part's forward hooks carry with them."""
+        hooks = {
+            f"{owner}.<{getattr(hook, '__name__', 'hook')} {number}>": tuple(captured(hook))
+            for owner, tables in self._hooks[part]
+            if any(tables)
+            for number, hook in enumerate(hook for table in tables for hook in table.values())
+        }
+        return Snapshot(hooks)
+
     def close(self) -> Changes:
         """Leave each part as the stage that ran it has it."""
         buffers = {}
@@ -159,9 +169,10 @@ def lightened(edits: Edits) -> tuple[Edits, list[Tensor]]:
             unknown = Absent.like(torch.empty(()), torch.device("cpu"), origin)
             light[path, key] = (value[0], [unknown] * len(value[1])) if key == STATE else unknown
             continue
-        found += tensors
+        found += [*tensors, *plain(tensors)]
         if not (isinstance(value, Tensor) and (key == STATE or path[-1] == internals.BUFFERS)):
-            small = [t if t.numel() <= 1 else Absent.like(t, t.device, origin) for t in tensors]
+            with internals.without_overrides():
+                small = [t if t.numel() <= 1 else Absent.like(t, t.device, origin) for t in tensors]
             light[path, key] = put_together(skeleton, small)
     return light, found
 
