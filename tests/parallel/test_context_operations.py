@@ -110,6 +110,7 @@ GATHERED = {
     "a view of the whole": lambda x, w: heads(x).cumsum(2).transpose(1, 2).reshape(2, -1),
     "a write through a view": lambda x, w: (x[:, 4].zero_(), x + 1)[1],
     "a view that is written under": lambda x, w: (x[:, 4], x.mul_(2))[0],
+    "a sum into zeros": lambda x, w: torch.zeros_like(x).index_add_(1, classes()[:2], x[:, :2]),
     "a loss": lambda x, w: F.cross_entropy(x.view(-1, 4), classes(), label_smoothing=0.1),
     "a weighted loss": lambda x, w: F.cross_entropy(x.view(-1, 4), classes(), w[0].detach().exp()),
 }

@@ -81,11 +81,10 @@ class TokenParts(functional.Parted):
             return whole
         if running.chunks is None and internals.graph_task() == -1:
             self._meet()
-        with (
-            torch.inference_mode(False),
-            torch.set_grad_enabled(tracked),
-        ):  # so that it has a version
+        # Outside inference mode it has a version. A view made without gradients couldn't take one.
+        with torch.inference_mode(False), torch.set_grad_enabled(tracked):
             whole = self.chunks.gather(parts, self.axis)
+            whole = whole if tracked else whole.detach()
         if not oracle.state.checking:
             self._whole, self._versions = whole, _versions(whole, parts)
         return whole
