@@ -3,6 +3,7 @@
 import copy
 import warnings
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -100,6 +101,28 @@ def test_with_the_slices_of_tensor_parallelism():
     plain = build(hugging_face("qwen3", **SIZES, num_hidden_layers=1))
     found = [on_each_rank_count(plain, 2, (1, 2), tensor=tensor, slices=2) for tensor in (1, 2)]
     assert_same_bits(*found[0], *found[1])
+
+
+def trained(**layout):
+    """The losses and the weights of two steps, on all ranks."""
+    model = build(hugging_face("qwen3_moe", **SIZES, **MIXTURE))
+    isoshard.parallelize(model, context_slices=4, exact=True, **layout)
+    optimizer, losses = torch.optim.AdamW(model.parameters(), 0.01), []
+    for step in range(2):
+        items = range(3 * step, 3 * step + 3)
+        losses += isoshard.forward_backward(model, items, packed_loss, seed=step)
+        losses.append(isoshard.clip_grad_norm_(model.parameters(), 0.1))
+        optimizer.step()
+        optimizer.zero_grad()
+    return {"losses": torch.stack(losses).cpu(), **isoshard.full_state_dict(model)}
+
+
+def test_a_mixture_on_one_rank_and_on_eight():
+    layout = {"pipeline": 2, "context": 2, "experts": True}
+    alone = isoshard.spawn(trained, 1, threads=1)[0]
+    split = isoshard.spawn(partial(trained, **layout), 8, threads=1)[0]
+    assert alone.keys() == split.keys() and len(alone) > 20
+    assert_same_bits(alone, split)
 
 
 @pytest.mark.ranks(2)
