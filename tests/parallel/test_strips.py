@@ -1,7 +1,9 @@
 """`tensor_parallel(slices=n)` gives the same bits on any rank count that divides n."""
 
 import copy
+import gc
 import warnings
+import weakref
 from functools import partial
 
 import pytest
@@ -15,7 +17,9 @@ from torch.nn import functional as F
 
 import isoshard
 from isoshard.parallel import linear_loss
+from isoshard.parallel.strips import Strips
 from isoshard.runtime.errors import ExactnessWarning
+from isoshard.transport import Group
 
 # No strip is a whole number of vectors, and those of the MLP and the vocabulary differ in length.
 SIZES = {"num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 6, "hidden_size": 36}
@@ -302,3 +306,12 @@ def test_refusals():
     direct = Between(lambda module, hidden, x: F.linear(x, module.up.weight))
     with pytest.raises(RuntimeError, match=r"weight of `up` itself.*Call the layer"):
         isoshard.tensor_parallel(direct, plan=UP_DOWN, slices=2)(torch.ones(1, 5))
+
+
+def test_a_sum_frees_its_terms_without_the_cycle_collector():
+    terms = [torch.ones(2), torch.ones(2)]
+    first = weakref.ref(terms[0])
+    gc.collect()  # so that no collection is due
+    assert Strips(2, Group.alone()).total(terms.__getitem__).tolist() == [2, 2]
+    del terms
+    assert first() is None

@@ -182,14 +182,17 @@ def _subtrees(node: Node, run: range) -> Iterator[Node]:
 
 
 def _add_up(root: Node, known: Callable[[Node], Tensor | None], *, new: bool = False) -> Tensor:
-    def visit(node: Node) -> tuple[Tensor, bool]:
-        """The sum, and whether it may be overwritten."""
-        if (value := known(node)) is not None:
-            return value, new
-        (left, ours), (right, _) = map(visit, _halves(node))
-        return left.add_(right) if ours else left + right, True
+    return _sum_below(root, known, new)[0]
 
-    return visit(root)[0]
+
+def _sum_below(
+    node: Node, known: Callable[[Node], Tensor | None], new: bool
+) -> tuple[Tensor, bool]:
+    """The sum, and whether it may be overwritten. A closure would hold the terms in a cycle."""
+    if (value := known(node)) is not None:
+        return value, new
+    (left, ours), (right, _) = (_sum_below(half, known, new) for half in _halves(node))
+    return left.add_(right) if ours else left + right, True
 
 
 def _as_new(tensor: Tensor) -> Tensor:
