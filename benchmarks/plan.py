@@ -62,7 +62,7 @@ CASES = [
     ("qwen3_moe", Layout(context=4, expert_parallel=True), {"length": 2048, **CHECKPOINTED}),
     ("llama", Layout(context=2, tensor=2), {"length": 1024, "batch_size": 1}),
     ("llama", Layout(shard=2, context=2, context_slices=4), {"length": 512, "batch_size": 2}),
-    ("qwen3_moe", Layout(context=4, context_slices=4, expert_parallel=True), {"length": 512}),
+    ("llama", Layout(pipeline=2, context=2), {"length": 512}),
     ("small", Layout(shard=4), {"length": 512}),
     ("llama", Layout(shard=4, stage=2), {}),
 ]
