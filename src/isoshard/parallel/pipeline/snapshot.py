@@ -44,7 +44,7 @@ class Snapshot:
         for path, each in self.objects.items():
             if isinstance(each, dict | list | deque):
                 self._views.append(dict.values(each) if isinstance(each, dict) else each)
-            elif self.contents[path] and not isinstance(each, tuple | Parted):
+            elif STATE in self.contents[path] or isinstance(each, set | types.CellType):
                 self._others.append(path)
         self._lengths = list(map(len, self._views))
         self._values = list(itertools.chain(*self._views))
