@@ -191,6 +191,7 @@ def test_what_cannot_be_captured_is_refused_by_name():
 
     refused("not sharded", build(Dropping))
     refused("offload=True", sharded(Dropping, offload=True))
+    refused("tensor and context", sharded(Dropping, mesh=isoshard.mesh(tensor=2)))
     refused("has no tensor", items=[0, 1])
     refused("holds a range", items=[(torch.ones(1), range(2))])
     refused("random numbers on the host", loss_fn=lambda *call: loss(*call) * random.random())

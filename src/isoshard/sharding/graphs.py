@@ -1,6 +1,6 @@
 """`forward_backward(graph=True)`: a step's passes and transfers, captured once and then replayed.
 
-One graph holds all of a rank's micro-batches, so its kernels are an eager step's in every layout.
+One graph holds all of a rank's micro-batches, so its kernels are an eager step's at every stage.
 NCCL needs all ranks to capture and to replay together, so they agree before each step.
 """
 

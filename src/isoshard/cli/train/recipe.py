@@ -175,8 +175,9 @@ class Recipe:
         for name in ("lr", "weight_decay", "clip"):
             if not math.isfinite(value := getattr(self, name) or 0):
                 raise InputError(f"--{name.replace('_', '-')} must be finite, not {value}.")
-        if self.graph and (self.offload or self.pipeline > 1 or self.expert_parallel):
-            raise InputError("--graph can't capture --offload, --pipeline or --expert-parallel.")
+        divided = self.pipeline * self.tensor * self.context > 1 or self.expert_parallel
+        if self.graph and (self.offload or divided or self.slices or self.context_slices):
+            raise InputError("--graph can't capture --offload, or any but data parallelism.")
         if self.lora and self.built_in:
             raise InputError("--lora adapts a pretrained model. Name one with --model.")
         if self.chat_template and self.built_in:

@@ -35,6 +35,12 @@ def check(buckets: Iterable[Bucket]) -> None:
                 f"the host counts the tokens of the experts `{bucket.name}`. Run it eagerly, or "
                 "without expert parallelism."
             )
+        sizes = bucket.config.topology.grid.sizes
+        if sizes["tensor"] * sizes["context"] > 1 or any(state.sliced for state in bucket.states):
+            raise refusal(
+                "tensor and context parallelism reseed the generators on the host in every block. "
+                "Run it eagerly."
+            )
         retains = not bucket.config.controls.reshard_after_backward
         if (retains or bucket.is_held(Hold.GATHERED, Hold.RETAINED)) and not bucket.is_resident:
             raise refusal(
