@@ -144,5 +144,9 @@ def test_what_one_graph_would_get_wrong_is_refused():
     model = compiled(Stored, "aot_eager")
     with pytest.raises(RuntimeError, match="The loss depends on"):
         model(x)
+    model, gain = compiled(models.Block, "aot_eager"), nn.Parameter(torch.ones(()))
+    model[0].up.register_forward_hook(lambda module, args, output: output * gain)
+    with pytest.raises(RuntimeError, match="neither among its arguments"):
+        model(x)
     with pytest.raises(RuntimeError, match=r"first in the input of `0\.down`"):
         compiled(Normalized)(x)

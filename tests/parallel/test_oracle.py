@@ -10,6 +10,7 @@ from support.models import data
 from support.parallel import Attention, assert_alike, assert_gradients, twins
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import isoshard
 from isoshard.parallel import oracle
@@ -25,6 +26,7 @@ class Between(nn.Module):
     def __init__(self, code, hidden=8):
         super().__init__()
         self.up, self.down, self.code = nn.Linear(7, hidden), nn.Linear(hidden, 7), code
+        self.gate = nn.Parameter(torch.zeros(()))
 
     def forward(self, x):
         return self.down(self.code(self, self.up(x)))
@@ -55,10 +57,13 @@ def test_code_that_mixes_split_features_is_refused(options):
         lambda _, x: F.layer_norm(x, x.shape[-1:]),
         lambda _, x: F.dropout(x, 0.5, _.training).cumsum(-1),
         lambda _, x: x / x.shape[-1],
-        lambda _, x: x.flip(-1) if _.training else x,
+        lambda _, x: F.dropout(x, 0.5, _.training).flip(-1) if _.training else x,
+        lambda _, x: (x + torch.randn_like(x)).softmax(-1),
+        lambda _, x: x + _.gate * x.softmax(-1),
     ]:
         model, _ = converted(partial(Around, torch.tanh, code), **options)
-        nn.init.zeros_(model[1].mlp.down.weight)  # so the region's result shows nothing
+        for param in model[1].parameters():  # so that no value shows anything
+            nn.init.zeros_(param)
         for _ in range(2):
             with pytest.raises(ConversionError, match=r"first in the input of `1\.mlp\.down`"):
                 loss(model, 0, 5)
@@ -68,6 +73,19 @@ def test_a_wide_norm_in_bf16_is_refused_though_it_is_nearly_right():
     model = Between(lambda _, x: F.rms_norm(x, x.shape[-1:]), hidden=8192).bfloat16()
     with pytest.raises(ConversionError, match="the input of `down`"):
         isoshard.tensor_parallel(model, plan=PAIR)(data(0, (3, 7)).bfloat16())
+
+
+def test_mixing_that_only_gradients_or_buffers_show_is_refused():
+    def straight_through(module, x):
+        return x.sign() + (soft := x.softmax(-1)) - soft.detach()
+
+    def track(module, x):
+        module.largest = x.detach().amax()
+        return x
+
+    for code, where in (straight_through, "output's gradient of `1.up`"), (track, "attributes"):
+        with pytest.raises(ConversionError, match=where):
+            loss(converted(partial(Between, code))[0], 0, 5)
 
 
 def test_a_shape_error_names_its_module():
@@ -99,16 +117,38 @@ def test_a_change_after_the_first_call_is_found(monkeypatch):
             loss(model, item, 5)
 
 
+@either_way
+def test_a_new_branch_is_found_in_the_next_call(sequence):
+    model, _ = converted(partial(Around, torch.tanh), sequence_parallel=sequence)
+    for item in range(4):
+        loss(model, item, 5)
+    model[2].mlp.code = lambda _, x: x.tanh().softmax(-1)
+    loss(model, 0, 5)
+    with pytest.raises(ConversionError, match=r"`2\.mlp\.down`"):
+        loss(model, 0, 5)
+
+
+@dataclasses.dataclass(slots=True)
+class Schedule:
+    steps: int = 0
+
+    def __call__(self):
+        self.steps += 1
+        return self.steps
+
+
 class Stateful(Between):
     def __init__(self):
         super().__init__(None)
         self.calls, self.seen, self.norm = 0, [], nn.BatchNorm1d(2)
+        self.held, self.frozen = [{"a": Schedule()}], nn.Parameter(torch.zeros(()), False)
         self.noise = torch.Generator().manual_seed(0)
 
     def forward(self, x):
         self.calls += 1
         self.seen.append(self.calls)
         shift = torch.rand((), generator=self.noise, device="cpu").item()
+        shift += self.held[0]["a"]() + self.frozen.data.add_(1).item()
         return self.down(self.up(self.norm(x.transpose(0, 1)).transpose(0, 1) + shift))
 
 
@@ -204,6 +244,8 @@ def test_a_loss_that_starts_after_a_warm_up_is_refused_in_that_step(sequence):
     for item in range(3):
         for each in model, plain:
             (loss(each, item, 5) + 0.0).backward()
+            (slope,) = torch.autograd.grad(loss(each, item, 5), each[0].bias, create_graph=True)
+            slope.square().sum().backward()
     with pytest.raises(ConversionError, match="a tensor from inside `1"):
         (loss(model, 0, 5) + model[1].mlp.penalty).backward()
     assert_gradients(model, plain)
@@ -217,8 +259,11 @@ def test_a_tensor_that_enters_by_an_attribute_is_refused(sequence):
     gain = nn.Parameter(torch.ones(()))
     for each in gain, gain * 2:
         model[1].mlp.gain = model[2].mlp.gain = [each]
-        with pytest.raises(ConversionError, match="neither among its arguments nor"):
-            loss(model, 0, 5).backward()
+        for reentrant in None, False, True:
+            x = model[0](data(0, (2, 5, 7)).double())
+            y = model(x) if reentrant is None else checkpoint(model, x, use_reentrant=reentrant)
+            with pytest.raises(ConversionError, match="neither among its arguments nor"):
+                y.sum().backward()
 
 
 def test_a_block_that_returns_its_residual_apart():

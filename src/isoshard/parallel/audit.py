@@ -3,9 +3,10 @@
 Inside a border gradients are partial (see Note [Partial gradients]), so each path through the
 autograd graph must cross it at the nodes that it has marked. A loss on an activation that a hook or
 an attribute has kept breaks that rule, and so does a tensor that a region uses without being passed
-it. The graph is walked before backward starts, whenever its size or its top is new.
+it. The graph is walked before backward starts: whenever it looks new, and from time to time.
 """
 
+import contextlib
 import weakref
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -14,15 +15,17 @@ import torch
 import wrapt
 from torch import Tensor
 
-from isoshard.parallel.oracle import INTERVAL
 from isoshard.runtime import internals
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.device import current_job
 from isoshard.runtime.errors import ConversionError
+from isoshard.tensor import slices
 
 Kind = Literal["enter", "inside", "leave"]
 
-_OWNED = "_isoshard_owned"
+_OWNED, _DIFFERENTIATED = "_isoshard_owned", "_isoshard_differentiated"
+_INTERVAL = 16  # a graph that looks as before is still walked this often
+_MOST_OUTLINES = 4096
 
 
 def owned(tensor: Any) -> Any:
@@ -33,16 +36,20 @@ def owned(tensor: Any) -> Any:
     return tensor
 
 
+class Doubts:
+    """Shared by one model's oracles. Only some ranks may see a module take a new path."""
+
+    def __init__(self) -> None:
+        self.is_raised = False
+        self.count = 0  # of the times that the ranks have agreed to check all modules again
+
+
 class Audit:
     """That of one border."""
 
     def __init__(self) -> None:
-        self.is_possible = True  # False once part of the graph has been hidden or mirrored
-        self._start: int | None = None  # the number of the first node since the last backward
-        self._first = self._last = 0
-        self._latest: Any = lambda: None  # a weak reference to the newest node of ours
-        self._seen: set[object] = set()
-        self._passes = 0
+        self.has_hidden_crossings = False  # in a reentrant checkpoint, from the pass around it
+        self._trails = _Trail(), _Trail()  # of forward passes, and of recomputations
 
     def __deepcopy__(self, memo: object) -> "Audit":
         return Audit()
@@ -56,39 +63,25 @@ class Audit:
         node: Any = tensor.grad_fn
         if node is not None:
             node.metadata.setdefault(self, (kind, name))
-            if kind != "inside" and internals.graph_task() == -1:
-                self._latest, self._last = weakref.ref(node), internals.node_number(node)
-                if self._start is None:
-                    self._start = self._first = self._last
-                    current_job().once("audits", _Audits).live.add(self)
+            trail = self._trails[internals.graph_task() != -1]
+            if trail.is_over:
+                current_job().once("audits", _Audits).live.add(self)
+            trail.extend(node, name, is_function=kind != "inside")
         return tensor
 
     def before_backward(self, roots: list[Any], *, create_graph: bool) -> None:
-        self._start = None
-        if self._latest() is None or not self.is_possible:
+        is_nested = internals.graph_task() != -1
+        trail = self._trails[is_nested]
+        is_due = trail.is_new(roots) or create_graph or internals.faking()
+        if not is_due or (self.has_hidden_crossings and not is_nested):
             return
-        self._passes += 1
-        if self._passes % INTERVAL == 0:
-            self._seen.clear()
-        outline = self._outline(roots)
-        if outline not in self._seen or create_graph or internals.faking():
-            is_reached = self._walk(roots)
-            self._seen.add(outline)
-            # The nodes that this pass creates cross the border backwards, and have no marks.
-            self.is_possible = not (create_graph and is_reached)
+        try:  # A checkpoint's pass, or one of the model's own, may start inside the border.
+            self._walk(roots, create_graph, is_nested or slices.running.where is not None)
+        except ConversionError:
+            trail.forget()  # so that it is refused again
+            raise
 
-    def _outline(self, roots: list[Any]) -> object:
-        """The nodes that are newer than the last crossing, and the older ones that they use."""
-        numbers, pending = set(), list(roots)
-        while pending:
-            node = pending.pop()
-            if node.next_functions and (number := internals.node_number(node)) not in numbers:
-                numbers.add(number)
-                if number > self._last:
-                    pending += _inputs(node)
-        return frozenset(number - self._first for number in numbers)
-
-    def _walk(self, roots: list[Any]) -> bool:
+    def _walk(self, roots: list[Any], create_graph: bool, may_start_inside: bool) -> None:
         """Each node is reached with the name of the module that it is inside, or with None."""
         places: dict[Any, str | None] = {}
         leaks: list[str | None] = []
@@ -98,19 +91,75 @@ class Audit:
             weight = getattr(node, "variable", None)
             if _OWNED in (node.metadata if weight is None else vars(weight)):
                 continue
+            # The nodes that `create_graph` adds use what is inside, and have no marks.
+            may_start_inside |= _DIFFERENTIATED in node.metadata
             kind, name = node.metadata.get(self, (None, place))
             if place is None and kind in ("enter", "inside"):
                 leaks.append(name)
-            elif place is not None and (kind == "leave" or weight is not None):
+            if place is not None and (kind == "leave" or weight is not None):
                 raise _stowaway(place)
-            elif node not in places:
+            if node not in places:
                 places[node] = place
                 pending += ((each, None if kind == "enter" else name) for each in _inputs(node))
             elif (places[node] is None) != (place is None):
                 leaks.insert(0, place or places[node])
-        if leaks:
+        if leaks and not may_start_inside:
             raise _leak(next(filter(None, leaks), "a converted module"))
-        return any(places.values())
+        for node, place in places.items():
+            if create_graph and place is not None:
+                node.metadata[_DIFFERENTIATED] = True
+
+
+class _Trail:
+    """The marks since the last backward pass, from which to tell cheaply whether a graph is new."""
+
+    def __init__(self) -> None:
+        self.is_over = True
+        self._first = self._last = 0  # the nodes' numbers
+        self._name = ""
+        self._latest: Any = lambda: None  # a weak reference, which dies with the graph
+        self._left: dict[object, int] = {}  # for each outline, the passes until its next walk
+
+    def extend(self, node: Any, name: str, *, is_function: bool) -> None:
+        self._last, self._name = internals.node_number(node), name
+        if self.is_over:
+            self._first, self.is_over = self._last, False
+        if is_function:
+            self._latest = weakref.ref(node)
+
+    def is_new(self, roots: list[Any]) -> bool:
+        self.is_over = True
+        if self._latest() is None:
+            return False
+        if len(self._left) > _MOST_OUTLINES:
+            self._left.clear()
+        left = self._left.get(outline := (self._name, self._outline(roots)), 0)
+        self._left[outline] = (left - 1) % _INTERVAL
+        return not left
+
+    def forget(self) -> None:
+        self._left.clear()
+
+    def _outline(self, roots: list[Any]) -> object:
+        """The nodes that are newer than the last mark, and the older ones that they use."""
+        numbers, pending = set(), list(roots)
+        while pending:
+            node = pending.pop()
+            if node.next_functions and (number := internals.node_number(node)) not in numbers:
+                numbers.add(number)
+                if number > self._last:
+                    pending += _inputs(node)
+        return frozenset(number - self._first for number in numbers)
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    audits = current_job().once("audits", _Audits)
+    audits.is_suspended = True
+    try:
+        yield
+    finally:
+        audits.is_suspended = False
 
 
 def _inputs(node: Any) -> Iterator[Any]:
@@ -139,6 +188,7 @@ class _Audits:
 
     def __init__(self) -> None:
         self.live: weakref.WeakSet[Audit] = weakref.WeakSet()
+        self.is_suspended = False
         self._wrapper = wrapt.wrap_function_wrapper(
             torch.autograd, internals.RUN_BACKWARD, self._backward
         )
@@ -149,7 +199,7 @@ class _Audits:
 
     @internals.never_compiled_alone
     def _backward(self, run: Any, _: object, args: Any, kwargs: Any) -> Any:
-        if self.live and internals.graph_task() == -1:  # not a reentrant checkpoint's pass
+        if self.live and not self.is_suspended:
             self._audit(args[0], create_graph=args[3])
         return run(*args, **kwargs)
 

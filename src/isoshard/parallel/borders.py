@@ -19,7 +19,7 @@ from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor
 
 from isoshard.parallel import collectives, functional
-from isoshard.parallel.audit import Audit
+from isoshard.parallel.audit import Audit, Doubts
 from isoshard.parallel.collectives import wait
 from isoshard.parallel.tokens import recomputing
 from isoshard.runtime import internals, marks, trees
@@ -49,6 +49,7 @@ class Border:
 
     def __init__(self, group: Group, *, splits_tokens: bool) -> None:
         self.group, self.splits_tokens, self.audit = group, splits_tokens, Audit()
+        self.doubts = Doubts()
 
     def enter(self, tensor: Tensor, name: str) -> Tensor:
         if not tensor.requires_grad or self.audit.is_inside(tensor):

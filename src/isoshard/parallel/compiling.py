@@ -95,13 +95,14 @@ class _Compiled:
         if regions and self._schedule is None:
             self._schedule = copy.deepcopy(regions[0].oracle)
             self._schedule.forget()
-        if self._schedule is None or not self._schedule.is_due(module.training):
+        mode = module.training, torch.is_grad_enabled()
+        if self._schedule is None or not self._schedule.is_due(mode):
             return
         for region in regions:
             region.oracle.forget()
-        with isolated(module, inputs) as (args, kwargs):
+        with isolated(module, inputs) as ((args, kwargs), _), torch.set_grad_enabled(mode[1]):
             call(*args, **kwargs)
-        self._schedule.conclude(module.training, oracle.Verdict({}), (), ())
+        self._schedule.conclude(mode, oracle.Verdict({}), (), ())
 
 
 @dataclass

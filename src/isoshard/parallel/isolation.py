@@ -1,105 +1,88 @@
 """Calling a module for a trial, so that neither the model nor its caller can tell afterwards."""
 
-import collections
 import contextlib
-import copy
-import random
 import warnings
-from collections.abc import Callable, Iterator, MutableMapping
-from types import ModuleType
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
-from isoshard.runtime import internals
+from isoshard.parallel.snapshot import Snapshot
+from isoshard.runtime import internals, trees
 from isoshard.runtime.seeding import generator_states, restore_generators
 
-_COPIED_WHOLE = np.ndarray, np.random.Generator, np.random.RandomState, random.Random
-_MODULE_KEYS = frozenset(vars(nn.Module()))
-# How many levels of objects are copied. A cache keeps its tensors three levels down. An attribute
-# may refer to anything, such as a trainer with all its data.
-_ARGUMENT_DEPTH, _ATTRIBUTE_DEPTH = 3, 1
+COPY = "_isoshard_copy"  # on a parameter that stands in for the model's own
+_LARGEST = 1 << 22  # elements. A larger tensor is taken for a weight or a cache, and is not saved.
 
 
 @contextlib.contextmanager
-def isolated(
-    module: nn.Module, inputs: Any, substitute: Callable[[Tensor], Tensor] | None = None
-) -> Iterator[Any]:
-    """Yields a copy of `inputs`, and meanwhile gives the module copies of all but its parameters.
+def isolated(module: nn.Module, inputs: Any) -> Iterator[tuple[Any, Snapshot]]:
+    """Yields `inputs` with copies of their tensors, and a snapshot to which all is restored.
 
-    Gradients, forward hooks, dispatch modes, compiled calls and warnings are off, and the random
-    generators are put back. Each tensor goes through `substitute` before it is copied.
+    Meanwhile the module has copies of its buffers and small parameters. Gradients, forward hooks,
+    dispatch modes, compiled calls and warnings are off.
     """
-    saved, states = {part: dict(vars(part)) for part in module.modules()}, generator_states()
-    copier = _Copier(substitute or (lambda tensor: tensor))
-    try:
-        with torch.no_grad(), internals.real_tensors(), warnings.catch_warnings(action="ignore"):
-            for part, attributes in saved.items():
-                for key in attributes.keys() - _MODULE_KEYS:
-                    if not _is_ours(key):
-                        vars(part)[key] = copier.copy(attributes[key], _ATTRIBUTE_DEPTH)
-                internals.set_buffer_table(part, copier.copy(internals.buffer_table(part), 0))
-                internals.call_plainly(part)
-            yield copier.copy(inputs, _ARGUMENT_DEPTH)
-    finally:
-        restore_generators(states)
-        for part, attributes in saved.items():
-            ours = {key: value for key, value in vars(part).items() if _is_ours(key)}
-            vars(part).clear()
-            vars(part).update(attributes | ours)
+    parts, states = dict(module.named_modules()), generator_states()
+    attributes = {part: dict(vars(part)) for part in parts.values()}
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(torch.no_grad())
+        undo.enter_context(internals.real_tensors())
+        undo.enter_context(warnings.catch_warnings(action="ignore"))
+        undo.callback(restore_generators, states)
+        copies: dict[int, Tensor] = {}
+        for part, saved in attributes.items():
+            undo.callback(_assign, vars(part), saved)
+            internals.call_plainly(part)
+            for table in internals.buffer_table(part), internals.parameter_table(part):
+                undo.callback(_assign, table, dict(table))
+                table.update({key: _copy(each, copies) for key, each in table.items()})
+        inputs = trees.map_tensors(lambda tensor: _copy(tensor, copies, is_input=True), inputs)
+        snapshot = Snapshot(parts | {None: inputs}, is_thorough=True)
+        ours = set(map(id, copies.values()))
+        for tensor in snapshot.tensors().values():
+            if id(tensor) not in ours and type(tensor) is Tensor and tensor.numel() <= _LARGEST:
+                undo.callback(_rewrite, tensor, tensor.clone())
+        undo.callback(snapshot.restore)
+        yield inputs, snapshot
 
 
-def _is_ours(key: str) -> bool:
-    return key.startswith("_isoshard")
+def _copy(tensor: Any, copies: dict[int, Tensor], *, is_input: bool = False) -> Any:
+    if (
+        tensor is None
+        or isinstance(tensor, DTensor)
+        or (tensor.numel() > _LARGEST and not is_input)
+    ):
+        return tensor
+    if id(tensor) not in copies:
+        is_plain = type(tensor) in (Tensor, nn.Parameter) or (not is_input and _is_whole(tensor))
+        clone = tensor.detach().clone() if is_plain else tensor
+        if is_plain and not is_input and (tensor.requires_grad or isinstance(tensor, nn.Parameter)):
+            clone = nn.Parameter(clone, tensor.requires_grad)
+            vars(clone)[COPY] = True
+        elif is_plain and tensor.requires_grad:
+            with torch.enable_grad():  # not a leaf, so that it may be written to
+                clone = clone.requires_grad_().clone()
+        if is_plain and is_input:
+            vars(clone).update(vars(tensor))
+        copies[id(tensor)] = clone
+    return copies[id(tensor)]
 
 
-class _Copier:
-    """Unlike `deepcopy`, it shares modules, parameters and functions, and takes any activation."""
+def _is_whole(tensor: Tensor) -> bool:
+    """Whether this is a weight that `shard` has gathered, and not one with a format of its own."""
+    return type(tensor).__module__.startswith("isoshard.") and type(tensor.detach()) is Tensor
 
-    def __init__(self, substitute: Callable[[Tensor], Tensor]) -> None:
-        self._substitute = substitute
-        self._copies: dict[int, Any] = {}
 
-    def copy(self, value: Any, depth: int) -> Any:
-        if id(value) not in self._copies:
-            self._copies[id(value)] = value  # in case it refers to itself
-            self._copies[id(value)] = self._new(value, depth)
-        return self._copies[id(value)]
+def _assign(table: dict[str, Any], saved: dict[str, Any]) -> None:
+    ours = {key: value for key, value in table.items() if key.startswith("_isoshard")}
+    table.clear()
+    table.update(saved | ours)
 
-    def _new(self, value: Any, depth: int) -> Any:
-        if isinstance(value, Tensor):
-            value = self._substitute(value)
-            return value.clone() if type(value) is Tensor else value
-        if isinstance(value, torch.Generator):
-            return value.clone_state()
-        if isinstance(value, (set, *_COPIED_WHOLE)):
-            return copy.copy(value) if isinstance(value, set) else copy.deepcopy(value)
-        if callable(value) or isinstance(value, nn.Module | ModuleType):
-            return value
-        if isinstance(value, tuple | list | collections.deque):
-            items = [self.copy(item, depth) for item in value]
-            if isinstance(value, tuple):
-                return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-            (clone := copy.copy(value)).clear()
-            clone.extend(items)
-            return clone
-        if isinstance(value, dict | collections.UserDict):
-            mapping: MutableMapping[Any, Any] = copy.copy(value)
-            for key, item in value.items():
-                mapping[key] = self.copy(item, depth)
-            return mapping
-        return self._new_object(value, depth - 1) if depth else value
 
-    def _new_object(self, value: Any, depth: int) -> Any:
-        # The copy of an object with a finalizer would close what the original still uses.
-        if not hasattr(value, "__dict__") or hasattr(value, "__del__"):
-            return value
-        try:
-            clone = copy.copy(value)
-        except TypeError:  # a handle of something outside Python
-            return value
-        if clone is not value:
-            vars(clone).update({key: self.copy(item, depth) for key, item in vars(value).items()})
-        return clone
+def _rewrite(tensor: Tensor, saved: Tensor) -> None:
+    if tensor.shape != saved.shape:
+        tensor.data = saved
+    elif tensor.layout is torch.strided and not (tensor.is_meta or torch.equal(tensor, saved)):
+        tensor.data.copy_(saved)

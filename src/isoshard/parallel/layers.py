@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from isoshard.parallel import activations, audit, collectives, functional, oracle, strips
+from isoshard.parallel import activations, audit, collectives, functional, oracle, strips, trial
 from isoshard.parallel.anatomy import is_transposed
 from isoshard.parallel.linear import ParallelLinear
 from isoshard.parallel.regions import Region
@@ -73,8 +73,8 @@ class Layer:
         return functional.all_reduce(addend, self.group, partial=self.region is not None)
 
     def own_features(self, whole: Tensor) -> Tensor:
-        """This rank's part of a row layer's input."""
-        return collectives.own_part(whole, self.group, -1, self.sections[0])
+        """This rank's part of a column layer's output, or of a row layer's input."""
+        return collectives.split_between(self.group.ranks, whole.ndim - 1, self.sections).cut(whole)
 
     def _open_region(self) -> Region | None:
         """Unconverted, a region's layers take and give whole tensors. See Note [Oracle]."""
@@ -86,7 +86,7 @@ class Layer:
         if oracle.state.checking != "tensor" or self.region is None:
             return output
         # Ranks' features are made unlike, or a norm over all of them would be nearly right.
-        output = output / 2 if self.group.index % 2 else output
+        output = trial.nonzero(output) / (1 + self.group.index % 2)
         if oracle.state.unconverted is None:
             return output
         split = collectives.split_between(self.group.ranks, output.ndim - 1, self.sections)

@@ -1,70 +1,70 @@
 """Checking a converted module against the unconverted one.
 
-Note [Oracle]: before its first call, and again from time to time, a module is run twice on copies
-of its inputs and state: once as one process would run it, and once converted. The inputs and
-outputs of all its submodules are compared. After each comparison the converted run takes over the
-other's values, so rounding errors don't add up, and the first difference is where the fault is.
-
-Equal values give equal gradients if no gradient crosses a border unseen, which `audit.py` checks.
+Note [Oracle]: before its first call, and again from time to time, a module is run twice, and its
+state is restored: once as one process would run it, and once converted. Its submodules' inputs and
+outputs are compared, and so are the gradients between cut layers. After each comparison the
+converted run takes over the other's values, so rounding errors don't add up, and the first
+difference is where the fault is. `audit.py` checks what happens to gradients at the borders.
 """
 
 import collections
-import contextlib
-import functools
 import itertools
-import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from isoshard.parallel import anatomy, collectives, randomness
+from isoshard.parallel import collectives
+from isoshard.parallel.audit import Doubts
 from isoshard.parallel.functional import Parted
-from isoshard.parallel.isolation import isolated
+from isoshard.parallel.trial import STATE, Site, Trial, state, values_of
 from isoshard.runtime import internals, trees
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.errors import ConversionError, is_lost_peer
-from isoshard.runtime.wrapping import Call, wrap
+from isoshard.runtime.wrapping import Call
 from isoshard.transport import Group
 
 # Takes a module, one of its tensors when unconverted, and that tensor when converted. Gives the
 # part of the first that the second should equal, or None if it can't tell.
 Selector = Callable[[nn.Module, Tensor, Tensor], Tensor | None]
-Site = tuple[nn.Module, Literal["input", "output"]]
 
-INTERVAL = 1000  # calls between checks, each of which costs two forward passes
-_TOLERANCE, _HALF_TOLERANCE = 1e-3, 3e-2  # as a share of a row's largest value
+INTERVAL = 1000  # calls between checks, each of which costs about as much as a step
 SPLIT = "_isoshard_split"  # on a tensor that a module has left split: the axis, and the dimension
-
-
-class _Checking(threading.local):
-    def __init__(self) -> None:
-        self.checking: str | None = None  # the axis whose check is running
-        self.unconverted: str | None = None  # the axis whose handlers must do as one process does
-
-
-state = _Checking()
+_TOLERANCE, _HALF_TOLERANCE = 1e-3, 3e-2  # as a share of a row's largest value
+_MOST_PATHS = 8  # a loop over experts takes a new one in every call
 
 
 class Oracle:
     """The checks of one module. All ranks of `group` make the same calls."""
 
-    def __init__(self, name: str, axis: str, group: Group, remedy: str) -> None:
+    def __init__(
+        self, name: str, axis: str, group: Group, remedy: str, doubts: Doubts | None = None
+    ) -> None:
         self.name, self.axis, self.group, self.remedy = name, axis, group, remedy
         self._calls_left: dict[Hashable, int] = {}
+        self.doubts, self._settled = doubts or Doubts(), 0
+        self._paths: set[int] = set()
         self._has_spoken = False  # it has passed a check, or warned that it can't
 
     def is_due(self, kind: Hashable) -> bool:
         """Counts a call. Calls of each `kind`, such as the module's mode, are checked apart."""
         if state.checking or internals.graph_task() != -1:
             return False
+        if self._settled != self.doubts.count:
+            self._settled = self.doubts.count
+            self.forget()
         if left := self._calls_left.get(kind):
             self._calls_left[kind] = left - 1
             return False
         return not (self.group.simulated or internals.faking())
+
+    def note_path(self, nodes: int) -> None:
+        """A call has added this many nodes to the graph. A new number means that new code ran."""
+        if nodes not in self._paths and nodes and len(self._paths) < _MOST_PATHS:
+            self.doubts.is_raised |= bool(self._paths)
+            self._paths.add(nodes)
 
     def forget(self) -> None:
         """Make the next call due."""
@@ -77,14 +77,13 @@ class Oracle:
         """Raise `ConversionError` if the two calls differ on `inputs`, which is (args, kwargs)."""
 
         def compare(scale: float) -> _PairOfRuns:
-            for training in True, False:  # dropout's masks differ between the two runs
-                run = _PairOfRuns(self, module, select, scale, training)
-                run.record(unconverted, inputs)
-                if not self.group.any(run.drew):
+            for is_random in False, True:
+                runs = _PairOfRuns(self, module, select, scale, is_random=is_random)
+                if not self.group.any(runs.record(unconverted, inputs)):
                     break
-            if run.failure is None:
-                run.compare(converted, inputs)
-            return run
+            if runs.failure is None:
+                runs.compare(converted, inputs)
+            return runs
 
         first = compare(1)
         if first.failure is not None:
@@ -126,7 +125,9 @@ class Oracle:
 
         def gather(part: Tensor) -> Tensor:
             lengths = collectives.lengths_of(part, self.group, dim)
-            return collectives.wait(collectives.all_gather(_values(part), self.group, dim, lengths))
+            return collectives.wait(
+                collectives.all_gather(values_of(part), self.group, dim, lengths)
+            )
 
         return tensor.per_part(gather) if isinstance(tensor, Parted) else gather(tensor)
 
@@ -137,9 +138,9 @@ class Verdict(NamedTuple):
     failure: str | None = None  # why the unconverted module could not run
 
 
-def differing_rows(actual: Tensor, expected: Tensor, tolerance: float) -> set[int]:
+def _differing_rows(actual: Tensor, expected: Tensor, tolerance: float) -> set[int]:
     """Rows are judged alone, since a fault may touch only the tokens beside a cut."""
-    if not expected.is_floating_point() or torch.equal(actual, expected):
+    if not expected.is_floating_point():
         return set()
     actual, expected = (torch.atleast_2d(each).flatten(0, -2) for each in (actual, expected))
     finite = expected.isfinite()
@@ -149,41 +150,30 @@ def differing_rows(actual: Tensor, expected: Tensor, tolerance: float) -> set[in
     return set(within.logical_not().nonzero().flatten().tolist())
 
 
-def tolerance_of(module: nn.Module, tensor: Tensor) -> float:
+def _tolerance(module: nn.Module, tensor: Tensor) -> float:
     sizes = (each.itemsize for each in (tensor, *module.parameters()))
     is_half = torch.is_autocast_enabled(tensor.device.type) or min(sizes) <= 2
     return _HALF_TOLERANCE if is_half else _TOLERANCE
 
 
-@dataclass
 class _PairOfRuns:
-    """One run of each kind. Both multiply the first submodule's result by `scale`."""
+    def __init__(
+        self, oracle: Oracle, module: nn.Module, select: Selector, scale: float, *, is_random: bool
+    ) -> None:
+        self._oracle, self._module, self._select = oracle, module, select
+        self._whole = Trial(oracle.axis, self._keep, scale, is_random=is_random)
+        self._own = Trial(oracle.axis, self._match, scale, is_random=is_random)
+        self._expected: dict[Site, list[Tensor]] = {}
+        self.failure: str | None = None
+        self.order: list[Site] = []
+        self.rows: dict[Site, set[int]] = {}  # those that differ
 
-    oracle: Oracle
-    module: nn.Module
-    select: Selector
-    scale: float
-    training: bool  # if False, all submodules are put in evaluation mode
-    failure: str | None = None
-    drew: bool = False
-    order: list[Site] = field(default_factory=list)
-    rows: dict[Site, set[int]] = field(default_factory=dict)  # those that differ
-    _expected: dict[Site, list[Tensor]] = field(default_factory=dict)
-    _shapes: list[list[torch.Size]] = field(default_factory=list)
-    _running: list[nn.Module] = field(default_factory=list)
-    _is_scaled: bool = False
-
-    def record(self, call: Call, inputs: Any) -> None:
-        start = randomness.position()
-
-        def keep(site: Site, tensors: list[Tensor]) -> None:
-            self.order.append(site)
-            self.drew = self.drew or randomness.position() != start
-            if not self.drew:
-                self._expected[site] = [_values(tensor).clone() for tensor in tensors]
-
+    def record(self, call: Call, inputs: Any) -> bool:
+        """Run the unconverted module, and say whether it drew random numbers."""
         try:
-            self._run(call, inputs, keep, unconverted=True)
+            with torch.no_grad():
+                inputs = trees.map_tensors(self._oracle.joined, inputs)
+            self._whole.run(self._module, call, inputs, unconverted=True)
         except Exception as error:  # the real call will say so, unless it expects split inputs
             if is_lost_peer(error):
                 raise
@@ -191,96 +181,59 @@ class _PairOfRuns:
         # The calls of a module that runs several times may not correspond.
         for site, count in collections.Counter(self.order).items():
             if count > 1:
-                self._expected.pop(site, None)
+                del self._expected[site]
+        return self._whole.drew
 
     def compare(self, call: Call, inputs: Any) -> None:
         try:
-            self._run(call, inputs, self._match, unconverted=False)
+            self._own.run(self._module, call, inputs, unconverted=False)
         except Exception as error:
             if is_lost_peer(error) or isinstance(error, ConversionError | torch.OutOfMemoryError):
                 raise
-            remedy = " ".join(getattr(error, "__notes__", ())) or self.oracle.remedy
+            remedy = " ".join(getattr(error, "__notes__", ())) or self._oracle.remedy
             raise ConversionError(
-                f"{self._name_of(self._running[-1])} runs in one process, but not once converted: "
-                f"{str(error).rstrip('.')}. {remedy}"
+                f"{self._name_of(self._own.running[-1])} runs in one process, but not once "
+                f"converted: {str(error).rstrip('.')}. {remedy}"
             ) from error
 
     def verdict(self) -> Verdict:
+        pairs = enumerate(zip(self._whole.shapes, self._own.shapes, strict=False))
         dims = {
             index: dim
-            for index, (whole, own) in enumerate(zip(*self._shapes, strict=False))
+            for index, (whole, own) in pairs
             for dim in range(len(whole))
             if len(whole) == len(own) and whole[dim] != own[dim]
         }
         # A rank that holds all of a short tensor can't tell that it is split.
-        return Verdict({i: d for each in self.oracle.group.gather(dims) for i, d in each.items()})
+        return Verdict({i: d for each in self._oracle.group.gather(dims) for i, d in each.items()})
 
     def describe(self, site: Site) -> str:
-        inside = "" if site[0] is self.module else f", inside {self._name_of(self.module)}"
-        return f"the {site[1]} of {self._name_of(site[0])}{inside}"
+        part, side = site
+        inside = "" if part is self._module else f", inside {self._name_of(self._module)}"
+        side = "attributes or buffers" if side.startswith(STATE) else side
+        return f"the {side} of {self._name_of(part)}{inside}"
+
+    def _keep(self, site: Site, tensors: list[Tensor]) -> None:
+        self.order.append(site)
+        self._expected[site] = [values_of(each).to("cpu", copy=True) for each in tensors]
 
     def _match(self, site: Site, tensors: list[Tensor]) -> None:
-        for whole, actual in zip(self._expected.pop(site, ()), map(_values, tensors), strict=False):
-            expected = self.select(site[0], whole, actual)
+        for kept, actual in zip(
+            self._expected.pop(site, ()), map(values_of, tensors), strict=False
+        ):
+            whole = kept.to(actual.device)
+            expected = whole if site[1].startswith(STATE) else self._select(site[0], whole, actual)
             if expected is None or expected.shape != actual.shape or not _is_writable(actual):
                 continue
-            if rows := differing_rows(actual, expected, tolerance_of(self.module, actual)):
-                self.rows.setdefault(site, set()).update(rows)
             if not torch.equal(actual, expected):
+                if rows := _differing_rows(actual, expected, _tolerance(self._module, actual)):
+                    self.rows.setdefault(site, set()).update(rows)
                 actual.copy_(expected)
 
-    def _run(
-        self, call: Call, inputs: Any, see: Callable[[Site, list[Tensor]], None], unconverted: bool
-    ) -> None:
-        self._running, self._is_scaled, axis = [self.module], False, self.oracle.axis
-        trial = isolated(self.module, inputs, self.oracle.joined if unconverted else None)
-        with trial as (args, kwargs), _checking(axis, unconverted):
-            for part in self.module.modules():
-                if unconverted and axis == "tensor":
-                    anatomy.restore_heads(part)
-                part.training = part.training and self.training
-                if part is not self.module:
-                    wrap(part, functools.partial(self._observe, see))
-            output = call(*args, **kwargs)
-            see((self.module, "output"), _activations(output))
-        self._shapes.append([t.shape for t in trees.tensors((output, (args, kwargs)))])
-
-    def _observe(self, see: Call, part: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        see((part, "input"), _activations((args, kwargs)))
-        self._running.append(part)
-        output = call(*args, **kwargs)
-        self._running.pop()
-        results = _activations(output)
-        if self.scale != 1 and not self._is_scaled and results and results[0].is_floating_point():
-            self._is_scaled = True
-            output = trees.map_tensors(lambda t: t * self.scale if t is results[0] else t, output)
-        see((part, "output"), _activations(output))
-        return output
-
     def _name_of(self, part: nn.Module) -> str:
-        named = self.module.named_modules(prefix=self.oracle.name)
+        named = self._module.named_modules(prefix=self._oracle.name)
         name = next(name for name, each in named if each is part)
         return f"`{name}`" if name else "the model"
-
-
-@contextlib.contextmanager
-def _checking(axis: str, unconverted: bool) -> Iterator[None]:
-    state.checking, state.unconverted = axis, axis if unconverted else None
-    try:
-        yield
-    finally:
-        state.checking = state.unconverted = None
-
-
-def _activations(tree: Any) -> list[Tensor]:
-    """Without weights, masks of our own and the like, which have other classes."""
-    return [t for t in trees.tensors(tree) if type(t) is Tensor or hasattr(type(t), "is_plain")]
-
-
-def _values(tensor: Tensor) -> Tensor:
-    """A plain alias, through which a write leaves the tensor's version as it is."""
-    with internals.without_overrides():
-        return tensor.data if tensor.layout is torch.strided else tensor.to_dense()
 
 
 def _is_writable(tensor: Tensor) -> bool:

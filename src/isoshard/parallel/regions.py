@@ -35,11 +35,11 @@ def hidden_states(name: str, tree: Any) -> Tensor:
 
 
 def own_input(module: nn.Module, whole: Tensor, own: Tensor) -> Tensor:
-    """The oracle's selector for features. Only a row layer knows which of them a rank has."""
+    """The oracle's selector for features. Only a cut layer knows which of them a rank has."""
     layer = vars(module).get(LAYER)
-    if layer is None or layer.style != "rowwise" or whole.shape == own.shape:
+    if layer is None or layer.style not in ("colwise", "rowwise") or whole.shape == own.shape:
         return whole
-    return layer.own_features(whole) if whole.shape[-1] == sum(layer.sections[0]) else whole
+    return layer.own_features(whole) if whole.shape[-1] == sum(map(sum, layer.sections)) else whole
 
 
 def is_region(module: nn.Module) -> bool:
@@ -58,7 +58,7 @@ class Region:
     ) -> None:
         self.name, self.tokens, self.strips = name or "the model", tokens, strips
         self.border, self._group = border, border.group
-        self.oracle = Oracle(name, "tensor", border.group, _REMEDY)
+        self.oracle = Oracle(name, "tensor", border.group, _REMEDY, border.doubts)
         self.split: dict[int, int] = {}  # which of its results hold only this rank's features
         self._label = f"`{name}`" if name else "the model"
         self._run: _RegionCall | None = None
@@ -120,7 +120,7 @@ class Region:
     def _whole(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if oracle.state.unconverted == "tensor":
             return call(*args, **kwargs)
-        if not self.oracle.is_due(mode := module.training):
+        if not self.oracle.is_due(mode := (module.training, torch.is_grad_enabled())):
             return self._converted(call, args, kwargs)
 
         def unconverted(*args: Any, **kwargs: Any) -> Any:
@@ -167,7 +167,9 @@ class Region:
 
     def _gathering(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if oracle.state.unconverted == "tensor":
-            with internals.real_tensors():  # its block's code is being observed, and not its own
+            with (
+                internals.without_latest_mode()
+            ):  # its block's code is being observed, and not its own
                 return call(*args, **kwargs)
         group, mode = self._group, (module.training, torch.is_grad_enabled())
         part = hidden_states(self.name, (args, kwargs))
@@ -217,13 +219,15 @@ class Region:
         return replace(output, lambda t: own if t is result else t)
 
     def _call(self, run: "_RegionCall", call: Call, args: Any, kwargs: Any) -> Any:
-        outer, self._run = self._run, run
+        outer, self._run, start = self._run, run, internals.next_node_number()
         try:
             with slices.scope(self):
                 output = call(*args, **kwargs)
         finally:
             self._run = outer
             self._end_fork()
+        if not (oracle.state.checking or recomputing()):
+            self.oracle.note_path(internals.next_node_number() - start)
         if run.unreduced is not None:
             raise ValueError(
                 f"`{run.unreduced}` is colwise, but no rowwise layer ran after it in "

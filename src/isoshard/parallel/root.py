@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from isoshard.parallel import anatomy, collectives, randomness, steps
+from isoshard.parallel.audit import Doubts
 from isoshard.parallel.tokens import recomputing
 from isoshard.runtime import internals, marks, trees
 from isoshard.runtime.compiling import never_compiled
@@ -67,7 +68,11 @@ def broadcast(model: nn.Module, group: Group) -> None:
 
 
 def check_calls(
-    model: nn.Module, group: Group, axis: str, entries: Iterable[nn.Module] = ()
+    model: nn.Module,
+    group: Group,
+    axis: str,
+    entries: Iterable[nn.Module] = (),
+    doubts: Doubts | None = None,
 ) -> None:
     """From now on, check at each outermost call that the ranks were given the same inputs.
 
@@ -81,7 +86,7 @@ def check_calls(
                 break  # what lies below is a block, which may be compiled
             if not anatomy.is_list(module := module.get_submodule(part)):
                 starts.add(module)
-    check = _Root(group, axis)
+    check = _Root(group, axis, doubts or Doubts())
     for module in starts:
         wrap(module, check)
     steps.record(model, axis, group.ranks)
@@ -100,8 +105,8 @@ def refuse_outputs(module: nn.Module, kwargs: dict[str, Any], *options: str) -> 
 
 
 class _Root:
-    def __init__(self, group: Group, axis: str) -> None:
-        self.axis = axis
+    def __init__(self, group: Group, axis: str, doubts: Doubts) -> None:
+        self.axis, self._doubts = axis, doubts
         self._group = group
         self._called = False
         self._running = False
@@ -120,7 +125,7 @@ class _Root:
     @never_compiled
     def _check(self, inputs: list[Tensor]) -> None:
         group = self._group
-        batches, _ = group.table(self._digest(inputs), 0)
+        batches, doubts = group.table(self._digest(inputs), self._doubts.is_raised)
         if slices.GATHERING in batches:
             raise MismatchError(
                 f"Rank {group.ranks[batches.index(slices.GATHERING)]} is computing with a whole "
@@ -133,7 +138,8 @@ class _Root:
                 "They share one computation: choose the batch by the data-parallel rank alone, "
                 "as isoshard.microbatches does."
             )
-        self._called = True
+        self._called, self._doubts.is_raised = True, False
+        self._doubts.count += any(doubts)
         randomness.agree(group)
 
     def _digest(self, tensors: list[Tensor]) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from isoshard.parallel import anatomy, collectives, functional, oracle, randomness
+from isoshard.parallel import anatomy, audit, collectives, functional, oracle, randomness
 from isoshard.parallel.borders import LAYER, Border, replace
 from isoshard.parallel.collectives import divide
 from isoshard.parallel.oracle import Oracle
@@ -150,7 +150,7 @@ class _Stack:
 class _SplitBlock:
     def __init__(self, stack: _Stack, name: str) -> None:
         self.stack, self.name = stack, name
-        self._oracle = Oracle(name, "tensor", stack.border.group, _REMEDY)
+        self._oracle = Oracle(name, "tensor", stack.border.group, _REMEDY, stack.border.doubts)
         self._per_token: set[int | str] = set()  # the other arguments that have a row a token
         self._split: dict[int, int] = {}  # the results that hold only this rank's part
 
@@ -161,12 +161,15 @@ class _SplitBlock:
         part = self._enter(given)
         counts = self.stack.tokens.of_block(part)
         # With a token or none on some rank, code that mixes them may pass.
-        kind = module.training, min(counts.lengths) > 1
+        kind = module.training, torch.is_grad_enabled(), min(counts.lengths) > 1
         verdict = None
         if self._oracle.is_due(kind):
-            inputs = replace((args, kwargs), lambda t: part.detach() if t is given else t)
+            inputs = replace((args, kwargs), lambda t: part.view_as(part) if t is given else t)
             verdict = self._check(module, call, inputs, counts)
+        start = internals.next_node_number()
         output = self._converted(module, call, (args, kwargs), given, part, counts)
+        if not (counts.any_empty or oracle.state.checking or recomputing()):
+            self._oracle.note_path(internals.next_node_number() - start)
         if verdict is not None:
             self._oracle.conclude(kind, verdict, (args, kwargs), output)
         return self._leave(output, counts)
@@ -203,7 +206,7 @@ class _SplitBlock:
 
         def unconverted(*args: Any, **kwargs: Any) -> Any:
             part = hidden_states(self.name, (args, kwargs))
-            whole = collectives.wait(collectives.all_gather(part, group, TOKENS, lengths))
+            whole = functional.all_gather(part, group, TOKENS, lengths, partial=True)
             with _Observer(whole, dict(enumerate(args)) | kwargs, part) as seen:
                 args, kwargs = replace((args, kwargs), lambda t: whole if t is part else t)
                 output = call(*args, **kwargs)
@@ -236,9 +239,9 @@ class _SplitBlock:
                 raise stack.misuse(f"`{self.name}` was given the shape {list(hidden.shape)}")
             stack.lengths = stack.lengths or lengths
         if self.name in (stack.first, stack.last) and internals.in_custom_function():
-            stack.border.audit.is_possible = False  # a reentrant checkpoint hides the crossing
-        if not first:
-            return hidden
+            stack.border.audit.has_hidden_crossings = True
+        if not first:  # A reentrant checkpoint gives a leaf, which is no weight.
+            return audit.owned(hidden) if hidden.is_leaf else hidden
         part = functional.split(hidden, group, TOKENS, lengths)
         stack.tokens.begin(part, lengths)
         return stack.border.audit.mark(part, "enter", f"`{self.name}`")

@@ -118,7 +118,7 @@ def _convert(
     for module, region in regions.items():
         region.attach(module)
     sequence.split_tokens(stacks, names, border, tokens)
-    root.check_calls(model, group, "tensor")
+    root.check_calls(model, group, "tensor", doubts=border.doubts)
     compiling.prepare(model)
 
 

@@ -444,6 +444,14 @@ def _outside_inference() -> Iterator[None]:
 
 # Suspends dispatch modes, for host-side bookkeeping that must have real values.
 real_tensors = _python_dispatch._disable_current_modes
+
+
+def without_latest_mode() -> AbstractContextManager[Any]:
+    """Suspends the innermost dispatch mode, if there is one."""
+    is_on = _python_dispatch._get_current_dispatch_mode() is not None
+    return _python_dispatch._pop_mode_temporarily() if is_on else nullcontext()
+
+
 DispatchMode = _python_dispatch.TorchDispatchMode
 
 
@@ -570,7 +578,9 @@ def allow_foreach(cls: type[Tensor]) -> None:
 RUN_BACKWARD = "_engine_run_backward"
 graph_task: Callable[[], int] = torch._C._current_graph_task_id
 # Autograd numbers its nodes in the order in which a thread makes them.
-next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+next_next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
+node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
 node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 nodes_made: Callable[[], int] = torch.autograd._get_sequence_nr
 # A node has such an attribute for each tensor, or list of them, that it may save.

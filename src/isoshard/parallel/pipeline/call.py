@@ -21,9 +21,9 @@ from isoshard.parallel.functional import Parted
 from isoshard.parallel.pipeline import comparison, escapes
 from isoshard.parallel.pipeline.line import Message, plain, put_together, take_apart
 from isoshard.parallel.pipeline.ports import Label, Port, Ports
-from isoshard.parallel.pipeline.snapshot import Path, Snapshot, is_cache, version
 from isoshard.parallel.pipeline.stages import Stages
 from isoshard.parallel.pipeline.state import States, describe, lightened
+from isoshard.parallel.snapshot import Path, Snapshot, is_cache, version
 from isoshard.runtime import internals, marks, trees, wrapping
 from isoshard.runtime.absent import Absent, first_absent, in_stage, refusal
 from isoshard.runtime.compiling import never_compiled

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from isoshard.parallel.pipeline.ports import Port
-from isoshard.parallel.pipeline.snapshot import SCALARS, Path, Snapshot
 from isoshard.parallel.pipeline.state import describe
+from isoshard.parallel.snapshot import SCALARS, Path, Snapshot
 from isoshard.runtime import internals
 from isoshard.runtime.absent import Absent, refusal
 from isoshard.runtime.device import current_device

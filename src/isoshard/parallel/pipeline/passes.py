@@ -21,8 +21,8 @@ from isoshard.parallel.pipeline.comparison import Verdicts
 from isoshard.parallel.pipeline.convert import Pipeline
 from isoshard.parallel.pipeline.line import Message, take_apart
 from isoshard.parallel.pipeline.ports import Ports
-from isoshard.parallel.pipeline.snapshot import is_cache
 from isoshard.parallel.pipeline.state import States
+from isoshard.parallel.snapshot import is_cache
 from isoshard.runtime import internals, trees
 from isoshard.runtime.absent import first_absent, holder_of, in_stage
 

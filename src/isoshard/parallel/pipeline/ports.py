@@ -15,7 +15,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from isoshard.parallel import functional, oracle
 from isoshard.parallel.borders import Border
 from isoshard.parallel.pipeline.line import Form
-from isoshard.parallel.pipeline.snapshot import Path, version
+from isoshard.parallel.snapshot import Path, version
 from isoshard.runtime import internals
 from isoshard.runtime.compiling import never_compiled
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from isoshard.parallel.pipeline.line import plain, put_together, take_apart
-from isoshard.parallel.pipeline.snapshot import GENERATORS, STATE, Edits, Snapshot, captured
 from isoshard.parallel.pipeline.stages import Stages, within
+from isoshard.parallel.snapshot import GENERATORS, STATE, Edits, Snapshot, captured
 from isoshard.runtime import internals
 from isoshard.runtime.absent import Absent, first_absent
 

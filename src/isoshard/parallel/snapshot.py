@@ -30,10 +30,10 @@ _LIBRARIES = {*sys.stdlib_module_names, "torch", "isoshard"} - {"argparse", "col
 
 
 class Snapshot:
-    """Modules and other callables are looked into only if they are roots."""
+    """Unless it `is_thorough`, it skips caches, and callables such as modules that are no roots."""
 
-    def __init__(self, roots: dict[Any, Any]) -> None:
-        self._roots = roots
+    def __init__(self, roots: dict[Any, Any], *, is_thorough: bool = False) -> None:
+        self._roots, self._read = roots, _read_thoroughly if is_thorough else _read
         self.objects: dict[Path, Any] = {}
         self.contents: dict[Path, dict[Any, Any]] = {}
         self._seen: set[int] = set()
@@ -50,7 +50,7 @@ class Snapshot:
         self._values = list(itertools.chain(*self._views))
 
     def _add(self, path: Path, value: Any) -> None:
-        if id(value) in self._seen or len(path) > _DEPTH or (found := _read(value)) is None:
+        if id(value) in self._seen or len(path) > _DEPTH or (found := self._read(value)) is None:
             return
         if not isinstance(value, Tensor | tuple):
             self._seen.add(id(value))
@@ -76,7 +76,7 @@ class Snapshot:
     def _differences(self, path: Path) -> list[Any]:
         if isinstance(self.objects[path], Parted):
             return []
-        old, new = self.contents[path], _read(self.objects[path]) or {}
+        old, new = self.contents[path], self._read(self.objects[path]) or {}
         return [k for k in new | old if not _is_same(old.get(k, REMOVED), new.get(k, REMOVED))]
 
     def edits(self) -> Edits:
@@ -91,7 +91,7 @@ class Snapshot:
             elif isinstance(each, Tensor):
                 edits[path, STATE] = each.clone()
             else:
-                old, new = self.contents[path], _read(each) or {}
+                old, new = self.contents[path], self._read(each) or {}
                 for key in filter(_is_users, keys):
                     if not callable(new.get(key, old.get(key))):
                         edits[path, key] = new.get(key, REMOVED)
@@ -167,9 +167,21 @@ def _read(value: Any) -> dict[Any, Any] | None:
         return {}
     if callable(value) or type(value).__module__.partition(".")[0] in _LIBRARIES:
         return None
-    if isinstance(value, types.ModuleType) or not hasattr(value, "__dict__"):
-        return None
-    return {"__dict__": vars(value)}
+    return None if isinstance(value, types.ModuleType) else _attributes(value)
+
+
+def _read_thoroughly(value: Any) -> dict[Any, Any] | None:
+    is_skipped = is_cache(value) or (callable(value) and not isinstance(value, type))
+    if is_skipped and type(value).__module__.partition(".")[0] not in _LIBRARIES:
+        return _attributes(value)
+    return _read(value)
+
+
+def _attributes(value: Any) -> dict[Any, Any] | None:
+    if hasattr(value, "__dict__"):
+        return {"__dict__": vars(value)}
+    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+    return {name: getattr(value, name) for name in slots if hasattr(value, name)} or None
 
 
 def _write(target: Any, key: Any, value: Any) -> None:
@@ -198,3 +210,5 @@ def _write(target: Any, key: Any, value: Any) -> None:
             target.set_state(pickle.loads(value).get_state())
         case np.ndarray():
             target[...] = pickle.loads(value)
+        case _ if hasattr(type(target), "__slots__") and value is not REMOVED:
+            object.__setattr__(target, key, value)
