@@ -21,6 +21,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import isoshard
+from isoshard.parallel.oracle import Oracle
 from isoshard.transport import Group
 
 PAIR = {"up": "colwise", "down": "rowwise"}
@@ -61,6 +62,8 @@ def spread(layout, blocks):
 def test_agreements_do_not_grow_with_the_blocks(layout, monkeypatch):
     calls, start = [], Group.start_maximum
     monkeypatch.setattr(Group, "start_maximum", lambda *args: calls.append(0) or start(*args))
+
+    monkeypatch.setattr(Oracle, "is_due", lambda *_: False)  # a check has agreements of its own
 
     def agreements(blocks):
         gc.collect()  # a model that is freed later would make the schedules be learned again

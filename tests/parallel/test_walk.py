@@ -10,7 +10,7 @@ GEMMA_4 = {
 }
 # Each model's settings, and the axes that refuse it.
 SAMPLE = {
-    "gemma4_text": (GEMMA_4, {"experts", "pipeline"}),  # shared keys and values
+    "gemma4_text": (GEMMA_4, {"experts"}),  # shared keys and values
     "deepseek_v32": ({}, set()),  # latent attention, an indexer and a shared expert
     "llama4_text": ({}, {"experts"}),  # its mixture returns flattened tokens
     "granite_swa": ({}, {"experts"}),  # attention sinks

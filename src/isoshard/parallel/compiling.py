@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from isoshard.parallel import operators, oracle, randomness, sequence
+from isoshard.parallel import audit, operators, oracle, randomness, sequence
 from isoshard.parallel.borders import LAYER, Border
 from isoshard.parallel.collectives import divide
 from isoshard.parallel.isolation import isolated
@@ -180,7 +180,7 @@ def _column(module: Any, layer: Layer, state: _RegionState) -> Call:
 
 
 def _row(module: Any, layer: Layer, state: _RegionState) -> Call:
-    weight, bias, ranks = matrix(module), module.bias, operators.name_of(layer.group)
+    weight, bias, ranks = matrix(module), audit.owned(module.bias), operators.name_of(layer.group)
     index, lengths = layer.group.index, layer.sections[0]
     start, width = sum(lengths[:index]), sum(lengths)
     if bias is not None and index:

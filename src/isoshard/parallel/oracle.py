@@ -161,8 +161,8 @@ class _PairOfRuns:
         self, oracle: Oracle, module: nn.Module, select: Selector, scale: float, *, is_random: bool
     ) -> None:
         self._oracle, self._module, self._select = oracle, module, select
-        self._whole = Trial(oracle.axis, self._keep, scale, is_random=is_random)
-        self._own = Trial(oracle.axis, self._match, scale, is_random=is_random)
+        self._whole = Trial(oracle.axis, scale, is_random=is_random)
+        self._own = Trial(oracle.axis, scale, is_random=is_random)
         self._expected: dict[Site, list[Tensor]] = {}
         self.failure: str | None = None
         self.order: list[Site] = []
@@ -173,7 +173,7 @@ class _PairOfRuns:
         try:
             with torch.no_grad():
                 inputs = trees.map_tensors(self._oracle.joined, inputs)
-            self._whole.run(self._module, call, inputs, unconverted=True)
+            self._whole.run(self._module, call, inputs, self._keep, unconverted=True)
         except Exception as error:  # the real call will say so, unless it expects split inputs
             if is_lost_peer(error):
                 raise
@@ -186,7 +186,7 @@ class _PairOfRuns:
 
     def compare(self, call: Call, inputs: Any) -> None:
         try:
-            self._own.run(self._module, call, inputs, unconverted=False)
+            self._own.run(self._module, call, inputs, self._match, unconverted=False)
         except Exception as error:
             if is_lost_peer(error) or isinstance(error, ConversionError | torch.OutOfMemoryError):
                 raise

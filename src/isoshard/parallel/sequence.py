@@ -238,10 +238,12 @@ class _SplitBlock:
             if stack.lengths and hidden.shape[TOKENS] != stack.lengths[group.index]:
                 raise stack.misuse(f"`{self.name}` was given the shape {list(hidden.shape)}")
             stack.lengths = stack.lengths or lengths
-        if self.name in (stack.first, stack.last) and internals.in_custom_function():
-            stack.border.audit.has_hidden_crossings = True
-        if not first:  # A reentrant checkpoint gives a leaf, which is no weight.
-            return audit.owned(hidden) if hidden.is_leaf else hidden
+        checks = stack.border.audit
+        if self.name in (stack.first, stack.last) and not recomputing():
+            is_hidden = checks.has_hidden_crossings and not first
+            checks.has_hidden_crossings = is_hidden or internals.in_custom_function()
+        if not first:  # A reentrant checkpoint gives a leaf, which is no stray weight.
+            return audit.owned(hidden) if recomputing() and not checks.is_inside(hidden) else hidden
         part = functional.split(hidden, group, TOKENS, lengths)
         stack.tokens.begin(part, lengths)
         return stack.border.audit.mark(part, "enter", f"`{self.name}`")

@@ -30,27 +30,36 @@ state = _Checking()
 
 
 class Trial:
-    """Shows `see` the tensors at each site, as they come. It may write to them.
+    """A call in which nothing is zero or random, and after which all is restored.
 
     Args:
         scale: Multiplies the first submodule's result, which gives another sample of roundings.
         is_random: Whether code other than a dropout layer draws, and must be given constants.
     """
 
-    def __init__(
-        self, axis: str, see: Callable[[Site, list[Tensor]], None], scale: float, *, is_random: bool
-    ) -> None:
-        self._axis, self._see, self._scale, self._is_random = axis, see, scale, is_random
+    def __init__(self, axis: str, scale: float, *, is_random: bool) -> None:
+        self._axis, self._scale, self._is_random = axis, scale, is_random
         self.running: list[nn.Module] = []  # after an error, the last one has raised it
         self.drew = False
         self.shapes: list[torch.Size] = []  # of the result's tensors, and then the inputs'
         self._columns: dict[nn.Module, Tensor] = {}  # the outputs that no row layer has followed
 
-    def run(self, module: nn.Module, call: Call, inputs: Any, *, unconverted: bool) -> None:
+    def run(
+        self,
+        module: nn.Module,
+        call: Call,
+        inputs: Any,
+        see: Callable[[Site, list[Tensor]], None],
+        *,
+        unconverted: bool,
+    ) -> None:
+        """Shows `see` the tensors at each site, as they come. It may write to them."""
         differentiating = torch.is_grad_enabled() and self._axis == "tensor"
         self.running, start = [module], randomness.position()
         with contextlib.ExitStack() as stack:
             (args, kwargs), snapshot = stack.enter_context(isolated(module, inputs))
+            self._see = see
+            stack.callback(delattr, self, "_see")  # or a cycle would keep the model alive
             state.checking, state.unconverted = self._axis, self._axis if unconverted else None
             stack.callback(state.__init__)  # type: ignore[misc]
             for part in module.modules():
@@ -81,8 +90,9 @@ class Trial:
 
     def _observe(self, part: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         layer = vars(part).get(LAYER)
-        style = layer.style if layer and layer.region and torch.is_grad_enabled() else None
         self._see((part, "input"), inputs := _activations((args, kwargs)))
+        is_cut = layer and layer.region and inputs and torch.is_grad_enabled()
+        style = layer.style if layer and is_cut else None
         if style == "rowwise":
             self._show_gradients(inputs[0])
         self.running.append(part)
@@ -108,7 +118,7 @@ class Trial:
         if not columns or not split.requires_grad:
             return
         # An elementwise function gives each rank its slice of the same upstream gradient.
-        upstream = values_of(split).cos()
+        upstream = (values_of(split) * 3 + 1).cos()
         with contextlib.suppress(RuntimeError):  # a reentrant checkpoint allows no `grad`
             leaves = list(columns.values())
             gradients = torch.autograd.grad(
@@ -121,7 +131,8 @@ class Trial:
     def _show_statistics(self, module: nn.Module, snapshot: Snapshot) -> None:
         """Numbers and vectors that the call has left in attributes and buffers."""
         for (path, key), value in snapshot.edits().items():
-            if path[0] is not None and type(value) is Tensor and value.ndim <= 1:
+            is_statistic = type(value) is Tensor and value.ndim <= 1 and not value.requires_grad
+            if is_statistic and path[0] is not None:
                 site = module.get_submodule(path[0]), f"{STATE} {path[1:]} {key}"
                 self._see(site, [value.detach().float().flatten().sort().values])
 
