@@ -96,7 +96,7 @@ class Audit:
             kind, name = node.metadata.get(self, (None, place))
             if place is None and kind in ("enter", "inside"):
                 leaks.append(name)
-            if place is not None and (kind == "leave" or weight is not None):
+            if place is not None and (kind == "leave" or not node.next_functions):
                 raise _stowaway(place)
             if node not in places:
                 places[node] = place
