@@ -102,7 +102,7 @@ class Audit:
                 places[node] = place
                 pending += ((each, None if kind == "enter" else name) for each in _inputs(node))
             elif (places[node] is None) != (place is None):
-                leaks.insert(0, place or places[node])
+                leaks.insert(0, name or places[node])
         if leaks and not may_start_inside:
             raise _leak(next(filter(None, leaks), "a converted module"))
         for node, place in places.items():

@@ -578,15 +578,10 @@ def allow_foreach(cls: type[Tensor]) -> None:
 RUN_BACKWARD = "_engine_run_backward"
 graph_task: Callable[[], int] = torch._C._current_graph_task_id
 # Autograd numbers its nodes in the order in which a thread makes them.
-next_next_node_number: Callable[[], int] = torch.compiler.disable(
-    lambda: torch.autograd._get_sequence_nr()
-)
-node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 next_node_number: Callable[[], int] = torch.compiler.disable(
     lambda: torch.autograd._get_sequence_nr()
 )
-node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
-nodes_made: Callable[[], int] = torch.compiler.disable(lambda: torch.autograd._get_sequence_nr())
 # A node has such an attribute for each tensor, or list of them, that it may save.
 SAVED_PREFIX = "_raw_saved_"
 

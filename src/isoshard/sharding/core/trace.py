@@ -19,12 +19,12 @@ class Trace:
 
     def enter(self, key: object) -> None:
         if not self._starts:
-            self._first = internals.nodes_made()
+            self._first = internals.next_node_number()
         self._repeats |= key in self._starts
-        self._starts[key] = internals.nodes_made() - self._first
+        self._starts[key] = internals.next_node_number() - self._first
 
     def mark(self) -> int | None:
         """A forward pass ends."""
-        nodes = internals.nodes_made() - self._first
+        nodes = internals.next_node_number() - self._first
         self.digest = None if self._repeats else hash((nodes, *self._starts.items()))
         return self.digest

@@ -58,7 +58,7 @@ class Saving:
         self.states = states
         self.found: list[_Weight] = []  # by hooks, while no inner unit was running
         self._session, self._recording = session, recording
-        self._first = internals.nodes_made()
+        self._first = internals.next_node_number()
         self._hooks: saved_tensors_hooks | None = None
         self._lifted: saved_tensors_hooks | None = None  # an outer unit's
         self._steady = recording is not None and recording.steady_in == session.departures

@@ -47,11 +47,11 @@ class Slots(NamedTuple):
                     edges.append((numbers[path[: length - 1]], path[length - 1]))
                     numbers[path[:length]] = len(numbers)
         places = [(numbers[path], name, index) for path, name, index in found]
-        return Slots(internals.nodes_made() - first, edges, places)
+        return Slots(internals.next_node_number() - first, edges, places)
 
     def find(self, outputs: list[Any], first: int) -> list[Any] | None:
         """The same slots of another call, or None if its graph is seen to differ."""
-        if internals.nodes_made() - first != self.nodes:
+        if internals.next_node_number() - first != self.nodes:
             return None
         nodes = list(outputs)
         try:
