@@ -70,6 +70,7 @@ def test_a_refused_layout_changes_nothing(rank):
         (Transformer, {"pipeline": 2, "schedule": "interleaved"}, "needs from 4"),
         (Transformer, {"schedule": "gpipe"}, "'1f1b' or 'interleaved'"),
         (Transformer, {"experts": True}, "found none of transformers' experts"),
+        (Transformer, {"plan": {"x": "colwise"}}, "matches nothing"),
         (Transformer, {"stage": 4}, "stage"),
         (
             Transformer,

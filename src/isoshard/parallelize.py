@@ -45,7 +45,7 @@ def parallelize(
         settings: Those of `shard`.
     """
     from isoshard.parallel import context as contexts
-    from isoshard.parallel import expert, steps
+    from isoshard.parallel import expert, plans, steps
     from isoshard.parallel.pipeline import convert as pipelines
     from isoshard.sharding import api
 
@@ -69,6 +69,8 @@ def parallelize(
     mesh = steps.mesh_for(model, layout, settings.pop("mesh", None))
     if layout.cuts_tokens:
         contexts.check(model)
+    if plan is not None:  # on one rank too, so that a laptop finds a mistake in it
+        plans.resolve(model, plan)
     if layout.expert_parallel:
         expert.find(model, selectors, size=None)
     pipelines.check(model, layout.pipeline, schedule)

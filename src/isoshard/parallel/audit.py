@@ -84,7 +84,7 @@ class Audit:
     def _walk(self, roots: list[Any], create_graph: bool, may_start_inside: bool) -> None:
         """Each node is reached with the name of the module that it is inside, or with None."""
         places: dict[Any, str | None] = {}
-        leaks: list[str | None] = []
+        leaks: dict[Any, str | None] = {}
         pending: list[tuple[Any, str | None]] = [(root, None) for root in roots]
         while pending:
             node, place = pending.pop()
@@ -95,16 +95,17 @@ class Audit:
             may_start_inside |= _DIFFERENTIATED in node.metadata
             kind, name = node.metadata.get(self, (None, place))
             if place is None and kind in ("enter", "inside"):
-                leaks.append(name)
+                leaks[node] = name
             if place is not None and (kind == "leave" or not node.next_functions):
                 raise _stowaway(place)
             if node not in places:
                 places[node] = place
                 pending += ((each, None if kind == "enter" else name) for each in _inputs(node))
             elif (places[node] is None) != (place is None):
-                leaks.insert(0, name or places[node])
+                leaks[node] = name or places[node]
         if leaks and not may_start_inside:
-            raise _leak(next(filter(None, leaks), "a converted module"))
+            latest_first = sorted(leaks, key=internals.node_number, reverse=True)
+            raise _leak(next(filter(None, map(leaks.get, latest_first)), "a converted module"))
         for node, place in places.items():
             if create_graph and place is not None:
                 node.metadata[_DIFFERENTIATED] = True
