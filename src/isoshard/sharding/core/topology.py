@@ -43,6 +43,8 @@ class Topology:
         self.shard_ranks = grid.along(rank, lambda axis: axis.role is Role.SHARD)
         self.replica_ranks = grid.along(rank, lambda axis: axis.role is Role.REPLICATE)
         self.batch_ranks = grid.along(rank, lambda axis: axis.divides_batch)
+        stage = grid.along(rank, lambda axis: axis.name != "pipeline")
+        self.shares_batch = len(stage) > len(self.batch_ranks)  # with tensor or context peers
 
     @staticmethod
     def of(mesh: DeviceMesh | None, *, offload: bool = False) -> "Topology":

@@ -114,7 +114,10 @@ class _Frame:
         claim, unit = self._claim, self._claim.unit
         freed = [bucket for bucket in self._buckets if not bucket.is_held(Hold.GATHERED)]
         if freed and not (unit.has_had_hooks and all(bucket.is_resident for bucket in freed)):
-            recording = unit.recording if claim.starts_unit else None
+            # See Note [Recorded slots]. The mesh that `shard` has may leave out the tensor axis.
+            is_sliced = any(state.sliced for state in unit.states)
+            has_peers = is_sliced or claim.engine.config.topology.shares_batch
+            recording = unit.recording if claim.starts_unit and not has_peers else None
             self._saving = saved.Saving(claim.engine.session, unit.states, recording)
 
     def _prepare(self, inputs: Any) -> Any:
