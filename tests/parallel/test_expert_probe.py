@@ -34,11 +34,16 @@ class Experts(nn.Module):
             y = (self.bound if trait == "bound" else self.product)(hidden[tokens], expert)
             y = self.change(y.tanh() * self.scale, expert)
             routing = weights[tokens, slots, None] ** (2 if trait == "squared" else 1)
-            y = y.bfloat16() * routing.bfloat16() if trait == "bf16 inside" else y * routing
+            inside = {"bf16 inside": torch.bfloat16, "fp16 inside": torch.float16}.get(trait)
+            y = y.to(inside) * routing.to(inside) if inside else y * routing
             zeros = hidden.new_zeros(len(hidden), y.shape[1])
             total = total + zeros.index_add(0, tokens, y.to(hidden.dtype))
         if trait == "identity":
             total = total + hidden * (weights * (index == len(self.w))).sum(1, keepdim=True)
+        if trait == "clipped gradient" and total.requires_grad:
+            total.register_hook(lambda gradient: gradient.clamp(-100, 100))
+        if bound := {"clamped sum": 10, "loosely clamped sum": 65000}.get(trait):
+            total = total.clamp(-bound, bound)
         return total * gain
 
     def change(self, y, expert):
@@ -53,6 +58,8 @@ class Experts(nn.Module):
                 return y.detach() + (y - y.detach()) * (expert + 1)
             case "mode" if self.training:
                 return y * 2
+            case "clamped outputs":
+                return y.clamp(-0.5, 0.5)
             case "narrow":
                 return y[:, :3]
             case "attribute":
@@ -113,6 +120,9 @@ def test_refusals_come_by_name_on_a_batch_that_shows_nothing(dtype, rank):
         ("constant", "is not the sum"),
         ("squared", "is not the sum"),
         ("scaled gradient", "is not the sum"),
+        ("clamped sum", "is not the sum.*large"),
+        ("loosely clamped sum", "is not the sum.*large"),
+        ("clipped gradient", "is not the sum.*large"),
         ("attribute", "writes to `penalty`"),
         ("statistics", "writes to `stats`"),
         ("buffer", "writes to `_buffers`"),
@@ -210,11 +220,11 @@ def test_a_capacity_that_only_the_whole_sequence_reaches():
 @pytest.mark.ranks(3)
 def test_plain_sums_pass(rank):
     """The first batch leaves an owner with no rows."""
-    for trait in None, "flat", "narrow", "bound", "bf16 inside":
+    for trait in None, "flat", "narrow", "bound", "clamped outputs", "bf16 inside", "fp16 inside":
         model, plain = both(trait)
         for tokens in 1, 40:
             step(model, tokens), step(plain, tokens)
-        tolerance = {"rtol": 0.05, "atol": 0.01} if trait == "bf16 inside" else {}
+        tolerance = {"rtol": 0.05, "atol": 0.01} if "inside" in str(trait) else {}
         for got, expected in zip(model.parameters(), plain.parameters(), strict=True):
             torch.testing.assert_close(got.grad.full_tensor(), expected.grad, **tolerance)
     with torch.device("meta"):

@@ -16,7 +16,9 @@ from isoshard.parallel import combining
 
 _NUDGE = 2**-8  # of an input, which is enough to change its rounding to bf16
 _LEAST_NOISE, _MARGIN = 2e-4, 4
+_GAINS = 2**5, 2**24  # of routing weights and gradients; the first is within fp16's range
 _WINDOW = 128  # elements between experts that share memory; kernels need aligned rows
+_NOT_A_SUM = "it is not the sum of its experts' outputs times top_k_weights"
 
 
 class Probed(Protocol):
@@ -84,7 +86,7 @@ class _Probe:
         expected, tolerances = self._calibrate(whole, index, inputs)
         for call, problem in [
             (whole, "a token's result depends on the other tokens, as under a capacity limit"),
-            (owners, "it is not the sum of its experts' outputs times top_k_weights"),
+            (owners, _NOT_A_SUM),
         ]:
             actual = _outcome(call, index[picks], [each[picks] for each in inputs])
             if _differ(actual, [each[picks] for each in expected], tolerances):
@@ -96,6 +98,13 @@ class _Probe:
         weights = [weight[:3].clone().requires_grad_() for weight in self.weights]
         count, whole = len(weights[0]), functools.partial(self.layer.with_weights, weights)
         index, inputs = self._batch(count, top_k=3)
+        owners = functools.partial(combining.by_token, self._send(weights), count)
+        for gain in _GAINS:  # a clamp of the sum, or of its gradient, shows only on large values
+            large = [inputs[0], inputs[1] * gain, inputs[2] * gain]
+            if whole(large[0], index, large[1]).isfinite().all() and _differ(
+                _outcome(owners, index, large), *self._calibrate(whole, index, large)
+            ):
+                return ProbeResult(signature, problem=f"{_NOT_A_SUM} when that is large")
         expected, tolerances = self._calibrate(whole, index, inputs, weights)
         for order in get_args(combining.Order):
             owners = functools.partial(combining.by_expert, self._send(weights), count, order=order)
