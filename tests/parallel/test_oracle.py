@@ -266,6 +266,18 @@ def test_a_tensor_that_enters_by_an_attribute_is_refused(sequence):
                 y.sum().backward()
 
 
+@either_way
+def test_a_stray_parameter_in_a_checkpoint_inside_a_region_is_refused(sequence):
+    gain = nn.Parameter(torch.ones(()))
+
+    def code(_, x):
+        return checkpoint(lambda x: x * gain, x, use_reentrant=True)
+
+    model, _ = converted(partial(Around, torch.tanh, code), sequence_parallel=sequence)
+    with pytest.raises(ConversionError, match="neither among its arguments nor"):
+        loss(model, 0, 5).backward()
+
+
 def test_a_block_that_returns_its_residual_apart():
     class Fused(nn.Module):
         def __init__(self):

@@ -23,7 +23,7 @@ from isoshard.tensor import slices
 
 Kind = Literal["enter", "inside", "leave"]
 
-_OWNED, _DIFFERENTIATED = "_isoshard_owned", "_isoshard_differentiated"
+_OWNED, _PLACE, _DIFFERENTIATED = "_isoshard_owned", "_isoshard_place", "_isoshard_differentiated"
 _INTERVAL = 16  # a graph that looks as before is still walked this often
 _MOST_OUTLINES = 4096
 
@@ -70,26 +70,29 @@ class Audit:
         return tensor
 
     def before_backward(self, roots: list[Any], *, create_graph: bool) -> None:
-        is_nested = internals.graph_task() != -1
-        trail = self._trails[is_nested]
-        is_due = trail.is_new(roots) or create_graph or internals.faking()
-        if not is_due or (self.has_hidden_crossings and not is_nested):
+        checkpoint = internals.running_node()  # a reentrant one starts a pass of its own
+        start = checkpoint.metadata.get((_PLACE, self)) if checkpoint else None
+        trail = self._trails[checkpoint is not None]
+        is_due = trail.is_new(roots) or start or create_graph or internals.faking()
+        if not is_due or (self.has_hidden_crossings and checkpoint is None):
             return
-        try:  # A checkpoint's pass, or one of the model's own, may start inside the border.
-            self._walk(roots, create_graph, is_nested or slices.running.where is not None)
+        try:
+            self._walk([(root, start) for root in roots], create_graph, checkpoint is not None)
         except ConversionError:
             trail.forget()  # so that it is refused again
             raise
 
-    def _walk(self, roots: list[Any], create_graph: bool, may_start_inside: bool) -> None:
+    def _walk(self, pending: list[tuple[Any, Any]], create_graph: bool, is_nested: bool) -> None:
         """Each node is reached with the name of the module that it is inside, or with None."""
         places: dict[Any, str | None] = {}
         leaks: dict[Any, str | None] = {}
-        pending: list[tuple[Any, str | None]] = [(root, None) for root in roots]
+        may_start_inside = is_nested or slices.running.where is not None
         while pending:
             node, place = pending.pop()
-            weight = getattr(node, "variable", None)
-            if _OWNED in (node.metadata if weight is None else vars(weight)):
+            leaf = getattr(node, "variable", None)
+            if _OWNED in (node.metadata if leaf is None else vars(leaf)):
+                continue
+            if is_nested and type(leaf) is Tensor:  # one of the checkpoint's inputs
                 continue
             # The nodes that `create_graph` adds use what is inside, and have no marks.
             may_start_inside |= _DIFFERENTIATED in node.metadata
@@ -107,8 +110,10 @@ class Audit:
             latest_first = sorted(leaks, key=internals.node_number, reverse=True)
             raise _leak(next(filter(None, map(leaks.get, latest_first)), "a converted module"))
         for node, place in places.items():
-            if create_graph and place is not None:
-                node.metadata[_DIFFERENTIATED] = True
+            if place is not None:
+                node.metadata[_PLACE, self] = place
+                if create_graph:
+                    node.metadata[_DIFFERENTIATED] = True
 
 
 class _Trail:
@@ -129,8 +134,8 @@ class _Trail:
             self._latest = weakref.ref(node)
 
     def is_new(self, roots: list[Any]) -> bool:
-        self.is_over = True
-        if self._latest() is None:
+        was_over, self.is_over = self.is_over, True
+        if was_over and self._latest() is None:
             return False
         if len(self._left) > _MOST_OUTLINES:
             self._left.clear()

@@ -133,12 +133,12 @@ class Border:
             vars(aliases[index])[marks.MANAGED] = vars(param).get(marks.MANAGED)
         return aliases
 
-    @never_compiled
     def _sites(
         self, module: nn.Module, *, frozen: bool = False
     ) -> dict[Tensor, list[tuple[dict[str, Any], str]]]:
-        sites = defaultdict(list)
-        for part in module.modules():
+        sites, parts = defaultdict(list), [module]
+        for part in parts:  # `modules()` would build every name, in every call
+            parts += [each for each in internals.child_table(part).values() if each is not None]
             if LAYER in vars(part):
                 continue
             for key, param in (table := internals.parameter_table(part)).items():

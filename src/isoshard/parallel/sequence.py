@@ -242,7 +242,7 @@ class _SplitBlock:
         if self.name in (stack.first, stack.last) and not recomputing():
             is_hidden = checks.has_hidden_crossings and not first
             checks.has_hidden_crossings = is_hidden or internals.in_custom_function()
-        if not first:  # A reentrant checkpoint gives a leaf, which is no stray weight.
+        if not first:  # A reentrant checkpoint's input may be of a class of its own.
             return audit.owned(hidden) if recomputing() and not checks.is_inside(hidden) else hidden
         part = functional.split(hidden, group, TOKENS, lengths)
         stack.tokens.begin(part, lengths)

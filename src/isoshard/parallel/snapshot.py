@@ -34,6 +34,7 @@ class Snapshot:
 
     def __init__(self, roots: dict[Any, Any], *, is_thorough: bool = False) -> None:
         self._roots, self._read = roots, _read_thoroughly if is_thorough else _read
+        self._depth = 2 * _DEPTH if is_thorough else _DEPTH  # a cache may hold caches
         self.objects: dict[Path, Any] = {}
         self.contents: dict[Path, dict[Any, Any]] = {}
         self._seen: set[int] = set()
@@ -50,7 +51,11 @@ class Snapshot:
         self._values = list(itertools.chain(*self._views))
 
     def _add(self, path: Path, value: Any) -> None:
-        if id(value) in self._seen or len(path) > _DEPTH or (found := self._read(value)) is None:
+        if (
+            id(value) in self._seen
+            or len(path) > self._depth
+            or (found := self._read(value)) is None
+        ):
             return
         if not isinstance(value, Tensor | tuple):
             self._seen.add(id(value))

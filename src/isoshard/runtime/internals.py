@@ -577,11 +577,17 @@ def allow_foreach(cls: type[Tensor]) -> None:
 # The function of `torch.autograd` through which every backward pass starts.
 RUN_BACKWARD = "_engine_run_backward"
 graph_task: Callable[[], int] = torch._C._current_graph_task_id
+running_node: Callable[[], Any] = torch._C._current_autograd_node
 # Autograd numbers its nodes in the order in which a thread makes them.
 node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
-next_node_number: Callable[[], int] = torch.compiler.disable(
-    lambda: torch.autograd._get_sequence_nr()
-)
+_untraced_node_number = torch.compiler.disable(lambda: torch.autograd._get_sequence_nr())
+
+
+def next_node_number() -> int:
+    is_traced = torch.compiler.is_dynamo_compiling()
+    return _untraced_node_number() if is_traced else torch.autograd._get_sequence_nr()
+
+
 # A node has such an attribute for each tensor, or list of them, that it may save.
 SAVED_PREFIX = "_raw_saved_"
 
