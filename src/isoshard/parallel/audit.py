@@ -102,7 +102,7 @@ class Audit:
             if place is not None and (kind == "leave" or not node.next_functions):
                 raise _stowaway(place)
             if node not in places:
-                places[node] = place
+                places[node] = place and name
                 pending += ((each, None if kind == "enter" else name) for each in _inputs(node))
             elif (places[node] is None) != (place is None):
                 leaks[node] = name or places[node]
