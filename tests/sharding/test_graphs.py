@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from isoshard.sharding.graphs import WARM_STEPS
 from isoshard.sharding.module.managed import state_of
 
 MIXED = isoshard.Precision(compute=torch.bfloat16, reduce=torch.float32)
+FP8 = isoshard.Precision(matmul_format="fp8", matmul_min_features=16)
 
 
 @pytest.fixture(autouse=True)
@@ -35,9 +37,20 @@ class Dropping(Stack):
         super().__init__(2)
         self.unused, self.dropout = nn.Linear(7, 7), nn.Dropout(0.3)
         self.register_buffer("scale", torch.ones(()), persistent=False)
+        self.shift, self.factors = torch.zeros(()), {"loss": 1.0}
+        self.config, self.activation = SimpleNamespace(power=2), nn.Tanh()
 
     def forward(self, x):
-        return self.head(self.dropout(self.trunk(self.dropout(x)))).square().mean() * self.scale
+        x = self.head(self.dropout(self.trunk(self.activation(self.dropout(x))))) + self.shift
+        return x.pow(self.config.power).mean() * self.scale * self.factors["loss"]
+
+
+class Wide(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(7, 16), nn.Linear(16, 32), nn.Dropout(0.3), nn.Linear(32, 16))
+
+    def forward(self, x):
+        return super().forward(x).square().mean()
 
 
 def loss(model, item):
@@ -89,7 +102,7 @@ def train_both(steps, make=Dropping, *, items=3, seed=0, between=None, **options
         {"exact": True, "precision": MIXED, "items": 4},
         {"stage": 1, "seed": None},
         {"stage": 0, "exact": True, "items": 1},
-        {"precision": isoshard.Precision(matmul_format="fp8", matmul_min_features=7)},
+        {"precision": FP8, "make": Wide},
     ],
     ids=["exact", "casts", "unseeded", "idle", "fp8"],
 )
@@ -129,6 +142,10 @@ CHANGES = {
     "mode": lambda model: model.eval() and None,
     "frozen": lambda model: model.stem.requires_grad_(False) and None,
     "buffer": lambda model: setattr(model, "scale", model.scale * 2),
+    "tensor": lambda model: setattr(model, "shift", model.shift + 1),
+    "dict": lambda model: model.factors.update(loss=3.0),
+    "config": lambda model: setattr(model.config, "power", 4),
+    "module": lambda model: setattr(model, "activation", nn.Sigmoid()),
     "converted": lambda model: model.double().float() and None,
     "gradients": accumulate_first,
     "one rank": change_on_one_rank,
@@ -141,6 +158,39 @@ def test_a_step_that_differs_runs_eagerly(change, graphs, monkeypatch):
     monkeypatch.setattr(replaying, "WARM_STEPS", 1)
     train_both(3, between=lambda model, step: step == 2 and CHANGES[change](model))
     assert graphs.replays() == 1
+
+
+@pytest.mark.ranks(1)
+def test_a_loss_may_edit_its_item_and_enclose_a_variable(graphs, monkeypatch):
+    def weighted(model, item):
+        item["x"] = item.pop("x") / 2
+        return loss(model, item) * weight
+
+    def between(model, step):
+        nonlocal weight
+        weight = 1 if step < 3 else 2
+        return {"loss_fn": weighted}
+
+    weight = None
+    monkeypatch.setattr(replaying, "WARM_STEPS", 1)
+    train_both(4, between=between)
+    assert graphs.replays() == 2
+
+
+@pytest.mark.ranks(1)
+def test_a_graph_makes_its_own_casts_under_autocast(graphs, device, monkeypatch):
+    monkeypatch.setattr(replaying, "WARM_STEPS", 1)
+    models = [sharded(Stack) for _ in range(2)]
+    for step in range(3):
+        found = []
+        for model, graph in zip(models, (True, False), strict=True):
+            items = on_device(batch(step, 1))
+            with torch.autocast(device.type, torch.bfloat16):
+                loss(model, items[0])  # fills the cache
+                found.append(isoshard.forward_backward(model, items, loss, graph=graph))
+            STATELESS(model.parameters()).step(), model.zero_grad()
+        torch.testing.assert_close(*found, rtol=0, atol=0)
+    assert graphs.replays() == 2
 
 
 @pytest.mark.ranks(2)

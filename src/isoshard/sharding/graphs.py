@@ -7,11 +7,13 @@ NCCL needs all ranks to capture and to replay together, so they agree before eac
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdRef
 
 from isoshard.parallel.pipeline import loss_in, pipeline_of
 from isoshard.runtime import internals, streams, trees
@@ -22,7 +24,7 @@ from isoshard.sharding.access import as_parameter
 from isoshard.sharding.core import capture
 from isoshard.sharding.core.segment import KeptGradients
 from isoshard.sharding.meeting import together
-from isoshard.sharding.module.engine import Engine, modules_of
+from isoshard.sharding.module.engine import Engine
 from isoshard.sharding.module.managed import state_of
 
 LossFunction = Callable[[Any, Any], Any]
@@ -38,7 +40,7 @@ _CAUSES = (
     "",
     "loss_fn is a new function. Define it once, and put whatever changes in the items",
     "the items differ in their number, their shapes, or values that are not tensors",
-    "the model's settings, buffers or frozen parameters change",
+    "the model's attributes or frozen parameters change, or variables that loss_fn encloses",
     "`.grad` is not None when a step starts. Call zero_grad() with set_to_none=True",
     "a gradient of the last step is still referred to. Clone it, or delete the reference",
 )
@@ -115,7 +117,9 @@ class _CapturedStep:
 
     def __init__(self, step: _StepArguments, key: object, *, seeded: bool) -> None:
         module = torch.get_device_module(step.device)
-        self.key, self._inputs = key, step.inputs()
+        self.key, inputs = key, step.inputs()
+        # Listed now, since `loss_fn` may pop or replace an item's entries.
+        self._places = list(trees.tensors(inputs))
         self._graph = graph = capture.graph_class(step.device)()
         # A generator can't be seeded during capture, but it can switch between states.
         generator = module.default_generators[step.device.index or 0]
@@ -135,7 +139,8 @@ class _CapturedStep:
         try:
             # Other threads, such as a data loader's, may go on using the device.
             with module.graph(graph, capture_error_mode="thread_local"):
-                self._results = step.run(self._inputs, None, seeding)
+                torch.clear_autocast_cache()  # or every replay would read casts from before
+                self._results = step.run(inputs, None, seeding)
         except RuntimeError as error:
             error.add_note(
                 f"{_CALL} was capturing a CUDA graph. In one, the host can't read or wait for the "
@@ -151,10 +156,9 @@ class _CapturedStep:
         self.kept = KeptGradients(gradients)
 
     def replay(self, step: _StepArguments, seed: int | None) -> list[Any]:
-        for index, item in self._inputs.items():
-            pairs = zip(trees.tensors(step.items[index]), trees.tensors(item), strict=True)
-            for tensor, place in pairs:
-                _upload(tensor, place)
+        tensors = trees.tensors([step.items[index] for index in step.mine])
+        for tensor, place in zip(tensors, self._places, strict=True):
+            _upload(tensor, place)
         for index, state in self._states.items():
             state.manual_seed(int(seed or 0) * loop.SEED_STRIDE + index)
         self._graph.replay()
@@ -268,7 +272,7 @@ def _describe_items(step: _StepArguments) -> str:
 
 
 def _describe(step: _StepArguments, engines: list[Engine]) -> list[object]:
-    """What a graph fixes of the model and of torch's modes, as far as we can see."""
+    """What a graph fixes of the model, of `loss_fn` and of torch's modes, as far as we can see."""
     kind = step.device.type
     facts: list[object] = [
         torch.is_grad_enabled(),
@@ -276,12 +280,31 @@ def _describe(step: _StepArguments, engines: list[Engine]) -> list[object]:
         torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
         list(map(id, step.trained)),
         [[bucket.number for bucket in engine.buckets] for engine in engines],
-        [param.data_ptr() for param in step.params if type(param) is nn.Parameter],
     ]
-    for module in modules_of(step.model):
-        facts += [value for value in vars(module).values() if type(value) in _SIMPLE]
-        facts += [b.data_ptr() for b in internals.buffer_table(module).values() if b is not None]
-        facts += map(list, internals.forward_hooks(module))
+    # A method's object, and the variables of a closure. Globals can't be told from a loop's own.
+    cells = getattr(step.loss_fn, "__closure__", None) or ()
+    values = [step.model, step.loss_fn, getattr(step.loss_fn, "__self__", None)]
+    for cell in cells:
+        with contextlib.suppress(ValueError):  # it has no value yet
+            values.append(cell.cell_contents)
+    seen: set[int] = set()
+    for value in values:  # which grows
+        if type(value) in _SIMPLE:
+            facts.append(value)
+        elif isinstance(value, dict | list | tuple | set):
+            if value and id(value) not in seen:
+                seen.add(id(value))
+                facts.append(len(value))
+                values += [*value, *value.values()] if isinstance(value, dict) else value
+        elif isinstance(value, nn.Module):
+            facts.append(type(value))
+            values.append(vars(value))
+        elif type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided:
+            by_value = value.is_cpu and kind != "cpu" and not value.ndim  # as kernels take it
+            facts.append((WeakIdRef(value), value.data_ptr(), by_value and value.item()))
+        elif not isinstance(value, Tensor | MethodType):  # such as a config, or a hook
+            facts.append(id(value))
+            facts += [x for x in getattr(value, "__dict__", {}).values() if type(x) in _SIMPLE]
     return facts
 
 
