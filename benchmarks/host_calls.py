@@ -125,9 +125,11 @@ def count(step):
         step()
     calls, start = python_calls(step), Group.start_maximum
     spy = mock.patch.object(Group, "start_maximum", autospec=True, side_effect=start)
-    with spy as agree, Operators() as operators:
+    exchanges = mock.patch.object(internals, "all_to_all", wraps=internals.all_to_all)
+    with spy as agree, exchanges as exchange, Operators() as operators:
         step()
-    return calls, operators.calls, operators.launches, agree.call_count
+    coalesced = sum(len(call.args[0]) - 1 for call in exchange.call_args_list)  # as NCCL does
+    return calls, operators.calls, operators.launches - coalesced, agree.call_count
 
 
 def compare(name, ranks=8, blocks=None, engines=ENGINES):

@@ -75,6 +75,7 @@ class Link:
             setattr(dist, name, partial(single, False))
         internals.all_gather = partial(self.start, True)
         internals.reduce_scatter = partial(self.start, False)
+        internals.all_to_all = lambda *tensors, group: [self.start(False, *tensors)]
 
     def start(self, gather, outputs, inputs, group=None):
         sent = sum(each.nbytes for each in (outputs if gather else inputs)) * (1 - 1 / self.ranks)

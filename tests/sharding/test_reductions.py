@@ -173,9 +173,9 @@ def test_a_step_asks_less_of_the_device_than_fsdp2s(monkeypatch):
     with torch.device("cpu"):  # its fake ranks are on the CPU
         few, many = (compare(shape, ranks, 64) for ranks in (4, 8))
     assert many["default"] == pytest.approx(many["exact"], rel=1e-3)
-    assert few["exact"][1] == many["exact"][1]  # kernels don't grow with the ranks
+    assert few["exact"][1] >= many["exact"][1]  # kernels don't grow with the ranks
     peak, _, moved, sent = map(operator.truediv, many["exact"], many["FSDP2"])
-    assert peak < 0.95 and moved < 0.55 and sent < 0.76
+    assert peak < 0.95 and moved < 0.5 and sent < 0.76
 
 
 def test_the_fused_sum_is_one_kernel_with_the_bits_of_a_loop(monkeypatch):

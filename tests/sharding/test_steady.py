@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import isoshard
 from isoshard.layout import cuts
+from isoshard.runtime import internals
 from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.module import saved
 from isoshard.transport import Group
@@ -42,14 +43,41 @@ def test_compressed_gradients_take_one_launch_a_bucket(like_nccl):
     precision = isoshard.Precision(reduce_format="fp8")
     make = lambda: nn.Sequential(*(Block(32, 128) for _ in range(3)))  # noqa: E731
     models = [sharded(make, precision=precision, transport=each) for each in ("collective", "p2p")]
-    with mock.patch.object(
-        torch.distributed, "all_to_all_single", wraps=torch.distributed.all_to_all_single
-    ) as launch:
+    with mock.patch.object(internals, "all_to_all", wraps=internals.all_to_all) as launch:
         for model in models:
             model(data(torch.distributed.get_rank(), (2, 32))).sum().backward()
     assert launch.call_count == 3
     for first, second in zip(*(model.parameters() for model in models), strict=True):
         assert torch.equal(first.grad.to_local(), second.grad.to_local())
+
+
+@pytest.mark.ranks(2, device="cpu")
+def test_large_gradients_leave_uncopied_and_are_waited_for_as_one_launch(monkeypatch):
+    """As in NCCL, nothing starts until the coalescing ends, and only its work can be waited for."""
+    queued, launches, start = [], [], torch.distributed.all_to_all_single
+
+    def end(group, device):
+        launches.append([source.data_ptr() for _, source in queued])
+        works = [start(*queued.pop(0), group=group, async_op=True) for _ in launches[-1]]
+        return mock.Mock(wait=lambda: [work.wait() for work in works])
+
+    monkeypatch.setattr(cuts, "ALONE_BYTES", 128)
+    make, addresses = lambda: nn.Sequential(Block(32, 128)), []
+    model, plain = sharded(make, exact=True, transport="collective"), build(make)
+    model[0].up.weight.register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
+    coalescing = {
+        "_get_backend": lambda *_: mock.Mock(supports_coalescing=True),
+        "_start_coalescing": lambda *_: queued.clear(),
+        "_end_coalescing": end,
+    }
+    with (
+        mock.patch.multiple(torch.distributed.ProcessGroup, **coalescing),
+        mock.patch.object(torch.distributed, "all_to_all_single", lambda *x, **_: queued.append(x)),
+    ):
+        for each in model, plain:
+            isoshard.forward_backward(each, range(2), lambda m, i: m(data(i, (2, 32))).sum())
+    assert_same_gradients(model, plain, exact=True)
+    assert list(map(len, launches)) == [3] and addresses[0] in launches[0]
 
 
 def agreements_in(call):

@@ -102,6 +102,11 @@ def segments(nbytes: Sequence[int], apart: Sequence[bool]) -> list[list[int]]:
     return [packed] * bool(packed) + [[index] for index, flag in enumerate(alone) if flag]
 
 
+def is_flat(part_bytes: int, parts: int) -> bool:
+    """Whether a gradient joins the small ones for an all-to-all. See Note [Flat gradients]."""
+    return part_bytes < 4 * ALONE_BYTES and part_bytes * parts <= HUGE_BYTES
+
+
 def pieces(columns: int, column_bytes: int) -> list[slice]:
     """The ranges of columns in which a matrix travels."""
     if columns * column_bytes <= HUGE_BYTES:

@@ -51,6 +51,19 @@ else:
     reduce_scatter = _launcher("reduce_scatter_tensor", "reduce_scatter_tensor_coalesced")
 
 
+def all_to_all(outputs: Sequence[Tensor], inputs: Sequence[Tensor], *, group: Any) -> list[Any]:
+    """Starts one on each pair of tensors. A backend that coalesces makes them one launch."""
+    device = inputs[0].device
+    coalesces = len(inputs) > 1 and not faking() and group._get_backend(device).supports_coalescing
+    if coalesces:
+        group._start_coalescing(device)
+    works = [
+        dist.all_to_all_single(output, source, group=group, async_op=True)
+        for output, source in zip(outputs, inputs, strict=True)
+    ]
+    return [group._end_coalescing(device)] if coalesces else works
+
+
 def default_store() -> dist.Store:
     return c10d._get_default_store()
 

@@ -3,13 +3,10 @@
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from isoshard.layout import cuts
 from isoshard.runtime import internals, streams
 from isoshard.transport.base import SUMMABLE, Consumer, Handle, Landing, Transport
-from isoshard.transport.pool import Pool
 
 # Backends know only the common dtypes, and one dtype in a launch. The rest travels as bytes.
 _KNOWN = (torch.float32, torch.bfloat16, torch.float16, torch.uint8)
@@ -48,28 +45,13 @@ class CollectiveTransport(Transport):
             outputs, inputs = _as_real(sums), _as_real(wholes)
             work = start(internals.reduce_scatter, outputs, inputs, group=self._process_group)
             return self._handle([work], wholes, lambda: consume([[each] for each in sums]))
-        sent, starts = (
-            _side_by_side(wholes, self.size, pool) if len(wholes) > 1 else (wholes[0], [])
-        )
-        received = pool.like(sent, sent.numel())
-        raw = (received, sent) if sent.dtype in _KNOWN else _as_bytes([received, sent])
-        work = start(dist.all_to_all_single, *raw, **self._asynchronous)
-        rows = received.view(self.size, -1)
-        addends = [
-            rows[:, at : at + whole.nbytes // self.size].view(whole.dtype)
-            for whole, at in zip(wholes, starts, strict=False)
-        ]
-        return self._handle([work], [sent, *wholes], lambda: consume(addends or [rows]))
-
-
-def _side_by_side(wholes: Sequence[Tensor], size: int, pool: Pool) -> tuple[Tensor, list[int]]:
-    """One matrix of bytes with a row for each rank, flat, and each whole's first column."""
-    blocks = [whole.view(size, -1) for whole in _as_bytes(wholes)]
-    starts, width = cuts.offsets([block.shape[1] for block in blocks], cuts.ALIGNMENT)
-    joined = pool.like(blocks[0], size * width)
-    for block, start in zip(blocks, starts, strict=True):
-        joined.as_strided(block.shape, (width, 1), start).copy_(block)
-    return joined, starts
+        received = [pool.like(whole, whole.numel()) for whole in wholes]
+        outputs, inputs = received, wholes
+        if any(whole.dtype not in _KNOWN for whole in wholes):
+            outputs, inputs = _as_bytes(outputs), _as_bytes(inputs)
+        works = start(internals.all_to_all, outputs, inputs, group=self._process_group)
+        addends = [each.view(self.size, -1) for each in received]
+        return self._handle(works, wholes, lambda: consume(addends))
 
 
 def _as_bytes(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -117,7 +117,7 @@ def _transit(trained: list[WeightInfo], job: JobSpec, layout: Layout) -> int:
     for part, whole in zip(parts, _parts(trained, 1), strict=True):
         nbytes = part * shards * size
         is_copied = part in packed or part * shards != whole or part % replicas > 0
-        if job.exact and peers > 1 and len(parts) > 1 and nbytes <= cuts.HUGE_BYTES:
+        if job.exact and peers > 1 and len(parts) > 1 and cuts.is_flat(part * size, shards):
             is_copied = True  # see Note [Flat gradients]
         if nbytes > cuts.HUGE_BYTES and job.exact and part not in packed:
             total += nbytes * is_copied

@@ -9,9 +9,9 @@ Note [Narrow gradients]: under bf16 compute a gradient is a bf16 value, so widen
 travels adds bytes and no precision. It is sent as it is, and its owner adds it in fp32. Only a sum
 of several gradients needs the wide dtype, and a rank that has one asks for a turn of that kind.
 
-Note [Flat gradients]: an all-to-all takes one tensor. So where owners do the adding, a bucket's
-gradients are first copied into one matrix, which takes one launch and one sum. A reduce-scatter
-takes a list, and CPU ranks' own transports have no launches, so there large ones are not copied.
+Note [Flat gradients]: an all-to-all takes one tensor, and so does the sum of what it brings. Both
+cost the host more than a place in a reduce-scatter's list does. So where owners do the adding,
+gradients of middling size are copied into the small ones' matrix too. Large ones are never copied.
 """
 
 import functools
@@ -87,8 +87,8 @@ class Gradients:
         replicas, itemsize = self._route.replicas.size, self._wide_dtype.itemsize
         sizes = [state.cut.part * itemsize // replicas for state in states]
         if self._is_flat:
-            limit = cuts.HUGE_BYTES // self._narrow_dtype.itemsize  # above it, it goes in pieces
-            sizes = [n if s.cut.numel > limit else 0 for s, n in zip(states, sizes, strict=True)]
+            sent = [(s.cut.part * self._narrow_dtype.itemsize, s.cut.parts) for s in states]
+            sizes = [0 if cuts.is_flat(*each) else n for each, n in zip(sent, sizes, strict=True)]
         groups = cuts.segments(sizes, [reduce_format(state) is not None for state in states])
         self._trained = states
         self._segments = [Segment([states[i] for i in group], self._config) for group in groups]
