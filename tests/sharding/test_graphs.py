@@ -146,6 +146,7 @@ CHANGES = {
     "dict": lambda model: model.factors.update(loss=3.0),
     "config": lambda model: setattr(model.config, "power", 4),
     "module": lambda model: setattr(model, "activation", nn.Sigmoid()),
+    "hook": lambda model: model.stem.bias.register_hook(torch.neg) and None,
     "converted": lambda model: model.double().float() and None,
     "gradients": accumulate_first,
     "one rank": change_on_one_rank,

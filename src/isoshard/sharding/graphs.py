@@ -34,6 +34,7 @@ WARM_STEPS = 3
 # A warning comes after this many steps with no replay.
 PATIENCE = 20
 _SIMPLE = (bool, int, float, str, type(None))
+_HOLDERS = (dict, list, tuple, set, nn.Module)
 _CALL = "forward_backward(graph=True)"
 # Why a step runs eagerly.
 _CAUSES = (
@@ -283,26 +284,25 @@ def _describe(step: _StepArguments, engines: list[Engine]) -> list[object]:
     ]
     # A method's object, and the variables of a closure. Globals can't be told from a loop's own.
     cells = getattr(step.loss_fn, "__closure__", None) or ()
-    values = [step.model, step.loss_fn, getattr(step.loss_fn, "__self__", None)]
+    values: list[Any] = [step.model, step.loss_fn, getattr(step.loss_fn, "__self__", None)]
     for cell in cells:
         with contextlib.suppress(ValueError):  # it has no value yet
             values.append(cell.cell_contents)
+    values += [internals.tensor_hooks(s.unsharded) for s in map(state_of, step.trained) if s]
     seen: set[int] = set()
     for value in values:  # which grows
         if type(value) in _SIMPLE:
             facts.append(value)
-        elif isinstance(value, dict | list | tuple | set):
-            if value and id(value) not in seen:
+        elif isinstance(value, _HOLDERS):
+            held: Any = vars(value).values() if isinstance(value, nn.Module) else value
+            if held and id(value) not in seen:
                 seen.add(id(value))
-                facts.append(len(value))
-                values += [*value, *value.values()] if isinstance(value, dict) else value
-        elif isinstance(value, nn.Module):
-            facts.append(type(value))
-            values.append(vars(value))
+                facts += type(value), len(held)
+                values += [*held, *held.values()] if isinstance(held, dict) else held
         elif type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided:
             by_value = value.is_cpu and kind != "cpu" and not value.ndim  # as kernels take it
             facts.append((WeakIdRef(value), value.data_ptr(), by_value and value.item()))
-        elif not isinstance(value, Tensor | MethodType):  # such as a config, or a hook
+        elif not isinstance(value, MethodType):  # such as a config, a hook or a shard
             facts.append(id(value))
             facts += [x for x in getattr(value, "__dict__", {}).values() if type(x) in _SIMPLE]
     return facts
