@@ -22,7 +22,10 @@ def leaves(tree: Any) -> Iterator[Any]:
     else:
         items = list((tree if isinstance(tree, Mapping) else _fields(tree)).values())
     for item in items:
-        yield from leaves(item)
+        if item is None or isinstance(item, Tensor):  # most are, and a generator is slow to start
+            yield item
+        else:
+            yield from leaves(item)
 
 
 def tensors(tree: Any) -> Iterator[Tensor]:
