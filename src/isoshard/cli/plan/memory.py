@@ -62,7 +62,7 @@ class _Replay:
         # Live bytes, by what they are:
         kept = [held.root] if stage.frees_weights else held.buckets
         self._resting = held.state - FP32 * held.trained + sum(bucket.weights for bucket in kept)
-        self._resting += 2 * pipeline.handed  # one message arriving, and one leaving
+        self._resting += pipeline.sent + pipeline.handed  # a message in each direction
         # See Note [Cast once]. Each pass of a pipeline is a round of its block.
         self._casts_once = job.itemsize != FP32 and (self.rounds > 1 or layout.pipeline > 1)
         self._unshards_to_casts = self._casts_once and stage.frees_weights and layout.shards == 1

@@ -23,8 +23,13 @@ class StagePlan:
 
     @property
     def handed(self) -> int:
-        """The bytes that a stage sends to the next."""
+        """The bytes that a stage's first block is given, and of their gradients."""
         return self.stages[1][0].handed if len(self.stages) > 1 else 0
+
+    @property
+    def sent(self) -> int:
+        """The bytes of a forward message, which has the embedding's output too."""
+        return 2 * self.handed
 
     def sampled(self, rounds: int) -> int:
         """How many rounds fill the pipeline and show its steady state. More only repeat that."""
@@ -53,10 +58,8 @@ def divide(trace: ModelTrace, ranks: int, *, interleave: bool = False) -> StageP
     first = next(i for i, span in enumerate(trace.spans) if span.block == names[0])
     before, after = trace.spans[:first], trace.spans[first + len(names) :]
     blocks = trace.spans[first : first + len(names)]
-    if not all(span.chained for span in blocks[1:]) or any(span.block for span in after):
-        raise ValueError(
-            "A later stage of a pipeline would need more than the last block's output."
-        )
+    if any(span.block for span in before + after):
+        raise ValueError("A pipeline divides one list of blocks, and this model runs several.")
     parts = [[s for s in blocks if found.blocks[s.block] == n] for n in range(len(found.holders))]
     parts[0][:0] = before
     parts[-1] += after

@@ -5,7 +5,6 @@ that are alike. Only one of each kind runs. The others hand their input on, and 
 """
 
 import re
-import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -30,9 +29,7 @@ class Span:
     block: str = ""
     forward: Usage = field(default_factory=Usage)
     backward: Usage = field(default_factory=Usage)
-    # Whether its differentiable inputs are all outputs of the block before, as a pipeline needs.
-    chained: bool = True
-    handed: int = 0  # the bytes of those inputs
+    handed: int = 0  # the bytes of its differentiable inputs
     twin: str = ""  # the block that ran in its place
 
 
@@ -48,7 +45,6 @@ class Recorder:
         self._model = model
         self._spans: list[Span] = []
         self._traced: dict[Hashable, tuple[str, int | None, int]] = {}
-        self._outputs: list[weakref.ref[Tensor]] = []
         self._masks: list[object] = []
         self._differentiating: int | None = None  # the index of the span
         names = {module: name for name, module in model.named_modules()}
@@ -80,8 +76,6 @@ class Recorder:
         self._masks += [each for each in trees.leaves((a, k)) if not isinstance(each, Tensor)]
         differentiable = [tensor for tensor in inputs if tensor.requires_grad]
         span = Span(name, handed=sum(map(_held_bytes, differentiable or inputs[:1])))
-        outputs = {id(reference()) for reference in self._outputs}
-        span.chained = all(id(tensor) in outputs for tensor in differentiable)
         self._open(span, inputs[:1])
         # The ends differ: other code holds the first one's input and the last one's output.
         kind = None if first or last else self._twins.get(name) or _kind(block, inputs)
@@ -98,7 +92,6 @@ class Recorder:
             if kind and is_alike and all(each is None for each in rest):
                 extra = len(rest) if type(output) is tuple else None
                 self._traced[kind] = name, extra, len(routed) - before
-        self._outputs = list(map(weakref.ref, tensors_in(output)))
         if last:
             self._open(Span(), tensors_in(output)[:1])
         return output

@@ -69,11 +69,10 @@ class _StageCost:
         self._reductions = self._reduce(blocks), self._reduce(root)
         self._forward = self._compute(span.forward for span in spans)
         self._backward = self._compute(span.backward for span in spans)
-        message = axes.pipeline.neighbour(pipeline.handed)
         if index < len(pipeline.stages) - 1:
-            self._forward += message
+            self._forward += axes.pipeline.neighbour(pipeline.sent)
         if index > 0:
-            self._backward += message
+            self._backward += axes.pipeline.neighbour(pipeline.handed)
 
     def cost(self, backward: bool, *, first: bool = False, last: bool = False) -> Cost:
         """Of one round's pass."""
