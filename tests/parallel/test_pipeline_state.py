@@ -275,6 +275,41 @@ def test_state_that_an_item_leaves_for_the_next():
         train_both(*divided(partial(Late, False, read, write)), items=(1, 1, 1))
 
 
+@pytest.mark.ranks(2)
+def test_what_one_item_does_in_a_later_step_is_found_in_that_step():
+    def once(model, item):
+        model.write = count if item == 11 else lambda model, x: setattr(model, "calls", 0)
+        return chain_loss(model, item)
+
+    def leaking(model, item):
+        model.blocks[0].warm_up = 0 if item == 11 else 99
+        return with_global(model, item)
+
+    leak = partial(recording, lambda block, y: Elsewhere.losses.append(y.exp()))
+    for make, loss_fn, cause in [
+        (partial(Late, False, lambda m: m.calls, None), once, "saw another"),
+        (leak, leaking, "leaves a tensor"),
+    ]:
+        model, _ = divided(make)
+        for _ in range(2):
+            isoshard.forward_backward(model, range(5), loss_fn)
+        with pytest.raises(RuntimeError, match=cause):
+            isoshard.forward_backward(model, range(10, 15), loss_fn)
+
+
+@pytest.mark.ranks(2)
+def test_statistics_that_a_checkpoint_updates_out_of_order():
+    def make():
+        model = Chain(run=CHECKPOINT)
+        nn.utils.parametrizations.spectral_norm(model.blocks[0])
+        return model
+
+    model, plain = divided(make)
+    train_both(model, plain, items=(1,))
+    with pytest.raises(RuntimeError, match=r"updates the buffers of `blocks\.0"):
+        isoshard.forward_backward(model, range(3), chain_loss)
+
+
 class Doubling(torch.autograd.Function):
     """Like Triton's launcher, it gives a kernel the addresses of tensors."""
 

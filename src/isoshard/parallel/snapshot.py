@@ -24,6 +24,7 @@ STATE = "<state>"  # the key of an object that is edited as a whole: a list, ten
 REMOVED = ...
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 GENERATORS = torch.Generator, random.Random, np.random.RandomState, np.random.Generator
+_CONTAINERS = dict, list, deque, set
 _DEPTH, _LENGTH = 8, 4096  # what is deeper or longer is taken for data, and is not watched
 _TORCH_TABLES = set(vars(nn.Module())) - internals.STATE_TABLES
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "isoshard"} - {"argparse", "collections", "types"}
@@ -33,22 +34,21 @@ class Snapshot:
     """Unless it `is_thorough`, it skips caches, and callables such as modules that are no roots."""
 
     def __init__(self, roots: dict[Any, Any], *, is_thorough: bool = False) -> None:
-        self._roots, self._read = roots, _read_thoroughly if is_thorough else _read
+        self.roots, self._read = roots, _read_thoroughly if is_thorough else _read
         self._depth = 2 * _DEPTH if is_thorough else _DEPTH  # a cache may hold caches
         self.objects: dict[Path, Any] = {}
         self.contents: dict[Path, dict[Any, Any]] = {}
         self._seen: set[int] = set()
+        # Containers and tensors are nearly all that there is, and are compared without a loop.
+        self._views: dict[Path, Any] = {}
+        self._tensors: dict[Path, Tensor] = {}
+        self._others: list[Path] = []
         for name, root in roots.items():
             self._add((name,), vars(root) if isinstance(root, nn.Module) else root)
-        # Dicts and lists are nearly all that there is, and are compared without a Python loop.
-        self._views, self._others = list[Any](), list[Path]()
-        for path, each in self.objects.items():
-            if isinstance(each, dict | list | deque):
-                self._views.append(dict.values(each) if isinstance(each, dict) else each)
-            elif STATE in self.contents[path] or isinstance(each, set | types.CellType):
-                self._others.append(path)
-        self._lengths = list(map(len, self._views))
-        self._values = list(itertools.chain(*self._views))
+        self._plain = [t for p, t in self._tensors.items() if self.contents[p]]
+        self._versions = list(map(version, self._plain))
+        self._lengths = list(map(len, self._views.values()))
+        self._values = list(itertools.chain(*self._views.values()))
 
     def _add(self, path: Path, value: Any) -> None:
         if (
@@ -57,31 +57,42 @@ class Snapshot:
             or (found := self._read(value)) is None
         ):
             return
-        if not isinstance(value, Tensor | tuple):
-            self._seen.add(id(value))
         self.objects[path], self.contents[path] = value, found
+        if isinstance(value, _CONTAINERS):
+            self._seen.add(id(value))
+            self._views[path] = dict.values(value) if isinstance(value, dict) else value
+        elif type(value) is Tensor or (isinstance(value, Tensor) and not isinstance(value, Parted)):
+            self._tensors[path] = value
+        elif not isinstance(value, Tensor | tuple):
+            self._seen.add(id(value))
+            if STATE in found or isinstance(value, types.CellType):
+                self._others.append(path)
         for key, item in found.items():
-            if type(item) not in SCALARS and key not in _TORCH_TABLES and _is_users(key):
+            if key not in _TORCH_TABLES and type(item) not in SCALARS and _is_users(key):
                 self._add((*path, key), item)
 
     def tensors(self) -> dict[Path, Tensor]:
-        found = ((path, each) for path, each in self.objects.items() if isinstance(each, Tensor))
-        return {path: each for path, each in found if not isinstance(each, Parted)}
+        return dict(self._tensors)
 
     def is_current(self) -> bool:
         return (
-            list(map(len, self._views)) == self._lengths
-            and all(map(operator.is_, itertools.chain(*self._views), self._values))
+            list(map(len, self._views.values())) == self._lengths
+            and all(map(operator.is_, itertools.chain(*self._views.values()), self._values))
+            and list(map(version, self._plain)) == self._versions
             and not any(map(self._differences, self._others))
         )
 
     def refreshed(self) -> "Snapshot":
-        return self if self.is_current() else Snapshot(self._roots)
+        return self if self.is_current() else Snapshot(self.roots)
 
     def _differences(self, path: Path) -> list[Any]:
-        if isinstance(self.objects[path], Parted):
+        each, old, view = self.objects[path], self.contents[path], self._views.get(path)
+        if view is not None and len(view) == len(old):
+            if all(map(operator.is_, view, old if isinstance(each, set) else old.values())):
+                return []
+        elif isinstance(each, Parted | tuple):
             return []
-        old, new = self.contents[path], self._read(self.objects[path]) or {}
+        new = self._read(each) or {}
         return [k for k in new | old if not _is_same(old.get(k, REMOVED), new.get(k, REMOVED))]
 
     def edits(self) -> Edits:
@@ -115,12 +126,13 @@ class Snapshot:
     def restore(self) -> None:
         """Undo all edits, except those to tensors' values."""
         for path, each in {} if self.is_current() else self.objects.items():
-            old, keys = self.contents[path], self._differences(path)
+            if not (keys := self._differences(path)) or isinstance(each, Tensor):
+                continue
             if isinstance(each, list | deque):
-                _write(each, STATE, list(old.values()))
-            elif not isinstance(each, Tensor):
+                _write(each, STATE, list(self.contents[path].values()))
+            else:
                 for key in keys:
-                    _write(each, key, old.get(key, REMOVED))
+                    _write(each, key, self.contents[path].get(key, REMOVED))
 
 
 def version(tensor: Tensor) -> int:
@@ -152,24 +164,24 @@ def _is_same(old: Any, new: Any) -> bool:
 
 def _read(value: Any) -> dict[Any, Any] | None:
     """None for what is not watched."""
-    if isinstance(value, dict | list | tuple | deque | set):
+    if isinstance(value, dict):
+        return dict(value) if len(value) <= _LENGTH else None
+    if type(value) is Tensor:
+        return {STATE: version(value)}
+    if isinstance(value, list | tuple | deque | set):
         if len(value) > _LENGTH:
             return None
-        if isinstance(value, set):
-            return dict.fromkeys(value, True)
-        return dict(value if isinstance(value, dict) else enumerate(value))
+        return dict.fromkeys(value, True) if isinstance(value, set) else dict(enumerate(value))
     if isinstance(value, Parted):
         return dict(enumerate(value.parts()))
-    if isinstance(value, Tensor):
-        return {STATE: version(value)} if type(value) is Tensor else {}
+    if isinstance(value, Tensor) or is_cache(value):
+        return {}
     if isinstance(value, types.CellType):
         return {} if value == types.CellType() else {"value": value.cell_contents}
     if isinstance(value, torch.Generator):
         return {STATE: value.get_state().numpy().tobytes()}
     if isinstance(value, GENERATORS) or (type(value) is np.ndarray and value.size <= _LENGTH):
         return {STATE: pickle.dumps(value)}
-    if is_cache(value):
-        return {}
     if callable(value) or type(value).__module__.partition(".")[0] in _LIBRARIES:
         return None
     return None if isinstance(value, types.ModuleType) else _attributes(value)

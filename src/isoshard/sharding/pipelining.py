@@ -113,7 +113,7 @@ class _PipelineStep:
         self._seed = int(seed)
         self._assignment = Assignment(topology, len(items), pipeline.peers)
         self._line = current_job().once(("line", *pipeline.line), lambda: Line(pipeline.line))
-        self._passes = Passes(pipeline, divided, loss_fn)
+        self._passes = Passes(pipeline, divided, loss_fn, len(items) - self._assignment.shares)
         self._run = functools.partial(loss_fn, model)
         self._absent = [param for param in divided.parameters() if isinstance(param, Absent)]
         self._training = torch.is_grad_enabled()

@@ -4,11 +4,16 @@ Every stage runs the model from the top, so masks and rotary tables need not tra
 the calls of its own parts: what each was given, what it returned, and what else it edited. Later
 stages replay those records, and check that they would have given the same. After a stage's last
 block, `EndOfStage` ends the call.
+
+Note [Sampled checks]: edits are found and sent for every item. But the final stage compares
+arguments only once a pass has changed some state, and a stage scans for escaped tensors only when
+its count of autograd nodes is new. Globals give no such sign, so a sample of items gets both:
+the last of each step, and all those of some steps.
 """
 
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -33,13 +38,16 @@ from isoshard.runtime.wrapping import Call
 
 _ONCE = "Call the model once in loss_fn, and its blocks in order."
 
+_COLLECTED = 1  # of a call's snapshots. The arguments come before it, and state after.
+
 
 class Record(NamedTuple):
     name: str
-    given: dict[Path, str]  # the arguments, and the edits to the part since its last call
+    given: dict[Path, Any]  # the arguments, and the edits to the part since its last call
     skeleton: bytes  # of the output and the edits
     labels: list[Label]
     generators: Any  # their states afterwards; None if nothing has been drawn since the last record
+    is_simple: bool  # it can be replayed without a look at its arguments or at any state
 
 
 class Note(NamedTuple):
@@ -97,9 +105,13 @@ class StageCall:
         border: Border | None,
         stage: int,
         received: Message | None,
+        scanned: set[tuple[int, int]] | None,
     ) -> None:
+        """`scanned` is `History.scanned`, or None for an item that is checked in full."""
         self.stages, self._states, self._border, self._stage = stages, states, border, stage
         self._is_final = stage == len(stages.holders) - 1
+        self._scanned = scanned
+        self._compares = self._is_final and (scanned is None or states.has_changed)
         self._differentiating = torch.is_grad_enabled()
         received = received or Message(Note([], [], []))
         received.arrival.wait()
@@ -111,8 +123,8 @@ class StageCall:
         self._count = 0  # of the calls so far
         self._block = ""  # the latest
         self.inside: str | None = None
-        self._generators = generator_states()
-        self._outer = states.outer()  # as the latest part has left the modules around it
+        self._generators = None if records else generator_states()
+        self._outer = states.outer()  # the modules around the parts
         self._spare: dict[Port, int | None] = {}  # see `_pass_on`
         self._seen = WeakIdKeyDictionary()  # the versions of the parts' arguments and results
         self.search = escapes.Search()
@@ -130,7 +142,7 @@ class StageCall:
                     traceback.clear_frames(end.__traceback__)
                 if self._count < len(self._records):
                     raise refusal(f"not all stages reached `{self._records[self._count].name}`")
-                self.search.after_unwinding(self._states.outer().tensors().values())
+                self.search.after_unwinding(self._outer.refreshed().tensors().values())
         finally:
             _current.reset(token)
         if self._is_final:
@@ -153,6 +165,9 @@ class StageCall:
                 raise missing.error()
             self.inside = name
             self._states.runners.setdefault(name, self._stage)
+        self._watched: Sequence[Snapshot] = ()
+        if is_replayed and self._records[self._count].is_simple and not self._compares:
+            return False
         if is_replayed or not self._is_final:
             with internals.unobserved():
                 self._observe(name, (args, kwargs), is_replayed=is_replayed)
@@ -176,7 +191,7 @@ class StageCall:
             self._end(None)
         if name in self.stages.blocks:
             raise refusal(f"not all stages reached `{name}`")
-        remedy = "Its name suggests the other side of the blocks. Give it another."
+        remedy = "Run at least one block on each stage, or rename it for its side of the blocks."
         is_again = any(record.name == name for record in self._records)
         raise refusal(
             f"`{name}` is on stage {stages[0]}, but stage {self._stage} calls it",
@@ -186,26 +201,30 @@ class StageCall:
     def _observe(self, name: str, arguments: Any, *, is_replayed: bool) -> None:
         """Note what a part is given, and all that it could edit."""
         after_call = self._states.after_call[self._stage]
-        since = {describe((*p, key))[1:-1]: v for (p, key), v in after_call[name].edits().items()}
+        before, after_call[name] = after_call[name], after_call[name].refreshed()
+        edits = {} if before is after_call[name] else before.edits()
+        since = {describe((*path, key))[1:-1]: value for (path, key), value in edits.items()}
+        self._is_simple = before is after_call[name]
         given = Snapshot({"args": arguments[0], "kwargs": arguments[1], "": since})
         self._given, tensors = comparison.outline(given), given.tensors()
         if is_replayed:
             comparison.require_same(name, self._records[self._count].given, self._given)
         for path, tensor in tensors.items():
-            if self._seen.get(tensor) != version(tensor):
+            if is_new := self._seen.get(tensor) != version(tensor):
                 self._seen[tensor] = version(tensor)
                 if self._is_final:
                     self._checksums.compare(name, self._count, path, tensor)
                 elif not is_replayed:
                     self._checksums.add((self._count, path), tensor)
             if self._differentiating and tensor.grad_fn is not None:
+                self._is_simple &= not (is_new or internals.tensor_hooks(tensor))
                 self.ports.connect((self._count, path), tensor, is_replayed=is_replayed)
         for port, needed_unless in self._spare.items():
             if needed_unless in (None, *map(id, tensors.values())):
                 self.ports.withhold(port)
-        after_call[name], self._outer = after_call[name].refreshed(), self._outer.refreshed()
-        self._shared = given, Snapshot({"": internals.hugging_face_collected()})
-        self._state = after_call[name], self._outer, self._states.hooks_of(name)
+        self._outer = self._outer.refreshed()
+        collected = Snapshot({"": internals.hugging_face_collected()})
+        self._watched = given, collected, after_call[name], self._outer, self._states.hooks_of(name)
         self._first_node = internals.next_node_number()
 
     @never_compiled
@@ -223,39 +242,45 @@ class StageCall:
         return output
 
     def _record(self, name: str, output: Any) -> None:
-        given, state = self._shared[0].objects, []
+        given = self._watched[0].objects
         self.search.calls[range(self._first_node, internals.next_node_number())] = name
         self.search.holders += filter(is_cache, given.values())
-        shared = [snapshot.edits() for snapshot in self._shared]
+        edits = {n: each.edits() for n, each in enumerate(self._watched) if not each.is_current()}
         if self._border and self._border.splits_tokens:
-            for collected in trees.tensors(shared[1]):
+            for collected in trees.tensors(edits.get(_COLLECTED)):
                 self._border.audit.mark(collected, "inside", f"`{name}`")
-        for edits, stored in (lightened(snapshot.edits()) for snapshot in self._state):
-            state.append(edits)
-            self.search.stored += stored
+        for number in edits:
+            if number > _COLLECTED:
+                edits[number], stored = lightened(edits[number])
+                self.search.stored += stored
         try:
-            skeleton, tensors = take_apart(result := (output, shared + state), given)
+            skeleton, tensors = take_apart(result := (output, edits), given)
         except TypeError as error:
             raise refusal(f"`{name}` returns or passes on what can't be sent ({error})") from None
         now = generator_states()
         drawn, self._generators = now if now != self._generators else None, now
         labels = list(map(self.ports.label, tensors))
-        self._records.append(Record(name, self._given, skeleton, labels, drawn))
+        outputs = output if type(output) is tuple else [output]
+        is_flat = all(each is None or isinstance(each, Tensor) for each in outputs)
+        is_simple = self._is_simple and is_flat and not edits
+        self._records.append(Record(name, self._given, skeleton, labels, drawn, is_simple))
         self._pass_on(name, result, tensors, is_replayed=False)
 
     @never_compiled
     def replay(self) -> Any:
-        name, _, skeleton, labels, generators = self._records[self._count]
+        name, _, skeleton, labels, generators, _ = self._records[self._count]
         with internals.unobserved():
             tensors = [self.ports.arrive((self._count, n), x, name) for n, x in enumerate(labels)]
-            output, edits = result = put_together(skeleton, tensors, self._shared[0].objects)
-            for snapshot, each in zip((*self._shared, *self._state), edits, strict=True):
-                snapshot.apply(each)
+            given = self._watched[0].objects if self._watched else {}
+            output, edits = result = put_together(skeleton, tensors, given)
+            for number, each in edits.items():
+                self._watched[number].apply(each)
             self._pass_on(name, result, tensors, is_replayed=True)
         if generators is not None:
             restore_generators(generators)
         if self._count == len(self._records):
-            self._generators = generator_states()
+            self._outer = self._outer.refreshed()
+            self._generators = None if self._is_final else generator_states()
         return output
 
     def _pass_on(self, name: str, result: Any, tensors: list[Tensor], *, is_replayed: bool) -> None:
@@ -263,15 +288,19 @@ class StageCall:
 
         Numbers are, and so are the hidden states unless that part was given them as they are.
         """
-        output, edited = (set(map(id, plain(each))) for each in result)
-        hidden = set(map(id, plain(next(trees.tensors(result[0]), None))))
         is_inner, self._spare = name in self.stages.inner, {}
-        self._seen.update({t: 0 for t in trees.tensors(result) if isinstance(t, Parted)})
+        is_sent = not self._is_final and not all(isinstance(t, Absent) for t in tensors)
+        if is_sent:
+            output, edited = (set(map(id, plain(each))) for each in result)
+            hidden = set(map(id, plain(next(trees.tensors(result[0]), None))))
+        for tensor in trees.tensors(result):
+            if isinstance(tensor, Parted):
+                self._seen[tensor] = 0
         for number, tensor in enumerate(tensors):
             port, self._seen[tensor] = (self._count, number), version(tensor)
             if self._differentiating and tensor.requires_grad:
                 self.ports.connect(port, tensor, is_replayed=is_replayed)
-            if self._is_final or isinstance(tensor, Absent):
+            if not is_sent or isinstance(tensor, Absent):
                 continue
             # The model's own code may edit an embedding's output in place.
             self.ports.send(port, tensor if is_inner else tensor.detach().clone())
@@ -280,11 +309,16 @@ class StageCall:
                     self._spare[port] = id(tensor) if id(tensor) in hidden else None
                 if tensor.grad_fn is not None:
                     self.search.outputs.append((name, weakref.ref(tensor)))
-        after_call = self._states.after_call[self._stage]
-        after_call[name], self._outer = after_call[name].refreshed(), self._outer.refreshed()
+        if result[1]:
+            after_call = self._states.after_call[self._stage]
+            after_call[name] = after_call[name].refreshed()
         self._count += 1
 
     def _end(self, output: Any) -> None:
-        if self._differentiating:
-            self.search.before_unwinding(self._seen)
+        count = self._stage, sum(map(len, self.search.calls))
+        if self._differentiating and (self._scanned is None or count not in self._scanned):
+            self.search.scan(self._seen)
+        if self._scanned is not None:
+            self._scanned.add(count)
+        self.search.holders += self._seen.keys()  # split tokens keep their gathered values
         raise EndOfStage(output)

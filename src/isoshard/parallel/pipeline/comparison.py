@@ -7,6 +7,7 @@ compared by checksums, on the device, and the results are read when the step end
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,6 +42,8 @@ class Checksums:
 
     def verdicts(self, before_end: Snapshot) -> Verdicts:
         """The snapshot is from before the code that only the final stage runs."""
+        if not (self._differences or self._is_blind):
+            return []
         late = [describe((*path, key)) for path, key in before_end.edits()]
         if late and self._is_blind:
             raise refusal(
@@ -51,17 +54,17 @@ class Checksums:
         return [(functools.partial(_mismatch, name, path, late), t) for name, path, t in found]
 
 
-def outline(given: Snapshot) -> dict[Path, str]:
+def outline(given: Snapshot) -> dict[Path, Any]:
     """All but the tensors' values."""
     return {
         (*path, key): repr(value)
         for path, contents in given.contents.items()
         for key, value in contents.items()
         if type(value) in SCALARS and not isinstance(given.objects[path], Tensor)
-    } | {path: f"{each.dtype} {each.shape}" for path, each in given.tensors().items()}
+    } | {path: (each.dtype, *each.shape) for path, each in given.tensors().items()}
 
 
-def require_same(name: str, theirs: dict[Path, str], ours: dict[Path, str]) -> None:
+def require_same(name: str, theirs: dict[Path, Any], ours: dict[Path, Any]) -> None:
     if theirs != ours:
         raise _mismatch(name, next(p for p in theirs | ours if theirs.get(p) != ours.get(p)), [])
 
@@ -73,7 +76,8 @@ def _mismatch(name: str, path: Path, late: list[str]) -> RuntimeError:
     return refusal(
         cause,
         "Items overlap, so one can't use a counter, a generator or a memory as the item before "
-        "left it. Change such state only before the first block, or only in one block.",
+        "left it. Change such state only before the first block, or only in one block. Clear a "
+        "log that blocks share before each call of the model.",
     )
 
 

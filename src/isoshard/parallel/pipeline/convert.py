@@ -12,6 +12,7 @@ from isoshard.parallel import sequence, steps
 from isoshard.parallel.borders import Border, border_around
 from isoshard.parallel.pipeline.call import Gate
 from isoshard.parallel.pipeline.stages import CHUNKS, Stages, divide
+from isoshard.parallel.pipeline.state import History
 from isoshard.runtime import internals, marks, versions, wrapping
 from isoshard.runtime.absent import HOLDER, Absent, Holder
 from isoshard.runtime.device import init
@@ -73,6 +74,7 @@ class Pipeline:
         self.stages, self.holders = stages, holders
         _, self.line, self.peers, self.everyone = holders[0]
         self.border: Border | None = None  # tensor parallelism's
+        self.history = History()
         self.place = self.line.index(dist.get_rank())
 
     def mark(self, model: nn.Module) -> None:

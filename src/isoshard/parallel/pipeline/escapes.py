@@ -42,8 +42,8 @@ class Search:
         self.outputs: Suspects = []
         self.suspects: Suspects = []
 
-    def before_unwinding(self, known: Any) -> None:
-        """`known` has the calls' arguments and results as its keys."""
+    def scan(self, known: Any) -> None:
+        """Before the stack unwinds. `known` has the calls' arguments and results as its keys."""
         young: list[Any] = [
             weakref.ref(x) for x in gc.get_objects(0) if issubclass(type(x), Tensor)
         ]
@@ -52,7 +52,6 @@ class Search:
                 if reference() not in known and (node := reference().grad_fn) is not None:
                     number = internals.node_number(node)
                     self.suspects += [(n, reference) for s, n in self.calls.items() if number in s]
-        self.holders += known.keys()  # split tokens keep their gathered values
 
     def after_unwinding(self, attributes: Iterable[Tensor]) -> None:
         """The model's own code may keep a part's output in one of these."""

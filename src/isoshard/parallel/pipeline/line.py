@@ -1,5 +1,6 @@
 """Messages between the ranks along a pipeline axis: a signed pickle on the host, then tensors."""
 
+import functools
 import io
 import pickle
 from collections import deque
@@ -17,6 +18,8 @@ from isoshard.runtime.absent import Absent
 from isoshard.runtime.device import current_device
 from isoshard.transport import Handle, open_transport
 
+_HEAD = 1 << 13  # bytes of a note that go with its length, so that most take one transfer
+
 
 class Form(NamedTuple):
     """A tensor without its values. Strides are kept, since kernels round by them."""
@@ -31,8 +34,7 @@ class Form(NamedTuple):
     def of(tensor: Tensor) -> "Form":
         if tensor.layout is not torch.strided or tensor.is_nested:
             raise TypeError("Only dense tensors go between pipeline stages. Convert this one.")
-        dense = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
-        strides = torch.empty_like(dense).stride()
+        strides = _without_gaps(tensor.shape, tensor.stride())
         return Form(tuple(tensor.shape), strides, tensor.dtype, tensor.is_cpu, tensor.requires_grad)
 
     @property
@@ -45,6 +47,11 @@ class Form(NamedTuple):
 
     def placeholder(self, origin: str) -> Absent:
         return Absent.like(self.empty("meta"), self.device, origin)
+
+
+@functools.lru_cache(1024)
+def _without_gaps(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, ...]:
+    return torch.empty_like(torch.empty_strided(shape, strides, device="meta")).stride()
 
 
 def plain(tree: Any) -> list[Tensor]:
@@ -123,24 +130,29 @@ class Line:
         """None says that some stage has failed."""
         tensors = [] if message is None else message.tensors
         note = message and (message.note, list(map(Form.of, tensors)))
-        text = torch.from_numpy(np.frombuffer(self._notes.group.dumps(note), np.uint8).copy())
-        length = torch.tensor([len(text)], device="cpu")
-        handles = [self._notes.exchange({peer: [part]}, {}) for part in (length, text)]
+        text = self._notes.group.dumps(note)
+        data = bytearray((len(text).to_bytes(8, "little") + text).ljust(_HEAD))
+        parts = torch.from_numpy(np.frombuffer(data, np.uint8)).tensor_split([_HEAD])
+        handles = [self._notes.exchange({peer: [part]}, {}) for part in parts if len(part)]
         self._sending.append([*handles, self._data.exchange({peer: tensors}, {})])
         self.finish(leave=self._notes.size)
 
     def receive(self, peer: int) -> Message | None:
         """Its tensors have their values after `arrival.wait()`."""
-        length = torch.empty(1, dtype=torch.int64, device="cpu")
-        self._notes.exchange({}, {peer: [length]}).wait()
-        text = torch.empty(int(length), dtype=torch.uint8, device="cpu")
-        self._notes.exchange({}, {peer: [text]}).wait()
-        (sent,) = self._notes.group.loads(text.numpy().tobytes())
+        data = self._read(peer, _HEAD)
+        if (end := 8 + int.from_bytes(data[:8], "little")) > _HEAD:
+            data += self._read(peer, end - _HEAD)
+        (sent,) = self._notes.group.loads(data[8:end])
         if sent is None:
             return None
         note, forms = sent
         tensors = [form.empty() for form in forms]
         return Message(note, tensors, self._data.exchange({}, {peer: tensors}))
+
+    def _read(self, peer: int, length: int) -> bytes:
+        data = torch.empty(length, dtype=torch.uint8, device="cpu")
+        self._notes.exchange({}, {peer: [data]}).wait()
+        return data.numpy().tobytes()
 
     def finish(self, leave: int = 0) -> None:
         """Wait for all but the latest sends, and so free their tensors."""

@@ -24,7 +24,9 @@ from isoshard.parallel.pipeline.ports import Ports
 from isoshard.parallel.pipeline.state import States
 from isoshard.parallel.snapshot import is_cache
 from isoshard.runtime import internals, trees
-from isoshard.runtime.absent import first_absent, holder_of, in_stage
+from isoshard.runtime.absent import first_absent, holder_of, in_stage, refusal
+
+_THOROUGH_EVERY = 64  # steps; see Note [Sampled checks]
 
 
 class _Graph(NamedTuple):
@@ -48,22 +50,30 @@ def loss_in(result: Any) -> Tensor:
 class Passes:
     """One step's. An item is known by its index in the global batch."""
 
-    def __init__(self, pipeline: Pipeline, divided: nn.Module, loss_fn: Any) -> None:
+    def __init__(
+        self, pipeline: Pipeline, divided: nn.Module, loss_fn: Any, last_round: int
+    ) -> None:
+        """From the index `last_round` on, each item is the last that its ranks run."""
         self.results: dict[int, Any] = {}  # of the final stage, detached
-        self.states = States(stages := pipeline.stages, pipeline.place, divided, loss_fn)
+        stages, self._history = pipeline.stages, pipeline.history
+        self.states = States(stages, pipeline.place, self._history, divided, loss_fn)
         self._stages, self._border, self._final = stages, pipeline.border, len(stages.holders) - 1
         self._is_ring = self._final not in stages.last_blocks  # see Note [Tied ends]
+        self._overlaps = last_round > 0
+        self._first_sample = last_round if self._history.steps % _THOROUGH_EVERY else 0
+        self._history.steps += 1
         self._graphs: dict[tuple[int, int], _Graph] = {}
         self._held: dict[int, list[tuple[GradientEdge, Tensor]]] = {}
-        self._leaves: dict[int, list[set[Tensor]]] = {}  # of each stage's first two items
+        self._leaves: dict[int, list[set[Tensor]]] = {}  # of a stage's first item, and if any, next
         self._suspects: escapes.Suspects = []
         self._verdicts: Verdicts = []
 
     def forward(
         self, stage: int, index: int, run: Callable[[], Any], received: Message | None
     ) -> Message:
-        call = StageCall(self._stages, self.states, self._border, stage, received)
         is_final = stage == self._final
+        scanned = self._history.scanned if index < self._first_sample else None
+        call = StageCall(self._stages, self.states, self._border, stage, received, scanned)
         result = call.run(run)
         self._verdicts += call.verdicts
         if is_final:
@@ -74,9 +84,10 @@ class Passes:
             graph = self._graphs[stage, index] = _Graph(loss, call.ports, call.search)
             del call  # it holds tensors too
             graph.search.suspects = escapes.still_held(graph.search.suspects, [0])
-            if len(leaves := self._leaves.setdefault(stage, [])) < 2:
+            if len(leaves := self._leaves.setdefault(stage, [])) < 2 and all(leaves):
                 nodes = [edge.node for edge in graph.ports.edges.values()]
-                leaves.append(_strangers(nodes if loss is None else [loss.grad_fn], *leaves))
+                found = _strangers(nodes if loss is None else [loss.grad_fn], *leaves)
+                leaves.append(found - {graph.ports.anchor})
         return Message(None) if is_final else result
 
     def backward(self, stage: int, index: int, received: Message | None) -> Message:
@@ -100,10 +111,13 @@ class Passes:
         """Why the step that has ended is not that of one process, if it is not."""
         if survivors := escapes.still_held(self._suspects, [1, 2]):
             return str(escapes.escaped(survivors[0][0]))
+        if self._overlaps and (name := self.states.reordered):
+            cause = f"a checkpoint updates the buffers of {name} again, after later items have"
+            return str(refusal(cause, "Put that module in eval mode, or outside the checkpoint."))
         if self._verdicts and not internals.faking():
             refusals, flags = zip(*self._verdicts, strict=True)
-            for refusal in itertools.compress(refusals, torch.stack(flags).tolist()):
-                return str(refusal())
+            for error in itertools.compress(refusals, torch.stack(flags).tolist()):
+                return str(error())
         return None
 
 

@@ -33,10 +33,31 @@ class Changes(NamedTuple):
     edits: tuple[bytes, list[Tensor]]  # of the final stage, since each part's last replay
 
 
+class History:
+    """What earlier steps have found, which saves work. A copy of the model begins a new one."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.scanned: set[tuple[int, int]] = set()  # a stage, and a count of its autograd nodes
+        self._snapshots: dict[str, Snapshot] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return History, ()
+
+    def snapshot(self, part: str, roots: dict[str, Any]) -> Snapshot:
+        old = self._snapshots.pop(part, None)
+        new = old.refreshed() if old and old.roots == roots else Snapshot(roots)
+        if part != OUTER and not new.tensors():  # it must not keep memory alive
+            self._snapshots[part] = new
+        return new
+
+
 class States:
     """One step's. Snapshots are kept by stage, and then by the name of the part."""
 
-    def __init__(self, stages: Stages, place: int, model: nn.Module, loss_fn: Any) -> None:
+    def __init__(
+        self, stages: Stages, place: int, history: History, model: nn.Module, loss_fn: Any
+    ) -> None:
         self._stages, self._modules = stages, dict(model.named_modules())
         self._mine = [stage for stage, holder in enumerate(stages.holders) if holder == place]
         self._part_of = {name: within(name, stages.parts) for name in self._modules}
@@ -46,7 +67,7 @@ class States:
             roots[self._part_of[name]][name] = module
             self._hooks[self._part_of[name]].append((name, internals.forward_hooks(module)))
         roots[OUTER]["<loss_fn>"] = _carried_by(loss_fn)
-        self._start = {name: Snapshot(each) for name, each in roots.items()}
+        self._start = {name: history.snapshot(name, each) for name, each in roots.items()}
         self._copies: dict[int, Tensor] = {}  # by their ids
         self._edits: dict[str, Edits] = {}
         self._buffers = self._present_buffers()
@@ -56,6 +77,8 @@ class States:
         self._latest = {stage: self._first_state(stage) for stage in self._mine}
         self.after_call = {stage: dict(each) for stage, each in self._latest.items()}
         self._shown = self._mine[-1]
+        self.has_changed = False  # whether a pass has changed anything
+        self.reordered: str | None = None  # a module that was updated out of one process's order
 
     def _first_state(self, stage: int) -> dict[str, Snapshot]:
         """One stage keeps each tensor. The others get copies, which they may write to."""
@@ -64,7 +87,7 @@ class States:
             owner = self._stages.blocks.get(name)
             if stage == (owner if owner in self._mine else self._mine[-1]):
                 continue
-            for path, tensor in start.tensors().items():
+            for path, tensor in (tensors := start.tensors()).items():
                 is_ours, holder = path[0] in self._modules, start.objects.get(path[:-1])
                 if type(tensor) is not Tensor or tensor.requires_grad:
                     continue
@@ -74,8 +97,9 @@ class States:
                     copies[id(tensor)] = tensor.clone()
                 if id(tensor) in copies and isinstance(holder, dict | types.CellType):
                     start.apply({(path[:-1], path[-1]): copies[id(tensor)]})
-            state[name] = start.refreshed()
-            start.restore()
+            if tensors:
+                state[name] = start.refreshed()
+                start.restore()
         self._copies |= {id(copy): copy for copy in copies.values()}
         return state
 
@@ -88,16 +112,27 @@ class States:
             yield
         finally:
             for name, before in self._latest[stage].items():
+                if backward and self._stages.blocks.get(name, stage) != stage:
+                    continue
                 self._latest[stage][name] = now = before.refreshed()
+                self.has_changed |= now is not before
                 if backward and now is not before:  # a checkpoint has run the part again
                     self.after_call[stage][name] = now
+                    self._note_recomputed(stage, before)
             if stage != self._mine[-1]:
                 given.restore()
 
+    def _note_recomputed(self, stage: int, before: Snapshot) -> None:
+        """Batch norm and spectral norm are updated again, after later items' forward passes."""
+        for path, key in before.edits():
+            is_torchs = type(self._modules.get(path[0])).__module__.startswith("torch.nn.")
+            if is_torchs and key == STATE and stage < len(self._stages.holders) - 1:
+                self.reordered = describe(path[:1])
+
     def _show(self, stage: int) -> None:
-        if stage != self._shown:
-            self._shown = stage
-            for snapshot in self._latest[stage].values():
+        present, self._shown = self._latest[self._shown], stage
+        for name, snapshot in self._latest[stage].items():
+            if snapshot is not present[name]:
                 snapshot.restore()
 
     def outer(self) -> Snapshot:
