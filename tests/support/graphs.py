@@ -169,6 +169,8 @@ class Graph(TorchDispatchMode):
 
     def _place(self, tensor):
         storage = tensor.untyped_storage()
+        if storage._cdata not in self._memory and not storage.nbytes():
+            self._allocate(storage, storage)  # `torch.tensor([])` has no memory to lose
         if storage._cdata not in self._memory:
             reference, address = StorageWeakRef(storage), storage.data_ptr()
 
