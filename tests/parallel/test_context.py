@@ -1,5 +1,6 @@
 """`context_parallel` gives the one-process loss and gradients, with or without `shard`."""
 
+import contextlib
 import copy
 from functools import partial
 
@@ -168,6 +169,69 @@ def test_compiled_blocks():
     model.model.layers[0].compile(backend=lambda graph, _: graphs.append(graph.code) or graph)
     assert_alike(model, plain, lengths=(8,), loss=own_loss)
     assert any("rsqrt" in code for code in graphs)
+    assert any(code.count("nn.linear(") == 3 for code in graphs)
+
+
+class Mlp(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.up, self.drop, self.down = nn.Linear(4, 64), nn.Dropout(), nn.Linear(64, 4)
+        self.kind = kind
+
+    def forward(self, x):
+        x = self.up(x)
+        if self.kind == "keeps a loss":
+            self.loss = x.square().mean()
+        if self.kind == "draws":
+            x = self.drop(torch.ones_like(x))
+        return self.down(x.cumsum(1) if self.kind == "mixes" else x)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", ["mixes", "keeps a loss", "draws"])
+def test_a_compiled_mlp_that_does_more(kind):
+    model, plain = twins(lambda: nn.Sequential(nn.Sequential(Mlp(kind))).double())
+    isoshard.context_parallel(model)[0].compile(backend="eager")
+    with contextlib.nullcontext() if kind == "draws" else pytest.warns(match="all tokens"):
+        found, expected = (each(data(0, (1, 8, 4)).double()) for each in (model, plain))
+    if kind == "draws":
+        assert len(found[0].unique(dim=0)) == 8
+    else:
+        assert_close(found, expected)
+    if kind == "keeps a loss":
+        assert_close(model[0][0].loss, plain[0][0].loss)
+
+
+class Dropping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mlp = nn.Sequential(nn.Linear(32, 4), nn.Linear(4, 32))
+
+    def forward(self, x):
+        return 0 * self.mlp(x) + nn.functional.dropout(x, 0.5, self.training)
+
+
+@pytest.mark.ranks(4)
+def test_each_token_has_its_own_dropout_under_sequence_parallelism():
+    model = build(lambda: nn.Sequential(Dropping()))
+    plan = {"mlp.0": "colwise", "mlp.1": "rowwise"}
+    mesh = isoshard.mesh(context=2, tensor=2)
+    isoshard.tensor_parallel(model, mesh=mesh, plan=plan, sequence_parallel=True)
+    isoshard.context_parallel(model)
+    masks = torch.cat([model(torch.ones(1, 8, 32, device=isoshard.init()))[0] for _ in range(2)])
+    assert len(masks.unique(dim=0)) == 16
+    assert len(set(everyone().gather(torch.rand(()).item()))) == 1
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("deepseek_v3", {}), ("gemma4_text", {"enable_moe_block": True, "top_k_experts": 2})],
+    ids=["deepseek", "gemma"],
+)
+def test_mixtures_that_fill_a_buffer_or_look_up_a_scale_gather_nothing(kind, settings):
+    model, plain = (miniature(kind, **settings).to(isoshard.init()) for _ in range(2))
+    assert_alike(isoshard.context_parallel(model), plain, lengths=(13,), loss=own_loss)
 
 
 @pytest.mark.ranks(4, timeout=120)

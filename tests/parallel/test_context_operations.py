@@ -51,6 +51,13 @@ class Product(torch.autograd.Function):
         return gradient @ weight.T, x.flatten(0, 1).T @ gradient.flatten(0, 1)
 
 
+def filled(x, w):
+    buffer = x.new_empty(*x.shape[:-1], 4)
+    buffer[..., :3].copy_(x[..., 1:])
+    buffer[..., 3:].copy_(x[..., :1])
+    return Product.apply(buffer, w)
+
+
 def heads(x):
     return x.view(2, LENGTH, 2, 2).transpose(1, 2)
 
@@ -98,6 +105,11 @@ LOCAL = {
     "both ways": lambda x, w: attend(x, causal=False),
     "sinks": lambda x, w: attention(*[heads(x)] * 3, sinks=w[0, :2], softcap=2.0),
     "a Function": Product.apply,
+    "a Function after a write to a view": lambda x, w: (x[..., :2].mul_(2), Product.apply(x, w))[1],
+    "a buffer": filled,
+    "a lookup": lambda x, w: w[0][x.argsort(-1)] * x,
+    "an edited copy of a run": writing(lambda x, w: x[:, :-1].contiguous().mul_(2)),
+    "an edited flat run": writing(lambda x, w: x[:, :-1].reshape(-1, 4).mul_(2)),
     "a write to some tokens": writing(lambda x, w: x.__setitem__((0, slice(2, 9)), w[0])),
 }
 GATHERED = {
@@ -110,6 +122,11 @@ GATHERED = {
     "a view of the whole": lambda x, w: heads(x).cumsum(2).transpose(1, 2).reshape(2, -1),
     "a write through a view": lambda x, w: (x[:, 4].zero_(), x + 1)[1],
     "a view that is written under": lambda x, w: (x[:, 4], x.mul_(2))[0],
+    "a write that another view shows": lambda x, w: (x[:, 1:], x[:, 4].mul_(w[0].detach()))[0] + 1,
+    "a write through a view of a view": writing(lambda x, w: x[0][3].mul_(2)),
+    "a write without history": writing(lambda x, w: x.detach()[0, 2].zero_()),
+    "a view under another's write": lambda x, w: (x[:, 4], x[..., :2].mul_(2))[0],
+    "the first of two views": lambda x, w: ((x[:, 4], x[:, 5])[0].zero_(), x + 1)[1],
     "a sum into zeros": lambda x, w: torch.zeros_like(x).index_add_(1, classes()[:2], x[:, :2]),
     "a loss": lambda x, w: F.cross_entropy(x.view(-1, 4), classes(), label_smoothing=0.1),
     "a weighted loss": lambda x, w: F.cross_entropy(x.view(-1, 4), classes(), w[0].detach().exp()),
@@ -158,6 +175,30 @@ def test_hooks_and_autograd_see_true_gradients(slices):
         found.append([*seen[-2:], output.grad])
     for actual, expected in zip(*found, strict=True):
         assert_close(actual, expected)
+
+
+@pytest.mark.ranks(2)
+def test_a_modules_backward_hook():
+    model, plain = converted(lambda x, w: x @ w)
+    given = [inputs(), inputs()]
+    for each, x in zip((model, plain), given, strict=True):
+        each.blocks[0].first.register_full_backward_hook(lambda _, own, out: (own[0] + out[0],))
+        each(x).sin().sum().backward()
+    assert_close(given[0].grad, given[1].grad)
+
+
+@pytest.mark.ranks(2)
+def test_writes_that_cannot_be_followed_raise():
+    model, _ = converted(lambda x, w: x)
+    x = model(inputs())
+    x[:, 0].zero_()
+    with pytest.raises(RuntimeError, match="straight to an autograd Function"):
+        Product.apply(x, model.blocks[0].weight)
+    x = model(inputs())
+    for token in x[:, 0], x[..., :2][:, 1]:
+        token.zero_()
+    with pytest.raises(RuntimeError, match="two views"):
+        x.sum()
 
 
 @pytest.mark.ranks(2)

@@ -97,6 +97,17 @@ def is_attention(module: nn.Module) -> bool:
     return has_heads(module, own=True) or bool(_ATTENTION.search(type(module).__name__))
 
 
+def is_feed_forward(module: nn.Module) -> bool:
+    """Whether it is only linear layers, activations and the like, and no attention."""
+    parts = list(module.children())
+    has_state = any(True for _ in (*module.parameters(recurse=False), *module.buffers()))
+    return (
+        len(parts) > 1
+        and all(map(_is_tokenwise, parts))
+        and not (has_state or is_attention(module))
+    )
+
+
 def mixers(block: nn.Module, known: Collection[nn.Module] = ()) -> list[nn.Module]:
     """The outermost parts of `block` that need all tokens: the `known`, and any in doubt.
 

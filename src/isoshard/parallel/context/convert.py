@@ -1,5 +1,6 @@
 """`context_parallel`: where a model's tokens are split, and which modules get plain parts."""
 
+import contextlib
 import re
 import sys
 import warnings
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from isoshard.parallel import anatomy, root, sequence
 from isoshard.parallel.borders import LAYER
@@ -21,7 +23,7 @@ from isoshard.parallel.strips import Strips
 from isoshard.runtime import internals, marks, trees
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.errors import ConversionError, ExactnessWarning
-from isoshard.runtime.wrapping import Call, wrap
+from isoshard.runtime.wrapping import Call, bypassed, handlers, wrap
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -105,6 +107,8 @@ def _convert(model: nn.Module, chunks: Chunks) -> None:
             wrap(module, _Embedding(chunks))
         elif module in blocks or module in children:
             wrap(module, _ContextBlock(name, chunks if module in blocks else None))
+        if module in children and anatomy.is_feed_forward(module):
+            wrap(module, _FeedForward(Oracle(name, "context", group, "")), innermost=True)
         if any(not name or f"{path}.".startswith(f"{name}.") for path in stacks):
             wrap(module, _Outermost(chunks))
     firsts = [next(stack.children()) for stack in stacks.values()]
@@ -134,6 +138,11 @@ def _split(tensor: Tensor, axis: int, axis_chunks: Chunks) -> Tensor:
 @never_compiled
 def _whole(tensor: Tensor) -> Tensor:
     return tensor.whole() if isinstance(tensor, SplitTensor) else tensor
+
+
+def _attributes(module: nn.Module) -> dict[int, Tensor]:
+    values = [each for each in vars(module).values() if isinstance(each, Tensor | list | dict)]
+    return {id(tensor): tensor for tensor in trees.tensors(values)}
 
 
 @dataclass
@@ -170,11 +179,15 @@ class _Tokenwise:
             return part.narrow(axis, 0, min(part.shape[axis], _TRIED_TOKENS))
 
         def in_halves(*args: Any, **kwargs: Any) -> Tensor:
+            kept = _attributes(module)
             halves = [
                 trees.map_tensors(lambda t: t.tensor_split(2, axis)[index], (args, kwargs))  # noqa: B023
                 for index in range(2)
             ]
-            return torch.cat([call(*args, **kwargs) for args, kwargs in halves], axis)
+            outputs = [call(*args, **kwargs) for args, kwargs in halves]
+            if kept.keys() != _attributes(module).keys():
+                raise ConversionError("It keeps a tensor, such as a loss, which needs all tokens.")
+            return torch.cat(outputs, axis)
 
         try:
             tried = trees.map_tensors(few, inputs)
@@ -186,6 +199,38 @@ class _Tokenwise:
         if not self.mixes:
             self.oracle.conclude(module.training, verdict, (), ())
         return self.mixes
+
+
+class _FeedForward(_Tokenwise):
+    """In a compiled block, an MLP runs on plain parts, and so becomes one graph."""
+
+    @torch.compiler.disable(recursive=False)
+    def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        compiled = internals.as_compiled_here(call)
+        if compiled is call or len(args) != 1 or kwargs or not self._fits(module, call, args[0]):
+            return call(*args, **kwargs)
+        return self._run(module, compiled, args[0])
+
+    @never_compiled
+    def _fits(self, module: nn.Module, call: Call, hidden: object) -> bool:
+        if not isinstance(hidden, SplitTensor) or hidden.axis == hidden.ndim - 1:
+            return False
+        # Hooks must see whole shapes, and other handlers may have a weight to fetch.
+        for part in list(module.modules())[1:]:
+            is_unit = internals.CALL_METHOD in vars(part)
+            others = [each for each in handlers(part) if type(each) is not _Tokenwise]
+            if is_unit or others or internals.has_hooks(part):
+                return False
+        if any(isinstance(param, DTensor) for param in module.parameters()):
+            return False
+        return all(hidden.chunks.lengths) and not self._mixes(module, call, ((hidden,), {}))
+
+    @never_compiled
+    def _run(self, module: nn.Module, compiled: Call, hidden: SplitTensor) -> Tensor:
+        with contextlib.ExitStack() as stack:
+            for part in filter(handlers, list(module.modules())[1:]):
+                stack.enter_context(bypassed(part, lambda call: call))
+            return tokenwise(hidden.chunks.drawing(compiled), (hidden,), {}, module.modules())
 
 
 @dataclass(frozen=True)

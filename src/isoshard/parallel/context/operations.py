@@ -71,7 +71,7 @@ def token_losses(
     """Call `func(hidden, target, *weights)`, which gives each token's loss or their sum."""
     chunks, axis = hidden.chunks, hidden.axis
     if axis >= target.ndim or not all(chunks.lengths):
-        return func(hidden.whole(), parts_along(target, None, chunks)[0], *weights)
+        return func(hidden.gathered().whole, parts_along(target, None, chunks)[0], *weights)
     copies = [[None] * len(chunks.strips.mine) if w is None else chunks.copies(w) for w in weights]
     losses = list(map(func, hidden.parts(), parts_along(target, axis, chunks), *copies))
     return chunks.gather(losses, axis) if losses[0].ndim else chunks.total(losses)
@@ -84,12 +84,8 @@ def _dispatch(func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
             "A kernel was given a tensor whose tokens are split between context-parallel ranks. "
             "Give it `tensor.whole()`, or call it in a module inside one of the model's blocks."
         )
-    if (
-        op.name == "grad_fn.__get__"
-        and (node := args[0].parts()[0].grad_fn)
-        and not args[0].is_leaf
-    ):
-        return node  # the one that gradients pass through
+    if op.name == "grad_fn.__get__":
+        return args[0].history()
     if op.name == "grad" and any(isinstance(each, SplitTensor) for each in args[1]):
         inputs = [each.parts() if isinstance(each, SplitTensor) else [each] for each in args[1]]
         found = iter(func(args[0], list(trees.tensors(inputs)), *args[2:], **kwargs))
@@ -99,10 +95,18 @@ def _dispatch(func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
             for given, own in pairs
         )
     if op.use in _ON_THE_WRAPPER:
+        if isinstance(args[0], SplitTensor):
+            args[0].aliases.collect()  # a write changes its history
         with internals.without_overrides():
             return func(*args, **kwargs)
     if op.use is Use.NEW and isinstance(args[0], SplitTensor):
-        return func(args[0].parts()[0], *args[1:], **kwargs)
+        like, shape = args[0], tuple(trees.leaves(args[1:]))
+        if op.name == "new_empty" and running.module and shape[:-1] == like.shape[:-1] != ():
+            # A buffer for each token's features, which the block goes on to fill.
+            fits = like.axis < like.ndim - 1 and not kwargs.get("requires_grad")
+            if fits and all(like.chunks.lengths):
+                return like.per_part(lambda part: func(part, *part.shape[:-1], shape[-1], **kwargs))
+        return func(like.parts()[0], *args[1:], **kwargs)
     if op.name in ("expand_as", "reshape_as", "to", "type_as", "view_as"):
         # These read no values of their second tensor.
         args = args[0], *trees.map_tensors(_without_values, args[1:])
@@ -116,6 +120,12 @@ _uncompiled = never_compiled(_dispatch)
 
 def _without_values(tensor: Tensor) -> Tensor:
     return tensor.new_empty(()).expand(tensor.shape) if isinstance(tensor, SplitTensor) else tensor
+
+
+def _shares_memory(tensor: Tensor, other: Tensor) -> bool:
+    if tensor.layout is not torch.strided:
+        return False
+    return internals.storage_address(tensor) == internals.storage_address(other)
 
 
 class _Call:
@@ -138,7 +148,14 @@ class _Call:
             result = rule(self)
         if result is UNFIT:
             return self.on_wholes(written)
-        return self.like.written() if writes else result
+        if writes:
+            self.like.aliases.spread()
+            return self.like
+        if op.use is Use.DETACH or rule in (_Call.view, _Call.as_other_numbers):
+            for view in trees.tensors(result):
+                if view is not self.like and self.like is self.tensors[0]:
+                    view.join(self.like.aliases)  # type: ignore[attr-defined]
+        return result
 
     def each(
         self,
@@ -172,13 +189,23 @@ class _Call:
                 f"`{running.module}`, since it may mix them. That part saves no time or memory.",
                 stacklevel=1,
             )
-        wholes = {id(t): t.whole() for t in self.tensors if isinstance(t, SplitTensor)}
-        args, kwargs = trees.map_tensors(lambda t: wholes.get(id(t), t), (self.args, self.kwargs))
+        copies = {id(t): t.gathered() for t in self.tensors if isinstance(t, SplitTensor)}
+        args, kwargs = trees.map_tensors(
+            lambda t: copies[id(t)].whole if id(t) in copies else t, (self.args, self.kwargs)
+        )
         result = self.func(*args, **kwargs)
-        if not isinstance(written, SplitTensor):
-            return result
-        written.write(wholes[id(written)])
-        return None if result is None else written
+        if isinstance(written, SplitTensor):
+            copies[id(written)].write_back()
+            written.aliases.spread(copies[id(written)])
+            return None if result is None else written
+        if any(_shares_memory(t, copies[id(self.like)].whole) for t in trees.tensors(result)):
+            self.like.lend(copies[id(self.like)])
+        return result
+
+    def has_gaps(self) -> bool:
+        """Whether it is a run of each row's tokens. On some ranks, that is all of the part."""
+        like = self.like
+        return like.chunks.lengths != like.aliases.lengths and like.shape[: like.axis].numel() > 1
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
@@ -200,6 +227,11 @@ class _Call:
             return UNFIT
         return self.each(self.trailing_axis, self.like.axis - self.like.ndim, func)
 
+    def contiguous(self) -> Any:
+        if self.has_gaps() and not self.kwargs:
+            return self.like.clone(memory_format=torch.contiguous_format)
+        return self.elementwise()
+
     def dropout(self) -> Any:
         draws = self.argument(1, "p") and self.argument(2, "training", self.kwargs.get("train"))
         return self.elementwise(self.like.chunks.drawing(self.func)) if draws else self.like
@@ -217,6 +249,9 @@ class _Call:
         if like is not self.tensors[0] or like.axis >= like.ndim - count or uses_batch:
             return UNFIT
         return self.each(lambda tensor: like.axis if tensor is like else None, like.axis)
+
+    def as_other_numbers(self) -> Any:
+        return self.on_features()
 
     def along(self, position: int, default: int | None = None) -> Any:
         """The call acts along the dimensions that its argument at `position` names."""
@@ -247,6 +282,8 @@ class _Call:
     def view(self) -> Any:
         """The call is tried on a tensor without values, whose strides show where the tokens go."""
         like, name = self.like, operation_of(self.func).name
+        if name == "__getitem__" and self.args[1] is like and like.dtype == torch.int64:
+            return self.each(lambda t: like.axis if t is like else None, like.axis)  # a lookup
         if (self.tensors[1:] and name != "expand_as") or operation_of(self.func).in_place:
             return UNFIT
         strides = [_MARK if dim == like.axis else 1 for dim in range(like.ndim)]
@@ -290,7 +327,14 @@ class _Call:
             if fits and new.dtype == like.dtype and new.numel():
                 shape = [*new.shape[:axis], -1, *new.shape[axis + 1 :]]
                 chunks = replace(like.chunks, sequences=size // length)
-                return like.of([part.reshape(shape) for part in like.parts()], axis, chunks)
+                if self.has_gaps() and chunks != like.chunks:
+                    like = like.contiguous()  # type: ignore[assignment]
+                parts = [part.reshape(shape) for part in like.parts()]
+                result, is_view = (
+                    like.of(parts, axis, chunks),
+                    _shares_memory(parts[0], like.parts()[0]),
+                )
+                return result.join(like.aliases) if is_view else result
         return UNFIT
 
     def matmul(self) -> Any:
@@ -337,9 +381,10 @@ _TABLE: dict[str, Callable[[_Call], Any]] = {
     "celu elu gelu hardswish leaky_relu log_sigmoid mish relu6 selu silu softplus where": (
         _Call.elementwise
     ),
+    "contiguous": _Call.contiguous,
     "dropout": _Call.dropout,
     "embedding layer_norm linear one_hot pad rms_norm": _Call.on_features,
-    "view_as_complex view_as_real": _Call.on_features,
+    "view_as_complex view_as_real": _Call.as_other_numbers,
     """all amax amin any argmax argmin cumsum flip gather log_softmax logsumexp max mean min prod
     scatter scatter_add softmax std sum var""": lambda call: call.along(1),
     "cat concat stack": lambda call: call.along(1, 0),

@@ -9,10 +9,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from isoshard.parallel import sequence, strips
+from isoshard.parallel import oracle, sequence, strips
 from isoshard.parallel.context.chunks import Chunks
 from isoshard.parallel.context.operations import SplitTensor
 from isoshard.parallel.context.tensor import parts_along
+from isoshard.parallel.randomness import ForkedRng
 from isoshard.parallel.regions import Region, hidden_states
 from isoshard.runtime import trees
 from isoshard.runtime.compiling import never_compiled
@@ -28,6 +29,7 @@ def attach(blocks: Iterable[nn.Module]) -> None:
                 wrap(region, plain.inside, innermost=True)
             continue
         wrap(block, (plain := _Plain(is_block=True)).outside)
+        wrap(block, plain.draw_apart, innermost=True)
         for region in regions:
             wrap(region, plain.inside, innermost=True)
 
@@ -62,6 +64,14 @@ class _Plain:
             return output
         # Between such blocks, the part has only this rank's share of its tokens.
         return trees.map_tensors(lambda t: _wrapped(t, chunks) if t is result else t, output)
+
+    @never_compiled
+    def draw_apart(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """A rank's tokens get their own random numbers. A region goes back to common ones."""
+        if self._chunks is None or oracle.state.checking:
+            return call(*args, **kwargs)
+        with ForkedRng(self._chunks.strips.group):
+            return call(*args, **kwargs)
 
     @never_compiled
     def inside(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:

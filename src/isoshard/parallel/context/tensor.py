@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from isoshard.parallel import functional, oracle
+from isoshard.parallel.context.aliases import Aliases, GatheredCopy
 from isoshard.parallel.context.chunks import Chunks
 from isoshard.runtime import internals
 from isoshard.runtime.compiling import never_compiled
@@ -40,8 +41,8 @@ class TokenParts(functional.Parted):
     axis: int
     _parts: Sequence[Tensor]
     _node: Any = None  # the wrapper's `grad_fn` when it last agreed with the parts'
-    _whole: Tensor | None = None
-    _versions: list[object]  # of `_whole` and the parts, when they last agreed
+    aliases: Aliases
+    _copy: GatheredCopy | None = None
 
     @classmethod
     def of(cls, parts: Sequence[Tensor], axis: int, chunks: Chunks) -> Self:
@@ -49,7 +50,12 @@ class TokenParts(functional.Parted):
         shape[axis] = chunks.size
         self = internals.shaped(cls, shape, parts[0].dtype, parts[0].device)
         self.chunks, self.axis, self._parts = chunks, axis, parts
-        return self.record()
+        return self.join(Aliases(chunks.lengths)).record()
+
+    def join(self, aliases: Aliases) -> Self:
+        self.aliases = aliases
+        aliases.tensors.append(weakref.ref(self))
+        return self
 
     def record(self) -> Self:
         """Give the wrapper the parts' present history."""
@@ -59,50 +65,52 @@ class TokenParts(functional.Parted):
         return self
 
     def parts(self) -> Sequence[Tensor]:
-        if self._whole is not None and internals.version(self._whole) != self._versions[0]:
-            self.write(self._whole)  # through a view that was handed out
+        self.aliases.collect()
         with internals.without_overrides():
             node, tracked = self.grad_fn, self.requires_grad and torch.is_grad_enabled()
             if tracked and node is None:  # a leaf that kept these would be a cycle
                 return _Unwrap.apply(self)
             if tracked and node is not self._node:
-                self._parts, self._node, self._whole = _Unwrap.apply(self), node, None
+                self._parts, self._node, self._copy = _Unwrap.apply(self), node, None
         return self._parts
 
     def per_part(self, function: Callable[[Tensor], Tensor]) -> Self:
         return self.of([function(part) for part in self.parts()], self.axis, self.chunks)
 
     def whole(self) -> Tensor:
-        """All tokens, as an ordinary tensor. It is kept, for code that reads one at a time."""
-        parts, whole = self.parts(), self._whole
+        """All tokens, as an ordinary tensor. Writes pass between the two."""
+        return self.lend(self.gathered())
+
+    def gathered(self) -> GatheredCopy:
+        """It is kept, for code that reads one token at a time."""
+        parts, kept = self.parts(), self._copy
         tracked = parts[0].requires_grad and torch.is_grad_enabled()
-        is_current = whole is not None and self._versions == _versions(whole, parts)
-        if whole is not None and is_current and whole.requires_grad == tracked:
-            return whole
+        if kept is not None and kept.is_current() and kept.whole.requires_grad == tracked:
+            return kept
         if running.chunks is None and internals.graph_task() == -1:
             self._meet()
-        # Outside inference mode it has a version. A view made without gradients couldn't take one.
-        with torch.inference_mode(False), torch.set_grad_enabled(tracked):
-            whole = self.chunks.gather(parts, self.axis)
-            whole = whole if tracked else whole.detach()
-        if not oracle.state.checking:
-            self._whole, self._versions = whole, _versions(whole, parts)
-        return whole
+        gathered = GatheredCopy(parts, self.axis, self.chunks, tracked)
+        self._copy = kept if oracle.state.checking else gathered
+        return gathered
 
-    def write(self, whole: Tensor) -> None:
-        """Take over what was written to the result of `whole`."""
-        kept, self._whole = self._whole, None
-        for part, values in zip(self.parts(), self.chunks.split(whole, self.axis), strict=True):
-            part.copy_(values)
-        self._whole, self._versions = kept, _versions(whole, self._parts)
-        self.record()
+    def lend(self, gathered: GatheredCopy) -> Tensor:
+        if gathered not in self.aliases.lent and not oracle.state.checking:
+            self.aliases.lent.append(gathered)
+        return gathered.whole
 
-    def written(self) -> Self:
-        """The parts have been written to. Views of the whole must show that."""
-        if (whole := self._whole) is not None:
-            whole.copy_(self.chunks.gather(self._parts, self.axis))
-            self._versions = _versions(whole, self._parts)
-        return self.record()
+    def follow_write(self, source: GatheredCopy | None) -> None:
+        if self._copy is not source and self._copy not in self.aliases.lent:
+            self._copy = None
+        with internals.without_overrides():
+            if self.grad_fn is self._node:  # or else an autograd Function has returned it
+                self.record()
+
+    def history(self) -> Any:
+        """The node that gradients pass through."""
+        parts = self.parts()
+        with internals.without_overrides():
+            node = self.grad_fn
+        return (parts[0].grad_fn or node) if hasattr(node, "wraps_parts") else node
 
     def true_gradient(self, gradients: Sequence[Tensor]) -> Self:
         """The tensor's gradient, from those of its parts."""
@@ -168,7 +176,7 @@ def parts_along(tensor: Tensor, axis: int | None, chunks: Chunks) -> Sequence[Te
     if isinstance(tensor, TokenParts):
         if (tensor.axis, tensor.chunks) == (axis, chunks):
             return tensor.parts()
-        tensor = tensor.whole()
+        tensor = tensor.gathered().whole
     return chunks.copies(tensor) if axis is None else chunks.split(tensor, axis)
 
 
@@ -178,11 +186,6 @@ def _arrived(
     """On another pipeline stage, whose context ranks are others."""
     assert running.chunks is not None
     return kind.of(parts, axis, replace(running.chunks, lengths=lengths, sequences=sequences))
-
-
-def _versions(whole: Tensor, parts: Sequence[Tensor]) -> list[object]:
-    """An inference tensor has none, so it always seems to have changed."""
-    return [object() if t.is_inference() else internals.version(t) for t in (whole, *parts)]
 
 
 def _true_gradient(kind: Any, gradients: Sequence[Tensor], axis: int, chunks: Chunks) -> Any:
@@ -196,7 +199,7 @@ def _part_gradients(gradient: Tensor, axis: int, chunks: Chunks) -> list[Tensor]
 class _Wrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, wrapper: TokenParts, *parts: Tensor) -> Tensor:
-        ctx.cut = wrapper.axis, wrapper.chunks
+        ctx.cut, ctx.wraps_parts = (wrapper.axis, wrapper.chunks), True
         ctx.mark_dirty(wrapper)
         return wrapper
 
