@@ -1,6 +1,5 @@
 """`isoshard train` on chats, against a plain loop over one chat at a time."""
 
-import dataclasses
 import json
 import math
 import os
@@ -201,9 +200,7 @@ def test_an_accelerator_gets_bf16_and_compiled_blocks(monkeypatch, has_bfloat16,
     monkeypatch.setattr(isoshard, "init", lambda: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bfloat16)
     monkeypatch.setattr(kernels, "compiler_problem", lambda device: None)
-    unset = dict.fromkeys(field.name for field in dataclasses.fields(Recipe))
-    needed = {"lr": 0, "weight_decay": 0, "clip": 0, "tensor": 1, "context": 1}
-    with kernels.chosen(Recipe(**unset | needed | given)) as recipe:
+    with kernels.chosen(Recipe(data=[], out=None, **given)) as recipe:
         assert (recipe.dtype, recipe.compile) == expected
 
 
