@@ -242,7 +242,7 @@ def test_plain_sums_pass(rank):
     ("kind", "settings"),
     [
         ("gemma4_text", {"enable_moe_block": True, "top_k_experts": 2}),
-        ("longcat_flash", {"zero_expert_num": 2}),
+        ("qwen2_moe", {}),
     ],
 )
 def test_transformers_experts_are_probed_too(kind, settings):
