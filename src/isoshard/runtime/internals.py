@@ -673,10 +673,6 @@ def has_hooks(module: nn.Module) -> bool:
     return any((*forward_hooks(module), module._backward_pre_hooks, module._backward_hooks))
 
 
-def set_buffer_table(module: nn.Module, buffers: dict[str, Any]) -> None:
-    vars(module)["_buffers"] = buffers
-
-
 def call_plainly(module: nn.Module) -> None:
     """Give the module empty tables of forward hooks, and undo `module.compile()`."""
     vars(module).update(_forward_pre_hooks=OrderedDict(), _forward_hooks=OrderedDict())

@@ -14,15 +14,15 @@ from isoshard.parallel.context.chunks import Chunks
 from isoshard.parallel.context.operations import SplitTensor
 from isoshard.parallel.context.tensor import parts_along
 from isoshard.parallel.randomness import ForkedRng
-from isoshard.parallel.regions import Region, hidden_states
+from isoshard.parallel.regions import hidden_states, is_region
 from isoshard.runtime import trees
 from isoshard.runtime.compiling import never_compiled
-from isoshard.runtime.wrapping import Call, handlers, wrap
+from isoshard.runtime.wrapping import Call, wrap
 
 
 def attach(blocks: Iterable[nn.Module]) -> None:
     for block in blocks:
-        regions = list(filter(_is_region, block.modules()))
+        regions = list(filter(is_region, block.modules()))
         if not sequence.splits_tokens(block):
             for region in regions:
                 wrap(region, (plain := _Plain()).outside)
@@ -32,10 +32,6 @@ def attach(blocks: Iterable[nn.Module]) -> None:
         wrap(block, plain.draw_apart, innermost=True)
         for region in regions:
             wrap(region, plain.inside, innermost=True)
-
-
-def _is_region(module: nn.Module) -> bool:
-    return any(isinstance(getattr(each, "__self__", None), Region) for each in handlers(module))
 
 
 class _Plain:
@@ -54,7 +50,7 @@ class _Plain:
             parts = {id(given[key]): _joined(given[key]) for key in self._keys}
             given |= {key: parts[id(given[key])] for key in self._keys}
         if chunks is not None and self._is_block:
-            gathering = {m for r in filter(_is_region, module.modules()) for m in r.modules()}
+            gathering = {m for r in filter(is_region, module.modules()) for m in r.modules()}
             call = chunks.using([m for m in module.modules() if m not in gathering], call)
         output = call(*[given.pop(index) for index in range(len(args))], **given)
         result = hidden_states("a block", output)
