@@ -1,0 +1,1 @@
+"""A run and its folder: settings, logs, saves and recovery."""

@@ -1,0 +1,101 @@
+"""A run's `settings.toml`: its options under their flags' names, and what it ran on."""
+
+import os
+import platform
+import sys
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+NAME = "settings.toml"
+TABLES = ("versions", "hardware")  # what was found, where the other keys are what was asked for
+_HEADER = "# Written by isoshard. Each start of the run replaces this file.\n"
+_LIBRARIES = ("isoshard", "torch", "triton", "transformers", "tokenizers", "peft")
+
+
+def write(folder: Path, options: Mapping[str, Any]) -> Path:
+    """Record the options, with this process's versions and hardware. Call it on one rank.
+
+    Underscores in the keys become dashes, paths become absolute, and None is left out. Someone
+    else's `settings.toml` stays, and ours gets `isoshard-` in front.
+    """
+    free = [path for path in _places(folder) if not os.path.lexists(path)]
+    if (path := find(folder) or next(iter(free), None)) is None:
+        raise FileExistsError(f"{_places(folder)[-1]} is not a run's own. Move it.")
+    content = {name.replace("_", "-"): value for name, value in options.items()}
+    content |= {"versions": versions(), "hardware": hardware()}
+    path.write_text(_HEADER + tomlkit.dumps(_plain(content)), "utf-8", "surrogateescape")
+    return path
+
+
+def find(folder: Path) -> Path | None:
+    """The file that a run wrote in this folder. A kill may have left it empty."""
+    for path in _places(folder):
+        if path.is_file() and not path.is_symlink():
+            with path.open("rb") as file:
+                if file.readline(len(_HEADER)) in (_HEADER.encode(), b""):
+                    return path
+    return None
+
+
+def read(path: Path) -> dict[str, Any]:
+    """The content of a TOML file, or of a run's folder's settings.
+
+    Raises:
+        OSError: If there is no such file.
+        ValueError: If it is not TOML.
+    """
+    if path.is_dir():
+        path = find(path) or path / NAME
+    try:
+        return tomlkit.loads(path.read_text("utf-8-sig", "surrogateescape")).unwrap()
+    except tomlkit.exceptions.TOMLKitError as error:  # A repeated key is no ValueError.
+        raise ValueError(str(error)) from error
+
+
+def versions() -> dict[str, str]:
+    """Of Python, and of the libraries in use that decide a run's bits."""
+    found = {"python": platform.python_version()}
+    for library in _LIBRARIES:
+        if library in sys.modules:  # torch's own string has the build, as in 2.11.0+cu130.
+            own = getattr(sys.modules[library], "__version__", None)
+            found[library] = str(own or metadata.version(library))
+    return found
+
+
+def hardware() -> dict[str, Any]:
+    """The ranks, and the kind of device that this one has."""
+    import torch
+    import torch.distributed as dist
+
+    from isoshard.runtime.device import current_device
+
+    device = current_device() if dist.is_initialized() else torch.get_default_device()
+    if device.type == "cpu":  # Its vector instructions choose the kernels.
+        name = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    else:
+        name = torch.get_device_module(device).get_device_name(device)
+    return {
+        "device": device.type,
+        "name": name,
+        "ranks": dist.get_world_size() if dist.is_initialized() else 1,
+        "threads": torch.get_num_threads(),
+    }
+
+
+def _places(folder: Path) -> list[Path]:
+    return [folder / NAME, folder / f"isoshard-{NAME}"]
+
+
+def _plain(value: Any) -> Any:
+    """The value in TOML's types. What has no such type becomes its text."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(each) for key, each in value.items() if each is not None}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, Path):
+        return str(value.absolute())
+    return value if isinstance(value, int | float) else str(value)
