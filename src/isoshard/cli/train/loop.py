@@ -13,14 +13,16 @@ import torch
 from torch import Tensor, nn
 
 import isoshard
-from isoshard.cli import llama, models
-from isoshard.cli.errors import InputError, blaming_input
+from isoshard.cli import models
+from isoshard.cli.errors import InputError
 from isoshard.cli.train import kernels, progress, saving, text
 from isoshard.cli.train.base import Base
 from isoshard.cli.train.corpus import Corpus, Packed, Sequences
 from isoshard.cli.train.examples import Encoder
 from isoshard.cli.train.forward import Forward
 from isoshard.cli.train.loss import Loss, count
+from isoshard.cli.train.model import build_model
+from isoshard.cli.train.optimizer import build_optimizer, set_hyperparameters
 from isoshard.cli.train.recipe import Packing, Recipe
 from isoshard.cli.train.schema import Account, DataRecord
 from isoshard.transport import Group
@@ -36,7 +38,7 @@ def fit(recipe: Recipe) -> bool:
             held_out, _ = _read(recipe, recipe.eval_data, tokenizer, Encoder(tokenizer), stack)
         highest = max(each.highest_token for each in (corpus, held_out) if each)
         models.check_token(recipe.model, tokenizer, highest)
-        model = _build(recipe)
+        model = build_model(recipe)
         base = None if recipe.built_in else Base(recipe.model)
         if base is not None:
             progress.describe_base(recipe.model, base)
@@ -44,7 +46,7 @@ def fit(recipe: Recipe) -> bool:
         if recipe.compile:
             kernels.compile_blocks(recipe, model)
         trained = [param for param in model.parameters() if param.requires_grad]
-        optimizer = isoshard.ShardedOptimizer(trained, torch.optim.AdamW, fused=True)
+        optimizer = build_optimizer(recipe, model)
         identity = recipe.identity(
             corpus.checksum, base.checksum() if base and recipe.lora else None
         )
@@ -54,7 +56,6 @@ def fit(recipe: Recipe) -> bool:
         progress.on_first_rank(
             recipe, lambda: saving.stage(recipe, base, tokenizer, encoder.stops, resumed=done > 0)
         )
-        optimizer.param_groups[0]["weight_decay"] = recipe.weight_decay  # not the checkpoint's
         report = stack.enter_context(closing(progress.Progress(recipe, corpus, trained, done)))
         terminated = stack.enter_context(_noting_sigterm())
         batch = corpus.batch(done, recipe.batch_size, recipe.seed)
@@ -64,7 +65,7 @@ def fit(recipe: Recipe) -> bool:
             if done == recipe.steps:
                 saving.export(recipe, model, base)
                 return True
-            optimizer.param_groups[0]["lr"] = lr = recipe.learning_rate(done)
+            lr = set_hyperparameters(recipe, optimizer, done)
             terms = _run(recipe, model, loss_of, batch, seed=recipe.seed << 22 | done)
             total_norm = isoshard.clip_grad_norm_(trained, recipe.clip or math.inf)
             optimizer.step()
@@ -107,44 +108,6 @@ def _read(
     if encoder.has_chats and not encoder.ends_turns:
         progress.say("Warning: the chat template ends an answer with no token to stop at.")
     return data, any(account.reread for account in accounts)
-
-
-def _build(recipe: Recipe) -> nn.Module:
-    """The model in its layout. No rank ever holds all of it, unless the stage says so."""
-    models.check_length(recipe.model, recipe.length, "--length")
-    models.check_unquantized(recipe.model)
-    with torch.device("meta"):
-        model = models.build(recipe.model)
-        if not recipe.built_in:
-            kernels.choose_attention(model)
-        if recipe.checkpoint_activations and not recipe.compile:
-            models.checkpoint_activations(model)
-        if recipe.lora:
-            model = models.with_lora(model, recipe.lora)
-    precision = isoshard.Precision(
-        compute=getattr(torch, str(recipe.dtype)),
-        gather_format=recipe.gather_format,
-        reduce_format=recipe.reduce_format,
-        matmul_format=recipe.matmul_format,
-        matmul_min_features=recipe.matmul_min_features or isoshard.Precision.matmul_min_features,
-    )
-    with blaming_input("lay the model out", ValueError):
-        isoshard.parallelize(
-            model,
-            **recipe.layout.arguments,
-            plan=llama.TENSOR_PLAN if recipe.built_in else None,
-            exact=recipe.exact,
-            transport=recipe.transport,
-            precision=precision,
-            offload=recipe.offload,
-        )
-    if recipe.built_in:
-        isoshard.materialize(model, seed=recipe.seed)
-    else:
-        folder = models.weights_folder(recipe.model)
-        with blaming_input(f"load {recipe.model!r}", *saving.FILE_ERRORS):
-            isoshard.load(folder, model)
-    return model.train()
 
 
 def _run(recipe: Recipe, model: nn.Module, loss_of: Loss, batch: Tensor, seed: int) -> Tensor:
