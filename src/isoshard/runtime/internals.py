@@ -615,6 +615,18 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def constant_factor(node: Any) -> float | None:
+    """If this autograd node multiplies its one gradient by a number on the host, that number."""
+    kind = node.name()
+    if kind not in ("MulBackward0", "DivBackward0") or node.next_functions[1][0] is not None:
+        return None
+    if node._raw_saved_other.unpack_hook:  # it may be good for one call only; numbers have none
+        return None
+    if (other := node._saved_other).ndim or not other.is_cpu:
+        return None
+    return float(other if kind == "MulBackward0" else 1 / other.double())
+
+
 def will_run(node: Any) -> bool:
     """Whether the running backward pass executes this gradient accumulator."""
     try:

@@ -34,18 +34,23 @@ def _torch_generators() -> list[Any]:
     return list(filter(None, (torch, accelerator_in_use())))
 
 
-@contextlib.contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed torch's, Python's and NumPy's global generators, and restore them afterwards."""
-    module = accelerator_in_use()
-    states = torch.get_rng_state(), random.getstate(), np.random.get_state()
-    device_state = None if module is None else module.get_rng_state()
+def seed_generators(seed: int) -> None:
+    """Seed torch's, Python's and NumPy's global generators."""
     # Not torch.manual_seed, which also seeds the devices of other ranks and takes far longer.
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    if module is not None:
+    if (module := accelerator_in_use()) is not None:
         module.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators, and restore them afterwards."""
+    module = accelerator_in_use()
+    states = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    device_state = None if module is None else module.get_rng_state()
+    seed_generators(seed)
     try:
         yield
     finally:

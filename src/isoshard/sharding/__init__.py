@@ -17,7 +17,7 @@ from isoshard.sharding.access import (
 )
 from isoshard.sharding.api import shard
 from isoshard.sharding.core.settings import Precision, Settings
-from isoshard.sharding.loop import collect, microbatches, no_sync, uneven
+from isoshard.sharding.loop import collect, microbatches, no_sync, summing, uneven
 from isoshard.sharding.meeting import meet, together
 from isoshard.sharding.module.editing import gathered
 from isoshard.sharding.module.initializing import default_initializer, fill, materialize
@@ -72,6 +72,7 @@ __all__ += [
     "precision_of",
     "refuse_packed",
     "representatives",
+    "summing",
     "together",
     "unsharded_attributes",
     "whole_of",

@@ -19,6 +19,7 @@ from isoshard.sharding.core import capture
 from isoshard.sharding.core.assignment import Assignment, OpenAssignment
 from isoshard.sharding.core.block import Block
 from isoshard.sharding.core.session import Session
+from isoshard.sharding.core.settings import Summing
 from isoshard.sharding.fingerprint import fingerprint
 from isoshard.sharding.module.engine import Engine, engines_of, modules_of
 from isoshard.sharding.values import gather_values
@@ -134,6 +135,16 @@ def no_sync(model: nn.Module) -> Iterator[None]:
     finally:
         for each, sync in zip(controls, before, strict=True):
             each.sync = sync
+
+
+@contextlib.contextmanager
+def summing() -> Iterator[None]:
+    """Every model adds the ranks' gradients of these backward passes, as with `reduce="sum"`."""
+    Summing.depth += 1
+    try:
+        yield
+    finally:
+        Summing.depth -= 1
 
 
 def collect(model: nn.Module, values: Iterable[T]) -> list[T]:

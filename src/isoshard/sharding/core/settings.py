@@ -99,6 +99,12 @@ class Controls:
     prefetch: dict[int, list[Any]] = field(default_factory=dict)
 
 
+class Summing:
+    """The open `summing` blocks. Not thread-local, since autograd has threads of its own."""
+
+    depth = 0
+
+
 @dataclass(frozen=True, eq=False)
 class Config:
     """What all buckets of one `shard` call have in common."""
@@ -127,7 +133,7 @@ class Config:
     def divisor(self) -> float:
         """What the sum of the ranks' gradients is divided by, outside `microbatches`."""
         ranks = len(self.topology.ranks)
-        if self.settings.reduce == "sum":  # context-parallel ranks share one loss
+        if self.settings.reduce == "sum" or Summing.depth:  # context-parallel ranks share one loss
             return ranks // len(self.topology.batch_ranks)
         return self.controls.divide_factor or ranks
 
