@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from isoshard.checkpoint import load_full_state_dict as load_full_state_dict
     from isoshard.checkpoint import save as save
     from isoshard.checkpoint import stream_weights as stream_weights
+    from isoshard.checkpoint.digests import digest as digest
     from isoshard.launch.spawn import spawn as spawn
     from isoshard.optim import ShardedOptimizer as ShardedOptimizer
     from isoshard.optim import ZeroRedundancyOptimizer as ZeroRedundancyOptimizer
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from isoshard.parallel import tensor_parallel as tensor_parallel
     from isoshard.parity import check as check
     from isoshard.runtime.device import init as init
+    from isoshard.runtime.errors import AuditError as AuditError
     from isoshard.runtime.mesh import mesh as mesh
     from isoshard.sharding import Precision as Precision
     from isoshard.sharding import collect as collect
@@ -60,6 +62,8 @@ _HOMES = {
     "stream_weights": "checkpoint",
     "load_full_state_dict": "checkpoint",
     "full_state_dict": "checkpoint",
+    "digest": "checkpoint.digests",
+    "AuditError": "runtime.errors",
     "tensor_parallel": "parallel",
     "context_parallel": "parallel",
     "expert_parallel": "parallel",

@@ -21,6 +21,17 @@ class PeerError(RuntimeError):
     """Another rank died, got stuck or failed. The rank that raises this is not at fault."""
 
 
+class AuditError(RuntimeError):
+    """Two ranks got different gradients from one micro-batch. All ranks raise this.
+
+    `suspects` has the ranks to blame, and is empty if the audit can't tell which they are.
+    """
+
+    def __init__(self, message: str, suspects: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.suspects = tuple(suspects)
+
+
 class MissingArgumentError(ValueError):
     """A `problem` that an argument would solve. A command, which has none to pass, omits `how`."""
 

@@ -1,0 +1,148 @@
+"""A 64-bit checksum of a tensor's bits, to which its parts add up in any order.
+
+Note [Digest]: logs store this function's values, so it must not change. Read each element as a
+signed integer. An element of more than four bytes is several of four, along a new last dimension.
+Multiply it by `key(d, i)` for its index i in each dimension d, where the key is SplitMix64's
+finalizer of `(d + 1) * 2**48 + i`, made odd. Add the products and 1, and multiply the sum by XXH3
+of the tensor's label, made odd. A digest is the sum of that over all tensors, modulo 2**64.
+Odd factors lose no bit, so a change to one integer always changes the digest.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from numpy.typing import NDArray
+from torch import Tensor
+
+from isoshard.layout.boxes import Shape
+from isoshard.runtime.compiling import on_first_call
+
+_WORDS = {1: torch.int8, 2: torch.int16}
+# Longer dimensions are taken in pieces, so that their keys stay small.
+_LONGEST = 1 << 18
+# Below this many elements, loading numba would cost more than it saves.
+_LARGE = 1 << 16
+
+
+class Digest:
+    """A sum of tensors' terms. See Note [Digest]. Nothing here waits for an accelerator."""
+
+    def __init__(self) -> None:
+        self._host = 0
+        self._queued: list[Tensor] = []  # an accelerator's sums
+        self._factors: list[int] = []  # one for each of those
+
+    def add(self, label: str, values: Tensor, start: Shape = (), times: int = 1) -> None:
+        """Add a tensor, or the box of one that begins at `start`."""
+        factor = (xxhash.xxh3_64_intdigest(label.encode()) | 1) * times
+        if not any(start):
+            self._host += factor
+        if not values.numel():
+            return
+        words = _words(values)
+        for piece, first in _pieces(words, start + (0,) * (words.ndim - len(start))):
+            rows, columns = _keys(first, piece.shape, piece.device)
+            matrix = piece.reshape(rows.numel(), columns.numel()).contiguous()
+            if matrix.is_cpu:
+                kernel = _host_kernel() if matrix.numel() >= _LARGE else _einsum
+                # `Tensor.numpy()` would forbid resizing the storage from then on.
+                total = kernel(np.from_dlpack(matrix), rows.numpy(), columns.numpy())
+                self._host += int(total) * factor
+            else:
+                self._queued.append(weighted_sum(matrix, rows, columns))
+                self._factors.append(factor)
+
+    def result(self, device: torch.device | None = None) -> Tensor:
+        """An int64 scalar. Without a `device`, it is on the accelerator if any tensor was."""
+        numbers = np.array([each % 2**64 for each in (self._host, *self._factors)], np.uint64)
+        factors = torch.from_numpy(numbers.view(np.int64))
+        if device is None:
+            device = self._queued[0].device if self._queued else factors.device
+        factors = factors.to(device, non_blocking=True)
+        if not self._queued:
+            return factors[0]
+        sums = torch.stack([each.to(device) for each in self._queued])
+        return factors[0] + (sums * factors[1:]).sum()
+
+
+def as_hex(digest: Tensor | int) -> str:
+    """Sixteen digits. This waits for a tensor's device."""
+    return f"{int(digest) % 2**64:016x}"
+
+
+def _words(values: Tensor) -> Tensor:
+    values = values.detach()
+    if values.layout is not torch.strided:
+        values = values.to_dense()
+    if values.is_complex():
+        values = values.resolve_conj()
+    if values.element_size() > 4:
+        values = values.contiguous().view(-1).view(*values.shape, 1)
+    return values.resolve_neg().view(_WORDS.get(values.element_size(), torch.int32))
+
+
+def _pieces(words: Tensor, start: Shape) -> Iterator[tuple[Tensor, Shape]]:
+    dim = next((dim for dim, size in enumerate(words.shape) if size > _LONGEST), None)
+    if dim is None:
+        yield words, start
+        return
+    for index, piece in enumerate(words.split(_LONGEST, dim)):
+        first = (*start[:dim], start[dim] + index * _LONGEST, *start[dim + 1 :])
+        yield from _pieces(piece, first)
+
+
+@functools.lru_cache(maxsize=128)
+def _keys(start: Shape, shape: Shape, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The keys' products for the rows and the columns of a box, seen as the squarest matrix."""
+    keys = [_keys_along(dim, start[dim], size) for dim, size in enumerate(shape)]
+    cut = min(range(len(shape) + 1), key=lambda at: math.prod(shape[:at]) + math.prod(shape[at:]))
+    return _products(keys[:cut], device), _products(keys[cut:], device)
+
+
+def _keys_along(dim: int, first: int, count: int) -> NDArray[Any]:
+    keys = np.arange(count, dtype=np.uint64) + np.uint64(((dim + 1) << 48) + first)
+    keys = (keys ^ keys >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    keys = (keys ^ keys >> 27) * np.uint64(0x94D049BB133111EB)
+    return (keys ^ keys >> 31 | 1).view(np.int64)
+
+
+def _products(keys: Sequence[NDArray[Any]], device: torch.device) -> Tensor:
+    products = functools.reduce(np.multiply.outer, keys, np.ones(1, np.int64))
+    return torch.from_numpy(products.ravel()).to(device, non_blocking=True)
+
+
+# One sum, three times: compiled for an accelerator, and on the host with numba and without.
+
+
+@on_first_call
+def weighted_sum(words: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    return ((words * columns).sum(1) * rows).sum()
+
+
+def _einsum(words: Any, rows: Any, columns: Any) -> int:
+    return np.einsum("ij,j->i", words, columns) @ rows
+
+
+def _loop(words: Any, rows: Any, columns: Any) -> int:
+    total = 0
+    for row in range(len(rows)):
+        inner = 0
+        for column in range(len(columns)):
+            inner += words[row, column] * columns[column]
+        total += inner * rows[row]
+    return total
+
+
+@functools.cache
+def _host_kernel() -> Callable[..., int]:
+    if find_spec("numba") is None:
+        return _einsum
+    import numba
+
+    return numba.njit(_loop, nogil=True)
