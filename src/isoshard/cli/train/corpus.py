@@ -41,6 +41,8 @@ class Sequences:
         self._file, self._row = scratch, np.dtype((dtype, shape))
         self._stride = stride * self._row.base.itemsize
         self.sequences = self.tokens = self.checksum = self.highest_token = 0
+        self.stops: set[int] = set()
+        self.reread = False
 
     def batch(self, step: int, size: int, seed: int) -> Tensor:
         """The sequences of a step, counted from 0."""

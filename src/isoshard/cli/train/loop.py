@@ -1,13 +1,9 @@
 """The trainer, as each rank runs it. It uses only isoshard's public names."""
 
-import itertools
 import math
 import signal
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,16 +11,14 @@ from torch import Tensor, nn
 import isoshard
 from isoshard.cli import models
 from isoshard.cli.errors import InputError
-from isoshard.cli.train import kernels, progress, saving, text
+from isoshard.cli.train import data, kernels, progress, saving
 from isoshard.cli.train.base import Base
-from isoshard.cli.train.corpus import Corpus, Packed, Sequences
-from isoshard.cli.train.examples import Encoder
+from isoshard.cli.train.corpus import Sequences
 from isoshard.cli.train.forward import Forward
 from isoshard.cli.train.loss import Loss, count
 from isoshard.cli.train.model import build_model
 from isoshard.cli.train.optimizer import build_optimizer, set_hyperparameters
-from isoshard.cli.train.recipe import Packing, Recipe
-from isoshard.cli.train.schema import Account, DataRecord
+from isoshard.cli.train.recipe import Recipe
 from isoshard.transport import Group
 
 
@@ -32,12 +26,7 @@ def fit(recipe: Recipe) -> bool:
     """Train, and write the model. False if a SIGTERM ended the run early, after a save."""
     device, tokenizer = isoshard.init(), models.tokenizer_of(recipe.model, recipe.chat_template)
     with ExitStack() as stack:
-        encoder, held_out = Encoder(tokenizer), None
-        corpus, reread = _read(recipe, recipe.data, tokenizer, encoder, stack)
-        if recipe.eval_data:
-            held_out, _ = _read(recipe, recipe.eval_data, tokenizer, Encoder(tokenizer), stack)
-        highest = max(each.highest_token for each in (corpus, held_out) if each)
-        models.check_token(recipe.model, tokenizer, highest)
+        corpus, held_out = data.read(recipe, tokenizer)
         model = build_model(recipe)
         base = None if recipe.built_in else Base(recipe.model)
         if base is not None:
@@ -52,9 +41,9 @@ def fit(recipe: Recipe) -> bool:
         )
         done = 0
         if Group.world().any(recipe.has_checkpoint()):
-            done = saving.restore(recipe, model, optimizer, identity, reread=reread)
+            done = saving.restore(recipe, model, optimizer, identity, reread=corpus.reread)
         progress.on_first_rank(
-            recipe, lambda: saving.stage(recipe, base, tokenizer, encoder.stops, resumed=done > 0)
+            recipe, lambda: saving.stage(recipe, base, tokenizer, corpus.stops, resumed=done > 0)
         )
         report = stack.enter_context(closing(progress.Progress(recipe, corpus, trained, done)))
         terminated = stack.enter_context(_noting_sigterm())
@@ -84,30 +73,6 @@ def fit(recipe: Recipe) -> bool:
             if stop and done < recipe.steps:
                 progress.say("Stopped by SIGTERM. Pass --resume to go on.")
                 return False
-
-
-def _read(
-    recipe: Recipe, paths: Sequence[Path], tokenizer: Any, encoder: Encoder, stack: ExitStack
-) -> tuple[Sequences, bool]:
-    """The files' sequences, and whether any file's `Account` says `reread`."""
-    scratch = stack.enter_context(tempfile.TemporaryFile(dir=recipe.out))  # noqa: SIM115
-    accounts = [Account() for _ in paths]
-
-    def records() -> Iterator[DataRecord]:
-        for path, account in zip(paths, accounts, strict=True):
-            yield from text.records(path, recipe.encoding, account, plain=recipe.plain_text)
-            progress.say(f"{path}: {account}")
-
-    data: Sequences
-    if recipe.packing is Packing.joined:
-        data = Corpus(text.pieces(records()), tokenizer, recipe.length, scratch)
-    else:
-        examples = itertools.chain.from_iterable(map(encoder.examples, records()))
-        data = Packed(examples, recipe.length, scratch, several=recipe.packing is Packing.apart)
-        progress.describe(data, paths)
-    if encoder.has_chats and not encoder.ends_turns:
-        progress.say("Warning: the chat template ends an answer with no token to stop at.")
-    return data, any(account.reread for account in accounts)
 
 
 def _run(recipe: Recipe, model: nn.Module, loss_of: Loss, batch: Tensor, seed: int) -> Tensor:
