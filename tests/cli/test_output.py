@@ -53,7 +53,7 @@ def outcome(folder):
         if "tfevents" in path.name:
             events = LegacyEventFileLoader(str(path)).Load()
             content = repr([(event.step, str(event.summary)) for event in events]).encode()
-        unstable = r"isoshard-[0-9a-f]{16}|tfevents.*|\"sha256\": ?\"\w+"
+        unstable = r"isoshard-[0-9a-f]{16}|tfevents.*|\nout = .*|\"sha256\": ?\"\w+"
         name = re.sub(unstable, "", str(path.relative_to(folder)))
         found.append((name, re.sub(unstable.encode(), b"", content)))
     return sorted(found)

@@ -62,7 +62,8 @@ def opened(folder):
 
 def plain_loop(folder, clip):
     model = opened(folder).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
+    groups = [{"params": [p], "weight_decay": 0.01 * (p.ndim - 1)} for p in model.parameters()]
+    optimizer = torch.optim.AdamW(groups, lr=5e-5, fused=True)
     pieces = [piece for document in DOCUMENTS for piece in (document, None)]
     with tempfile.TemporaryFile() as scratch:
         corpus = Corpus(pieces, transformers.AutoTokenizer.from_pretrained(folder), 16, scratch)

@@ -124,18 +124,9 @@ def test_lower_precision_changes_the_loss_a_little(train, tmp_path, lossy):
     assert 0 < abs(reduced / full - 1) < 0.02
 
 
-@pytest.mark.parametrize(
-    ("schedule", "rates"),
-    [
-        ("cosine", [5, 10, 10, 7.75, 3.25, 1]),
-        ("linear", [5, 10, 10, 7, 4, 1]),
-        ("constant", [5] + [10] * 5),
-    ],
-)
-def test_schedules(train, tmp_path, schedule, rates):
-    brief = "--batch-size", 1, "--steps", 6
-    assert train("a", *brief, "--warmup", 2, "--lr", 1e-3, "--schedule", schedule) == 0
-    assert [entry["lr"] * 1e4 for entry in log_of(tmp_path / "a")] == pytest.approx(rates)
+def test_the_log_has_the_schedules_rates(train, tmp_path):
+    assert train("a", "--batch-size", 1, "--warmup", 2, "--lr", 1e-3) == 0
+    assert [entry["lr"] for entry in log_of(tmp_path / "a")] == [5e-4, 1e-3, 1e-3, 1e-4]
 
 
 def test_a_crashed_run_resumes_from_its_last_save(train, tmp_path, monkeypatch):
@@ -174,8 +165,8 @@ def test_a_resumed_run_takes_the_new_weight_decay(train, tmp_path):
     for out, decay in ("same", 0.01), ("more", 0.5):
         assert train(out, "--steps", 1, "--save-every", 1) == 0
         assert train(out, "--steps", 2, "--resume", "--weight-decay", decay) == 0
-        weights.append(load_file(tmp_path / out / "model.safetensors")["norm.weight"])
-    assert (weights[1] < weights[0]).all()
+        weights.append(load_file(tmp_path / out / "model.safetensors")["lm_head.weight"])
+    assert weights[1].norm() < weights[0].norm()
 
 
 TORCHRUN = (

@@ -44,8 +44,9 @@ def build(name: str) -> nn.Module:
         return Llama(SHAPES[name])
     library = transformers(name)
     model = library.AutoModelForCausalLM.from_config(config_of(name), dtype=torch.float32)
-    with suppress(OSError):  # The file is optional. An export passes it on.
-        model.generation_config = library.GenerationConfig.from_pretrained(name)
+    if not Path(name).is_file():
+        with suppress(OSError):  # The file is optional. An export passes it on.
+            model.generation_config = library.GenerationConfig.from_pretrained(name)
     return model
 
 
@@ -125,7 +126,7 @@ def weights_folder(name: str) -> Path:
 
 def file_of(name: str, file: str) -> Path | None:
     """One of a Hugging Face model's files, if it has it."""
-    if Path(name).is_dir():
+    if Path(name).exists():
         return Path(name, file) if Path(name, file).is_file() else None
     hub = import_module("huggingface_hub")
     with blaming_input(f"download {name!r}", OSError, ValueError):
@@ -139,20 +140,23 @@ def check_unquantized(name: str) -> None:
         raise InputError(f"{name} is quantized, and can't be trained. Name its unquantized form.")
 
 
-def tokenizer_of(name: str, chat_template: Path | None = None) -> Any:
-    """A Hugging Face model's tokenizer, or None for a built-in model, which reads bytes."""
+def tokenizer_of(name: str, chat_template: Path | None = None, other: str | None = None) -> Any:
+    """A Hugging Face model's tokenizer, or the `other` one. None for a built-in model."""
     if name in SHAPES:
         return None
-    if Path(name).is_file():
-        raise InputError(f"{name!r} is a file. Name the folder with the weights and the tokenizer.")
-    most = vocabulary(name)
+    if Path(name).is_file() and other is None:
+        raise InputError(
+            f"{name!r} is a file. Name the folder with the weights and the tokenizer, or pass "
+            "--from-scratch and a --tokenizer."
+        )
+    most, name = vocabulary(name), other or name
     with blaming_input(f"open the tokenizer of {name!r}", OSError, ValueError):
         tokenizer = transformers(name).AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # Where its files are missing, transformers makes a tokenizer that has only special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) or tokenizer.vocab_size > most:
         raise InputError(
-            f"The tokenizer of {name!r} has {len(tokenizer)} tokens, and its model {most}. Save "
-            "the model's own tokenizer beside it."
+            f"The tokenizer of {name!r} has {len(tokenizer)} tokens, and the model {most}. Save "
+            "the model's own tokenizer beside it, or with --from-scratch name a --tokenizer."
         )
     if chat_template is not None:
         with blaming_input(f"read {chat_template}", OSError, UnicodeError):

@@ -1,6 +1,5 @@
 """`isoshard train`: the checks that need no ranks. recipe.py has the options, loop.py the rest."""
 
-import inspect
 import signal
 import tempfile
 from contextlib import closing
@@ -12,7 +11,7 @@ import typer
 
 from isoshard.cli import launch
 from isoshard.cli.errors import InputError, blaming_input, optional
-from isoshard.cli.train import text
+from isoshard.cli.train import config, text
 from isoshard.cli.train.recipe import Packing, Recipe
 from isoshard.runtime.errors import WeightWriteError
 
@@ -22,7 +21,7 @@ _GRACE_SECONDS = 3600
 
 def train(**options: Any) -> None:
     """Train a causal language model, to the same weights on any number of ranks."""
-    recipe = Recipe(**options)
+    recipe = config.recipe_of(**options)
     firsts = [
         next(text.records(path, recipe.encoding, plain=recipe.plain_text)) for path in recipe.files
     ]
@@ -42,7 +41,7 @@ def train(**options: Any) -> None:
         raise typer.Exit(128 + signal.SIGTERM)
 
 
-vars(train)["__signature__"] = inspect.signature(Recipe)  # from which typer makes the options
+vars(train)["__signature__"] = config.signature()
 
 
 def _fit(recipe: Recipe) -> bool:

@@ -1,4 +1,4 @@
-"""A pretrained model's folder, and what the output needs of it to serve in its place."""
+"""A Hugging Face model's folder, and what the output needs of it to serve in its place."""
 
 import hashlib
 import json
@@ -38,14 +38,14 @@ _COMPANIONS = (
 
 
 class Base:
-    def __init__(self, name: str) -> None:
-        self._name, self._folder = name, models.weights_folder(name)
-        weights = _sources(self._folder)
+    """`untrained` names the tensors that the causal language model lacks, as a vision tower's."""
+
+    def __init__(self, name: str, *, pretrained: bool = True) -> None:
+        self._name, self._pretrained = name, pretrained
+        weights = _sources(models.weights_folder(name)) if pretrained else {}
         with torch.device("meta"):
             self._model: Any = models.build(name)
-        self.untrained = conversions.unused(
-            self._model, weights
-        )  # such as a vision tower's tensors
+        self.untrained = conversions.unused(self._model, weights)
         self.has_encoder: bool = models.read_config(name).is_encoder_decoder
         if self.has_encoder and any(key.endswith("shared.weight") for key in self.untrained):
             raise InputError(
@@ -55,11 +55,11 @@ class Base:
         sizes: Counter[torch.dtype] = Counter()
         for source in weights.values():
             sizes[source.dtype] += math.prod(source.shape) if source.dtype.is_floating_point else 0
-        self.dtype = sizes.most_common(1)[0][0]
+        self.dtype = max(sizes, key=sizes.__getitem__, default=torch.float32)
 
     def checksum(self) -> int:
         """Of the tensors' names and values, however files divide them. Ranks share the reading."""
-        total, weights = 0, _mapped(self._folder)
+        total, weights = 0, _mapped(models.weights_folder(self._name))
         for name in sorted(weights)[dist.get_rank() :: dist.get_world_size()]:
             digest = hashlib.sha256(name.encode())
             for part in weights[name].flatten().split(1 << 22):
@@ -68,6 +68,8 @@ class Base:
         return sum(Group.world().gather(total))
 
     def copy_companions(self, folder: Path, *, new_template: bool) -> None:
+        if not self._pretrained:  # The tokenizer may be another, and there is no vision tower.
+            return
         for name in _COMPANIONS:
             if name == "chat_template.json" and new_template:  # A processor would prefer it.
                 continue
@@ -92,14 +94,20 @@ class Base:
                 modules += [package + each for each in get_relative_imports(source)]
 
     def write_config(self, folder: Path, dtype: torch.dtype) -> None:
-        """The base's own, since the trained model may be only its text part."""
+        """A pretrained base's own, since the trained model may be only its text part."""
 
         def retyped(config: dict[str, Any]) -> dict[str, Any]:
             return config | {key: name for key in ("dtype", "torch_dtype") if key in config}
 
         name = str(dtype).removeprefix("torch.")
-        text = Path(models.file_of(self._name, "config.json") or "").read_bytes()
-        config = json.loads(text, object_hook=retyped) | {"dtype": name}
+        if self._pretrained:
+            text = Path(models.file_of(self._name, "config.json") or "").read_bytes()
+            config = json.loads(text, object_hook=retyped)
+        else:
+            config = json.loads(self._model.config.to_json_string(), object_hook=retyped)
+            config["architectures"] = [type(self._model).__name__]
+            config.pop("quantization_config", None)
+        config["dtype"] = name
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
     def write_generation_config(self, folder: Path, stops: Collection[int]) -> list[int]:
@@ -151,7 +159,8 @@ class Base:
 
     def complete(self, exported: Path, folder: Path) -> None:
         """Write the exported weights under the base's names, and its untrained ones with them."""
-        prefix, stored, weights = f"{self._model.base_model_prefix}.", _mapped(self._folder), {}
+        stored = _mapped(models.weights_folder(self._name))
+        prefix, weights = f"{self._model.base_model_prefix}.", {}
         for name, tensor in _mapped(exported).items():
             spellings = name, prefix + name, name.removeprefix(prefix)
             weights[next((each for each in spellings if each in stored), name)] = tensor

@@ -17,25 +17,27 @@ from isoshard.cli.train.corpus import Sequences
 from isoshard.cli.train.forward import Forward
 from isoshard.cli.train.loss import Loss, count
 from isoshard.cli.train.model import build_model
-from isoshard.cli.train.optimizer import build_optimizer, set_hyperparameters
+from isoshard.cli.train.optimizer import build_optimizers, update
 from isoshard.cli.train.recipe import Recipe
 from isoshard.transport import Group
 
 
 def fit(recipe: Recipe) -> bool:
     """Train, and write the model. False if a SIGTERM ended the run early, after a save."""
-    device, tokenizer = isoshard.init(), models.tokenizer_of(recipe.model, recipe.chat_template)
+    device = isoshard.init()
+    tokenizer = models.tokenizer_of(recipe.model, recipe.chat_template, recipe.tokenizer)
     with ExitStack() as stack:
         corpus, held_out = data.read(recipe, tokenizer)
+        recipe = recipe.for_data(corpus.sequences)
         model = build_model(recipe)
-        base = None if recipe.built_in else Base(recipe.model)
+        base = None if recipe.built_in else Base(recipe.model, pretrained=recipe.pretrained)
         if base is not None:
             progress.describe_base(recipe.model, base)
         loss_of = Loss(recipe, Forward(recipe, model))
         if recipe.compile:
             kernels.compile_blocks(recipe, model)
         trained = [param for param in model.parameters() if param.requires_grad]
-        optimizer = build_optimizer(recipe, model)
+        optimizer = build_optimizers(recipe, model)
         identity = recipe.identity(
             corpus.checksum, base.checksum() if base and recipe.lora else None
         )
@@ -54,11 +56,10 @@ def fit(recipe: Recipe) -> bool:
             if done == recipe.steps:
                 saving.export(recipe, model, base)
                 return True
-            lr = set_hyperparameters(recipe, optimizer, done)
+            lr = recipe.learning_rate(done)
             terms = _run(recipe, model, loss_of, batch, seed=recipe.seed << 22 | done)
             total_norm = isoshard.clip_grad_norm_(trained, recipe.clip or math.inf)
-            optimizer.step()
-            optimizer.zero_grad()
+            update(recipe, optimizer, lr)
             done += 1
             batch = corpus.batch(done, recipe.batch_size, recipe.seed)
             # Only here does the host wait for the device.

@@ -13,7 +13,8 @@ from isoshard.cli.train.recipe import Recipe
 def build_model(recipe: Recipe) -> nn.Module:
     """The model in its layout. No rank ever holds all of it, unless the stage says so."""
     models.check_length(recipe.model, recipe.length, "--length")
-    models.check_unquantized(recipe.model)
+    if recipe.pretrained:
+        models.check_unquantized(recipe.model)
     with torch.device("meta"):
         model = models.build(recipe.model)
         if not recipe.built_in:
@@ -39,8 +40,9 @@ def build_model(recipe: Recipe) -> nn.Module:
             precision=precision,
             offload=recipe.offload,
         )
-    if recipe.built_in:
-        isoshard.materialize(model, seed=recipe.seed)
+    if not recipe.pretrained:
+        with blaming_input(f"initialize {recipe.model!r}", ValueError):
+            isoshard.materialize(model, seed=recipe.seed)
     else:
         folder = models.weights_folder(recipe.model)
         with blaming_input(f"load {recipe.model!r}", *saving.FILE_ERRORS):

@@ -20,6 +20,7 @@ from isoshard.cli.errors import InputError, blaming_input
 from isoshard.cli.train.base import Base
 from isoshard.cli.train.corpus import Packed, Sequences
 from isoshard.cli.train.recipe import Recipe
+from isoshard.run import settings
 from isoshard.runtime.terminal import printable
 from isoshard.transport import Group
 
@@ -115,6 +116,7 @@ class Progress:
 
     def _open(self, done: int) -> None:
         recipe = self._recipe
+        settings.write(recipe.out, recipe.settings)
         self._log = recipe.output.log("log.jsonl", resumed=done > 0)
         self._evaluations = recipe.output.log("eval.jsonl", resumed=done > 0)
         logs = {"train": self._log}

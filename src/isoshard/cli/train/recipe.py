@@ -1,16 +1,17 @@
 """What to train, and how: the options of `isoshard train`."""
 
+import difflib
 import math
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, get_type_hints
 
 import typer
 
 from isoshard.cli import launch
-from isoshard.cli.errors import InputError
+from isoshard.cli.errors import InputError, blaming_input
 from isoshard.cli.shapes import MODEL_HELP, SHAPES
 from isoshard.cli.train.output import Output
 from isoshard.layout.spec import Layout
@@ -18,11 +19,17 @@ from isoshard.layout.spec import Layout
 # These two repeat the library's choices, whose modules import torch. A test keeps them alike.
 FormatName = Literal["fp8", "mxfp8"]
 TransportName = Literal["auto", "shared", "p2p", "collective"]
-_NEEDS = {"adapter_only": "lora", "eval_every": "eval_data", "matmul_min_features": "matmul_format"}
+_NEEDS = {
+    "adapter_only": "lora",
+    "eval_every": "eval_data",
+    "matmul_min_features": "matmul_format",
+    "tokenizer": "from_scratch",
+}
+_MOST_STEPS = 2**22  # A step's seed has this many places for its number.
 
 _evaluation = partial(typer.Option, rich_help_panel="Evaluation and logs")
 _batches = partial(typer.Option, rich_help_panel="Batches")
-_optimizer = partial(typer.Option, rich_help_panel="Optimizer (AdamW)")
+_optimizer = partial(typer.Option, rich_help_panel="Optimizer")
 _saving = partial(typer.Option, rich_help_panel="Checkpoints")
 _layout = partial(typer.Option, rich_help_panel="Layout")
 _memory = partial(typer.Option, rich_help_panel="Memory and speed")
@@ -42,7 +49,7 @@ class Dtype(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """Each field is an option. `packing`, `compile` and `dtype` are settled as the run starts."""
+    """Each field is an option. Defaults that depend on others are settled as the run starts."""
 
     data: Annotated[
         list[Path],
@@ -50,12 +57,24 @@ class Recipe:
     ]
     out: Annotated[Path, typer.Option(help="The folder for the model, the log and checkpoints.")]
     model: Annotated[str, typer.Option(help=MODEL_HELP)] = "small"
-    steps: Annotated[int, typer.Option(min=1, max=2**22, help="Optimizer steps in all.")] = 100
+    from_scratch: Annotated[
+        bool, typer.Option(help="Start from random weights. --model may be a config.json.")
+    ] = False
+    tokenizer: Annotated[
+        str | None,
+        typer.Option(
+            help="With --from-scratch, a Hugging Face name or folder.", show_default="--model's"
+        ),
+    ] = None
+    steps: Annotated[int, typer.Option(min=1, max=_MOST_STEPS, help="Optimizer steps.")] = 100
+    epochs: Annotated[
+        float | None, typer.Option(help="Passes over the data, in place of --steps.")
+    ] = None
     lora: Annotated[
         int | None, typer.Option(min=1, help="Train only LoRA adapters, of this rank.")
     ] = None
     adapter_only: Annotated[
-        bool, typer.Option("--adapter-only", help="Write the adapters, not the merged model.")
+        bool, typer.Option(help="Write the adapters, not the merged model.")
     ] = False
     export_dtype: Annotated[
         Literal["float32", "bfloat16", "float16", "base"],
@@ -71,14 +90,12 @@ class Recipe:
         int | None, _evaluation(min=1, help="Steps between evaluations.", show_default="--steps")
     ] = None
     log_every: Annotated[int, _evaluation(min=1, help="Steps between progress lines.")] = 10
-    tensorboard: Annotated[
-        bool, _evaluation("--tensorboard", help="Also write the log for TensorBoard.")
-    ] = False
+    tensorboard: Annotated[bool, _evaluation(help="Also write the log for TensorBoard.")] = False
     encoding: Annotated[
         str | None, _batches(help="The data's, if it is not UTF-8, UTF-16 or UTF-32.")
     ] = None
     plain_text: Annotated[
-        bool, _batches("--plain-text", help="Read each file as one text, even if it has records.")
+        bool, _batches(help="Read each file as one text, even if it has records.")
     ] = False
     chat_template: Annotated[
         Path | None, _batches(help="A Jinja file, to replace the tokenizer's own template.")
@@ -92,18 +109,29 @@ class Recipe:
         int, _batches(min=1, max=2**19, help="Sequences in a step, over all ranks.")
     ] = 8
     micro_batch_size: Annotated[int, _batches(min=1, help="Sequences in a forward pass.")] = 1
+    optimizer: Annotated[
+        Literal["adamw", "muon"],
+        _optimizer(help="muon is for the blocks' matrices, and leaves the rest to AdamW."),
+    ] = "adamw"
     lr: Annotated[
         float | None,
-        _optimizer(min=0, help="Peak rate.", show_default="3e-3; pretrained 5e-5; LoRA 5e-4"),
+        _optimizer(min=0, help="Peak rate.", show_default="5e-5; LoRA, from scratch 5e-4"),
+    ] = None
+    final_lr: Annotated[
+        float | None, _optimizer(min=0, help="The last step's rate.", show_default="--lr / 10")
     ] = None
     schedule: Annotated[
-        Literal["cosine", "linear", "constant"],
-        _optimizer(help="How the rate falls to a tenth of its peak."),
+        Literal["cosine", "linear", "wsd", "constant"],
+        _optimizer(help="How the rate falls. wsd stays at the peak until the --cooldown."),
     ] = "cosine"
     warmup: Annotated[
         int | None, _optimizer(min=0, help="Steps of rising rate.", show_default="5% of --steps")
     ] = None
-    weight_decay: Annotated[float, _optimizer(min=0, help="For every trained weight.")] = 0.01
+    cooldown: Annotated[
+        int | None, _optimizer(min=0, help="wsd's steps of falling rate.", show_default="20%")
+    ] = None
+    betas: Annotated[tuple[float, float], _optimizer(help="AdamW's.")] = (0.9, 0.999)
+    weight_decay: Annotated[float, _optimizer(min=0, help="For all but norms and biases.")] = 0.01
     clip: Annotated[float, _optimizer(min=0, help="The largest gradient norm; 0 for any.")] = 1.0
     aux_loss: Annotated[
         bool, _optimizer(help="Add the model's own losses, such as a mixture's load balancing.")
@@ -115,7 +143,7 @@ class Recipe:
         int | None, _saving(min=1, help="Keep this many saves, in folders named by their step.")
     ] = None
     resume: Annotated[
-        bool, _saving("--resume", help="Go on from the checkpoint in --out, if there is one.")
+        bool, _saving(help="Go on from the checkpoint in --out, if there is one.")
     ] = False
     ranks: Annotated[
         int | None, _layout(min=1, max=256, help="Local ranks.", show_default="1, or torchrun's")
@@ -132,11 +160,9 @@ class Recipe:
         int | None, _layout(min=1, help="Get the same bits for any --tensor that divides this.")
     ] = None
     pipeline: Annotated[int, _layout(min=1, help="Ranks that divide the blocks.")] = 1
-    interleave: Annotated[
-        bool, _layout("--interleave", help="Give each --pipeline rank two stages.")
-    ] = False
+    interleave: Annotated[bool, _layout(help="Give each --pipeline rank two stages.")] = False
     expert_parallel: Annotated[
-        bool, _layout("--expert-parallel", help="Send tokens to experts, and gather no expert.")
+        bool, _layout(help="Send tokens to experts, and gather no expert.")
     ] = False
     stage: Annotated[
         int, _layout(min=0, max=3, help="Shard nothing, then moments, gradients and weights.")
@@ -146,16 +172,16 @@ class Recipe:
         bool, _layout(help="Add gradients in one process's order, with deterministic kernels.")
     ] = True
     fused_loss: Annotated[bool, _memory(help="Never hold all the logits.")] = True
-    checkpoint_activations: Annotated[
-        bool, _memory("--checkpoint-activations", help="Recompute each block in backward.")
-    ] = False
+    checkpoint_activations: Annotated[bool, _memory(help="Recompute each block in backward.")] = (
+        False
+    )
     compile: Annotated[
         bool | None, _memory(help="torch.compile each block.", show_default="on accelerators")
     ] = None
-    graph: Annotated[bool, _memory("--graph", help="Replay each step as a CUDA graph.")] = False
-    offload: Annotated[
-        bool, _memory("--offload", help="Keep shards, gradients and moments on the host.")
-    ] = False
+    graph: Annotated[bool, _memory(help="Replay each step as a CUDA graph.")] = False
+    offload: Annotated[bool, _memory(help="Keep shards, gradients and moments on the host.")] = (
+        False
+    )
     dtype: Annotated[
         Dtype | None,
         _precision(help="Of compute. Weights stay fp32.", show_default="bfloat16 on accelerators"),
@@ -172,23 +198,65 @@ class Recipe:
     ] = None
 
     def __post_init__(self) -> None:
-        for name in ("lr", "weight_decay", "clip"):
+        for name in ("lr", "final_lr", "weight_decay", "clip", "epochs"):
             if not math.isfinite(value := getattr(self, name) or 0):
                 raise InputError(f"--{name.replace('_', '-')} must be finite, not {value}.")
+        if self.epochs is not None and self.epochs <= 0:
+            raise InputError(f"--epochs must be above 0, not {self.epochs}.")
+        if not all(0 <= beta < 1 for beta in self.betas):
+            raise InputError(f"--betas must be at least 0 and below 1, not {self.betas}.")
+        if self.cooldown is not None and self.schedule != "wsd":
+            raise InputError(f"--cooldown is for --schedule wsd, not {self.schedule}.")
+        if self.final_lr is not None and self.schedule == "constant":
+            raise InputError("--final-lr needs a --schedule that is not constant.")
         divided = self.pipeline * self.tensor * self.context > 1 or self.expert_parallel
         if self.graph and (self.offload or divided or self.slices or self.context_slices):
             raise InputError("--graph can't capture --offload, or any but data parallelism.")
-        if self.lora and self.built_in:
+        if self.lora and not self.pretrained:
             raise InputError("--lora adapts a pretrained model. Name one with --model.")
+        if self.tokenizer and self.built_in:
+            raise InputError("A built-in model reads bytes. Leave out --tokenizer.")
         if self.chat_template and self.built_in:
             raise InputError("--chat-template needs a tokenizer. Name a pretrained --model.")
         for option, needed in _NEEDS.items():
             if getattr(self, option) and not getattr(self, needed):
                 raise InputError(f"--{option} needs --{needed}.".replace("_", "-"))
 
+    @staticmethod
+    def read(path: Path, **changes: Any) -> "Recipe":
+        """The recipe in a TOML file or a run's folder, with these fields changed."""
+        options = read_options(path) | changes
+        for field in fields(Recipe):
+            if field.default is MISSING and field.name not in options:
+                raise InputError(f'The settings in {path} have no "{field.name}".')
+        return Recipe(**options)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The options that repeat this run from any working directory, for `settings.write`."""
+        options = vars(self) | {"lr": self.peak_lr, "warmup": self.warmup_steps}
+        if not self.built_in:
+            names = {"model": self.model, "tokenizer": self.tokenizer}
+            options |= {k: Path(name) for k, name in names.items() if name and Path(name).exists()}
+        return options
+
+    def for_data(self, sequences: int) -> "Recipe":
+        """The recipe with `epochs` over this many sequences turned into `steps`."""
+        if self.epochs is None:
+            return self
+        # Rounded first, or 0.7 epochs of 10 batches would take 8 steps.
+        steps = round(self.epochs * sequences / self.batch_size, 6)
+        if steps > _MOST_STEPS:
+            raise InputError(f"--epochs gives over {_MOST_STEPS:,} steps. Raise --batch-size.")
+        return replace(self, steps=max(math.ceil(steps), 1), epochs=None)
+
     @property
     def built_in(self) -> bool:
         return self.model in SHAPES
+
+    @property
+    def pretrained(self) -> bool:
+        return not self.built_in and not self.from_scratch
 
     @property
     def files(self) -> list[Path]:
@@ -231,13 +299,58 @@ class Recipe:
             done % (self.eval_every or self.steps) == 0 or done == self.steps
         )
 
+    @property
+    def peak_lr(self) -> float:
+        if self.lr is not None:
+            return self.lr
+        if self.built_in:
+            return 3e-3
+        return 5e-4 if self.lora or self.from_scratch else 5e-5
+
+    @property
+    def warmup_steps(self) -> int:
+        return self.steps // 20 if self.warmup is None else self.warmup
+
     def learning_rate(self, step: int) -> float:
-        """The rate of a step, counted from 0: up to `lr`, and then down to a tenth of it."""
-        usual = 3e-3 if self.built_in else 5e-4 if self.lora else 5e-5
-        peak = usual if self.lr is None else self.lr
-        warmup = self.steps // 20 if self.warmup is None else self.warmup
-        if step < warmup:
-            return peak * (step + 1) / warmup
-        done = (step - warmup) / max(self.steps - warmup - 1, 1)
-        left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
-        return peak * (0.1 + 0.9 * left[self.schedule])
+        """The rate of a step, counted from 0: up to the peak, then down to `final_lr`."""
+        peak = self.peak_lr
+        if step < self.warmup_steps:
+            return peak * (step + 1) / self.warmup_steps
+        top, last = self.warmup_steps, self.steps - 1  # `top` is the last step at the peak.
+        if self.schedule == "wsd":
+            top = max(top, last - (self.steps // 5 if self.cooldown is None else self.cooldown))
+        if step <= top or self.schedule == "constant":
+            return peak
+        done = (step - top) / (last - top)
+        if self.schedule == "cosine":
+            done = (1 - math.cos(math.pi * done)) / 2
+        return peak * (1 - done) + (peak / 10 if self.final_lr is None else self.final_lr) * done
+
+
+def read_options(path: Path) -> dict[str, Any]:
+    """The fields of a `Recipe` that a TOML file sets, under the names of their flags."""
+    from pydantic import TypeAdapter, ValidationError  # Both would slow `--help`.
+
+    from isoshard.run import settings
+
+    with blaming_input(f"read {path}", OSError, ValueError):
+        content = settings.read(path)
+    known = {name.replace("_", "-"): kind for name, kind in get_type_hints(Recipe).items()}
+    options = {}
+    for key, value in content.items():
+        if key in settings.TABLES:
+            continue
+        if key not in known:
+            near = difflib.get_close_matches(key, known, 1)
+            hint = f'Did you mean "{near[0]}"?' if near else "Keys are flags, with no [table]."
+            raise InputError(f'{path} has "{key}", which is not an option. {hint}')
+        if key in ("data", "eval-data") and isinstance(value, str):
+            value = [value]
+        try:  # Strictly for numbers, or `true` would pass for 1.
+            strict = isinstance(value, int | float)
+            checked = TypeAdapter(known[key]).validate_python(value, strict=strict)
+        except ValidationError as error:
+            problem = error.errors()[0]["msg"]
+            raise InputError(f'{path} has {value!r} for "{key}". {problem}.') from None
+        options[key.replace("-", "_")] = checked
+    return options

@@ -1,0 +1,175 @@
+"""`isoshard train`'s config files, new models, optimizers and schedules."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from support.language_models import SIZES, byte_tokenizer
+
+import isoshard
+from isoshard.cli.errors import InputError
+from isoshard.cli.train.optimizer import build_optimizers, update
+from isoshard.cli.train.recipe import Recipe
+from isoshard.run import settings
+
+GPT2 = {"n_layer": 2, "n_embd": 32, "n_head": 2, "n_positions": 16}
+CONFIG = """
+data = "data.txt"
+out = "out"
+length = 8
+batch-size = 2
+steps = 2
+"""
+
+
+@pytest.fixture
+def train(isoshard_command, tmp_path, monkeypatch, rank, world_size, device):
+    monkeypatch.chdir(tmp_path)
+    if rank == 0:
+        Path("data.txt").write_text("Some words to learn, and then some more. " * 2)
+        Path("run.toml").write_text(CONFIG + f'device = "{device.type}"\n')
+        transformers.GPT2Config(**GPT2, **SIZES).save_pretrained("gpt2")
+        byte_tokenizer().save_pretrained("tokenizer")
+    if world_size > 1:
+        dist.barrier()
+    return lambda *flags: isoshard_command("train", "--config", "run.toml", *flags)
+
+
+def add_to_config(text):
+    Path("run.toml").write_text(Path("run.toml").read_text().replace("steps = 2", text))
+
+
+def weights(out):
+    return Path(out, "model.safetensors").read_bytes()
+
+
+def steps(out):
+    return len(Path(out, "log.jsonl").read_text().splitlines())
+
+
+def test_a_runs_settings_repeat_it_from_anywhere(train, isoshard_command, tmp_path, monkeypatch):
+    add_to_config("epochs = 0.5\nclip = 0.25\nseed = 3\nbetas = [0.5, 0.75]\noffload = true")
+    new = "--model", "gpt2/config.json", "--from-scratch", "--tokenizer", "tokenizer"
+    assert train(*new, "--seed", 4, "--no-offload") == 0
+    monkeypatch.chdir("tokenizer")
+    written = settings.read(tmp_path / "out")
+    expected = {"steps": 3, "clip": 0.25, "seed": 4, "offload": False, "lr": 5e-4}
+    assert {key: written[key] for key in expected} == expected
+    assert written["versions"]["transformers"] == transformers.__version__
+    assert Recipe.read(tmp_path / "out", seed=5).betas == (0.5, 0.75)
+    assert isoshard_command("train", "--config", "../out/settings.toml", "--out", "again") == 0
+    assert weights("again") == weights("../out")
+    assert Path("again/log.jsonl").read_bytes() == Path("../out/log.jsonl").read_bytes()
+    assert settings.read(Path("again")) == written | {"out": str(Path("again").absolute())}
+
+
+def test_a_flag_for_steps_or_epochs_overrides_either_in_the_file(train):
+    assert train("--epochs", 0.1) == 0 and steps("out") == 1
+    assert "Give only one" in train("--epochs", 1, "--steps", 1)
+    add_to_config("epochs = 9")
+    assert train("--steps", 2) == 0 and steps("out") == 2
+    assert Recipe(data=[], out=Path(), epochs=1.1, batch_size=1).for_data(100).steps == 110
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("batch_size = 2", 'has "batch_size", which is not an option. Did you mean "batch-size"?'),
+        ("[training]\nsteps = 2", "with no [table]"),
+        ("steps = 1.5", 'has 1.5 for "steps". Input should be a valid integer'),
+        ("steps = true", 'has True for "steps"'),
+        ("resume = 1", "valid boolean"),
+        ("model = 7", "valid string"),
+        ("betas = [0.9]", 'for "betas"'),
+        ('schedule = "sine"', "'cosine', 'linear', 'wsd' or 'constant'"),
+        ("steps = ", "Can't read run.toml: "),
+        ("length = 9", "Can't read run.toml: "),
+        ("betas = [0.9, 1.0]", "--betas must be"),
+        ("epochs = 0", "--epochs must be above 0"),
+        ("cooldown = 1", "is for --schedule wsd"),
+        ('model = "gpt2"\nfrom-scratch = true\nlora = 2', "adapts a pretrained model"),
+        ('model = "gpt2"\nfrom-scratch = true', "name a --tokenizer"),
+    ],
+)
+def test_mistakes_in_a_config(train, line, complaint):
+    add_to_config(line)
+    assert complaint in train()
+
+
+def test_a_value_out_of_range_and_a_missing_key(train, capsys):
+    add_to_config("steps = 0")
+    assert train() == 2 and "steps" in capsys.readouterr().err
+    Path("run.toml").write_text("steps = 1")
+    with pytest.raises(InputError, match='have no "data"'):
+        Recipe.read(Path("run.toml"))
+
+
+def test_from_scratch_has_the_models_own_initialization(train):
+    new = "--model", "gpt2", "--from-scratch", "--tokenizer", "tokenizer"
+    assert train(*new, "--lr", 0, "--steps", 1) == 0
+    ours = transformers.AutoModelForCausalLM.from_pretrained("out")
+    theirs = transformers.AutoModelForCausalLM.from_config(ours.config).state_dict()
+    for name, weight in ours.state_dict().items():  # GPT-2 makes its `c_proj` half as large.
+        assert torch.allclose(weight.norm(), theirs[name].norm(), rtol=0.15), name
+    assert transformers.AutoTokenizer.from_pretrained("out").eos_token == "<end>"
+    assert json.loads(Path("out/config.json").read_text())["architectures"] == ["GPT2LMHeadModel"]
+
+
+@pytest.mark.ranks(2)
+def test_muon_from_scratch_has_the_same_bits_on_any_layout(train):
+    new = "--model", "gpt2", "--from-scratch", "--tokenizer", "tokenizer", "--optimizer", "muon"
+    new += "--schedule", "constant", "--warmup", 0, "--resume"
+    assert train(*new, "--out", "replicas", "--stage", 0) == 0
+    assert train(*new, "--pipeline", 2, "--steps", 1, "--save-every", 1) == 0
+    assert train(*new) == 0
+    assert weights("out") == weights("replicas")
+
+
+@pytest.mark.ranks(2, device="cpu")
+@pytest.mark.parametrize("name", ["adamw", "muon"])
+def test_an_update_is_that_of_torchs_optimizers(name):
+    def build():
+        torch.manual_seed(0)
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**GPT2, **SIZES)).eval()
+        for param in model.parameters():
+            param.data += 0.1  # A bias of 0 would not show decay.
+        return model
+
+    recipe = Recipe(data=[], out=Path(), optimizer=name, betas=(0.5, 0.75), weight_decay=0.3)
+    model, plain = isoshard.shard(build(), exact=True), build()
+    ours, theirs = build_optimizers(recipe, model), []
+    for key, param in plain.named_parameters():
+        options = {"lr": 0.01, "weight_decay": 0 if ".ln_" in key or "bias" in key else 0.3}
+        if name == "muon" and ".c_" in key and "weight" in key:
+            theirs.append(torch.optim.Muon([param], adjust_lr_fn="match_rms_adamw", **options))
+        else:
+            theirs.append(torch.optim.AdamW([param], betas=(0.5, 0.75), fused=True, **options))
+    for tokens in torch.arange(32).view(2, 2, 1, 8):
+        for each in model, plain:
+            isoshard.forward_backward(each, tokens, lambda m, x: m(x, labels=x).loss)
+        update(recipe, ours, 0.01)
+        for optimizer in theirs:
+            optimizer.step()
+            optimizer.zero_grad()
+    for param, expected in zip(model.parameters(), plain.parameters(), strict=True):
+        assert torch.equal(param.full_tensor(), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "rates"),
+    [
+        ({}, [5, 10, 10, 7.75, 3.25, 1]),
+        ({"schedule": "linear", "final_lr": 4}, [5, 10, 10, 8, 6, 4]),
+        ({"schedule": "constant"}, [5, 10, 10, 10, 10, 10]),
+        ({"schedule": "wsd"}, [5, 10, 10, 10, 10, 1]),
+        ({"schedule": "wsd", "cooldown": 2, "final_lr": 0}, [5, 10, 10, 10, 5, 0]),
+        ({"schedule": "wsd", "cooldown": 0}, [5, 10, 10, 10, 10, 10]),
+        ({"schedule": "wsd", "cooldown": 99}, [5, 10, 10, 7, 4, 1]),
+    ],
+)
+def test_schedules(options, rates):
+    recipe = Recipe(data=[], out=Path(), steps=6, warmup=2, lr=10, **options)
+    assert list(map(recipe.learning_rate, range(6))) == pytest.approx(rates)
