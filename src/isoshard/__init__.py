@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from isoshard.checkpoint import stream_weights as stream_weights
     from isoshard.checkpoint.digests import digest as digest
     from isoshard.launch.spawn import spawn as spawn
+    from isoshard.launch.torchrun import elastic as elastic
+    from isoshard.layout.spec import Layout as Layout
     from isoshard.optim import ShardedOptimizer as ShardedOptimizer
     from isoshard.optim import ZeroRedundancyOptimizer as ZeroRedundancyOptimizer
     from isoshard.optim import clip_grad_norm_ as clip_grad_norm_
@@ -52,6 +54,8 @@ _HOMES = {
     "init": "runtime.device",
     "mesh": "runtime.mesh",
     "spawn": "launch.spawn",
+    "elastic": "launch.torchrun",
+    "Layout": "layout.spec",
     "check": "parity",
     "ShardedOptimizer": "optim",
     "ZeroRedundancyOptimizer": "optim",

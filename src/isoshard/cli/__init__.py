@@ -11,6 +11,7 @@ from typer.core import TyperGroup
 from isoshard.cli.bench import bench
 from isoshard.cli.check import check
 from isoshard.cli.errors import InputError, message, no_room
+from isoshard.cli.launch import not_retried
 from isoshard.cli.plan import plan
 from isoshard.cli.train import train
 from isoshard.runtime.errors import PeerError
@@ -24,6 +25,8 @@ class _Commands(TyperGroup):
         except Exception as error:  # Typer's usage errors quote arguments, and have no public class
             if hasattr(error, "format_message"):
                 error.message = printable(error.message, keep="")  # type: ignore[attr-defined]
+                with not_retried():
+                    raise
             raise
 
 

@@ -1,12 +1,16 @@
 """One way to run a command's ranks, whether torchrun started them or we do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
 import typer
 
 import isoshard
 from isoshard.cli.errors import InputError, blaming_input
+from isoshard.launch import restarts
+from isoshard.launch.failure import Failure, RankError
 from isoshard.runtime import environment
 
 T = TypeVar("T")
@@ -38,7 +42,7 @@ def is_first() -> bool:
 
 def count_ranks(asked: int | None, default: int) -> int:
     launched = launched_ranks()
-    if launched and asked and launched != asked:
+    if launched and asked and launched != asked and not environment.torchrun_restarts():
         raise InputError(f"--ranks is {asked}, but the launcher started {launched}. Leave it out.")
     return launched or asked or default
 
@@ -55,6 +59,18 @@ def device_type(asked: str | None, ranks: int) -> str:
             return launcher.device_type(asked, ranks)
 
 
+@contextmanager
+def not_retried() -> Iterator[None]:
+    """For checks before the ranks meet. A restart by torchrun would only repeat their errors."""
+    try:
+        yield
+    except Exception as error:
+        if environment.torchrun_restarts() and Failure.from_exception(0, error).repeats:
+            restarts.ignore_stop_signals()  # There is an error to show.
+            restarts.end_torchrun()
+        raise
+
+
 def run(
     fn: Callable[..., T],
     *args: Any,
@@ -62,11 +78,32 @@ def run(
     threads: int,
     device: str | None,
     grace: float = 30,
+    max_restarts: int = 0,
+    **restarting: Any,
 ) -> T:
-    """Run `fn(*args)` on every rank, and return this rank's result, or else the first one's."""
-    device = device and device_type(device, ranks)
-    if ranks > 1 and launched_ranks() is None:
-        return isoshard.spawn(fn, ranks, *args, threads=threads, device=device, grace=grace)[0]
+    """Run `fn(*args)` on every rank, and return this rank's result, or else the first one's.
+
+    Args:
+        restarting: The arguments that `isoshard.spawn` and `isoshard.elastic` share.
+    """
+    with not_retried():
+        device = device and device_type(device, ranks)
+    if launched_ranks() is not None:
+        return isoshard.elastic(_join_and_call, fn, args, threads, device, **restarting)
+    if ranks == 1 and not max_restarts:
+        return _join_and_call(fn, args, threads, device)
+    spawn = partial(isoshard.spawn, threads=threads, device=device, grace=grace)
+    try:
+        return spawn(fn, ranks, *args, max_restarts=max_restarts, **restarting)[0]
+    except RankError as error:
+        if isinstance(error.__cause__, SystemExit):  # A signal to the ranks has stopped them.
+            raise error.__cause__ from None
+        raise
+
+
+def _join_and_call(
+    fn: Callable[..., T], args: tuple[Any, ...], threads: int, device: str | None
+) -> T:
     import torch
 
     torch.set_num_threads(threads)

@@ -1,5 +1,6 @@
 """What went wrong on which rank, and who is to blame."""
 
+import errno
 import re
 import signal
 import time
@@ -7,13 +8,15 @@ import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from isoshard.runtime.errors import is_lost_peer, name_ranks
+from isoshard.runtime.errors import AuditError, causes, is_lost_peer, name_ranks
 
 _THREAD = re.compile(r"^(Current thread|Thread) 0x.*$", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _HARNESS = re.compile(
     r"/(_pytest|pluggy)/|/isoshard/(testing/|launch/(forkserver|launcher|spawn)\.py)|^<string>$"
 )
+# What a network or a remote file system reports when it falters.
+_PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Failure:
     lost_peer: bool = False
     stack: str = ""  # The traceback's frames alone.
     exitcode: int | None = None  # Set if the process died. Negative for a signal.
+    repeats: bool = False  # New ranks would fail in the same way.
+    suspects: tuple[int, ...] = ()  # The ranks that failed an audit.
     when: float = field(default_factory=time.monotonic)
 
     @classmethod
@@ -34,7 +39,10 @@ class Failure:
         account.stack[:] = _without_harness(account.stack)
         summary = f"raised {type(error).__name__}: {account}".splitlines()[0].removesuffix(": ")
         whole, stack = "".join(account.format()), "".join(account.stack.format())
-        return cls(rank, summary, whole, is_lost_peer(error), stack)
+        audits = [each for each in causes(error) if isinstance(each, AuditError)]
+        lost_peer, suspects = is_lost_peer(error), tuple(audits[0].suspects) if audits else ()
+        repeats = not (lost_peer or audits or any(map(_may_pass, causes(error))))
+        return cls(rank, summary, whole, lost_peer, stack, repeats=repeats, suspects=suspects)
 
     @classmethod
     def from_death(cls, rank: int, exitcode: int) -> "Failure":
@@ -110,6 +118,17 @@ class RankError(RuntimeError):
             f"{name_ranks(ranks).capitalize()} {state}\n{stack}".rstrip()
             for (state, stack), ranks in places.items()
         ]
+
+
+def _may_pass(error: BaseException) -> bool:
+    """Whether a device or the network failed, and not the program or its input."""
+    import torch
+
+    if isinstance(error, torch.AcceleratorError | torch.distributed.DistError):
+        return "device-side assert" not in str(error)  # an index out of range, say
+    return isinstance(error, ConnectionError) or (
+        isinstance(error, OSError) and error.errno in _PASSING
+    )
 
 
 def alike(failures: Sequence[Failure]) -> list[list[Failure]]:

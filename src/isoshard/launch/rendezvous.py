@@ -1,6 +1,5 @@
 """How local ranks find each other: a private store, and torchrun's variables."""
 
-import math
 import multiprocessing.connection
 import os
 import random
@@ -149,12 +148,13 @@ class World:
     threads: int
     backend: str | None = None
     timeout: float | None = None  # The supervisor's.
+    slots: tuple[int, ...] = ()  # After a restart, the number that each rank had at first.
     # Counted here in the parent: a rank's driver must not start before its variables are set.
     available: int = field(default_factory=lambda: accelerators()[1])
 
     @property
     def sharing(self) -> bool:
-        return self.device != "cpu" and self.available < self.size
+        return self.device != "cpu" and self.available <= max(self.slots or [self.size - 1])
 
     def device_variables(self, rank: int) -> dict[str, str]:
         """What a rank's driver and backend read once, so that a process cannot change it later."""
@@ -168,17 +168,18 @@ class World:
 
         Ranks that share devices look like several hosts, so LOCAL_RANK is always a device index.
         """
-        per_host = self.available if self.sharing else self.size
-        host, local_rank = divmod(rank, per_host)
+        slots = self.slots or range(self.size)
+        per_host = self.available if self.sharing else slots[-1] + 1
+        hosts = [slot // per_host for slot in slots]
         variables = {
             "RANK": rank,
-            "LOCAL_RANK": local_rank,
+            "LOCAL_RANK": slots[rank] % per_host,
             "ROLE_RANK": rank,
-            "GROUP_RANK": host,
+            "GROUP_RANK": sorted(set(hosts)).index(hosts[rank]),
             "WORLD_SIZE": self.size,
-            "LOCAL_WORLD_SIZE": min(per_host, self.size - host * per_host),
+            "LOCAL_WORLD_SIZE": hosts.count(hosts[rank]),
             "ROLE_WORLD_SIZE": self.size,
-            "GROUP_WORLD_SIZE": math.ceil(self.size / per_host),
+            "GROUP_WORLD_SIZE": len(set(hosts)),
             "MASTER_ADDR": network.LOOPBACK,
             "MASTER_PORT": self.port,
             stores.VARIABLE: self.store,
@@ -189,6 +190,7 @@ class World:
         for names in environment.VARIABLES.values():  # accelerate would take an outer mpirun's.
             for name in names:
                 os.environ.pop(name, None)
+        os.environ.pop(environment.MAX_RESTARTS, None)  # An outer torchrun does not restart these.
         os.environ.update({name: str(value) for name, value in variables.items()})
         network.prefer_loopback()
         stores.use_private()

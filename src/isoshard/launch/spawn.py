@@ -17,7 +17,9 @@ from isoshard.launch import pickling
 from isoshard.launch.failure import Failure
 from isoshard.launch.forkserver import Link
 from isoshard.launch.launcher import Launcher, Rank, end, save_work
+from isoshard.launch.restarts import SILENCE_SECONDS, Restarts
 from isoshard.launch.supervisor import Done, Started, Supervisor
+from isoshard.layout.spec import Layout
 
 if TYPE_CHECKING:
     import torch
@@ -39,6 +41,9 @@ def spawn(
     device: "str | torch.device | None" = None,
     process_group: bool = True,
     grace: float = 30.0,
+    max_restarts: int = 0,
+    layout: Layout | None = None,
+    max_silence: float = SILENCE_SECONDS,
 ) -> list[T]:
     """Run `fn(*args)` on `ranks` new processes of this host, and return each one's result.
 
@@ -52,8 +57,12 @@ def spawn(
         device: A device type such as "cpu". Defaults to the accelerator, if each rank can have one.
             Naming the accelerator lets ranks share devices. CPU ranks see no accelerator.
         process_group: False leaves `init_process_group` to `fn`.
-        grace: The seconds that ranks get to exit, once they have returned or after a SIGTERM.
-            That signal goes to the ranks first, and reaches this process when they have ended.
+        grace: The seconds that ranks get to exit, once they have returned or after a SIGTERM or
+            SIGUSR1. Those go to the ranks first, and reach this process when they have ended.
+        max_restarts: How often to call `fn` again, on new and perhaps fewer ranks, after a fault
+            that need not repeat. `timeout` applies to each call.
+        layout: What `fn` passes through `Layout.refit`. A restart has a rank count that suits it.
+        max_silence: The seconds that a rank may stay stopped before a restart replaces it.
 
     Raises:
         RankError: A rank raised, died or ran out of time. The others have been ended.
@@ -64,7 +73,9 @@ def spawn(
     if threads is not None:
         check_count("threads", threads)
     seconds = None if timeout is None else check_seconds("timeout", timeout)
-    grace = check_seconds("grace", grace)
+    grace, max_silence = check_seconds("grace", grace), check_seconds("max_silence", max_silence)
+    check_count("max_restarts", max_restarts, least=0)
+    restarts = Restarts(ranks, max_restarts, layout or Layout())
     with Launcher.current() as launcher, ExitStack() as stack:
         try:
             work = pickling.dumps((fn, args), launcher.by_value)
@@ -77,31 +88,46 @@ def spawn(
         from isoshard.launch import rendezvous
 
         kind = launcher.device_type(device, ranks)
-        store, port = stack.enter_context(rendezvous.private_store(launcher.folder))
         threads = threads or rendezvous.default_threads()
-        world = rendezvous.World(ranks, store, port, kind, threads, timeout=seconds)
-        started: list[Rank] = []
-        stack.callback(end, started)
-        for number in range(ranks):
-            started.append(launcher.start(number, partial(_run, world, number, process_group)))
-        for rank in started:
-            rank.send(work)
-        supervisor = Supervisor(started, seconds)
-        with _sigterm_deferred(partial(supervisor.stop, signal.SIGTERM, grace)):
-            failed = supervisor.run()
-            end(started, grace if failed is None else 1)
+        supervisor: Supervisor | None = None
+
+        def forward(signum: int) -> None:
+            if supervisor is not None:
+                supervisor.stop(signum, grace)
+
+        received = stack.enter_context(_stop_signals_deferred(forward))
+        while True:
+            with ExitStack() as attempt:
+                launcher.warm_up()  # The server may be what was lost.
+                store, port = attempt.enter_context(rendezvous.private_store(launcher.folder))
+                size, slots = len(restarts.slots), restarts.slots
+                world = rendezvous.World(size, store, port, kind, threads, None, seconds, slots)
+                started: list[Rank] = []
+                attempt.callback(end, started)
+                for number in range(size):
+                    main = partial(_run, world, number, process_group)
+                    started.append(launcher.start(number, main))
+                for rank in started:
+                    rank.send(work)
+                supervisor = Supervisor(started, seconds, max_silence if max_restarts else None)
+                for signum in received:
+                    forward(signum)
+                failed = supervisor.run()
+                end(started, grace if failed is None else 1)
+            if failed is None or received or not restarts.after(failed):
+                break
     if failed:
         with suppress(Exception):  # The blamed rank's own exception, if it survives pickling.
             failed.__cause__ = pickle.loads(supervisor.results[failed.failures[0].rank])
         raise failed
-    return [pickle.loads(supervisor.results[number]) for number in range(ranks)]
+    return [pickle.loads(supervisor.results[number]) for number in range(size)]
 
 
-def check_count(name: str, value: object, most: float = math.inf) -> None:
+def check_count(name: str, value: object, most: float = math.inf, least: int = 1) -> None:
     if not isinstance(value, int) or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, not {value!r}.")
-    if not 1 <= value <= most:
-        allowed = "at least 1" if most == math.inf else f"between 1 and {most}"
+    if not least <= value <= most:
+        allowed = f"at least {least}" if most == math.inf else f"between {least} and {most}"
         raise ValueError(f"{name} must be {allowed}, not {value}.")
 
 
@@ -115,26 +141,25 @@ def check_seconds(name: str, value: object) -> float:
 
 
 @contextmanager
-def _sigterm_deferred(forward: Callable[[], None]) -> Iterator[None]:
-    """Call `forward` on SIGTERM, and deliver the signal as usual after the block."""
-    previous = signal.getsignal(signal.SIGTERM)
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    if not in_main_thread or previous is None or previous == signal.SIG_IGN:
-        yield
-        return
-    received = []
+def _stop_signals_deferred(forward: Callable[[int], None]) -> Iterator[list[int]]:
+    """Note and `forward` the signals that stop a job, and deliver them as usual after the block."""
+    received: list[int] = []
 
     def handle(signum: int, _: object) -> None:
         received.append(signum)
-        forward()
+        forward(signum)
 
-    signal.signal(signal.SIGTERM, handle)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-        if received:
-            signal.raise_signal(signal.SIGTERM)
+    def deliver() -> None:
+        for signum in received:
+            signal.raise_signal(signum)
+
+    with ExitStack() as stack:
+        stack.callback(deliver)
+        if threading.current_thread() is threading.main_thread():
+            for signum in signal.SIGTERM, signal.SIGUSR1:
+                if signal.getsignal(signum) not in (None, signal.SIG_IGN):
+                    stack.callback(signal.signal, signum, signal.signal(signum, handle))
+        yield received
 
 
 def _run(world: "World", rank: int, process_group: bool, link: Link) -> None:

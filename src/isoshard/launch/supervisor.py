@@ -4,12 +4,16 @@ torch's elastic agent ends all ranks at the first failure. This waits a moment, 
 from the ranks that only lost a peer, and collects the stacks of the rest.
 """
 
+import contextlib
 import math
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from typing import Any
+
+import psutil
 
 from isoshard.launch.failure import Failure, RankError
 from isoshard.launch.launcher import STARTUP_SECONDS, Rank
@@ -39,12 +43,19 @@ class Done:
 
 
 class Supervisor:
-    """Collects what ranks send: `Started`, any `Failure`s and notes of their own, and `Done`."""
+    """Collects what ranks send: `Started`, any `Failure`s and notes of their own, and `Done`.
 
-    def __init__(self, ranks: Sequence[Rank], timeout: float | None) -> None:
+    `silence` is for ranks that can be replaced. One that stays stopped for so many seconds is
+    killed, and a death ends the others at once.
+    """
+
+    def __init__(
+        self, ranks: Sequence[Rank], timeout: float | None, silence: float | None = None
+    ) -> None:
         self.results: dict[int, Any] = {}
         self.notes: list[Any] = []
-        self._ranks, self._timeout = ranks, timeout
+        self._ranks, self._timeout, self._silence = ranks, timeout, silence
+        self._stopped_ticks: Counter[Rank] = Counter()
         self._running = list(ranks)
         self._starting = len(ranks)
         self._failures: list[Failure] = []
@@ -59,13 +70,17 @@ class Supervisor:
             wait([each for rank in self._running for each in rank.connections], _TICK_SECONDS)
             for rank in list(self._running):
                 self._read(rank)
+                if self._silence and self._seconds_stopped(rank) > self._silence:
+                    rank.kill()
             for rank, when in self._leaving.items():
                 if self._running and time.monotonic() >= when:
                     rank.dismiss()
         if not self._running and not self._failures:
             return None
         dead = [self._ranks[each.rank] for each in self._failures if each.exitcode is not None]
-        stacks = {rank.number: rank.stack() for rank in (*dead, *self._running)}
+        stacks = {rank.number: rank.stack() for rank in dead}
+        for rank in self._running:
+            stacks[rank.number] = "" if dead and self._silence else rank.stack()
         for rank in self._running:
             rank.kill()
             rank.dismiss()
@@ -83,6 +98,14 @@ class Supervisor:
 
     def _deadline(self) -> float:
         return self._stopping or (self._grace if self._failures else self._limit)
+
+    def _seconds_stopped(self, rank: Rank) -> float:
+        """By our ticks, not the clock: a scheduler that suspends the job stops this process too."""
+        ticks = self._stopped_ticks.pop(rank, 0)
+        with contextlib.suppress(psutil.Error):  # it has ended
+            if psutil.Process(rank.pid).status() == psutil.STATUS_STOPPED:
+                self._stopped_ticks[rank] = ticks + 1
+        return ticks * _TICK_SECONDS
 
     def _read(self, rank: Rank) -> None:
         for message in rank.receive():
@@ -106,4 +129,6 @@ class Supervisor:
     def _fail(self, failure: Failure) -> None:
         self._failures.append(failure)
         seconds = _LOST_PEER_SECONDS if failure.lost_peer else _GRACE_SECONDS
+        if self._silence and failure.exitcode is not None:
+            seconds = 0
         self._grace = min(self._grace, time.monotonic() + seconds)

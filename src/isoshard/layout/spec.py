@@ -1,5 +1,6 @@
 """A whole layout, as one value."""
 
+import itertools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -41,6 +42,46 @@ class Layout:
                 f"of that, not {ranks}."
             )
         return replace(self, shard=ranks // needed)
+
+    def refit(self, ranks: int) -> "Layout":
+        """The nearest layout that has exactly this many ranks, and this one's bits if `exact`."""
+        fitting = (each for each in self._equivalents() if ranks % each.ranks == 0)
+        return next(fitting, self).on(ranks)
+
+    def usable(self, ranks: int) -> int:
+        """How many of these ranks to give `refit`. Up to an eighth idle, to keep the axes' sizes.
+
+        Raises:
+            ValueError: No layout of so few ranks keeps the bits.
+        """
+        equivalents = self._equivalents()
+        counts = [ranks - ranks % each.ranks for each in equivalents]
+        if not any(counts):
+            least = equivalents[-1]
+            fixed = f"tensor={least.tensor} with context={least.context}"
+            raise ValueError(
+                f"No layout keeps the bits: {fixed} needs {least.ranks} ranks, and the job has "
+                f"{ranks}. Those sizes can change only in a run that starts with slices and "
+                "context_slices, and without sequence parallelism."
+            )
+        return next(count for count in counts if count >= max(counts) * 7 / 8)
+
+    def _equivalents(self) -> list["Layout"]:
+        """The layouts with the same bits, no larger axis and one shard, nearest first."""
+        tensors, contexts = [self.tensor], [self.context]
+        is_sliced = (self.slices or self.tensor == 1) and (self.context_slices or self.context == 1)
+        if is_sliced and not self.sequence_parallel:
+            tensors = [n for n in range(self.tensor, 0, -1) if (self.slices or 1) % n == 0]
+            contexts = [
+                n for n in range(self.context, 0, -1) if (self.context_slices or 1) % n == 0
+            ]
+        sizes = itertools.product(
+            tensors, contexts, range(self.pipeline, 0, -1), range(self.replicate, 0, -1)
+        )
+        return [
+            replace(self, tensor=t, context=c, pipeline=p, replicate=r, shard=1)
+            for t, c, p, r in sizes
+        ]
 
     @property
     def ranks(self) -> int:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -16,6 +17,7 @@ VARIABLES = {
     # Not SLURM_NTASKS, which a batch script's one process has too.
     "srun": ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID"),
 }
+MAX_RESTARTS, ERROR_FILE = "TORCHELASTIC_MAX_RESTARTS", "TORCHELASTIC_ERROR_FILE"
 
 
 class Launch(NamedTuple):
@@ -53,6 +55,18 @@ def on_one_host() -> bool:
         return True
     is_its_own = started.launcher == "torchrun" or not os.environ.get("RANK")
     return is_its_own and _number("LOCAL_WORLD_SIZE") == started.size
+
+
+def torchrun_restarts() -> bool:
+    """Whether torchrun started this process, and replaces it if it fails."""
+    return bool(_number(MAX_RESTARTS))
+
+
+def torchrun_folder() -> Path | None:
+    """The private log folder of the torchrun above this process. Restarts keep it."""
+    error_file = Path(os.environ.get(ERROR_FILE, ""))
+    is_usual = MAX_RESTARTS in os.environ and error_file.match("attempt_*/*/error.json")
+    return error_file.parents[2] if is_usual else None
 
 
 @contextlib.contextmanager

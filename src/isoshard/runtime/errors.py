@@ -1,7 +1,7 @@
 """Errors that callers tell apart. Any other bad argument is a plain ValueError or TypeError."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 # Backends have no exception type for a peer that is gone or late, so only the text tells.
 _BACKEND = re.compile(r"gloo|[NXH]CCL", re.IGNORECASE)
@@ -74,19 +74,25 @@ class EndOfStage(BaseException):
         self.output = output
 
 
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """`error`, and those that it was raised from."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__
+
+
 def is_lost_peer(error: BaseException | None) -> bool:
     """Whether `error` says that a peer is gone or late, or was raised from one that does."""
     import torch.distributed as dist  # The pytest plugin and `--help` import this module.
 
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        if isinstance(error, PeerError | dist.DistStoreError | dist.DistNetworkError):
+    for each in causes(error):
+        if isinstance(each, PeerError | dist.DistStoreError | dist.DistNetworkError):
             return True
-        text = str(error) if isinstance(error, RuntimeError) else ""
+        text = str(each) if isinstance(each, RuntimeError) else ""
         if (_BACKEND.search(text) and _PEER_GONE.search(text)) or _STORE_TIMEOUT.match(text):
             return True
-        error = error.__cause__
     return False
 
 

@@ -7,12 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import typer
-
 from isoshard.cli import launch
 from isoshard.cli.errors import InputError, blaming_input, optional
 from isoshard.cli.train import config, text
 from isoshard.cli.train.recipe import Packing, Recipe
+from isoshard.runtime import environment
 from isoshard.runtime.errors import WeightWriteError
 
 # After a SIGTERM, ranks finish their step and save. Whoever sent it may lose patience sooner.
@@ -21,44 +20,65 @@ _GRACE_SECONDS = 3600
 
 def train(**options: Any) -> None:
     """Train a causal language model, to the same weights on any number of ranks."""
-    recipe = config.recipe_of(**options)
-    firsts = [
-        next(text.records(path, recipe.encoding, plain=recipe.plain_text)) for path in recipe.files
-    ]
-    if recipe.packing is None:
-        is_text = all("text" in record.fields for record in firsts)
-        recipe = replace(recipe, packing=Packing.joined if is_text else Packing.apart)
-    ranks = launch.count_ranks(recipe.ranks, default=1)
-    _check(recipe, ranks)
-    if not launch.run(
+    with launch.not_retried():
+        recipe = _with_packing(config.recipe_of(**options))
+        ranks = launch.count_ranks(recipe.ranks, default=1)
+        _check(recipe, ranks)
+    launch.run(
         _fit,
         recipe,
         ranks=ranks,
         threads=recipe.threads,
         device=recipe.device,
         grace=_GRACE_SECONDS,
-    ):
-        raise typer.Exit(128 + signal.SIGTERM)
+        max_restarts=recipe.max_restarts,
+        max_silence=recipe.max_silence,
+        layout=recipe.layout,
+    )
 
 
 vars(train)["__signature__"] = config.signature()
 
 
-def _fit(recipe: Recipe) -> bool:
+def _with_packing(recipe: Recipe) -> Recipe:
+    firsts = [
+        next(text.records(path, recipe.encoding, plain=recipe.plain_text)) for path in recipe.files
+    ]
+    is_text = all("text" in record.fields for record in firsts)
+    return replace(recipe, packing=recipe.packing or (Packing.joined if is_text else Packing.apart))
+
+
+def _fit(recipe: Recipe) -> None:
     from isoshard.cli import models
     from isoshard.cli.train import kernels
     from isoshard.cli.train.loop import fit
+    from isoshard.transport import Group
 
+    world = Group.world()
+    if folder := environment.torchrun_folder():
+        # torchrun's restart count misses a change of hosts, and counts a start that was refused.
+        started = folder / "train-started"
+        if not world.any(started.exists()) and world.any(recipe.has_checkpoint()):
+            _require_resume(recipe)
+        started.touch()
+    layout = recipe.layout.refit(world.size)
+    recipe = replace(recipe, **{axis: getattr(layout, axis) for axis in recipe.layout.axes})
     try:
         with kernels.chosen(recipe) as settled:
-            return fit(settled)
+            if not fit(settled):
+                raise SystemExit(128 + signal.SIGTERM)
     except WeightWriteError as error:
         raise models.written_weight_error(recipe.model, error.weight) from error
 
 
 def _check(recipe: Recipe, ranks: int) -> None:
     with blaming_input("lay the model out", ValueError):
-        recipe.layout.on(ranks)
+        if environment.torchrun_restarts():
+            recipe.layout.usable(ranks)
+        else:
+            recipe.layout.on(ranks)
+    if recipe.max_restarts and launch.launched_ranks() and not environment.torchrun_restarts():
+        raise InputError("Only the launcher can restart its ranks. Give torchrun --max-restarts.")
     if recipe.tensorboard:
         optional("tensorboard", "--tensorboard", "tensorboard")
     if not recipe.built_in and Path(recipe.model).resolve() == recipe.out.resolve():
@@ -78,7 +98,13 @@ def _check(recipe: Recipe, ranks: int) -> None:
         )
     if (recipe.checkpoint / "config.json").exists():
         raise InputError(f"{recipe.checkpoint} holds a model, and saves go there. Move it.")
-    if recipe.has_checkpoint() and not recipe.resume:
+    # Under torchrun this may be a restart: see `_fit`.
+    if recipe.has_checkpoint() and environment.torchrun_folder() is None:
+        _require_resume(recipe)
+
+
+def _require_resume(recipe: Recipe) -> None:
+    if not recipe.resume:
         raise InputError(
             f"{recipe.checkpoint} holds an earlier run. Pass --resume to go on with it, or choose "
             "another --out."

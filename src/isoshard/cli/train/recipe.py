@@ -145,6 +145,12 @@ class Recipe:
     resume: Annotated[
         bool, _saving(help="Go on from the checkpoint in --out, if there is one.")
     ] = False
+    max_restarts: Annotated[
+        int, _saving(min=0, help="After a fault, go on with the ranks that are left, this often.")
+    ] = 0
+    max_silence: Annotated[
+        float, _saving(min=1, max=1e8, help="Seconds until a restart replaces a silent rank.")
+    ] = 60
     ranks: Annotated[
         int | None, _layout(min=1, max=256, help="Local ranks.", show_default="1, or torchrun's")
     ] = None
