@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import isoshard
-from isoshard.parallel import oracle
+from isoshard.parallel import isolation, oracle
 from isoshard.runtime.errors import ConversionError
 
 pytestmark = [pytest.mark.ranks(2), pytest.mark.filterwarnings("error:.*could not be checked")]
@@ -164,6 +164,31 @@ def test_the_check_leaves_no_trace(sequence):
     assert (model[1][0].calls, model[1][0].seen, len(hooked)) == (2, [1, 2], 2)
     torch.testing.assert_close(dict(model.named_buffers()), dict(plain.named_buffers()))
     assert torch.equal(torch.get_rng_state(), state)
+
+
+class Accumulating(Between):
+    def __init__(self):
+        super().__init__(lambda _, x: x.tanh())
+        self.register_buffer("total", torch.zeros(9))
+        self.plain = torch.zeros(9)
+
+    def forward(self, x, cache):
+        for state in self.total, self.plain, cache.states[0][1:]:
+            state.add_(1)
+        return super().forward(x)
+
+
+class States:
+    def __init__(self):
+        self.states = [torch.zeros(9), torch.zeros(9)]
+
+
+def test_the_check_leaves_no_trace_in_large_buffers_and_caches(monkeypatch):
+    monkeypatch.setattr(isolation, "_LARGEST", 8)
+    model, cache = isoshard.tensor_parallel(Accumulating(), plan=PAIR), States()
+    model(data(0), cache)
+    sums = [each.sum().item() for each in (model.total, model.plain, *cache.states)]
+    assert sums == [9, 9, 8, 0]
 
 
 @dataclasses.dataclass

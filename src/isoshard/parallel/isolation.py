@@ -14,7 +14,7 @@ from isoshard.runtime import internals, trees
 from isoshard.runtime.seeding import generator_states, restore_generators
 
 COPY = "_isoshard_copy"  # on a parameter that stands in for the model's own
-_LARGEST = 1 << 22  # elements. A larger tensor is taken for a weight or a cache, and is not saved.
+_LARGEST = 1 << 22  # elements. A larger parameter, or part of a cache, is not copied beforehand.
 
 
 @contextlib.contextmanager
@@ -40,20 +40,44 @@ def isolated(module: nn.Module, inputs: Any) -> Iterator[tuple[Any, Snapshot]]:
                 table.update({key: _copy(each, copies) for key, each in table.items()})
         inputs = trees.map_tensors(lambda tensor: _copy(tensor, copies, is_input=True), inputs)
         snapshot = Snapshot(parts | {None: inputs}, is_thorough=True)
-        ours = set(map(id, copies.values()))
-        for tensor in snapshot.tensors().values():
-            if id(tensor) not in ours and type(tensor) is Tensor and tensor.numel() <= _LARGEST:
+        ours, caches = set(map(id, copies.values())), []
+        for path, tensor in snapshot.tensors().items():
+            if id(tensor) in ours or type(tensor) is not Tensor:
+                continue
+            if path[0] is None and tensor.numel() > _LARGEST and tensor.layout is torch.strided:
+                caches.append(tensor)
+            else:
                 undo.callback(_rewrite, tensor, tensor.clone())
         undo.callback(snapshot.restore)
+        if caches:
+            undo.enter_context(_Journal(caches, undo.enter_context(contextlib.ExitStack())))
         yield inputs, snapshot
 
 
+class _Journal(internals.DispatchMode):
+    """Saves a tensor at the first write. A cache has all blocks' states, and a block writes one."""
+
+    def __init__(self, tensors: list[Tensor], undo: contextlib.ExitStack) -> None:
+        super().__init__()
+        self._unwritten, self._undo = tensors, undo
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for target in trees.tensors(internals.written_arguments(op, args, kwargs or {})):
+            if type(target) is Tensor and target.layout is torch.strided:
+                self._save(target.untyped_storage())
+        return op(*args, **kwargs or {})
+
+    def _save(self, storage: torch.UntypedStorage) -> None:
+        for tensor in self._unwritten:
+            if tensor.untyped_storage() is storage:
+                self._undo.callback(_rewrite, tensor, tensor.clone())
+        self._unwritten = [t for t in self._unwritten if t.untyped_storage() is not storage]
+
+
 def _copy(tensor: Any, copies: dict[int, Tensor], *, is_input: bool = False) -> Any:
-    if (
-        tensor is None
-        or isinstance(tensor, DTensor)
-        or (tensor.numel() > _LARGEST and not is_input)
-    ):
+    if tensor is None or isinstance(tensor, DTensor):
+        return tensor
+    if tensor.numel() > _LARGEST and not is_input and type(tensor) is not Tensor:
         return tensor
     if id(tensor) not in copies:
         is_plain = type(tensor) in (Tensor, nn.Parameter) or (not is_input and _is_whole(tensor))
