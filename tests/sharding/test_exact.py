@@ -1,5 +1,7 @@
 """`exact=True` gives the bits of a plain PyTorch loop."""
 
+import warnings
+
 import pytest
 import torch
 from support.models import Stack, Tied, build, data
@@ -17,6 +19,7 @@ from torch import nn
 import isoshard
 from isoshard.layout import cuts
 from isoshard.runtime.errors import ExactnessWarning
+from isoshard.tensor.optimizers import ELEMENTWISE
 
 
 @pytest.mark.ranks(1, 2, 3, 4)
@@ -103,12 +106,89 @@ def test_state_written_by_forward_warns():
                 model(data(item)).sum().backward()
 
 
+def inexact(action):
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        action()
+    return " ".join(str(each.message) for each in seen if each.category is ExactnessWarning)
+
+
 @pytest.mark.ranks(2)
-def test_a_stock_fused_optimizer_warns():
+@pytest.mark.parametrize(
+    ("kind", "options", "dtype", "cause"),
+    [
+        (torch.optim.AdamW, {"fused": True}, torch.float32, "last elements"),
+        (torch.optim.SGD, {}, torch.bfloat16, "last elements"),
+        (torch.optim.Adafactor, {}, torch.float32, "each element alone"),
+    ],
+    ids=["fused", "bf16", "Adafactor"],
+)
+def test_a_stock_optimizer_that_rounds_by_the_cut_warns(kind, options, dtype, cause, device):
+    model = sharded(lambda: nn.Linear(7, 5).to(dtype), exact=True)
+    model(data(0).to(dtype)).sum().backward()
+    said = inexact(kind(model.parameters(), **options).step)
+    is_exact = device.type != "cpu" and cause == "last elements"
+    assert not said if is_exact else cause in said and "ShardedOptimizer" in said
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("kind", sorted(ELEMENTWISE, key=str), ids=lambda kind: kind.__name__)
+def test_a_stock_optimizer_that_does_not_warn_is_exact(kind, device):
+    def make():
+        return nn.Sequential(nn.Linear(7, 53), nn.Linear(53, 7))
+
+    options = {"fused": True} if device.type != "cpu" and kind is torch.optim.AdamW else {}
+    models = sharded(make, exact=True), build(make)
+    for model in models:
+        optimizer = kind(model.parameters(), **options)
+        for step in range(3):
+            with isoshard.microbatches(model, [step]) as share:
+                for item in share:
+                    model(data(item)).square().mean().backward()
+            assert not inexact(optimizer.step)
+    ours, plain = map(isoshard.full_state_dict, models)
+    torch.testing.assert_close(ours, plain, rtol=0, atol=0)
+
+
+def clip_by_hand(params):
+    norm = sum(param.grad.data.norm().item() ** 2 for param in params) ** 0.5
+    for param in params:
+        param.grad.data.mul_(0.1 / norm)
+
+
+def log_and_clip(params):
+    print([(param.norm().item(), param.grad.norm().item()) for param in params])
+    isoshard.clip_grad_norm_(params, 0.1)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("clip", "warns"),
+    [
+        (lambda params: nn.utils.clip_grad_norm_(params, 0.1), True),
+        (lambda params: nn.utils.clip_grad_norm_(params, 0.1, foreach=False), True),
+        (clip_by_hand, True),
+        (lambda params: nn.utils.clip_grad_norm_(params, 0.1, "inf"), False),
+        (log_and_clip, False),
+    ],
+    ids=["torch", "one by one", "by hand", "largest", "ours"],
+)
+def test_clipping_that_rounds_by_the_cut_warns(clip, warns):
     model = sharded(Stack, exact=True)
     backward(model, 0)
-    with pytest.warns(ExactnessWarning, match="ShardedOptimizer"):
-        torch.optim.AdamW(model.parameters(), fused=True).step()
+    clip(list(model.parameters()))
+    said = inexact(torch.optim.SGD(model.parameters()).step)
+    assert "isoshard.clip_grad_norm_" in said if warns else not said
+
+
+@pytest.mark.ranks(1, 2)
+def test_dropout_with_no_seed_warns():
+    model = sharded(lambda: nn.Sequential(nn.Linear(7, 7), nn.Dropout()), exact=True)
+
+    def step(seed):
+        isoshard.forward_backward(model, range(2), lambda m, i: m(data(i)).sum(), seed=seed)
+
+    assert not inexact(lambda: step(0))
+    assert "no `seed`" in inexact(lambda: step(None))
 
 
 @pytest.mark.ranks(2)

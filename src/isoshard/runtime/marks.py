@@ -123,9 +123,15 @@ def tails_matter(param: Tensor, options: Mapping[str, Any]) -> bool:
     `options` are an elementwise optimizer's. See Note [Vector tails].
     """
     split = split_of(param)
-    if split is None or not split.strips or len(split.ranks) == 1 or not local(param).is_cpu:
+    if split is None or not split.strips or len(split.ranks) == 1:
         return False
-    return bool(options.get("fused")) or param.dtype not in (torch.float32, torch.float64)
+    return has_tails(param, options)
+
+
+def has_tails(param: Tensor, options: Mapping[str, Any]) -> bool:
+    """Whether an elementwise optimizer's kernels round a tensor's last elements differently."""
+    is_plain = not options.get("fused") and param.dtype in (torch.float32, torch.float64)
+    return local(param).is_cpu and not is_plain
 
 
 def local(tensor: Tensor) -> Tensor:

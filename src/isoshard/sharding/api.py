@@ -277,5 +277,11 @@ def _warn_if_inexact(engine: Engine) -> None:
     warn = engine.session.executor.warn_inexact
     if any(unit.precision.reduce_format for unit in engine.units):
         warn("format", "reduce_format compresses each rank's gradients its own way.")
+    splits = [marks.split_of(managed.state.param) for managed in engine.params]
+    if any(split and len(split.ranks) > 1 and not split.strips for split in splits):
+        warn("tensor", "tensor parallelism adds in its own order, unless you give it `slices`.")
+    is_sliced = any(marks.CONTEXT_SLICES in managed.state.attributes for managed in engine.params)
+    if engine.config.topology.grid.sizes["context"] > 1 and not is_sliced:
+        warn("context", "context parallelism adds in its own order, without `context_slices`.")
     if not engine.session.group.all_equal((torch.__version__, torch.get_num_threads())):
         warn("ranks", "ranks differ in their torch build or thread count.")

@@ -75,12 +75,16 @@ def microbatches(
             yield index
             assignment.in_item = False
 
-    versions = _buffer_versions(model) if widest.config.settings.exact else {}
-    unseeded = None if seed is None else generator_states()
+    is_exact = widest.config.settings.exact
+    versions = _buffer_versions(model) if is_exact else {}
+    is_watched = seed is not None or (is_exact and not streams.capturing(topology.device))
+    unseeded = generator_states() if is_watched else None
     with block.running(), OpenAssignment.of_job().holding(assignment):
         with contextlib.closing(_seed_each(items, my_items(), seed)) as share:
             yield share
-        if unseeded and assignment.stray_passes and generator_states() != unseeded:
+        if seed is None and unseeded and generator_states() != unseeded:
+            session.executor.warn_inexact("seed", "random numbers were drawn with no `seed`.")
+        if seed is not None and assignment.stray_passes and generator_states() != unseeded:
             raise RuntimeError(
                 "A forward pass ran outside `for item in share:`, as after `list(share)`, and "
                 "random numbers were drawn without an item's seed. Run each item in its own turn "

@@ -51,6 +51,8 @@ class ShardedTensor(DTensor):
                 if use is Use.DETACH:  # through `__torch_dispatch__`, which keeps the class
                     with backports.subclass_dispatch():
                         return func(*args)
+            if op.in_place and args and reductions.clipping.reduced:
+                reductions.clipping.note_write(op, args[0])
             if use is Use.ELEMENTWISE and not torch.is_grad_enabled():
                 result = elementwise.as_in_a_step(op, func, args, kwargs or {})
                 if result is not UNFIT:

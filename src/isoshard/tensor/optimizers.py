@@ -28,7 +28,7 @@ from isoshard.runtime.absent import Absent, holder_of
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.device import current_job
 from isoshard.runtime.errors import ExactnessWarning
-from isoshard.tensor import rows
+from isoshard.tensor import reductions, rows
 from isoshard.tensor.dispatch import ShardedTensor, shard_like
 
 # Exactly these classes: a subclass may do anything in its `step`.
@@ -95,10 +95,12 @@ class StepHooks:
         if optimizer not in self._seen or self._seen[optimizer][0] is not optimizer.state:
             self._seen[optimizer] = optimizer.state, self._prepare(optimizer)
         self._seen[optimizer][1].before_step()
+        reductions.clipping.clear()
         self._hide_placeholders(optimizer)
 
     @never_compiled
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        reductions.clipping.clear()
         for param, gradient in self._hidden.pop(id(optimizer), ()):
             param.grad = gradient
 

@@ -1,5 +1,6 @@
 """Reductions over all elements, for which one number from each rank is enough."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,33 @@ _COMBINE: dict[str, Func] = {
     **dict.fromkeys(("all", "amin", "min"), torch.amin),
     **dict.fromkeys(("amax", "any", "max"), torch.amax),
 }
+_SCALING = frozenset({"__idiv__", "__imul__", "__itruediv__", "div_", "mul_"})
+
+
+class Clipping:
+    """Notices a tensor that is scaled after a norm or sum of it, whose bits depend on the cuts.
+
+    The optimizers' hook clears it at each step. Addresses stand for tensors, `.data` included.
+    """
+
+    def __init__(self) -> None:
+        self.reduced: set[int] = set()
+        self.seen = False
+
+    def note_reduction(self, local: Tensor) -> None:
+        if type(local) is Tensor and not local.is_meta:
+            self.reduced.add(local.data_ptr())
+
+    def note_write(self, op: Operation, target: Any) -> None:
+        if op.name.removeprefix(internals.FOREACH_PREFIX) in _SCALING:
+            targets = [local_of(t) for t in trees.tensors(target) if isinstance(t, DTensor)]
+            self.seen |= any(each.numel() and each.data_ptr() in self.reduced for each in targets)
+
+    def clear(self) -> None:
+        self.reduced, self.seen = set(), False
+
+
+clipping = Clipping()
 
 
 def reduce(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -28,17 +56,19 @@ def reduce(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
         return UNFIT
     options = {key: x for key, x in kwargs.items() if x is not None and x is not False}
     options.pop("dtype", None)
-    combine = _COMBINE.get(op.name)
+    combine, rounds = _COMBINE.get(op.name), op.name.endswith(("mean", "norm", "sum"))
     if "norm" in op.name:
         order = rest.pop(0) if rest else options.pop("ord", options.pop("p", "fro"))
         is_matrix_norm = op.name == "linalg_norm" and order != "fro" and tensor.ndim > 1
         if is_matrix_norm or not _is_positive(order := 2 if order == "fro" else order):
             return UNFIT
-        combine = partial(torch.linalg.vector_norm, ord=order)
+        combine, rounds = partial(torch.linalg.vector_norm, ord=order), order != math.inf
     if rest or options or (combine is None and op.name != "mean"):
         return UNFIT
     rows.meet(spec, op.name)
     local = rows.unwrap(tensor)
+    if rounds:
+        clipping.note_reduction(local)
     if not local.numel():  # `max` has no value here. This row of the table is dropped
         local = torch.cat([local.flatten(), local.new_zeros(1)])
     wider = _wider(local, kwargs) if op.name.endswith(("mean", "norm", "sum")) else {}
@@ -74,6 +104,8 @@ def norms(op: Operation, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
             by_ranks.setdefault((split := rows.split_of(spec)) and split.ranks, []).append(index)
     for cut in by_ranks.values():
         rows.meet(spec := specs[cut[0]], f"{op.name}, of {len(cut)} tensors,")
+        if order != math.inf:
+            clipping.note_reduction(locals_[cut[0]])
         table = _table(torch.stack([results[index] for index in cut]), spec)
         wholes = torch.linalg.vector_norm(table, order, dim=0).unbind()
         for index, norm in zip(cut, wholes, strict=True):

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from isoshard.runtime import marks
 from isoshard.sharding import access
 from isoshard.sharding.fingerprint import fingerprint
 from isoshard.sharding.module.engine import Engine, engine_of
 from isoshard.sharding.module.forms import StandIn
 from isoshard.sharding.module.managed import managed_param, managed_params
-from isoshard.sharding.module.parameter import ShardedParameter, warn_of_fused_step
-from isoshard.tensor.optimizers import Guard, parameters
+from isoshard.sharding.module.parameter import ShardedParameter
+from isoshard.tensor import reductions
+from isoshard.tensor.optimizers import ELEMENTWISE, Guard, parameters
 
 _NEED_WHOLE_TENSORS = (torch.optim.Adafactor, torch.optim.Muon)
 
@@ -28,10 +30,22 @@ class ShardGuard(Guard):
             _advise(optimizer)
             _refuse_strangers(params, engines)
         self._gradients = [engine.assigned["grad"] for engine in engines]
+        exact = [engine.session.executor for engine in engines if engine.config.settings.exact]
+        self._warn = exact[0].warn_inexact if exact else None
+        if self._warn and (reason := _why_inexact(optimizer)):
+            name = type(optimizer).__name__
+            remedy = f"Use isoshard.ShardedOptimizer(params, {name}, ...)."
+            self._warn("optimizer", f"{name} {reason}. {remedy}")
 
     def before_step(self) -> None:
         for assignments in self._gradients:
             assignments.refuse_lost_writes()
+        if self._warn and reductions.clipping.seen:
+            self._warn(
+                "clipping",
+                "a sharded tensor was scaled after its norm or sum was taken, as torch's clipping "
+                "does. Use isoshard.clip_grad_norm_.",
+            )
 
     def lends(self, params: list[Tensor], group: Mapping[str, Any] | None) -> bool:
         if not set(map(type, params)) <= {ShardedParameter}:
@@ -46,9 +60,20 @@ class ShardGuard(Guard):
             managed.complete_gradient()
             if group is not None:
                 managed.before_write()
-                if group.get("fused"):
-                    warn_of_fused_step(managed)
         return True
+
+
+def _why_inexact(optimizer: Optimizer) -> str | None:
+    """See Note [Vector tails]."""
+    if type(optimizer).__module__.startswith("isoshard."):
+        return None
+    if type(optimizer) not in ELEMENTWISE:
+        return "is not known to treat each element alone"
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            if isinstance(param, ShardedParameter) and marks.has_tails(param, group):
+                return "rounds a CPU shard's last elements differently if fused, or in 16 bits"
+    return None
 
 
 def _refuse_stand_ins(params: list[Tensor]) -> None:

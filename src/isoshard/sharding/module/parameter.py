@@ -237,18 +237,7 @@ def _on_shards(managed: ManagedParam, func: Func, args: Any, kwargs: dict[str, A
     if func is Tensor.copy_ and len(args) > 1 and _is_loading(managed, *args[:2]):
         _assign(managed, args[1])
         return args[0]
-    if op.use is Use.FUSED:
-        warn_of_fused_step(managed)
     return dispatch(func, args, kwargs)
-
-
-def warn_of_fused_step(managed: ManagedParam) -> None:
-    if managed.config.settings.exact:
-        managed.session.executor.warn_inexact(
-            "fused",
-            "fused optimizers round a shard's last elements differently. Use "
-            "isoshard.ShardedOptimizer, or fused=False.",
-        )
 
 
 def _is_loading(managed: ManagedParam, target: Tensor, source: Any) -> bool:
