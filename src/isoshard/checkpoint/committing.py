@@ -23,9 +23,9 @@ _FILES = r"(weights|optimizer)-\d{5,}\.safetensors|committed|manifest\.json|mani
 
 
 @contextlib.contextmanager
-def claimed(target: Path) -> Iterator[Reservation]:
+def claimed(target: Path, *, lock: bool = True) -> Iterator[Reservation]:
     """Claim the folder for a save, and remove leftovers before and after it."""
-    with folder.claimed(target) as claim:
+    with folder.claimed(target, lock=lock) as claim:
         if manifest.is_foreign(target):
             problem = "Save to another folder, since isoshard did not write"
             raise FileExistsError(errno.EEXIST, problem, str(target / manifest.NAME))

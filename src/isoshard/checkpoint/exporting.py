@@ -23,7 +23,7 @@ from isoshard.checkpoint import (
 from isoshard.checkpoint.calls import StrPath
 from isoshard.checkpoint.errors import agreed
 from isoshard.checkpoint.huggingface import Stem
-from isoshard.checkpoint.snapshot import Files
+from isoshard.checkpoint.saving import Files
 from isoshard.runtime.compiling import never_compiled
 
 

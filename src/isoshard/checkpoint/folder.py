@@ -32,13 +32,13 @@ class Reservation(NamedTuple):
 
 
 @contextlib.contextmanager
-def claimed(folder: Path, call: str = "save") -> Iterator[Reservation]:
+def claimed(folder: Path, call: str = "save", *, lock: bool = True) -> Iterator[Reservation]:
     """Make the folder, lock it if that is possible, and find out what its file system can do."""
     new = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     for path in new:
         sync(path.parent)
-    with _locked(folder):
+    with _locked(folder) if lock else contextlib.nullcontext():
         # The random step keeps apart two writers that no lock does.
         number = max(numbered(folder, ".*").values(), default=0) + 1 + secrets.randbits(40)
         staging = folder / f"isoshard-{number:016x}-{call}.tmp"

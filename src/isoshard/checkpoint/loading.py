@@ -69,11 +69,26 @@ def load(path: StrPath, model: Models, optimizer: Optimizers = None, *, strict: 
     if not is_checkpoint:
         return _load_pretrained(ranks, entry, models, named, strict)
     with agreed(ranks):
-        reader = Reader(entry, ranks)
+        reader = Reader(entry, manifest.read(entry), ranks)
     ranks.require_equal(
         reader.content["sha256"],
         f"Ranks see different checkpoints at {source}. Pass one folder that they all see.",
     )
+    return restore(reader, model, optimizer, strict=strict, beside_export=entry != source)
+
+
+@calls.without_autograd()
+def restore(
+    reader: Reader,
+    model: Models,
+    optimizer: Optimizers,
+    *,
+    strict: bool = True,
+    beside_export: bool = False,
+) -> Any:
+    """`load`, from an open checkpoint."""
+    ranks, models = reader.ranks, calls.by_name(model, nn.Module, "model")
+    named = calls.by_name(optimizer, Optimizer, "optimizer")
     with agreed(ranks):
         models = _as_saved(models, reader, "models", single=not isinstance(model, Mapping))
         named = _as_saved(named, reader, "optimizers", single=isinstance(optimizer, Optimizer))
@@ -83,15 +98,15 @@ def load(path: StrPath, model: Models, optimizer: Optimizers = None, *, strict: 
         extra = reader.extra(names)
     reader.verify()
     with agreed(ranks):
-        if ranks.index == 0 and len(fillings) == 1 and not named and entry != source:
-            _refuse_if_superseded(entry, next(iter(models.values())), fillings[0].sources)
+        if ranks.index == 0 and len(fillings) == 1 and not named and beside_export:
+            _refuse_if_superseded(reader.path, next(iter(models.values())), fillings[0].sources)
     was_on_meta = any(param.is_meta for param in names)
     fill(ranks, fillings)
     with agreed(ranks):
         if was_on_meta:  # and so was each tensor that is sharded like a parameter
             extra = reader.extra(parameter_names(models))
-        for restore in restores:
-            restore()
+        for restore_optimizer in restores:
+            restore_optimizer()
     for label, each in models.items():
         samples = reader.content["models"][label].get("frozen") if strict else None
         frozen.guard(ranks, each, samples, str(reader.folder))

@@ -20,11 +20,11 @@ ABSENT = object()
 
 
 class Reader:
-    def __init__(self, path: Path, ranks: Group) -> None:
-        self.folder, self._manifest = path.parent, path
-        self.content = manifest.read(path)
+    def __init__(self, path: Path, content: Json, ranks: Group) -> None:
+        self.folder, self.path = path.parent, path
+        self.content = content
         self.same_ranks: bool = self.content["ranks"] == ranks.size
-        self._ranks = ranks
+        self.ranks = ranks
         self._used_files: set[str] = set()
         self._sources: dict[str, Source] = {}
         self._header = functools.cache(tensorfile.read_header)
@@ -43,17 +43,14 @@ class Reader:
             return node
         if not self.same_ranks:
             return nodes[min(nodes, key=lambda rank: (len(rank), rank))]
-        return nodes.get(str(self._ranks.index), ABSENT)
+        return nodes.get(str(self.ranks.index), ABSENT)
 
     def source(self, name: str) -> Source:
         if name not in self._sources:
             if (tensor := self.content["tensors"].get(name)) is None:
-                raise damaged(self._manifest, f"it has no tensor {name!r}")
-            parts, dtype = [], values.dtype_named(tensor["dtype"])
-            for piece in tensor["pieces"]:
-                box, offset = manifest.box_of(piece), functools.partial(self._offset, name, piece)
-                parts.append((box, InFile(box.shape, dtype, self._paths[piece["file"]], offset)))
-                self._used_files.add(piece["file"])
+                raise damaged(self.path, f"it has no tensor {name!r}")
+            dtype = values.dtype_named(tensor["dtype"])
+            parts = [(manifest.box_of(p), self._piece(name, dtype, p)) for p in tensor["pieces"]]
             self._sources[name] = Joined(tuple(tensor["shape"]), dtype, parts)
         return self._sources[name]
 
@@ -73,7 +70,7 @@ class Reader:
         except (CheckpointError, torch.OutOfMemoryError):
             raise
         except (ValueError, TypeError, KeyError, RuntimeError) as error:
-            raise damaged(self._manifest, f"a value is malformed ({error})") from None
+            raise damaged(self.path, f"a value is malformed ({error})") from None
 
     def extra(self, names: Mapping[Tensor, list[str]]) -> Any:
         found, params = {}, {name: param for param, each in names.items() for name in each}
@@ -87,10 +84,10 @@ class Reader:
 
     def verify(self) -> None:
         """Check every file that any rank is going to read. Ranks take a share each."""
-        used = sorted(set().union(*self._ranks.gather(self._used_files)))
-        files, share = self.content["files"], slice(self._ranks.index, None, self._ranks.size)
+        used = sorted(set().union(*self.ranks.gather(self._used_files)))
+        files, share = self.content["files"], slice(self.ranks.index, None, self.ranks.size)
         blocks = [(name, index) for name in used for index in range(len(files[name]["crc32"]))]
-        with agreed(self._ranks):
+        with agreed(self.ranks):
             for name, index in blocks[share]:
                 path, file = self._paths[name], files[name]
                 start = index * file["block_bytes"]
@@ -102,6 +99,11 @@ class Reader:
                 for piece in tensor["pieces"]:
                     if piece["file"] in mine:
                         self._offset(name, piece)
+
+    def _piece(self, name: str, dtype: torch.dtype, piece: Json) -> Source:
+        self._used_files.add(piece["file"])
+        offset = functools.partial(self._offset, name, piece)
+        return InFile(tuple(piece["shape"]), dtype, self._paths[piece["file"]], offset)
 
     def _offset(self, name: str, piece: Json) -> int:
         """Where a piece is in its file. Raises unless the header agrees with the manifest."""

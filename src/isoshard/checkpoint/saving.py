@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any, Literal, NamedTuple, overload
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -24,11 +25,23 @@ from isoshard.checkpoint.calls import Models, Optimizers, StrPath
 from isoshard.checkpoint.errors import CheckpointError, agreed
 from isoshard.checkpoint.folder import Reservation
 from isoshard.checkpoint.names import Contents, parameter_names
-from isoshard.checkpoint.snapshot import Files, LocalViews
+from isoshard.checkpoint.snapshot import LocalViews, Piece, table_of
 from isoshard.checkpoint.values import Json
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.errors import PeerError, name_ranks
 from isoshard.transport import Group
+
+Files = dict[str, dict[str, Tensor]]
+Sampler = Callable[[nn.Module, frozenset[int]], frozen.Samples]
+_DIFFERENT = "Ranks passed different models, optimizers or options to save. Pass the same on all."
+
+
+class Captured(NamedTuple):
+    """This rank's state: a report in JSON, and views of the tensors that it names."""
+
+    ranks: Group
+    report: Json
+    local: LocalViews
 
 
 @overload
@@ -75,32 +88,64 @@ def save(
         blocking: If False, copy this rank's share to the host and return a Future of the rest.
         trainable_only: Leave out frozen parameters that have no optimizer state.
     """
-    target, models = calls.folder_at(path), calls.by_name(model, nn.Module, "model")
-    named = calls.by_name(optimizer, Optimizer, "optimizer")
+    target = calls.folder_at(path)
     calls.wait_for_background()
+    captured = capture(model, optimizer, extra, trainable_only)
+    captured.ranks.require_equal(blocking, _DIFFERENT)
+    return write(target, captured, blocking=blocking)
+
+
+@calls.without_autograd()
+def capture(
+    model: Models,
+    optimizer: Optimizers,
+    extra: Any,
+    trainable_only: bool,
+    sample: Sampler = frozen.sample,
+) -> Captured:
+    """All ranks call this. Only `sample` reads any tensor, and so waits for a device."""
+    models = calls.by_name(model, nn.Module, "model")
+    named = calls.by_name(optimizer, Optimizer, "optimizer")
     ranks = calls.meet_ranks("save", models.values())
-    ranks.require_equal(
-        ([*models], [(k, len(o.param_groups)) for k, o in named.items()], blocking, trainable_only),
-        "Ranks passed different models, optimizers or options to save. Pass the same on all.",
-    )
+    groups = [(label, len(each.param_groups)) for label, each in named.items()]
+    ranks.require_equal(([*models], groups, trainable_only), _DIFFERENT)
+    names = parameter_names(models)
+    local = LocalViews(names, ranks)
+    with agreed(ranks):
+        states = {k: optimizers.capture(k, each, names, local) for k, each in named.items()}
+    left_out = _frozen(ranks, names, states) if trainable_only else frozenset()
+    with agreed(ranks):
+        report = {
+            "models": {k: _capture(k, each, left_out, local, sample) for k, each in models.items()},
+            "optimizers": states,
+            "extra": local.value(extra, "extra"),
+            "trainable_only": bool(trainable_only),
+        }
+    return Captured(ranks, report, local)
+
+
+@calls.without_autograd()
+def write(
+    target: Path, captured: Captured, *, blocking: bool, lock: bool = True
+) -> Future[None] | None:
+    ranks, local = captured.ranks, captured.local
+    files: Files = defaultdict(dict)
+
+    def file_of(piece: Piece, rank: int) -> str:
+        file = f"{claim.prefix}-{offers[rank][piece[0]].part}-{rank:05}.safetensors"
+        if rank == ranks.index:
+            files[file][manifest.key_of(*piece)] = local.views[piece]
+        return file
+
     with contextlib.ExitStack() as stack:
-        names = parameter_names(models)
-        snapshot = LocalViews(names, ranks)
         with agreed(ranks):
-            states = {k: optimizers.capture(k, each, names, snapshot) for k, each in named.items()}
-        left_out = _frozen(ranks, names, states) if trainable_only else set()
-        with agreed(ranks):
-            report = {
-                "models": {k: _capture(k, each, left_out, snapshot) for k, each in models.items()},
-                "optimizers": states,
-                "extra": snapshot.value(extra, "extra"),
-            }
-            claim = stack.enter_context(committing.claimed(target)) if ranks.index == 0 else None
+            report = local.settle(captured.report)
+            claiming = committing.claimed(target, lock=lock)
+            mine = stack.enter_context(claiming) if ranks.index == 0 else None
         reports, offers, (claim, *_) = zip(
-            *ranks.gather((report, snapshot.offers, claim)), strict=True
+            *ranks.gather((report, local.offers, mine)), strict=True
         )
-        tensors, files = snapshot.assign(offers, claim.prefix)
-        content = functools.partial(_merge, reports, tensors, bool(trainable_only))
+        content = functools.partial(merge, reports, table_of(offers, file_of))
         if blocking:
             _write(ranks, target, claim, files, content, stack)
             return None
@@ -122,29 +167,35 @@ def save(
     return calls.in_background(write_behind, f"The save to {target}")
 
 
-def _frozen(ranks: Group, names: optimizers.Names, states: Json) -> set[int]:
+def _frozen(ranks: Group, names: optimizers.Names, states: Json) -> frozenset[int]:
     """Ids of the parameters that are not trained, and show no sign of having been."""
+    if not ranks.any(not all(param.requires_grad for param in names)):
+        return frozenset()
     stepped = set().union(*ranks.gather({n for each in states.values() for n in each["state"]}))
-    return {id(p) for p, known in names.items() if not (p.requires_grad or known[0] in stepped)}
+    return frozenset(
+        id(p) for p, known in names.items() if not (p.requires_grad or known[0] in stepped)
+    )
 
 
-def _capture(label: str, model: nn.Module, left_out: set[int], snapshot: LocalViews) -> Json:
+def _capture(
+    label: str, model: nn.Module, left_out: frozenset[int], local: LocalViews, sample: Sampler
+) -> Json:
     kept = {k: value for k, value in Contents.of(model).state.items() if id(value) not in left_out}
-    state = {name: snapshot.state(value, f"{label}/{name}") for name, value in kept.items()}
-    report: Json = {"state": state, "frozen": frozen.sample(model, left_out)}
+    state = {name: local.state(value, f"{label}/{name}") for name, value in kept.items()}
+    report: Json = {"state": state, "frozen": sample(model, left_out)}
     with contextlib.suppress(TypeError):  # a setting that JSON can't hold must not stop a save
         report["generation"] = huggingface.generation_text(huggingface.pretrained(model))
     return report
 
 
-def _merge(reports: Sequence[Json], tensors: Json, trainable_only: bool) -> Json:
+def merge(reports: Sequence[Json], tensors: Json) -> Json:
     """The manifest's content, from all ranks' reports."""
     models: Json = {}
     apart = set()
     for label, first in reports[0]["models"].items():
         state = values.merge([report["models"][label]["state"] for report in reports])
         apart |= {f"{label}/{name}" for name, node in state.items() if values.by_rank(node)}
-        models[label] = {"trainable_only": trainable_only, "state": state}
+        models[label] = {"trainable_only": reports[0]["trainable_only"], "state": state}
         if samples := frozen.merge([report["models"][label]["frozen"] for report in reports]):
             models[label]["frozen"] = samples
         if text := first.get("generation"):

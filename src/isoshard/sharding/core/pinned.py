@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from isoshard.runtime import internals
@@ -25,17 +26,26 @@ def pinned_zeros(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor
     if internals.faking() or nbytes < pool.SMALLEST_BYTES or not hasattr(module, "cudart"):
         return torch.zeros(numel, dtype=dtype, device="cpu", pin_memory=not internals.faking())
     # Shared pages: a fork, such as a data loader's, would make private ones copy-on-write.
-    pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_SHARED)
-    array = np.frombuffer(pages, np.uint8)
-    address = array.ctypes.data
-    if code := int(module.cudart().cudaHostRegister(address, nbytes, _PORTABLE)):
-        raise RuntimeError(
-            f"offload=True could not pin {nbytes:,} more bytes of host memory (the driver's error "
-            f"is {code}). Use more hosts, or leave offload out."
-        )
-    weakref.finalize(array, _unpin, module, device, address, pages, os.getpid()).atexit = False
+    try:
+        array = pin(mmap.mmap(-1, nbytes, flags=mmap.MAP_SHARED), device)
+    except MemoryError as error:
+        raise RuntimeError(f"offload=True {error}. Use more hosts, or leave offload out.") from None
     # Not a view of bytes: a gradient is known by the base of its views.
     return torch.frombuffer(array, dtype=dtype)
+
+
+def pin(pages: mmap.mmap, device: torch.device) -> NDArray[np.uint8]:
+    """These pages, pinned for as long as the result lives, if the device can pin any."""
+    module, array = torch.get_device_module(device), np.frombuffer(pages, np.uint8)
+    if not hasattr(module, "cudart"):
+        return array
+    address = array.ctypes.data
+    if code := int(module.cudart().cudaHostRegister(address, len(array), _PORTABLE)):
+        raise MemoryError(
+            f"could not pin {len(array):,} more bytes of host memory (the driver's error is {code})"
+        )
+    weakref.finalize(array, _unpin, module, device, address, pages, os.getpid()).atexit = False
+    return array
 
 
 def _unpin(module: Any, device: torch.device, address: int, pages: mmap.mmap, pid: int) -> None:
