@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from isoshard.parallel import pipeline_parallel as pipeline_parallel
     from isoshard.parallel import tensor_parallel as tensor_parallel
     from isoshard.parity import check as check
+    from isoshard.run.training import Run as Run
     from isoshard.runtime.device import init as init
     from isoshard.runtime.errors import AuditError as AuditError
     from isoshard.runtime.mesh import mesh as mesh
@@ -57,6 +58,7 @@ _HOMES = {
     "elastic": "launch.torchrun",
     "Layout": "layout.spec",
     "check": "parity",
+    "Run": "run.training",
     "ShardedOptimizer": "optim",
     "ZeroRedundancyOptimizer": "optim",
     "clip_grad_norm_": "optim",

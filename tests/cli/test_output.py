@@ -6,9 +6,7 @@ import os
 import re
 import shutil
 import sys
-import threading
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,8 +15,9 @@ from safetensors.torch import load_file, save_file
 from support.language_models import SIZES, TEMPLATE, byte_tokenizer, write_model
 
 import isoshard
-from isoshard.cli.train import base, output, progress
-from isoshard.transport import Group
+from isoshard.checkpoint import saving
+from isoshard.cli.train import base, output
+from isoshard.run import memory
 
 TINY = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 8}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0}
@@ -83,7 +82,8 @@ def states_of(folder, run):
     return copies
 
 
-def test_a_kill_at_any_point_and_a_resume_leave_the_same_folder(train):
+def test_a_kill_at_any_point_and_a_resume_leave_the_same_folder(train, monkeypatch):
+    monkeypatch.setattr(memory, "room", int)  # so that saves are on the thread that is watched
     flags = "--save-every", 1, "--keep", 1, "--eval-data", "data.jsonl", "--eval-every", 1
     flags += "--tensorboard", "--resume", "--steps", 2
     assert train("whole", "--steps", 1) == 0  # an earlier model, which is replaced
@@ -182,24 +182,6 @@ def test_large_files_are_not_hashed_and_an_edit_still_shows(train, monkeypatch):
         assert files("out")[f"{aside}/model.safetensors"] == edited
 
 
-@pytest.mark.ranks(2)
-def test_ranks_keep_meeting_while_the_first_works():
-    def meet(group, flag):
-        result = original(group, flag)
-        meetings.release()
-        return result
-
-    def work():
-        return [meetings.acquire(timeout=30) for _ in range(3)]
-
-    original, meetings = Group.any, threading.Semaphore(0)
-    Group.world()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Group, "any", meet)
-        patch.setattr(progress, "_HEARTBEAT_SECONDS", 0.01)
-        assert progress.on_first_rank(SimpleNamespace(out="out"), work) == [True] * 3
-
-
 def unsupported(*args, **kwargs):
     raise OSError(errno.ENOSYS, "Function not implemented")
 
@@ -219,9 +201,7 @@ def test_the_folder_needs_no_rename_and_no_link(train, monkeypatch):
         assert files("mounted")[name] == files("usual")[name]
     assert [saved_step(f"mounted/checkpoint-{step}") for step in (2, 3)] == [2, 3]
     folder = output.Output(Path("mounted"))
-    for copy in states_of(
-        folder.folder, lambda: folder.keep(Path("mounted/checkpoint"), 4, 1) or 0
-    ):
+    for copy in states_of(folder.folder, lambda: folder.keep(4, 1) or 0):
         for marker in copy.glob("checkpoint-*/*-committed"):
             assert saved_step(marker.parent) in (2, 3)
         for stub in copy.glob("checkpoint-*/manifest.json"):
@@ -237,14 +217,14 @@ def test_a_folder_without_deletes_is_refused_before_training(train, monkeypatch,
 
 @pytest.mark.parametrize("lacks", [(), ("--packing",)], ids=["with packing", "before packing"])
 def test_a_folder_of_the_first_version_resumes(train, monkeypatch, capfd, lacks):
-    def save(*args, extra, **kwargs):
+    def capture(model, optimizer, extra, *args):
         identity = {key: value for key, value in extra["identity"].items() if key not in lacks}
         extra = {"step": extra["step"], "identity": identity | {"--lora on": "base/"}}
-        original(*args, extra=extra, **kwargs)
+        return original(model, optimizer, extra, *args)
 
-    original, flags = isoshard.save, ("--save-every", 1, "--keep", 2, "--lora", 2, "--resume")
+    original, flags = saving.capture, ("--save-every", 1, "--keep", 2, "--lora", 2, "--resume")
     with monkeypatch.context() as patch:
-        patch.setattr(isoshard, "save", save)
+        patch.setattr(saving, "capture", capture)
         assert train("out", *flags, "--steps", 2) == 0
     shutil.rmtree("out/.isoshard")
     earlier = Path("out/model.safetensors").read_bytes()

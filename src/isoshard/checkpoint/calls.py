@@ -73,8 +73,7 @@ def without_autograd() -> Iterator[None]:
         yield
 
 
-def in_background(work: Callable[[], None], name: str) -> Future[None]:
-    """Run the one save that may be behind the training loop."""
+def in_thread(work: Callable[[], None], name: str, *, daemon: bool) -> Future[None]:
     future: Future[None] = Future()
     future.set_running_or_notify_cancel()  # one rank can't cancel what the others wait for
 
@@ -82,16 +81,27 @@ def in_background(work: Callable[[], None], name: str) -> Future[None]:
         try:
             work()
         except BaseException as error:
-            # Nobody may ever look at the future.
-            logging.getLogger("isoshard").error("%s failed: %s", name, error)
             future.set_exception(error)
         else:
             future.set_result(None)
 
-    # Not a daemon: Python waits for it before it exits.
-    threading.Thread(target=run, name=name, daemon=False).start()
-    _running.append(future)
+    threading.Thread(target=run, name=name, daemon=daemon).start()
     return future
+
+
+def in_background(work: Callable[[], None], name: str) -> Future[None]:
+    """Run the one save that may be behind the training loop."""
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException as error:
+            # Nobody may ever look at the future.
+            logging.getLogger("isoshard").error("%s failed: %s", name, error)
+            raise
+
+    _running.append(in_thread(run, name, daemon=False))  # Python waits for it before it exits.
+    return _running[-1]
 
 
 def wait_for_background() -> None:

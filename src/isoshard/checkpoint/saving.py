@@ -142,9 +142,7 @@ def write(
             report = local.settle(captured.report)
             claiming = committing.claimed(target, lock=lock)
             mine = stack.enter_context(claiming) if ranks.index == 0 else None
-        reports, offers, (claim, *_) = zip(
-            *ranks.gather((report, local.offers, mine)), strict=True
-        )
+        reports, offers, (claim, *_) = zip(*ranks.gather((report, local.offers, mine)), strict=True)
         content = functools.partial(merge, reports, table_of(offers, file_of))
         if blocking:
             _write(ranks, target, claim, files, content, stack)

@@ -1,7 +1,9 @@
 """What a launcher's environment variables say about this process. It does not import torch."""
 
 import contextlib
+import hashlib
 import os
+import socket
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -67,6 +69,13 @@ def torchrun_folder() -> Path | None:
     error_file = Path(os.environ.get(ERROR_FILE, ""))
     is_usual = MAX_RESTARTS in os.environ and error_file.match("attempt_*/*/error.json")
     return error_file.parents[2] if is_usual else None
+
+
+def host_identity() -> str:
+    """Equal on ranks of one host. Network namespaces count as hosts."""
+    namespace = "/proc/self/ns/net"
+    inode = os.stat(namespace).st_ino if os.path.exists(namespace) else 0
+    return hashlib.sha256(f"{socket.gethostname()} {inode}".encode()).hexdigest()[:12]
 
 
 @contextlib.contextmanager

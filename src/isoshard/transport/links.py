@@ -6,7 +6,6 @@ to shared memory before the receiver's reads, and closes when its process dies.
 
 import contextlib
 import functools
-import hashlib
 import os
 import select
 import shutil
@@ -22,6 +21,7 @@ import torch
 import torch.distributed as dist
 
 from isoshard.runtime import internals, network, stores
+from isoshard.runtime.environment import host_identity as host_identity
 from isoshard.runtime.job import Job
 from isoshard.transport.keys import SIGNATURE_BYTES, LinkKeys, SigningKey
 
@@ -273,13 +273,6 @@ class Clique:
 def can_listen(job: Job) -> bool:
     with _listener(job) as (listener, _):
         return listener is not None
-
-
-def host_identity() -> str:
-    """Equal on ranks of one host. Network namespaces count as hosts."""
-    namespace = "/proc/self/ns/net"
-    inode = os.stat(namespace).st_ino if os.path.exists(namespace) else 0
-    return hashlib.sha256(f"{socket.gethostname()} {inode}".encode()).hexdigest()[:12]
 
 
 def _dial(path: str) -> socket.socket | None:

@@ -1,6 +1,5 @@
 """`isoshard train`: the checks that need no ranks. recipe.py has the options, loop.py the rest."""
 
-import signal
 import tempfile
 from contextlib import closing
 from dataclasses import replace
@@ -58,15 +57,14 @@ def _fit(recipe: Recipe) -> None:
     if folder := environment.torchrun_folder():
         # torchrun's restart count misses a change of hosts, and counts a start that was refused.
         started = folder / "train-started"
-        if not world.any(started.exists()) and world.any(recipe.has_checkpoint()):
-            _require_resume(recipe)
+        if not world.any(started.exists()):
+            _start(recipe, has_checkpoint=world.any(recipe.has_checkpoint()))
         started.touch()
     layout = recipe.layout.refit(world.size)
     recipe = replace(recipe, **{axis: getattr(layout, axis) for axis in recipe.layout.axes})
     try:
         with kernels.chosen(recipe) as settled:
-            if not fit(settled):
-                raise SystemExit(128 + signal.SIGTERM)
+            fit(settled)
     except WeightWriteError as error:
         raise models.written_weight_error(recipe.model, error.weight) from error
 
@@ -99,13 +97,18 @@ def _check(recipe: Recipe, ranks: int) -> None:
     if (recipe.checkpoint / "config.json").exists():
         raise InputError(f"{recipe.checkpoint} holds a model, and saves go there. Move it.")
     # Under torchrun this may be a restart: see `_fit`.
-    if recipe.has_checkpoint() and environment.torchrun_folder() is None:
-        _require_resume(recipe)
+    if environment.torchrun_folder() is None:
+        _start(recipe, has_checkpoint=recipe.has_checkpoint())
 
 
-def _require_resume(recipe: Recipe) -> None:
-    if not recipe.resume:
+def _start(recipe: Recipe, *, has_checkpoint: bool) -> None:
+    """At the first start, and not at a restart, which always resumes."""
+    if recipe.resume:
+        return
+    if has_checkpoint:
         raise InputError(
             f"{recipe.checkpoint} holds an earlier run. Pass --resume to go on with it, or choose "
             "another --out."
         )
+    if recipe.output.lineage.exists():  # An earlier run's snapshots then count no more.
+        recipe.output.lineage.unlink(missing_ok=True)

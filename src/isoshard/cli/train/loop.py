@@ -1,9 +1,7 @@
 """The trainer, as each rank runs it. It uses only isoshard's public names."""
 
 import math
-import signal
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing
 
 import torch
 from torch import Tensor, nn
@@ -22,58 +20,48 @@ from isoshard.cli.train.recipe import Recipe
 from isoshard.transport import Group
 
 
-def fit(recipe: Recipe) -> bool:
-    """Train, and write the model. False if a SIGTERM ended the run early, after a save."""
+def fit(recipe: Recipe) -> None:
+    """Train, and write the model."""
     device = isoshard.init()
     tokenizer = models.tokenizer_of(recipe.model, recipe.chat_template, recipe.tokenizer)
-    with ExitStack() as stack:
-        corpus, held_out = data.read(recipe, tokenizer)
-        recipe = recipe.for_data(corpus.sequences)
-        model = build_model(recipe)
-        base = None if recipe.built_in else Base(recipe.model, pretrained=recipe.pretrained)
-        if base is not None:
-            progress.describe_base(recipe.model, base)
-        loss_of = Loss(recipe, Forward(recipe, model))
-        if recipe.compile:
-            kernels.compile_blocks(recipe, model)
-        trained = [param for param in model.parameters() if param.requires_grad]
-        optimizer = build_optimizers(recipe, model)
-        identity = recipe.identity(
-            corpus.checksum, base.checksum() if base and recipe.lora else None
-        )
-        done = 0
-        if Group.world().any(recipe.has_checkpoint()):
-            done = saving.restore(recipe, model, optimizer, identity, reread=corpus.reread)
-        progress.on_first_rank(
-            recipe, lambda: saving.stage(recipe, base, tokenizer, corpus.stops, resumed=done > 0)
-        )
-        report = stack.enter_context(closing(progress.Progress(recipe, corpus, trained, done)))
-        terminated = stack.enter_context(_noting_sigterm())
-        batch = corpus.batch(done, recipe.batch_size, recipe.seed)
-        while True:
-            if held_out and recipe.evaluates_after(done):
-                report.evaluate(done, lambda: _evaluate(recipe, model, loss_of, held_out))
-            if done == recipe.steps:
-                saving.export(recipe, model, base)
-                return True
-            lr = recipe.learning_rate(done)
-            terms = _run(recipe, model, loss_of, batch, seed=recipe.seed << 22 | done)
+    corpus, held_out = data.read(recipe, tokenizer)
+    recipe = recipe.for_data(corpus.sequences)
+    model = build_model(recipe)
+    base = None if recipe.built_in else Base(recipe.model, pretrained=recipe.pretrained)
+    if base is not None:
+        progress.describe_base(recipe.model, base)
+    loss_of = Loss(recipe, Forward(recipe, model))
+    if recipe.compile:
+        kernels.compile_blocks(recipe, model)
+    trained = [param for param in model.parameters() if param.requires_grad]
+    optimizer = build_optimizers(recipe, model)
+
+    def evaluate_after(done: int) -> None:
+        if held_out and recipe.evaluates_after(done):
+            report.evaluate(done, lambda: _evaluate(recipe, model, loss_of, held_out))
+
+    with (
+        saving.running(recipe, model, optimizer, corpus, base, tokenizer) as run,
+        closing(progress.Progress(recipe, corpus, trained, run.step)) as report,
+    ):
+        for step in run.steps(recipe.steps):
+            evaluate_after(step)
+            batch = corpus.batch(step, recipe.batch_size, recipe.seed)
+            lr = recipe.learning_rate(step)
+            terms = _run(recipe, model, loss_of, batch, seed=recipe.seed << 22 | step)
             total_norm = isoshard.clip_grad_norm_(trained, recipe.clip or math.inf)
-            update(recipe, optimizer, lr)
-            done += 1
-            batch = corpus.batch(done, recipe.batch_size, recipe.seed)
-            # Only here does the host wait for the device.
+            # Only here does the host wait. It prepares the next step while the optimizer runs.
             (loss, aux_loss), norm = map(sum, terms.tolist()), total_norm.item()
-            # Ranks get the signal at different moments, and must stop after the same step.
-            stop, memory = Group.world().highest([terminated(), progress.memory(device)])
             if not math.isfinite(loss + aux_loss + norm):
-                raise InputError(f"Step {done} diverged, to a loss of {loss}. Lower --lr.")
-            report.record(done, loss=loss, aux_loss=aux_loss, norm=norm, lr=lr, memory=memory)
-            if stop or recipe.saves_after(done):
-                saving.save(recipe, model, optimizer, done, identity)
-            if stop and done < recipe.steps:
-                progress.say("Stopped by SIGTERM. Pass --resume to go on.")
-                return False
+                raise InputError(f"Step {step + 1} diverged, to a loss of {loss}. Lower --lr.")
+            update(recipe, optimizer, lr)
+            values = {"loss": loss, "norm": norm, "lr": lr}
+            if aux_loss:
+                values["aux_loss"] = aux_loss
+            run.log(batch, **values)
+            report.record(step + 1, values, *Group.world().highest([progress.memory(device)]))
+        evaluate_after(recipe.steps)
+        saving.export(recipe, model, base)
 
 
 def _run(recipe: Recipe, model: nn.Module, loss_of: Loss, batch: Tensor, seed: int) -> Tensor:
@@ -98,13 +86,3 @@ def _evaluate(recipe: Recipe, model: nn.Module, loss_of: Loss, held_out: Sequenc
         tokens += count(batch)
     model.train()
     return total / tokens
-
-
-@contextmanager
-def _noting_sigterm() -> Iterator[Callable[[], bool]]:
-    received = []
-    previous = signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
-    try:
-        yield lambda: bool(received)
-    finally:
-        signal.signal(signal.SIGTERM, previous)

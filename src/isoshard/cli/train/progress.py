@@ -1,13 +1,9 @@
 """The first rank's account of a run: lines on the screen, and every step in files."""
 
-import itertools
 import json
 import math
-import re
-import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,13 +16,13 @@ from isoshard.cli.errors import InputError, blaming_input
 from isoshard.cli.train.base import Base
 from isoshard.cli.train.corpus import Packed, Sequences
 from isoshard.cli.train.recipe import Recipe
-from isoshard.run import settings
+from isoshard.run import leader
+from isoshard.run.folder import cut_log
 from isoshard.runtime.terminal import printable
 from isoshard.transport import Group
 
 T = TypeVar("T")
 _EVENTS = ".isoshard"  # ends the names of our files for TensorBoard
-_HEARTBEAT_SECONDS = 1.0
 
 
 def say(message: str) -> None:
@@ -35,35 +31,9 @@ def say(message: str) -> None:
 
 
 def on_first_rank(recipe: Recipe, work: Callable[[], T]) -> T:
-    """Work in the output folder. All ranks call this, and get the result or the error.
-
-    Copying a large model may outlast the job's timeout, so the ranks keep meeting meanwhile.
-    """
-    ranks, finished = Group.world(), threading.Event()
-
-    def meet_until_finished() -> None:
-        while ranks.any(ranks.index == 0 and not finished.wait(_HEARTBEAT_SECONDS)):
-            pass
-
-    result: Any = None
-    problem = None
-    if ranks.index == 0:
-        with ThreadPoolExecutor(1) as pool:
-            meetings = pool.submit(meet_until_finished)
-            try:
-                with blaming_input(f"write to the folder {recipe.out}", OSError):
-                    result = work()
-            except InputError as error:
-                problem = str(error)
-            finally:
-                finished.set()
-        meetings.result()
-    else:
-        meet_until_finished()
-    result, problem = ranks.broadcast((result, problem))
-    if problem is not None:
-        raise InputError(problem)
-    return result
+    """Work in the output folder. All ranks call this, and get the result or the error."""
+    with blaming_input(f"write to the folder {recipe.out}", OSError):
+        return leader.on_first_rank(Group.world(), work, InputError)
 
 
 def memory(device: torch.device) -> int:
@@ -107,8 +77,8 @@ class Progress:
         items = math.ceil(recipe.batch_size / recipe.micro_batch_size)
         if items < (takers := ranks // (recipe.context * recipe.tensor)):
             say(f"Only {items} of {takers} ranks get a micro-batch. Raise --batch-size to use all.")
-        if recipe.resume:
-            say(f"Resuming after step {done}" if done else "No checkpoint yet: starting at step 1")
+        if recipe.resume and not done:
+            say("No checkpoint yet: starting at step 1")
         self._recipe, self._first = recipe, done + 1
         self._shown = done, time.perf_counter()
         self._board: Any = None
@@ -116,18 +86,14 @@ class Progress:
 
     def _open(self, done: int) -> None:
         recipe = self._recipe
-        settings.write(recipe.out, recipe.settings)
-        self._log = recipe.output.log("log.jsonl", resumed=done > 0)
         self._evaluations = recipe.output.log("eval.jsonl", resumed=done > 0)
-        logs = {"train": self._log}
+        logs = {"train": recipe.output.log("log.jsonl", resumed=done > 0)}
         # Steps after the checkpoint will be taken again, and so will its own evaluation.
-        _truncate(self._log, done + 1)
         if recipe.eval_data or self._evaluations.exists():
-            _truncate(self._evaluations, done + (done > 0 and not recipe.evaluates_after(done)))
+            cut_log(self._evaluations, done + (done > 0 and not recipe.evaluates_after(done)))
             logs["eval"] = self._evaluations
-        for path in logs.values():
-            if (usual := path.name.removeprefix("isoshard-")) != path.name:
-                say(f"{usual} is not a run's own, so that log goes to {path}")
+            if self._evaluations.name != "eval.jsonl":
+                say(f"eval.jsonl is not a run's own, so that log goes to {self._evaluations}")
         if recipe.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -154,15 +120,14 @@ class Progress:
             self._write(self._evaluations, "eval", step, loss=loss)
         self._shown = self._shown[0], self._shown[1] + time.perf_counter() - start
 
-    def record(
-        self, step: int, *, loss: float, aux_loss: float, norm: float, lr: float, memory: int
-    ) -> None:
+    def record(self, step: int, values: dict[str, float], memory: int) -> None:
         """Note a finished step, counted from 1."""
         if dist.get_rank() != 0:
             return
         recipe = self._recipe
-        more = {"aux_loss": aux_loss} if aux_loss else {}
-        self._write(self._log, "train", step, loss=loss, norm=norm, lr=lr, **more)
+        loss, norm, lr = values["loss"], values["norm"], values["lr"]
+        if self._board is not None:
+            self._plot("train", step, **values)
         if step % recipe.log_every == 0 or step in (self._first, recipe.steps):
             (since, then), now = self._shown, time.perf_counter()
             speed = (step - since) * recipe.batch_size * recipe.length / (now - then)
@@ -184,16 +149,5 @@ class Progress:
 
     def _plot(self, section: str, step: int, **values: float) -> None:
         for name, value in values.items():
-            self._board.add_scalar(f"{section}/{name}", value, step)
-
-
-def _truncate(path: Path, step: int) -> None:
-    """Drop a log's lines from this step on, and any that a crash cut short."""
-
-    def is_kept(line: bytes) -> bool:
-        found = re.fullmatch(rb'\{"step": (\d+),.*\}\n', line)
-        return found is not None and int(found[1]) < step
-
-    with path.open("a+b") as log:
-        log.seek(0)
-        log.truncate(sum(map(len, itertools.takewhile(is_kept, log))))
+            if not isinstance(value, str):  # a digest
+                self._board.add_scalar(f"{section}/{name}", value, step)

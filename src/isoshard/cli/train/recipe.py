@@ -297,9 +297,6 @@ class Recipe:
             "--lora on": f"weights of checksum {base_checksum}" if self.lora else None,
         }
 
-    def saves_after(self, done: int) -> bool:
-        return self.save_every is not None and (done % self.save_every == 0 or done == self.steps)
-
     def evaluates_after(self, done: int) -> bool:
         return bool(self.eval_data) and (
             done % (self.eval_every or self.steps) == 0 or done == self.steps

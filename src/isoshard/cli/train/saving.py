@@ -1,7 +1,8 @@
-"""The trainer's checkpoints, and its final model."""
+"""The trainer's `Run`, and its final model."""
 
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,47 +14,60 @@ from isoshard.checkpoint import CheckpointError
 from isoshard.cli.errors import InputError, blaming_input
 from isoshard.cli.train import progress
 from isoshard.cli.train.base import Base
+from isoshard.cli.train.corpus import Sequences
 from isoshard.cli.train.recipe import Recipe
 
 FILE_ERRORS = (OSError, CheckpointError)
-# Checkpoints without this number shuffled by a stride, read fewer formats and fields, named
-# LoRA's base by its path, and have no receipts in their folder.
-_VERSION = 2
 
 
-def restore(
-    recipe: Recipe, model: nn.Module, optimizer: Any, identity: dict[str, Any], *, reread: bool
-) -> int:
-    """Load the checkpoint, and return the number of steps behind it.
-
-    Args:
-        reread: Whether the data has a format or a field that the first version did not read.
-    """
-    with blaming_input(f"resume from {recipe.checkpoint}", *FILE_ERRORS):
-        extra = isoshard.load(recipe.checkpoint, model, optimizer)
-    if not isinstance(extra, dict) or not {"step", "identity"} <= extra.keys():
-        raise InputError(f"isoshard train did not save {recipe.checkpoint}. Choose another --out.")
-    saved = extra["identity"]
+@contextmanager
+def running(
+    recipe: Recipe,
+    model: nn.Module,
+    optimizer: Any,
+    corpus: Sequences,
+    base: Base | None,
+    tokenizer: Any,
+) -> Iterator[isoshard.Run]:
+    """The recipe's run, resumed if it has begun."""
+    identity = recipe.identity(corpus.checksum, base.checksum() if base and recipe.lora else None)
     changes: list[str] = []
-    if "version" not in extra:
-        saved, changes = _upgraded(recipe, saved, identity, reread=reread)
-    for option, value in identity.items():
-        if saved[option] != value:
-            raise InputError(
-                f"{recipe.checkpoint} was trained with {option} {saved[option]}, not {value}. "
-                "Pass the same again, or choose another --out."
-            )
-    if extra["step"] > recipe.steps:
-        raise InputError(f"{recipe.checkpoint} is already at step {extra['step']}. Raise --steps.")
+
+    def upgrade(extra: dict[str, Any]) -> None:
+        # The first release shuffled by a stride, read fewer formats and fields, and named LoRA's
+        # base by its path.
+        if "version" not in extra:
+            saved = extra["identity"]
+            extra["identity"], changes[:] = _upgraded(recipe, saved, identity, reread=corpus.reread)
+
+    with blaming_input(f"resume the run in {recipe.out}", *FILE_ERRORS):
+        run = isoshard.Run(
+            recipe.out,
+            model,
+            optimizer,
+            settings=recipe.settings,
+            identity=identity,
+            save_every=recipe.save_every,
+            keep=recipe.keep,
+            trainable_only=True,
+            upgrade=upgrade,
+            say=progress.say,
+        )
+    if run.step > recipe.steps:
+        raise InputError(f"The run in {recipe.out} is already at step {run.step}. Raise --steps.")
     if changes:
         progress.say(
             f"Warning: {recipe.checkpoint} is from an earlier release. " + " ".join(changes)
         )
-        progress.on_first_rank(recipe, lambda: recipe.output.adopt_kept(recipe.checkpoint))
-    is_unfinished = progress.on_first_rank(recipe, recipe.output.saving.exists)
-    if is_unfinished:  # A kill may have left files of the save before, or half a kept folder.
-        save(recipe, model, optimizer, extra["step"], identity)
-    return extra["step"]
+    progress.on_first_rank(
+        recipe, lambda: stage(recipe, base, tokenizer, corpus.stops, resumed=run.step > 0)
+    )
+    try:
+        with blaming_input(f"write to the folder {recipe.out}", *FILE_ERRORS), run:
+            yield run
+    except SystemExit:
+        progress.say("Pass --resume to go on.")
+        raise
 
 
 def _upgraded(
@@ -71,24 +85,6 @@ def _upgraded(
         saved["--lora on"] = identity["--lora on"]
         changes.append("It has only the path of its base model, whose weights can't be compared.")
     return saved, changes
-
-
-def save(
-    recipe: Recipe, model: nn.Module, optimizer: Any, step: int, identity: dict[str, Any]
-) -> None:
-    output, extra = recipe.output, {"step": step, "identity": identity, "version": _VERSION}
-
-    def finish() -> None:
-        # A SIGTERM's save between regular ones must not push one of those out.
-        if recipe.keep and (recipe.saves_after(step) or not recipe.save_every):
-            output.keep(recipe.checkpoint, step, recipe.keep)
-        output.saving.unlink()
-
-    progress.on_first_rank(recipe, lambda: output.saving.write_bytes(b""))
-    with blaming_input(f"write {recipe.checkpoint}", *FILE_ERRORS):
-        isoshard.save(recipe.checkpoint, model, optimizer, extra=extra, trainable_only=True)
-    progress.on_first_rank(recipe, finish)
-    progress.say(f"Saved step {step} in {recipe.checkpoint}")
 
 
 def stage(

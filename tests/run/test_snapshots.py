@@ -1,0 +1,203 @@
+"""Snapshots in host memory: which one a run resumes from, and what it leaves behind."""
+
+import math
+import os
+import shutil
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.runs import crash, log_of, on_hosts, train
+
+import isoshard
+from isoshard.checkpoint import tensorfile
+from isoshard.run import memory, slots, snapshots
+
+
+def on_first(work):
+    dist.barrier()
+    if dist.get_rank() == 0:
+        work()
+    dist.barrier()
+
+
+def slots_at(root, step):
+    paths = sorted(root.rglob("*.slot"))
+    return [path for path in paths if (slots.read_record(path) or {}).get("step") == step]
+
+
+def flip(path):
+    content = bytearray(path.read_bytes())
+    content[20] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [0, 3])
+def test_a_run_resumes_from_memory_and_leaves_nothing_there(tmp_path, host_memory, stage):
+    options = {"save_every": 2, "trainable_only": True, "stage": stage}
+    crash(tmp_path / "broken", 3, **options)
+    (place,) = host_memory.iterdir()
+    assert place.stat().st_mode & 0o777 == 0o700 and len(list(place.glob("*.slot"))) == 4
+    records = map(slots.read_record, slots_at(place, 3))
+    boxes = [box for each in records for box in each["tensors"]["model/0.weight"]["boxes"]]
+    assert sum(math.prod(shape) for _, shape, _ in boxes) == 35  # Replicas share the work.
+    assert train(tmp_path / "broken", stage=3 - stage) == 3
+    train(tmp_path / "whole")
+    assert log_of(tmp_path / "broken") == log_of(tmp_path / "whole")
+    assert not list(host_memory.iterdir())
+
+
+def test_hosts_leave_and_return(tmp_path, device):
+    def on(hosts, function, *args, **options):
+        def call():
+            return on_hosts(tmp_path, hosts, function, tmp_path / "out", *args, **options)
+
+        return isoshard.spawn(call, len(hosts), device=device.type)
+
+    on("aabc", crash, 2)
+    on("bc", crash, 4)  # Each lacks a part, and only b has a's.
+    shutil.rmtree(tmp_path / "c")
+    starts = on("cab", train, stage=1)  # a returns with old snapshots, and c with none.
+    assert starts == [4] * 3
+    assert not [path for host in "abc" for path in (tmp_path / host).iterdir()]
+    isoshard.spawn(train, 1, tmp_path / "whole", device=device.type)
+    assert log_of(tmp_path / "out") == log_of(tmp_path / "whole")
+
+
+@pytest.mark.ranks(3)
+def test_a_damaged_copy_gives_way_to_the_other_then_to_the_one_before_then_to_disk(tmp_path):
+    damages = {
+        "copy": (6, lambda: [flip(path) for path in slots_at(tmp_path / "a", 6)]),
+        "data": (5, lambda: [flip(p) for p in slots_at(tmp_path, 6) if "-1-" in p.name]),
+        "record": (5, lambda: [flip(slots.record_of(p)) for p in slots_at(tmp_path, 6)]),
+        "hosts": (4, lambda: [shutil.rmtree(tmp_path / host) for host in "ab"]),
+    }
+    train(tmp_path / "whole", 7)
+    for name, (start, damage) in damages.items():
+        on_hosts(tmp_path, "abc", crash, tmp_path / name, 6, total=7, save_every=4)
+        on_first(damage)
+        assert on_hosts(tmp_path, "abc", train, tmp_path / name, 7) == start
+        assert log_of(tmp_path / name) == log_of(tmp_path / "whole")
+
+
+@pytest.mark.ranks(2)
+def test_a_kill_inside_a_snapshot_leaves_the_one_before(tmp_path, rank, monkeypatch):
+    def commit(self, held, step, *args):
+        if (step, rank) == (4, 1):
+            held[rank].data[:64] = 0
+        else:
+            original(self, held, step, *args)
+
+    original = snapshots.Snapshots._commit
+    monkeypatch.setattr(snapshots.Snapshots, "_commit", commit)
+    crash(tmp_path / "out", 4)
+    crash(tmp_path / "out", 3)  # and again, before any snapshot of its own
+    assert train(tmp_path / "out") == 3
+
+
+@pytest.mark.ranks(2)
+def test_no_other_run_uses_them(tmp_path, host_memory):
+    out, aside = tmp_path / "out", tmp_path / "aside"
+    crash(out, 3)
+    on_first(lambda: shutil.copytree(host_memory, aside, symlinks=True))
+    on_first(lambda: shutil.copytree(out, tmp_path / "copy"))
+    assert train(tmp_path / "copy") == 0
+    # A new run in the folder gets as far, and then a host returns with the old run's snapshots.
+    crash(out, 4, resume=False, snapshot_seconds=math.inf)
+    on_first(lambda: [shutil.copy(path, memory.snapshots_of(out)) for path in aside.glob("*/*-*")])
+    assert train(out) == 0
+    crash(out, 3)
+    on_first(lambda: shutil.rmtree(out))
+    assert train(out) == 0
+
+
+@pytest.mark.ranks(2)
+def test_they_dont_undo_going_back_to_a_kept_checkpoint(tmp_path):
+    def go_back():
+        shutil.rmtree(tmp_path / "checkpoint")
+        (tmp_path / "checkpoint-2").rename(tmp_path / "checkpoint")
+
+    def finish_saves(run):
+        run._finish_save()
+        if run.step == 5:
+            raise KeyError
+
+    with pytest.raises(KeyError):
+        train(tmp_path, during=finish_saves, save_every=2, keep=2, snapshot_seconds=0)
+    on_first(go_back)
+    assert train(tmp_path) == 2
+
+
+@pytest.mark.ranks(1)
+def test_only_those_of_finished_runs_are_swept(tmp_path, host_memory):
+    for name in "gone", "broken":
+        crash(tmp_path / name, 1)
+    shutil.rmtree(tmp_path / "gone")
+    with memory.in_use(memory.snapshots_of("elsewhere"), tmp_path / "in another container"):
+        train(tmp_path / "other", 1)
+    expected = map(memory.snapshots_of, [tmp_path / "broken", "elsewhere"])
+    assert {*host_memory.iterdir()} == {*expected}
+    memory.remove_snapshots(tmp_path / "broken")
+    assert train(tmp_path / "broken", 2) == 0
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("lack", ["free memory", "No space", "not this user's alone", "No such"])
+def test_a_host_without_room_gets_a_notice(tmp_path, rank, monkeypatch, lack):
+    def full(*args):
+        raise OSError(28, "No space left on device")
+
+    host = tmp_path / f"host-{rank}"
+    monkeypatch.setenv(memory.VARIABLE, str(host))
+    if rank == 0 or lack != "No such":
+        host.mkdir()
+    if rank == 1 and lack == "free memory":
+        monkeypatch.setattr(memory, "room", int)
+    elif rank == 1 and lack == "No space":
+        monkeypatch.setattr(os, "posix_fallocate", full)
+    elif rank == 1 and lack != "No such":
+        memory.snapshots_of(tmp_path / "out").symlink_to(tmp_path / "memory")
+    said = []
+    train(tmp_path / "out", 4, snapshot_seconds=0, say=said.append)
+    assert len(log_of(tmp_path / "out")) == 4 and not list(tmp_path.rglob("*.slot"))
+    if rank == 0:
+        (notice,) = said
+        assert "without snapshots" in notice and "On rank 1" in notice and lack in notice
+
+
+@pytest.mark.ranks(2)
+def test_the_steps_thread_reads_no_tensor_for_a_snapshot(tmp_path, monkeypatch):
+    """On an accelerator, that would wait for the device."""
+
+    def fingerprint(tensor):
+        readers.add((threading.current_thread().name, tensor.device.type))
+        return original(tensor)
+
+    original, readers = tensorfile.fingerprint, set()
+    monkeypatch.setattr(tensorfile, "fingerprint", fingerprint)
+    train(tmp_path, 2, snapshot_seconds=0)
+    assert readers == {("isoshard-snapshot", "cpu")}
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize(("cost", "shortest", "longest"), [(0.1, 45, 58), (2, 200, 210)])
+def test_the_pace_follows_time_and_cost(tmp_path, monkeypatch, cost, shortest, longest):
+    def commit(self, held, step, *args):
+        steps.append(step)
+
+    def tick(run):
+        run._snapshots._work.result()
+        now[0] += 1
+
+    now, steps = [0], []
+    clock = SimpleNamespace(monotonic=lambda: now[0], thread_time=int)
+    monkeypatch.setattr(snapshots, "time", clock)
+    monkeypatch.setattr(snapshots._DeviceTimer, "seconds", lambda self: cost)
+    monkeypatch.setattr(snapshots.Snapshots, "_commit", commit)
+    with isoshard.Run(tmp_path, torch.nn.Linear(2, 2)) as run:
+        for _ in run.steps(300):
+            tick(run)
+    assert steps[0] < 60 and shortest <= steps[1] - steps[0] <= longest
