@@ -12,7 +12,7 @@ from isoshard.parity import batches, causes, division, epochs
 from isoshard.parity.compare import TOO_NOISY, Gaps, total
 from isoshard.parity.findings import Comparison, Finding
 from isoshard.parity.record import RunRecord
-from isoshard.parity.runs import Run, Runner, Setup, Train
+from isoshard.parity.runs import RecordedRun, Runner, Setup, Train
 
 # More perturbed runs only widen tolerances, so one is enough for a pass. After each further one, a
 # difference stands if it is this many times its tolerance.
@@ -95,7 +95,7 @@ class Judge:
             cells=tuple(gap.cell() for gap in gaps.all) if gaps else (),
         )
 
-    def _run_ranks(self) -> Run:
+    def _run_ranks(self) -> RecordedRun:
         """A script is told that there are GPUs only if it can't do without."""
         ranks = self.runner.run(f"{self.ranks} ranks", self.train, self.setup, self.ranks)
         stopped = ranks.failure.timeout is None if ranks.failure else not ranks.record.completed
@@ -107,7 +107,7 @@ class Judge:
         what = f"{self.ranks} ranks, with stand-ins for GPUs"
         return self.runner.run(what, self.train, self.setup, self.ranks)
 
-    def _run_alone(self, ranks: Run) -> Run:
+    def _run_alone(self, ranks: RecordedRun) -> RecordedRun:
         """A script that keeps its global batch fixed by accumulating needs no wider batches."""
         self.setup = replace(self.setup, leader=ranks.record, replays=self.reference is self.train)
         alone = self._run_one("one process")
@@ -116,10 +116,12 @@ class Judge:
         self.setup = replace(self.setup, replays=False)
         return self._run_one("one process, on its own batches")
 
-    def _run_one(self, what: str, **changes: Any) -> Run:
+    def _run_one(self, what: str, **changes: Any) -> RecordedRun:
         return self.runner.run(what, self.reference, replace(self.setup, **changes))
 
-    def _repeat_ranks(self, ranks: Run, findings: Iterable[Finding | None]) -> Finding | None:
+    def _repeat_ranks(
+        self, ranks: RecordedRun, findings: Iterable[Finding | None]
+    ) -> Finding | None:
         """One process may differ only because it resumed from a file that the ranks left."""
         if ranks.failure or any(each and each.cause in _NOT_RESUMED for each in findings):
             return None
@@ -131,11 +133,11 @@ class Judge:
         message = f"The training is not repeatable: a second run on the ranks {how}. {_REPEAT}"
         return Finding("unrepeatable", message, details=again.account())
 
-    def _needs_gpu(self, run: Run) -> bool:
+    def _needs_gpu(self, run: RecordedRun) -> bool:
         raised = [each.summary for each in run.failure.failures[:1]] if run.failure else []
         return self.setup.pretends_gpu and any(map(_NEEDS_GPU.search, raised))
 
-    def _obstacle(self, ranks: Run, alone: Run) -> Finding | None:
+    def _obstacle(self, ranks: RecordedRun, alone: RecordedRun) -> Finding | None:
         """The reason, if any, why there is nothing to compare."""
         for run in (ranks, alone):
             if run.recording_failed:
@@ -174,7 +176,9 @@ class Judge:
             return Finding("not-distributed", message)
         return None
 
-    def _failure(self, ranks: Run, alone: Run, finding: Finding | None) -> Finding | None:
+    def _failure(
+        self, ranks: RecordedRun, alone: RecordedRun, finding: Finding | None
+    ) -> Finding | None:
         """How the ranks failed or stopped early, given that the one-process run succeeded."""
         theirs, ours = ranks.record.steps_by_rank, alone.record.completed
         if alone.failure or ranks.recording_failed or not ours or self._needs_gpu(ranks):

@@ -40,7 +40,7 @@ class Script:
 
 
 @dataclass(frozen=True)
-class Run:
+class RecordedRun:
     record: RunRecord
     failure: RankError | None
 
@@ -113,7 +113,7 @@ class Runner:
             self.records = Path(folder)
             yield
 
-    def run(self, what: str, train: Train, setup: Setup, ranks: int = 1) -> Run:
+    def run(self, what: str, train: Train, setup: Setup, ranks: int = 1) -> RecordedRun:
         if self.progress:
             self.progress(f"{what}, in fp32" if setup.lifted else what)
         self._count += 1
@@ -133,7 +133,7 @@ class Runner:
                 )
             except RankError as error:
                 failure = error
-        return Run(RunRecord(folder, ranks), failure)
+        return RecordedRun(RunRecord(folder, ranks), failure)
 
 
 def _observe(

@@ -19,7 +19,7 @@ from isoshard.sharding.core.pinned import pin
 _SUM_BYTES = 16
 
 
-class Slot:
+class SnapshotSlot:
     """Memory that is used again and again, since fresh pages cost more than the copy into them."""
 
     def __init__(self, path: Path, nbytes: int, device: torch.device) -> None:

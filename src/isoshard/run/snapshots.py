@@ -24,7 +24,7 @@ from isoshard.checkpoint.snapshot import LocalViews, Offer, Piece, assign
 from isoshard.layout.cuts import round_up
 from isoshard.run import memory, slots
 from isoshard.run.folder import RunFolder
-from isoshard.run.slots import Slot
+from isoshard.run.slots import SnapshotSlot
 from isoshard.runtime import streams
 from isoshard.transport import Group
 
@@ -54,7 +54,10 @@ class Snapshots:
         self._work.set_result(None)
         self._stack = ExitStack()
         self._peers: dist.ProcessGroup | None = None
-        self._slots: list[dict[int, Slot]] = [{}, {}]  # by rank: this one, and those it keeps
+        self._slots: list[dict[int, SnapshotSlot]] = [
+            {},
+            {},
+        ]  # by rank: this one, and those it keeps
         self._taken = 0
         self._spread: dict[str, Offer] | None = None
         self._mine: set[Piece] = set()
@@ -130,7 +133,7 @@ class Snapshots:
         views = local.views.items()
         return {k: view for k, view in views if k in self._mine or k[0] not in spread}
 
-    def _allocate(self, held: dict[int, Slot], nbytes: int) -> None:
+    def _allocate(self, held: dict[int, SnapshotSlot], nbytes: int) -> None:
         """In the background: pinning takes about a second for a few gigabytes."""
         ranks, place = self._ranks, self._hosts[self._ranks.index]
         (sizes,) = ranks.table(nbytes + nbytes // 256 + 4096)  # with room for `state` to grow
@@ -155,7 +158,7 @@ class Snapshots:
             for rank, path in paths.items():
                 device = self._device if rank == ranks.index else torch.device("cpu")
                 try:
-                    held[rank] = Slot(path, sizes[rank], device)
+                    held[rank] = SnapshotSlot(path, sizes[rank], device)
                 except BaseException:
                     slots.remove(path)
                     raise
@@ -163,7 +166,7 @@ class Snapshots:
         self._start(allocate)
 
     def _commit(
-        self, held: dict[int, Slot], step: int, captured: Captured, offsets: Sequence[int]
+        self, held: dict[int, SnapshotSlot], step: int, captured: Captured, offsets: Sequence[int]
     ) -> None:
         local, index = captured.local, self._ranks.index
         report = local.settle(captured.report)
@@ -181,7 +184,7 @@ class Snapshots:
             slots.record_of(held[rank].path).write_bytes(text)
 
     def _exchange(
-        self, peers: dist.ProcessGroup, held: dict[int, Slot], sealed: bytes
+        self, peers: dist.ProcessGroup, held: dict[int, SnapshotSlot], sealed: bytes
     ) -> dict[int, bytes]:
         """Send this rank's slot to its keeper, and receive those that it keeps."""
         index, received = self._ranks.index, {}
