@@ -1,6 +1,5 @@
 """`isoshard train`'s config files, new models, optimizers and schedules."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -107,15 +106,27 @@ def test_a_value_out_of_range_and_a_missing_key(train, capsys):
         Recipe.read(Path("run.toml"))
 
 
-def test_from_scratch_has_the_models_own_initialization(train):
-    new = "--model", "gpt2", "--from-scratch", "--tokenizer", "tokenizer"
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "gpt2",  # A parent makes its `c_proj` half as large.
+        "apertus",  # Only a constructor sets its activations' parameters.
+        "youtu",  # Its embedding is twice as large as the head that is tied to it would be.
+    ],
+)
+def test_from_scratch_has_the_models_own_initialization(train, kind):
+    if kind != "gpt2":
+        sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+        sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0}
+        transformers.AutoConfig.for_model(kind, **sizes, **SIZES).save_pretrained(kind)
+    new = "--model", kind, "--from-scratch", "--tokenizer", "tokenizer"
     assert train(*new, "--lr", 0, "--steps", 1) == 0
     ours = transformers.AutoModelForCausalLM.from_pretrained("out")
     theirs = transformers.AutoModelForCausalLM.from_config(ours.config).state_dict()
-    for name, weight in ours.state_dict().items():  # GPT-2 makes its `c_proj` half as large.
+    for name, weight in ours.state_dict().items():
         assert torch.allclose(weight.norm(), theirs[name].norm(), rtol=0.15), name
     assert transformers.AutoTokenizer.from_pretrained("out").eos_token == "<end>"
-    assert json.loads(Path("out/config.json").read_text())["architectures"] == ["GPT2LMHeadModel"]
+    assert ours.config.architectures == [type(ours).__name__]
 
 
 @pytest.mark.ranks(2)

@@ -1,13 +1,21 @@
 """The model that a recipe names, in its layout."""
 
+from functools import cache
+from typing import Any
+
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 import isoshard
 from isoshard.cli import llama, models
 from isoshard.cli.errors import blaming_input
 from isoshard.cli.train import kernels, saving
 from isoshard.cli.train.recipe import Recipe
+from isoshard.runtime.seeding import seeded
+from isoshard.sharding import default_initializer
+
+_SMALL = 1 << 16  # elements
 
 
 def build_model(recipe: Recipe) -> nn.Module:
@@ -17,6 +25,8 @@ def build_model(recipe: Recipe) -> nn.Module:
         models.check_unquantized(recipe.model)
     with torch.device("meta"):
         model = models.build(recipe.model)
+        if recipe.from_scratch:  # XLNet makes its weights on the host, where they'd pass for set.
+            model.to("meta")
         if not recipe.built_in:
             kernels.choose_attention(model)
         if recipe.checkpoint_activations and not recipe.compile:
@@ -41,10 +51,34 @@ def build_model(recipe: Recipe) -> nn.Module:
             offload=recipe.offload,
         )
     if not recipe.pretrained:
-        with blaming_input(f"initialize {recipe.model!r}", ValueError):
-            isoshard.materialize(model, seed=recipe.seed)
+        _initialize(recipe, model)
     else:
         folder = models.weights_folder(recipe.model)
         with blaming_input(f"load {recipe.model!r}", *saving.FILE_ERRORS):
             isoshard.load(folder, model)
     return model.train()
+
+
+def _initialize(recipe: Recipe, model: nn.Module) -> None:
+    """Some models set a tensor only in a constructor, as Apertus does its activations'."""
+    usual, names = default_initializer(model), {module: n for n, module in model.named_modules()}
+
+    def drop_large(module: nn.Module, name: str, param: nn.Parameter) -> Any:
+        return nn.Parameter(param.to("meta")) if param.numel() > _SMALL else None
+
+    @cache
+    def constructed() -> nn.Module:
+        with register_module_parameter_registration_hook(drop_large), seeded(recipe.seed):
+            return models.build(recipe.model)
+
+    def init(module: nn.Module) -> None:
+        usual(module)
+        for name, tensor in (
+            *module.named_parameters(recurse=False),
+            *module.named_buffers(recurse=False),
+        ):
+            if tensor.numel() <= _SMALL and tensor.isnan().any():  # NaN marks what has no value.
+                tensor.copy_(getattr(constructed().get_submodule(names[module]), name))
+
+    with blaming_input(f"initialize {recipe.model!r}", ValueError):
+        isoshard.materialize(model, init=init, seed=recipe.seed)

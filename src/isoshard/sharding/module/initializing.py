@@ -1,7 +1,7 @@
 """Giving values to a model that was built on `meta`."""
 
-import functools
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Collection
 
 import torch
@@ -75,7 +75,23 @@ def fill(
 
 
 def default_initializer(model: nn.Module) -> Callable[[nn.Module], None]:
-    return functools.partial(_initialize, _initializers(model))
+    owners, tied = _initializers(model), defaultdict(list)
+    seen: set[torch.Tensor] = set()
+    for module in owners:
+        for name, param in module.named_parameters(recurse=False):
+            if param in seen:
+                tied[module].append(name)
+            seen.add(param)
+
+    def initialize(module: nn.Module) -> None:
+        # transformers ties last, so a head has the embedding's values and not its own.
+        kept = {name: module.get_parameter(name).clone() for name in tied[module]}
+        _initialize(owners, module)
+        for name, values in kept.items():
+            if not has_poison(values):
+                module.get_parameter(name).copy_(values)
+
+    return initialize
 
 
 def _initializers(model: nn.Module) -> dict[nn.Module, Callable[[nn.Module], None]]:
