@@ -14,7 +14,7 @@ from isoshard.cli.errors import InputError, message, no_room
 from isoshard.cli.launch import not_retried
 from isoshard.cli.plan import plan
 from isoshard.cli.train import train
-from isoshard.runtime.errors import PeerError
+from isoshard.runtime.errors import AuditError, PeerError
 from isoshard.runtime.terminal import printable
 
 
@@ -59,7 +59,7 @@ def main() -> None:
         cause = error.__cause__ if isinstance(error, RankError) else error
         if cause and (isinstance(cause, InputError) or no_room(cause)):
             sys.exit(message(cause))
-        if isinstance(error, RankError | PeerError):
+        if isinstance(error, RankError | PeerError | AuditError):
             sys.exit(message(error))
         raise
     finally:

@@ -47,7 +47,7 @@ def isolated(module: nn.Module, inputs: Any) -> Iterator[tuple[Any, Snapshot]]:
             if path[0] is None and tensor.numel() > _LARGEST and tensor.layout is torch.strided:
                 caches.append(tensor)
             else:
-                undo.callback(_rewrite, tensor, tensor.clone())
+                undo.callback(rewrite, tensor, tensor.clone())
         undo.callback(snapshot.restore)
         if caches:
             undo.enter_context(_Journal(caches, undo.enter_context(contextlib.ExitStack())))
@@ -70,7 +70,7 @@ class _Journal(internals.DispatchMode):
     def _save(self, storage: torch.UntypedStorage) -> None:
         for tensor in self._unwritten:
             if tensor.untyped_storage() is storage:
-                self._undo.callback(_rewrite, tensor, tensor.clone())
+                self._undo.callback(rewrite, tensor, tensor.clone())
         self._unwritten = [t for t in self._unwritten if t.untyped_storage() is not storage]
 
 
@@ -105,7 +105,7 @@ def _assign(table: dict[str, Any], saved: dict[str, Any]) -> None:
     table.update(saved | ours)
 
 
-def _rewrite(tensor: Tensor, saved: Tensor) -> None:
+def rewrite(tensor: Tensor, saved: Tensor) -> None:
     if tensor.shape != saved.shape:
         tensor.data = saved
     elif tensor.layout is torch.strided and not (tensor.is_meta or torch.equal(tensor, saved)):

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from isoshard.layout.boxes import Shape
-from isoshard.runtime.compiling import on_first_call
+from isoshard.runtime.compiling import never_compiled, on_first_call
 
 _WORDS = {1: torch.int8, 2: torch.int16}
 # Longer dimensions are taken in pieces, so that their keys stay small.
@@ -58,6 +58,7 @@ class Digest:
                 self._queued.append(weighted_sum(matrix, rows, columns))
                 self._factors.append(factor)
 
+    @never_compiled
     def result(self, device: torch.device | None = None) -> Tensor:
         """An int64 scalar. Without a `device`, it is on the accelerator if any tensor was."""
         numbers = np.array([each % 2**64 for each in (self._host, *self._factors)], np.uint64)

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from isoshard.runtime import internals, streams, trees
@@ -17,6 +16,7 @@ from isoshard.runtime.errors import MismatchError
 from isoshard.runtime.seeding import generator_states, seeded
 from isoshard.sharding.core import capture
 from isoshard.sharding.core.assignment import Assignment, OpenAssignment
+from isoshard.sharding.core.audited import AuditedRound
 from isoshard.sharding.core.block import Block
 from isoshard.sharding.core.session import Session
 from isoshard.sharding.core.settings import Summing
@@ -60,7 +60,7 @@ def microbatches(
             "forward_backward(graph=True) do the capturing."
         )
     assignment = Assignment(topology, len(items))
-    shares, mine = assignment.shares, topology.grid.batch_index(dist.get_rank())
+    shares = assignment.shares
     repeats = {each: assignment.ranks_per_item(each.group.ranks) for each in sessions_of(engines)}
     for each in repeats:
         assignment.require_equal_passes(each.group.ranks)
@@ -68,7 +68,7 @@ def microbatches(
     check_same(session.group, items, seed)
 
     def my_items() -> Iterator[int]:
-        for index in range(mine, len(items), shares):
+        for index in range(assignment.first, len(items), shares):
             if index >= shares:
                 block.next_round()
             assignment.in_item = True
@@ -214,6 +214,8 @@ def _seed_each(
     items: Sequence[T], indices: Iterable[int], seed: int | None
 ) -> Generator[T, None, None]:
     for index in indices:
+        if AuditedRound.open:
+            AuditedRound.open.begin_item(index)
         with contextlib.nullcontext() if seed is None else seeded(int(seed) * SEED_STRIDE + index):
             yield items[index]
 

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from isoshard.layout import timetable
@@ -26,7 +25,9 @@ from isoshard.runtime.device import current_device, current_job
 from isoshard.runtime.errors import PeerError, is_lost_peer, name_ranks
 from isoshard.runtime.seeding import seeded
 from isoshard.sharding import graphs, loop
+from isoshard.sharding.auditing import Auditor
 from isoshard.sharding.core.assignment import Assignment, OpenAssignment
+from isoshard.sharding.core.audited import AuditedRound
 from isoshard.sharding.core.block import Block
 from isoshard.sharding.core.topology import Topology
 from isoshard.sharding.meeting import meet
@@ -47,6 +48,7 @@ def forward_backward(
     *,
     seed: int | None = None,
     graph: bool = False,
+    audit: bool = False,
 ) -> list[Any]:
     """Add up the gradients of a global batch, and return each item's loss, in order, on all ranks.
 
@@ -60,22 +62,34 @@ def forward_backward(
         graph: Once steps are alike, capture one in a CUDA graph and replay it. Items' tensors are
             copied to the device first. No Python runs in a replay, so they must hold all that
             changes from step to step.
+        audit: Have another rank redo each rank's first item. If the gradients differ, all are
+            cleared, and all ranks raise `AuditError`. The step is not captured or replayed.
     """
     engines = loop.recovered_engines(model)
     if not callable(loss_fn):
         raise TypeError(f"loss_fn(model, item) must be a function; got {type(loss_fn).__name__}.")
+    items = list(batches)
+    if graph and not audit:
+        return loop.collect_on(None, model, graphs.run(model, items, loss_fn, seed))
     if graph:
-        return loop.collect_on(None, model, graphs.run(model, list(batches), loss_fn, seed))
-    if (found := pipelines.pipeline_of(model)) is not None:
-        return _step(model, *found, engines, list(batches), loss_fn, seed)
-    results = []
-    with loop.microbatches(model, batches, seed=seed) as share:
-        for item in share:
-            result = loss_fn(model, item)
-            if torch.is_grad_enabled():
-                loss_in(result).backward()
-            results.append(trees.map_tensors(Tensor.detach, result))
-    return loop.collect_on(None, model, results)
+        items = trees.map_tensors(lambda tensor: tensor.to(current_device(), copy=True), items)
+    auditor = Auditor(model, items, loss_fn, seed) if audit else None
+
+    def run(items: list[Item]) -> list[Any]:
+        if (found := pipelines.pipeline_of(model)) is not None:
+            return _step(model, *found, engines, items, loss_fn, seed)
+        results = []
+        with loop.microbatches(model, items, seed=seed) as share:
+            for item in share:
+                result = loss_fn(model, item)
+                if auditor:
+                    auditor.watch(loss_in(result))
+                if torch.is_grad_enabled():
+                    loss_in(result).backward()
+                results.append(trees.map_tensors(Tensor.detach, result))
+        return loop.collect_on(None, model, results)
+
+    return auditor.step(run) if auditor else run(items)
 
 
 @never_compiled
@@ -190,10 +204,11 @@ class _PipelineStep:
                 self._inputs[following] = output
 
     def _compute(self, action: Action, received: Message | None) -> Message:
-        share = self._topology.grid.batch_index(dist.get_rank())
-        index, stage = action.round * self._assignment.shares + share, action.stage
+        index, stage = action.round * self._assignment.shares + self._assignment.first, action.stage
         if index >= len(self._items):
             return Message(None)
+        if AuditedRound.open:
+            AuditedRound.open.begin_item(index)
         direction = "backward" if action.backward else "forward"
         self._where = f"the {direction} pass of item {index}, on pipeline stage {stage}"
         for session in self._sessions:

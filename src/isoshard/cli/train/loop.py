@@ -48,7 +48,8 @@ def fit(recipe: Recipe) -> None:
             evaluate_after(step)
             batch = corpus.batch(step, recipe.batch_size, recipe.seed)
             lr = recipe.learning_rate(step)
-            terms = _run(recipe, model, loss_of, batch, seed=recipe.seed << 22 | step)
+            seed, audit = recipe.seed << 22 | step, recipe.audits(step + 1)
+            terms = _run(recipe, model, loss_of, batch, seed=seed, audit=audit)
             total_norm = isoshard.clip_grad_norm_(trained, recipe.clip or math.inf)
             # Only here does the host wait. It prepares the next step while the optimizer runs.
             (loss, aux_loss), norm = map(sum, terms.tolist()), total_norm.item()
@@ -64,7 +65,9 @@ def fit(recipe: Recipe) -> None:
         saving.export(recipe, model, base)
 
 
-def _run(recipe: Recipe, model: nn.Module, loss_of: Loss, batch: Tensor, seed: int) -> Tensor:
+def _run(
+    recipe: Recipe, model: nn.Module, loss_of: Loss, batch: Tensor, seed: int, audit: bool = False
+) -> Tensor:
     """The micro-batches' cross-entropies and auxiliary losses, as two rows on the device.
 
     Unless gradients are off, add up their gradients too.
@@ -73,7 +76,7 @@ def _run(recipe: Recipe, model: nn.Module, loss_of: Loss, batch: Tensor, seed: i
         batch = batch.pin_memory()  # or a copy to the device would wait for it
     total, graph = torch.tensor(count(batch)), recipe.graph and torch.is_grad_enabled()
     items = [(micro, total) for micro in batch.split(recipe.micro_batch_size)]
-    results = isoshard.forward_backward(model, items, loss_of, seed=seed, graph=graph)
+    results = isoshard.forward_backward(model, items, loss_of, seed=seed, graph=graph, audit=audit)
     return torch.stack([terms for _, terms in results], 1)
 
 

@@ -151,6 +151,9 @@ class Recipe:
     max_silence: Annotated[
         float, _saving(min=1, max=1e8, help="Seconds until a restart replaces a silent rank.")
     ] = 60
+    audit_every: Annotated[
+        int | None, _saving(min=1, help="Steps between checks of each rank's gradients by another.")
+    ] = None
     ranks: Annotated[
         int | None, _layout(min=1, max=256, help="Local ranks.", show_default="1, or torchrun's")
     ] = None
@@ -218,6 +221,8 @@ class Recipe:
         divided = self.pipeline * self.tensor * self.context > 1 or self.expert_parallel
         if self.graph and (self.offload or divided or self.slices or self.context_slices):
             raise InputError("--graph can't capture --offload, or any but data parallelism.")
+        if self.audit_every and (self.expert_parallel or not self.exact):
+            raise InputError("--audit-every needs --exact, and can't check --expert-parallel.")
         if self.lora and not self.pretrained:
             raise InputError("--lora adapts a pretrained model. Name one with --model.")
         if self.tokenizer and self.built_in:
@@ -296,6 +301,10 @@ class Recipe:
             # A checkpoint of adapters does not hold the weights that they adapt.
             "--lora on": f"weights of checksum {base_checksum}" if self.lora else None,
         }
+
+    def audits(self, step: int) -> bool:
+        """Steps count from 1."""
+        return self.audit_every is not None and step % self.audit_every == 0
 
     def evaluates_after(self, done: int) -> bool:
         return bool(self.eval_data) and (

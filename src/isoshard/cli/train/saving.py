@@ -49,6 +49,7 @@ def running(
             identity=identity,
             save_every=recipe.save_every,
             keep=recipe.keep,
+            snapshot_multiple=recipe.audit_every or 1,
             trainable_only=True,
             upgrade=upgrade,
             say=progress.say,

@@ -144,7 +144,7 @@ def _check_result(result: Any) -> None:
             raise absent.error()
 
 
-def _accumulators(nodes: list[Any]) -> Iterator[Any]:
+def accumulators(nodes: list[Any]) -> Iterator[Any]:
     """The nodes of the leaves that lie behind these."""
     seen: set[Any] = set()
     waiting = list(nodes)
@@ -157,7 +157,7 @@ def _accumulators(nodes: list[Any]) -> Iterator[Any]:
 
 
 def _gradients_of_leaves(loss: Tensor, anchor: Tensor) -> list[tuple[GradientEdge, Tensor]]:
-    nodes = list(_accumulators([loss.grad_fn]))
+    nodes = list(accumulators([loss.grad_fn]))
     edges = [GradientEdge(node, 0) for node in nodes]
     with contextlib.ExitStack() as stack:
         for node in nodes:
@@ -169,7 +169,7 @@ def _gradients_of_leaves(loss: Tensor, anchor: Tensor) -> list[tuple[GradientEdg
 
 def _strangers(nodes: list[Any], earlier: Collection[Tensor] = ()) -> set[Tensor]:
     """The leaves that are not the pipeline's. Raises for one that outlives its item."""
-    leaves = (node.variable for node in _accumulators(nodes))
+    leaves = (node.variable for node in accumulators(nodes))
     found = {leaf for leaf in leaves if holder_of(leaf) is None}
     for leaf in found:
         if isinstance(leaf, nn.Parameter) or leaf in earlier:

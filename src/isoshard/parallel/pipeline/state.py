@@ -66,7 +66,7 @@ class States:
         for name, module in self._modules.items():
             roots[self._part_of[name]][name] = module
             self._hooks[self._part_of[name]].append((name, internals.forward_hooks(module)))
-        roots[OUTER]["<loss_fn>"] = _carried_by(loss_fn)
+        roots[OUTER]["<loss_fn>"] = carried_by(loss_fn)
         self._start = {name: history.snapshot(name, each) for name, each in roots.items()}
         self._copies: dict[int, Tensor] = {}  # by their ids
         self._edits: dict[str, Edits] = {}
@@ -217,7 +217,7 @@ def describe(path: Sequence[Any]) -> str:
     return f"`{'.'.join(keys)}`"
 
 
-def _carried_by(loss_fn: Any) -> dict[str, Any]:
+def carried_by(loss_fn: Any) -> dict[str, Any]:
     """Other code may write to its globals and its object meanwhile, so only generators count."""
     found = captured(loss_fn)
     shared = [each for each in found if isinstance(each, dict)]

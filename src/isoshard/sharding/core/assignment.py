@@ -10,8 +10,11 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch.distributed as dist
+
 from isoshard.runtime.device import current_job
 from isoshard.runtime.errors import name_ranks
+from isoshard.sharding.core.audited import AuditedRound
 from isoshard.sharding.core.topology import Topology
 
 
@@ -21,6 +24,8 @@ class Assignment:
     def __init__(self, topology: Topology, items: int, stage: tuple[int, ...] = ()) -> None:
         """In a pipeline, `stage` has the ranks that compute in step with this one."""
         self.shares = len(topology.batch_ranks)
+        place = topology.grid.batch_index(dist.get_rank())
+        self.first = (place + AuditedRound.current_shift()) % self.shares  # of this rank's items
         self.in_item = False  # the user's loop is between two calls of `next`
         self.stray_passes = 0  # forward passes that began while it was not
         self._topology, self._items, self._stage = topology, items, frozenset(stage)

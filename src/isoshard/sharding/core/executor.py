@@ -16,6 +16,7 @@ from torch import Tensor
 
 from isoshard.runtime import internals
 from isoshard.runtime.errors import ExactnessWarning
+from isoshard.sharding.core.audited import AuditedRound
 from isoshard.sharding.core.bucket import Bucket
 from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.core.registry import Registry
@@ -96,7 +97,8 @@ class Executor:
                 reached.append(bucket)
         self._round.engines = {bucket.config.number for bucket in reached}
         turns = sorted({(bucket.config.number, self._defers(bucket)) for bucket in reached})
-        return turns, hash(tuple(frozenset(bucket.gradients.awaited) for bucket in reached))
+        awaited = hash(tuple(frozenset(bucket.gradients.awaited) for bucket in reached))
+        return (turns, AuditedRound.current_shift() > 0), awaited
 
     def begin_backward(self) -> None:
         self._round.in_backward = True
@@ -116,6 +118,8 @@ class Executor:
     ) -> bool:
         """Take a gradient from autograd, and say whether the bucket has all that will come."""
         gradients, now = bucket.gradients, self._round
+        if audited := AuditedRound.open:
+            audited.add(f"{bucket.config.number} {state.name}", gradient)
         # An item's gradient in a round that is not the block's. See Note [Scale].
         if ranks_per_item and not now.ranks_per_item and bucket.config.divisor != ranks_per_item:
             gradient = gradient * (bucket.config.divisor / ranks_per_item)
@@ -127,7 +131,7 @@ class Executor:
                 self.warn_inexact("twice", f"`{state.name}` got two gradients in one micro-batch.")
             elif bucket.number in now.skipped:
                 self.warn_inexact("late", f"`{state.name}` got its gradient after other ranks'.")
-        expected = gradients.add(state, gradient)
+        expected = gradients.add(state, None if AuditedRound.current_shift() else gradient)
         now.params.add(state)
         if not now.in_backward:
             self._gradients_in_forward = True
@@ -210,6 +214,8 @@ class Executor:
                 bucket.wait_for_uploads()
                 if bucket.gradients.is_open:
                     self._published += bucket.gradients.publish(flags)
+        if audited := AuditedRound.open:
+            audited.reached.update(state.param for state in self._published)
 
     def _dispatch(self, bucket: Bucket) -> bool:
         assert bucket.dispatcher is not None

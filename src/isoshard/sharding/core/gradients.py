@@ -93,14 +93,16 @@ class Gradients:
         self._trained = states
         self._segments = [Segment([states[i] for i in group], self._config) for group in groups]
 
-    def add(self, state: ParamState, gradient: Tensor) -> bool:
-        """Keep a gradient for the next reduction, and say whether it was awaited."""
+    def add(self, state: ParamState, gradient: Tensor | None) -> bool:
+        """Keep a gradient for the next reduction, if any, and say whether it was awaited."""
         if expected := state in self.awaited:
             self.awaited.remove(state)
         elif state not in self._trained:
             raise RuntimeError(
                 f"`{state.name}` was unfrozen during a pass. Set requires_grad between passes."
             )
+        if gradient is None:
+            return expected
         if gradient.requires_grad or gradient.is_sparse:
             gradient = gradient.detach().to_dense().clone()
         self._keep(state, gradient)
