@@ -18,7 +18,6 @@ import argparse
 import contextlib
 import functools
 import io
-import itertools
 import json
 import os
 import random
@@ -37,9 +36,6 @@ from torch.nn import functional as F
 
 import isoshard
 from isoshard.cli import app, models
-from isoshard.cli.train import text
-from isoshard.cli.train.corpus import Corpus, Packed
-from isoshard.cli.train.examples import Encoder
 from isoshard.runtime.device import preferred_type
 
 JOBS = "chats", "text", "experts", "lora", "trainer", "lengths"
@@ -124,14 +120,10 @@ def paths(folder, job):
 def batches(folder, size, job):
     """Each step's inputs, targets and positions, as `isoshard train` makes them."""
     model, data = paths(folder, job)
-    tokenizer, records = models.tokenizer_of(str(model)), text.records(data, None)
-    with tempfile.TemporaryFile() as scratch:
-        if job == "text":
-            corpus = Corpus(text.pieces(records), tokenizer, size.length, scratch)
-        else:
-            examples = itertools.chain.from_iterable(map(Encoder(tokenizer).examples, records))
-            corpus = Packed(examples, size.length, scratch, several=True)
-        found = [corpus.batch(step, size.batch, seed=0) for step in range(2 * size.steps)]
+    corpus = isoshard.Corpus(
+        [data], models.tokenizer_of(str(model)), length=size.length, cache=folder / "tokens"
+    )
+    found = [corpus.batch(step, size.batch, seed=0) for step in range(2 * size.steps)]
     return [(x[:, :-1], x[:, 1:], None) if job == "text" else x.unbind(1) for x in found]
 
 

@@ -1,3 +1,6 @@
+import os
+import tempfile
+
 import pytest
 import torch
 from hypothesis.internal.conjecture import providers
@@ -8,6 +11,13 @@ providers._get_local_constants = providers.Constants
 
 # Tests of these packages make their models and data on the rank's device.
 ON_DEVICE = {"attention", "sharding", "optim", "parallel", "checkpoint", "transport", "quant"}
+
+
+def pytest_configure(config):
+    """Keep tokens out of the user's cache. Ranks inherit the variable."""
+    folder = tempfile.TemporaryDirectory()
+    os.environ["ISOSHARD_DATA_CACHE"] = folder.name
+    config.add_cleanup(folder.cleanup)
 
 
 @pytest.fixture(autouse=True)

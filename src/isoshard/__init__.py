@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from isoshard.checkpoint import save as save
     from isoshard.checkpoint import stream_weights as stream_weights
     from isoshard.checkpoint.digests import digest as digest
+    from isoshard.data.corpus import Corpus as Corpus
     from isoshard.launch.spawn import spawn as spawn
     from isoshard.launch.torchrun import elastic as elastic
     from isoshard.layout.spec import Layout as Layout
@@ -59,6 +60,7 @@ _HOMES = {
     "Layout": "layout.spec",
     "check": "parity",
     "Run": "run.training",
+    "Corpus": "data.corpus",
     "ShardedOptimizer": "optim",
     "ZeroRedundancyOptimizer": "optim",
     "clip_grad_norm_": "optim",

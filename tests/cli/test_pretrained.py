@@ -16,7 +16,6 @@ from support.language_models import write_model
 import isoshard
 from isoshard.cli import models
 from isoshard.cli.errors import InputError
-from isoshard.cli.train.corpus import Corpus
 
 DOCUMENTS = topics["assignment"].split("\n\n")
 CONFIGS = {
@@ -64,9 +63,10 @@ def plain_loop(folder, clip):
     model = opened(folder).train()
     groups = [{"params": [p], "weight_decay": 0.01 * (p.ndim - 1)} for p in model.parameters()]
     optimizer = torch.optim.AdamW(groups, lr=5e-5, fused=True)
-    pieces = [piece for document in DOCUMENTS for piece in (document, None)]
-    with tempfile.TemporaryFile() as scratch:
-        corpus = Corpus(pieces, transformers.AutoTokenizer.from_pretrained(folder), 16, scratch)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    with tempfile.NamedTemporaryFile("w") as file:
+        print(*(json.dumps({"text": each}) for each in DOCUMENTS), sep="\n", file=file, flush=True)
+        corpus = isoshard.Corpus([file.name], tokenizer, length=16)
         for step in range(3):
             for index, tokens in enumerate(corpus.batch(step, 4, seed=0)):
                 torch.manual_seed(step * 1_000_003 + index)

@@ -19,7 +19,7 @@ from isoshard import transport
 from isoshard.cli import llama
 from isoshard.cli.bench import spec
 from isoshard.cli.train import recipe
-from isoshard.cli.train.corpus import Corpus
+from isoshard.data.corpus import Corpus
 from isoshard.sharding.core.settings import Format
 
 ROOT = Path(__file__).parents[2]
@@ -206,7 +206,7 @@ def test_sigterm_saves_and_other_ranks_resume(train, options, tmp_path, launcher
     ("out", "more", "complaint"),
     [
         ("a", ["--data", "missing.txt"], "Can't read missing.txt: No such file"),
-        ("a", ["--data", "."], "not a regular file"),
+        ("a", ["--data", os.devnull], "not a regular file"),
         ("a", ["--length", 10**6, "--ranks", 2], "one sequence needs 1000001"),
         ("data.txt/a", [], "Can't write to the folder"),
         ("a", ["--ranks", 3, "--tensor", 2], "multiple of that, not 3"),

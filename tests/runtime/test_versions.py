@@ -18,7 +18,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 def versions_in(requirements, operator):
     pairs = (line.split(operator) for line in requirements if line and not line.startswith("#"))
-    return {name: Version(version) for name, version in pairs}
+    return {name: Version(version.partition(";")[0]) for name, version in pairs}
 
 
 def test_the_oldest_pins_are_the_floors():

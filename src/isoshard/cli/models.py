@@ -164,15 +164,6 @@ def tokenizer_of(name: str, chat_template: Path | None = None, other: str | None
     return tokenizer
 
 
-def check_token(name: str, tokenizer: Any, token: int) -> None:
-    """Some tokenizers have added tokens that their model lacks, which is harmless until used."""
-    if tokenizer is not None and token >= vocabulary(name):
-        raise InputError(
-            f"The data has the token {tokenizer.decode([token])!r}, for which {name!r} has no "
-            "embedding. Remove it, or save the model after `resize_token_embeddings`."
-        )
-
-
 def vocabulary(name: str) -> int:
     if name in SHAPES:
         return SHAPES[name].vocabulary

@@ -8,8 +8,9 @@ from typing import Any
 
 from isoshard.cli import launch
 from isoshard.cli.errors import InputError, blaming_input, optional
-from isoshard.cli.train import config, text
+from isoshard.cli.train import config
 from isoshard.cli.train.recipe import Packing, Recipe
+from isoshard.data import paths
 from isoshard.runtime import environment
 from isoshard.runtime.errors import WeightWriteError
 
@@ -40,11 +41,8 @@ vars(train)["__signature__"] = config.signature()
 
 
 def _with_packing(recipe: Recipe) -> Recipe:
-    firsts = [
-        next(text.records(path, recipe.encoding, plain=recipe.plain_text)) for path in recipe.files
-    ]
-    is_text = all("text" in record.fields for record in firsts)
-    return replace(recipe, packing=recipe.packing or (Packing.joined if is_text else Packing.apart))
+    usual = paths.usual_packing(recipe.files, recipe.encoding, plain=recipe.plain_text)
+    return replace(recipe, packing=recipe.packing or Packing(usual))
 
 
 def _fit(recipe: Recipe) -> None:
@@ -81,6 +79,10 @@ def _check(recipe: Recipe, ranks: int) -> None:
         optional("tensorboard", "--tensorboard", "tensorboard")
     if not recipe.built_in and Path(recipe.model).resolve() == recipe.out.resolve():
         raise InputError("--out would overwrite the model that --model names. Choose another.")
+    if recipe.out.resolve() in [path.resolve() for path in recipe.files]:
+        raise InputError(
+            f"{recipe.out} holds the data, and the logs would join it. Choose another --out."
+        )
     for path in Path(recipe.model), *recipe.files:
         if path.resolve().is_relative_to(recipe.output.own.resolve()):
             raise InputError(f"A run clears {recipe.output.own}. Move {path} out of it.")

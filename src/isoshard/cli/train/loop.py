@@ -11,7 +11,6 @@ from isoshard.cli import models
 from isoshard.cli.errors import InputError
 from isoshard.cli.train import data, kernels, progress, saving
 from isoshard.cli.train.base import Base
-from isoshard.cli.train.corpus import Sequences
 from isoshard.cli.train.forward import Forward
 from isoshard.cli.train.loss import Loss, count
 from isoshard.cli.train.model import build_model
@@ -81,7 +80,7 @@ def _run(
 
 
 @torch.no_grad()
-def _evaluate(recipe: Recipe, model: nn.Module, loss_of: Loss, held_out: Sequences) -> float:
+def _evaluate(recipe: Recipe, model: nn.Module, loss_of: Loss, held_out: isoshard.Corpus) -> float:
     model.eval()
     total, tokens = 0.0, 0
     for batch in held_out.in_order(recipe.batch_size):

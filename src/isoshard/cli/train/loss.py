@@ -6,10 +6,10 @@ from torch.nn import functional as F
 
 import isoshard
 from isoshard.cli.train import progress
-from isoshard.cli.train.corpus import IGNORED
 from isoshard.cli.train.forward import Forward
 from isoshard.cli.train.probe import probe
 from isoshard.cli.train.recipe import Recipe
+from isoshard.data.schema import IGNORED
 
 
 def count(batch: Tensor) -> int:

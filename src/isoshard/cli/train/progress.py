@@ -14,8 +14,8 @@ from torch import Tensor
 
 from isoshard.cli.errors import InputError, blaming_input
 from isoshard.cli.train.base import Base
-from isoshard.cli.train.corpus import Packed, Sequences
 from isoshard.cli.train.recipe import Recipe
+from isoshard.data.corpus import Corpus
 from isoshard.run import leader
 from isoshard.run.folder import cut_log
 from isoshard.runtime.terminal import printable
@@ -43,19 +43,6 @@ def memory(device: torch.device) -> int:
     return torch.accelerator.max_memory_allocated(device)
 
 
-def describe(data: Packed, paths: Sequence[Path]) -> None:
-    name = f"{paths[0]} and {len(paths) - 1} more" if len(paths) > 1 else paths[0]
-    say(
-        f"{name}: {data.examples:,} examples in {data.sequences:,} sequences; the loss counts "
-        f"{data.counted:,} of {data.tokens:,} tokens"
-    )
-    if data.cut or data.dropped:
-        say(
-            f"Warning: {data.cut:,} examples are cut short, and {data.dropped:,} are left out "
-            "because no answer starts in time. Raise --length to keep them whole."
-        )
-
-
 def describe_base(name: str, base: Base) -> None:
     if base.has_encoder:
         say(f"Warning: only the decoder of {name} is trained, with no input from its encoder.")
@@ -66,7 +53,7 @@ def describe_base(name: str, base: Base) -> None:
 
 class Progress:
     def __init__(
-        self, recipe: Recipe, corpus: Sequences, trained: Sequence[Tensor], done: int
+        self, recipe: Recipe, corpus: Corpus, trained: Sequence[Tensor], done: int
     ) -> None:
         ranks, epochs = dist.get_world_size(), recipe.steps * recipe.batch_size / corpus.sequences
         count = sum(param.numel() for param in trained)

@@ -53,7 +53,7 @@ class Recipe:
 
     data: Annotated[
         list[Path],
-        typer.Option(help="Chats, pairs or text, in JSON, CSV, Parquet or text. May be repeated."),
+        typer.Option(help="A file, folder or pattern of text, chats or tokens. May be repeated."),
     ]
     out: Annotated[Path, typer.Option(help="The folder for the model, the log and checkpoints.")]
     model: Annotated[str, typer.Option(help=MODEL_HELP)] = "small"
@@ -91,6 +91,16 @@ class Recipe:
     ] = None
     log_every: Annotated[int, _evaluation(min=1, help="Steps between progress lines.")] = 10
     tensorboard: Annotated[bool, _evaluation(help="Also write the log for TensorBoard.")] = False
+    data_weight: Annotated[
+        list[float] | None, _batches(min=0, help="Mix by weight: one for each --data, in order.")
+    ] = None
+    data_cache: Annotated[
+        Path | None,
+        _batches(help="Where tokens are kept.", show_default="~/.cache/isoshard/tokens"),
+    ] = None
+    change_data: Annotated[
+        bool, _batches("--change-data", help="Let --resume go on with other data or weights.")
+    ] = False
     encoding: Annotated[
         str | None, _batches(help="The data's, if it is not UTF-8, UTF-16 or UTF-32.")
     ] = None

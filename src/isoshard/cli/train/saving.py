@@ -14,10 +14,11 @@ from isoshard.checkpoint import CheckpointError
 from isoshard.cli.errors import InputError, blaming_input
 from isoshard.cli.train import progress
 from isoshard.cli.train.base import Base
-from isoshard.cli.train.corpus import Sequences
 from isoshard.cli.train.recipe import Recipe
+from isoshard.data.corpus import pool_state
 
 FILE_ERRORS = (OSError, CheckpointError)
+_OF_DATA = "--packing", "--data of checksum"
 
 
 @contextmanager
@@ -25,7 +26,7 @@ def running(
     recipe: Recipe,
     model: nn.Module,
     optimizer: Any,
-    corpus: Sequences,
+    corpus: isoshard.Corpus,
     base: Base | None,
     tokenizer: Any,
 ) -> Iterator[isoshard.Run]:
@@ -39,12 +40,16 @@ def running(
         if "version" not in extra:
             saved = extra["identity"]
             extra["identity"], changes[:] = _upgraded(recipe, saved, identity, reread=corpus.reread)
+        extra.setdefault("state/data", pool_state(extra["identity"].get("--data of checksum")))
+        if recipe.change_data:
+            extra["identity"] |= {key: identity[key] for key in _OF_DATA}
 
     with blaming_input(f"resume the run in {recipe.out}", *FILE_ERRORS):
         run = isoshard.Run(
             recipe.out,
             model,
             optimizer,
+            state={"data": corpus},
             settings=recipe.settings,
             identity=identity,
             save_every=recipe.save_every,
@@ -77,7 +82,7 @@ def _upgraded(
     """A first version's identity in today's terms, and what the user must be told."""
     saved = {"--packing": "joined", **saved}  # from before there was a choice
     changes = ["The order of the data changes from here on, so this pass may repeat or skip some."]
-    data = {key: identity[key] for key in ("--packing", "--data of checksum")}
+    data = {key: identity[key] for key in _OF_DATA}
     if reread and not data.items() <= saved.items():
         saved |= data
         changes.append("That release read the data differently, so it can't be compared.")

@@ -2,14 +2,17 @@
 
 import contextlib
 import copy
+import itertools
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from isoshard.cli.errors import InputError
-from isoshard.cli.train.schema import DataRecord
+from isoshard.data.schema import DataRecord
+from isoshard.runtime.inputs import InputError
 
 Messages = list[dict[str, Any]]
+# In a chat of more messages, the template is shown only the opening and the latest ones.
+LONG_CHAT = 16
 Render = Callable[[Messages], str]
 
 
@@ -39,15 +42,21 @@ def fitted(record: DataRecord, messages: Messages, render: Render) -> Messages:
     )
 
 
+def opening(messages: Messages) -> Messages:
+    """The messages before the first answer."""
+    return list(itertools.takewhile(lambda message: message["role"] != "assistant", messages))
+
+
 def _is_written(messages: Messages, index: int, render: Render) -> bool:
     """Whether the template writes a message's last call. Some write none, and some only one."""
     fewer = messages[index] | {"content": messages[index]["content"] or ""}
     if earlier := fewer.pop("tool_calls")[:-1]:
         fewer = messages[index] | {"tool_calls": earlier}
     try:
-        written = render(messages[: index + 1])
+        before = opening(messages) if index > LONG_CHAT else messages[:index]
+        written = render([*before, messages[index]])
         others = fewer, fewer | {"content": messages[index]["content"]}
-        return all(render([*messages[:index], other]) != written for other in others)
+        return all(render([*before, other]) != written for other in others)
     except InputError:  # It has noticed the difference.
         return True
 
@@ -73,7 +82,7 @@ def _with_fitting_arguments(messages: Messages, render: Render) -> Messages:
         with_objects = render(objects)
     except InputError:
         return texts
-    printed = (repr(f["arguments"]) for f in _functions(objects) if f["arguments"])
+    printed = [repr(f["arguments"]) for f in _functions(objects) if f["arguments"]][:LONG_CHAT]
     is_python = any(with_objects.count(each) > with_texts.count(each) for each in printed)
     return texts if is_python else objects
 

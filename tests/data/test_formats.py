@@ -5,22 +5,23 @@ import io
 import json
 import tracemalloc
 
+import numpy as np
 import pytest
 import torch
 
-from isoshard.cli.errors import InputError
-from isoshard.cli.train import text
-from isoshard.cli.train.corpus import Corpus, shuffled
-from isoshard.cli.train.schema import Account
+from isoshard import Corpus
+from isoshard.data import formats
+from isoshard.data.corpus import shuffled
+from isoshard.data.schema import Account
+from isoshard.runtime.inputs import InputError
 
 DOCUMENTS = ["Grüße, 世界 🙂\nsecond line\u2028", " indented \n"]
 RECORDS = "".join(json.dumps({"id": 1, "text": d}, ensure_ascii=False) + "\n" for d in DOCUMENTS)
 
 
 def read(path, encoding=None):
-    return "".join(
-        "|" if piece is None else piece for piece in text.pieces(text.records(path, encoding))
-    )
+    records = formats.records(path, encoding)
+    return "".join(each.fields["text"] + ("" if each.continued else "|") for each in records)
 
 
 def written(path, content):
@@ -51,7 +52,7 @@ def test_joined_files_utf32_and_named_encodings(tmp_path):
 
 
 def test_a_long_first_record_is_recognised_without_a_suffix(tmp_path):
-    long = "x" * (2 * text.PIECE + 1)
+    long = "x" * (2 * formats.PIECE + 1)
     assert read(written(tmp_path / "a", json.dumps({"text": long}))) == long + "|"
 
 
@@ -70,7 +71,7 @@ def test_a_long_first_record_is_recognised_without_a_suffix(tmp_path):
     ids=range(8),
 )
 def test_a_bad_line_is_named(tmp_path, monkeypatch, line, complaint):
-    monkeypatch.setattr(text, "MAX_RECORD", 200_000)
+    monkeypatch.setattr(formats, "MAX_RECORD", 200_000)
     path = written(tmp_path / "a.jsonl", b'{"text": "a"}\r\n\r\n' * 3000 + line + b"\n")
     with pytest.raises(InputError, match=f"a.jsonl, line 6001, {complaint}"):
         read(path)
@@ -78,7 +79,7 @@ def test_a_bad_line_is_named(tmp_path, monkeypatch, line, complaint):
 
 @pytest.mark.parametrize("item", ["{}", "[]", '"ab"', "0"])
 def test_a_line_of_many_values_is_refused_before_it_is_parsed(tmp_path, monkeypatch, item):
-    monkeypatch.setattr(text, "MAX_STRUCTURE", 1000)
+    monkeypatch.setattr(formats, "MAX_STRUCTURE", 1000)
     many = ",".join([item] * 100_000)
     assert read(written(tmp_path / "a.jsonl", json.dumps({"text": many}))) == many + "|"
     path = written(tmp_path / "a.jsonl", f'{{"text": "a", "more": [{many}]}}')
@@ -98,33 +99,34 @@ def test_a_line_of_many_values_is_refused_before_it_is_parsed(tmp_path, monkeypa
         ("a.jsonl", '{"text": ""}', "has no text"),
         ("a.txt", "世界\n".encode("utf-16-le"), "is not utf-8 text.*--encoding"),
         ("a.txt", "cut".encode("utf-16")[:-1], "is not utf-16 text.*--encoding"),
-        ("a.gz", gzip.compress(b"words", mtime=0), "line 1, is not utf-8 text.*Unpack"),
+        ("a.zip", b"PK\3\4\0\0", "line 1, is not utf-8 text.*Unpack"),
+        ("a.gz", gzip.compress(b"words", mtime=0)[:-9], "Can't read .*ended before"),
     ],
 )
 def test_files_without_text_are_refused(tmp_path, name, content, complaint):
     with pytest.raises(InputError, match=complaint):
-        read(written(tmp_path / name, content))
+        Corpus([written(tmp_path / name, content)], length=1)
 
 
 @pytest.mark.parametrize("line", ["no line end ", "short line\n", '{"text": "%s"}\n' % ("a" * 999)])
-def test_memory_does_not_grow_with_the_file(tmp_path, line):
-    path = written(tmp_path / "a", line * (2_000_000 // len(line)))
+def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, line):
+    for module in "tokens", "sequences":
+        monkeypatch.setattr(f"isoshard.data.{module}.CHUNK", 1 << 14)
+    path = written(tmp_path / "a", line * (4_000_000 // len(line)))
     tracemalloc.start()
-    with (tmp_path / "scratch").open("w+b") as scratch:
-        assert Corpus(text.pieces(text.records(path)), None, 16, scratch).tokens > 1_900_000
+    assert Corpus([path], length=16).tokens > 3_800_000
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < 1_000_000
+    assert peak < 2_000_000
 
 
 @pytest.mark.parametrize("sequences", [1, 2, 12, 31])
 def test_each_epoch_has_every_sequence_once(tmp_path, sequences):
-    letters = "".join(map(chr, range(3 * sequences + 2)))
-    with (tmp_path / "scratch").open("w+b") as scratch:
-        corpus = Corpus([letters], None, 3, scratch)
-        epochs = [corpus.batch(step, sequences, seed=0) for step in range(3)]
-        singly = [corpus.batch(step, 1, seed=0) for step in range(3 * sequences)]
-        reseeded = corpus.batch(0, sequences, seed=1)
+    np.save(tmp_path / "a.npy", np.arange(3 * sequences + 2))
+    corpus = Corpus([tmp_path / "a.npy"], length=3)
+    epochs = [corpus.batch(step, sequences, seed=0) for step in range(3)]
+    singly = [corpus.batch(step, 1, seed=0) for step in range(3 * sequences)]
+    reseeded = corpus.batch(0, sequences, seed=1)
     for epoch in epochs:
         assert sorted(epoch.tolist()) == [list(range(3 * i, 3 * i + 4)) for i in range(sequences)]
     assert torch.equal(torch.cat(singly), torch.cat(epochs))
@@ -157,7 +159,7 @@ def test_tables_are_records(tmp_path, name, delimiter):
     )
     path, account = written(tmp_path / name, table.getvalue().encode("utf-8-sig")), Account()
     assert read(path) == "|".join(documents) + "|"
-    list(text.records(path, account=account))
+    list(formats.records(path, account=account))
     assert str(account).endswith('between its columns, 4 records; ignored ""')
 
 
@@ -175,7 +177,7 @@ def test_tables_are_records(tmp_path, name, delimiter):
 )
 def test_content_tells_records_from_prose(tmp_path, name, content, expected):
     assert read(path := written(tmp_path / name, content)) == expected
-    assert [record.fields for record in text.records(path, plain=True)] == [{"text": content}]
+    assert [record.fields for record in formats.records(path, plain=True)] == [{"text": content}]
 
 
 @pytest.mark.parametrize(
@@ -188,7 +190,7 @@ def test_content_tells_records_from_prose(tmp_path, name, content, expected):
         ("a.tsv", 'text\tid\n"Hi\t1\nb\t2\nsize 5"\t3', "line 2, has quotes that may be"),
         ("a.csv", "text,text\na,b", 'has "text" twice'),
         ("a.csv", "prompt,completion\n\"[{'role': 'user'}]\",b", 'in "prompt", is not JSON'),
-        ("a.jsonl.00", '{"instruction": "a", "output": "b"}', 'but "instruction", "output"'),
+        ("a.jsonl.00", '{"question": "a", "output": "b"}', 'but "question", "output"'),
     ],
 )
 def test_records_that_cannot_be_read_are_not_taken_for_text(tmp_path, name, content, complaint):
@@ -209,7 +211,7 @@ def test_records_that_cannot_be_read_are_not_taken_for_text(tmp_path, name, cont
     ids=range(6),
 )
 def test_a_bad_item_of_an_array_is_named(tmp_path, monkeypatch, item, complaint):
-    monkeypatch.setattr(text, "MAX_STRUCTURE", 1000)
+    monkeypatch.setattr(formats, "MAX_STRUCTURE", 1000)
     good = json.dumps({"text": 'a {"b', "hash": 2**64 - 1, "more": [{"c": 1.5}]}) + ", "
     with pytest.raises(InputError, match=f"a.json, record 3001, {complaint}"):
         read(written(tmp_path / "a.json", f"[{good * 3000}{item}]"))
@@ -218,9 +220,9 @@ def test_a_bad_item_of_an_array_is_named(tmp_path, monkeypatch, item, complaint)
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_an_array_on_one_line_is_streamed(tmp_path):
     path = written(tmp_path / "a.json", json.dumps([{"text": "a" * 9999}] * 400))
-    assert next(text.records(path)).where.endswith("record 1")  # and the rest is left unread
+    assert next(formats.records(path)).where.endswith("record 1")  # and the rest is left unread
     tracemalloc.start()
-    assert sum(len(record.fields["text"]) for record in text.records(path)) == 9999 * 400
+    assert sum(len(record.fields["text"]) for record in formats.records(path)) == 9999 * 400
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 1_000_000

@@ -1,97 +1,126 @@
-"""Read plain text, JSON, CSV and Parquet, as editors and tools save them, a record at a time."""
+"""Read plain text, JSON, CSV, Parquet and Arrow, as tools save them, a record at a time."""
 
+import bz2
 import csv
+import gzip
 import io
 import itertools
 import json
+import lzma
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+import sys
+import zlib
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
 import ijson  # type: ignore[import-untyped]
 
-from isoshard.cli.errors import InputError, blaming_input, optional
-from isoshard.cli.train import schema
-from isoshard.cli.train.schema import REMEDY, Account, DataRecord
+from isoshard.data import schema
+from isoshard.data.schema import REMEDY, Account, DataRecord
+from isoshard.runtime.inputs import InputError, blaming_input, optional
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+Records = Generator[DataRecord, None, None]
 PIECE = 1 << 16  # characters
 MAX_RECORD = 1 << 26
+_ROWS = 64  # of a table, that are Python objects at once
 # Characters of a record that are outside its strings. Parsed, each can take 25 bytes or more.
 MAX_STRUCTURE = 1 << 22
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 _BEFORE_OBJECT = re.compile(r'(?=\{")')
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json")
-_TABLE_SUFFIXES = (".csv", ".tsv")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json")
+TABLE_SUFFIXES = (".csv", ".tsv")
+COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+_ANY_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # for `zstd --long`
+# By a file's first bytes. pzstd's files begin with a skippable frame.
+_DECOMPRESSORS: dict[bytes, Any] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d(1AY&SY|\x17rE8P)": bz2.open,
+    rb"\xfd7zXZ\0": lzma.open,
+    rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18": partial(zstd.open, options=_ANY_WINDOW),
+}
+_READ_ERRORS = OSError, LookupError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError
 _RECORD_START = re.compile(r'\s*(\[\s*)?\{\s*"(?:[^"\\]++|\\.)*+"\s*:')
 _DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
-_HEADERS = {"text"}, {"messages"}, {"prompt", "completion"}, {"instruction", "output"}
+_HEADERS = [{"text"}, {"messages"}, {"conversations"}, {"input_ids"}]
+_HEADERS += [{"prompt", "completion"}, {"instruction", "output"}]
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _BOM = "\ufeff"
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # A NUL, or a byte that did not decode.
-_ENCODING_REMEDY = (
-    "Unpack the file if it is compressed, or name its encoding, as in --encoding cp1252."
-)
+_ENCODING_REMEDY = "Unpack it if it is an archive, or name its encoding, as in --encoding cp1252."
 
 
 def records(
     path: Path, encoding: str | None = None, account: Account | None = None, *, plain: bool = False
-) -> Iterator[DataRecord]:
+) -> Records:
     """The file's records, with long texts in pieces. A plain text file is one text.
 
     Args:
         account: Is told how the file was read.
         plain: Take the file for plain text, whatever its name and content.
     """
-    if path.exists() and not path.is_file():
-        raise InputError(f"{path} is not a regular file. Put the text in one, and pass that.")
-    blank, account = True, account or Account()
-    with blaming_input(f"read {path}", OSError, LookupError), path.open("rb") as raw:
-        if raw.peek(5).startswith(b"PAR1\x15") or path.suffix.lower() == ".parquet":
-            found = _understood(_rows(path, account), account)
+    account = account or Account()
+    with blaming_input(f"read {path}", *_READ_ERRORS), ExitStack() as stack:
+        file = raw = stack.enter_context(path.open("rb"))
+        for magic, decompress in _DECOMPRESSORS.items():
+            if re.match(magic, raw.peek(10)):
+                file = stack.enter_context(decompress(raw))
+                break
+        start = file.peek(8)
+        if start.startswith(b"PAR1\x15") or suffix_of(path) == ".parquet":
+            found = _understood(_rows(path, file, account, "Parquet"), account)
+        elif start.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")):
+            found = _understood(_rows(path, file, account, "Arrow"), account)
         else:
-            found = _decoded(path, raw, encoding, account, plain)
-        for record in found:
-            blank = blank and not record.fields.get("text", "other").strip()
+            found = _decoded(path, file, encoding, account, plain)
+        for record in stack.enter_context(closing(found)):
+            account.has_text |= bool(record.fields.get("text", "other").strip())
+            account.bytes_read = raw.tell()
             yield record
-    if blank:
-        raise InputError(f"{path} has no text to train on: {account}.")
 
 
-def pieces(texts: Iterable[DataRecord]) -> Iterator[str | None]:
-    """The records' text in pieces of bounded length, and None after each document."""
-    for record in texts:
-        if "text" not in record.fields:
-            raise record.error('has no "text" field to join to the others. Pass --packing apart.')
-        yield record.fields["text"]
-        if not record.continued:
-            yield None
+def suffix_of(path: Path) -> str:
+    """The suffix that tells the format: .jsonl for a.JSONL.gz."""
+    is_compressed = path.suffix.lower() in COMPRESSED_SUFFIXES
+    return Path(path.stem if is_compressed else path).suffix.lower()
 
 
-def _understood(values: Iterable[tuple[str, Any]], account: Account) -> Iterator[DataRecord]:
+def _understood(values: Iterable[tuple[str, Any]], account: Account) -> Records:
     for where, value in values:
         if (record := schema.understood(value, where, account)) is None:
             continue
-        if "text" not in record.fields:
+        if len(record.fields.get("text", "")) <= PIECE:
             yield record
             continue
-        text = record.fields["text"]
-        for start in range(0, len(text), PIECE):
-            yield DataRecord(
-                where, {"text": text[start : start + PIECE]}, start + PIECE < len(text)
-            )
+        account.reread = True  # The first version cut it within lines.
+        lines = iter(partial(io.StringIO(record.fields["text"]).readline, PIECE), "")
+        yield from _pieces(zip(itertools.repeat(where), lines))
+
+
+class _NamedText(io.TextIOWrapper):
+    name = ""  # Not every decompressor passes its file's name on.
 
 
 def _decoded(
     path: Path, raw: io.BufferedReader, encoding: str | None, account: Account, plain: bool
-) -> Iterator[DataRecord]:
+) -> Records:
     encoding = encoding or json.detect_encoding(raw.peek(4))
     # A decoder reads ahead, so its errors can't name a line. `_lines` finds the escapes.
-    with io.TextIOWrapper(raw, encoding, errors="surrogateescape") as file:
+    with _NamedText(raw, encoding, errors="surrogateescape") as file:
+        file.name = str(path)
         try:
-            values = None if plain else _values(file, path.suffix.lower(), account)
-            yield from _plain(file) if values is None else _understood(values, account)
+            values = None if plain else _values(file, suffix_of(path), account)
+            if values is None:
+                yield from _pieces(_lines(file, PIECE))
+            else:
+                yield from _understood(values, account)
         except UnicodeError:  # Not all of UTF-16's and UTF-32's errors can be escaped.
             raise InputError(f"{path} is not {encoding} text. {_ENCODING_REMEDY}") from None
 
@@ -101,22 +130,22 @@ def _values(file: TextIO, suffix: str, account: Account) -> Iterator[tuple[str, 
     lines = (line for _, line in _lines(file, PIECE) if line.strip())
     start = "".join(itertools.islice(lines, 3))[:PIECE]
     file.seek(0)
-    if suffix in _JSON_SUFFIXES or _RECORD_START.match(start):
+    if suffix in JSON_SUFFIXES or _RECORD_START.match(start):
         is_array = start.lstrip().startswith("[")
         account.form = "a JSON array" if is_array else "JSON lines"
-        account.reread = suffix not in _JSON_SUFFIXES
+        account.reread = suffix not in JSON_SUFFIXES
         return _json_array(file) if is_array else _json_lines(file)
     first = start.partition("\n")[0]
     for delimiter, word in _DELIMITERS.items():
         names = _names(next(csv.reader([first], delimiter=delimiter, skipinitialspace=True), []))
         # Prose may begin with the word "text", but then it goes on in phrases.
         is_header = len(names) > 1 and all(len(name.split()) < 3 for name in names)
-        if (is_header or suffix in _TABLE_SUFFIXES) and any(h <= set(names) for h in _HEADERS):
+        if (is_header or suffix in TABLE_SUFFIXES) and any(h <= set(names) for h in _HEADERS):
             if len(names) == 1 and suffix == ".tsv" and delimiter != "\t":
                 continue
             account.form, account.reread = f"a table with {word} between its columns", True
             return _table(file, delimiter)
-    if suffix in _TABLE_SUFFIXES and first:
+    if suffix in TABLE_SUFFIXES and first:
         raise InputError(
             f"{file.name} begins with {first[:60]!r}, and not with a header that has the column "
             '"text", or "messages", or "prompt" and "completion". Add one, or pass --plain-text.'
@@ -179,7 +208,9 @@ def _cell(name: str, cell: str, where: str) -> Any:
     if name in ("messages", "prompt", "completion") and _MESSAGES.match(cell):
         _check_size(cell, where)
         return schema.parsed(cell, f'{where}, in "{name}"')
-    return cell if cell or name in ("text", "prompt", "completion") else None
+    return (
+        cell if cell or name in ("text", "prompt", "completion", "instruction", "output") else None
+    )
 
 
 def _lines(file: TextIO, limit: int) -> Iterator[tuple[str, str]]:
@@ -194,14 +225,16 @@ def _lines(file: TextIO, limit: int) -> Iterator[tuple[str, str]]:
         number += line.endswith("\n")
 
 
-def _plain(file: TextIO) -> Iterator[DataRecord]:
-    piece = ""
-    for where, line in _lines(file, PIECE):
+def _pieces(lines: Iterable[tuple[str, str]]) -> Iterator[DataRecord]:
+    """One text, cut between its lines, so that the tokenizer's memory is bounded."""
+    start, piece, is_rest = "", "", False
+    for where, line in lines:
         if len(piece) + len(line) > PIECE:
-            yield DataRecord(where, {"text": piece}, continued=True)
-            piece = ""
-        piece += line
-    yield DataRecord(file.name, {"text": piece})
+            yield DataRecord(start, {"text": piece}, continued=True, is_rest=is_rest)
+            start, piece, is_rest = "", "", True
+        start, piece = start or where, piece + line
+    if start:
+        yield DataRecord(start, {"text": piece}, is_rest=is_rest)
 
 
 def _json_array(file: TextIO) -> Iterator[tuple[str, Any]]:
@@ -252,19 +285,30 @@ class _Items:
                 self._start()
 
 
-def _rows(path: Path, account: Account) -> Iterator[tuple[str, Any]]:
-    arrow, parquet = (
-        optional(name, str(path), "parquet") for name in ("pyarrow", "pyarrow.parquet")
-    )
+def _rows(path: Path, file: Any, account: Account, form: str) -> Iterator[tuple[str, Any]]:
+    arrow = optional("pyarrow", str(path), "parquet")
+    account.form, numbers = form, itertools.count(1)
     with blaming_input(f"read {path}", arrow.ArrowException, ValueError):
-        file = parquet.ParquetFile(path)
-        columns = [name for name in schema.NAMES if name in file.schema_arrow.names]
-        account.form = "Parquet"
-        account.ignore(set(file.schema_arrow.names) - set(columns))
-        rows = (row for rows in file.iter_batches(64, columns=columns) for row in rows.to_pylist())
-        kinds = {name: file.schema_arrow.field(name).type for name in columns}
-        for number, row in enumerate(rows, 1):
-            yield f"{path}, row {number}", {n: _as_json(row[n], kind) for n, kind in kinds.items()}
+        if form == "Parquet":
+            # By default, all that was read stays in memory, and a column of a group is read whole.
+            parquet = optional("pyarrow.parquet", str(path), "parquet")
+            reader = parquet.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
+            fields = reader.schema_arrow
+            columns = [name for name in schema.NAMES if name in fields.names]
+            batches = reader.iter_batches(_ROWS, columns=columns, use_threads=False)
+        elif file.peek(6).startswith(b"ARROW1"):
+            reader = arrow.ipc.open_file(file)
+            fields, batches = reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = arrow.ipc.open_stream(file)
+            fields = batches.schema
+        kinds = {field.name: field.type for field in fields if field.name in schema.NAMES}
+        account.ignore(set(fields.names) - kinds.keys())
+        for batch in batches:
+            for start in range(0, len(batch), _ROWS):
+                for row in batch.select(list(kinds)).slice(start, _ROWS).to_pylist():
+                    value = {name: _as_json(row[name], kind) for name, kind in kinds.items()}
+                    yield f"{path}, row {next(numbers)}", value
 
 
 def _as_json(value: Any, kind: Any) -> Any:
@@ -273,7 +317,12 @@ def _as_json(value: Any, kind: Any) -> Any:
         return json.loads(value)
     if isinstance(value, dict):  # A struct has each field that any row has, such as any tool's.
         return {k: _as_json(v, kind.field(k).type) for k, v in value.items() if v is not None}
-    if isinstance(value, list) and hasattr(kind, "value_type"):
+    if (
+        isinstance(value, list)
+        and hasattr(kind, "value_type")
+        and value
+        and not isinstance(value[0], int)
+    ):
         return [_as_json(item, kind.value_type) for item in value]
     return value
 

@@ -1,6 +1,5 @@
 """From records to packed sequences, and which tokens count."""
 
-import io
 import itertools
 import json
 import random
@@ -10,11 +9,11 @@ from pathlib import Path
 import pytest
 from support.language_models import TEMPLATE, byte_tokenizer
 
-from isoshard.cli.errors import InputError
-from isoshard.cli.train import text
-from isoshard.cli.train.corpus import IGNORED, Packed
-from isoshard.cli.train.examples import Encoder, Example
-from isoshard.cli.train.schema import Account, understood
+from isoshard import Corpus
+from isoshard.data import formats
+from isoshard.data.examples import Encoder
+from isoshard.data.schema import IGNORED, Account, DataRecord, understood
+from isoshard.runtime.inputs import InputError
 
 
 def chat(*turns):
@@ -31,7 +30,7 @@ def show(tokenizer, example):
 
 def shown(fields, template=TEMPLATE):
     tokenizer = byte_tokenizer(template)
-    examples = Encoder(tokenizer).examples(text.DataRecord("a, line 3", fields))
+    (examples,) = Encoder(tokenizer).examples([DataRecord("a, line 3", fields)])
     return [show(tokenizer, each) for each in examples]
 
 
@@ -114,7 +113,7 @@ def test_a_record_sets_the_templates_variables(tmp_path):
     for variables in {"think": False}, '{"think": false}':
         record = {"messages": chat("1", "x"), "chat_template_kwargs": variables}
         (tmp_path / "a.jsonl").write_text(json.dumps(record))
-        (record,) = text.records(tmp_path / "a.jsonl")
+        (record,) = formats.records(tmp_path / "a.jsonl")
         assert shown(record.fields, thinking) == ["u:1<end>\na:[x<end>]\n"]
 
 
@@ -168,17 +167,17 @@ def test_every_format_gives_the_same_records(tmp_path, monkeypatch, piece):
     (tmp_path / "b.json").write_text(json.dumps(rows, indent=2), encoding="utf-16")
     pyarrow.parquet.write_table(pyarrow.table(pyarrow.array(rows)), tmp_path / "a.parquet")
     (tmp_path / "unnamed").write_bytes((tmp_path / "a.parquet").read_bytes())
-    monkeypatch.setattr(text, "PIECE", piece)
+    monkeypatch.setattr(formats, "PIECE", piece)
     places = dict.fromkeys(["a.json", "b.json"], "record") | {"a.jsonl": "line"}
     for path in tmp_path.iterdir():
-        records = list(text.records(path))
+        records = list(formats.records(path))
         assert [r.fields for r in records] == [{k: r[k] for k in r if k != "id"} for r in rows]
         assert records[4].where == f"{path}, {places.get(path.name, 'row')} 5"
 
 
 def test_an_empty_text_does_not_hide_a_chat(tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps({"text": "", "messages": chat("a", "b")}))
-    (record,) = text.records(tmp_path / "a.jsonl")
+    (record,) = formats.records(tmp_path / "a.jsonl")
     assert shown(record.fields) == ["u:a<end>\na:[b<end>]\n"]
 
 
@@ -186,7 +185,7 @@ def test_the_examples_chats(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(Path(__file__).parents[2] / "examples/make_chats.py"))
     trained, held_out = (
-        {shown(record.fields)[0] for record in text.records(Path(name))}
+        {shown(record.fields)[0] for record in formats.records(Path(name))}
         for name in ("chats.jsonl", "held-out.jsonl")
     )
     assert (len(trained), len(held_out - trained)) == (21, 3)
@@ -208,7 +207,7 @@ def test_calls_of_tools_come_out_of_parquet_as_they_went_in(tmp_path):
     for messages in structs, pyarrow.ListArray.from_arrays([0, 1, 2], texts):
         table = pyarrow.table({"messages": messages, "tools": tools})
         pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
-        assert [record.fields for record in text.records(tmp_path / "a.parquet")] == rows
+        assert [record.fields for record in formats.records(tmp_path / "a.parquet")] == rows
 
 
 @pytest.mark.parametrize(
@@ -227,22 +226,23 @@ def test_calls_of_tools_come_out_of_parquet_as_they_went_in(tmp_path):
     ids=range(9),
 )
 def test_a_bad_file_is_named(tmp_path, monkeypatch, name, content, complaint):
-    monkeypatch.setattr(text, "MAX_RECORD", 200_000)
+    monkeypatch.setattr(formats, "MAX_RECORD", 200_000)
     (tmp_path / name).write_text(content)
     with pytest.raises(InputError, match=complaint):
-        list(text.pieces(text.records(tmp_path / name)))
+        Corpus([tmp_path / name], length=1, packing="joined")
 
 
 @pytest.mark.parametrize("several", [False, True])
-def test_packing_keeps_each_example_whole_and_once(several):
+def test_packing_keeps_each_example_whole_and_once(tmp_path, several):
     draw, numbers, examples = random.Random(0), itertools.count(1), []
     for _ in range(300):
         tokens = list(itertools.islice(numbers, draw.randint(3, 12)))
-        examples.append(Example(tokens, [i > 1 for i in range(len(tokens))]))
+        examples.append({"input_ids": tokens, "labels": [IGNORED, IGNORED, *tokens[2:]]})
     long = list(range(5000, 5040))
-    others = [Example(long, [t > first for t in long]) for first in (5001, 5020)]
-    others.append(Example(long, [True] * 40, is_text=True))
-    packed, found = Packed(examples + others, 16, io.BytesIO(), several=several), []
+    others = [{"input_ids": long, "loss_mask": [t > n for t in long]} for n in (5001, 5020, 0)]
+    (path := tmp_path / "a.json").write_text(json.dumps(examples + others))
+    packing, found = "apart" if several else "none", []
+    packed = Corpus([path], length=16, packing=packing, vocabulary=6000)
     for inputs, targets, positions in packed.batch(0, packed.sequences, seed=0).tolist():
         for token, target, position in zip(inputs, targets, positions, strict=True):
             found += [[]] * (position == 0)
@@ -253,12 +253,12 @@ def test_packing_keeps_each_example_whole_and_once(several):
             else:
                 assert target == IGNORED
     expected = [
-        [(t, t + 1 if i else IGNORED) for i, t in enumerate(e.tokens[:-1])] for e in examples
+        [(t, t + 1 if i else IGNORED) for i, t in enumerate(e["input_ids"][:-1])] for e in examples
     ]
     expected.append([(t, t + 1 if t > 5000 else IGNORED) for t in long[:16]])
     expected += [[(t, t + 1) for t in long[:-1][start : start + 16]] for start in (0, 16, 32)]
     assert sorted(found) == sorted(expected)
-    assert (packed.cut, packed.dropped) == (1, 1)
+    assert "1 examples are cut short, and 1 are left out" in packed.summary[-1]
     assert (packed.tokens > 0.9 * 16 * packed.sequences) == several
 
 
@@ -312,8 +312,8 @@ def test_the_token_that_ends_a_turn_is_found(template, end, stops):
     tokenizer = byte_tokenizer(template.replace("<end>", end))
     tokenizer.add_tokens(["<stop>", "</answer>"])
     encoder = Encoder(tokenizer)
-    list(encoder.examples(text.DataRecord("a", {"messages": chat("1", "x</answer>")})))
-    assert encoder.stops == stops
+    list(encoder.examples([DataRecord("a", {"messages": chat("1", "x</answer>")})]))
+    assert encoder.account.stops == stops
 
 
 def taught(template, messages, **more):
@@ -321,8 +321,8 @@ def taught(template, messages, **more):
     tokenizer, account = byte_tokenizer(template), Account()
     tokenizer.add_tokens(["<user>", "<assistant>", "<tool>", "</call>", "<eom>"])
     encoder = Encoder(tokenizer)
-    examples = list(encoder.examples(understood({"messages": messages, **more}, "a", account)))
-    stops = sorted(tokenizer.decode([token]) for token in encoder.stops)
+    (examples,) = encoder.examples([understood({"messages": messages, **more}, "a", account)])
+    stops = sorted(tokenizer.decode([token]) for token in encoder.account.stops)
     return [show(tokenizer, each) for each in examples], stops, account.reread
 
 

@@ -12,11 +12,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jinja2
+import numpy as np
 
-from isoshard.cli.errors import InputError
-from isoshard.cli.train import calls
-from isoshard.cli.train.calls import Messages
-from isoshard.cli.train.schema import DataRecord, check_characters
+from isoshard.data import calls
+from isoshard.data.calls import Messages
+from isoshard.data.schema import Account, DataRecord, check_characters
+from isoshard.runtime.inputs import InputError
 
 _ROLES = "system", "developer", "user", "assistant", "tool"
 _MARKS_TURNS = re.compile(r"\{%-?\s*generation\s*-?%\}")
@@ -26,31 +27,60 @@ _TODAY = datetime.date(2025, 1, 1)
 
 
 class Example(NamedTuple):
-    tokens: list[int]
-    counted: list[bool]
+    tokens: Any  # a list or an array, as `counted` is
+    counted: Any
     is_text: bool = False  # and so may be cut anywhere
 
 
 class Encoder:
     """Without a Hugging Face `tokenizer`, tokens are UTF-8 bytes, and a blank line ends a text."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self._start, self._end = tokenizer, [], [*b"\n\n"]
-        self._inside_text = self.has_chats = False
-        self.stops: set[int] = set()  # the tokens that end what the model is taught to say
-        self.ends_turns = False  # whether one of them ends an answer in a chat
-        self._endings: dict[str, str] = {}
+    def __init__(self, tokenizer: Any, *, joined: bool = False) -> None:
+        """Texts that will be `joined` get no start token."""
+        self._tokenizer, self._end = tokenizer, [*b"\n\n"]
+        self._start: list[int] = []
+        self._backend = None
+        self._added_tokens: dict[int, Any] = {}
+        self.forget()
         if tokenizer is not None:
-            self._start = [t for t in tokenizer.encode("a")[:1] if t == tokenizer.bos_token_id]
-            self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+            from transformers import PreTrainedTokenizerFast
 
-    def examples(self, record: DataRecord) -> Iterator[Example]:
+            # This call also turns off the backend's truncation and padding.
+            first = tokenizer.encode("a")[:1]
+            self._start = first if first == [tokenizer.bos_token_id] and not joined else []
+            self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+            self._added_tokens = tokenizer.added_tokens_decoder  # which is slow to make
+            if type(tokenizer)._encode_plus is PreTrainedTokenizerFast._encode_plus:
+                self._backend = tokenizer.backend_tokenizer
+
+    def forget(self) -> None:
+        """Drop what earlier records showed of the template."""
+        self.account = Account(form="")
+        self._endings: dict[str, str] = {}
+
+    def examples(self, records: Sequence[DataRecord]) -> Iterator[list[Example]]:
+        """Each record's examples. Texts are tokenized in one batch, which may use threads."""
+        texts = iter(self._encode_all([r.fields["text"] for r in records if "text" in r.fields]))
+        for record in records:
+            if "text" in record.fields:
+                start = [] if record.is_rest else self._start
+                parts = start, next(texts), [] if record.continued else self._end
+                tokens = np.concatenate(parts, dtype=np.int32, casting="unsafe")
+                yield [Example(tokens, np.ones(len(tokens), bool), is_text=True)]
+            else:
+                yield list(self._examples(record))
+
+    def _examples(self, record: DataRecord) -> Iterator[Example]:
         fields = record.fields
-        if "text" in fields:
-            start = [] if self._inside_text else self._start
-            tokens = start + self._encode(fields["text"]) + ([] if record.continued else self._end)
-            self._inside_text = record.continued
-            yield Example(tokens, [True] * len(tokens), is_text=True)
+        if "instruction" in fields and getattr(self._tokenizer, "chat_template", None):
+            said = {"user": fields["instruction"], "assistant": fields["output"]}
+            fields = {"messages": [{"role": role, "content": said[role]} for role in said]}
+        elif "instruction" in fields:
+            fields = {"prompt": fields["instruction"] + "\n\n", "completion": fields["output"]}
+        record = record._replace(fields=record.fields | fields)
+        if "input_ids" in fields:
+            counted = fields.get("counted", np.ones(len(fields["input_ids"]), bool))
+            yield Example(fields["input_ids"], counted, is_text=bool(counted[1:].all()))
         elif "messages" in fields:
             yield from self._conversation(record, _messages(record, "messages"), 1)
         elif isinstance(fields["prompt"], str) and isinstance(fields["completion"], str):
@@ -65,11 +95,11 @@ class Encoder:
     ) -> Iterator[Example]:
         system = _system(record, messages)
         messages, first = system + messages, len(system) + first
-        self.has_chats = True
+        self.account.has_chats = True
         yield from self._chat(record, messages, first)
 
     def _pair(self, record: DataRecord, prompt: str, completion: str) -> Example:
-        self.stops.update(self._end)
+        self.account.stops.update(self._end)
         text = prompt + completion
         tokens, counted, _ = self._marked(record, text, [(len(prompt), len(text))])
         start = self._start if tokens[:1] != self._start else []
@@ -100,12 +130,13 @@ class Encoder:
             return
         tokens, counted, _ = self._as_marked(record, messages, answers[0])
         if turns != answers:
-            counted = _keep_runs(record, counted, [i in turns for i in answers])
+            counted = _keep_runs(record, counted, [i in endings for i in answers])
         ending = self._encode(endings.get(len(messages) - 1, ""))
         tokens, counted = tokens + ending, counted + [True] * len(ending)
         for edge in [i for i in range(1, len(tokens)) if counted[i - 1] and not counted[i]]:
-            has_ended = self._added(reversed(tokens[:edge])) in self.stops
-            if not has_ended and (token := self._added(tokens[edge:])) in self.stops:
+            has_ended = self._added(tokens[i] for i in reversed(range(edge))) in self.account.stops
+            after = (tokens[i] for i in range(edge, len(tokens)))
+            if not has_ended and (token := self._added(after)) in self.account.stops:
                 stop = tokens.index(token, edge) + 1  # The marks left the end token out.
                 counted[edge:stop] = [True] * (stop - edge)
                 record.note_reread()
@@ -121,8 +152,18 @@ class Encoder:
         self, record: DataRecord, messages: Messages, whole: str, endings: dict[int, str]
     ) -> Iterator[Example]:
         """What follows the generation prompt counts, in each turn that `endings` has."""
-        whole, spans = whole + endings.get(len(messages) - 1, ""), []
-        for turn, ending in endings.items():
+        whole += endings.get(len(messages) - 1, "")
+        spans: dict[int, tuple[int, int]] = {}
+        for (previous, _), (turn, ending) in itertools.pairwise([(-1, ""), *endings.items()]):
+            if turn > calls.LONG_CHAT and previous in spans:
+                # Render only what follows the last answer, if `whole` goes on with just that.
+                recent, done = messages[previous : turn + 1], spans[previous][1]
+                text, start = self._continuation(
+                    record, calls.opening(messages), recent, endings[previous], ending
+                )
+                if text and whole.startswith(text, done):
+                    spans[turn] = done + start, done + len(text)
+                    continue
             asked = self._render(record, messages[:turn], add_generation_prompt=True)
             answered = self._render(record, messages[: turn + 1]) + ending
             if not answered.startswith(asked):
@@ -134,11 +175,24 @@ class Encoder:
                 )
             span = len(asked), self._end_of_turn(answered)
             if whole.startswith(answered[: span[1]]):
-                spans.append(span)
+                spans[turn] = span
             else:  # The template rewrites a turn once it is past, as by dropping its reasoning.
                 yield self._marked(record, answered, [span])
         if spans:
-            yield self._marked(record, whole, spans)
+            yield self._marked(record, whole, list(spans.values()))
+
+    def _continuation(
+        self, record: DataRecord, opening: Messages, recent: Messages, first_end: str, last_end: str
+    ) -> tuple[str, int]:
+        """The text after `recent`'s first answer, or "", and where its last answer starts in it."""
+        with contextlib.suppress(InputError):
+            before = self._render(record, opening + recent[:1]) + first_end
+            asked = self._render(record, opening + recent[:-1], add_generation_prompt=True)
+            answered = self._render(record, opening + recent) + last_end
+            done = self._end_of_turn(before)
+            if asked.startswith(before[:done]) and answered.startswith(asked):
+                return answered[done : self._end_of_turn(answered)], len(asked) - done
+        return "", 0
 
     def _ending(self, record: DataRecord, chat: Messages) -> str:
         """What the last turn needs after it to end in a stop token, which is noted in `stops`."""
@@ -169,8 +223,8 @@ class Encoder:
             if token is None:
                 return ""
             ending = self._tokenizer.decode(following[: following.index(token) + 1])
-        self.stops.add(token)
-        self.ends_turns = True
+        self.account.stops.add(token)
+        self.account.ends_turns = True
         return ending
 
     def _own_end(self, record: DataRecord, chat: Messages, answered: str) -> int | None:
@@ -194,7 +248,7 @@ class Encoder:
     def _added(self, tokens: Iterable[int]) -> int | None:
         """The first of these that is not white space, if it is an added token."""
         token = next((each for each in tokens if self._tokenizer.decode([each]).strip()), None)
-        return token if token in self._tokenizer.added_tokens_decoder else None
+        return token if token in self._added_tokens else None
 
     def _check_variables(self, record: DataRecord) -> None:
         if not isinstance(variables := record.fields.get("chat_template_kwargs", {}), dict):
@@ -208,10 +262,14 @@ class Encoder:
 
     def _check_written(self, record: DataRecord, messages: Messages, whole: str) -> None:
         """Many templates leave out a message whose role or form they don't know, silently."""
+        found = 0
         for index, message in enumerate(messages):
             role, content = message["role"], (message["content"] or "").strip()
             # Some templates write a call without the remark that goes with it.
-            if message.get("tool_calls") or (role in _ROLES and content in whole):
+            if message.get("tool_calls"):
+                continue
+            if role in _ROLES and (at := whole.find(content, found)) >= 0:
+                found = at
                 continue
             other = message | {"content": f"{content}?"}
             if self._render(record, [*messages[:index], other, *messages[index + 1 :]]) != whole:
@@ -230,27 +288,42 @@ class Encoder:
         """White space after an end token is the template's: the model has stopped by then."""
         stripped = text.rstrip()
         last = self._encode(stripped[-64:])[-1:]
-        return len(stripped if last and last[0] in self._tokenizer.added_tokens_decoder else text)
+        return len(stripped if last and last[0] in self._added_tokens else text)
 
     def _marked(self, record: DataRecord, text: str, spans: Sequence[tuple[int, int]]) -> Example:
         """`spans` are ranges of characters. A token that begins one may begin before it."""
         check_characters(text, record)
         tokens = self._encode(text)
         counted = [False] * len(tokens)
+        character = token = 0
         for span in spans:
-            start, stop = (self._boundary(tokens, text[:edge]) for edge in span)
+            start, stop = (self._boundary(tokens, text[character:edge], token) for edge in span)
             counted[start:stop] = [True] * (stop - start)
+            # Nothing before an added token changes those after it, so the next span starts there.
+            added = str(self._added_tokens.get(tokens[stop - 1], "")) if stop > start else ""
+            if added and len(spans) > calls.LONG_CHAT // 2:
+                is_whole = self._encode(text[character : span[1]]) == tokens[token:stop]
+                if is_whole and text.endswith(added, 0, span[1]):
+                    character, token = span[1] - len(added), stop - 1
         return Example(tokens, counted)
 
-    def _boundary(self, tokens: list[int], beginning: str) -> int:
-        """How many of `tokens` lie wholly in the `beginning` of their text."""
-        own = self._encode(beginning)[: len(tokens)]
-        return next((i for i, token in enumerate(own) if token != tokens[i]), len(own))
+    def _boundary(self, tokens: list[int], text: str, start: int = 0) -> int:
+        """The end of those `tokens`, from `start` on, that lie wholly in `text`."""
+        own = self._encode(text)[: len(tokens) - start]
+        return next(
+            (i for i, token in enumerate(own, start) if token != tokens[i]), start + len(own)
+        )
 
     def _encode(self, text: str) -> list[int]:
+        return list(self._encode_all([text])[0])
+
+    def _encode_all(self, texts: list[str]) -> list[Any]:
         if self._tokenizer is None:
-            return [*text.encode()]
-        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+            return [memoryview(text.encode()) for text in texts]
+        if self._backend is not None:  # The same tokens sooner, since it tracks no offsets.
+            encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+            return [encoding.ids for encoding in encodings]
+        return [self._tokenizer.encode(t, add_special_tokens=False, verbose=False) for t in texts]
 
     def _template(self, record: DataRecord) -> str:
         template = self._tokenizer.get_chat_template(tools=record.fields.get("tools"))
