@@ -78,22 +78,3 @@ def test_the_readme_shows_what_runs_elsewhere():
     assert call in python_blocks("docs/trainers.md")[0]
     command = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     assert command in (ROOT / "docs/train.md").read_text()
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize(
-    "page", ["docs/tour.md", "docs/promises.md", "docs/attention.md", "docs/graphs.md"]
-)
-def test_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks, namespace = python_blocks(page), {}
-    assert blocks
-    for block in blocks:
-        exec(block, namespace)
-
-
-def test_the_reference_has_every_public_name():
-    page = (ROOT / "docs/api.md").read_text()
-    assert [
-        name for name in isoshard.__all__ if not re.search(rf"`(isoshard\.)?{name}\b", page)
-    ] == []

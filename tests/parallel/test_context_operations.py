@@ -199,6 +199,8 @@ def test_writes_that_cannot_be_followed_raise():
         token.zero_()
     with pytest.raises(RuntimeError, match="two views"):
         x.sum()
+    with pytest.raises(ValueError, match="read-only"):
+        model(inputs()).detach().cpu().numpy()[0] = 0
 
 
 @pytest.mark.ranks(2)

@@ -139,8 +139,12 @@ def test_a_stage_that_raises_is_named_on_all_ranks_and_training_goes_on(rank):
     options = {"exact": True, "bucket_bytes": 0}
     model, plain = divided(Chain, mesh=isoshard.mesh(pipeline=2), split=[3, 3], shard=options)
     for culprit, register, where in [
-        (3, model.blocks[4].register_forward_hook, "forward pass of item 3, on pipeline stage 1"),
-        (0, model.blocks[1].register_full_backward_hook, "backward pass of item 2, on .* stage 0"),
+        (3, model.blocks[4].register_forward_hook, "forward pass of micro-batch 3, on .* stage 1"),
+        (
+            0,
+            model.blocks[1].register_full_backward_hook,
+            "backward .* micro-batch 2, on .* stage 0",
+        ),
     ]:
         calls, kind = [], KeyError if rank == culprit else PeerError
         with register(fail), pytest.raises(kind, match=f"(?s)(?=.*planted)(?=.*{where})"):

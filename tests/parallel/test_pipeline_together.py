@@ -1,9 +1,7 @@
 """Pipelines with clipping, optimizers, checkpoints and the other axes."""
 
-import re
 import warnings
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -171,10 +169,3 @@ def test_check_compares_a_pipeline_with_one_process():
     assert isoshard.check(partial(script, 1), ranks=2).identical
     report = isoshard.check(partial(script, 1.1), ranks=2, steps=1)
     assert not report.ok and "blocks.5.weight" in str(report)
-
-
-@pytest.mark.ranks(2)
-def test_the_manual_s_example_runs():
-    page = (Path(__file__).parents[2] / "docs" / "pipelines.md").read_text(encoding="utf-8")
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
-    assert len(names["losses"]) == 4

@@ -75,7 +75,7 @@ def test_it_does_not_matter_when_backward_runs(stage):
 
 @pytest.mark.ranks(2)
 def test_exact_warns_of_a_backward_pass_after_the_block():
-    with pytest.warns(ExactnessWarning, match="got an item's gradient after `microbatches`"):
+    with pytest.warns(ExactnessWarning, match="got a gradient after `microbatches`"):
         after_the_block(sharded(Stack, exact=True))
 
 

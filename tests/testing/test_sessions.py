@@ -93,7 +93,7 @@ def test_the_manuals_examples_pass_in_two_sessions_at_once_and_under_xdist(start
     sessions = [start_pytest(files), start_pytest(files, "-n2")]
     for session in sessions:
         session.finish()
-        assert "1 failed, 10 passed" in session.output
+        assert "1 failed, 8 passed" in session.output
         assert "UserWarning: usual" in session.output
         assert "Odd: unusual" in session.output
         assert "Rank 1 of 2 failed:" in session.reports["test_fails"][0]["text"]

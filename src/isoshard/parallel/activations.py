@@ -140,9 +140,9 @@ def strip_lengths(tensor: Tensor, user: str) -> list[int]:
         return cut.lengths(tensor.shape[-1])
     cause = f"`{cut.lost}`" if cut and cut.lost else "code"
     warnings.warn(
-        f"slices: the input of {user} went through {cause} that can't be run strip by strip. The "
+        f"slices: the input of {user} went through {cause} that can't be run slice by slice. The "
         "result is right, but its last bits may depend on the rank count. Between a colwise and a "
-        "rowwise layer, use the calls that docs/parallel.md lists.",
+        "rowwise layer, use elementwise calls, views, norms, softmax, matmul and attention.",
         ExactnessWarning,
         stacklevel=1,
     )

@@ -203,7 +203,7 @@ _STYLES = {"colwise": _column, "packed_colwise": _column, "rowwise": _row}
 
 def _check_running(state: _RegionState) -> None:
     if not state.running:
-        raise RuntimeError("A layer that holds a slice works only within a call of its region.")
+        raise RuntimeError("A cut layer works only inside the module that holds its partner.")
 
 
 def _checked(call: Call, state: _RegionState) -> Call:
@@ -242,12 +242,12 @@ def _gathering(call: Call, region: Region) -> Call:
     ranks = operators.name_of(region.border.group)
 
     def gathering(*args: Any, **kwargs: Any) -> Any:
-        part, (total, own, _) = hidden_states("a region", (args, kwargs)), _tokens.shape
+        part, (total, own, _) = hidden_states("a cut module", (args, kwargs)), _tokens.shape
         if part.shape[TOKENS] != own:
-            raise ValueError(f"A region was given other tokens than its block. {_REMEDY}")
+            raise ValueError(f"A cut module was given other tokens than its block. {_REMEDY}")
         args, kwargs = _replace((args, kwargs), [part], lambda t: operators.gather(t, ranks, total))
         output = call(*args, **kwargs)
-        result = hidden_states("a region", output)
+        result = hidden_states("a cut module", output)
         if result.shape[TOKENS] != total:
             raise ValueError("Can't split the sequence around a module that changes its length.")
         complete = operators.count_once(result, ranks, len(list(trees.tensors(output))) == 1)

@@ -187,7 +187,7 @@ class Experts:
             if self._order is not None:
                 return None
             return (
-                f"`{self.name}` rounds otherwise than its owners will. Have it run one expert "
+                f"`{self.name}` rounds differently once it is divided. Have it run one expert "
                 "after another, and add up their outputs with index_add_."
             )
         if (kind := combining.implementation(module)) not in ("grouped_mm", "auto"):
@@ -269,7 +269,7 @@ class Experts:
         if randomness.position() != position and not output.allclose(
             twin.forward(*inputs), equal_nan=True
         ):
-            raise self.refusal("it draws random numbers, and an owner would draw others")
+            raise self.refusal("it draws random numbers, and other ranks would draw others")
         return output
 
 

@@ -244,7 +244,7 @@ class Region:
         if self.strips is not None:
             raise RuntimeError(
                 f"The code of `{self.name}` multiplies by the weight of `{layer}` itself, which "
-                "can't be done strip by strip. Call the layer, or leave slices=None."
+                "can't be done slice by slice. Call the layer, or leave slices=None."
             )
 
     def _check_running(self, layer: str) -> None:

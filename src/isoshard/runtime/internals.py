@@ -648,11 +648,6 @@ def hide_from_checkpoints(pack: Any, outer: object = None) -> None:
     vars(pack).update(_checkpoint_internal=True, _user_hooks=outer)
 
 
-def in_function_forward() -> bool:
-    """Unlike `no_grad`, an autograd Function's forward turns off forward-mode gradients too."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
 def saved_tensor_hooks_allowed() -> bool:
     return torch._C._autograd._saved_tensors_hooks_get_disabled_error_message() is None
 

@@ -39,8 +39,8 @@ _CALL = "forward_backward(graph=True)"
 # Why a step runs eagerly.
 _CAUSES = (
     "",
-    "loss_fn is a new function. Define it once, and put whatever changes in the items",
-    "the items differ in their number, their shapes, or values that are not tensors",
+    "loss_fn is a new function. Define it once, and put whatever changes in the batches",
+    "the batches differ in their number, their shapes, or values that are not tensors",
     "the model's attributes or frozen parameters change, or variables that loss_fn encloses",
     "`.grad` is not None when a step starts. Call zero_grad() with set_to_none=True",
     "a gradient of the last step is still referred to. Clone it, or delete the reference",
@@ -93,8 +93,8 @@ class _StepArguments:
         yield
         if states() != before:
             raise capture.refusal(
-                f"item {index} draws random numbers on the host, and every replay would repeat "
-                "them. Draw them on the device, or put them in the items."
+                f"batch {index} draws random numbers on the host, and every replay would repeat "
+                "them. Draw them on the device, or put them in the batches."
             )
 
     def _check_leaves(self, loss: Tensor) -> None:
@@ -262,12 +262,12 @@ def _describe_items(step: _StepArguments) -> str:
     for leaf in trees.leaves(forms):
         if not isinstance(leaf, _SIMPLE):
             raise capture.refusal(
-                f"an item holds a {type(leaf).__name__}, whose changes a replay would miss. Make "
-                "items of tensors, in tuples, lists, dicts or dataclasses."
+                f"a batch holds a {type(leaf).__name__}, whose changes a replay would miss. Make "
+                "batches of tensors, in tuples, lists, dicts or dataclasses."
             )
     if any(next(trees.tensors(item), None) is None for item in step.items):
         raise capture.refusal(
-            "an item has no tensor, so every replay would see the same data. Pass the data itself."
+            "a batch has no tensor, so every replay would see the same data. Pass the data itself."
         )
     return repr(forms)
 

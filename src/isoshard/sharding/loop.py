@@ -83,11 +83,13 @@ def microbatches(
         with contextlib.closing(_seed_each(items, my_items(), seed)) as share:
             yield share
         if seed is None and unseeded and generator_states() != unseeded:
-            session.executor.warn_inexact("seed", "random numbers were drawn with no `seed`.")
+            rank = dist.get_rank()  # The others that share its batch are given its generators.
+            if rank == topology.grid.along(rank, lambda axis: not axis.divides_batch)[0]:
+                session.executor.warn_inexact("seed", "random numbers were drawn with no `seed`.")
         if seed is not None and assignment.stray_passes and generator_states() != unseeded:
             raise RuntimeError(
                 "A forward pass ran outside `for item in share:`, as after `list(share)`, and "
-                "random numbers were drawn without an item's seed. Run each item in its own turn "
+                "random numbers were drawn without a seed. Run each micro-batch in its own round "
                 "of that loop, and anything else after the block; or leave `seed` out."
             )
     if written := {each for each in versions if internals.version(each) != versions[each]}:

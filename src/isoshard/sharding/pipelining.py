@@ -67,10 +67,7 @@ def forward_backward(
     """
     engines = loop.recovered_engines(model)
     if not callable(loss_fn):
-        raise TypeError(f"loss_fn(model, item) must be a function; got {type(loss_fn).__name__}.")
-    items = list(batches)
-    if graph and not audit:
-        return loop.collect_on(None, model, graphs.run(model, items, loss_fn, seed))
+        raise TypeError(f"loss_fn(model, batch) must be a function; got {type(loss_fn).__name__}.")
     if graph:
         items = trees.map_tensors(lambda tensor: tensor.to(current_device(), copy=True), items)
     auditor = Auditor(model, items, loss_fn, seed) if audit else None
@@ -210,7 +207,7 @@ class _PipelineStep:
         if AuditedRound.open:
             AuditedRound.open.begin_item(index)
         direction = "backward" if action.backward else "forward"
-        self._where = f"the {direction} pass of item {index}, on pipeline stage {stage}"
+        self._where = f"the {direction} pass of micro-batch {index}, on pipeline stage {stage}"
         for session in self._sessions:
             session.enter_stage(stage)
         with contextlib.ExitStack() as stack:

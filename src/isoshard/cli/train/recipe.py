@@ -178,6 +178,9 @@ class Recipe:
     slices: Annotated[
         int | None, _layout(min=1, help="Get the same bits for any --tensor that divides this.")
     ] = None
+    sequence_parallel: Annotated[
+        bool, _layout(help="Let --tensor ranks split the tokens outside attention and MLPs.")
+    ] = False
     pipeline: Annotated[int, _layout(min=1, help="Ranks that divide the blocks.")] = 1
     interleave: Annotated[bool, _layout(help="Give each --pipeline rank two stages.")] = False
     expert_parallel: Annotated[

@@ -33,7 +33,7 @@ class GatheredCopy:
 
     def write_back(self) -> None:
         tracked = self.whole.grad_fn is not self._node
-        if tracked and internals.in_function_forward():  # which has taken its inputs' history
+        if tracked and internals.in_custom_function():  # which has taken its inputs' history
             raise RuntimeError(
                 "Split tokens were written to through a view such as `x[:, 0]`, and then given "
                 "straight to an autograd Function. Write `x[:, 0] = ...`, or pass `x.clone()`."

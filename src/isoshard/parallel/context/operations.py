@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
@@ -200,6 +201,8 @@ class _Call:
             return None if result is None else written
         if any(_shares_memory(t, copies[id(self.like)].whole) for t in trees.tensors(result)):
             self.like.lend(copies[id(self.like)])
+        if isinstance(result, np.ndarray) and result.base is not None:
+            result.flags.writeable = False  # No version would show a write, to pass it on.
         return result
 
     def has_gaps(self) -> bool:

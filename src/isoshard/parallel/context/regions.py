@@ -73,14 +73,14 @@ class _Plain:
     def inside(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if (chunks := self._chunks) is None:
             return call(*args, **kwargs)
-        hidden, given = hidden_states("a region", (args, kwargs)), _by_key(args, kwargs)
+        hidden, given = hidden_states("a cut module", (args, kwargs)), _by_key(args, kwargs)
         keys = (
             [k for k, value in given.items() if value is hidden] if self._is_block else self._keys
         )
         wrapped = {id(given[key]): _wrapped(given[key], chunks) for key in keys}
         given |= {key: wrapped[id(given[key])] for key in keys}
         output = call(*[given.pop(index) for index in range(len(args))], **given)
-        result = hidden_states("a region", output)
+        result = hidden_states("a cut module", output)
         own = _joined(result, chunks)
         return trees.map_tensors(lambda t: own if t is result else t, output)
 

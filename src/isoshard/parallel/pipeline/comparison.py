@@ -75,7 +75,7 @@ def _mismatch(name: str, path: Path, late: list[str]) -> RuntimeError:
         cause += f", and the code after the blocks changes {', '.join(late)}"
     return refusal(
         cause,
-        "Items overlap, so one can't use a counter, a generator or a memory as the item before "
+        "Micro-batches overlap, so one can't use a counter, a generator or a memory as the last "
         "left it. Change such state only before the first block, or only in one block. Clear a "
         "log that blocks share before each call of the model.",
     )

@@ -112,7 +112,7 @@ class Passes:
         if survivors := escapes.still_held(self._suspects, [1, 2]):
             return str(escapes.escaped(survivors[0][0]))
         if self._overlaps and (name := self.states.reordered):
-            cause = f"a checkpoint updates the buffers of {name} again, after later items have"
+            cause = f"a checkpoint updates the buffers of {name} again, after later batches have"
             return str(refusal(cause, "Put that module in eval mode, or outside the checkpoint."))
         if self._verdicts and not internals.faking():
             refusals, flags = zip(*self._verdicts, strict=True)

@@ -47,7 +47,7 @@ class Assignment:
         if self._stage and not self._stage.issuperset(ranks):
             raise ValueError(
                 f"loss_fn runs a model that is sharded over {name_ranks(ranks)}, but a pipeline's "
-                "stages are at different items. Shard that model on the pipeline's mesh."
+                "stages are at different micro-batches. Shard that model on the pipeline's mesh."
             )
         uneven = self._items % self.shares and ranks != self._topology.ranks
         if uneven and len(self._ranks_per_share(ranks)) > 1:

@@ -125,7 +125,7 @@ class Executor:
             gradient = gradient * (bucket.config.divisor / ranks_per_item)
             if bucket.config.settings.exact:
                 why = "after `microbatches`, or on other ranks than the model passed to it."
-                self.warn_inexact("outside", f"`{state.name}` got an item's gradient {why}")
+                self.warn_inexact("outside", f"`{state.name}` got a gradient {why}")
         if bucket.config.settings.exact:
             if state in now.params:
                 self.warn_inexact("twice", f"`{state.name}` got two gradients in one micro-batch.")
@@ -224,7 +224,7 @@ class Executor:
         asked, differentiated = bucket.dispatcher.take_turn()
         if differentiated:
             if bucket.config.settings.exact and bucket.states[0] in self._round.params:
-                self.warn_inexact("twice", f"`{bucket.name}` got its gradients in several turns.")
+                self.warn_inexact("twice", f"`{bucket.name}` got its gradients at several times.")
             self._round.params.update(bucket.states)
         return asked
 
