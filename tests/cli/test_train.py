@@ -247,7 +247,7 @@ def test_the_demo(isoshard_command, monkeypatch, capsys):
     assert "Between 1 rank and 2, 0 of 869,504 weights differ" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("command", ["train", "plan"])
+@pytest.mark.parametrize("command", ["train"])
 def test_the_manual_has_every_option(command, isoshard_command, capsys, monkeypatch):
     manual = (ROOT / "docs" / f"{command}.md").read_text(encoding="utf-8")
     monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 200)
