@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from isoshard.parallel import pipeline_parallel as pipeline_parallel
     from isoshard.parallel import tensor_parallel as tensor_parallel
     from isoshard.parity import check as check
+    from isoshard.run.rerun import Rerun as Rerun
     from isoshard.run.training import Run as Run
     from isoshard.runtime.device import init as init
     from isoshard.runtime.errors import AuditError as AuditError
@@ -61,6 +62,7 @@ _HOMES = {
     "check": "parity",
     "Run": "run.training",
     "Corpus": "data.corpus",
+    "Rerun": "run.rerun",
     "ShardedOptimizer": "optim",
     "ZeroRedundancyOptimizer": "optim",
     "clip_grad_norm_": "optim",

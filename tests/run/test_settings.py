@@ -15,6 +15,7 @@ def test_settings_are_read_back_under_the_flags_names(tmp_path, monkeypatch):
     found = settings.read(tmp_path)
     assert found.pop("versions")["torch"] == torch.__version__
     assert found.pop("hardware")["threads"] == torch.get_num_threads()
+    assert found.pop("history") == {"since": 0}
     assert found == {
         "batch-size": 8,
         "lr": 0.1 + 0.2,

@@ -13,19 +13,19 @@ class CrashError(Exception):
     pass
 
 
-def train(folder, total=6, *, during=None, stage=3, **options):
+def train(folder, total=6, *, during=None, stage=3, kind=None, exact=True, **options):
     """Returns the step that it began at. `during(run)` is called inside each step."""
     device = isoshard.init()
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(5, 7), nn.Dropout(0.2), nn.Linear(7, 3), nn.Linear(3, 1))
     model[2].requires_grad_(False)
-    isoshard.shard(model.to(device), exact=True, stage=stage)
+    isoshard.shard(model.to(device), exact=exact, stage=stage)
     first, last = (layer.parameters() for layer in (model[0], model[3]))
     optimizers = {"adam": torch.optim.AdamW(first), "sgd": torch.optim.SGD(last, 0.1, 0.9)}
     schedule = torch.optim.lr_scheduler.StepLR(optimizers["adam"], 2)
     generator, counts = torch.Generator().manual_seed(1), {"rows": 0}
     state = {"schedule": schedule, "data": generator, "counts": counts}
-    with isoshard.Run(folder, model, optimizers, state=state, **options) as run:
+    with (kind or isoshard.Run)(folder, model, optimizers, state=state, **options) as run:
         start = run.step
         for step in run.steps(total):
             batch = torch.randn(4, 2, 5, generator=generator).to(device).unbind()

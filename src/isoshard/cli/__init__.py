@@ -10,11 +10,13 @@ from typer.core import TyperGroup
 
 from isoshard.cli.bench import bench
 from isoshard.cli.check import check
+from isoshard.cli.diff import diff
 from isoshard.cli.errors import InputError, message, no_room
 from isoshard.cli.launch import not_retried
 from isoshard.cli.plan import plan
 from isoshard.cli.train import train
-from isoshard.runtime.errors import AuditError, PeerError
+from isoshard.cli.verify import verify
+from isoshard.runtime.errors import AuditError, PeerError, RerunError, UnverifiableError
 from isoshard.runtime.terminal import printable
 
 
@@ -38,6 +40,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(train)
+app.command()(diff)
+app.command()(verify)
 app.command()(check)
 app.command()(plan)
 app.command()(bench)
@@ -57,7 +61,10 @@ def main() -> None:
         app(prog_name="isoshard")
     except Exception as error:
         cause = error.__cause__ if isinstance(error, RankError) else error
-        if cause and (isinstance(cause, InputError) or no_room(cause)):
+        if isinstance(cause, UnverifiableError):  # Status 1 would say that something differs.
+            print(message(cause), file=sys.stderr)
+            sys.exit(2)
+        if cause and (isinstance(cause, InputError | RerunError) or no_room(cause)):
             sys.exit(message(cause))
         if isinstance(error, RankError | PeerError | AuditError):
             sys.exit(message(error))

@@ -42,6 +42,15 @@ class RunFolder:
             raise CheckpointError(f"No run saved {self.checkpoint}. Choose another folder.")
         return extra["step"]
 
+    def checkpoints(self) -> dict[int, Path]:
+        """The newest checkpoint and the kept ones, by their step."""
+        found = {}
+        for path in self.folder.iterdir():
+            if (name := _KEPT.fullmatch(path.name)) and (self._kept / path.name).exists():
+                found[int(name[1])] = path
+        step = self.saved_step()
+        return found if step is None else found | {step: self.checkpoint}
+
     def log(self, name: str, *, resumed: bool) -> Path:
         """Where to keep this log. A resumed run's own logs need no receipt."""
         paths = [path for path in self._places(name) if not os.path.lexists(path) or _is_log(path)]

@@ -4,6 +4,7 @@ import os
 import platform
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -11,23 +12,32 @@ from typing import Any
 import tomlkit
 
 NAME = "settings.toml"
-TABLES = ("versions", "hardware")  # what was found, where the other keys are what was asked for
+# What was found, where the other keys are what was asked for.
+TABLES = ("versions", "hardware", "history")
+# A resumed run that changes only these repeats its earlier steps.
+_HARMLESS = {"out", "resume", "ranks", "replicate", "pipeline", "stage", "save-every", "keep"}
 _HEADER = "# Written by isoshard. Each start of the run replaces this file.\n"
 _LIBRARIES = ("isoshard", "torch", "triton", "transformers", "tokenizers", "peft")
 
 
-def write(folder: Path, options: Mapping[str, Any]) -> Path:
+def write(folder: Path, options: Mapping[str, Any], step: int = 0) -> Path:
     """Record the options, with this process's versions and hardware. Call it on one rank.
 
     Underscores in the keys become dashes, paths become absolute, and None is left out. Someone
-    else's `settings.toml` stays, and ours gets `isoshard-` in front.
+    else's `settings.toml` stays, and ours gets `isoshard-` in front. `step` steps are done:
+    `history.since` is the step after which the settings, the versions or the device last changed.
     """
     free = [path for path in _places(folder) if not os.path.lexists(path)]
     if (path := find(folder) or next(iter(free), None)) is None:
         raise FileExistsError(f"{_places(folder)[-1]} is not a run's own. Move it.")
     content = {name.replace("_", "-"): value for name, value in options.items()}
     content |= {"versions": versions(), "hardware": hardware()}
-    path.write_text(_HEADER + tomlkit.dumps(_plain(content)), "utf-8", "surrogateescape")
+    content = _plain(content)
+    with suppress(FileNotFoundError, ValueError, KeyError):  # A kill may have cut it short.
+        if _deciding(earlier := read(path)) == _deciding(content):
+            step = min(step, earlier["history"]["since"])
+    content["history"] = {"since": step}
+    path.write_text(_HEADER + tomlkit.dumps(content), "utf-8", "surrogateescape")
     return path
 
 
@@ -84,6 +94,11 @@ def hardware() -> dict[str, Any]:
         "ranks": dist.get_world_size() if dist.is_initialized() else 1,
         "threads": torch.get_num_threads(),
     }
+
+
+def _deciding(content: Mapping[str, Any]) -> object:
+    options = {key: content[key] for key in content.keys() - _HARMLESS - {"hardware", "history"}}
+    return options, content["hardware"]["name"]
 
 
 def _places(folder: Path) -> list[Path]:

@@ -120,7 +120,7 @@ class Run:
         def begin() -> tuple[str, str | None]:
             folder.folder.mkdir(parents=True, exist_ok=True)
             path, attempt = folder.log("log.jsonl", resumed=self.step > 0), secrets.token_hex(8)
-            settings_file.write(folder.folder, self._settings)
+            settings_file.write(folder.folder, self._settings, self.step)
             folder.add_to_lineage(attempt=attempt, parent=self._parent, saved=self._saved)
             self._log = StepLog(path, self.step, self._device)
             if path.name != "log.jsonl":

@@ -32,6 +32,14 @@ class AuditError(RuntimeError):
         self.suspects = tuple(suspects)
 
 
+class RerunError(RuntimeError):
+    """A step that was done again has another digest than its run logged."""
+
+
+class UnverifiableError(RuntimeError):
+    """There is nothing to compare, or no reason why the bits should be the same."""
+
+
 class MissingArgumentError(ValueError):
     """A `problem` that an argument would solve. A command, which has none to pass, omits `how`."""
 

@@ -46,9 +46,6 @@ def _with_packing(recipe: Recipe) -> Recipe:
 
 
 def _fit(recipe: Recipe) -> None:
-    from isoshard.cli import models
-    from isoshard.cli.train import kernels
-    from isoshard.cli.train.loop import fit
     from isoshard.transport import Group
 
     world = Group.world()
@@ -58,11 +55,21 @@ def _fit(recipe: Recipe) -> None:
         if not world.any(started.exists()):
             _start(recipe, has_checkpoint=world.any(recipe.has_checkpoint()))
         started.touch()
-    layout = recipe.layout.refit(world.size)
+    fit_here(recipe)
+
+
+def fit_here(recipe: Recipe, rerun: Any = None) -> None:
+    """Train on the ranks that there are. `rerun` is as for `fit`."""
+    from isoshard.cli import models
+    from isoshard.cli.train import kernels
+    from isoshard.cli.train.loop import fit
+    from isoshard.transport import Group
+
+    layout = recipe.layout.refit(Group.world().size)
     recipe = replace(recipe, **{axis: getattr(layout, axis) for axis in recipe.layout.axes})
     try:
         with kernels.chosen(recipe) as settled:
-            fit(settled)
+            fit(settled, rerun)
     except WeightWriteError as error:
         raise models.written_weight_error(recipe.model, error.weight) from error
 

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import closing
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,8 +20,8 @@ from isoshard.cli.train.recipe import Recipe
 from isoshard.transport import Group
 
 
-def fit(recipe: Recipe) -> None:
-    """Train, and write the model."""
+def fit(recipe: Recipe, rerun: Any = None) -> None:
+    """Train, and write the model. Or redo a run's steps, if `rerun` makes its `Rerun`."""
     device = isoshard.init()
     tokenizer = models.tokenizer_of(recipe.model, recipe.chat_template, recipe.tokenizer)
     corpus, held_out = data.read(recipe, tokenizer)
@@ -40,7 +41,7 @@ def fit(recipe: Recipe) -> None:
             report.evaluate(done, lambda: _evaluate(recipe, model, loss_of, held_out))
 
     with (
-        saving.running(recipe, model, optimizer, corpus, base, tokenizer) as run,
+        saving.running(recipe, model, optimizer, corpus, base, tokenizer, rerun) as run,
         closing(progress.Progress(recipe, corpus, trained, run.step)) as report,
     ):
         for step in run.steps(recipe.steps):
@@ -61,7 +62,8 @@ def fit(recipe: Recipe) -> None:
             run.log(batch, **values)
             report.record(step + 1, values, *Group.world().highest([progress.memory(device)]))
         evaluate_after(recipe.steps)
-        saving.export(recipe, model, base)
+        if rerun is None:
+            saving.export(recipe, model, base)
 
 
 def _run(

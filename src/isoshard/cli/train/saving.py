@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ def running(
     corpus: isoshard.Corpus,
     base: Base | None,
     tokenizer: Any,
+    rerun: Any,
 ) -> Iterator[isoshard.Run]:
     """The recipe's run, resumed if it has begun."""
     identity = recipe.identity(corpus.checksum, base.checksum() if base and recipe.lora else None)
@@ -44,9 +46,9 @@ def running(
         if recipe.change_data:
             extra["identity"] |= {key: identity[key] for key in _OF_DATA}
 
-    with blaming_input(f"resume the run in {recipe.out}", *FILE_ERRORS):
-        run = isoshard.Run(
-            recipe.out,
+    what = "redo the run's steps" if rerun else f"resume the run in {recipe.out}"
+    with blaming_input(what, *FILE_ERRORS):
+        run = (rerun or partial(isoshard.Run, recipe.out))(
             model,
             optimizer,
             state={"data": corpus},
@@ -65,9 +67,10 @@ def running(
         progress.say(
             f"Warning: {recipe.checkpoint} is from an earlier release. " + " ".join(changes)
         )
-    progress.on_first_rank(
-        recipe, lambda: stage(recipe, base, tokenizer, corpus.stops, resumed=run.step > 0)
-    )
+    if rerun is None:
+        progress.on_first_rank(
+            recipe, lambda: stage(recipe, base, tokenizer, corpus.stops, resumed=run.step > 0)
+        )
     try:
         with blaming_input(f"write to the folder {recipe.out}", *FILE_ERRORS), run:
             yield run
