@@ -68,6 +68,9 @@ def forward_backward(
     engines = loop.recovered_engines(model)
     if not callable(loss_fn):
         raise TypeError(f"loss_fn(model, batch) must be a function; got {type(loss_fn).__name__}.")
+    items = list(batches)
+    if graph and not audit:
+        return loop.collect_on(None, model, graphs.run(model, items, loss_fn, seed))
     if graph:
         items = trees.map_tensors(lambda tensor: tensor.to(current_device(), copy=True), items)
     auditor = Auditor(model, items, loss_fn, seed) if audit else None
