@@ -1,8 +1,8 @@
 """What `isoshard.Run` adds to a step: its digests and log, and its snapshots.
 
 Three loops take turns on one model: a plain one, a run without snapshots, and a run that takes one
-before each turn. A turn ends when the device and the snapshot have finished. Steps vary by more than
-a run costs, so the time that the host spends between two steps is shown too.
+before each turn. A turn ends when the device and the snapshot have finished. Steps vary by more
+than a run costs, so the time that the host spends between two steps is shown too.
 
     python benchmarks/run_cost.py [--model wide] [--ranks 2] [--device cuda] [--two-hosts]
 """

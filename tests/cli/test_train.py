@@ -99,6 +99,7 @@ def test_tensor_and_context_parallelism_agree_up_to_rounding(train, tmp_path):
     assert train("alone", *brief) == 0
     assert train("split", *brief, "--ranks", 4, "--tensor", 2, "--context", 2) == 0
     for alone, split in zip(log_of(tmp_path / "alone"), log_of(tmp_path / "split"), strict=True):
+        assert alone.pop("batch") == split.pop("batch")
         del alone["digest"], split["digest"]
         assert split == pytest.approx(alone, rel=1e-4)
     alone, split = (load_file(tmp_path / out / "model.safetensors") for out in ("alone", "split"))

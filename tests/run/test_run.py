@@ -41,8 +41,11 @@ def test_the_log_has_the_digest_after_the_step(tmp_path, device):
         for _ in run.steps(1):
             run.log(values=(values := torch.ones(2, device=device)))
             values += 1
+            torch.nn.init.zeros_(model.bias)
+            run.log(bias=model.bias)
             torch.nn.init.ones_(model.weight)
-    assert log_of(tmp_path) == [{"step": 1, "values": [1, 1], "digest": isoshard.digest(model)}]
+    line = {"step": 1, "values": [1, 1], "bias": [0, 0], "digest": isoshard.digest(model)}
+    assert log_of(tmp_path) == [line]
 
 
 @pytest.mark.parametrize("source", [{"save_every": 1, "snapshot_seconds": math.inf}, {}])

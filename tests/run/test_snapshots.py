@@ -13,7 +13,7 @@ from support.runs import crash, log_of, on_hosts, train
 
 import isoshard
 from isoshard.checkpoint import tensorfile
-from isoshard.run import memory, slots, snapshots
+from isoshard.run import log, memory, slots, snapshots
 
 
 def on_first(work):
@@ -51,20 +51,17 @@ def test_a_run_resumes_from_memory_and_leaves_nothing_there(tmp_path, host_memor
 
 
 def test_hosts_leave_and_return(tmp_path, device):
-    def on(hosts, function, *args, **options):
-        def call():
-            return on_hosts(tmp_path, hosts, function, tmp_path / "out", *args, **options)
+    def on(hosts, function):
+        return isoshard.spawn(on_hosts, len(hosts), tmp_path, hosts, function, device=device.type)
 
-        return isoshard.spawn(call, len(hosts), device=device.type)
-
-    on("aabc", crash, 2)
-    on("bc", crash, 4)  # Each lacks a part, and only b has a's.
+    out = tmp_path / "out"
+    on("aabc", lambda: [train(tmp_path / "whole"), crash(out, 2)])
+    on("bc", lambda: crash(out, 4))  # Each lacks a part, and only b has a's.
     shutil.rmtree(tmp_path / "c")
-    starts = on("cab", train, stage=1)  # a returns with old snapshots, and c with none.
-    assert starts == [4] * 3
+    # a returns with old snapshots, and c with none.
+    assert on("cab", lambda: train(out, stage=1)) == [4] * 3
     assert not [path for host in "abc" for path in (tmp_path / host).iterdir()]
-    isoshard.spawn(train, 1, tmp_path / "whole", device=device.type)
-    assert log_of(tmp_path / "out") == log_of(tmp_path / "whole")
+    assert log_of(out) == log_of(tmp_path / "whole")
 
 
 @pytest.mark.ranks(3)
@@ -183,6 +180,32 @@ def test_the_steps_thread_reads_no_tensor_for_a_snapshot(tmp_path, monkeypatch):
 
 
 @pytest.mark.ranks(1)
+def test_behind_a_device_the_log_is_a_step_late_and_limits_the_snapshot(tmp_path, monkeypatch):
+    class Event:
+        """Of a device that finishes nothing until the host waits."""
+
+        def __init__(self, device):
+            self.step = 0
+
+        def record(self):
+            self.step += 1
+
+        def query(self):
+            return False
+
+        def synchronize(self):
+            awaited.append(self.step)
+
+    awaited = []
+    with monkeypatch.context() as patch:
+        patch.setattr(log, "torch", SimpleNamespace(Event=Event))
+        patch.setattr(log, "streams", SimpleNamespace(has_streams=bool))
+        crash(tmp_path, 4)
+    assert awaited == [1, 2, 3] and len(log_of(tmp_path)) == 3
+    assert train(tmp_path) == 3
+
+
+@pytest.mark.ranks(1)
 @pytest.mark.parametrize(("cost", "shortest", "longest"), [(0.1, 45, 58), (2, 200, 210)])
 def test_the_pace_follows_time_and_cost(tmp_path, monkeypatch, cost, shortest, longest):
     def commit(self, held, step, *args):
@@ -198,6 +221,6 @@ def test_the_pace_follows_time_and_cost(tmp_path, monkeypatch, cost, shortest, l
     monkeypatch.setattr(snapshots._DeviceTimer, "seconds", lambda self: cost)
     monkeypatch.setattr(snapshots.Snapshots, "_commit", commit)
     with isoshard.Run(tmp_path, torch.nn.Linear(2, 2)) as run:
-        for _ in run.steps(300):
+        for _ in run.steps(420):
             tick(run)
-    assert steps[0] < 60 and shortest <= steps[1] - steps[0] <= longest
+    assert steps[0] < 60 and shortest <= steps[2] - steps[1] <= longest

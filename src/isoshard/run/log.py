@@ -26,7 +26,7 @@ class StepLog:
         self._arrival = torch.Event(device) if streams.has_streams(device) else None
 
     def add(self, entry: dict[str, Any]) -> None:
-        """Its values have been through `on_host`."""
+        """Its tensors have been through `on_host`."""
         self.flush()
         self._waiting = entry
         if self._arrival is None:
@@ -50,11 +50,9 @@ class StepLog:
             self._size += log.write(line)
 
 
-def on_host(value: Any) -> Any:
-    """A tensor's copy, which is complete when the device has come this far."""
-    if isinstance(value, Tensor):
-        return value.detach().to("cpu", non_blocking=True, copy=True)
-    return value
+def on_host(tensor: Tensor) -> Tensor:
+    """A copy, which is complete when the device has come this far."""
+    return tensor.detach().to("cpu", non_blocking=True, copy=True)
 
 
 def _plain(value: Any) -> Any:

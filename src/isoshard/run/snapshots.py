@@ -71,6 +71,8 @@ class Snapshots:
         if interval is None:
             cost = min(self._costs, default=0)
             interval = max(_SECONDS - 2 * step_seconds - self._latency, cost / _MOST_COST)
+            if self._taken < 2:  # Allocating each slot takes its time first.
+                interval *= 0.75
         return time.monotonic() - self.since >= interval
 
     def is_busy(self) -> bool:

@@ -13,6 +13,8 @@ from typing import Any, Self
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from isoshard.checkpoint import calls, loading, saving
 from isoshard.checkpoint.calls import Models, Optimizers, StrPath
@@ -25,6 +27,7 @@ from isoshard.run.leader import on_first_rank
 from isoshard.run.log import DIGESTS, StepLog, on_host
 from isoshard.run.snapshots import Snapshots
 from isoshard.run.state import RunState
+from isoshard.runtime import trees
 from isoshard.runtime.device import current_device
 from isoshard.runtime.errors import PeerError, name_ranks
 from isoshard.runtime.terminal import printable
@@ -188,8 +191,9 @@ class Run:
             raise RuntimeError("Call `run.log` inside `for step in run.steps(...)`.")
         if taken := values.keys() & {"step", *DIGESTS}:
             raise ValueError(f"The log has its own {taken.pop()!r}. Choose another name.")
+        values = trees.map_tensors(_whole, values)
         if self._ranks.index == 0:
-            self._entry.update({name: on_host(value) for name, value in values.items()})
+            self._entry.update(trees.map_tensors(on_host, values))
             if batch is not None:
                 self._entry.setdefault("batch", []).append(on_host(batch_digest(batch)))
 
@@ -351,3 +355,7 @@ class Run:
     def _say(self, message: str) -> None:
         if self._ranks.index == 0:
             self._show(printable(message, keep=""))
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
