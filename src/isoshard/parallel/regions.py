@@ -65,8 +65,11 @@ class Region:
         self._fork: ForkedRng | None = None
         # The (training, grad enabled) modes in which it returned its row layer's output unchanged.
         self._direct: set[tuple[bool, bool]] = set()
+        self._has_adapter = False  # on a row layer, whose output it changes only while it is on
 
     def attach(self, module: nn.Module) -> None:
+        bases = [vars(m.base_layer) for m in module.modules() if hasattr(m, "base_layer")]
+        self._has_adapter = any(LAYER in each and each[LAYER].style == "rowwise" for each in bases)
         if self.tokens is None:
             self.border.sum_parameter_gradients(module)
         wrap(module, self._gathering if self.tokens else self._whole)
@@ -192,7 +195,7 @@ class Region:
                 raise
         result = hidden_states(self.name, output)
         direct = run.rows == 1 and run.ends_with(result) and self.strips is None
-        direct = direct and result.ndim == part.ndim
+        direct = direct and result.ndim == part.ndim and not self._has_adapter
         if run.lengths is not None and run.rows:
             if direct:
                 own = functional.force_recompute(result) if any_empty else result
