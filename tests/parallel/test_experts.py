@@ -441,6 +441,35 @@ def test_warnings_of_other_bits_and_of_gathered_experts():
         torch.testing.assert_close(model(data(0, (6, WIDTH))), plain(data(0, (6, WIDTH))))
 
 
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])
+def test_lora_on_experts_keeps_them_divided(name):
+    """The last round leaves two ranks with no micro-batch."""
+    import peft
+
+    def adapted():
+        targets = {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}
+        config = peft.LoraConfig(r=3, lora_alpha=5, init_lora_weights=False, **targets)
+        return peft.get_peft_model(transformer(name)(), config)
+
+    model, plain = build(adapted), build(adapted)
+    isoshard.parallelize(model, experts=True, transport="p2p")
+    with (
+        warnings.catch_warnings(),
+        mock.patch.object(parametrize, "register_parametrization") as used,
+    ):
+        warnings.filterwarnings("error", ".*gathered whole")
+        with isoshard.microbatches(model, range(4)) as share:
+            for item in share:
+                language_loss(model, item).backward()
+    assert not used.called
+    for item in range(4):
+        language_loss(plain, item).backward()
+    for key, param in model.named_parameters():  # peft's parametrization reorders them
+        if param.requires_grad:
+            torch.testing.assert_close(param.grad.full_tensor(), plain.get_parameter(key).grad)
+
+
 class LikeWeight(nn.Module):
     """Reads the weight's dtype before it is gathered, as peft does for its LoRA factors."""
 

@@ -9,6 +9,7 @@ import inspect
 import logging
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
 from types import MethodType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from isoshard.parallel import anatomy, combining, randomness, steps
+from isoshard.parallel import anatomy, combining, expert_lora, randomness, steps
 from isoshard.parallel.borders import border_around
 from isoshard.parallel.expert_probe import ProbeResult, probe
 from isoshard.parallel.isolation import isolated
@@ -235,12 +236,22 @@ class Experts:
         return combining.by_expert(dispatch, self.count, hidden, index, weights, order)
 
     def run(
-        self, weights: list[Tensor], rows: Tensor, counts: list[list[int]], *, exact: bool = False
+        self,
+        weights: list[Tensor],
+        rows: Tensor,
+        counts: list[list[int]],
+        *,
+        exact: bool = False,
+        adapters: int = 0,
     ) -> Tensor:
         """What an owner does: each row through its own expert, with a routing weight of one.
 
         `counts` has, for each run of rows from one source, how many go to each expert in `weights`.
         """
+        if adapters:
+            named = dict(zip(self.shapes, weights, strict=True))
+            run = partial(self.run, exact=exact)
+            return expert_lora.run_with_factors(self._module, adapters, run, named, rows, counts)
         if not self.fused:
             return self.with_weights(weights, rows)
         lengths = torch.tensor(counts, device="cpu")

@@ -28,7 +28,7 @@ class ExpertGraph:
         self._weights: list[Tensor] = []  # only during backward
 
     def forward(
-        self, inputs: dict[int, Tensor], weights: list[Tensor], needs: int, *, exact: bool
+        self, inputs: dict[int, Tensor], weights: list[Tensor], needs: int, **how: Any
     ) -> dict[int, Tensor]:
         """Each source's output. `needs` has a bit for each weight that may get a gradient."""
         if self._layer.fused and not any(map(any, self._runs)):
@@ -42,7 +42,7 @@ class ExpertGraph:
         refuse = functools.partial(_refuse_escape, self._layer)
         unpack = functools.partial(_unpack, refuse, self._weights)
         with saved_tensors_hooks(functools.partial(_pack, leaves), unpack):
-            output = self._layer.run(views, rows, self._runs, exact=exact)
+            output = self._layer.run(views, rows, self._runs, **how)
         self._edge = get_gradient_edge(output) if output.grad_fn else None
         for leaf in self._leaves:
             leaf.data = leaf.new_empty(()).expand_as(leaf)  # autograd needs only the shape

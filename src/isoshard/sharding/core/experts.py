@@ -53,6 +53,7 @@ class Kind(NamedTuple):
     needs: int = 0  # a bit for each weight that gets a gradient
     keeps: int = 0  # owners keep their graphs: the call is not a checkpoint's first
     strip: int = WHOLE  # which of its source's the tokens are, under context slices
+    adapters: int = 0  # which LoRA factors are among the rows: see `parallel/expert_lora.py`
     # Only in backward:
     output_width: int = 0
     output_dtype: int = 0
@@ -151,7 +152,8 @@ class Dispatcher:
                 if sources != [self._index]:
                     arriving.wait()
                 graph = ExpertGraph(self._layer, {m: counts[m] for m in sources}, experts)
-                outputs.append(graph.forward(inputs, weights, kind.needs, exact=exact))
+                how = {"exact": exact, "adapters": kind.adapters}
+                outputs.append(graph.forward(inputs, weights, kind.needs, **how))
                 if kind.keeps or kind.output_width:
                     served.graphs.append(graph)
         arriving.wait()

@@ -37,7 +37,13 @@ class ExpertLayer(Protocol):
     def check(self, rows: Tensor, tokens: int, *, training: bool) -> float: ...
     def refusal(self, problem: str) -> Exception: ...
     def run(
-        self, weights: list[Tensor], rows: Tensor, counts: list[list[int]], *, exact: bool
+        self,
+        weights: list[Tensor],
+        rows: Tensor,
+        counts: list[list[int]],
+        *,
+        exact: bool,
+        adapters: int,
     ) -> Tensor: ...
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn.utils import parametrize
 
-from isoshard.parallel import audit
+from isoshard.parallel import audit, expert_lora
 from isoshard.parallel.context import SplitTensor, tokenwise
 from isoshard.parallel.expert import Experts
 from isoshard.runtime import internals, trees
@@ -38,7 +38,8 @@ def forward(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     It does inside `gathered`, and under `functional_call` or a parametrization.
     """
     if parametrize.is_parametrized(module):
-        _warn_of_gathering(module, "a parametrization, as peft's target_parameters adds")
+        _warn_of_gathering(module, "a parametrization")
+    call = functools.partial(expert_lora.on_whole_weights, module, call)
     params = list(module.parameters())
     managed = managed_param(params[0])
     layer = managed.state.experts if managed else None
@@ -50,6 +51,10 @@ def forward(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     if any(internals.has_hooks(part) for part in module.modules() if part is not module):
         _warn_of_gathering(module, "hooks on its parts, which must see this rank's tokens")
         return call(*args, **kwargs)
+    adapters = expert_lora.active_code(module)
+    if adapters is None or (adapters and bucket.config.topology.shares_batch):
+        _warn_of_gathering(module, "several adapters, or one under tensor or context parallelism")
+        return call(*args, **kwargs)
     inputs = [each for each in trees.tensors((args, kwargs)) if each.ndim]
     length = max(map(len, inputs), default=0)
     chunks = next((each.chunks for each in inputs if isinstance(each, SplitTensor)), None)
@@ -57,7 +62,10 @@ def forward(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
 
     def source(*args: Any, **kwargs: Any) -> Tensor:
         strip = next(strips, WHOLE)
-        send = functools.partial(_send, session, bucket, layer, module.training, length, strip)
+        given = session, bucket, layer, module.training, length, strip, adapters
+        send = functools.partial(_send, *given)
+        if adapters:
+            send = functools.partial(expert_lora.send_with_factors, module, adapters, send)
         return layer.call(module, send, args, kwargs, exact=bucket.config.settings.exact)
 
     shared = layer.row_share and functools.partial(layer.row_share, module, source)
@@ -79,6 +87,7 @@ def _send(
     training: bool,
     length: int,
     strip: int,
+    adapters: int,
     rows: Tensor,
     counts: list[int],
     hidden: Tensor,
@@ -99,9 +108,8 @@ def _send(
             f"`{hooked.name}` has a hook for its whole gradient, which no rank computes under "
             "expert_parallel. Use register_post_accumulate_grad_hook."
         )
-    kind = Kind(
-        rows.shape[1], DTYPES.index(rows.dtype), autocast, training, differentiating, strip=strip
-    )
+    kind = Kind(rows.shape[1], DTYPES.index(rows.dtype), autocast, training, differentiating)
+    kind = kind._replace(strip=strip, adapters=adapters)
     if differentiating:
         pack, _ = internals.outer_saved_tensor_hooks() or (None, None)
         checkpointed = getattr(pack, "__module__", None) == "torch.utils.checkpoint"

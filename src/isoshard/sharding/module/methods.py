@@ -5,13 +5,13 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from isoshard.parallel import compiling, expert
+from isoshard.parallel import compiling, expert, expert_lora
 from isoshard.runtime import internals, wrapping
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.marks import CLAIM, OUTERMOST
@@ -55,6 +55,9 @@ def attach(engine: Engine) -> None:
         if _is_adapter(cls):
             for name in "merge", "unmerge":
                 _wrap(module, name, _on_whole_weights)
+        if expert_lora.is_wrapper(module) and expert.is_marked(cast(Any, module).get_base_layer()):
+            expert_lora.note_wrapper(module)
+            _wrap(module, "_activate_lora", expert_lora.defer)
         _wrap(module, "apply", editing.apply)
         _wrap(module, internals.CONVERT_METHOD, rebuild.convert)
         _wrap(module, "load_state_dict", rebuild.load_state_dict)
