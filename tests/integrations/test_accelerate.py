@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from accelerate import Accelerator, FullyShardedDataParallelPlugin, ParallelismConfig
+from support import exact_runs
 from support.trainers import (
     VOCABULARY,
     assert_close,
@@ -25,6 +26,7 @@ from support.trainers import (
 )
 from torch import nn
 from torch.distributed import fsdp
+from torch.utils.data import DataLoader
 
 import isoshard
 from isoshard.integrations import seams
@@ -59,41 +61,37 @@ def run_the_page(folder):
 def test_the_page_runs_and_exact_gives_the_same_weights_on_any_ranks(tmp_path, device):
     """One test, since new ranks take seconds to import transformers."""
 
-    def run(name, settings, resume=None):
+    def run(train, name, **options):
         if device.type != "cpu":
             os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
             torch.use_deterministic_algorithms(True)
         warnings.simplefilter("error", ExactnessWarning)
-        with on_isoshard(exact=True, **settings):
-            (logs, weights) = train(
-                llama(tie_word_embeddings=True),
-                tmp_path / name,
-                device,
-                resume=resume and str(tmp_path / resume / "checkpoint-2"),
-                optim="adamw_torch_fused",  # the default
-                gradient_accumulation_steps=4 // int(os.environ.get("WORLD_SIZE", "1")),
-                save_strategy="steps",
-                save_steps=2,
-            )
-        weights.pop("lm_head.weight", None)  # accelerate's gather unties it
-        return logs["grad_norm"], weights
+        warnings.filterwarnings("error", ".*gathered whole")
+        with on_isoshard(exact=True, **exact_runs.RUNS[train]):
+            accelerate.PartialState(cpu=device.type == "cpu")
+            return train(tmp_path / name / train.__name__, device, **options)
 
     def alone():
         """With no launcher, and no FSDP configuration."""
         for name in "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE":
             os.environ.pop(name, None)
-        return run("alone", {})
+        return {train.__name__: run(train, "alone") for train in exact_runs.RUNS}
 
     def together():
         run_the_page(tmp_path)  # It makes the process group.
-        first = [run(f"stage{stage}", {"stage": stage}) for stage in (0, 3)]
-        return [*first, run("resumed", {"transport": "collective"}, resume="alone")]
+        results = [(train.__name__, run(train, "three")) for train in exact_runs.RUNS]
+        for train, more in (exact_runs.language_model, {}), (exact_runs.diffusion, {"workers": 1}):
+            resume = str(tmp_path / "alone" / train.__name__ / "checkpoint-3")
+            results.append((train.__name__, run(train, "resumed", resume=resume, **more)))
+        return results
 
     launch = {"process_group": False, "device": device.type, "threads": 1}
     (expected,) = isoshard.spawn(alone, 1, **launch)
-    assert min(expected[0]) > 0.05, "every step is clipped"
-    for result in isoshard.spawn(together, 2, **launch)[0]:
-        torch.testing.assert_close(result, expected, rtol=0, atol=0)
+    for name, (logs, weights) in isoshard.spawn(together, 3, **launch)[0]:
+        assert logs["grad_norm"] == expected[name][0]["grad_norm"], name
+        assert min(logs["grad_norm"]) > 0.1, "every step is clipped"
+        torch.testing.assert_close(weights, expected[name][1], rtol=0, atol=0)
+        torch.testing.assert_close(logs, expected[name][0], rtol=1e-5, atol=1e-6)
     transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
 
 
@@ -184,6 +182,34 @@ def test_a_learned_prompt_is_saved_by_one_rank_and_resumes(kind, tmp_path, devic
         assert_close(run("resumed", resume=str(tmp_path / "ours" / "checkpoint-2")), expected)
 
 
+@pytest.mark.ranks(2, timeout=300)
+def test_tensor_parallelism_gives_ddps_results_with_a_plain_sgd_of_ones_own(tmp_path, device):
+    def run(name, steps, resume=None):
+        model = llama()
+        arguments = options(tmp_path / name, device, gradient_accumulation_steps=steps)
+        arguments |= {
+            "save_strategy": "steps",
+            "save_steps": 2,
+            "include_num_input_tokens_seen": True,
+        }
+        trainer = transformers.Trainer(
+            model,
+            transformers.TrainingArguments(**arguments),
+            train_dataset=examples(24),
+            optimizers=(torch.optim.SGD(model.parameters(), 0.3), None),
+        )
+        trainer.train(resume_from_checkpoint=resume)
+        logs, weights = outcome(trainer, ("loss", "grad_norm", "num_input_tokens_seen"))
+        return logs | {"logits": [trainer.predict(examples(5)).predictions]}, weights
+
+    with isolated():
+        expected = run("ddp", 2)
+    with on_isoshard(tensor=2):
+        assert_close(run("tensor", 4), expected)
+    with on_isoshard():
+        assert_close(run("resumed", 2, str(tmp_path / "tensor" / "checkpoint-2")), expected)
+
+
 class Bigrams(nn.Module):
     """A language model that is quick to compile."""
 
@@ -262,6 +288,51 @@ def test_a_loop_of_ones_own(rank, tmp_path, device):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize("tensor", [1, 2])
+def test_what_works_under_ddp(tensor, tmp_path, device):
+    """Two models under one optimizer, prepared apart, and a schedule over all ranks' steps."""
+
+    def run(name, size):
+        accelerator = Accelerator(cpu=device.type == "cpu")
+        first, second = network(0), network(1)
+        optimizer = torch.optim.SGD([*first.parameters(), *second.parameters()], 0.1, 0.9)
+        scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, 16 // size)
+        loader = DataLoader(torch.randn(16, 3), size)
+        first, second, loader = accelerator.prepare(first, second, loader)
+        optimizer, scheduler = accelerator.prepare(optimizer, scheduler)
+        rows = 0
+        for batch in loader:
+            with first.no_sync():
+                accelerator.backward((first(batch) + second(batch)).square().mean())
+            accelerator.backward((first(batch) - second(batch)).square().mean())
+            accelerator.clip_grad_value_([*first.parameters(), *second.parameters()], 0.5)
+            optimizer.step(), scheduler.step(), optimizer.zero_grad()
+            rows += accelerator.reduce(torch.tensor(len(batch), device=device), "sum").item()
+        accelerator.save_state(tmp_path / name)
+        accelerator.wait_for_everyone()
+        accelerator.load_state(tmp_path / name)
+        models = map(accelerator.unwrap_model, (first, second))
+        return rows, scheduler.get_last_lr(), list(map(isoshard.full_state_dict, models))
+
+    with isolated():
+        expected = run("ddp", 2)
+    with on_isoshard(tensor=tensor, plan={"2": "colwise", "3": "rowwise"}):
+        torch.testing.assert_close(run("ours", 2 * tensor), expected)
+
+
+@pytest.mark.ranks(2)
+def test_a_loop_that_reads_ahead_is_warned_and_drops_no_batch(device):
+    with on_isoshard(exact=True):
+        accelerator, model = Accelerator(), nn.Linear(1, 1, bias=False)
+        model, loader = accelerator.prepare(model, DataLoader(torch.tensor([[1.0], [2], [4]])))
+        batches = iter(loader)
+        with pytest.warns(ExactnessWarning, match="several batches"):
+            for batch in [next(batches), next(batches)]:
+                accelerator.backward(model(batch).sum())
+    assert model.weight.grad.full_tensor().item() == (1 + 2 + 4 + 4) / 2
+
+
+@pytest.mark.ranks(2)
 @torch.compiler.set_stance("force_eager")  # torchao would compile its step
 def test_quantized_optimizer_state_resumes(tmp_path, device):
     from torchao.optim import AdamW8bit
@@ -287,15 +358,14 @@ def test_quantized_optimizer_state_resumes(tmp_path, device):
 
 
 @pytest.mark.ranks(3)
-def test_ignored_weights_are_loaded_and_three_ranks_are_not_exact(rank):
+def test_ignored_weights_are_loaded(rank):
     with on_isoshard(exact=True):
         with torch.device("meta" if rank else "cpu"):
             model = network(0)
         config = FullyShardedDataParallelPlugin(
             fsdp_version=2, cpu_ram_efficient_loading=True, ignored_modules="3"
         )
-        with pytest.warns(ExactnessWarning, match="dividing by 3"):
-            Accelerator(fsdp_plugin=config).prepare(model, torch.optim.SGD(model.parameters()))
+        Accelerator(fsdp_plugin=config).prepare(model, torch.optim.SGD(model.parameters()))
     assert type(model[3].weight) is nn.Parameter
     torch.testing.assert_close(isoshard.full_state_dict(model), network(0).state_dict())
 
@@ -310,13 +380,16 @@ def test_refusals_and_undoing(monkeypatch):
     for settings, error, message in [
         ({"stages": 2}, TypeError, "`stages`"),
         ({"stage": 4}, ValueError, "stage must be"),
+        ({"pipeline": 2}, ValueError, "can't take a pipeline"),
         ({"reduce": "sum"}, ValueError, "average over the ranks"),
     ]:
         with pytest.raises(error, match=message):
             enable(**settings)
     for make, message in [
         (lambda: Accelerator(fsdp_plugin=FullyShardedDataParallelPlugin(1)), "not FSDP1"),
-        (lambda: Accelerator(parallelism_config=ParallelismConfig(tp_size=2)), "tensor, context"),
+        (lambda: Accelerator(parallelism_config=ParallelismConfig(tp_size=3)), "multiply to 3"),
+        (lambda: Accelerator().prepare(isoshard.parallelize(llama(), tensor=2)), "Pass tensor=2"),
+        (lambda: Accelerator().prepare(isoshard.parallelize(llama(), pipeline=2)), "a pipeline"),
         (lambda: Accelerator().prepare(fsdp.fully_shard(network(0))), "torch's fully_shard"),
     ]:
         with on_isoshard(), pytest.raises(ValueError, match=message):
@@ -343,4 +416,4 @@ def test_refusals_and_undoing(monkeypatch):
 def test_the_tested_versions_are_the_pinned_ones():
     pins = dict(re.findall(r"(\S+)==(\S+)", (ROOT / "requirements-dev.txt").read_text()))
     assert seams.TESTED.items() <= pins.items()
-    assert all(f"{name} {version}" in PAGE for name, version in seams.TESTED.items())
+    assert all(f"{name} {pins[name]}" in PAGE for name in ("accelerate", "transformers", "trl"))

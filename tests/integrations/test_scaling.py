@@ -24,3 +24,5 @@ def test_the_gradient_is_that_of_one_process(ranks):
         alone = gradient(lambda loss, steps=steps: loss / (steps * ranks), 1)
         assert torch.equal(gradient(lambda loss, steps=steps: loss / steps, ranks), alone)
     assert torch.allclose(gradient(lambda loss: loss, ranks), weight.grad / ranks)
+    shared = gradient(lambda loss: loss * 2 + loss.sin(), ranks)  # one term is no multiple of it
+    assert torch.allclose(shared, weight.grad * (2 + torch.tensor(0.58 / 7).cos()) / ranks)

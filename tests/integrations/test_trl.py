@@ -2,13 +2,11 @@
 
 import peft
 import pytest
-import tokenizers
-import torch
-import torch.distributed as dist
 import transformers
+from accelerate import ParallelismConfig
 from accelerate.utils import enable_fsdp_ram_efficient_loading
+from support.post_training import dpo, grpo, saved, sft
 from support.trainers import (
-    VOCABULARY,
     assert_close,
     engine_of,
     llama,
@@ -19,64 +17,15 @@ from support.trainers import (
 )
 from transformers.distributed.fsdp import is_fsdp_enabled
 
-datasets, trl = pytest.importorskip("datasets"), pytest.importorskip("trl")
-
 pytestmark = pytest.mark.ranks(2, timeout=300)
-
-WORDS = ["<pad>", "<end>", *"abcdefghijklmnopqrstuvwxyz"][:VOCABULARY]
-
-
-def words(seed, count):
-    picks = torch.randint(2, VOCABULARY, (count,), generator=torch.Generator().manual_seed(seed))
-    return "".join(f" {WORDS[pick]}" for pick in picks)
-
-
-def dataset(*columns):
-    rows = [
-        {name: words(10 * row + at, 2 + (row + at) % 4) for at, name in enumerate(columns)}
-        for row in range(16)
-    ]
-    return datasets.Dataset.from_list(rows)
 
 
 @pytest.fixture
-def base(tmp_path, rank):
-    if rank == 0:
-        splitter = tokenizers.Tokenizer(
-            tokenizers.models.WordLevel({word: at for at, word in enumerate(WORDS)}, "<pad>")
-        )
-        splitter.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-        tokenizer = transformers.PreTrainedTokenizerFast(
-            tokenizer_object=splitter, pad_token="<pad>", eos_token="<end>"
-        )
-        tokenizer.save_pretrained(tmp_path / "base")
-    llama(tie_word_embeddings=True).save_pretrained(tmp_path / "base")
-    dist.barrier()
-    return str(tmp_path / "base")
+def base(tmp_path):
+    return saved(llama(tie_word_embeddings=True), tmp_path / "base")
 
 
-def reward(completions, **_):
-    return [float(sum(map(ord, text)) % 7) for text in completions]
-
-
-def sft(base, common, **extra):
-    data = dataset("prompt", "completion")
-    return trl.SFTTrainer(base, trl.SFTConfig(**common), None, data, data.take(4), **extra)
-
-
-def dpo(base, common, **extra):
-    data, config = dataset("prompt", "chosen", "rejected"), trl.DPOConfig(**common)
-    return trl.DPOTrainer(base, args=config, train_dataset=data, eval_dataset=data.take(4), **extra)
-
-
-def grpo(base, common, **extra):
-    config = trl.GRPOConfig(**common, num_generations=2, max_completion_length=6, beta=0.1)
-    data = dataset("prompt")
-    return trl.GRPOTrainer(base, reward, config, data, data.take(2), **extra)
-
-
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("make", [sft, dpo, grpo])
+@pytest.mark.parametrize(("make", "lora"), [(sft, False), (sft, True), (dpo, False), (grpo, True)])
 def test_it_trains_evaluates_saves_and_resumes_as_on_fsdp2(make, lora, base, tmp_path, device):
     def run(name, engine, *, efficient, resume=None):
         if efficient:
@@ -107,3 +56,45 @@ def test_it_trains_evaluates_saves_and_resumes_as_on_fsdp2(make, lora, base, tmp
         assert_close(run("ours", "isoshard", efficient=True), theirs)
     with on_isoshard(stage=2):
         assert_close(run("resumed", "isoshard", efficient=False, resume="ours"), theirs)
+
+
+@pytest.mark.parametrize(
+    ("make", "lora", "first", "second"),
+    [
+        (sft, False, {"tensor": 2}, {"context": 2}),
+        (dpo, True, {"context": 2}, {"tensor": 2, "sequence_parallel": True}),
+        (grpo, False, {"context": 2}, {"parallelism_config": ParallelismConfig(tp_size=2)}),
+    ],
+    ids=["sft", "dpo", "grpo"],
+)
+def test_layouts_give_the_data_parallel_result(make, lora, first, second, base, tmp_path, device):
+    """The second layout resumes from the first. 11 rows end on a short batch."""
+
+    def run(name, layout, resume=None):
+        layout = dict(layout)
+        common = options(
+            tmp_path / name,
+            device,
+            gradient_accumulation_steps=4 if layout else 2,
+            parallelism_config=layout.pop("parallelism_config", None),
+            optim="adamw_torch",
+            adam_epsilon=0.01,
+            eval_strategy="steps",
+            eval_steps=3,
+            save_strategy="steps",
+            save_steps=2,
+        )
+        adapter = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+        with on_isoshard(exact=True, **layout):
+            transformers.set_seed(0)
+            trainer = make(base, common, 11, peft_config=adapter if lora else None)
+            trainer.train(resume_from_checkpoint=resume and str(tmp_path / resume / "checkpoint-2"))
+            logs, weights = outcome(trainer, ("loss", "grad_norm", "eval_loss", "num_tokens"))
+        # GRPO fills its last evaluated batch, and a resumed SFT or DPO counts tokens anew.
+        if make is grpo:
+            del logs["eval_loss"]
+        return logs | {"num_tokens": logs["num_tokens"][:2]}, weights
+
+    expected = run("data", {})
+    run("first", first)
+    assert_close(run("second", second, resume="first"), expected, 1e-4)

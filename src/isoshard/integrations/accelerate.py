@@ -5,42 +5,46 @@ they are, on our DTensors, and only the few functions in `enable` are replaced. 
 """
 
 import contextlib
-import functools
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import accelerate.accelerator as accelerator_module
 import torch.distributed as dist
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
-from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
+from accelerate.scheduler import AcceleratedScheduler
 from accelerate.state import AcceleratorState, PartialState, is_initialized
-from accelerate.utils import fsdp_utils
+from accelerate.utils import fsdp_utils, operations
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+from torch.utils.weak import WeakIdKeyDictionary
 
 from isoshard import integrations, optim, sharding
-from isoshard.integrations import plugin, quantized
+from isoshard.integrations import exact, loaders, plugin, quantized, saving, trainer
 from isoshard.integrations import settings as shared
-from isoshard.integrations.seams import Seam
+from isoshard.integrations.ranks import RankView
+from isoshard.integrations.seams import Call, Seam, replaced
 from isoshard.runtime import device, environment, versions
 
 __all__ = ["enable"]
 
-Call = Callable[..., Any]
-
 _undo = contextlib.ExitStack()
-_seam = functools.partial(Seam, "accelerate")
+_seam = partial(Seam, "accelerate")
 _RESET = _seam(AcceleratorState, "_reset_state", "")
+_replacements: Any = WeakIdKeyDictionary()  # of parameters, for optimizers that are prepared later
 
 
 def enable(**settings: Any) -> contextlib.ExitStack:
     """Make every model that accelerate prepares run on isoshard. Call it first in the script.
 
-    The settings are those of `isoshard.shard`, and take precedence over the script's FSDP
-    configuration. Under `exact`, transformers' models get `isoshard.nn.attention`, unless they are
-    asked for another. To undo the call, close the result, or use it in a `with` statement.
+    The settings are those of `isoshard.parallelize`, and take precedence over the script's FSDP and
+    parallelism configuration. Under `exact`, transformers' models get `isoshard.nn.attention`,
+    unless they are asked for another. To undo the call, close the result, or use it in `with`.
     """
     global _undo
     shared.check("enable", settings)
@@ -53,20 +57,38 @@ def enable(**settings: Any) -> contextlib.ExitStack:
         )
     for seam in _RESET, plugin.WRAP_POLICY, plugin.IGNORED:
         seam.find()
+    view = RankView(settings)
     with contextlib.ExitStack() as undo:
         handlers: dict[Seam, Call] = {
-            _seam(PartialState, "__init__", "self cpu"): _join,
-            _seam(AcceleratorState, "__init__", "self mixed_precision cpu"): _choose_fsdp,
-            _seam(Accelerator, "__init__", "self"): functools.partial(_start, settings),
-            _seam(Accelerator, "prepare", "self"): _prepare,
-            _seam(Accelerator, "no_sync", "self model"): _no_sync,
-            _seam(Accelerator, "clip_grad_norm_", "self parameters max_norm norm_type"): _clip,
-            _seam(accelerator_module, "fsdp2_apply_ac", "accelerator model"): _checkpoint_blocks,
-            _seam(accelerator_module, "_get_parameter_id", "param"): _parameter_id,
-            _seam(fsdp_utils, "_get_model_state_dict", "model adapter_only"): _state_to_save,
-            _seam(accelerator_module, "fsdp2_prepare_model", "accelerator model"): (
-                functools.partial(_prepare_model, settings)
+            _seam(PartialState, "__init__", "self cpu"): partial(_join, view),
+            _seam(AcceleratorState, "__init__", "self mixed_precision cpu"): (
+                partial(_choose_fsdp, view)
             ),
+            _seam(Accelerator, "__init__", "self"): partial(_start, view),
+            _seam(Accelerator, "prepare", "self"): _prepare,
+            _seam(Accelerator, "prepare_model", "self model"): _prepare_alone,
+            _seam(Accelerator, "prepare_data_loader", "self"): partial(_prepare_loader, view),
+            _seam(accelerator_module, "fsdp2_apply_ac", "accelerator model"): _checkpoint_blocks,
+            _seam(accelerator_module, "fsdp2_prepare_model", "accelerator model"): (
+                partial(_prepare_model, view)
+            ),
+            _seam(DataLoaderShard, "__iter__", "self"): partial(loaders.iterate, view),
+            _seam(DataLoaderDispatcher, "__iter__", "self"): partial(loaders.iterate, view),
+            _seam(Accelerator, "num_processes", "self"): view.count,
+            _seam(Accelerator, "process_index", "self"): view.index,
+            _seam(Accelerator, "is_last_process", "self"): view.with_peers,
+            _seam(Accelerator, "gather", "self tensor"): view.without_fillers,
+            _seam(Accelerator, "gather_for_metrics", "self"): view.without_fillers,
+            _seam(Accelerator, "reduce", "self tensor reduction scale"): view.reduce,
+            _seam(operations, "_gpu_gather", "tensor"): view.gather,
+            _seam(operations, "_gpu_gather_object", "object"): view.gather_objects,
+            _seam(Accelerator, "no_sync", "self model"): _no_sync,
+            _seam(Accelerator, "backward", "self loss"): partial(_backward, view),
+            _seam(Accelerator, "clip_grad_norm_", "self parameters max_norm norm_type"): _clip,
+            _seam(AcceleratedScheduler, "step", "self"): partial(_step_scheduler, view),
+            _seam(Accelerator, "get_state_dict", "self model"): partial(saving.whole_state, view),
+            _seam(fsdp_utils, "_get_model_state_dict", "model adapter_only"): saving.model_state,
+            _seam(fsdp_utils, "_set_model_state_dict", "model state_dict"): saving.load_model,
         }
         for seam, handler in handlers.items():
             seam.wrap(handler, undo)
@@ -85,10 +107,13 @@ def _replaces_attention(settings: Mapping[str, Any]) -> bool:
 # Starting
 
 
-def _join(original: Call, state: PartialState, cpu: bool = False, **kwargs: Any) -> None:
+def _join(
+    view: RankView, original: Call, state: PartialState, cpu: bool = False, **kwargs: Any
+) -> None:
     """accelerate runs distributed only under a launcher, and on CPU only if asked. We always do."""
     if state.initialized:
         return original(state, cpu, **kwargs)
+    trainer.wrap_arguments(view, _undo)
     kind = device.current_device().type if dist.is_initialized() else device.preferred_type()
     cpu = cpu or kind == "cpu"
     if environment.launch() is None and not dist.is_initialized():
@@ -98,8 +123,11 @@ def _join(original: Call, state: PartialState, cpu: bool = False, **kwargs: Any)
     return original(state, cpu, **kwargs)
 
 
-def _choose_fsdp(original: Call, state: AcceleratorState, *args: Any, **kwargs: Any) -> None:
+def _choose_fsdp(
+    view: RankView, original: Call, state: AcceleratorState, *args: Any, **kwargs: Any
+) -> None:
     """accelerate drops the FSDP plugin on CPU ranks. A script that has none gets the default."""
+    config, is_new = kwargs.pop("parallelism_config", None), not is_initialized()
     original(state, *args, **kwargs)
     if state.distributed_type == DistributedType.NO:
         raise RuntimeError(
@@ -124,64 +152,99 @@ def _choose_fsdp(original: Call, state: AcceleratorState, *args: Any, **kwargs: 
             "accelerate's fp8 mode makes weights that only torch's FSDP can gather. Use bf16, and "
             'pass precision=isoshard.Precision(matmul_format="fp8") to enable.'
         )
-    if state.parallelism_config and state.parallelism_config.non_data_parallel_size > 1:
-        raise ValueError(
-            "isoshard can't run under accelerate's tensor, context or sequence parallelism. Set "
-            "only dp_shard_size and dp_replicate_size."
-        )
+    if is_new:
+        view.seed = None
+        view.adopt(config)
+        # With any other, accelerate would convert the model and cut the batches by itself.
+        if config is not None and config.dp_shard_enabled and view.peers == 1:
+            state.parallelism_config = config
 
 
-def _start(settings: Mapping[str, Any], original: Call, *args: Any, **kwargs: Any) -> None:
-    """TRL shards a reference model by itself. By now its trainer's module has been imported."""
-    original(*args, **kwargs)
-    if (utils := sys.modules.get("trl.models.utils")) is None:
-        return
-    seam = Seam("trl", utils, "prepare_fsdp", "model accelerator")
-    theirs = getattr(seam.find(), "__wrapped__", utils.prepare_fsdp)
-    for name, module in list(sys.modules.items()):
-        if name.startswith("trl.") and vars(module).get(seam.name) is theirs:
-            seam._replace(owner=module).wrap(functools.partial(_prepare_reference, settings), _undo)
+def _start(view: RankView, original: Call, accelerator: Any, *args: Any, **kwargs: Any) -> None:
+    """By now the script has imported its trainer, which takes too long to do for nothing."""
+    original(accelerator, *args, **kwargs)
+    if view.orders_data:
+        loaders.keep_epochs(accelerator)
+    saving.wrap(view, _undo)
+    trainer.wrap_arguments(view, _undo)
+    trainer.wrap(view, _undo)
+    if (utils := sys.modules.get("trl.models.utils")) is not None:
+        seam = Seam("trl", utils, "prepare_fsdp", "model accelerator")
+        seam.wrap_importers(partial(_prepare_reference, view), _undo)
 
 
 # Preparing
 
 
-def _prepare(original: Call, accelerator: Accelerator, *args: Any, **kwargs: Any) -> Any:
+def _prepare(original: Call, accelerator: Any, *args: Any, device_placement: Any = None) -> Any:
+    """Any models and optimizers, together or apart, as under DDP."""
     if any(isinstance(each, optim.ShardedOptimizer) for each in args):
         raise TypeError(
             "accelerate copies and saves an optimizer's state as if all ranks had a part of each "
             "tensor, which is not so in a ShardedOptimizer. Pass a stock one, such as AdamW."
         )
-    result = original(accelerator, *args, **kwargs)
-    prepared = result if len(args) > 1 else [result]
-    optimizers = [_innermost(each) for each in prepared if isinstance(each, AcceleratedOptimizer)]
-    shared.keep_exact(optimizers, accelerator.num_processes)
-    for optimizer in optimizers:
+    results = list(args)
+    for index, each in enumerate(args):
+        if isinstance(each, nn.Module):
+            before = fsdp_utils.fsdp2_canonicalize_names(dict(each.named_parameters()))
+            results[index] = model = original(accelerator, each)
+            accelerator._models[:] = dict.fromkeys(accelerator._models)
+            after = fsdp_utils.fsdp2_canonicalize_names(dict(model.named_parameters()))
+            _replacements.update((p, after[n]) for n, p in before.items() if p is not after[n])
+        elif isinstance(each, Optimizer):
+            results[index] = accelerator.prepare_optimizer(each)
+        elif isinstance(each, DataLoader):
+            placement = device_placement and device_placement[index]
+            results[index] = accelerator.prepare_data_loader(each, placement)
+    for index, each in enumerate(args):
+        if not isinstance(each, nn.Module | Optimizer | DataLoader):  # a scheduler comes last
+            results[index] = original(accelerator, each)
+        elif not isinstance(each, nn.Module):
+            results[index]._is_accelerate_prepared = True
+    for optimizer in map(saving.innermost, accelerator._optimizers):
+        for group in optimizer.param_groups:
+            group["params"][:] = [_replacements.get(param, param) for param in group["params"]]
+        shared.keep_exact([optimizer])
         quantized.save_as_values(optimizer)
-    return result
+    return tuple(results) if len(results) > 1 else results[0]
 
 
-def _innermost(optimizer: Any) -> Any:
-    while isinstance(optimizer, AcceleratedOptimizer):
-        optimizer = optimizer.optimizer
-    return optimizer
+def _prepare_alone(
+    original: Call,
+    accelerator: Accelerator,
+    model: nn.Module,
+    device_placement: bool | None = None,
+    evaluation_mode: bool = False,
+) -> Any:
+    if evaluation_mode:
+        return original(accelerator, model, device_placement, evaluation_mode)
+    return accelerator.prepare(model)
+
+
+def _prepare_loader(view: RankView, original: Call, owner: Any, *args: Any, **kwargs: Any) -> Any:
+    with contextlib.ExitStack() as undo:
+        if view.orders_data:
+            seam = _seam(accelerator_module, "prepare_data_loader", "dataloader")
+            seam.wrap(partial(loaders.prepare, view, len(owner._dataloaders)), undo)
+        return original(owner, *args, **kwargs)
 
 
 def _prepare_model(
-    settings: Mapping[str, Any], original: Call, accelerator: Accelerator, model: nn.Module
+    view: RankView, original: Call, accelerator: Accelerator, model: nn.Module
 ) -> nn.Module:
-    if _replaces_attention(settings) and not plugin.is_sharded(model):
+    if _replaces_attention(view.settings) and not plugin.is_sharded(model):
         integrations.transformers.adopt(model)  # in case it was made before `enable`
-    plugin.shard(accelerator, model, settings)
+    plugin.shard(accelerator, model, view.layout)
     return model
 
 
 def _prepare_reference(
-    settings: Mapping[str, Any], original: Call, model: nn.Module, accelerator: Accelerator
+    view: RankView, original: Call, model: nn.Module, accelerator: Accelerator
 ) -> nn.Module:
     # `units` and `ignore` may name parts of the trained model.
-    general = {k: v for k, v in settings.items() if k not in ("units", "ignore")}
-    return _prepare_model(general, original, accelerator, model).eval()
+    general = {k: v for k, v in view.settings.items() if k not in ("units", "ignore")}
+    with replaced(view, settings=general):
+        return _prepare_model(view, original, accelerator, model).eval()
 
 
 def _checkpoint_blocks(original: Call, accelerator: Accelerator, model: nn.Module) -> nn.Module:
@@ -189,26 +252,34 @@ def _checkpoint_blocks(original: Call, accelerator: Accelerator, model: nn.Modul
     return model if plugin.is_sharded(model) else original(accelerator, model)
 
 
-def _parameter_id(original: Call, param: Tensor) -> int:
-    """accelerate tells parameters apart by their addresses, which empty shards share."""
-    return id(param) if sharding.is_sharded(param) else original(param)
-
-
-def _state_to_save(
-    original: Call, model: nn.Module, adapter_only: bool = False, *args: Any, **kwargs: Any
-) -> dict[str, Any]:
-    """Prompt learning gives the frozen embedding a second name, on which torch's loader fails."""
-    state = original(model, adapter_only, *args, **kwargs)
-    if not (adapter_only and plugin.learns_prompts(model)):
-        return state
-    return {key: value for key, value in state.items() if not key.startswith("word_embeddings.")}
-
-
 # Stepping
 
 
 def _no_sync(original: Call, accelerator: Accelerator, model: nn.Module) -> Any:
     return sharding.no_sync(model)
+
+
+def _backward(
+    view: RankView, original: Call, accelerator: Any, loss: Tensor, **kwargs: Any
+) -> None:
+    weight = 1 / accelerator.gradient_accumulation_steps
+    if view.reading is not None:
+        if view.rank >= view.reading.real_batches():
+            weight = 0  # see Note [Fillers]
+        if view.exact:
+            view.reading.warn_if_ahead()
+    if not view.exact:
+        return original(accelerator, loss if weight else loss * 0, **kwargs)
+    loss = loss * weight
+    with replaced(accelerator, gradient_accumulation_steps=1), exact.averaging(loss, view.size):
+        return original(accelerator, loss, **kwargs)
+
+
+def _step_scheduler(view: RankView, original: Call, *args: Any, **kwargs: Any) -> None:
+    """accelerate steps it once for each process. See Note [Peers count once]."""
+    size = {"num_processes": view.size}
+    with replaced(AcceleratorState(), **size), replaced(PartialState(), **size):
+        original(*args, **kwargs)
 
 
 def _clip(

@@ -1,6 +1,7 @@
 """Sharding a model as accelerate's FSDP plugin asks."""
 
 import dataclasses
+import functools
 import itertools
 import sys
 from collections.abc import Mapping
@@ -14,9 +15,11 @@ from torch import Tensor, nn
 from torch.distributed import fsdp
 
 from isoshard import sharding
+from isoshard.integrations import settings as shared
 from isoshard.integrations.seams import Seam
+from isoshard.parallel import steps
 from isoshard.parallelize import parallelize
-from isoshard.runtime import internals
+from isoshard.runtime import internals, marks
 from isoshard.runtime.marks import CLAIM
 
 WRAP_POLICY = Seam("accelerate", fsdp_utils, "fsdp2_prepare_auto_wrap_policy", "fsdp2_plugin model")
@@ -37,19 +40,32 @@ def shard(accelerator: Accelerator, model: nn.Module, settings: Mapping[str, Any
         )
     if not is_sharded(root):
         _shard(accelerator, root, {**_translate(accelerator, root), **settings})
+    _check_peers(root, settings)
+    if not hasattr(root, "no_sync"):  # as DDP has
+        vars(root)["no_sync"] = functools.partial(sharding.no_sync, root)
     if callable(getattr(root, "generate", None)):
         # One pass for all its tokens, so that ranks may stop at different lengths.
         sharding.register_fsdp_forward_method(root, "generate")
 
 
+def _check_peers(model: nn.Module, settings: Mapping[str, Any]) -> None:
+    """The data may have been divided already, by the settings alone."""
+    mesh = marks.remembered_mesh(model)
+    for axis in "pipeline", "context", "tensor":
+        size = 1 if mesh is None else len(steps.along(mesh, axis))
+        if size != settings.get(axis, 1):
+            shared.check("enable", {axis: size})
+            raise ValueError(
+                f"This model has {size} ranks on its {axis} axis, and the data is divided for "
+                f"{settings.get(axis, 1)}. Pass {axis}={size} to enable."
+            )
+
+
 def _translate(accelerator: Accelerator, model: nn.Module) -> dict[str, Any]:
-    plugin, mesh = accelerator.state.fsdp_plugin, accelerator.torch_device_mesh
+    plugin = accelerator.state.fsdp_plugin
     plugin.set_auto_wrap_policy(model)
-    if mesh is not None:
-        mesh = mesh[tuple(accelerator.parallelism_config.fsdp_dim_names)]
     return {
         "units": WRAP_POLICY.find()(plugin, model),
-        "mesh": mesh,
         "stage": 3 if plugin.reshard_after_forward else 2,
         "offload": isinstance(plugin.cpu_offload, fsdp.CPUOffloadPolicy),
     }
@@ -84,14 +100,15 @@ def _replicate_prompts(model: nn.Module, settings: Mapping[str, Any]) -> None:
     for encoder in model.get_submodule("prompt_encoder").children():
         if is_sharded(encoder):
             continue
-        own = {
+        own: dict[str, Any] = {
             "stage": 0,
             "units": (),
             "offload": False,
             "precision": precision.get(model) if isinstance(precision, Mapping) else precision,
             "ignore": [param for param in encoder.parameters() if param in settings["ignore"]],
         }
-        sharding.shard(encoder, **{**settings, **own})
+        kept = {name: value for name, value in settings.items() if name not in shared.LAYOUT}
+        sharding.shard(encoder, **kept | own)
 
 
 def learns_prompts(model: nn.Module) -> bool:

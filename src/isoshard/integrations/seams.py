@@ -3,9 +3,12 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from importlib import metadata
 from typing import Any, NamedTuple
+
+Call = Callable[..., Any]
 
 # The releases that the tests run on. A test keeps them equal to requirements-dev.txt.
 TESTED = {
@@ -24,8 +27,9 @@ class Seam(NamedTuple):
     name: str
     parameters: str
 
-    def find(self) -> Callable[..., Any]:
+    def find(self) -> Call:
         function, expected = getattr(self.owner, self.name, None), self.parameters.split()
+        function = function.fget if isinstance(function, property) else function
         found = list(inspect.signature(function).parameters) if callable(function) else []
         if function is not None and found[: len(expected)] == expected:
             return function
@@ -35,16 +39,46 @@ class Seam(NamedTuple):
             f"isoshard was tested with: {self.library}=={TESTED[self.library]}."
         )
 
-    def wrap(self, handler: Callable[..., Any], undo: contextlib.ExitStack) -> None:
+    def wrap(self, handler: Call, undo: contextlib.ExitStack) -> None:
         """Until `undo` closes, calls go to `handler(original, *args, **kwargs)`."""
         original = self.find()
+        if getattr(original, "_isoshard_undo", None) is undo:
+            return
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return handler(original, *args, **kwargs)
 
-        setattr(self.owner, self.name, wrapper)
-        undo.callback(setattr, self.owner, self.name, original)
+        vars(wrapper)["_isoshard_undo"] = undo
+        if isinstance(held := getattr(self.owner, self.name), property):
+            undo.enter_context(replaced(self.owner, **{self.name: held.getter(wrapper)}))
+        else:
+            undo.enter_context(replaced(self.owner, **{self.name: wrapper}))
+
+    def wrap_importers(self, handler: Call, undo: contextlib.ExitStack) -> None:
+        """`wrap`, in each loaded module of the trainers that has imported the function by name."""
+        theirs = inspect.unwrap(self.find())
+        for name, module in list(sys.modules.items()):
+            is_theirs = name.startswith(("accelerate.", "transformers.trainer", "trl."))
+            if (
+                is_theirs
+                and (held := vars(module).get(self.name))
+                and inspect.unwrap(held) is theirs
+            ):
+                self._replace(owner=module).wrap(handler, undo)
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, **values: Any) -> Iterator[None]:
+    """Give attributes other values for a while."""
+    before = {name: getattr(owner, name) for name in values}
+    try:
+        for name, value in values.items():
+            setattr(owner, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(owner, name, value)
 
 
 def _installed(library: str) -> str:

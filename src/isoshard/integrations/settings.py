@@ -60,7 +60,7 @@ def _layout(settings: Mapping[str, Any]) -> Layout:
     return Layout(**{name: settings[name] for name in sizes if name in settings})
 
 
-def keep_exact(optimizers: Iterable[Optimizer], ranks: int) -> None:
+def keep_exact(optimizers: Iterable[Optimizer], ranks: int = 1) -> None:
     """Under `exact`, turn off fused steps, which round a shard's last elements differently."""
     for optimizer in optimizers:
         origins = (sharding.origin_of(p) for g in optimizer.param_groups for p in g["params"])
