@@ -97,6 +97,11 @@ class Group:
     def job(self) -> Job:
         return current_job()
 
+    @property
+    def waited(self) -> float:
+        """The seconds that this rank's host has spent waiting for other ranks, in any group."""
+        return 0.0 if self._watchdog is None else self._watchdog.waited
+
     # Numbers
 
     def start_maximum(self, record: Record) -> Callable[[], Record]:

@@ -70,6 +70,7 @@ class Watchdog:
         self._rolls: list[tuple[RollCall, Tree]] = []
         self._waits: list[Sequence[int]] = []  # for each call in progress, the ranks that it needs
         self._progress = 0  # counts signs of life that the main thread's position may not show
+        self.waited = 0.0  # seconds, in calls that depend on other ranks
         self._exiting = self._closed = False
         self._failed_at: object = None
         self._probe: threading.Thread | None = None
@@ -96,6 +97,7 @@ class Watchdog:
             raise RuntimeError(DESTROYED)
         self._progress += 1
         self._waits.append(ranks)
+        start, waited = time.perf_counter(), self.waited
         try:
             result = call(*args, **kwargs)
         except (RuntimeError, LinkError) as error:
@@ -111,6 +113,7 @@ class Watchdog:
             raise self._error() from error
         finally:
             self._waits.pop()
+            self.waited = waited + time.perf_counter() - start  # A nested call counts once.
         if self._failure is not None:  # an abort may be what ended the call
             raise self._error()
         return result
