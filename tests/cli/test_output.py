@@ -52,6 +52,8 @@ def outcome(folder):
         if "tfevents" in path.name:
             events = LegacyEventFileLoader(str(path)).Load()
             content = repr([(event.step, str(event.summary)) for event in events]).encode()
+        if "timings" in path.name or "tfevents" in path.name:
+            content = re.sub(rb'("seconds": |"timings/\w+"\\n *simple_value: )[^}]*', b"", content)
         unstable = r"isoshard-[0-9a-f]{16}|tfevents.*|\nout = .*|\"sha256\": ?\"\w+"
         name = re.sub(unstable, "", str(path.relative_to(folder)))
         found.append((name, re.sub(unstable.encode(), b"", content)))
@@ -142,7 +144,7 @@ def test_a_file_that_appears_during_the_run_stays_and_so_does_the_model(train, m
     staged = files("out/.isoshard/staging")
     assert "The model is in out/.isoshard/staging" in train("out")
     Path("out/model.safetensors").unlink()
-    assert "diverged" in train("out", "--lr", 1e30)
+    assert "is not finite" in train("out", "--lr", 1e30)
     assert staged.items() <= files("out").items()
 
 

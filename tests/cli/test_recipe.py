@@ -1,12 +1,13 @@
 """`isoshard train`'s config files, new models, optimizers and schedules."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from support.language_models import SIZES, byte_tokenizer
+from support.language_models import SIZES, byte_tokenizer, write_model
 
 import isoshard
 from isoshard.cli.errors import InputError
@@ -184,3 +185,25 @@ def test_an_update_is_that_of_torchs_optimizers(name):
 def test_schedules(options, rates):
     recipe = Recipe(data=[], out=Path(), steps=6, warmup=2, lr=10, **options)
     assert list(map(recipe.learning_rate, range(6))) == pytest.approx(rates)
+
+
+@pytest.mark.parametrize("commit", ["87bc1b5", "0d5247c"])
+def test_a_checkpoint_with_one_parameter_group_resumes_with_its_moments(train, commit):
+    """These commits wrote the folders, with this model, data and config."""
+
+    def moments():
+        model = transformers.AutoModelForCausalLM.from_pretrained("base")
+        optimizer = torch.optim.AdamW([{"params": [param]} for param in model.parameters()])
+        isoshard.load("out/checkpoint", model, optimizer)
+        return [optimizer.state[param] for param in model.parameters()]
+
+    write_model("base", "gpt2", n_layer=1, n_embd=4, n_head=2, n_positions=8)
+    shutil.copytree(Path(__file__).parent / "releases" / commit, "out")
+    before, flags = moments(), ("--model", "base", "--resume", "--save-every", 1, "--steps", 3)
+    assert "--optimizer adamw, not muon" in train(*flags, "--optimizer", "muon")
+    assert train(*flags) == 0 and steps("out") == 3
+    for old, new in zip(before, moments(), strict=True):
+        gradient = (new["exp_avg"] - 0.9 * old["exp_avg"]) / 0.1
+        expected = 0.999 * old["exp_avg_sq"] + 0.001 * gradient**2
+        torch.testing.assert_close(new["exp_avg_sq"], expected, rtol=1e-3, atol=1e-12)
+        assert new["step"] == 3 and old["exp_avg"].any()

@@ -51,7 +51,7 @@ def assert_same_run(first, second):
 def test_data_parallel_layouts_give_the_same_bits(train, tmp_path, capfd):
     uneven = "--micro-batch-size", 2, "--steps", 2
     assert train("alone", *uneven) == 0
-    assert re.search(r"step 2/2  loss \d.* tokens/s  memory \d", capfd.readouterr().out)
+    assert re.search(r"step 2/2  loss \d.* tokens/s.* memory \d", capfd.readouterr().out)
     layouts = [["--ranks", 2, "--stage", 1], ["--ranks", 4, "--replicate", 2, "--transport", "p2p"]]
     for layout in layouts:
         assert train("sharded", *uneven, *layout) == 0
@@ -215,7 +215,7 @@ def test_sigterm_saves_and_other_ranks_resume(train, options, tmp_path, launcher
         ("a", ["--device", "gpu"], "'gpu' is not a device type"),
         ("a", ["--lora", 4], "adapts a pretrained model"),
         ("a", ["--lr", "inf"], "--lr must be finite"),
-        ("a", ["--lr", 1e30], "diverged"),
+        ("a", ["--lr", 1e30], "is not finite"),
     ],
 )
 def test_mistakes_get_one_message_and_no_model(train, tmp_path, out, more, complaint):

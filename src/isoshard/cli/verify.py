@@ -60,5 +60,5 @@ def _redo(recipe: Recipe, run: Path, start: int | None, count: int | None) -> No
     rerun.require_same_kernels(comparing.read_settings(run))  # before the model is built
     with tempfile.TemporaryDirectory(prefix="isoshard-") as scratch:
         recipe = replace(recipe, out=Path(scratch), resume=False, tensorboard=False)
-        recipe = replace(recipe, eval_data=None, eval_every=None)
+        recipe = replace(recipe, eval_data=None, eval_every=None, profile=False)
         fit_here(recipe, functools.partial(isoshard.Rerun, run, start=start, count=count))

@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 _LOG_LINE = re.compile(
-    rb'\{"step": \d+, ("loss": [^,]+(, "(norm|lr|aux_loss)": [^,]+)*|.*"digest": "\w+".*)\}\n'
+    rb'\{"step": \d+, ("loss": [^,]+(, "(norm|lr|aux_loss)": [^,]+)*|.*"digest": "\w+".*'
+    rb'|"seconds": [^,]+, "tokens_per_second": .*)\}\n'
 )
 _KEPT = re.compile(r"(?:isoshard-)?checkpoint-([1-9]\d*)")
 

@@ -1,5 +1,6 @@
 """`isoshard train`: the checks that need no ranks. recipe.py has the options, loop.py the rest."""
 
+import signal
 import tempfile
 from contextlib import closing
 from dataclasses import replace
@@ -11,6 +12,7 @@ from isoshard.cli.errors import InputError, blaming_input, optional
 from isoshard.cli.train import config
 from isoshard.cli.train.recipe import Packing, Recipe
 from isoshard.data import paths
+from isoshard.launch.failure import RankError
 from isoshard.runtime import environment
 from isoshard.runtime.errors import WeightWriteError
 
@@ -24,17 +26,24 @@ def train(**options: Any) -> None:
         recipe = _with_packing(config.recipe_of(**options))
         ranks = launch.count_ranks(recipe.ranks, default=1)
         _check(recipe, ranks)
-    launch.run(
-        _fit,
-        recipe,
-        ranks=ranks,
-        threads=recipe.threads,
-        device=recipe.device,
-        grace=_GRACE_SECONDS,
-        max_restarts=recipe.max_restarts,
-        max_silence=recipe.max_silence,
-        layout=recipe.layout,
-    )
+    try:
+        launch.run(
+            _fit,
+            recipe,
+            ranks=ranks,
+            threads=recipe.threads,
+            device=recipe.device,
+            grace=_GRACE_SECONDS,
+            max_restarts=recipe.max_restarts,
+            max_silence=recipe.max_silence,
+            layout=recipe.layout,
+        )
+    except RankError as error:
+        if error.signal != signal.SIGKILL:  # That is how the kernel frees memory.
+            raise
+        from isoshard.cli.train.diagnosis import memory_advice
+
+        raise InputError(f"{error}\n\n{memory_advice(recipe, on_host=True)}") from error
 
 
 vars(train)["__signature__"] = config.signature()
@@ -61,14 +70,14 @@ def _fit(recipe: Recipe) -> None:
 def fit_here(recipe: Recipe, rerun: Any = None) -> None:
     """Train on the ranks that there are. `rerun` is as for `fit`."""
     from isoshard.cli import models
-    from isoshard.cli.train import kernels
+    from isoshard.cli.train import diagnosis, kernels
     from isoshard.cli.train.loop import fit
     from isoshard.transport import Group
 
     layout = recipe.layout.refit(Group.world().size)
     recipe = replace(recipe, **{axis: getattr(layout, axis) for axis in recipe.layout.axes})
     try:
-        with kernels.chosen(recipe) as settled:
+        with kernels.chosen(recipe) as settled, diagnosis.advising_on_memory(settled):
             fit(settled, rerun)
     except WeightWriteError as error:
         raise models.written_weight_error(recipe.model, error.weight) from error

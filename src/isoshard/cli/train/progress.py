@@ -2,27 +2,36 @@
 
 import json
 import math
+import statistics
+import sys
 import time
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import ExitStack
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import psutil
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from rich import progress as bars
+from rich.console import Console
+from torch import nn, profiler
 
+import isoshard
 from isoshard.cli.errors import InputError, blaming_input
+from isoshard.cli.train import speed
 from isoshard.cli.train.base import Base
 from isoshard.cli.train.recipe import Recipe
 from isoshard.data.corpus import Corpus
-from isoshard.run import leader
+from isoshard.run import leader, settings
 from isoshard.run.folder import cut_log
 from isoshard.runtime.terminal import printable
 from isoshard.transport import Group
 
 T = TypeVar("T")
 _EVENTS = ".isoshard"  # ends the names of our files for TensorBoard
+_LOGS = {"train": "log.jsonl", "timings": "timings.jsonl", "eval": "eval.jsonl"}
+_DRAW_SECONDS = 0.5
 
 
 def say(message: str) -> None:
@@ -36,9 +45,9 @@ def on_first_rank(recipe: Recipe, work: Callable[[], T]) -> T:
         return leader.on_first_rank(Group.world(), work, InputError)
 
 
-def memory(device: torch.device) -> int:
+def _memory() -> int:
     """Bytes: this process's resident memory, or the most that its accelerator has held."""
-    if device.type == "cpu":
+    if (device := isoshard.init()).type == "cpu":
         return psutil.Process().memory_info().rss
     return torch.accelerator.max_memory_allocated(device)
 
@@ -52,11 +61,11 @@ def describe_base(name: str, base: Base) -> None:
 
 
 class Progress:
-    def __init__(
-        self, recipe: Recipe, corpus: Corpus, trained: Sequence[Tensor], done: int
-    ) -> None:
+    """All ranks make the same calls. None waits for an accelerator, unless it is profiled."""
+
+    def __init__(self, recipe: Recipe, corpus: Corpus, model: nn.Module, done: int) -> None:
         ranks, epochs = dist.get_world_size(), recipe.steps * recipe.batch_size / corpus.sequences
-        count = sum(param.numel() for param in trained)
+        count = sum(param.numel() for param in model.parameters() if param.requires_grad)
         say(
             f"Training {count:,} parameters of {recipe.model} on {ranks} "
             f"rank{'s' if ranks > 1 else ''}: {epochs:.3g} passes over {corpus.tokens:,} tokens"
@@ -67,20 +76,32 @@ class Progress:
         if recipe.resume and not done:
             say("No checkpoint yet: starting at step 1")
         self._recipe, self._first = recipe, done + 1
-        self._shown = done, time.perf_counter()
+        self._flops = speed.flops_per_token(model, recipe.length)
+        self._peak = recipe.peak_tflops or speed.peak_tflops(settings.hardware()["name"])
+        self._durations: list[float] = []  # of the steps since the last line
+        self._waits = speed.Waits()
         self._board: Any = None
-        on_first_rank(recipe, lambda: self._open(done))
+        with ExitStack() as stack:
+            on_first_rank(recipe, lambda: self._open(done, stack))
+            self._profiler = (
+                stack.enter_context(_profiler(recipe, done)) if recipe.profile else None
+            )
+            self._bar = stack.enter_context(_Bar(recipe.steps, done))
+            self.close = stack.pop_all().close
+        self._since = self._steady_since = time.perf_counter()
 
-    def _open(self, done: int) -> None:
+    def _open(self, done: int, stack: ExitStack) -> None:
         recipe = self._recipe
-        self._evaluations = recipe.output.log("eval.jsonl", resumed=done > 0)
-        logs = {"train": recipe.output.log("log.jsonl", resumed=done > 0)}
+        self._logs = {
+            section: recipe.output.log(name, resumed=done > 0) for section, name in _LOGS.items()
+        }
         # Steps after the checkpoint will be taken again, and so will its own evaluation.
-        if recipe.eval_data or self._evaluations.exists():
-            cut_log(self._evaluations, done + (done > 0 and not recipe.evaluates_after(done)))
-            logs["eval"] = self._evaluations
-            if self._evaluations.name != "eval.jsonl":
-                say(f"eval.jsonl is not a run's own, so that log goes to {self._evaluations}")
+        cut_log(self._logs["timings"], done + 1)
+        if recipe.eval_data or self._logs["eval"].exists():
+            cut_log(self._logs["eval"], done + (done > 0 and not recipe.evaluates_after(done)))
+        for section in "eval", "timings":
+            if (path := self._logs[section]).exists() and path.name != _LOGS[section]:
+                say(f"{_LOGS[section]} is not a run's own, so that log goes to {path}")
         if recipe.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -89,52 +110,120 @@ class Progress:
             for path in folder.glob(f"events.out.tfevents.*{_EVENTS}"):
                 path.unlink()
             self._board = SummaryWriter(folder, purge_step=0, filename_suffix=_EVENTS)
+            stack.callback(self._board.close)
             entries = []
-            for section, path in logs.items():
-                entries += [(section, json.loads(line)) for line in path.read_text().splitlines()]
+            for section, path in self._logs.items():
+                lines = path.read_text().splitlines() if path.exists() else []
+                entries += [(section, json.loads(line)) for line in lines]
             for section, entry in sorted(entries, key=lambda each: each[1]["step"]):
                 self._plot(section, **entry)
-
-    def close(self) -> None:
-        if self._board is not None:
-            self._board.close()
 
     def evaluate(self, step: int, measure: Callable[[], float]) -> None:
         """Note the loss that `measure` gives. The time that it takes is not training's."""
         start, loss = time.perf_counter(), measure()
         say(f"{self._label(step)}  evaluation loss {loss:.4f}")
         if dist.get_rank() == 0:
-            self._write(self._evaluations, "eval", step, loss=loss)
-        self._shown = self._shown[0], self._shown[1] + time.perf_counter() - start
+            self._write("eval", step, loss=loss)
+        self._since += time.perf_counter() - start
 
-    def record(self, step: int, values: dict[str, float], memory: int) -> None:
+    def record(self, step: int, values: dict[str, float]) -> None:
         """Note a finished step, counted from 1."""
-        if dist.get_rank() != 0:
-            return
-        recipe = self._recipe
-        loss, norm, lr = values["loss"], values["norm"], values["lr"]
-        if self._board is not None:
+        recipe, now = self._recipe, time.perf_counter()
+        has_line = step % recipe.log_every == 0 or step in (self._first, recipe.steps)
+        if has_line:
+            (most,) = Group.world().highest([_memory()])
+            if warning := self._waits.check():
+                say(warning)
+        if dist.get_rank() == 0:
+            self._durations.append(now - self._since)
             self._plot("train", step, **values)
-        if step % recipe.log_every == 0 or step in (self._first, recipe.steps):
-            (since, then), now = self._shown, time.perf_counter()
-            speed = (step - since) * recipe.batch_size * recipe.length / (now - then)
-            self._shown = step, now
-            say(
-                f"{self._label(step)}  loss {loss:.4f}  "
-                f"norm {norm:.2f}  lr {lr:.1e}  {speed:,.0f} tokens/s  "
-                f"memory {memory / 1e9:.2f} GB a rank"
-            )
+            self._write("timings", step, **self._timings(now - self._since))
+            self._since, left = now, ""
+            if step == self._first:  # It includes compiling.
+                self._steady_since = now
+            elif step < recipe.steps:
+                pace = (now - self._steady_since) / (step - self._first)
+                left = f"  {timedelta(seconds=round(pace * (recipe.steps - step)))} left"
+            self._bar.show(step, f"loss {values['loss']:.4f}{left}")
+            if has_line:
+                say(f"{self._line(step, values)}  memory {most / 1e9:.2f} GB a rank{left}")
+                self._durations.clear()
+        if self._profiler is not None:
+            self._profiler.step()
+
+    def _timings(self, seconds: float) -> dict[str, float]:
+        rate = self._recipe.batch_size * self._recipe.length / seconds
+        tflops = rate * self._flops / dist.get_world_size() / 1e12
+        timings = {"seconds": seconds, "tokens_per_second": rate, "tflops_per_rank": tflops}
+        if self._peak:
+            timings["mfu"] = tflops / self._peak
+        return timings
+
+    def _line(self, step: int, values: dict[str, float]) -> str:
+        timings = self._timings(statistics.fmean(self._durations))
+        line = (
+            f"{self._label(step)}  loss {values['loss']:.4f}  norm {values['norm']:.2f}  "
+            f"lr {values['lr']:.1e}  {timings['tokens_per_second']:,.0f} tokens/s"
+        )
+        return f"{line}  MFU {timings['mfu']:.1%}" if self._peak else line
 
     def _label(self, step: int) -> str:
         return f"step {step:>{len(str(self._recipe.steps))}}/{self._recipe.steps}"
 
-    def _write(self, path: Path, section: str, step: int, **values: float) -> None:
+    def _write(self, section: str, step: int, **values: float) -> None:
+        path = self._logs[section]
         with blaming_input(f"write {path}", OSError), path.open("a") as log:
             print(json.dumps({"step": step, **values}), file=log)
-        if self._board is not None:
-            self._plot(section, step, **values)
+        self._plot(section, step, **values)
 
     def _plot(self, section: str, step: int, **values: float) -> None:
         for name, value in values.items():
-            if not isinstance(value, str):  # a digest
+            if self._board is not None and not isinstance(value, str):  # a digest
                 self._board.add_scalar(f"{section}/{name}", value, step)
+
+
+class _Bar(bars.Progress):
+    """Below the first rank's lines, on a terminal. No thread draws it, to leave the GIL free."""
+
+    def __init__(self, steps: int, done: int) -> None:
+        console = Console(soft_wrap=True)
+        super().__init__(
+            bars.BarColumn(),
+            bars.MofNCompleteColumn(),
+            "{task.description}",
+            console=console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stderr=sys.stderr.isatty(),
+            disable=dist.get_rank() != 0 or not (sys.stdout.isatty() and console.is_interactive),
+        )
+        self._task, self._drawn = self.add_task("", total=steps, completed=done), 0.0
+
+    def start(self) -> None:
+        super().start()
+        if not self.disable:
+            self.console.show_cursor()  # After a kill it would stay hidden.
+
+    def stop(self) -> None:
+        if not self.disable:  # rich would print an empty line.
+            super().stop()
+
+    def show(self, step: int, text: str) -> None:
+        self.update(self._task, completed=step, description=text)
+        if time.monotonic() > self._drawn + _DRAW_SECONDS:
+            self._drawn = time.monotonic()
+            self.refresh()
+
+
+def _profiler(recipe: Recipe, done: int) -> profiler.profile:
+    """Traces three steps, after as many as three in which kernels are compiled and caches fill."""
+    folder, before = recipe.out / "profile", min(3, max(recipe.steps - done - 3, 0))
+    say(f"Each rank writes a trace from step {done + before + 1} to {folder}")
+    return profiler.profile(
+        schedule=profiler.schedule(
+            wait=max(before - 1, 0), warmup=min(before, 1), active=3, repeat=1
+        ),
+        on_trace_ready=profiler.tensorboard_trace_handler(
+            str(folder), f"rank{dist.get_rank()}", use_gzip=True
+        ),
+    )

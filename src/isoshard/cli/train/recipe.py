@@ -101,6 +101,10 @@ class Recipe:
     change_data: Annotated[
         bool, _batches("--change-data", help="Let --resume go on with other data or weights.")
     ] = False
+    peak_tflops: Annotated[
+        float | None, _evaluation(min=0, help="A rank's, for MFU.", show_default="of known GPUs")
+    ] = None
+    profile: Annotated[bool, _evaluation(help="Write each rank's trace of three steps.")] = False
     encoding: Annotated[
         str | None, _batches(help="The data's, if it is not UTF-8, UTF-16 or UTF-32.")
     ] = None
@@ -220,7 +224,7 @@ class Recipe:
     ] = None
 
     def __post_init__(self) -> None:
-        for name in ("lr", "final_lr", "weight_decay", "clip", "epochs"):
+        for name in ("lr", "final_lr", "weight_decay", "clip", "epochs", "peak_tflops"):
             if not math.isfinite(value := getattr(self, name) or 0):
                 raise InputError(f"--{name.replace('_', '-')} must be finite, not {value}.")
         if self.epochs is not None and self.epochs <= 0:
@@ -318,6 +322,9 @@ class Recipe:
     def audits(self, step: int) -> bool:
         """Steps count from 1."""
         return self.audit_every is not None and step % self.audit_every == 0
+
+    def seed_of(self, step: int) -> int:
+        return self.seed * _MOST_STEPS + step
 
     def evaluates_after(self, done: int) -> bool:
         return bool(self.eval_data) and (

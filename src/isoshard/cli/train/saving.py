@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import isoshard
-from isoshard.checkpoint import CheckpointError
+from isoshard.checkpoint import CheckpointError, manifest
 from isoshard.cli.errors import InputError, blaming_input
 from isoshard.cli.train import progress
 from isoshard.cli.train.base import Base
@@ -48,6 +48,7 @@ def running(
 
     what = "redo the run's steps" if rerun else f"resume the run in {recipe.out}"
     with blaming_input(what, *FILE_ERRORS):
+        progress.on_first_rank(recipe, lambda: _require_same_optimizer(recipe, "muon" in optimizer))
         run = (rerun or partial(isoshard.Run, recipe.out))(
             model,
             optimizer,
@@ -77,6 +78,16 @@ def running(
     except SystemExit:
         progress.say("Pass --resume to go on.")
         raise
+
+
+def _require_same_optimizer(recipe: Recipe, has_muon: bool) -> None:
+    found = manifest.find(recipe.checkpoint)
+    if found and ("muon" in manifest.read(found)["optimizers"]) != has_muon:
+        other = "adamw" if has_muon else "muon"
+        raise InputError(
+            f"{recipe.checkpoint} was trained with --optimizer {other}, not {recipe.optimizer}. "
+            "Pass the same again, or choose another --out."
+        )
 
 
 def _upgraded(
