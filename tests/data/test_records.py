@@ -371,3 +371,62 @@ def test_an_end_token_outside_the_marks_is_taught():
     assert shown({"messages": chat("1", "x", "2", "y")}, template) == [
         "u:1<end>\na:[x<end>]\nu:2<end>\na:[y<end>]\n"
     ]
+
+
+def test_sharegpts_calls_and_marks():
+    said = [("system", "0"), ("human", "Hi"), ("function_call", '{"name": "f", "arguments": {}}')]
+    said += [("observation", "r"), ("gpt", "bad"), ("Human", "2"), ("gpt", "x")]
+    turns = [{"from": who, "value": value} for who, value in said]
+    turns[4]["weight"] = 0
+    record = understood({"conversations": turns}, "a", Account())
+    assert shown(record.fields, writing_calls("c.function.name")) == [
+        "s:0<end>\nu:Hi<end>\na:[f<end>]\nt:r<end>\na:bad<end>\nu:2<end>\na:[x<end>]\n"
+    ]
+
+
+def long_chat(rounds):
+    turns = [{"role": "system", "content": "0"}]
+    for number in range(rounds):
+        turns += chat(f"q{number}", f"a|{number}")
+        if number % 3 == 1:
+            turns[-1]["weight"] = 0
+        if number % 5 == 2:
+            turns[-1:-1] = [calling({"n": number})["messages"][1], {"role": "tool", "content": "r"}]
+    return {"messages": turns}
+
+
+CALLING = writing_calls("ARGS | tojson")
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        CALLING,
+        CALLING.replace("{{ m.role[0] }}", "{{ loop.index if m.role == 'user' }}{{ m.role[0] }}"),
+        CALLING.replace("m.content", "m.content if loop.last else m.content.split('|')[-1]"),
+        CALLING.replace("<end>", ""),
+    ],
+    ids=["plain", "numbered", "forgetful", "endless"],
+)
+def test_a_long_chats_shortcuts_change_nothing(monkeypatch, template):
+    quick = shown(long_chat(14), template)
+    monkeypatch.setattr("isoshard.data.calls.LONG_CHAT", 1000)
+    assert quick == shown(long_chat(14), template)
+
+
+def test_a_chats_work_is_linear_in_its_turns(monkeypatch):
+    sizes, render, encode = [], Encoder._render, Encoder._encode
+    monkeypatch.setattr(
+        Encoder, "_encode", lambda e, text: sizes.append(len(text)) or encode(e, text)
+    )
+    monkeypatch.setattr(
+        Encoder,
+        "_render",
+        lambda e, r, ms, **o: sizes.append(20 * len(ms)) or render(e, r, ms, **o),
+    )
+    totals = []
+    for rounds in 30, 300:
+        sizes.clear()
+        shown(long_chat(rounds), CALLING)
+        totals.append(sum(sizes))
+    assert totals[1] < 11 * totals[0]

@@ -103,7 +103,7 @@ def understood(value: Any, where: str, account: Account) -> DataRecord | None:
     keys = next((keys for keys in _FORMS if fields.keys() >= set(keys)), None)
     has_text = fields.get("text", "") != ""  # A table fills a column that a row lacks.
     # Beside their text, tokens may be another tokenizer's. But only they can say what counts.
-    is_masked = "labels" in fields or any(isinstance(fields.get(key), list) for key in _TOKEN_MASKS)
+    is_masked = any(isinstance(fields.get(key), list | str) for key in ("labels", *_TOKEN_MASKS))
     if "input_ids" in fields and (is_masked or not (keys or has_text)):
         account.reread = True
         return _tokenized(given, account)

@@ -60,7 +60,7 @@ class TokenFile:
 
     def check_unchanged(self) -> None:
         for path, before in zip(self.files, self.signatures, strict=True):
-            if signature(path) != before:
+            if signature(path)[:2] != before[:2]:  # A chmod or a new link must not end a run.
                 raise InputError(f"{path} changed while it was in use. Start again.")
 
     def read(self, start: int, stop: int) -> Any:

@@ -14,7 +14,8 @@ from isoshard.data.cache import default_folder
 def read(recipe: Recipe, tokenizer: Any) -> tuple[isoshard.Corpus, isoshard.Corpus | None]:
     """The data to train on, and any to evaluate on."""
     cache = default_folder().absolute()
-    if not os.access(next(filter(os.path.exists, [cache, *cache.parents])), os.W_OK):
+    nearest = next(filter(os.path.exists, [cache, *cache.parents]))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         cache = recipe.out / ".tokens"  # A container may have no home to write to.
     prepare = partial(
         isoshard.Corpus,

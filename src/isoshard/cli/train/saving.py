@@ -43,8 +43,13 @@ def running(
             saved = extra["identity"]
             extra["identity"], changes[:] = _upgraded(recipe, saved, identity, reread=corpus.reread)
         extra.setdefault("state/data", pool_state(extra["identity"].get("--data of checksum")))
-        if recipe.change_data:
-            extra["identity"] |= {key: identity[key] for key in _OF_DATA}
+        for key in _OF_DATA:
+            if (before := extra["identity"].get(key)) != identity[key] and not recipe.change_data:
+                raise InputError(
+                    f"The run in {recipe.out} was trained with {key} {before}, not "
+                    f"{identity[key]}. Pass the same again, or add --change-data."
+                )
+            extra["identity"][key] = identity[key]
 
     what = "redo the run's steps" if rerun else f"resume the run in {recipe.out}"
     with blaming_input(what, *FILE_ERRORS):

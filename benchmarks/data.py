@@ -1,0 +1,85 @@
+"""Seconds to tokenize one JSON lines file on 2 ranks, beside `datasets.map` with 2 processes.
+
+Each process has one thread, and neither side's start-up counts. `datasets` first converts the file
+to Arrow, which is timed apart. The text is the standard library's source.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import sysconfig
+import tempfile
+import time
+from pathlib import Path
+
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+import torch.distributed as dist
+import transformers
+
+import isoshard
+
+RANKS = 2
+
+
+def write_records(path, megabytes):
+    sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    with path.open("w") as file:
+        for source in itertools.cycle(sources):
+            text = source.read_text("utf-8")
+            for start in range(0, len(text), 4000):
+                print(json.dumps({"text": text[start : start + 4000]}), file=file)
+            if file.tell() > megabytes * 1e6:
+                return
+
+
+def ours(path, name):
+    """Seconds for the first start and the second, and the number of tokens."""
+    tokenizer, seconds = transformers.AutoTokenizer.from_pretrained(name), []
+    for _ in range(2):
+        dist.barrier()  # The ranks start together.
+        start = time.perf_counter()
+        corpus = isoshard.Corpus([path], tokenizer, length=2048, cache=path.parent / "tokens")
+        seconds.append(time.perf_counter() - start)
+    return *seconds, corpus.tokens
+
+
+def theirs(path, name):
+    """Seconds to convert and to map, and the number of tokens with one to end each text."""
+    import datasets
+
+    datasets.disable_progress_bars()
+    tokenizer, start = transformers.AutoTokenizer.from_pretrained(name), time.perf_counter()
+    records = datasets.Dataset.from_json(str(path), cache_dir=str(path.parent / "arrow"))
+    converted = time.perf_counter()
+    mapped = records.map(
+        lambda rows: tokenizer(rows["text"], add_special_tokens=False, return_attention_mask=False),
+        batched=True,
+        num_proc=RANKS,
+        remove_columns="text",
+    )
+    end = time.perf_counter()
+    tokens = sum(len(chunk.flatten()) + len(chunk) for chunk in mapped.data["input_ids"].chunks)
+    return converted - start, end - converted, tokens
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=float, default=100)
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        write_records(path := Path(folder, "text.jsonl"), options.megabytes)
+        results = isoshard.spawn(ours, RANKS, path, options.tokenizer, device="cpu")
+        first, second, tokens = map(max, zip(*results, strict=True))
+        converting, mapping, their_tokens = theirs(path, options.tokenizer)
+    assert tokens == their_tokens
+    print(f"{options.megabytes:g} MB, {tokens:,} tokens, {os.cpu_count()} cores")
+    print(f"isoshard: {first:.1f} s, and {second:.2f} s at the second start")
+    print(f"datasets: {mapping:.1f} s to map, after {converting:.1f} s to convert")
+    print(f"isoshard takes {first / mapping:.2f} of the time of `map` alone")
+
+
+if __name__ == "__main__":
+    main()
