@@ -23,8 +23,8 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.fsdp import fully_shard
 
 import isoshard
-from isoshard.cli.llama import Llama
-from isoshard.cli.shapes import SHAPES
+from isoshard.train.llama import Llama
+from isoshard.train.shapes import SHAPES
 
 
 class Ours:

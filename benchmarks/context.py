@@ -16,8 +16,8 @@ import torch.distributed as dist
 from torch.nn import functional as F
 
 import isoshard
-from isoshard.cli.llama import Llama
-from isoshard.cli.shapes import Shape
+from isoshard.train.llama import Llama
+from isoshard.train.shapes import Shape
 
 SHAPE = Shape(
     vocabulary=1024, width=128, hidden=384, blocks=2, heads=4, kv_heads=2, rotary_base=1e4

@@ -21,10 +21,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import isoshard
-from isoshard.cli.llama import Llama
-from isoshard.cli.shapes import SHAPES
 from isoshard.optim import rows
 from isoshard.runtime import internals
+from isoshard.train.llama import Llama
+from isoshard.train.shapes import SHAPES
 
 LAUNCHES = "all_gather", "reduce_scatter"
 NO_KERNEL = "empty", "set_", "detach", "view"

@@ -23,10 +23,10 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import isoshard
-from isoshard.cli.llama import Llama
 from isoshard.layout import cuts
 from isoshard.runtime import internals, streams
 from isoshard.sharding.core.settings import DEFAULT_BUCKET_BYTES
+from isoshard.train.llama import Llama
 from isoshard.transport import Group, pool
 
 ENGINES = "plain", "FSDP2", "isoshard", "isoshard, exact"

@@ -25,12 +25,12 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 
 import isoshard
-from isoshard.cli.llama import Llama
-from isoshard.cli.shapes import SHAPES, Shape
 from isoshard.launch.launcher import Launcher
 from isoshard.runtime import internals
 from isoshard.runtime.device import preferred_type, select_device
 from isoshard.testing import RankError
+from isoshard.train.llama import Llama
+from isoshard.train.shapes import SHAPES, Shape
 
 _LLAMA = {"vocabulary": 32000, "rotary_base": 5e5}
 MODELS = SHAPES | {

@@ -20,8 +20,8 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.nn import functional as F
 
 import isoshard
-from isoshard.cli.llama import Llama
-from isoshard.cli.shapes import SHAPES
+from isoshard.train.llama import Llama
+from isoshard.train.shapes import SHAPES
 
 STAGES = 2
 

@@ -28,9 +28,9 @@ from isoshard.cli import app
 from isoshard.cli.plan import commands
 from isoshard.cli.plan.job import Cluster, JobSpec, Layout
 from isoshard.cli.plan.search import Planner
-from isoshard.cli.train.recipe import Dtype, Packing
 from isoshard.layout import cuts
 from isoshard.runtime import internals
+from isoshard.train.recipe import Dtype, Packing
 
 SIZES = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4, "head_dim": 64}
 SIZES |= {"num_key_value_heads": 2, "intermediate_size": 704, "vocab_size": 4096}
@@ -132,7 +132,7 @@ def measure(folder, flags, miniature):
     with (
         limits(miniature),
         mock.patch("isoshard.transport.pool.SMALLEST_BYTES", 1 << 62),
-        mock.patch("isoshard.cli.train.saving.export"),
+        mock.patch("isoshard.train.saving.export"),
         contextlib.redirect_stdout(io.StringIO()),
         LiveBytes() as live,
     ):

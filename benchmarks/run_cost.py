@@ -23,10 +23,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import isoshard
-from isoshard.cli.llama import Llama
-from isoshard.cli.shapes import SHAPES
 from isoshard.run import memory
 from isoshard.runtime.streams import synchronize
+from isoshard.train.llama import Llama
+from isoshard.train.shapes import SHAPES
 
 DEFAULT_SECONDS = 50  # between snapshots, at the least
 

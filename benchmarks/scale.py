@@ -22,10 +22,10 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import isoshard
-from isoshard.cli.llama import Llama
-from isoshard.cli.shapes import SHAPES
 from isoshard.layout import cuts
 from isoshard.runtime import internals
+from isoshard.train.llama import Llama
+from isoshard.train.shapes import SHAPES
 from isoshard.transport import Group
 
 TINY = {"width": 32, "hidden": 64, "heads": 4, "kv_heads": 2, "vocabulary": 64}

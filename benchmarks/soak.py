@@ -8,8 +8,8 @@ import psutil
 import torch
 
 import isoshard
-from isoshard.cli.llama import Llama
-from isoshard.cli.shapes import Shape
+from isoshard.train.llama import Llama
+from isoshard.train.shapes import Shape
 
 
 def census():

@@ -35,8 +35,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn import functional as F
 
 import isoshard
-from isoshard.cli import app, models
+from isoshard.cli import app
 from isoshard.runtime.device import preferred_type
+from isoshard.train import models
 
 JOBS = "chats", "text", "experts", "lora", "trainer", "lengths"
 TEMPLATE = (

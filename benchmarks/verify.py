@@ -18,9 +18,9 @@ from torch import nn
 
 import isoshard
 from isoshard.checkpoint.digests import model_digest
-from isoshard.cli.llama import Llama
-from isoshard.cli.shapes import SHAPES
 from isoshard.runtime import streams
+from isoshard.train.llama import Llama
+from isoshard.train.shapes import SHAPES
 
 
 def language_loss(model, tokens):

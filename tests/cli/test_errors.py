@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from isoshard.cli.train import saving
+from isoshard.train import saving
 
 BRIEF = "--steps", 1, "--length", 8, "--batch-size", 2, "--device", "cpu"
 NASTY, ESCAPED = "a\x1b[2J\u202eb", "a\\x1b[2J\\u202eb"

@@ -13,10 +13,9 @@ from support.language_models import byte_tokenizer, write_model
 from torch.nn import functional as F
 
 import isoshard
-from isoshard.cli import llama
-from isoshard.cli.train import kernels
-from isoshard.cli.train.recipe import Recipe
 from isoshard.runtime import compiling
+from isoshard.train import kernels, llama
+from isoshard.train.recipe import Recipe
 
 CHATS = [(f"{n}?" * (n % 3 + 1), "yes " * (n % 4) + "!") for n in range(7)]
 LLAMA = {

@@ -5,8 +5,8 @@ import torch
 import transformers
 
 import isoshard
-from isoshard.cli.llama import Llama
-from isoshard.cli.shapes import SHAPES
+from isoshard.train.llama import Llama
+from isoshard.train.shapes import SHAPES
 
 GROUPED = replace(SHAPES["small"], blocks=2, kv_heads=2)
 

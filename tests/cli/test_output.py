@@ -16,8 +16,8 @@ from support.language_models import SIZES, TEMPLATE, byte_tokenizer, write_model
 
 import isoshard
 from isoshard.checkpoint import saving
-from isoshard.cli.train import base, output
 from isoshard.run import memory
+from isoshard.train import base, output
 
 TINY = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 8}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0}

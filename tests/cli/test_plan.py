@@ -16,9 +16,9 @@ from isoshard.cli.plan import commands, meter, spans, units
 from isoshard.cli.plan.job import Cluster, JobSpec
 from isoshard.cli.plan.search import Planner
 from isoshard.cli.plan.workload import Workload
-from isoshard.cli.shapes import SHAPES
-from isoshard.cli.train.recipe import Dtype
 from isoshard.layout.spec import Layout
+from isoshard.train.recipe import Dtype
+from isoshard.train.shapes import SHAPES
 
 BENCHMARK = Path(__file__).parents[2] / "benchmarks" / "plan.py"
 TINY = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "vocab_size": 300}

@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from support.language_models import write_model
 
 import isoshard
-from isoshard.cli import models
 from isoshard.cli.errors import InputError
+from isoshard.train import models
 
 DOCUMENTS = topics["assignment"].split("\n\n")
 CONFIGS = {

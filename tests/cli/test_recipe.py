@@ -11,9 +11,9 @@ from support.language_models import SIZES, byte_tokenizer, write_model
 
 import isoshard
 from isoshard.cli.errors import InputError
-from isoshard.cli.train.optimizer import build_optimizers, update
-from isoshard.cli.train.recipe import Recipe
 from isoshard.run import settings
+from isoshard.train.optimizer import build_optimizers, update
+from isoshard.train.recipe import Recipe
 
 GPT2 = {"n_layer": 2, "n_embd": 32, "n_head": 2, "n_positions": 16}
 CONFIG = """

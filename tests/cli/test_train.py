@@ -16,11 +16,10 @@ from safetensors.torch import load_file
 from support.graphs import install_graphs
 
 from isoshard import transport
-from isoshard.cli import llama
 from isoshard.cli.bench import spec
-from isoshard.cli.train import recipe
 from isoshard.data.corpus import Corpus
 from isoshard.sharding.core.settings import Format
+from isoshard.train import llama, recipe
 
 ROOT = Path(__file__).parents[2]
 

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from support.language_models import write_model
 from torch import nn
 
-from isoshard.cli import models
 from isoshard.cli.errors import InputError
+from isoshard.train import models
 
 TINY = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "head_dim": 8}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0}

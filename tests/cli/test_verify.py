@@ -9,8 +9,8 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 
-from isoshard.cli.train.loss import Loss
 from isoshard.run import memory, settings
+from isoshard.train.loss import Loss
 
 
 @pytest.fixture

@@ -19,9 +19,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.flop_counter import FlopCounterMode
 
 import isoshard
-from isoshard.cli import launch, llama
-from isoshard.cli.train import forward, progress, speed
+from isoshard.cli import launch
 from isoshard.launch.failure import Failure, RankError
+from isoshard.train import forward, llama, progress, speed
 from isoshard.transport import Group
 
 TINY = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 2, "head_dim": 8}

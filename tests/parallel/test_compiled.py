@@ -12,9 +12,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import isoshard
-from isoshard.cli.llama import TENSOR_PLAN, Llama
-from isoshard.cli.shapes import Shape
 from isoshard.parallel import collectives
+from isoshard.train.llama import TENSOR_PLAN, Llama
+from isoshard.train.shapes import Shape
 
 PAIR = {"up": "colwise", "down": "rowwise"}
 SIZES = {"width": 16, "blocks": 2, "heads": 4, "kv_heads": 2, "hidden": 21, "rotary_base": 1e4}

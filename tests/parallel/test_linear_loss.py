@@ -17,11 +17,11 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import isoshard
-from isoshard.cli.llama import TENSOR_PLAN, Llama
-from isoshard.cli.shapes import SHAPES
 from isoshard.nn import linear_cross_entropy
 from isoshard.parallel import linear_loss, logits
 from isoshard.runtime import internals
+from isoshard.train.llama import TENSOR_PLAN, Llama
+from isoshard.train.shapes import SHAPES
 
 CAPPED = {"logit_scale": 0.7, "softcap": 3.0}
 

@@ -18,12 +18,12 @@ from torch._inductor import metrics
 from torch.utils.checkpoint import checkpoint
 
 import isoshard
-from isoshard.cli.shapes import SHAPES
 from isoshard.layout import cuts
 from isoshard.runtime import streams
 from isoshard.sharding.core import sums
 from isoshard.sharding.core.scatter import Scatter
 from isoshard.sharding.module.managed import managed_param
+from isoshard.train.shapes import SHAPES
 from isoshard.transport.collective import CollectiveTransport
 
 pytestmark = pytest.mark.usefixtures("collectives_like_nccl")

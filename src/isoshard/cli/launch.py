@@ -3,26 +3,17 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Annotated, Any, TypeVar
-
-import typer
+from typing import Any, TypeVar
 
 import isoshard
 from isoshard.cli.errors import InputError, blaming_input
 from isoshard.launch import restarts
 from isoshard.launch.failure import Failure, RankError
 from isoshard.runtime import environment
+from isoshard.train.recipe import Device as Device
+from isoshard.train.recipe import Threads as Threads
 
 T = TypeVar("T")
-
-Threads = Annotated[int, typer.Option(min=1, max=1024, help="Threads per rank.")]
-Device = Annotated[
-    str | None,
-    typer.Option(
-        help="A device type, such as cpu or cuda. Name the accelerator to let ranks share devices.",
-        show_default="accelerators if there are enough",
-    ),
-]
 
 
 def launched_ranks() -> int | None:

@@ -12,8 +12,8 @@ import isoshard
 from isoshard.cli import launch
 from isoshard.cli.errors import blaming_input
 from isoshard.cli.train import fit_here
-from isoshard.cli.train.recipe import Recipe
 from isoshard.runtime.errors import UnverifiableError
+from isoshard.train.recipe import Recipe
 
 
 def verify(

@@ -11,7 +11,7 @@ from isoshard.cli import launch
 from isoshard.cli.bench import spec
 from isoshard.cli.display import print_table
 from isoshard.cli.errors import InputError, blaming_input
-from isoshard.cli.shapes import MODEL_HELP
+from isoshard.train.shapes import MODEL_HELP
 
 
 def bench(
@@ -61,8 +61,8 @@ def bench(
         with blaming_input(f"write {json_file}", OSError):
             json_file.touch()
 
-    from isoshard.cli import models
     from isoshard.cli.bench import measure
+    from isoshard.train import models
 
     cases = []
     for name in model or ("wide", "deep"):

@@ -13,12 +13,12 @@ from torch.distributed.fsdp import fully_shard
 
 import isoshard
 from isoshard import transport
-from isoshard.cli import models
 from isoshard.cli.bench.spec import Case, Contender, Optimizer
-from isoshard.cli.shapes import SHAPES
 from isoshard.runtime.errors import ExactnessWarning
 from isoshard.sharding.core.settings import DEFAULT_BUCKET_BYTES
 from isoshard.sharding.module.units import repeated_blocks
+from isoshard.train import models
+from isoshard.train.shapes import SHAPES
 
 Prepared = tuple[nn.Module, Callable[[Tensor], None]]  # the model, and what steps it by a loss
 

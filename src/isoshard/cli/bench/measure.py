@@ -18,10 +18,11 @@ import torch
 import torch.distributed as dist
 
 import isoshard
-from isoshard.cli import launch, models
+from isoshard.cli import launch
 from isoshard.cli.bench import engines
 from isoshard.cli.bench.spec import Case, Contender
 from isoshard.launch.launcher import Launcher
+from isoshard.train import models
 from isoshard.transport import Group
 
 # With a fixed threshold glibc returns large blocks at once, which takes fragmentation out.

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import Any, get_args
 
 from isoshard.cli.errors import InputError
-from isoshard.cli.train.recipe import FormatName, TransportName
+from isoshard.train.recipe import FormatName, TransportName
 
 
 class Optimizer(StrEnum):

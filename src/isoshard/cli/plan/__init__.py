@@ -8,9 +8,9 @@ import typer
 from isoshard.cli.errors import InputError, blaming_input
 from isoshard.cli.plan.job import Cluster, JobSpec
 from isoshard.cli.plan.units import parse_flops, parse_size, parse_speed
-from isoshard.cli.shapes import MODEL_HELP, SHAPES
-from isoshard.cli.train.recipe import Dtype, Packing
 from isoshard.layout.spec import Layout
+from isoshard.train.recipe import Dtype, Packing
+from isoshard.train.shapes import MODEL_HELP, SHAPES
 
 _MOST_SEQUENCES = 2**19  # in a step of `isoshard train`
 

@@ -3,8 +3,8 @@
 import shlex
 
 from isoshard.cli.plan.job import Cluster, JobSpec
-from isoshard.cli.train.recipe import Packing
 from isoshard.layout.spec import Layout
+from isoshard.train.recipe import Packing
 
 
 def launcher(cluster: Cluster) -> str:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from isoshard.cli.shapes import SHAPES
-from isoshard.cli.train.recipe import Dtype, Packing
 from isoshard.layout.spec import Layout
+from isoshard.train.recipe import Dtype, Packing
+from isoshard.train.shapes import SHAPES
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from isoshard.cli import llama, models
 from isoshard.cli.plan import experts, faking
 from isoshard.cli.plan.meter import Meter, MeteredTransport
 from isoshard.cli.plan.spans import Recorder, Span, hollow_out, twins_in
@@ -28,6 +27,7 @@ from isoshard.layout.spec import Layout
 from isoshard.parallelize import convert
 from isoshard.runtime import internals, marks
 from isoshard.runtime.device import current_job
+from isoshard.train import llama, models
 from isoshard.transport import Group
 
 

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import isoshard
-from isoshard.cli import models
 from isoshard.cli.errors import InputError, blaming_input, optional
 from isoshard.cli.plan.job import JobSpec
-from isoshard.cli.shapes import SHAPES
-from isoshard.cli.train.forward import Forward
-from isoshard.cli.train.recipe import Packing, Recipe
 from isoshard.parallel import linear_loss
+from isoshard.train import models
+from isoshard.train.forward import Forward
+from isoshard.train.recipe import Packing, Recipe
+from isoshard.train.shapes import SHAPES
 
 _CAUSAL, _VISION_LANGUAGE, _VISION = "CausalLM", "ImageTextToText", "ImageClassification"
 # The first of transformers' `AutoModelFor...` classes that has the model is used.

@@ -1,4 +1,4 @@
-"""`isoshard train`: the checks that need no ranks. recipe.py has the options, loop.py the rest."""
+"""`isoshard train`: the checks that need no ranks. `isoshard.train` has the rest."""
 
 import signal
 import tempfile
@@ -10,11 +10,11 @@ from typing import Any
 from isoshard.cli import launch
 from isoshard.cli.errors import InputError, blaming_input, optional
 from isoshard.cli.train import config
-from isoshard.cli.train.recipe import Packing, Recipe
 from isoshard.data import paths
 from isoshard.launch.failure import RankError
 from isoshard.runtime import environment
 from isoshard.runtime.errors import WeightWriteError
+from isoshard.train.recipe import Packing, Recipe
 
 # After a SIGTERM, ranks finish their step and save. Whoever sent it may lose patience sooner.
 _GRACE_SECONDS = 3600
@@ -41,7 +41,7 @@ def train(**options: Any) -> None:
     except RankError as error:
         if error.signal != signal.SIGKILL:  # That is how the kernel frees memory.
             raise
-        from isoshard.cli.train.diagnosis import memory_advice
+        from isoshard.train.diagnosis import memory_advice
 
         raise InputError(f"{error}\n\n{memory_advice(recipe, on_host=True)}") from error
 
@@ -69,9 +69,8 @@ def _fit(recipe: Recipe) -> None:
 
 def fit_here(recipe: Recipe, rerun: Any = None) -> None:
     """Train on the ranks that there are. `rerun` is as for `fit`."""
-    from isoshard.cli import models
-    from isoshard.cli.train import diagnosis, kernels
-    from isoshard.cli.train.loop import fit
+    from isoshard.train import diagnosis, kernels, models
+    from isoshard.train.loop import fit
     from isoshard.transport import Group
 
     layout = recipe.layout.refit(Group.world().size)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from isoshard.cli.errors import InputError
-from isoshard.cli.train.recipe import Recipe, read_options
+from isoshard.train.recipe import Recipe, read_options
 
 
 def _use(call: typer.Context, path: Path | None) -> None:

@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import isoshard
-from isoshard.cli.errors import InputError
-from isoshard.cli.train.forward import Forward
-from isoshard.cli.train.recipe import Packing, Recipe
+from isoshard.runtime.inputs import InputError
+from isoshard.train.forward import Forward
+from isoshard.train.recipe import Packing, Recipe
 
 _TOKENS, _POSITIONS = [3, 4, 5, 6, 7, 8], [0, 1, 2, 0, 1, 2]
 _TRIED = 4  # the token whose loss is differentiated

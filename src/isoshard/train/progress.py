@@ -18,14 +18,14 @@ from rich.console import Console
 from torch import nn, profiler
 
 import isoshard
-from isoshard.cli.errors import InputError, blaming_input
-from isoshard.cli.train import speed
-from isoshard.cli.train.base import Base
-from isoshard.cli.train.recipe import Recipe
 from isoshard.data.corpus import Corpus
 from isoshard.run import leader, settings
 from isoshard.run.folder import cut_log
+from isoshard.runtime.inputs import InputError, blaming_input
 from isoshard.runtime.terminal import printable
+from isoshard.train import speed
+from isoshard.train.base import Base
+from isoshard.train.recipe import Recipe
 from isoshard.transport import Group
 
 T = TypeVar("T")

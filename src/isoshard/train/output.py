@@ -9,8 +9,8 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
-from isoshard.cli.errors import InputError
 from isoshard.run.folder import RunFolder, foreign, write_receipt
+from isoshard.runtime.inputs import InputError
 
 # Files that any export writes, or that a reader would take in place of its weights.
 _MODEL_FILE = re.compile(

@@ -12,10 +12,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import isoshard
-from isoshard.cli import models
-from isoshard.cli.errors import InputError
-from isoshard.cli.train import progress
-from isoshard.cli.train.recipe import Dtype, Recipe
 from isoshard.runtime import internals, wrapping
 from isoshard.runtime.compiling import (
     REPEATABLE,
@@ -23,6 +19,9 @@ from isoshard.runtime.compiling import (
     never_compiled,
     without_recompile_limits,
 )
+from isoshard.runtime.inputs import InputError
+from isoshard.train import models, progress
+from isoshard.train.recipe import Dtype, Recipe
 from isoshard.transport import Group
 
 

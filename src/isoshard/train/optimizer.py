@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import isoshard
-from isoshard.cli import models
-from isoshard.cli.train.recipe import Recipe
+from isoshard.train import models
+from isoshard.train.recipe import Recipe
 
 
 def build_optimizers(recipe: Recipe, model: nn.Module) -> dict[str, Optimizer]:

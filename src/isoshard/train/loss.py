@@ -5,11 +5,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import isoshard
-from isoshard.cli.train import progress
-from isoshard.cli.train.forward import Forward
-from isoshard.cli.train.probe import probe
-from isoshard.cli.train.recipe import Recipe
 from isoshard.data.schema import IGNORED
+from isoshard.train import progress
+from isoshard.train.forward import Forward
+from isoshard.train.probe import probe
+from isoshard.train.recipe import Recipe
 
 
 def count(batch: Tensor) -> int:

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor, nn
 
 import isoshard
-from isoshard.cli import models
-from isoshard.cli.train import data, diagnosis, kernels, progress, saving
-from isoshard.cli.train.base import Base
-from isoshard.cli.train.forward import Forward
-from isoshard.cli.train.loss import Loss, count
-from isoshard.cli.train.model import build_model
-from isoshard.cli.train.optimizer import build_optimizers, update
-from isoshard.cli.train.recipe import Recipe
+from isoshard.train import data, diagnosis, kernels, models, progress, saving
+from isoshard.train.base import Base
+from isoshard.train.building import build_model
+from isoshard.train.forward import Forward
+from isoshard.train.loss import Loss, count
+from isoshard.train.optimizer import build_optimizers, update
+from isoshard.train.recipe import Recipe
 
 
 def fit(recipe: Recipe, rerun: Any = None) -> None:

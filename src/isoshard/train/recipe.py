@@ -10,15 +10,22 @@ from typing import Annotated, Any, Literal, get_type_hints
 
 import typer
 
-from isoshard.cli import launch
-from isoshard.cli.errors import InputError, blaming_input
-from isoshard.cli.shapes import MODEL_HELP, SHAPES
-from isoshard.cli.train.output import Output
 from isoshard.layout.spec import Layout
+from isoshard.runtime.inputs import InputError, blaming_input
+from isoshard.train.output import Output
+from isoshard.train.shapes import MODEL_HELP, SHAPES
 
 # These two repeat the library's choices, whose modules import torch. A test keeps them alike.
 FormatName = Literal["fp8", "mxfp8"]
 TransportName = Literal["auto", "shared", "p2p", "collective"]
+Threads = Annotated[int, typer.Option(min=1, max=1024, help="Threads per rank.")]
+Device = Annotated[
+    str | None,
+    typer.Option(
+        help="A device type, such as cpu or cuda. Name the accelerator to let ranks share devices.",
+        show_default="accelerators if there are enough",
+    ),
+]
 _NEEDS = {
     "adapter_only": "lora",
     "eval_every": "eval_data",
@@ -171,8 +178,8 @@ class Recipe:
     ranks: Annotated[
         int | None, _layout(min=1, max=256, help="Local ranks.", show_default="1, or torchrun's")
     ] = None
-    threads: launch.Threads = 1
-    device: launch.Device = None
+    threads: Threads = 1
+    device: Device = None
     replicate: Annotated[int, _layout(min=1, help="Replicas. The ranks left over shard.")] = 1
     context: Annotated[int, _layout(min=1, help="Ranks that split each sequence.")] = 1
     context_slices: Annotated[

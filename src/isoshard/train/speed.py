@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from isoshard.cli import models
 from isoshard.runtime.errors import name_ranks
+from isoshard.train import models
 from isoshard.transport import Group
 
 # The makers' dense bfloat16 TFLOP/s. The first key that is a word of the device's name applies.

@@ -12,11 +12,11 @@ from torch import nn
 
 import isoshard
 from isoshard.checkpoint import CheckpointError, manifest
-from isoshard.cli.errors import InputError, blaming_input
-from isoshard.cli.train import progress
-from isoshard.cli.train.base import Base
-from isoshard.cli.train.recipe import Recipe
 from isoshard.data.corpus import pool_state
+from isoshard.runtime.inputs import InputError, blaming_input
+from isoshard.train import progress
+from isoshard.train.base import Base
+from isoshard.train.recipe import Recipe
 
 FILE_ERRORS = (OSError, CheckpointError)
 _OF_DATA = "--packing", "--data of checksum"

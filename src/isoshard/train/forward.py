@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import isoshard
-from isoshard.cli.train.recipe import Packing, Recipe
+from isoshard.train.recipe import Packing, Recipe
 
 
 class Forward:

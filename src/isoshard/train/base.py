@@ -19,8 +19,8 @@ from isoshard.checkpoint import conversions, huggingface
 from isoshard.checkpoint.extracting import PEFT_PREFIX
 from isoshard.checkpoint.huggingface import Stem
 from isoshard.checkpoint.stored import InFile
-from isoshard.cli import models
-from isoshard.cli.errors import InputError, blaming_input
+from isoshard.runtime.inputs import InputError, blaming_input
+from isoshard.train import models
 from isoshard.transport import Group
 
 _FILE_BYTES = 5_000_000_000

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from isoshard.cli.errors import InputError, blaming_input, optional
-from isoshard.cli.llama import Llama
-from isoshard.cli.shapes import SHAPES
+from isoshard.runtime.inputs import InputError, blaming_input, optional
+from isoshard.train.llama import Llama
+from isoshard.train.shapes import SHAPES
 
 # What configs call the length of the longest sequence.
 _POSITIONS = "max_position_embeddings", "max_seq_len", "max_target_positions"

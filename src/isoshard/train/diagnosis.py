@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 import isoshard
-from isoshard.cli import models
-from isoshard.cli.errors import InputError
-from isoshard.cli.train.progress import say
-from isoshard.cli.train.recipe import Dtype, Recipe
 from isoshard.data.corpus import Corpus
 from isoshard.parallel.functional import Parted
 from isoshard.runtime import internals, marks, trees
 from isoshard.runtime.absent import Absent
+from isoshard.runtime.inputs import InputError
+from isoshard.train import models
+from isoshard.train.progress import say
+from isoshard.train.recipe import Dtype, Recipe
 from isoshard.transport import Group
 
 # Orders calls on any layout: a block's place in the model, and then a call's place in the block.

@@ -5,10 +5,9 @@ from functools import partial
 from typing import Any
 
 import isoshard
-from isoshard.cli import models
-from isoshard.cli.train import progress
-from isoshard.cli.train.recipe import Recipe
 from isoshard.data.cache import default_folder
+from isoshard.train import models, progress
+from isoshard.train.recipe import Recipe
 
 
 def read(recipe: Recipe, tokenizer: Any) -> tuple[isoshard.Corpus, isoshard.Corpus | None]:

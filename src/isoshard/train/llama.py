@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from isoshard.attention import Mask, attention, attention_mask
-from isoshard.cli.shapes import Shape
+from isoshard.train.shapes import Shape
 
 TENSOR_PLAN = {
     "layers.*.self_attn.q_proj": "colwise",

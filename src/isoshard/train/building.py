@@ -8,12 +8,11 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 import isoshard
-from isoshard.cli import llama, models
-from isoshard.cli.errors import blaming_input
-from isoshard.cli.train import kernels, saving
-from isoshard.cli.train.recipe import Recipe
+from isoshard.runtime.inputs import blaming_input
 from isoshard.runtime.seeding import seeded
 from isoshard.sharding import default_initializer
+from isoshard.train import kernels, llama, models, saving
+from isoshard.train.recipe import Recipe
 
 _SMALL = 1 << 16  # elements
 
