@@ -231,7 +231,7 @@ def test_the_commands_offer_every_transport_and_format():
         assert spec.parse(f"p2p+{name}", spec.Optimizer.stock, shared_memory=True)[0].format == name
 
 
-def test_the_demo(isoshard_command, monkeypatch, capsys):
+def test_the_demo(isoshard_command, monkeypatch, capfd):
     def run(command, **options):
         """In this process, which has imported torch already."""
         if command[:3] != [sys.executable, "-m", "isoshard"]:
@@ -241,10 +241,12 @@ def test_the_demo(isoshard_command, monkeypatch, capsys):
 
     original = subprocess.run
     monkeypatch.setattr(subprocess, "run", run)
-    monkeypatch.setattr(sys, "argv", ["demo.py", "2"])
+    monkeypatch.setattr(sys, "argv", ["demo.py", "6"])
     with pytest.raises(SystemExit, match="0"):
         runpy.run_path(str(ROOT / "examples" / "demo.py"))
-    assert "Between 1 rank and 2, 0 of 869,504 weights differ" in capsys.readouterr().out
+    out, err = capfd.readouterr()
+    assert "Between 1 rank and 2 with a kill, 0 of 869,504 weights differ" in out
+    assert "was killed by SIGKILL" in err
 
 
 @pytest.mark.parametrize("command", ["train"])

@@ -213,10 +213,11 @@ class Launcher:
             # The server never writes, so the socket is readable only once it has ended.
             if self._server and not wait([self._control], 0):
                 return
-            self.close()
+            if self._server is None:
+                self.folder = tempfile.mkdtemp(prefix="isoshard-")
+            self._end_server()
             self._control, theirs = socket.socketpair()
             self._log = _scratch()
-            self.folder = tempfile.mkdtemp(prefix="isoshard-")
             with theirs:
                 self._server = subprocess.Popen(
                     forkserver.command(theirs.fileno(), os.getpid(), self.folder, self._preload),
@@ -257,6 +258,11 @@ class Launcher:
         return rank
 
     def close(self) -> None:
+        if self._server is not None:
+            self._end_server()
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _end_server(self) -> None:
         if self._server is None:
             return
         server, self._server = self._server, None
@@ -268,7 +274,6 @@ class Launcher:
         server.wait()
         self._control.close()
         self._log.close()
-        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 def _scratch() -> IO[bytes]:

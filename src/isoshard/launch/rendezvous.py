@@ -149,6 +149,7 @@ class World:
     backend: str | None = None
     timeout: float | None = None  # The supervisor's.
     slots: tuple[int, ...] = ()  # After a restart, the number that each rank had at first.
+    job_folder: str = ""
     # Counted here in the parent: a rank's driver must not start before its variables are set.
     available: int = field(default_factory=lambda: accelerators()[1])
 
@@ -183,6 +184,7 @@ class World:
             "MASTER_ADDR": network.LOOPBACK,
             "MASTER_PORT": self.port,
             stores.VARIABLE: self.store,
+            environment.JOB_FOLDER: self.job_folder,
             "TORCHELASTIC_USE_AGENT_STORE": True,  # See `_serve`.
             "OMP_NUM_THREADS": self.threads,
             **self.device_variables(rank),

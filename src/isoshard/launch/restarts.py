@@ -1,15 +1,17 @@
 """Whether ranks start again after a failure, and which of them."""
 
 import os
+import shutil
 import signal
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
 from isoshard.launch.failure import RankError
 from isoshard.layout.spec import Layout
-from isoshard.runtime.environment import ERROR_FILE
+from isoshard.runtime.environment import ERROR_FILE, job_folder
 from isoshard.runtime.errors import name_ranks
 
 SILENCE_SECONDS = 60.0
@@ -56,6 +58,27 @@ class Restarts:
 
     def _usable(self, slots: set[int]) -> tuple[int, ...]:
         return tuple(sorted(slots)[: self._layout.usable(len(slots))])
+
+
+def claim(snapshots: Path) -> None:
+    """Tell this host's launcher of a run's snapshot folder, which it removes when it gives up."""
+    if folder := job_folder():
+        with suppress(FileExistsError):
+            (folder / f"{snapshots.name}.claim").symlink_to(snapshots)
+
+
+def is_claimed(snapshots: Path) -> bool:
+    """Whether earlier ranks of this host's launcher started that run.
+
+    torchrun's restart count can't tell. It misses a change of hosts, and counts refused starts.
+    """
+    folder = job_folder()
+    return folder is not None and (folder / f"{snapshots.name}.claim").is_symlink()
+
+
+def remove_claimed(folder: Path) -> None:
+    for link in folder.glob("*.claim"):
+        shutil.rmtree(link.readlink(), ignore_errors=True)
 
 
 def end_torchrun() -> None:

@@ -4,11 +4,13 @@ import math
 import pickle
 import secrets
 import signal
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import cloudpickle
@@ -17,7 +19,7 @@ from isoshard.launch import pickling
 from isoshard.launch.failure import Failure
 from isoshard.launch.forkserver import Link
 from isoshard.launch.launcher import Launcher, Rank, end, save_work
-from isoshard.launch.restarts import SILENCE_SECONDS, Restarts
+from isoshard.launch.restarts import SILENCE_SECONDS, Restarts, remove_claimed
 from isoshard.launch.supervisor import Done, Started, Supervisor
 from isoshard.layout.spec import Layout
 
@@ -96,31 +98,32 @@ def spawn(
                 supervisor.stop(signum, grace)
 
         received = stack.enter_context(_stop_signals_deferred(forward))
+        folder, silence = "", None
+        if max_restarts:
+            folder, silence = tempfile.mkdtemp(dir=launcher.folder), max_silence
+            # A signal may have come before the ranks could save, and a resume then needs these.
+            stack.callback(lambda: None if received else remove_claimed(Path(folder)))
+        settings: Any = {"device": kind, "threads": threads, "timeout": seconds}
         while True:
-            with ExitStack() as attempt:
-                launcher.warm_up()  # The server may be what was lost.
-                store, port = attempt.enter_context(rendezvous.private_store(launcher.folder))
-                size, slots = len(restarts.slots), restarts.slots
-                world = rendezvous.World(size, store, port, kind, threads, None, seconds, slots)
-                started: list[Rank] = []
-                attempt.callback(end, started)
-                for number in range(size):
-                    main = partial(_run, world, number, process_group)
-                    started.append(launcher.start(number, main))
-                for rank in started:
-                    rank.send(work)
-                supervisor = Supervisor(started, seconds, max_silence if max_restarts else None)
-                for signum in received:
-                    forward(signum)
-                failed = supervisor.run()
-                end(started, grace if failed is None else 1)
+            launcher.warm_up()  # The server may be what was lost.
+            slots = restarts.slots
+            with rendezvous.private_store(launcher.folder) as store:
+                world = rendezvous.World(
+                    len(slots), *store, slots=slots, job_folder=folder, **settings
+                )
+                with _started(launcher, world, process_group, work) as started:
+                    supervisor = Supervisor(started, seconds, silence)
+                    for signum in received:
+                        forward(signum)
+                    failed = supervisor.run()
+                    end(started, min(grace, silence or grace) if failed is None else 1)
             if failed is None or received or not restarts.after(failed):
                 break
     if failed:
         with suppress(Exception):  # The blamed rank's own exception, if it survives pickling.
             failed.__cause__ = pickle.loads(supervisor.results[failed.failures[0].rank])
         raise failed
-    return [pickle.loads(supervisor.results[number]) for number in range(size)]
+    return [pickle.loads(supervisor.results[number]) for number in range(len(slots))]
 
 
 def check_count(name: str, value: object, most: float = math.inf, least: int = 1) -> None:
@@ -138,6 +141,21 @@ def check_seconds(name: str, value: object) -> float:
     if not 0 < seconds <= 1e8:
         raise ValueError(f"{name} must be positive and at most 1e8 seconds, not {seconds:g}.")
     return seconds
+
+
+@contextmanager
+def _started(
+    launcher: Launcher, world: "World", process_group: bool, work: bytes
+) -> Iterator[list[Rank]]:
+    ranks: list[Rank] = []
+    try:
+        for number in range(world.size):
+            ranks.append(launcher.start(number, partial(_run, world, number, process_group)))
+        for rank in ranks:
+            rank.send(work)
+        yield ranks
+    finally:
+        end(ranks)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from the ranks that only lost a peer, and collects the stacks of the rest.
 
 import contextlib
 import math
+import signal
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -70,8 +71,6 @@ class Supervisor:
             wait([each for rank in self._running for each in rank.connections], _TICK_SECONDS)
             for rank in list(self._running):
                 self._read(rank)
-                if self._silence and self._seconds_stopped(rank) > self._silence:
-                    rank.kill()
             for rank, when in self._leaving.items():
                 if self._running and time.monotonic() >= when:
                     rank.dismiss()
@@ -124,6 +123,11 @@ class Supervisor:
                 self.notes.append(message)
         if rank.exitcode is not None:
             self._fail(Failure.from_death(rank.number, rank.exitcode))
+            self._running.remove(rank)
+        elif self._silence and self._seconds_stopped(rank) > self._silence:
+            rank.kill()
+            summary = f"stayed stopped for {self._silence:g} s, and was killed"
+            self._fail(Failure(rank.number, summary, exitcode=-signal.SIGKILL))
             self._running.remove(rank)
 
     def _fail(self, failure: Failure) -> None:

@@ -21,7 +21,12 @@ import torch.distributed as dist
 
 from isoshard.launch.failure import Failure
 from isoshard.launch.forkserver import flush_output
-from isoshard.launch.restarts import SILENCE_SECONDS, end_torchrun, ignore_stop_signals
+from isoshard.launch.restarts import (
+    SILENCE_SECONDS,
+    end_torchrun,
+    ignore_stop_signals,
+    remove_claimed,
+)
 from isoshard.launch.spawn import check_seconds
 from isoshard.layout.spec import Layout
 from isoshard.runtime import environment
@@ -80,11 +85,11 @@ class _ElasticWorker:
     def __init__(self, silence: float) -> None:
         if dist.is_initialized():
             raise RuntimeError("isoshard.elastic chooses the ranks, so call it before init.")
-        if (folder := environment.torchrun_folder()) is None:
+        if (folder := environment.job_folder()) is None:
             raise RuntimeError("Restarts keep notes in torchrun's --log-dir. Leave that flag out.")
         # LOCAL_RANK is 0 on every worker under --virtual-local-rank.
         slot = Path(os.environ[environment.ERROR_FILE]).parent.name
-        self._barred = folder / f"failed-audit-{slot}"
+        self._folder, self._barred = folder, folder / f"failed-audit-{slot}"
         self._rank, self._size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._parent = os.getppid()
         self._silence = silence
@@ -175,12 +180,17 @@ class _ElasticWorker:
             if time.monotonic() > self._deadline + 2 * _BEAT_SECONDS:
                 break
         if is_cut_off := time.monotonic() > self._deadline:
-            peer = (self._rank + 1) % self._size
-            print(f"No heartbeat from worker {peer} reaches worker {self._rank}.", file=sys.stderr)
+            print(
+                f"Worker {self._rank} hears no heartbeat from the next, and leaves.",
+                file=sys.stderr,
+            )
         # The job may have gone on without this host, which must then write nothing more.
         has_left = self._left.wait(0 if is_cut_off else _GRACE_SECONDS)
         if self._all is Ending.FINAL:
             end_torchrun()
+        is_last = os.environ["TORCHELASTIC_RESTART_COUNT"] == os.environ[environment.MAX_RESTARTS]
+        if self._all in (Ending.DONE, Ending.FINAL) or (self._all is Ending.FAULT and is_last):
+            remove_claimed(self._folder)
         if not has_left:
             flush_output()
             os._exit(1)

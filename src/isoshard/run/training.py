@@ -20,6 +20,7 @@ from isoshard.checkpoint import calls, loading, saving
 from isoshard.checkpoint.calls import Models, Optimizers, StrPath
 from isoshard.checkpoint.digests import batch_digest, model_digest
 from isoshard.checkpoint.errors import agreed
+from isoshard.launch import restarts
 from isoshard.run import memory, recovery
 from isoshard.run import settings as settings_file
 from isoshard.run.folder import RunFolder, write_receipt
@@ -61,7 +62,8 @@ class Run:
         snapshot_seconds: Between snapshots: 0 for every step, `math.inf` for none. By default
             under a minute, unless that would cost over 1% of the time.
         snapshot_multiple: Take snapshots only when the number of steps is a multiple of this.
-        resume: If False, refuse a folder with a checkpoint, and discard snapshots.
+        resume: If False, refuse a folder with a checkpoint, and discard snapshots. A job that
+            its launcher restarts resumes all the same.
         trainable_only: As in `save`.
         upgrade: Given the loaded `extra`, it may edit its "identity" before that is compared.
         say: Shows a line, on the first rank.
@@ -113,7 +115,8 @@ class Run:
         self._entry: dict[str, Any] | None = None  # the line of the step in progress
         self._signal = 0
         self.step = 0
-        self._restore(resume, upgrade)
+        is_restart = ranks.any(restarts.is_claimed(self._hosts[ranks.index]))
+        self._restore(resume or is_restart, upgrade)
 
     def __enter__(self) -> Self:
         if self._stack is not None:
@@ -133,6 +136,7 @@ class Run:
             return attempt, folder.saving.read_text() if folder.saving.exists() else None
 
         attempt, was_saving = on_first_rank(ranks, begin)
+        restarts.claim(self._hosts[ranks.index])
         if self._hosts.index(self._hosts[ranks.index]) == ranks.index:
             memory.remove_orphans(self._hosts[ranks.index].parent)
         self._snapshots = Snapshots(

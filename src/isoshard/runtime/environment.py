@@ -20,6 +20,7 @@ VARIABLES = {
     "srun": ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID"),
 }
 MAX_RESTARTS, ERROR_FILE = "TORCHELASTIC_MAX_RESTARTS", "TORCHELASTIC_ERROR_FILE"
+JOB_FOLDER = "ISOSHARD_JOB_FOLDER"
 
 
 class Launch(NamedTuple):
@@ -64,11 +65,12 @@ def torchrun_restarts() -> bool:
     return bool(_number(MAX_RESTARTS))
 
 
-def torchrun_folder() -> Path | None:
-    """The private log folder of the torchrun above this process. Restarts keep it."""
+def job_folder() -> Path | None:
+    """A private folder on this host that outlasts restarts: `spawn`'s, or torchrun's for logs."""
+    if MAX_RESTARTS not in os.environ:
+        return Path(os.environ[JOB_FOLDER]) if os.environ.get(JOB_FOLDER) else None
     error_file = Path(os.environ.get(ERROR_FILE, ""))
-    is_usual = MAX_RESTARTS in os.environ and error_file.match("attempt_*/*/error.json")
-    return error_file.parents[2] if is_usual else None
+    return error_file.parents[2] if error_file.match("attempt_*/*/error.json") else None
 
 
 def host_identity() -> str:

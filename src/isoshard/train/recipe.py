@@ -166,6 +166,10 @@ class Recipe:
     resume: Annotated[
         bool, _saving(help="Go on from the checkpoint in --out, if there is one.")
     ] = False
+    snapshot_seconds: Annotated[
+        float | None,
+        _saving(min=0, help="Between snapshots in host memory.", show_default="under a minute"),
+    ] = None
     max_restarts: Annotated[
         int, _saving(min=0, help="After a fault, go on with the ranks that are left, this often.")
     ] = 0

@@ -63,6 +63,7 @@ def running(
             save_every=recipe.save_every,
             keep=recipe.keep,
             snapshot_multiple=recipe.audit_every or 1,
+            snapshot_seconds=recipe.snapshot_seconds,
             trainable_only=True,
             upgrade=upgrade,
             say=progress.say,

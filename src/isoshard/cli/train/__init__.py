@@ -11,6 +11,7 @@ from isoshard.cli import launch
 from isoshard.cli.errors import InputError, blaming_input, optional
 from isoshard.cli.train import config
 from isoshard.data import paths
+from isoshard.launch import restarts
 from isoshard.launch.failure import RankError
 from isoshard.runtime import environment
 from isoshard.runtime.errors import WeightWriteError
@@ -55,15 +56,12 @@ def _with_packing(recipe: Recipe) -> Recipe:
 
 
 def _fit(recipe: Recipe) -> None:
+    from isoshard.run.memory import snapshots_of
     from isoshard.transport import Group
 
     world = Group.world()
-    if folder := environment.torchrun_folder():
-        # torchrun's restart count misses a change of hosts, and counts a start that was refused.
-        started = folder / "train-started"
-        if not world.any(started.exists()):
-            _start(recipe, has_checkpoint=world.any(recipe.has_checkpoint()))
-        started.touch()
+    if not world.any(restarts.is_claimed(snapshots_of(recipe.out))):
+        _start(recipe, has_checkpoint=world.any(recipe.has_checkpoint()))
     fit_here(recipe)
 
 
@@ -113,9 +111,6 @@ def _check(recipe: Recipe, ranks: int) -> None:
         )
     if (recipe.checkpoint / "config.json").exists():
         raise InputError(f"{recipe.checkpoint} holds a model, and saves go there. Move it.")
-    # Under torchrun this may be a restart: see `_fit`.
-    if environment.torchrun_folder() is None:
-        _start(recipe, has_checkpoint=recipe.has_checkpoint())
 
 
 def _start(recipe: Recipe, *, has_checkpoint: bool) -> None:
