@@ -1,8 +1,10 @@
 """`digest`: one value on every layout, which any bit changes."""
 
+import copy
 import functools
 import itertools
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from support.models import build
 from support.parallel import PLAN, Transformer, hugging_face
 from support.pipelines import Chain
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import isoshard
 from isoshard.checkpoint.digests import batch_digest
@@ -144,3 +147,58 @@ def test_a_batch_s_digest_has_all_of_its_values():
     batches += [[tokens, "a"], [tokens, "b"], [tokens, 1], [tokens, 1.0], [np.array(["a"])], []]
     assert len({as_hex(batch_digest(each)) for each in batches}) == len(batches)
     assert as_hex(batch_digest([other.cpu().numpy()])) == as_hex(batch_digest([other]))
+
+
+def test_it_follows_changes_to_the_model_and_keeps_nothing_alive():
+    model = holding(a=torch.ones(2, 3), b=torch.zeros(3))
+    changes = [
+        lambda: model.to(torch.float64),
+        lambda: setattr(model["a"], "data", model["a"].data.view(3, 2)),
+        lambda: model.update({"c": model.pop("b")}),
+        lambda: model.update({"c": model["a"]}),
+    ]
+    for change in changes:
+        before = isoshard.digest(model)
+        change()
+        assert before != isoshard.digest(model) == isoshard.digest(copy.deepcopy(model))
+    weight = weakref.ref(model["a"])
+    model.clear()
+    assert weight() is None
+
+
+@pytest.mark.ranks(2)
+def test_quantized_weights_count_with_their_scales(rank):
+    from torchao.quantization import to_nf4
+
+    model = build(lambda: nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 2)))
+    model[0].weight = nn.Parameter(to_nf4(model[0].weight.detach(), 64, 16), requires_grad=False)
+    expected = isoshard.digest(model)
+    assert isoshard.digest(isoshard.shard(model)) == expected
+    next(model.buffers())[0] ^= rank
+    assert isoshard.digest(model) != expected
+
+
+@pytest.mark.ranks(2)
+def test_torch_s_own_shards():
+    model = build(Chain)
+    expected = isoshard.digest(model)
+    assert isoshard.digest(fully_shard(model)) == expected
+
+
+def test_the_kernel_for_accelerators_is_one_graph_with_the_same_sums():
+    graphs = []
+    count = lambda graph, inputs: graphs.append(graph) or graph  # noqa: E731
+    kernel = torch.compile(digests.weighted_sum.__wrapped__, backend=count, dynamic=True)
+    for shape in [(3, 5), (7, 7), (2, 30), (9, 4)]:
+        words = noise(shape, torch.int32)
+        rows, columns = digests._keys((0, 0), shape, torch.device("cpu"))
+        found = kernel(words, *(torch.tensor(keys) for keys in (rows, columns)))
+        assert found.item() == digests._einsum(words.cpu().numpy(), rows, columns)
+    assert len(graphs) == 1
+
+
+def test_the_host_reads_nothing_from_an_accelerator(monkeypatch):
+    """Tensors on `meta` have no values to wait for."""
+    monkeypatch.setattr(digests, "weighted_sum", digests.weighted_sum.__wrapped__)
+    found = batch_digest([torch.empty(3, 4, 5, device="meta"), torch.ones(2, device="cpu"), "text"])
+    assert (found.device.type, found.dtype, found.shape) == ("meta", torch.int64, ())

@@ -4,7 +4,9 @@ Note [Digests of replicas]: of n copies of a weight, the first counts n times an
 -1 times. So equal copies count once, and a wrong bit in any of them shows.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -13,12 +15,55 @@ from torch import Tensor, nn
 from isoshard import sharding
 from isoshard.checkpoint.calls import check_model
 from isoshard.checkpoint.names import Renamer
-from isoshard.runtime import marks, trees
+from isoshard.layout.boxes import Index, Shape
+from isoshard.runtime import internals, marks, trees
 from isoshard.runtime.absent import Absent, holder_of
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.device import current_device
 from isoshard.runtime.digests import Digest, as_hex
 from isoshard.transport import open_transport
+
+
+class _StoredWeight(NamedTuple):
+    """A parameter, or one of the tensors of a quantized one."""
+
+    name: str
+    param: Tensor
+    suffix: str
+    tensor: Tensor
+    values: Tensor  # this rank's
+
+    def signature(self) -> object:
+        values = self.values
+        return (
+            self.name,
+            id(self.param),
+            type(self.param),
+            values.dtype,
+            values.shape,
+            values.is_meta,
+        )
+
+
+class _Term(NamedTuple):
+    """A box that this rank holds."""
+
+    place: int  # in the list of weights
+    label: str
+    start: Shape
+    within: Index | None  # the local values; None if it is all of them
+    times: int
+
+
+class _DigestPlan(NamedTuple):
+    """Working it out takes as long as reading the weights. It keeps no tensor alive."""
+
+    signature: list[object]
+    samples: list[int]  # the place of one weight for each way of spreading them
+    terms: list[_Term]
+
+
+_plans: WeakKeyDictionary[nn.Module, _DigestPlan] = WeakKeyDictionary()
 
 
 def digest(model: nn.Module) -> str:
@@ -33,17 +78,19 @@ def digest(model: nn.Module) -> str:
 def model_digest(model: nn.Module) -> Tensor:
     """`digest` as an int64 scalar, for which the host has not waited."""
     check_model(model)
-    names = _names(model)
-    kinds = sharding.by_placement(names)
-    group = sharding.together("digest", [members[0] for members in kinds])
+    weights, total = _weights(model), Digest()
+    signature = [each.signature() for each in weights]
+    plan = _plans.get(model)
+    if plan is None or plan.signature != signature:
+        kinds = sharding.by_placement(each.param for each in weights)
+        places = {each.param: place for place, each in enumerate(weights)}
+        plan = _DigestPlan(signature, [places[members[0]] for members in kinds], [])
+    group = sharding.together("digest", [weights[place].param for place in plan.samples])
     ranks = (marks.this_rank(),) if group is None else group.ranks
-    total = Digest()
-    for members in kinds:
-        if isinstance(members[0], Absent):
-            continue
-        times = _times_counted(members[0], ranks)
-        for param in members:
-            _add_parameter(total, names[param], param, times)
+    _plans[model] = plan = plan._replace(terms=plan.terms or list(_terms(model, weights, ranks)))
+    for place, label, start, index, times in plan.terms:
+        values = weights[place].values
+        total.add(label, values if index is None else values[index], start, times)
     if len(ranks) == 1:
         return total.result()
     result = total.result(current_device()).view(1)
@@ -76,33 +123,46 @@ def _describe(value: object) -> str:
     return ascii(value) if isinstance(value, str | bytes | int | float) else type(value).__name__
 
 
-def _names(model: nn.Module) -> dict[Tensor, str]:
-    """A tied parameter has the first of its names in the alphabet."""
-    rename = Renamer(model)
-    names: dict[Tensor, str] = {}
-    for name, param in model.named_parameters(remove_duplicate=False):
-        name, param = rename(name), sharding.as_parameter(param)
-        names[param] = min(name, names.get(param, name))
-    return names
+def _weights(model: nn.Module) -> list[_StoredWeight]:
+    """Faster than `named_parameters`, which would take a tenth of the digest's time."""
+    weights, modules = [], [("", model)]
+    for path, module in modules:
+        for key, child in internals.child_table(module).items():
+            if child is not None:
+                modules.append((f"{path}{key}.", child))
+        for key, given in internals.parameter_table(module).items():
+            if given is None:
+                continue
+            param = sharding.as_parameter(given)
+            for suffix, tensor in sharding.stored_parts(module, key, param).items():
+                if sharding.is_foreign(tensor):
+                    tensor = tensor.full_tensor()  # type: ignore[attr-defined]
+                values = sharding.local_values(tensor)
+                weights.append(_StoredWeight(path + key, param, suffix, tensor, values))
+    return weights
 
 
-def _times_counted(param: Tensor, ranks: tuple[int, ...]) -> int:
-    """See Note [Digests of replicas]."""
-    placement, holder = sharding.placement_of(param, ranks), holder_of(param)
-    holders = holder.peers if holder else ranks
-    parts = placement.sources(marks.this_rank())
-    return len(holders) // len(parts) if holders[0] in parts else -1
-
-
-def _add_parameter(total: Digest, name: str, param: Any, times: int) -> None:
-    if sharding.is_foreign(param):
-        param = param.full_tensor()
-    local = sharding.local_values(param)
-    if local.is_meta:
-        raise ValueError(f"`{name}` is on the meta device. Materialize or load the model first.")
-    label = _label(name, param)
-    for box, view in marks.views_of(local, marks.part_of(param)):
-        total.add(label, view, box.start, times)
+def _terms(
+    model: nn.Module, weights: list[_StoredWeight], ranks: tuple[int, ...]
+) -> Iterator[_Term]:
+    """A tied weight counts once, under the first of its names in the alphabet."""
+    rename, seen = Renamer(model), set()
+    for name, place in sorted((rename(each.name), place) for place, each in enumerate(weights)):
+        _, param, suffix, tensor, values = weights[place]
+        if isinstance(values, Absent) or (id(param), suffix) in seen:
+            continue
+        if values.is_meta:
+            raise ValueError(
+                f"`{name}` is on the meta device. Materialize or load the model first."
+            )
+        seen.add((id(param), suffix))
+        # See Note [Digests of replicas].
+        holders = holder.peers if (holder := holder_of(param)) else ranks
+        parts = sharding.placement_of(tensor, ranks).sources(marks.this_rank())
+        times = len(holders) // len(parts) if holders[0] in parts else -1
+        label, boxes = _label(name + suffix, tensor), marks.part_of(tensor).boxes()
+        for box, index in boxes:
+            yield _Term(place, label, box.start, index if len(boxes) > 1 else None, times)
 
 
 def _label(name: str, tensor: Tensor) -> str:

@@ -48,14 +48,15 @@ class Digest:
         words = _words(values)
         for piece, first in _pieces(words, start + (0,) * (words.ndim - len(start))):
             rows, columns = _keys(first, piece.shape, piece.device)
-            matrix = piece.reshape(rows.numel(), columns.numel()).contiguous()
-            if matrix.is_cpu:
-                kernel = _host_kernel() if matrix.numel() >= _LARGE else _einsum
+            if isinstance(rows, np.ndarray):
                 # `Tensor.numpy()` would forbid resizing the storage from then on.
-                total = kernel(np.from_dlpack(matrix), rows.numpy(), columns.numpy())
-                self._host += int(total) * factor
+                matrix = np.from_dlpack(piece.contiguous()).reshape(len(rows), -1)
+                kernel = _host_kernel() if matrix.size >= _LARGE else _einsum
+                self._host += int(kernel(matrix, rows, columns)) * factor
             else:
-                self._queued.append(weighted_sum(matrix, rows, columns))
+                self._queued.append(
+                    weighted_sum(piece.contiguous().view(len(rows), -1), rows, columns)
+                )
                 self._factors.append(factor)
 
     @never_compiled
@@ -78,28 +79,27 @@ def as_hex(digest: Tensor | int) -> str:
 
 
 def _words(values: Tensor) -> Tensor:
-    values = values.detach()
     if values.layout is not torch.strided:
         values = values.to_dense()
-    if values.is_complex():
-        values = values.resolve_conj()
+    if values.is_conj() or values.is_neg():
+        values = values.resolve_conj().resolve_neg()
     if values.element_size() > 4:
         values = values.contiguous().view(-1).view(*values.shape, 1)
-    return values.resolve_neg().view(_WORDS.get(values.element_size(), torch.int32))
+    return values.view(_WORDS.get(values.element_size(), torch.int32))
 
 
 def _pieces(words: Tensor, start: Shape) -> Iterator[tuple[Tensor, Shape]]:
-    dim = next((dim for dim, size in enumerate(words.shape) if size > _LONGEST), None)
-    if dim is None:
+    if (longest := max(words.shape, default=0)) <= _LONGEST:
         yield words, start
         return
+    dim = words.shape.index(longest)
     for index, piece in enumerate(words.split(_LONGEST, dim)):
         first = (*start[:dim], start[dim] + index * _LONGEST, *start[dim + 1 :])
         yield from _pieces(piece, first)
 
 
 @functools.lru_cache(maxsize=128)
-def _keys(start: Shape, shape: Shape, device: torch.device) -> tuple[Tensor, Tensor]:
+def _keys(start: Shape, shape: Shape, device: torch.device) -> tuple[Any, Any]:
     """The keys' products for the rows and the columns of a box, seen as the squarest matrix."""
     keys = [_keys_along(dim, start[dim], size) for dim, size in enumerate(shape)]
     cut = min(range(len(shape) + 1), key=lambda at: math.prod(shape[:at]) + math.prod(shape[at:]))
@@ -113,9 +113,11 @@ def _keys_along(dim: int, first: int, count: int) -> NDArray[Any]:
     return (keys ^ keys >> 31 | 1).view(np.int64)
 
 
-def _products(keys: Sequence[NDArray[Any]], device: torch.device) -> Tensor:
-    products = functools.reduce(np.multiply.outer, keys, np.ones(1, np.int64))
-    return torch.from_numpy(products.ravel()).to(device, non_blocking=True)
+def _products(keys: Sequence[NDArray[Any]], device: torch.device) -> NDArray[Any] | Tensor:
+    products = functools.reduce(np.multiply.outer, keys, np.ones(1, np.int64)).ravel()
+    if device.type == "cpu":
+        return products
+    return torch.from_numpy(products).to(device, non_blocking=True)
 
 
 # One sum, three times: compiled for an accelerator, and on the host with numba and without.
@@ -131,12 +133,13 @@ def _einsum(words: Any, rows: Any, columns: Any) -> int:
 
 
 def _loop(words: Any, rows: Any, columns: Any) -> int:
-    total = 0
-    for row in range(len(rows)):
-        inner = 0
+    total, half = 0, (len(rows) + 1) // 2
+    for top in range(half):  # Two streams from memory are faster than one.
+        bottom, upper, lower = min(top + half, len(rows) - 1), 0, 0
         for column in range(len(columns)):
-            inner += words[row, column] * columns[column]
-        total += inner * rows[row]
+            upper += words[top, column] * columns[column]
+            lower += words[bottom, column] * columns[column]
+        total += upper * rows[top] + (lower * rows[bottom] if bottom == top + half else 0)
     return total
 
 

@@ -22,7 +22,7 @@ from isoshard.sharding.meeting import meet, together
 from isoshard.sharding.module.editing import gathered
 from isoshard.sharding.module.initializing import default_initializer, fill, materialize
 from isoshard.sharding.module.methods import call_unsharded, unsharded_attributes
-from isoshard.sharding.module.packed import refuse_packed
+from isoshard.sharding.module.packed import refuse_packed, stored_parts
 from isoshard.sharding.module.parameter import before_write
 from isoshard.sharding.module.rebuild import allocate
 from isoshard.sharding.module.whole import whole_of, wholes_of
@@ -72,6 +72,7 @@ __all__ += [
     "precision_of",
     "refuse_packed",
     "representatives",
+    "stored_parts",
     "summing",
     "together",
     "unsharded_attributes",

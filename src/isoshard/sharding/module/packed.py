@@ -70,6 +70,19 @@ def refuse_packed(module: nn.Module, call: str) -> None:
             )
 
 
+def stored_parts(module: nn.Module, key: str, param: Tensor) -> Parts:
+    """The tensors that `shard` keeps, or would keep, of a parameter, by what it adds to `key`."""
+    table = internals.parameter_table(module)
+    if isinstance(table, _Table) and key in table.recipes:
+        others = list(table.recipes[key].forms)[1:]
+        return {"": param} | {f"_{name}": table.buffers[f"{key}_{name}"] for name in others}
+    if managed_param(param) or not (taken := _take_apart(param, param.device)):
+        return {"": param}
+    (_, codes), *rest = sorted(taken[0].items(), key=lambda each: -each[1].nbytes)
+    parts = {"": codes} | {f"_{name}": part for name, part in rest}
+    return {suffix: internals.as_bytes(part.detach()) for suffix, part in parts.items()}
+
+
 @contextlib.contextmanager
 def packing(
     roots: Sequence[nn.Module], ignored: set[Tensor], device: torch.device
