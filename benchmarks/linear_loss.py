@@ -1,5 +1,6 @@
 """Time and peak memory of `isoshard.nn.linear_cross_entropy`, forward and backward, beside peers.
 
+With `--log-probs` it is `token_log_probs`, with the entropy, under a loss that weighs each token.
 It runs on an accelerator if there is one, and otherwise on one core.
 """
 
@@ -19,13 +20,28 @@ from isoshard.runtime.device import preferred_type
 ON_ACCELERATOR = {"classes": 128256, "tokens": 8192, "width": 2048, "dtype": "bfloat16"}
 ON_CPU = {"classes": 49152, "tokens": 2048, "width": 576, "dtype": "float32"}
 SMALL = {"classes": 4096, "tokens": 256, "width": 64}
+TEMPERATURE = 0.7
 
 
 def plain(hidden, head, target):
     return F.cross_entropy(head(hidden).float(), target)
 
 
-def steps(hidden, head, target):
+def policy_loss(log_probs, entropy):
+    return -(log_probs.exp() + 0.01 * entropy).mean()
+
+
+def plain_policy(hidden, head, target):
+    log_probs = (head(hidden).float() / TEMPERATURE).log_softmax(-1)
+    entropy = -(log_probs.exp() * log_probs).sum(-1)
+    return policy_loss(log_probs.gather(1, target[:, None])[:, 0], entropy)
+
+
+def our_policy(*inputs):
+    return policy_loss(*isoshard.nn.token_log_probs(*inputs, temperature=TEMPERATURE, entropy=True))
+
+
+def steps(hidden, head, target, log_probs):
     """For each contender, a function that computes both gradients."""
     inputs = hidden, head.weight
     upstream = torch.randn(len(hidden), head.out_features, dtype=hidden.dtype)
@@ -39,7 +55,14 @@ def steps(hidden, head, target):
         "compiled": step(torch.compile(plain)),
         "isoshard": step(isoshard.nn.linear_cross_entropy),
     }
-    if not hidden.is_cpu and importlib.util.find_spec("liger_kernel"):
+    if log_probs:
+        result["summed loss"] = result.pop("isoshard")
+        result["token loss"] = step(
+            lambda *inputs: isoshard.nn.linear_cross_entropy(*inputs, reduction="none").mean()
+        )
+        result["plain"], result["compiled"] = step(plain_policy), step(torch.compile(plain_policy))
+        result["isoshard"] = step(our_policy)
+    elif not hidden.is_cpu and importlib.util.find_spec("liger_kernel"):
         from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
 
         liger = LigerFusedLinearCrossEntropyLoss()
@@ -81,6 +104,7 @@ def parse():
     device = parser.parse_known_args()[0].device
     parser.add_argument("-h", "--help", action="help")
     parser.add_argument("--small", action="store_true", help="tiny sizes, for a rehearsal")
+    parser.add_argument("--log-probs", action="store_true", help="measure token_log_probs")
     for name in "classes", "tokens", "width":
         parser.add_argument(f"--{name}", type=int)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"])
@@ -101,7 +125,8 @@ def main():
     with device:
         hidden = torch.randn(options.tokens, options.width, dtype=dtype, requires_grad=True)
         head = nn.Linear(options.width, options.classes, bias=False, dtype=dtype)
-        contenders = steps(hidden, head, torch.randint(options.classes, (options.tokens,)))
+        target = torch.randint(options.classes, (options.tokens,))
+        contenders = steps(hidden, head, target, options.log_probs)
     if options.only:
         contenders = {name: contenders[name] for name in [*options.only, "isoshard"]}
     for step in contenders.values():
@@ -112,10 +137,10 @@ def main():
         f"{options.tokens} tokens, width {options.width}, {options.classes} classes, "
         f"{options.dtype}, {device.type}, torch {torch.__version__}"
     )
-    print(f"{'':10}{'ms':>10}{'/ isoshard':>12}{'MiB':>9}")
+    print(f"{'':12}{'ms':>10}{'/ isoshard':>12}{'MiB':>9}")
     for name, step in contenders.items():
         ratio, peak = times[name] / times["isoshard"], peak_bytes(step, device) / 2**20
-        print(f"{name:10}{times[name] * 1e3:10.2f}{ratio:12.2f}{peak:9.1f}")
+        print(f"{name:12}{times[name] * 1e3:10.2f}{ratio:12.2f}{peak:9.1f}")
 
 
 if __name__ == "__main__":

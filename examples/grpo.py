@@ -39,8 +39,8 @@ for step in range(8):
             counted = ended.cumsum(1) - ended.int() == 0  # up to and including the first END
             reward = (answers % 2 == 0).sum(1) / 6
             advantage = (reward - reward.mean()) / (reward.std() + 1e-4)
-            logits = policy(samples).logits[:, prompt.shape[1] - 1 : -1]
-            log_probs = logits.log_softmax(-1).gather(-1, answers[..., None])[..., 0]
+            hidden = policy.model(samples).last_hidden_state[:, prompt.shape[1] - 1 : -1]
+            log_probs = isoshard.nn.token_log_probs(hidden, policy.lm_head, answers)
             loss = -(advantage * (log_probs * counted).sum(1) / counted.sum(1)).mean()
             (loss / len(prompts)).backward()
             rewards.append(reward.mean())

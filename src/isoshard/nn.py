@@ -1,6 +1,7 @@
 """Attention, losses, and building blocks for models that are written to be tensor-parallel."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +28,7 @@ __all__ = [
     "cross_entropy",
     "linear_cross_entropy",
     "mark_sharded",
+    "token_log_probs",
 ]
 
 
@@ -56,9 +58,50 @@ def linear_cross_entropy(
         softcap: The logits are then `softcap * tanh(logit_scale * head(hidden) / softcap)`.
     """
     check_options(label_smoothing, reduction)
-    for name, value in ("logit_scale", logit_scale), ("softcap", 1 if softcap is None else softcap):
-        if not 0 < value < math.inf:
+    _require_positive(logit_scale=logit_scale, softcap=softcap)
+    options = {"smoothing": label_smoothing, "scale": logit_scale, "cap": softcap}
+    losses = _losses(hidden, head, target, ignore_index, summed=reduction != "none", **options)
+    if reduction != "mean":
+        return losses.squeeze(-1)
+    # As in torch, the mean of no tokens is NaN, and its gradient zero.
+    count = (target != ignore_index).sum().to(losses.device, non_blocking=True)
+    return (losses / count.clamp_min(1)).where(count > 0, math.nan)
+
+
+@never_compiled
+def token_log_probs(
+    hidden: Tensor,
+    head: nn.Linear,
+    target: Tensor,
+    *,
+    temperature: float = 1.0,
+    entropy: bool = False,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+) -> Any:
+    """Each target's log-probability under `softmax(head(hidden) / temperature)`.
+
+    It is differentiable, and never holds all the logits. A target of -100 gets 0. The other
+    arguments are those of `linear_cross_entropy`, and the temperature applies last.
+
+    Args:
+        entropy: Return a pair, whose second tensor has the entropy of each token's softmax.
+    """
+    _require_positive(temperature=temperature, logit_scale=logit_scale, softcap=softcap)
+    options = {"scale": logit_scale / temperature, "cap": softcap and softcap / temperature}
+    options |= {"smoothing": 0, "summed": False, "entropy": bool(entropy)}
+    both = _losses(hidden, head, target, -100, **options)
+    return (-both[..., 0], both[..., 1]) if entropy else -both[..., 0]
+
+
+def _require_positive(**values: float | None) -> None:
+    for name, value in values.items():
+        if value is not None and not 0 < value < math.inf:
             raise ValueError(f"{name} must be positive and finite, or left out; got {value!r}.")
+
+
+def _losses(hidden: Tensor, head: nn.Linear, target: Tensor, ignored: int, **options: Any) -> Any:
+    """`linear_loss.losses`, for a head and tokens of any layout and shape."""
     if getattr(type(head), "forward", None) is not nn.Linear.forward or "weight" in vars(head):
         raise TypeError(
             f"head must be a plain nn.Linear, with no adapters; got a {type(head).__name__}. "
@@ -73,41 +116,25 @@ def linear_cross_entropy(
     def losses_of(hidden: Tensor, target: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         tokens = hidden.reshape(-1, hidden.shape[-1])
         classes, kept = target.flatten(), None
-        counted = classes != ignore_index
+        counted = classes != ignored
         if logits.on_host(target):
             kept = counted.nonzero().squeeze(1)
             classes, kept = classes[kept], kept.to(hidden.device, non_blocking=True)
             tokens = tokens.index_select(0, kept)
         else:
             tokens = tokens.where(counted.unsqueeze(1), 0)  # padding may hold NaN
-        losses = linear_loss.losses(
-            tokens,
-            weight,
-            bias,
-            classes,
-            ignored=ignore_index,
-            smoothing=label_smoothing,
-            scale=logit_scale,
-            cap=softcap,
-            summed=reduction != "none",
-        )
-        if reduction != "none":
+        losses = linear_loss.losses(tokens, weight, bias, classes, ignored=ignored, **options)
+        if options["summed"]:
             return losses
         if kept is not None:
-            losses = losses.new_zeros(target.numel()).index_copy(0, kept, losses)
-        return losses.view(target.shape)
+            losses = losses.new_zeros(target.numel(), losses.shape[1]).index_copy(0, kept, losses)
+        return losses.view(*target.shape, losses.shape[1])
 
     def run(hidden: Tensor) -> Tensor:
         weight, bias = _checked(head.weight), head.bias
         if isinstance(hidden, context.SplitTensor):
-            losses = context.token_losses(losses_of, hidden, target, weight, bias)
-        else:
-            losses = losses_of(hidden, target, weight, bias)
-        if reduction != "mean":
-            return losses
-        # As in torch, the mean of no tokens is NaN, and its gradient zero.
-        count = (target != ignore_index).sum().to(losses.device, non_blocking=True)
-        return (losses / count.clamp_min(1)).where(count > 0, math.nan)
+            return context.token_losses(losses_of, hidden, target, weight, bias)
+        return losses_of(hidden, target, weight, bias)
 
     return sharding.call_unsharded(head, run, hidden)
 

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import isoshard
-from isoshard.nn import linear_cross_entropy
+from isoshard.nn import linear_cross_entropy, token_log_probs
 from isoshard.parallel import linear_loss, logits
 from isoshard.runtime import internals
 from isoshard.train.llama import TENSOR_PLAN, Llama
@@ -49,6 +49,19 @@ def plain_loss(hidden, head, target, logit_scale=1, softcap=None, **options):
         wide = softcap * torch.tanh(wide / softcap)
     loss = F.cross_entropy(wide, target.flatten(), **options)
     return loss.view_as(target) if loss.ndim else loss
+
+
+def log_probs(hidden, head, target, **options):
+    return torch.stack(token_log_probs(hidden, head, target, entropy=True, **options), -1)
+
+
+def plain_log_probs(hidden, head, target, temperature=1, logit_scale=1, softcap=None):
+    wide = head(hidden).to(torch.promote_types(hidden.dtype, torch.float32)) * logit_scale
+    if softcap is not None:
+        wide = softcap * torch.tanh(wide / softcap)
+    policy = torch.distributions.Categorical(logits=wide / temperature)
+    both = torch.stack([policy.log_prob(target.clamp_min(0)), policy.entropy()], -1)
+    return both.where(target.unsqueeze(-1) != -100, 0)
 
 
 def targets(classes, *shape, seed=0):
@@ -83,6 +96,35 @@ def test_the_loss_and_gradients_are_torchs(padded, monkeypatch):
         )
         torch.testing.assert_close(ours[0], theirs[0], equal_nan=True)
         torch.testing.assert_close(ours[1:], theirs[1:])
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_log_probs_and_entropies_are_torchs(padded, monkeypatch):
+    chunks_of(4, monkeypatch, classes=11, itemsize=8)
+    if padded:
+        as_on_an_accelerator(monkeypatch, compiled=False)
+    hidden = (5 * torch.randn(3, 7, 5, dtype=torch.float64)).requires_grad_()
+    head = nn.Linear(5, 11, dtype=torch.float64)
+    for options, target in itertools.product(
+        [{}, {"temperature": 0.6}, {"temperature": 1.5, **CAPPED}],
+        [targets(11, 3, 7), torch.full((3, 7), -100)],
+    ):
+        arguments = hidden, head, target
+        theirs = results(plain_log_probs, *arguments, **options)
+        torch.testing.assert_close(results(log_probs, *arguments, **options), theirs)
+        torch.testing.assert_close(token_log_probs(*arguments, **options), theirs[0][..., 0])
+    with pytest.raises(ValueError, match="temperature must be positive"):
+        token_log_probs(*arguments, temperature=0)
+
+
+def test_compiled_entropies(monkeypatch):
+    chunks_of(8, monkeypatch, classes=37, itemsize=4)
+    as_on_an_accelerator(monkeypatch, compiled=True)
+    arguments = torch.randn(19, 16, requires_grad=True), nn.Linear(16, 37), targets(37, 19)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "torch.compile failed")
+        ours = results(log_probs, *arguments, temperature=0.7)
+    torch.testing.assert_close(ours, results(plain_log_probs, *arguments, temperature=0.7))
 
 
 @pytest.mark.parametrize("padded", [False, True])
@@ -255,7 +297,7 @@ def test_every_layout(monkeypatch):
         isoshard.tensor_parallel(model, mesh=mesh, plan=TENSOR_PLAN | {"lm_head": "colwise"})
         isoshard.context_parallel(model, mesh=mesh)
         if sharded:
-            isoshard.shard(model, exact=True, transport="p2p")
+            isoshard.shard(model, exact=tensor == 1, transport="p2p")
         for where, options in (
             ("inside", {}),
             ("outside", {"reduction": "sum", "label_smoothing": 0.1, **CAPPED}),
@@ -270,6 +312,9 @@ def test_every_layout(monkeypatch):
             else:
                 theirs = gradients(plain, plain_loss, where, **options)
                 torch.testing.assert_close(ours, theirs, atol=1e-12, rtol=1e-8, check_device=False)
+        ours = gradients(model, log_probs, "outside", temperature=0.7)
+        theirs = gradients(plain, plain_log_probs, "outside", temperature=0.7)
+        torch.testing.assert_close(ours, theirs, atol=1e-12, rtol=1e-8, check_device=False)
 
 
 @pytest.mark.ranks(4)
@@ -291,11 +336,14 @@ def test_a_rank_whose_classes_are_all_masked():
     model = build(lambda: nn.Sequential(nn.Linear(4, 6)))
     model[0].bias.data[3:] = -math.inf
     hidden, target = torch.ones(3, 4, requires_grad=True), torch.tensor([0, 1, 2])
-    theirs = results(plain_loss, hidden, copy.deepcopy(model[0]), target)
-    isoshard.tensor_parallel(model, plan={"0": "colwise"})
-    loss = linear_cross_entropy(hidden, model[0], target)
-    loss.backward(loss.new_tensor(0.5))
-    torch.testing.assert_close((loss, hidden.grad), (theirs[0], theirs[1][0]))
+    plain = copy.deepcopy(model[0]).requires_grad_(False)
+    isoshard.tensor_parallel(model, plan={"0": "colwise"}).requires_grad_(False)
+    unmasked = nn.Linear(4, 3).requires_grad_(False)
+    unmasked.load_state_dict({key: value[:3] for key, value in plain.state_dict().items()})
+    for ours, theirs in (linear_cross_entropy, plain_loss), (log_probs, plain_log_probs):
+        expected = results(theirs, hidden, unmasked, target)
+        torch.testing.assert_close(results(ours, hidden, model[0], target), expected)
+        torch.testing.assert_close(results(ours, hidden, plain, target), expected)
 
 
 @pytest.mark.ranks(2)

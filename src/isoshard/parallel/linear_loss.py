@@ -45,17 +45,19 @@ def losses(
     scale: float,
     cap: float | None,
     summed: bool,
+    entropy: bool = False,
 ) -> Tensor:
-    """The loss of each of `hidden` [tokens, features], or their sum. All ranks get all of it.
+    """A column with the loss of each of `hidden` [tokens, features], or its sum, on all ranks.
 
-    The ranks that cut `weight` divide the classes.
+    The ranks that cut `weight` divide the classes. With `entropy`, a second column has the entropy
+    of each token's softmax.
     """
     split = marks.split_of(weight)
     classes = len(weight)
     dtype, kind = None, hidden.device.type
     if torch.is_autocast_enabled(kind) and hidden.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(kind)
-    head = _Head(split, classes, smoothing, scale, cap, dtype)
+    head = _Head(split, classes, smoothing, scale, cap, entropy, dtype)
     counted = target != ignored
     # Indexing refuses a class outside the vocabulary as torch does, on all ranks.
     target = torch.arange(classes, device=target.device).index_select(0, target.where(counted, 0))
@@ -73,6 +75,7 @@ class _Head:
     smoothing: float
     scale: float
     cap: float | None
+    entropy: bool
     autocast: torch.dtype | None
 
     def run(
@@ -80,23 +83,25 @@ class _Head:
     ) -> tuple[Tensor, list[Any]]:
         """Each token's loss, and the `wanted` gradients of their sum, weighted by `scales`.
 
-        A `target` of -1 is ignored.
+        A `target` of -1 is ignored. The result and `scales` have a second column for the entropy.
         """
         if self.autocast is not None:
             inputs = [t if t is None else t.to(self.autocast) for t in inputs]
         hidden, weight, bias = inputs
         tokens, wide = len(hidden), torch.promote_types(hidden.dtype, torch.float32)
-        result = hidden.new_empty(tokens, dtype=wide)
+        result = hidden.new_empty(tokens, 1 + self.entropy, dtype=wide)
         new = hidden.new_empty if tokens else hidden.new_zeros  # the first chunk overwrites them
         totals: list[Any] = [
             new(t.shape, dtype=wide) if w else None for t, w in zip(inputs, wanted, strict=True)
         ]
         weights, biases, weight_totals, bias_totals = map(self._parts, (weight, bias, *totals[1:]))
-        size, counted, options = self._chunk_size(hidden), target >= 0, self._options(result)
+        size, options = self._chunk_size(hidden), self._options(result)
+        target = target.unsqueeze(1)
+        counted = target >= 0
         scales = counted.to(wide) if scales is None else scales.where(counted, 0)
         if not logits.on_host(hidden):
-            target, scales = (F.pad(t, (0, -tokens % size)) for t in (target, scales))
-        all_columns = list(self._columns(target.unsqueeze(1), weights))
+            target, scales = (F.pad(t, (0, 0, 0, -tokens % size)) for t in (target, scales))
+        all_columns = list(self._columns(target, weights))
         buffers = [hidden.new_empty(min(size, len(target)), len(part)) for part in weights]
         for start in range(0, tokens, size):
             chunk = slice(start, start + size)
@@ -108,11 +113,13 @@ class _Head:
                     torch.mm(rows, weights[index].t(), out=product)
                 else:
                     torch.addmm(biases[index], rows, weights[index].t(), out=product)
-            highest, total, expected = self._summarize(options, padded, columns, wide)
-            result[chunk] = (total.log() + (highest - expected))[: len(rows)]
+            highest, total, expected, *moment = self._summarize(options, padded, columns, wide)
+            means = [each / total for each in moment]
+            values = total.log().unsqueeze(1) - torch.stack([expected - highest, *means], 1)
+            result[chunk] = values[: len(rows)]
             if not any(wanted):
                 continue
-            terms = torch.stack([highest, total, scales[chunk]], 1)
+            terms = torch.stack([highest, total, *scales[chunk].unbind(1), *means], 1)
             for index, gradient in enumerate(products):
                 logits.differentiate(options, padded[index], columns[index], terms)
                 if wanted[1]:
@@ -142,6 +149,7 @@ class _Head:
             # Or a masked logit of -inf would give NaN.
             smoothing=None if self.smoothing == 0 else like.new_full((), self.smoothing),
             classes=self.classes,
+            entropy=self.entropy,
         )
 
     def _parts(self, tensor: Tensor | None) -> list[Any]:
@@ -160,16 +168,21 @@ class _Head:
         self, options: logits.Options, parts: list[Tensor], columns: list[Tensor], wide: torch.dtype
     ) -> Sequence[Tensor]:
         """`logits.summarize`, over the classes of all ranks."""
-        summaries = [part.new_empty(len(part), 3, dtype=wide) for part in parts]
+        summaries = [part.new_empty(len(part), 3 + self.entropy, dtype=wide) for part in parts]
         for part, column, summary in zip(parts, columns, summaries, strict=True):
             logits.summarize(options, part, column, summary)
         if self.split is None:
             return summaries[0].unbind(1)
         table = collectives.stack(torch.stack(summaries), Group.of(self.split.ranks))
-        highests, totals, terms = table.flatten(0, 1).unbind(2)
+        highests, totals, terms, *moments = table.flatten(0, 1).unbind(2)
         highest = highests.amax(0)
-        totals = (totals * (highests - highest).exp()).where(highests != -math.inf, 0)
-        return highest, totals.sum(0), terms.sum(0)
+        shifts = highests - highest
+
+        def rescaled_sum(values: Tensor) -> Tensor:
+            return (values * shifts.exp()).where(highests != -math.inf, 0).sum(0)
+
+        moments = [rescaled_sum(each + totals * shifts) for each in moments]
+        return highest, rescaled_sum(totals), terms.sum(0), *moments
 
     def _columns(self, target: Tensor, parts: list[Tensor]) -> Iterator[Tensor]:
         """For each part of the weight, each class's place in it, or -1."""
@@ -249,7 +262,7 @@ class _LinearLoss(torch.autograd.Function):
             totals = [t if t is None else _scaled(t, gradient, dtype) for t, dtype in pairs]
         else:
             *inputs, target = ctx.saved_tensors
-            scales = gradient.expand(len(target))
+            scales = gradient.expand(len(target), 1 + ctx.head.entropy)
             with torch.autocast(target.device.type, enabled=False):
                 _, totals = ctx.head.run(inputs, target, ctx.needs_input_grad[:3], scales)
         return *totals, None, None, None, None  # autograd casts each to its input's dtype

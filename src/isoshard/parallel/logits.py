@@ -17,6 +17,7 @@ from isoshard.runtime.compiling import on_first_call, repeatable
 
 _HOST_TILE = 1 << 19  # logits that stay in the cache
 _DEVICE_TILE = 1 << 24  # enough to hide the launches
+_NO_PROBABILITY = -1000.0  # its exponential is 0, even in fp64
 
 
 class Options(NamedTuple):
@@ -26,6 +27,7 @@ class Options(NamedTuple):
     cap: Tensor | None
     smoothing: Tensor | None
     classes: int  # on all ranks
+    entropy: bool
 
 
 def on_host(tensor: Tensor) -> bool:
@@ -57,6 +59,7 @@ def summarize(options: Options, products: Tensor, column: Tensor, out: Tensor) -
     """Each row's highest logit, its sum of exp(logit - highest), and the logit that is expected.
 
     `products` are the head's outputs. `column` is the target's, or -1 if it is not among them.
+    For the entropy there follows the sum of exp(logit - highest) * (logit - highest).
     """
     logits = _logits(options, products)
     # Inductor makes one pass of exactly these operations. A row of -inf may give a total of NaN.
@@ -66,7 +69,11 @@ def summarize(options: Options, products: Tensor, column: Tensor, out: Tensor) -
     if options.smoothing is not None:
         mean = logits.sum(1, keepdim=True) / options.classes
         expected = (1 - options.smoothing) * expected + options.smoothing * mean
-    out.copy_(torch.cat([highest, total, expected], 1))
+    columns = [highest, total, expected]
+    if options.entropy:
+        shifted = _finite_(logits - highest)
+        columns.append(_exp_(shifted.clone()).mul_(shifted).sum(dim=1, keepdim=True))
+    out.copy_(torch.cat(columns, 1))
 
 
 @_by_rows
@@ -74,13 +81,17 @@ def differentiate(options: Options, products: Tensor, column: Tensor, terms: Ten
     """Replace `products` by their gradient.
 
     `terms` has each row's highest logit and total over all classes, and its loss's gradient.
+    For the entropy there follow its gradient, and the mean of logit - highest under the softmax.
     """
-    highest, total, weight = terms.split(1, 1)
-    if options.scale is not None:
-        weight = weight * options.scale
+    highest, total, weight = terms[:, :3].split(1, 1)
+    scale = 1 if options.scale is None else options.scale
+    weight = factor = weight * scale
     logits = _logits(options, products)
     slope = None if options.cap is None else 1 - (logits / options.cap).square()
-    gradient = _exp_(logits.sub_(highest)).mul_(weight / total)
+    shifted = logits.sub_(highest)
+    if options.entropy:  # its slope is probability * (mean - shifted)
+        factor = (terms[:, 4:5] - _finite_(shifted)).mul_(terms[:, 3:4] * scale).add_(weight)
+    gradient = _exp_(shifted).mul_(factor / total)
     if options.smoothing is not None:
         gradient.sub_(weight * options.smoothing / options.classes)
         weight = weight * (1 - options.smoothing)
@@ -100,6 +111,11 @@ def _logits(options: Options, products: Tensor) -> Tensor:
     if options.cap is not None:
         logits = (logits / options.cap).tanh_().mul_(options.cap)
     return logits
+
+
+def _finite_(shifted: Tensor) -> Tensor:
+    """A masked logit of -inf would give NaN, times its probability of 0."""
+    return shifted.clamp_min_(_NO_PROBABILITY)
 
 
 def _exp_(exponents: Tensor) -> Tensor:
