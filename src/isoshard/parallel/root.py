@@ -14,7 +14,7 @@ from isoshard.parallel.audit import Doubts
 from isoshard.parallel.tokens import recomputing
 from isoshard.runtime import internals, marks, trees
 from isoshard.runtime.compiling import never_compiled
-from isoshard.runtime.device import init
+from isoshard.runtime.device import init, leave_meta
 from isoshard.runtime.errors import ExactnessWarning, MismatchError
 from isoshard.runtime.wrapping import Call, wrap
 from isoshard.tensor import slices
@@ -42,10 +42,11 @@ def warn_of_split_tokens(option: str) -> None:
 
 def compare(model: nn.Module, group: Group, options: object) -> None:
     """Raise on all ranks if they differ in their model or their arguments."""
-    facts = [f"the arguments {options}"]
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        facts.append(f"`{name}` of shape {list(tensor.shape)}, {tensor.dtype}")
-        facts[-1] += " on meta" * tensor.is_meta
+    facts, tensors = [f"the arguments {options}"], _tensors(model)
+    on_meta = group.broadcast({name for name, tensor in tensors.items() if tensor.is_meta})
+    for name, tensor in tensors.items():
+        place = " on meta" if tensor.is_meta and name in on_meta else ""
+        facts.append(f"`{name}` of shape {list(tensor.shape)}, {tensor.dtype}{place}")
     if difference := group.first_difference(facts):
         raise MismatchError(
             f"Ranks differ in what they convert: {difference}. Build the same model, and pass the "
@@ -57,14 +58,25 @@ def broadcast(model: nn.Module, group: Group) -> None:
     """Start from the first rank's weights and buffers. Slices that differ by design stay."""
     device = init()
     transport = collectives.transport(group, device)
-    for tensor in (*model.parameters(), *model.buffers()):
-        split = marks.split_of(tensor)
-        if tensor.is_meta or not tensor.numel() or (split and split.ranks == group.ranks):
+    tensors = _tensors(model)
+    places = group.gather({name: tensor.device.type for name, tensor in tensors.items()})
+    for name, tensor in tensors.items():
+        kinds, split = [each[name] for each in places], marks.split_of(tensor)
+        # Only `shard` can fill a slice that is on `meta`.
+        if kinds[0] == "meta" or (split and (split.ranks == group.ranks or "meta" in kinds)):
+            continue
+        if tensor.is_meta:
+            leave_meta(tensor, kinds[0])
+        if not tensor.numel():
             continue
         local = marks.local(tensor).detach()
         values = local.to(device).contiguous()
         transport.broadcast(values.view(-1))
         local.copy_(values)
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict([*model.named_parameters(), *model.named_buffers()])
 
 
 def check_calls(

@@ -130,6 +130,15 @@ def accelerator_in_use() -> ModuleType | None:
     return module if getattr(module, "is_initialized", module.is_available)() else None
 
 
+def leave_meta(tensor: torch.Tensor, device: torch.device | str) -> None:
+    """Give a parameter or buffer zeros on `device`. It stays the same object, so ties hold."""
+    real = torch.zeros_like(tensor, device=device)
+    if isinstance(tensor, torch.nn.Parameter):
+        real = torch.nn.Parameter(real, tensor.requires_grad)
+    vars(real).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, real)
+
+
 def _local_rank(devices: int) -> int:
     """The launcher's, or else what it would be with a rank for each of a host's `devices`."""
     if (local := environment.local_rank()) is not None:

@@ -52,6 +52,8 @@ def shard(
 ) -> Model:
     """Spread `model` over the ranks, in place, starting from the first rank's weights and buffers.
 
+    The other ranks may build it on `meta`.
+
     Args:
         units: The modules whose parameters are gathered together: modules, classes or a
             predicate. By default, the repeated blocks. The model itself holds the rest.
@@ -110,6 +112,7 @@ class Prepared(NamedTuple):
     topology: Topology
     settings: Settings
     buffers: Buffers
+    on_meta: set[str]  # names, on the first rank. Other ranks' tensors may be there in any case
 
 
 def prepare(
@@ -137,11 +140,15 @@ def prepare(
     with packed.packing(roots, ignored, topology.device):
         partition = Partition(roots, units, precisions, ignored)
         partition.find_experts(len(topology.shard_ranks))
-        prepared = Prepared(partition, topology, settings, _buffers(partition, ignore))
+        prepared = Prepared(partition, topology, settings, _buffers(partition, ignore), set())
         session = Session.of(topology.ranks)
         session.meet("shard")
+        named = [(spec.name, original) for spec, original in partition.originals.items()]
+        named += [(sites[0][2], buffer) for buffer, sites in prepared.buffers.items()]
+        prepared.on_meta.update(session.group.broadcast({n for n, t in named if t.is_meta}))
         _compare(prepared, session.group)
         for spec, original in partition.originals.items():
+            spec.is_meta = spec.name in prepared.on_meta
             _check_parameter(spec.name, original, topology)
         fp8.check(roots, partition.originals, topology)
         for root in roots:
@@ -151,7 +158,7 @@ def prepare(
 
 
 def start(prepared: Prepared, controls: Controls) -> None:
-    partition, topology, settings, buffers = prepared
+    partition, topology, settings, buffers, on_meta = prepared
     device, roots = topology.device, partition.roots
 
     def first_ranks(state: ParamState, original: Tensor) -> Tensor | None:
@@ -161,8 +168,9 @@ def start(prepared: Prepared, controls: Controls) -> None:
     engine = Engine(partition, topology, settings, controls, first_ranks)
     everyone = topology.route(settings.transport, sharded=False).everyone
     for buffer, sites in buffers.items():
-        if not buffer.is_meta:
-            values = buffer.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+        if sites[0][2] not in on_meta:
+            own = torch.empty_like(buffer, device=device) if buffer.is_meta else buffer.detach()
+            values = own.to(device, copy=True, memory_format=torch.contiguous_format)
             if values.numel() and not values.is_sparse:
                 everyone.broadcast(values.view(-1))
             if buffer.device == device and buffer.is_contiguous():
@@ -230,10 +238,10 @@ def _compare(prepared: Prepared, group: Group) -> None:
     """Raise on all ranks if they differ in anything that decides what is sent."""
 
     def tensor(name: str, values: Tensor) -> str:
-        place = " on meta" if values.is_meta else ""
+        place = " on meta" if values.is_meta and name in on_meta else ""
         return f"`{name}` of shape {list(values.shape)} and dtype {values.dtype}{place}"
 
-    partition, topology, settings, buffers = prepared
+    partition, topology, settings, buffers, on_meta = prepared
     facts = [tensor(spec.name, original) for spec, original in partition.originals.items()]
     facts += [f"the buffer {tensor(sites[0][2], buffer)}" for buffer, sites in buffers.items()]
     facts += [f"`{spec.name}` with strides {spec.strides}" for spec in partition.originals]

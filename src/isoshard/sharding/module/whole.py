@@ -67,7 +67,8 @@ def gather_rows(state: ParamState, rows: Tensor) -> Tensor:
 def broadcast(state: ParamState, values: Tensor) -> Tensor:
     """The first data-parallel rank's `values`. This rank's own may be overwritten."""
     strides = tuple(marks.local(values).stride())
-    values = marks.local(values).detach().to(state.unsharded.device)
+    values, device = marks.local(values).detach(), state.unsharded.device
+    values = torch.empty_like(values, device=device) if values.is_meta else values.to(device)
     if not cuts.is_dense(tuple(values.shape), strides) or strides != state.strides:
         values = values.new_empty_strided(state.shape, state.strides).copy_(values)
     if values.numel():

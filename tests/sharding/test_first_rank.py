@@ -1,0 +1,76 @@
+"""Real weights on the first rank and `meta` on the others, as RL frameworks start."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.checkpoints import Rich, assert_equal
+from support.models import build, data
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import isoshard
+from isoshard.runtime.errors import MismatchError
+
+
+def on_first_rank(make, real=0):
+    if dist.get_rank() == real:
+        return build(make)
+    with torch.device("meta"):
+        return make()
+
+
+def llama():
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=11, num_hidden_layers=2, **sizes))
+
+
+def loss_of(model, tokens):
+    return model(tokens, labels=tokens).loss
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("stage", [0, 3])
+def test_shard_is_the_broadcast(stage):
+    model, plain = isoshard.shard(on_first_rank(Rich), stage=stage), build(Rich)
+    assert_equal(isoshard.full_state_dict(model), dict(plain.state_dict()))
+    assert_equal(model.eval()(data(0)), plain.eval()(data(0)))
+
+
+@pytest.mark.ranks(2)
+def test_fsdp2s_recipe(rank, device):
+    model, plain = on_first_rank(llama), build(llama)
+    state = {key: 2 * value for key, value in model.state_dict().items()}
+    plain.load_state_dict({key: 2 * value for key, value in plain.state_dict().items()})
+    for module in (*model.model.layers, model):
+        isoshard.fully_shard(module)
+    model.to_empty(device=device) if rank else model.to(device)
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(model, {} if rank else state, options=options)
+    for buffer in model.buffers():
+        dist.broadcast(buffer, 0)
+    tokens = torch.arange(8).view(2, 4)
+    assert_equal(loss_of(model, tokens), loss_of(plain, tokens))
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize(
+    "layout", [{"tensor": 2}, {"tensor": 2, "context": 2}, {"replicate": 2}, {"pipeline": 2}]
+)
+def test_every_layout(layout, rank):
+    model, plain = isoshard.parallelize(on_first_rank(llama), **layout), build(llama)
+    if "pipeline" in layout:  # its stages keep their own weights
+        isoshard.load_full_state_dict(model, None if rank else plain)
+    assert_equal(isoshard.full_state_dict(model), dict(plain.state_dict()))
+    tokens = torch.arange(8).view(1, 8)
+    (loss,) = isoshard.forward_backward(model, [tokens], loss_of)
+    torch.testing.assert_close(loss, loss_of(plain, tokens), check_device=False)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("layout", [{}, {"tensor": 2}])
+def test_the_first_rank_must_have_the_values(layout):
+    model = on_first_rank(llama, real=1)
+    with pytest.raises(MismatchError, match=r"rank 0 has .* on meta"):
+        isoshard.parallelize(model, **layout)
+    assert type(model.lm_head.weight) is nn.Parameter
