@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from isoshard.optim import ShardedOptimizer as ShardedOptimizer
     from isoshard.optim import ZeroRedundancyOptimizer as ZeroRedundancyOptimizer
     from isoshard.optim import clip_grad_norm_ as clip_grad_norm_
+    from isoshard.optim import to_device as to_device
+    from isoshard.optim import to_host as to_host
     from isoshard.parallel import context_parallel as context_parallel
     from isoshard.parallel import expert_parallel as expert_parallel
     from isoshard.parallel import pipeline_parallel as pipeline_parallel
@@ -66,6 +68,8 @@ _HOMES = {
     "ShardedOptimizer": "optim",
     "ZeroRedundancyOptimizer": "optim",
     "clip_grad_norm_": "optim",
+    "to_host": "optim",
+    "to_device": "optim",
     "save": "checkpoint",
     "load": "checkpoint",
     "export": "checkpoint",

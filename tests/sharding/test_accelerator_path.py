@@ -261,6 +261,25 @@ def test_a_model_moves_to_the_host_and_back():
     assert run_on_chip(to_the_host_and_back) == [{"cpu"}, {"chip"}]
 
 
+def devices_after_each_move():
+    model = isoshard.shard(build(Stack), bucket_bytes=0)
+    optimizer, places = torch.optim.AdamW(model.parameters()), []
+    step(model, optimizer)
+    model(torch.ones(4, 7)).backward()
+    for move in isoshard.to_host, isoshard.to_device:
+        with mock.patch("weakref.getweakrefs", return_value=[]):
+            with mock.patch("torch.accelerator.empty_cache"):
+                move(model, optimizer)
+        tensors = [(p.detach(), p.grad, optimizer.state[p]["exp_avg"]) for p in model.parameters()]
+        places.append({tensor.to_local().device.type for tensor in tree_leaves(tensors)})
+    step(model, optimizer)
+    return places
+
+
+def test_gradients_and_state_follow_a_model_to_the_host():
+    assert run_on_chip(devices_after_each_move) == [{"cpu"}, {"chip"}]
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [0, 3])
 def test_training_goes_on_after_a_trip_to_the_host(stage, device):

@@ -24,7 +24,7 @@ from isoshard.sharding.module.initializing import default_initializer, fill, mat
 from isoshard.sharding.module.methods import call_unsharded, unsharded_attributes
 from isoshard.sharding.module.packed import refuse_packed, stored_parts
 from isoshard.sharding.module.parameter import before_write
-from isoshard.sharding.module.rebuild import allocate
+from isoshard.sharding.module.rebuild import allocate, park
 from isoshard.sharding.module.whole import whole_of, wholes_of
 from isoshard.sharding.pipelining import forward_backward
 from isoshard.sharding.torch_api import (
@@ -68,6 +68,7 @@ __all__ += [
     "meet",
     "open_block",
     "origin_of",
+    "park",
     "placement_of",
     "precision_of",
     "refuse_packed",

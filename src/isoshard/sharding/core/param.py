@@ -56,7 +56,7 @@ class ParamSpec:
     strides: cuts.Shape
     dtype: torch.dtype
     is_meta: bool
-    parked: bool  # `model.cpu()` has moved it off its accelerator
+    parked: bool  # `to_host` or `model.cpu()` has moved it off its accelerator
     trainable: bool
     precision: Precision
     is_fp8: bool  # it is gathered and multiplied in FP8, and its unsharded form is an `Fp8Weight`

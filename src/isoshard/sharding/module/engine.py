@@ -22,7 +22,13 @@ from isoshard.sharding.core.settings import Config, Controls, Settings
 from isoshard.sharding.core.topology import Topology
 from isoshard.sharding.module import forms
 from isoshard.sharding.module.assigned import Assignments
-from isoshard.sharding.module.managed import ManagedParam, Suppliers, managed_param, meta_error
+from isoshard.sharding.module.managed import (
+    ManagedParam,
+    Suppliers,
+    managed_param,
+    meta_error,
+    parked_error,
+)
 from isoshard.sharding.module.parameter import free_original, retire
 from isoshard.sharding.module.partition import Partition, Unit
 
@@ -119,7 +125,7 @@ class Engine:
             managed.move_to(*place)
         for unit in self.units:
             unit.refresh()
-        self._tables = []
+        self._tables, self.replayer = [], None  # a graph would keep the old memory
 
     def check(self) -> None:
         """Before a pass first uses this model, catch up with what the user did to it."""
@@ -142,6 +148,10 @@ class Engine:
         while self.before_forward:
             self.before_forward.pop()()
         self._check_device()
+
+    def refuse_parked(self) -> None:
+        if self._parked:
+            raise parked_error(self._parked[0])
 
     def ignores(self, module: nn.Module, key: str) -> bool:
         return (id(internals.parameter_table(module)), key) in self._ignored
@@ -173,6 +183,7 @@ class Engine:
             values = rows(state, old)
             if values is not None and not values.is_meta:
                 state.local.copy_(values)
+        self._parked = [state.name for state in states if state.parked]
         self._addresses = storage.common_addresses(states)
         config.fp8.track({state.padded: state.route.shards for state in states if state.is_fp8})
         self.buckets = [] if any(state.is_meta for state in states) else self._make_buckets(states)
@@ -234,11 +245,7 @@ class Engine:
     def _inspect(self) -> None:
         if managed := next((each for each in self.params if each.state.is_meta), None):
             raise meta_error(managed.name)
-        if managed := next((each for each in self.params if each.state.parked), None):
-            raise RuntimeError(
-                f"`{managed.name}` has been moved to the CPU, and its ranks compute on "
-                f"{self.config.device}. Move the model back first, or shard it with offload=True."
-            )
+        self.refuse_parked()
         known = {module for module, _, _ in self.members()}
         for module, unit, _ in self.members():
             strangers = [child for child in module.children() if child not in known]

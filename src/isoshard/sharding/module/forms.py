@@ -20,7 +20,7 @@ from isoshard.sharding.core.settings import Precision
 from isoshard.sharding.core.storage import Memory
 from isoshard.sharding.core.topology import Route, Topology
 from isoshard.sharding.module.fp8 import Fp8Weight
-from isoshard.sharding.module.managed import managed_param, refuse_resize
+from isoshard.sharding.module.managed import managed_param, parked_error, refuse_resize
 from isoshard.sharding.module.parameter import ShardedParameter, refuse_outside_gradient
 from isoshard.tensor import adopt, install, rows
 
@@ -225,6 +225,8 @@ def pop_gradient(leaf: Tensor) -> Tensor | None:
 def _take_gradient(leaf: Tensor) -> None:
     gradient = pop_gradient(leaf)
     if gradient is not None and (managed := managed_param(leaf)) is not None:
+        if managed.state.parked:  # since the forward pass
+            raise parked_error(managed.name)
         if gradient.requires_grad:
             managed.state.after_hooks[_GRAPH_HOOK_ID] = _guard_graph
             managed.state.after_hooks.move_to_end(_GRAPH_HOOK_ID, last=False)

@@ -147,6 +147,13 @@ def refuse_resize(managed: ManagedParam, value: Tensor) -> None:
         )
 
 
+def parked_error(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"`{name}` has been moved to the CPU, by to_host or model.cpu(). Call "
+        "isoshard.to_device(model, optimizer) first, or shard with offload=True."
+    )
+
+
 def meta_error(name: str) -> RuntimeError:
     return RuntimeError(
         f"`{name}` is still on the meta device. Fill the model with isoshard.materialize, "

@@ -1,6 +1,7 @@
 """What stock optimizers need before a step on sharded parameters."""
 
 import warnings
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,7 +30,7 @@ class ShardGuard(Guard):
         if any(isinstance(param, ShardedParameter) for param in params):
             _advise(optimizer)
             _refuse_strangers(params, engines)
-        self._gradients = [engine.assigned["grad"] for engine in engines]
+        self._engines = weakref.WeakSet(engines)
         exact = [engine.session.executor for engine in engines if engine.config.settings.exact]
         self._warn = exact[0].warn_inexact if exact else None
         if self._warn and (reason := _why_inexact(optimizer)):
@@ -38,8 +39,9 @@ class ShardGuard(Guard):
             self._warn("optimizer", f"{name} {reason}. {remedy}")
 
     def before_step(self) -> None:
-        for assignments in self._gradients:
-            assignments.refuse_lost_writes()
+        for engine in self._engines:
+            engine.refuse_parked()
+            engine.assigned["grad"].refuse_lost_writes()
         if self._warn and reductions.clipping.seen:
             self._warn(
                 "clipping",

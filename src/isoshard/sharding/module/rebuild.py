@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from isoshard.runtime import internals, marks
-from isoshard.runtime.device import init
+from isoshard.runtime.device import init, leave_meta
 from isoshard.runtime.wrapping import Call
 from isoshard.sharding.core.param import ParamSpec, ParamState
 from isoshard.sharding.module.engine import Engine, engine_of, engines_of
@@ -81,6 +81,13 @@ def convert(module: nn.Module, original: Call, /, *args: Any, **kwargs: Any) -> 
     return module
 
 
+def park(model: nn.Module, *, parked: bool) -> None:
+    """Move shards and their gradients to the host, or back."""
+    moving = [managed for managed in unexpose(model) if managed.state.parked != parked]
+    specs = {managed: managed.state.changed(parked=parked) for managed in moving}
+    rebuild("to_host" if parked else "to_device", specs, {})
+
+
 def allocate(model: nn.Module) -> None:
     """Give zeroed memory to whatever is on `meta`, keeping ties and all other values."""
     device = init()
@@ -88,10 +95,7 @@ def allocate(model: nn.Module) -> None:
     rebuild("the allocation of a model", {m: m.state.changed(is_meta=False) for m in on_meta}, {})
     for param in model.parameters():
         if param.is_meta:
-            zeros = torch.zeros_like(param, device=device)
-            real = nn.Parameter(zeros, param.requires_grad)
-            vars(real).update(vars(param))
-            torch.utils.swap_tensors(param, real)
+            leave_meta(param, device)
     made: dict[Tensor, Tensor] = {}
     for table in map(internals.buffer_table, model.modules()):
         for key, buffer in table.items():
