@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from isoshard.data.corpus import Corpus as Corpus
     from isoshard.launch.spawn import spawn as spawn
     from isoshard.launch.torchrun import elastic as elastic
+    from isoshard.layout.packing import pack as pack
     from isoshard.layout.spec import Layout as Layout
     from isoshard.optim import ShardedOptimizer as ShardedOptimizer
     from isoshard.optim import ZeroRedundancyOptimizer as ZeroRedundancyOptimizer
@@ -70,6 +71,7 @@ _HOMES = {
     "clip_grad_norm_": "optim",
     "to_host": "optim",
     "to_device": "optim",
+    "pack": "layout.packing",
     "save": "checkpoint",
     "load": "checkpoint",
     "export": "checkpoint",
