@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from isoshard import nn as nn
     from isoshard import quant as quant
     from isoshard import testing as testing
+    from isoshard.checkpoint import WeightChannel as WeightChannel
     from isoshard.checkpoint import export as export
     from isoshard.checkpoint import full_state_dict as full_state_dict
     from isoshard.checkpoint import load as load
@@ -72,6 +73,7 @@ _HOMES = {
     "to_host": "optim",
     "to_device": "optim",
     "pack": "layout.packing",
+    "WeightChannel": "checkpoint",
     "save": "checkpoint",
     "load": "checkpoint",
     "export": "checkpoint",

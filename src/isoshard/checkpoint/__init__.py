@@ -1,5 +1,6 @@
 """Weights and training state in and out. docs/checkpoints.md has the manual and the format."""
 
+from isoshard.checkpoint.channel import WeightChannel
 from isoshard.checkpoint.errors import CheckpointError
 from isoshard.checkpoint.exporting import export
 from isoshard.checkpoint.full import full_state_dict, load_full_state_dict
@@ -11,6 +12,7 @@ from isoshard.checkpoint.values import PerRank
 __all__ = [
     "CheckpointError",
     "PerRank",
+    "WeightChannel",
     "export",
     "full_state_dict",
     "load",

@@ -145,6 +145,9 @@ class ToFiles:
             else:
                 rules.names[key] = rules.rename(key)
 
+    def only_renames(self, key: str) -> bool:
+        return key not in self._groups
+
     def __call__(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         waiting: dict[_Conversion, dict[str, Tensor]] = {}
         for key, tensor in weights:

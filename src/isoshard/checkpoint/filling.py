@@ -167,7 +167,7 @@ class Filling:
                 f"{self._origin}. Build the model with the sizes that were saved."
             )
         is_weight = isinstance(target, nn.Parameter)
-        if is_weight and source.dtype != target.dtype and not _converts(source.dtype, target.dtype):
+        if is_weight and source.dtype != target.dtype and not converts(source.dtype, target.dtype):
             raise CheckpointError(
                 f"`{name}` is {target.dtype} in this model, and {source.dtype} in {self._origin}. "
                 "Quantized weights can't be converted by a cast: load unquantized ones."
@@ -206,6 +206,6 @@ def _tensors_of(module: nn.Module) -> list[Tensor]:
     return [*module.parameters(), *module.buffers()]
 
 
-def _converts(a: torch.dtype, b: torch.dtype) -> bool:
+def converts(a: torch.dtype, b: torch.dtype) -> bool:
     alike = (a.is_floating_point and b.is_floating_point) or (a.is_complex and b.is_complex)
     return alike and min(a.itemsize, b.itemsize) > 1

@@ -11,13 +11,21 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from isoshard.checkpoint import adapters, calls, conversions, huggingface, merging
 from isoshard.checkpoint.casting import Cast
+from isoshard.checkpoint.channel import WeightChannel, Weights
 from isoshard.checkpoint.errors import agreed
 from isoshard.checkpoint.names import Contents, Renamer
 from isoshard.checkpoint.snapshot import require_values
 from isoshard.checkpoint.transfer import wholes
 from isoshard.layout import cuts
 from isoshard.runtime import internals, marks
-from isoshard.sharding import as_parameter, by_placement, local_values, refuse_packed, together
+from isoshard.sharding import (
+    as_parameter,
+    by_placement,
+    is_foreign,
+    local_values,
+    refuse_packed,
+    together,
+)
 from isoshard.transport import Group
 
 BUCKET_BYTES = 64 << 20
@@ -29,6 +37,7 @@ def stream_weights(
     *,
     dtype: torch.dtype | None = None,
     dst: int | None = None,
+    to: WeightChannel | None = None,
     merge_lora: bool = False,
     original_format: bool = False,
     bucket_bytes: int = BUCKET_BYTES,
@@ -41,6 +50,8 @@ def stream_weights(
     Args:
         dtype: Cast floating-point tensors to this, but for those that `from_pretrained` would not.
         dst: Yield only on this rank. The others still iterate, and get nothing.
+        to: Send rollout processes what they ask for, in their dtypes, straight from the shards.
+            The call then returns when they have it all, and yields nothing.
         merge_lora: Yield the base model's weights with the active adapters folded in.
         original_format: Yield the tensors that `export` writes, and so merge adapters too.
         bucket_bytes: Gather this much at a time, or one tensor if that is larger.
@@ -50,12 +61,16 @@ def stream_weights(
         raise ValueError(f"dst must be the number of a rank, or None for all; got {dst!r}.")
     if bucket_bytes < 0:
         raise ValueError(f"bucket_bytes can't be negative; got {bucket_bytes}.")
+    if to is not None and not (isinstance(to, WeightChannel) and dtype is None and dst is None):
+        raise TypeError("`to` takes a WeightChannel, and no dtype or dst: its rollouts choose.")
 
-    def generate() -> Stream:
+    def begin() -> tuple[Group, WholeWeights]:
         with calls.without_autograd():
             ranks = together("stream_weights", model.parameters()) or Group.alone()
+            if to is not None and ranks.size == 1 < len(to.trainer_ranks):  # under DDP or FSDP2
+                ranks = Group.of(to.trainer_ranks)
             ranks.require_equal(
-                (dtype, dst, merge_lora, original_format, bucket_bytes),
+                (dtype, dst, to is None, merge_lora, original_format, bucket_bytes),
                 "Ranks passed different arguments to stream_weights. Pass the same on all.",
             )
             with agreed(ranks):
@@ -64,9 +79,17 @@ def stream_weights(
                 weights = WholeWeights(model, dtype, merge=merge_lora or original_format)
                 if original_format:
                     weights.as_in_files(convert=True)
+        return ranks, weights
+
+    def generate() -> Stream:
+        ranks, weights = begin()
         yield from weights.stream(ranks, "stream_weights", bucket_bytes, dst)
 
-    return generate()
+    if to is None:
+        return generate()
+    ranks, weights = begin()
+    to.serve(ranks, weights.blanks(), weights.in_place(ranks, bucket_bytes), bucket_bytes)
+    return iter(())
 
 
 @dataclass(eq=False)
@@ -79,12 +102,13 @@ class _Item:
 
 
 class WholeWeights:
-    """The whole weights that a model can give. Only `stream` is collective."""
+    """The whole weights that a model can give. Only `stream` and `in_place` are collective."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype | None, *, merge: bool) -> None:
         self._model, self._cast = model, Cast(model, dtype)
         self._items = _items_of(model, merge)
         self._convert: Callable[[Stream], Stream] = iter
+        self._only_renames: Callable[[str], bool] = lambda name: True
         self.tied = True  # whether `from_pretrained` may tie weights again
 
     @property
@@ -107,7 +131,8 @@ class WholeWeights:
         # Widest first, as in a file: a mounted bucket can't seek while it writes.
         self._items.sort(key=lambda item: -max((d.itemsize for d in self._dtypes(item)), default=0))
         if inner is not None and convert:
-            self._convert = conversions.ToFiles(inner, self.state)
+            self._convert = to_files = conversions.ToFiles(inner, self.state)
+            self._only_renames = to_files.only_renames
 
     def blanks(self) -> dict[str, Tensor]:
         """What `stream` will yield, in its order, on `meta`."""
@@ -119,7 +144,7 @@ class WholeWeights:
 
     def stream(self, ranks: Group, call: str, bucket_bytes: int, dst: int | None) -> Stream:
         """All ranks exhaust this. It yields on the rank `dst`, or on all."""
-        weights = self._in_buckets(ranks, call, bucket_bytes)
+        weights = self._in_buckets(ranks, call, self._items, bucket_bytes)
         try:
             if dst in (None, marks.this_rank()):
                 # Not `yield from`, which would close `weights`.
@@ -131,7 +156,26 @@ class WholeWeights:
         for _ in weights:  # the other ranks can't know that the consumer has stopped
             pass
 
-    def _in_buckets(self, ranks: Group, call: str, bucket_bytes: int) -> Stream:
+    def in_place(self, ranks: Group, bucket_bytes: int) -> Iterator[Weights]:
+        """First the weights that can stay sharded, and then buckets of whole, computed ones."""
+        sharded, computed = {}, []
+        for item in self._items:
+            is_plain = item.layer is None and not is_foreign(item.inputs[0])
+            if is_plain and all(map(self._only_renames, item.outputs)):
+                sharded.update(item.outputs)
+            else:
+                computed.append(item)
+        yield dict(self._convert(iter(sharded.items())))
+        bucket, nbytes = {}, 0
+        wholes = self._in_buckets(ranks, "stream_weights", computed, bucket_bytes)
+        for name, tensor in self._convert(wholes):
+            bucket[name], nbytes = tensor, nbytes + tensor.nbytes
+            if nbytes >= bucket_bytes:
+                yield bucket
+                bucket, nbytes = {}, 0
+        yield bucket
+
+    def _in_buckets(self, ranks: Group, call: str, items: list[_Item], bucket_bytes: int) -> Stream:
         # Ranks meet before each bucket, for which one parameter of each placement is enough.
         samples = [group[0] for group in by_placement(self._model.parameters())]
         params, stepped = set(self._model.parameters()), False
@@ -140,7 +184,7 @@ class WholeWeights:
             nonlocal stepped
             stepped |= any(p in params for group in optimizer.param_groups for p in group["params"])
 
-        sizes = [sum(t.shape.numel() * t.dtype.itemsize for t in i.inputs) for i in self._items]
+        sizes = [sum(t.shape.numel() * t.dtype.itemsize for t in i.inputs) for i in items]
         with register_optimizer_step_post_hook(notice):
             for number, run in enumerate(cuts.merge([(None, n) for n in sizes], bucket_bytes)):
                 if stepped:
@@ -149,7 +193,7 @@ class WholeWeights:
                         "new weights. Finish the loop first."
                     )
                 together(f"{call} (bucket {number})", samples)
-                ready = self._gather(ranks, [self._items[index] for index in run])
+                ready = self._gather(ranks, [items[index] for index in run])
                 while ready:
                     yield ready.pop()
 

@@ -17,7 +17,7 @@ T = TypeVar("T")
 _VOID = "void"
 # Our watchdog names the culprit, and aborts. NCCL's own would block launches for a minute after an
 # error, and then end the process with SIGABRT. Each group reads these when it is made.
-_LEAVE_ERRORS_TO_US = {
+LEAVE_ERRORS_TO_US = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
 }
@@ -88,7 +88,7 @@ class Job:
                 mine = network.own_address()
                 store, addresses = self.meet(ranks, purpose, mine)
                 variables = network.gloo_variables(network.reachable(mine, addresses))
-            with environment.overridden(variables | _LEAVE_ERRORS_TO_US):
+            with environment.overridden(variables | LEAVE_ERRORS_TO_US):
                 return internals.new_group(name, ranks, backend, store, self._timeout_of(backend))
 
         return self.once(name, make)

@@ -9,10 +9,11 @@ import ipaddress
 import os
 import socket
 from collections.abc import Sequence
+from typing import Any
 
 import psutil
 
-from isoshard.runtime import internals
+from isoshard.runtime import environment, internals
 
 INTERFACE = "GLOO_SOCKET_IFNAME"
 LOOPBACK = "127.0.0.1"
@@ -47,6 +48,19 @@ def prefer_loopback() -> None:
     NCCL is left alone: a trainer on one host may send its weights to a server on another.
     """
     os.environ.update(gloo_variables(LOOPBACK))
+
+
+def address_for(store: Any) -> str:
+    """This host's address on the way to any store, or loopback if that is a file."""
+    return _source_address(getattr(internals.root_store(store), "host", "")) or LOOPBACK
+
+
+def listener(address: str) -> Any:
+    """A Gloo device for peers outside the job, to whom `prefer_loopback` does not apply."""
+    chosen = os.getenv(INTERFACE, "")
+    is_local = any(each.address == LOOPBACK for each in psutil.net_if_addrs().get(chosen, ()))
+    with environment.overridden({INTERFACE: ""} if is_local else {}):
+        return internals.gloo_device(address)
 
 
 def _is_loopback(address: str) -> bool:
