@@ -68,8 +68,12 @@ def test_grpo_learns_the_same_on_any_ranks(device):
     assert isoshard.spawn(output, 2, "grpo.py", device=device.type, threads=1) == [alone] * 2
 
 
-def test_rollout():
-    assert isoshard.spawn(output, 2, "rollout.py") == ["in step: True\n"] * 2
+def test_rollout(monkeypatch):
+    monkeypatch.setattr(sys, "argv", [])
+    first, last = map(
+        float, re.fullmatch(r"reward (\S+) -> (\S+)\n", output("rollout.py")).groups()
+    )
+    assert last > first + 0.3
 
 
 def test_the_readme_shows_what_runs_elsewhere():
