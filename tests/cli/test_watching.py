@@ -81,9 +81,15 @@ def test_a_terminal_gets_a_bar(train, monkeypatch):
     assert "step 3/3  loss" in text and "Wrote the model" in text
 
 
-@pytest.mark.parametrize("kind", ["llama", "mixtral"])
-def test_the_flops_are_those_that_torch_counts(kind):
-    config = transformers.AutoConfig.for_model(kind, **TINY, vocab_size=32)
+GEMMA4 = {"global_head_dim": 16, "hidden_size_per_layer_input": 0, "enable_moe_block": True}
+GEMMA4 |= {"num_experts": 4, "top_k_experts": 1, "moe_intermediate_size": 8}
+
+
+@pytest.mark.parametrize(
+    ("kind", "more"), [("llama", {}), ("mixtral", {}), ("gemma4_text", GEMMA4)]
+)
+def test_the_flops_are_those_that_torch_counts(kind, more):
+    config = transformers.AutoConfig.for_model(kind, **TINY, **more, vocab_size=32)
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
     model = transformers.AutoModelForCausalLM.from_config(config, **options)
     with FlopCounterMode(display=False) as counter:

@@ -13,6 +13,8 @@ from isoshard.transport import Group
 # The makers' dense bfloat16 TFLOP/s. The first key that is a word of the device's name applies.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989}
 _PEAKS |= {"A100": 312, "B200": 2250, "L40S": 362, "MI300X": 1307}
+# What configs call the number of experts that a token visits.
+_VISITS = "num_experts_per_tok", "top_k_experts", "moe_topk"
 _LEAST_MILLISECONDS = 5000  # over which to compare the ranks
 
 
@@ -26,21 +28,31 @@ def flops_per_token(model: Any, length: int) -> float:
 
     Attention counts as unmasked, and what is recomputed does not count.
     """
+    count, visits = len(models.blocks(model)), None
     if hasattr(model, "config"):
         config = model.config.get_text_config()
-        heads = getattr(config, "num_attention_heads", None) or 0
-        width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+        # Gemma 4's layers differ, and its own config refuses to answer for them.
+        is_mixed = getattr(config, "is_heterogeneous", False)
+        layers = list(config.per_layer_config) if is_mixed else [config] * count
+        widths = sum(map(_attention_width, layers))
+        visits = next((n for c in layers for key in _VISITS if (n := getattr(c, key, None))), None)
     else:
-        config, width = None, model.shape.width
-    total: float = 12 * len(models.blocks(model)) * width * length
+        widths = count * model.shape.width
+    total: float = 12 * widths * length
     for path, module in model.named_modules():
         for param in module.parameters(recurse=False):
             if param.ndim > 1 and not isinstance(module, nn.Embedding):
                 size = param.numel()
-                if path.endswith(".experts"):  # A token visits a few of the stack.
-                    size = size // len(param) * getattr(config, "num_experts_per_tok", len(param))
+                if path.endswith(".experts") and isinstance(visits, int):
+                    size = size // len(param) * visits
                 total += size * (6 if param.requires_grad else 4)
     return total
+
+
+def _attention_width(config: Any) -> int:
+    if not (heads := getattr(config, "num_attention_heads", None)):
+        return 0
+    return heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
 
 
 class Waits:
