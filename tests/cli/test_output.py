@@ -211,8 +211,12 @@ def test_the_folder_needs_no_rename_and_no_link(train, monkeypatch):
 
 
 def test_a_folder_without_deletes_is_refused_before_training(train, monkeypatch, capfd):
+    def unlink(path, **options):
+        (unsupported if str(path).startswith("out/") else original)(path, **options)
+
     with monkeypatch.context() as patch:
-        patch.setattr(os, "unlink", unsupported)
+        original = os.unlink
+        patch.setattr(os, "unlink", unlink)
         assert "can't be deleted in out" in train("out")
     assert "step 1" not in capfd.readouterr().out
 

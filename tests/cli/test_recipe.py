@@ -1,5 +1,10 @@
 """`isoshard train`'s config files, new models, optimizers and schedules."""
 
+import gzip
+import json
+import re
+import runpy
+import shlex
 import shutil
 from pathlib import Path
 
@@ -12,9 +17,13 @@ from support.language_models import SIZES, byte_tokenizer, write_model
 import isoshard
 from isoshard.cli.errors import InputError
 from isoshard.run import settings
+from isoshard.train import loop
 from isoshard.train.optimizer import build_optimizers, update
 from isoshard.train.recipe import Recipe
 
+ROOT = Path(__file__).parents[2]
+TINY = {"hidden_size": 12, "intermediate_size": 12, "num_hidden_layers": 1, "head_dim": 4}
+TINY |= {"num_attention_heads": 3, "num_key_value_heads": 3}
 GPT2 = {"n_layer": 2, "n_embd": 32, "n_head": 2, "n_positions": 16}
 CONFIG = """
 data = "data.txt"
@@ -66,6 +75,55 @@ def test_a_runs_settings_repeat_it_from_anywhere(train, isoshard_command, tmp_pa
     assert settings.read(Path("again")) == written | {"out": str(Path("again").absolute())}
 
 
+def test_a_tilde_in_a_config_is_the_home_folder(train, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Path("run.toml").write_text('data = ["~/data.txt"]\nout = "~/out"\nmodel = "~/gpt2"')
+    recipe = Recipe.read("run.toml")
+    assert (recipe.data, recipe.out) == ([tmp_path / "data.txt"], tmp_path / "out")
+    assert recipe.model == str(tmp_path / "gpt2")
+
+
+def test_a_copy_of_the_loop_trains_as_the_command_does(train):
+    """With pairs, whose packing the config leaves open."""
+    Path("pairs.jsonl").write_text('{"prompt": "a", "completion": "b"}\n' * 6)
+    add_to_config("steps = 1\nsave-every = 1")
+    copy = runpy.run_path(shutil.copy(loop.__file__, "mine.py"))
+    recipe = copy["Recipe"].read("run.toml", data=[Path("pairs.jsonl")], out=Path("mine"))
+    copy["fit"](recipe)
+    assert train("--data", "pairs.jsonl") == 0 and weights("mine") == weights("out")
+    with pytest.raises(InputError, match="holds an earlier run"):
+        copy["fit"](recipe)
+
+
+def test_the_loop_imports_only_what_the_reference_lists():
+    page = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    listed = re.findall(r"`(\w+)`", re.search(r"`isoshard\.train\.loop`.*", page)[0])
+    source = Path(loop.__file__).read_text()
+    for module, names in re.findall(r"(?:from|import) (isoshard\.\S+)(?: import (.*))?", source):
+        used = names.split(", ") if module == "isoshard.train" else [module]
+        assert {each.removeprefix("isoshard.train.") for each in used} <= set(listed)
+    assert set(re.findall(r"(?<!from )isoshard\.(\w+)", source)) <= set(isoshard.__all__)
+
+
+@pytest.mark.ranks(2, device="cpu")
+def test_the_manuals_commands(train, isoshard_command, rank):
+    """Folders with the models' names stand in for them."""
+    manual = (ROOT / "docs/train.md").read_text(encoding="utf-8").replace("\\\n", "")
+    if rank == 0:
+        for name in set(re.findall(r"HuggingFaceTB/[\w-]+", manual)):
+            write_model(name, "llama", **TINY)
+        runpy.run_path(str(ROOT / "examples/make_chats.py"))
+        Path("run.toml").write_text(re.search(r"```toml\n(.*?)```", manual, re.DOTALL)[1])
+        record = json.dumps({"text": "Some words to learn. " * 9}).encode()
+        for path, content in ("web/a.jsonl", record), ("code/a.jsonl.gz", gzip.compress(record)):
+            Path(path).parent.mkdir()
+            Path(path).write_bytes(content)
+    dist.barrier()
+    for command in re.findall(r"^isoshard (.*)", manual, re.MULTILINE):
+        assert isoshard_command(*shlex.split(command)) == 0
+    assert (steps("pirate"), steps("trial")) == (12, 5)
+
+
 def test_a_flag_for_steps_or_epochs_overrides_either_in_the_file(train):
     assert train("--epochs", 0.1) == 0 and steps("out") == 1
     assert "Give only one" in train("--epochs", 1, "--steps", 1)
@@ -85,8 +143,8 @@ def test_a_flag_for_steps_or_epochs_overrides_either_in_the_file(train):
         ("model = 7", "valid string"),
         ("betas = [0.9]", 'for "betas"'),
         ('schedule = "sine"', "'cosine', 'linear', 'wsd' or 'constant'"),
-        ("steps = ", "Can't read run.toml: "),
-        ("length = 9", "Can't read run.toml: "),
+        ("steps = ", "Can't read run.toml as TOML: "),
+        ("length = 9", "Can't read run.toml as TOML: "),
         ("betas = [0.9, 1.0]", "--betas must be"),
         ("epochs = 0", "--epochs must be above 0"),
         ("cooldown = 1", "is for --schedule wsd"),
@@ -128,6 +186,33 @@ def test_from_scratch_has_the_models_own_initialization(train, kind):
         assert torch.allclose(weight.norm(), theirs[name].norm(), rtol=0.15), name
     assert transformers.AutoTokenizer.from_pretrained("out").eos_token == "<end>"
     assert ours.config.architectures == [type(ours).__name__]
+
+
+def test_a_config_takes_the_special_tokens_of_another_tokenizer(train):
+    word = byte_tokenizer().encode("o")[0]
+    special = {"pad_token_id": word, "bos_token_id": word, "eos_token_id": word}
+    transformers.LlamaConfig(**TINY, **SIZES | special).save_pretrained("llama")
+    assert train("--model", "llama", "--from-scratch", "--tokenizer", "tokenizer") == 0
+    model = transformers.AutoModelForCausalLM.from_pretrained("out")
+    assert model.get_input_embeddings().weight[word].all()
+    for config in model.config, model.generation_config:
+        assert (config.bos_token_id, config.eos_token_id) == (None, SIZES["eos_token_id"])
+
+
+@pytest.mark.ranks(3, device="cpu")
+def test_muon_with_split_layers_and_tokens(train, rank, capfd):
+    if rank == 0:
+        write_model("llama", "llama", **TINY)
+    dist.barrier()
+    flags = "--model", "llama", "--optimizer", "muon", "--slices", 3, "--lr", 0.01
+    assert train(*flags, "--stage", 0) == train(*flags, "--tensor", 3, "--out", "split") == 0
+    assert weights("split") == weights("out")
+    assert train(*flags, "--tensor", 3, "--sequence-parallel", "--out", "tokens") == 0
+    assert capfd.readouterr().out.count("Warning: slices: with sequence_parallel") == (rank == 0)
+    logs = [Path(out, "log.jsonl").read_text().splitlines() for out in ("tokens", "out")]
+    for ours, expected in zip(*(map(json.loads, log) for log in logs), strict=True):
+        for key in "loss", "norm":
+            assert ours[key] == pytest.approx(expected[key], rel=1e-4)
 
 
 @pytest.mark.ranks(2)

@@ -11,7 +11,6 @@ import typer
 import isoshard
 from isoshard.cli import launch
 from isoshard.cli.errors import blaming_input
-from isoshard.cli.train import fit_here
 from isoshard.runtime.errors import UnverifiableError
 from isoshard.train.recipe import Recipe
 
@@ -56,9 +55,10 @@ def verify(
 
 def _redo(recipe: Recipe, run: Path, start: int | None, count: int | None) -> None:
     from isoshard.run import comparing, rerun
+    from isoshard.train.loop import fit
 
     rerun.require_same_kernels(comparing.read_settings(run))  # before the model is built
     with tempfile.TemporaryDirectory(prefix="isoshard-") as scratch:
         recipe = replace(recipe, out=Path(scratch), resume=False, tensorboard=False)
         recipe = replace(recipe, eval_data=None, eval_every=None, profile=False)
-        fit_here(recipe, functools.partial(isoshard.Rerun, run, start=start, count=count))
+        fit(recipe, functools.partial(isoshard.Rerun, run, start=start, count=count))

@@ -57,6 +57,12 @@ class Base:
             sizes[source.dtype] += math.prod(source.shape) if source.dtype.is_floating_point else 0
         self.dtype = max(sizes, key=sizes.__getitem__, default=torch.float32)
 
+    def take_special_tokens(self, tokenizer: Any) -> None:
+        """The config's numbers are another tokenizer's, and would stop the model at some word."""
+        for config in self._model.config.get_text_config(), self._model.generation_config:
+            for key in "bos_token_id", "eos_token_id":
+                setattr(config, key, getattr(tokenizer, key))
+
     def checksum(self) -> int:
         """Of the tensors' names and values, however files divide them. Ranks share the reading."""
         total, weights = 0, _mapped(models.weights_folder(self._name))

@@ -1,7 +1,7 @@
-"""The model that a recipe names, in its layout."""
+"""The model that a recipe names, in its layout, with its tokenizer and its folder."""
 
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -11,10 +11,34 @@ import isoshard
 from isoshard.runtime.inputs import blaming_input
 from isoshard.runtime.seeding import seeded
 from isoshard.sharding import default_initializer
-from isoshard.train import kernels, llama, models, saving
+from isoshard.train import llama, models, progress, saving
+from isoshard.train.base import Base
 from isoshard.train.recipe import Recipe
 
 _SMALL = 1 << 16  # elements
+
+
+def build_tokenizer(recipe: Recipe) -> Any:
+    """None for a built-in model, which reads bytes."""
+    return models.tokenizer_of(recipe.model, recipe.chat_template, recipe.tokenizer)
+
+
+def open_base(recipe: Recipe, tokenizer: Any) -> Base | None:
+    """What the output takes from a Hugging Face model's folder. None for a built-in model."""
+    if recipe.built_in:
+        return None
+    base = Base(recipe.model, pretrained=recipe.pretrained)
+    if recipe.tokenizer:
+        base.take_special_tokens(tokenizer)
+    if base.has_encoder:
+        progress.say(
+            f"Warning: only the decoder of {recipe.model} is trained, with no input from its "
+            "encoder."
+        )
+    if names := base.untrained:
+        parts = sorted({".".join(name.split(".")[:2]) for name in names})
+        progress.say(f"{len(names):,} tensors are not trained, and stay: {', '.join(parts[:6])}")
+    return base
 
 
 def build_model(recipe: Recipe) -> nn.Module:
@@ -26,8 +50,11 @@ def build_model(recipe: Recipe) -> nn.Module:
         model = models.build(recipe.model)
         if recipe.from_scratch:  # XLNet makes its weights on the host, where they'd pass for set.
             model.to("meta")
+        if recipe.tokenizer:  # The config's padding may be a word of that, and must learn too.
+            cast(Any, model).get_input_embeddings().padding_idx = None
         if not recipe.built_in:
-            kernels.choose_attention(model)
+            with progress.warnings_as_lines():
+                isoshard.integrations.transformers.adopt(model)
         if recipe.checkpoint_activations and not recipe.compile:
             models.checkpoint_activations(model)
         if recipe.lora:
@@ -39,7 +66,7 @@ def build_model(recipe: Recipe) -> nn.Module:
         matmul_format=recipe.matmul_format,
         matmul_min_features=recipe.matmul_min_features or isoshard.Precision.matmul_min_features,
     )
-    with blaming_input("lay the model out", ValueError):
+    with blaming_input("lay the model out", ValueError), progress.warnings_as_lines():
         isoshard.parallelize(
             model,
             **recipe.layout.arguments,

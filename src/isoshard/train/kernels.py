@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -55,14 +54,6 @@ def chosen(recipe: Recipe) -> Iterator[Recipe]:
                 f"torch.compile failed on {recipe.model}: {cause}\nPass --no-compile to run its "
                 "blocks eagerly, or set TORCH_COMPILE_DISABLE=1 to compile nothing."
             ) from error
-
-
-def choose_attention(model: nn.Module) -> None:
-    """Give a Hugging Face model `isoshard.nn.attention`, or say why it keeps its own."""
-    with warnings.catch_warnings(record=True, action="always") as reasons:
-        isoshard.integrations.transformers.adopt(model)
-    for reason in reasons:
-        progress.say(f"Warning: {reason.message}")
 
 
 def compile_blocks(recipe: Recipe, model: nn.Module) -> None:

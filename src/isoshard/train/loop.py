@@ -1,4 +1,4 @@
-"""The trainer, as each rank runs it. It uses only isoshard's public names."""
+"""The trainer, as each rank runs it. Copy it, and call its `fit(Recipe.read("run.toml"))`."""
 
 import math
 from contextlib import closing
@@ -8,10 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import isoshard
-from isoshard.train import data, diagnosis, kernels, models, progress, saving
-from isoshard.train.base import Base
-from isoshard.train.building import build_model
-from isoshard.train.forward import Forward
+from isoshard.train import building, data, diagnosis, kernels, progress, saving, starting
 from isoshard.train.loss import Loss, count
 from isoshard.train.optimizer import build_optimizers, update
 from isoshard.train.recipe import Recipe
@@ -19,14 +16,16 @@ from isoshard.train.recipe import Recipe
 
 def fit(recipe: Recipe, rerun: Any = None) -> None:
     """Train, and write the model. Or redo a run's steps, if `rerun` makes its `Rerun`."""
-    tokenizer = models.tokenizer_of(recipe.model, recipe.chat_template, recipe.tokenizer)
+    with starting.settled(recipe) as settled:
+        _train(settled, rerun)
+
+
+def _train(recipe: Recipe, rerun: Any) -> None:
+    tokenizer = building.build_tokenizer(recipe)
     corpus, held_out = data.read(recipe, tokenizer)
     recipe = recipe.for_data(corpus.sequences)
-    model = build_model(recipe)
-    base = None if recipe.built_in else Base(recipe.model, pretrained=recipe.pretrained)
-    if base is not None:
-        progress.describe_base(recipe.model, base)
-    loss_of = Loss(recipe, Forward(recipe, model))
+    model, base = building.build_model(recipe), building.open_base(recipe, tokenizer)
+    loss_of = Loss(recipe, model)
     if recipe.compile:
         kernels.compile_blocks(recipe, model)
     trained = [param for param in model.parameters() if param.requires_grad]

@@ -1,7 +1,7 @@
 """A micro-batch's share of the mean loss over all counted tokens of its global batch."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 import isoshard
@@ -20,7 +20,8 @@ def count(batch: Tensor) -> int:
 class Loss:
     """Making one tries the model on a few tokens, on all ranks, to see what it allows."""
 
-    def __init__(self, recipe: Recipe, forward: Forward) -> None:
+    def __init__(self, recipe: Recipe, model: nn.Module) -> None:
+        forward = Forward(recipe, model)
         self._forward, self._rows = forward, recipe.batch_size
         self._fused = probe(recipe, forward)
         if recipe.fused_loss and self._fused is None:

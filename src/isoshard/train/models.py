@@ -156,7 +156,8 @@ def tokenizer_of(name: str, chat_template: Path | None = None, other: str | None
     if len(tokenizer) <= len(tokenizer.all_special_ids) or tokenizer.vocab_size > most:
         raise InputError(
             f"The tokenizer of {name!r} has {len(tokenizer)} tokens, and the model {most}. Save "
-            "the model's own tokenizer beside it, or with --from-scratch name a --tokenizer."
+            "the model's own tokenizer beside it. With --from-scratch, name a --tokenizer that "
+            "fits the config's vocab_size."
         )
     if chat_template is not None:
         with blaming_input(f"read {chat_template}", OSError, UnicodeError):

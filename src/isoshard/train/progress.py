@@ -5,8 +5,9 @@ import math
 import statistics
 import sys
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -24,7 +25,6 @@ from isoshard.run.folder import cut_log
 from isoshard.runtime.inputs import InputError, blaming_input
 from isoshard.runtime.terminal import printable
 from isoshard.train import speed
-from isoshard.train.base import Base
 from isoshard.train.recipe import Recipe
 from isoshard.transport import Group
 
@@ -39,6 +39,15 @@ def say(message: str) -> None:
         print(printable(message, keep=""), flush=True)
 
 
+@contextmanager
+def warnings_as_lines() -> Iterator[None]:
+    """For warnings that all ranks get: each is said once, with no line of source."""
+    with warnings.catch_warnings(record=True) as caught:
+        yield
+    for warning in caught:
+        say(f"Warning: {warning.message}")
+
+
 def on_first_rank(recipe: Recipe, work: Callable[[], T]) -> T:
     """Work in the output folder. All ranks call this, and get the result or the error."""
     with blaming_input(f"write to the folder {recipe.out}", OSError):
@@ -50,14 +59,6 @@ def _memory() -> int:
     if (device := isoshard.init()).type == "cpu":
         return psutil.Process().memory_info().rss
     return torch.accelerator.max_memory_allocated(device)
-
-
-def describe_base(name: str, base: Base) -> None:
-    if base.has_encoder:
-        say(f"Warning: only the decoder of {name} is trained, with no input from its encoder.")
-    if base.untrained:
-        parts = sorted({".".join(key.split(".")[:2]) for key in base.untrained})
-        say(f"{len(base.untrained):,} tensors are not trained, and stay: {', '.join(parts[:6])}")
 
 
 class Progress:

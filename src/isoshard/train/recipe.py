@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import os
 from dataclasses import MISSING, dataclass, fields, replace
 from enum import StrEnum
 from functools import partial
@@ -262,9 +263,9 @@ class Recipe:
                 raise InputError(f"--{option} needs --{needed}.".replace("_", "-"))
 
     @staticmethod
-    def read(path: Path, **changes: Any) -> "Recipe":
+    def read(path: Path | str, **changes: Any) -> "Recipe":
         """The recipe in a TOML file or a run's folder, with these fields changed."""
-        options = read_options(path) | changes
+        options = read_options(Path(path)) | changes
         for field in fields(Recipe):
             if field.default is MISSING and field.name not in options:
                 raise InputError(f'The settings in {path} have no "{field.name}".')
@@ -376,7 +377,7 @@ def read_options(path: Path) -> dict[str, Any]:
 
     from isoshard.run import settings
 
-    with blaming_input(f"read {path}", OSError, ValueError):
+    with blaming_input(f"read {path} as TOML", OSError, ValueError):
         content = settings.read(path)
     known = {name.replace("_", "-"): kind for name, kind in get_type_hints(Recipe).items()}
     options = {}
@@ -395,5 +396,14 @@ def read_options(path: Path) -> dict[str, Any]:
         except ValidationError as error:
             problem = error.errors()[0]["msg"]
             raise InputError(f'{path} has {value!r} for "{key}". {problem}.') from None
-        options[key.replace("-", "_")] = checked
+        options[key.replace("-", "_")] = _with_home(checked)
     return options
+
+
+def _with_home(value: Any) -> Any:
+    """No shell has turned a `~` in the file into the home folder."""
+    if isinstance(value, list):
+        return [_with_home(each) for each in value]
+    if isinstance(value, Path | str) and str(value).startswith("~"):
+        return type(value)(os.path.expanduser(value))
+    return value
