@@ -185,20 +185,25 @@ def test_torch_s_own_shards():
     assert isoshard.digest(fully_shard(model)) == expected
 
 
-def test_the_kernel_for_accelerators_is_one_graph_with_the_same_sums():
-    graphs = []
-    count = lambda graph, inputs: graphs.append(graph) or graph  # noqa: E731
-    kernel = torch.compile(digests.weighted_sum.__wrapped__, backend=count, dynamic=True)
-    for shape in [(3, 5), (7, 7), (2, 30), (9, 4)]:
-        words = noise(shape, torch.int32)
-        rows, columns = digests._keys((0, 0), shape, torch.device("cpu"))
-        found = kernel(words, *(torch.tensor(keys) for keys in (rows, columns)))
-        assert found.item() == digests._einsum(words.cpu().numpy(), rows, columns)
-    assert len(graphs) == 1
+def test_an_accelerator_has_the_same_sums_in_few_launches(monkeypatch):
+    graphs, launches = [], []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return lambda *args: launches.append(graph) or graph(*args)
+
+    shapes = [(9, 5), (7, 7), (2, 30), (2, 3), (1,), (2, 3, 2)] * 17 + [(1,)] * 60
+    model = holding(**{f"w{i}": noise(s, torch.float32) * i for i, s in enumerate(shapes)})
+    expected, keys = isoshard.digest(model), digests._keys
+    kernel = torch.compile(digests.weighted_sums.__wrapped__, backend=backend, dynamic=True)
+    monkeypatch.setattr(digests, "weighted_sums", kernel)
+    monkeypatch.setattr(digests, "_keys", lambda *args: map(torch.as_tensor, keys(*args)))
+    monkeypatch.setattr(digests, "_LARGE", 40)
+    assert isoshard.digest(model) == expected
+    assert (len(graphs), len(launches)) == (2, 3 * 3)
 
 
-def test_the_host_reads_nothing_from_an_accelerator(monkeypatch):
+def test_the_host_reads_nothing_from_an_accelerator():
     """Tensors on `meta` have no values to wait for."""
-    monkeypatch.setattr(digests, "weighted_sum", digests.weighted_sum.__wrapped__)
     found = batch_digest([torch.empty(3, 4, 5, device="meta"), torch.ones(2, device="cpu"), "text"])
     assert (found.device.type, found.dtype, found.shape) == ("meta", torch.int64, ())

@@ -60,7 +60,7 @@ class _DigestPlan(NamedTuple):
 
     signature: list[object]
     samples: list[int]  # the place of one weight for each way of spreading them
-    terms: list[_Term]
+    terms: dict[tuple[int, ...], list[_Term]]  # by the ranks that take part
 
 
 _plans: WeakKeyDictionary[nn.Module, _DigestPlan] = WeakKeyDictionary()
@@ -84,11 +84,13 @@ def model_digest(model: nn.Module) -> Tensor:
     if plan is None or plan.signature != signature:
         kinds = sharding.by_placement(each.param for each in weights)
         places = {each.param: place for place, each in enumerate(weights)}
-        plan = _DigestPlan(signature, [places[members[0]] for members in kinds], [])
+        samples = [places[members[0]] for members in kinds]
+        plan = _plans[model] = _DigestPlan(signature, samples, {})
     group = sharding.together("digest", [weights[place].param for place in plan.samples])
     ranks = (marks.this_rank(),) if group is None else group.ranks
-    _plans[model] = plan = plan._replace(terms=plan.terms or list(_terms(model, weights, ranks)))
-    for place, label, start, index, times in plan.terms:
+    if ranks not in plan.terms:
+        plan.terms[ranks] = list(_terms(model, weights, ranks))
+    for place, label, start, index, times in plan.terms[ranks]:
         values = weights[place].values
         total.add(label, values if index is None else values[index], start, times)
     if len(ranks) == 1:

@@ -12,7 +12,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,8 +26,19 @@ from isoshard.runtime.compiling import never_compiled, on_first_call
 _WORDS = {1: torch.int8, 2: torch.int16}
 # Longer dimensions are taken in pieces, so that their keys stay small.
 _LONGEST = 1 << 18
-# Below this many elements, loading numba would cost more than it saves.
+# Below this many elements, a compiled kernel would cost more to load than it saves.
 _LARGE = 1 << 16
+# How many tensors of one shape an accelerator reads in one launch.
+_SMALL_AT_ONCE, _LARGE_AT_ONCE = 64, 8
+
+
+class _Kind(NamedTuple):
+    """Boxes of one kind have the same keys."""
+
+    start: Shape
+    shape: Shape
+    dtype: torch.dtype
+    device: torch.device
 
 
 class Digest:
@@ -35,11 +46,12 @@ class Digest:
 
     def __init__(self) -> None:
         self._host = 0
-        self._queued: list[Tensor] = []  # an accelerator's sums
-        self._factors: list[int] = []  # one for each of those
+        self._unread: dict[_Kind, list[tuple[Tensor, int]]] = {}  # words, and their factor
+        self._sums: list[Tensor] = []  # vectors on an accelerator
+        self._factors: list[int] = []  # one for each of their elements
 
     def add(self, label: str, values: Tensor, start: Shape = (), times: int = 1) -> None:
-        """Add a tensor, or the box of one that begins at `start`."""
+        """Add a tensor, or its box that begins at `start`. It must not change before `read`."""
         factor = (xxhash.xxh3_64_intdigest(label.encode()) | 1) * times
         if not any(start):
             self._host += factor
@@ -47,29 +59,33 @@ class Digest:
             return
         words = _words(values)
         for piece, first in _pieces(words, start + (0,) * (words.ndim - len(start))):
-            rows, columns = _keys(first, piece.shape, piece.device)
+            kind = _Kind(first, piece.shape, piece.dtype, piece.device)
+            self._unread.setdefault(kind, []).append((piece, factor))
+
+    def read(self) -> None:
+        """Read the tensors that have been added, or queue the kernels that will."""
+        for kind, terms in self._unread.items():
+            pieces, factors = zip(*terms, strict=True)
+            rows, columns = _keys(kind.start, kind.shape, kind.device)
             if isinstance(rows, np.ndarray):
-                # `Tensor.numpy()` would forbid resizing the storage from then on.
-                matrix = np.from_dlpack(piece.contiguous()).reshape(len(rows), -1)
-                kernel = _host_kernel() if matrix.size >= _LARGE else _einsum
-                self._host += int(kernel(matrix, rows, columns)) * factor
+                self._host += sum(_host_sum(piece, rows, columns) * f for piece, f in terms)
             else:
-                self._queued.append(
-                    weighted_sum(piece.contiguous().view(len(rows), -1), rows, columns)
-                )
-                self._factors.append(factor)
+                self._sums += _device_sums(pieces, rows, columns)
+                self._factors += factors
+        self._unread.clear()
 
     @never_compiled
     def result(self, device: torch.device | None = None) -> Tensor:
         """An int64 scalar. Without a `device`, it is on the accelerator if any tensor was."""
+        self.read()
         numbers = np.array([each % 2**64 for each in (self._host, *self._factors)], np.uint64)
         factors = torch.from_numpy(numbers.view(np.int64))
         if device is None:
-            device = self._queued[0].device if self._queued else factors.device
+            device = self._sums[0].device if self._sums else factors.device
         factors = factors.to(device, non_blocking=True)
-        if not self._queued:
+        if not self._sums:
             return factors[0]
-        sums = torch.stack([each.to(device) for each in self._queued])
+        sums = torch.cat([each.to(device) for each in self._sums])
         return factors[0] + (sums * factors[1:]).sum()
 
 
@@ -120,12 +136,33 @@ def _products(keys: Sequence[NDArray[Any]], device: torch.device) -> NDArray[Any
     return torch.from_numpy(products).to(device, non_blocking=True)
 
 
-# One sum, three times: compiled for an accelerator, and on the host with numba and without.
+def _device_sums(pieces: Sequence[Tensor], rows: Tensor, columns: Tensor) -> Iterator[Tensor]:
+    """The pieces' sums, a few to a vector."""
+    shape = len(rows), len(columns)
+    is_large = math.prod(shape) >= _LARGE
+    while pieces:
+        if is_large:  # Each number of arguments is compiled anew, so there are only two.
+            count = _LARGE_AT_ONCE if len(pieces) >= _LARGE_AT_ONCE else 1
+            matrices = (piece.contiguous().view(shape) for piece in pieces[:count])
+            yield weighted_sums(rows, columns, *matrices)
+        else:
+            count = _SMALL_AT_ONCE
+            words = torch.stack(tuple(pieces[:count])).reshape(-1, *shape)
+            yield ((words * columns).sum(2) * rows).sum(1)
+        pieces = pieces[count:]
 
 
 @on_first_call
-def weighted_sum(words: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    return ((words * columns).sum(1) * rows).sum()
+def weighted_sums(rows: Tensor, columns: Tensor, *matrices: Tensor) -> Tensor:
+    """The compiler joins the inner sums in one kernel, and stores none of the products."""
+    return (torch.stack([(words * columns).sum(1) for words in matrices]) * rows).sum(1)
+
+
+def _host_sum(piece: Tensor, rows: NDArray[Any], columns: NDArray[Any]) -> int:
+    # `Tensor.numpy()` would forbid resizing the storage from then on.
+    matrix = np.from_dlpack(piece.contiguous()).reshape(len(rows), -1)
+    kernel = _host_kernel() if matrix.size >= _LARGE else _einsum
+    return int(kernel(matrix, rows, columns))
 
 
 def _einsum(words: Any, rows: Any, columns: Any) -> int:

@@ -26,7 +26,7 @@ class AuditedRound:
         self.digest = Digest()
         self.item: int | None = None  # the index of this rank's, if it had one
         self.reached: set[Tensor] = set()  # leaves and sharded parameters whose `.grad` may change
-        self._in_first_round = False
+        self.in_first_round = False
 
     @staticmethod
     def current_shift() -> int:
@@ -44,10 +44,11 @@ class AuditedRound:
         """A pass of the item with this index in the global batch is about to run."""
         if self.item is None:
             self.item = index
-        self._in_first_round = index == self.item
+        self.in_first_round = index == self.item
 
     @never_compiled
     def add(self, label: str, gradient: Tensor | None) -> None:
-        if self._in_first_round and gradient is not None:
+        if self.in_first_round and gradient is not None:
             with internals.unobserved():
                 self.digest.add(label, marks.local(gradient))
+                self.digest.read()
