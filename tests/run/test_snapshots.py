@@ -42,8 +42,9 @@ def test_a_run_resumes_from_memory_and_leaves_nothing_there(tmp_path, host_memor
     (place,) = host_memory.iterdir()
     assert place.stat().st_mode & 0o777 == 0o700 and len(list(place.glob("*.slot"))) == 4
     records = map(slots.read_record, slots_at(place, 3))
-    boxes = [box for each in records for box in each["tensors"]["model/0.weight"]["boxes"]]
-    assert sum(math.prod(shape) for _, shape, _ in boxes) == 35  # Replicas share the work.
+    key = slots.key_of("model/0.weight")
+    rows = [row for each in records for row in each["rows"] if row[0] == key]
+    assert sum(math.prod(row[4::2]) for row in rows) == 35  # Replicas share the work.
     assert train(tmp_path / "broken", stage=3 - stage) == 3
     train(tmp_path / "whole")
     assert log_of(tmp_path / "broken") == log_of(tmp_path / "whole")

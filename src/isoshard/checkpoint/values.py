@@ -153,6 +153,8 @@ def inner_ids(node: Json) -> list[str]:
 
 def merge(tables: Sequence[Mapping[str, Json]]) -> dict[str, Json]:
     """One table for all ranks' tables, in which each entry that differs is kept for each rank."""
+    if tables and all(table is tables[0] for table in tables):
+        return dict(tables[0])
     merged = {}
     for key in dict.fromkeys(key for table in tables for key in table):
         nodes = {str(rank): table[key] for rank, table in enumerate(tables) if key in table}

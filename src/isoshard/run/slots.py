@@ -1,9 +1,11 @@
 """One rank's part of a snapshot, as two files: its tensors' boxes end to end, and a record.
 
 The record is JSON after its own checksum. It holds the data's checksum, the rank's report as `save`
-would gather it, and where each box lies. It is removed before the data changes and written last.
+would gather it, and a row of integers for each box. It is removed before the data changes and
+written last.
 """
 
+import itertools
 import json
 import mmap
 import os
@@ -14,6 +16,7 @@ import torch
 import xxhash
 
 from isoshard.checkpoint.values import Json
+from isoshard.layout.boxes import Box
 from isoshard.sharding.core.pinned import pin
 
 _SUM_BYTES = 16
@@ -40,6 +43,16 @@ class SnapshotSlot:
             {**record, "checksum": xxhash.xxh3_128_hexdigest(self._array.data)}
         ).encode()
         return xxhash.xxh3_128_digest(text) + text
+
+
+def key_of(value: Json) -> int:
+    """An int64 that stands for the value. A thousand ranks' boxes are too many for Python."""
+    return xxhash.xxh3_64_intdigest(json.dumps(value).encode()) >> 1
+
+
+def row_of(tensor: str, rank: int, offset: int, box: Box) -> list[int]:
+    """Whose box it is and where it lies, then its start and length in each dimension."""
+    return [key_of(tensor), rank, offset, *itertools.chain(*zip(*box, strict=True))]
 
 
 def record_of(path: Path) -> Path:

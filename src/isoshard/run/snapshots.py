@@ -14,13 +14,15 @@ from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 
 from isoshard.checkpoint import calls, values
 from isoshard.checkpoint.saving import Captured
-from isoshard.checkpoint.snapshot import LocalViews, Offer, Piece, assign
+from isoshard.checkpoint.snapshot import LocalViews, Offer, Piece
 from isoshard.layout.cuts import round_up
 from isoshard.run import memory, slots
 from isoshard.run.folder import RunFolder
@@ -54,10 +56,8 @@ class Snapshots:
         self._work.set_result(None)
         self._stack = ExitStack()
         self._peers: dist.ProcessGroup | None = None
-        self._slots: list[dict[int, SnapshotSlot]] = [
-            {},
-            {},
-        ]  # by rank: this one, and those it keeps
+        # Each is by rank: this one, and those whose copies it keeps.
+        self._slots: list[dict[int, SnapshotSlot]] = [{}, {}]
         self._taken = 0
         self._spread: dict[str, Offer] | None = None
         self._mine: set[Piece] = set()
@@ -129,9 +129,11 @@ class Snapshots:
         """Replicas divide their tensors. Asking all ranks is slow, so the answer is kept."""
         spread = local.spread()
         if self._ranks.any(spread != self._spread):
-            writers = assign(self._ranks.gather(spread))
+            pieces = [piece for piece in local.views if piece[0] in spread]
+            pieces.sort(key=lambda piece: (-local.views[piece].nbytes, piece))
+            everyone = self._ranks.gather(np.array([*map(slots.key_of, pieces)], np.int64))
             self._spread = spread
-            self._mine = {piece for piece, rank in writers.items() if rank == self._ranks.index}
+            self._mine = {pieces[place] for place in _dealt(everyone, self._ranks.index)}
         views = local.views.items()
         return {k: view for k, view in views if k in self._mine or k[0] not in spread}
 
@@ -172,14 +174,14 @@ class Snapshots:
     ) -> None:
         local, index = captured.local, self._ranks.index
         report = local.settle(captured.report)
-        tensors: values.Json = {
-            name: {"dtype": values.dtype_name(offer.dtype), "shape": offer.shape, "boxes": []}
+        report["tensors"] = {
+            name: [values.dtype_name(offer.dtype), offer.shape]
             for name, offer in local.offers.items()
         }
-        for (name, box), offset in zip(local.views, offsets, strict=True):
-            tensors[name]["boxes"].append([*box, offset])
+        placed = zip(local.views, offsets, strict=True)
+        rows = [slots.row_of(name, index, offset, box) for (name, box), offset in placed]
         record = {"attempt": self._attempt, "step": step, "rank": index, "ranks": self._ranks.size}
-        sealed = {index: held[index].seal(record | {"report": report, "tensors": tensors})}
+        sealed = {index: held[index].seal(record | {"report": report, "rows": rows})}
         if self._peers is not None:
             sealed |= self._exchange(self._peers, held, sealed[index])
         for rank, text in sealed.items():
@@ -238,6 +240,19 @@ class _DeviceTimer:
             return 0
         self._events[1].synchronize()
         return self._events[0].elapsed_time(self._events[1]) / 1000
+
+
+def _dealt(keys: Sequence[NDArray[np.int64]], rank: int) -> list[int]:
+    """The places of this rank's share, given all ranks' keys. Those that hold a key take turns."""
+    held = np.stack([np.isin(keys[rank], each) for each in keys], axis=1)
+    by_holders = defaultdict(list)
+    for place, holders in enumerate(held):
+        by_holders[holders.tobytes()].append(place)
+    share = []
+    for places in by_holders.values():
+        holders = held[places[0]]
+        share += places[holders[:rank].sum() :: holders.sum()]
+    return share
 
 
 def _keepers(hosts: Sequence[Path]) -> dict[int, int]:

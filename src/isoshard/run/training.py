@@ -21,7 +21,7 @@ from isoshard.checkpoint.calls import Models, Optimizers, StrPath
 from isoshard.checkpoint.digests import batch_digest, model_digest
 from isoshard.checkpoint.errors import agreed
 from isoshard.launch import restarts
-from isoshard.run import memory, recovery
+from isoshard.run import memory, recovery, slots
 from isoshard.run import settings as settings_file
 from isoshard.run.folder import RunFolder, write_receipt
 from isoshard.run.leader import on_first_rank
@@ -221,7 +221,9 @@ class Run:
             is_known = name[0] == lineage.get("attempt") or [*name] == lineage.get("parent")
             return is_current and is_known and self._saved < name[1] <= logged
 
-        snapshot = recovery.newest(ranks, self._hosts, counts)
+        snapshot, stale = recovery.newest(ranks, self._hosts, counts)
+        for path in stale:
+            slots.remove(path)
         self._parent, self._lacks_receipts = snapshot and snapshot.name, False
         if snapshot is not None:
             origin = f"the snapshot of {folder.folder} in host memory"
