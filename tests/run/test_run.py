@@ -16,6 +16,7 @@ from support.runs import CrashError, crash, log_of, train
 import isoshard
 from isoshard.checkpoint import CheckpointError, saving
 from isoshard.run import leader, settings
+from isoshard.runtime.errors import MismatchError
 from isoshard.transport import Group
 
 pytestmark = pytest.mark.ranks(2)
@@ -132,6 +133,41 @@ def test_mistakes_are_named(tmp_path):
     isoshard.save(tmp_path / "checkpoint", model)
     with pytest.raises(CheckpointError, match="No run saved"):
         isoshard.Run(tmp_path, model)
+
+
+def test_a_second_job_is_refused_and_a_restart_takes_over(tmp_path, host_memory, monkeypatch):
+    def start_another(run):
+        run._snapshots._work.result()
+        if run.step == 2:
+            dist.barrier()
+            before = sorted(host_memory.rglob("*.slot"))
+            with pytest.raises(CheckpointError, match="Another job is running"):
+                train(tmp_path, resume=False)
+            assert sorted(host_memory.rglob("*.slot")) == before
+        if run.step == 4:
+            monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "1")
+            crash(tmp_path, 5)
+
+    with pytest.raises(CheckpointError, match="Another job has taken over"):
+        train(tmp_path, during=start_another, snapshot_seconds=0)
+    assert train(tmp_path) == 5 and [line["step"] for line in log_of(tmp_path)] == [*range(1, 7)]
+
+
+def test_leaving_the_loop(tmp_path, device, rank):
+    model, said = isoshard.shard(torch.nn.Linear(3, 2, device=device)), []
+    with isoshard.Run(tmp_path, model, save_every=2, say=said.append) as run:
+        for step in run.steps(9):
+            if step == 3:
+                break
+    assert rank or "nothing after step 2 is saved" in said[-1]
+    with isoshard.Run(tmp_path, model) as run, pytest.raises(SystemExit):
+        for _ in run.steps(9):
+            os.kill(os.getpid(), signal.SIGUSR1)
+    with pytest.raises(MismatchError, match="the end of a Run"):
+        with isoshard.Run(tmp_path, model) as run:
+            for _ in run.steps(9):
+                if rank == 1:
+                    break
 
 
 def test_ranks_keep_meeting_while_the_first_works(monkeypatch):

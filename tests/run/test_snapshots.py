@@ -12,8 +12,8 @@ import torch.distributed as dist
 from support.runs import crash, log_of, on_hosts, train
 
 import isoshard
-from isoshard.checkpoint import tensorfile
-from isoshard.run import log, memory, slots, snapshots
+from isoshard.checkpoint import CheckpointError, saving, tensorfile
+from isoshard.run import log, memory, saves, slots, snapshots
 
 
 def on_first(work):
@@ -119,7 +119,7 @@ def test_they_dont_undo_going_back_to_a_kept_checkpoint(tmp_path):
         (tmp_path / "checkpoint-2").rename(tmp_path / "checkpoint")
 
     def finish_saves(run):
-        run._finish_save()
+        run._saves.finish()
         if run.step == 5:
             raise KeyError
 
@@ -127,6 +127,52 @@ def test_they_dont_undo_going_back_to_a_kept_checkpoint(tmp_path):
         train(tmp_path, during=finish_saves, save_every=2, keep=2, snapshot_seconds=0)
     on_first(go_back)
     assert train(tmp_path) == 2
+
+
+@pytest.mark.ranks(2)
+def test_they_dont_undo_putting_in_another_checkpoint(tmp_path):
+    def replace():
+        shutil.rmtree(tmp_path / "out" / "checkpoint")
+        (tmp_path / "other" / "checkpoint").rename(tmp_path / "out" / "checkpoint")
+
+    train(tmp_path / "other", 3, save_every=3, settings={"lr": 2})
+    crash(tmp_path / "out", 5, save_every=3)
+    on_first(replace)
+    assert train(tmp_path / "out", settings={"lr": 2}) == 3
+
+
+@pytest.mark.ranks(2)
+def test_ctrl_c_and_a_changed_model_leave_them(tmp_path):
+    def interrupt(run):
+        if run.step == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path, during=interrupt, snapshot_seconds=0)
+    with pytest.raises(CheckpointError, match=r"To do without it, remove .*lineage"):
+        isoshard.Run(tmp_path, torch.nn.Linear(2, 2))
+    assert train(tmp_path) >= 2  # On an accelerator, the last line may not have been logged.
+
+
+@pytest.mark.ranks(1)
+def test_a_save_counts_only_once_it_is_on_disk(tmp_path, monkeypatch):
+    def write_file(*args):
+        assert ended.wait(30)
+        return original(*args)
+
+    original, ended, now = saving._write_file, threading.Event(), [0]
+    monkeypatch.setattr(saving, "_write_file", write_file)
+    for module in saves, snapshots:
+        clock = SimpleNamespace(monotonic=lambda: now[0], thread_time=int)
+        monkeypatch.setattr(module, "time", clock)
+    with isoshard.Run(tmp_path, torch.nn.Linear(2, 2), save_every=38) as run:
+        for step in run.steps(60):
+            run._snapshots._work.result()
+            now[0] += 1
+            if step == 59:
+                taken = run._snapshots._taken
+                ended.set()
+    assert taken == 1
 
 
 @pytest.mark.ranks(1)
@@ -143,7 +189,9 @@ def test_only_those_of_finished_runs_are_swept(tmp_path, host_memory):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("lack", ["free memory", "No space", "not this user's alone", "No such"])
+@pytest.mark.parametrize(
+    "lack", ["free memory", "there", "No space", "not this user's alone", "No such"]
+)
 def test_a_host_without_room_gets_a_notice(tmp_path, rank, monkeypatch, lack):
     def full(*args):
         raise OSError(28, "No space left on device")
@@ -154,12 +202,14 @@ def test_a_host_without_room_gets_a_notice(tmp_path, rank, monkeypatch, lack):
         host.mkdir()
     if rank == 1 and lack == "free memory":
         monkeypatch.setattr(memory, "room", int)
+    elif rank == 1 and lack == "there":
+        monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=8000))
     elif rank == 1 and lack == "No space":
         monkeypatch.setattr(os, "posix_fallocate", full)
     elif rank == 1 and lack != "No such":
         memory.snapshots_of(tmp_path / "out").symlink_to(tmp_path / "memory")
     said = []
-    train(tmp_path / "out", 4, snapshot_seconds=0, say=said.append)
+    crash(tmp_path / "out", 4, say=said.append)
     assert len(log_of(tmp_path / "out")) == 4 and not list(tmp_path.rglob("*.slot"))
     if rank == 0:
         (notice,) = said

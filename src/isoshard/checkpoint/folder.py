@@ -13,7 +13,7 @@ from typing import NamedTuple
 from isoshard.checkpoint.errors import CheckpointError
 from isoshard.checkpoint.tensorfile import naming
 
-_LOCK = ".isoshard-writing.lock"
+LOCK = ".isoshard-writing.lock"
 _UNSUPPORTED = errno.ENOSYS, errno.ENOTSUP, errno.EINVAL, errno.EPERM, errno.EXDEV
 
 
@@ -38,7 +38,7 @@ def claimed(folder: Path, call: str = "save", *, lock: bool = True) -> Iterator[
     folder.mkdir(parents=True, exist_ok=True)
     for path in new:
         sync(path.parent)
-    with _locked(folder) if lock else contextlib.nullcontext():
+    with locked(folder) if lock else contextlib.nullcontext():
         # The random step keeps apart two writers that no lock does.
         number = max(numbered(folder, ".*").values(), default=0) + 1 + secrets.randbits(40)
         staging = folder / f"isoshard-{number:016x}-{call}.tmp"
@@ -125,14 +125,14 @@ def _probe(staging: Path) -> tuple[bool, bool]:
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     """Turns a second writer away early. Nothing relies on it: many mounts lock one host or none.
 
     NFS sends a lock to its server only for a regular file that is open for writing.
     """
     with contextlib.ExitStack() as stack:
         try:
-            file = stack.enter_context((folder / _LOCK).open("ab"))
+            file = stack.enter_context((folder / LOCK).open("ab"))
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a forked data loader keeps it open
         except BlockingIOError:
@@ -144,4 +144,4 @@ def _locked(folder: Path) -> Iterator[None]:
         finally:
             with contextlib.suppress(OSError):
                 stack.close()
-                (folder / _LOCK).unlink()
+                (folder / LOCK).unlink()

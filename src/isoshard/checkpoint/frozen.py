@@ -35,19 +35,27 @@ def sample(model: nn.Module, ids: Collection[int] | None = None) -> Samples:
         param = as_parameter(value)
         if ids is not None and id(param) not in ids:
             continue
-        local = local_values(param)
-        is_float = local.is_floating_point() and local.itemsize > 1  # as opposed to codes
         # The original of one of peft's `modules_to_save` is unused, and often a random head.
-        is_used = "original_module" not in key.split(".")
-        is_plain = type(local) is Tensor and not (local.is_meta or local.is_sparse)
-        if local.numel() and is_float and is_used and is_plain:
-            found[f"{rename(key)}{list(param.shape)}"] = _values_of(param, local)
+        if _has_values(param) and "original_module" not in key.split("."):
+            found[f"{rename(key)}{list(param.shape)}"] = _values_of(param)
     return found
 
 
-def _values_of(param: Tensor, local: Tensor) -> list[float | None]:
+def by_name(names: Mapping[Tensor, Sequence[str]]) -> Samples:
+    """This rank's samples of these parameters, each under its first name."""
+    return {known[0]: _values_of(param) for param, known in names.items() if _has_values(param)}
+
+
+def _has_values(param: Tensor) -> bool:
+    local = local_values(param)
+    is_float = local.is_floating_point() and local.itemsize > 1  # as opposed to codes
+    is_plain = type(local) is Tensor and not (local.is_meta or local.is_sparse)
+    return is_plain and is_float and local.numel() > 0
+
+
+def _values_of(param: Tensor) -> list[float | None]:
     shape, values = param.shape, list[float | None]([None] * COUNT)
-    for box, view in marks.views_of(local, marks.part_of(param)):
+    for box, view in marks.views_of(local_values(param), marks.part_of(param)):
         for index in range(COUNT):
             place = np.unravel_index(index * (math.prod(shape) - 1) // (COUNT - 1), shape)
             inside = tuple(int(at) - start for at, start in zip(place, box.start, strict=True))

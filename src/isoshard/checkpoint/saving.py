@@ -102,8 +102,12 @@ def capture(
     extra: Any,
     trainable_only: bool,
     sample: Sampler = frozen.sample,
+    base: frozen.Samples | None = None,
 ) -> Captured:
-    """All ranks call this. Only `sample` reads any tensor, and so waits for a device."""
+    """All ranks call this. It waits for a device only to sample the weights that it leaves out.
+
+    A frozen weight that differs from its samples in `base`, as a moving average does, is kept.
+    """
     models = calls.by_name(model, nn.Module, "model")
     named = calls.by_name(optimizer, Optimizer, "optimizer")
     ranks = calls.meet_ranks("save", models.values())
@@ -113,7 +117,7 @@ def capture(
     local = LocalViews(names, ranks)
     with agreed(ranks):
         states = {k: optimizers.capture(k, each, names, local) for k, each in named.items()}
-    left_out = _frozen(ranks, names, states) if trainable_only else frozenset()
+    left_out = _frozen(ranks, names, states, base or {}) if trainable_only else frozenset()
     with agreed(ranks):
         report = {
             "models": {k: _capture(k, each, left_out, local, sample) for k, each in models.items()},
@@ -165,11 +169,16 @@ def write(
     return calls.in_background(write_behind, f"The save to {target}")
 
 
-def _frozen(ranks: Group, names: optimizers.Names, states: Json) -> frozenset[int]:
+def _frozen(
+    ranks: Group, names: optimizers.Names, states: Json, base: frozen.Samples
+) -> frozenset[int]:
     """Ids of the parameters that are not trained, and show no sign of having been."""
     if not ranks.any(not all(param.requires_grad for param in names)):
         return frozenset()
-    stepped = set().union(*ranks.gather({n for each in states.values() for n in each["state"]}))
+    now = frozen.by_name({p: n for p, n in names.items() if n[0] in base and not p.requires_grad})
+    mine = {name for name, samples in now.items() if samples != base[name]}
+    mine |= {name for each in states.values() for name in each["state"]}
+    stepped = set().union(*ranks.gather(mine))
     return frozenset(
         id(p) for p, known in names.items() if not (p.requires_grad or known[0] in stepped)
     )

@@ -5,12 +5,14 @@ and removed after it, so a kill leaves nothing of ours unaccounted for. Nothing 
 """
 
 import errno
+import hashlib
 import itertools
 import json
 import os
 import re
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +44,45 @@ class RunFolder:
         if type(extra.get("step")) is not int or "identity" not in extra:
             raise CheckpointError(f"No run saved {self.checkpoint}. Choose another folder.")
         return extra["step"]
+
+    def stamp(self) -> str | None:
+        """Tells the checkpoint from any other."""
+        from isoshard.checkpoint import manifest
+
+        found = manifest.find(self.checkpoint)
+        return None if found is None else hashlib.sha256(found.read_bytes()).hexdigest()
+
+    def unfinished_save(self) -> str | None:
+        """Its step, and whether it was to be kept."""
+        return self.saving.read_text() if self.saving.exists() else None
+
+    @contextmanager
+    def locked(self, *, force: bool) -> Iterator[None]:
+        """Turn a second job away. A restart uses `force`, since a lost rank may hold the lock."""
+        from isoshard.checkpoint import CheckpointError, folder
+
+        with ExitStack() as stack:
+            if force:
+                (self.own / folder.LOCK).unlink(missing_ok=True)
+            try:
+                stack.enter_context(folder.locked(self.own))
+            except CheckpointError:
+                raise CheckpointError(
+                    f"Another job is running in {self.folder}. End it, or choose another folder. "
+                    f"If its host is lost, remove {self.own / folder.LOCK}."
+                ) from None
+            yield
+
+    def require_newest(self, attempt: str) -> None:
+        """Where no lock has kept two jobs apart, the earlier one gives way."""
+        from isoshard.checkpoint import CheckpointError
+
+        lineage = self.lineage.read_bytes() if self.lineage.exists() else b""
+        if not lineage.rpartition(b'{"attempt": "')[2].startswith(attempt.encode()):
+            raise CheckpointError(
+                f"Another job has taken over {self.folder}, or the folder was moved or removed. "
+                "Give each job a folder of its own."
+            )
 
     def checkpoints(self) -> dict[int, Path]:
         """The newest checkpoint and the kept ones, by their step."""
@@ -80,7 +121,6 @@ class RunFolder:
         return found
 
     def add_to_lineage(self, **facts: object) -> None:
-        self.own.mkdir(exist_ok=True)
         with self.lineage.open("a") as file:
             file.write("\n" + json.dumps(facts))
 

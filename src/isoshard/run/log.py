@@ -1,6 +1,9 @@
 """`log.jsonl`: a line for each step, which the host never waits for an accelerator to write."""
 
+import itertools
 import json
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +12,7 @@ import torch
 from torch import Tensor
 
 from isoshard.checkpoint.tensorfile import naming
+from isoshard.run.comparing import what_differs
 from isoshard.run.folder import cut_log
 from isoshard.runtime import streams
 from isoshard.runtime.digests import as_hex
@@ -19,8 +23,11 @@ DIGESTS = ("digest", "batch")
 class StepLog:
     """The first rank's. On an accelerator a line is written a step late, once it has arrived."""
 
-    def __init__(self, path: Path, step: int, device: torch.device) -> None:
-        self._path, self._device = path, device
+    def __init__(
+        self, path: Path, step: int, device: torch.device, say: Callable[[str], None]
+    ) -> None:
+        self._path, self._say = path, say
+        self._redone = _lines_after(path, step) if step else {}
         self._size = cut_log(path, step + 1)
         self._waiting: dict[str, Any] | None = None
         self._arrival = torch.Event(device) if streams.has_streams(device) else None
@@ -48,6 +55,23 @@ class StepLog:
         with naming(self._path), self._path.open("r+b") as log:
             log.seek(self._size)
             self._size += log.write(line)
+        earlier = self._redone.pop(entry["step"], None)
+        if earlier and (cause := what_differs(earlier, entry)):
+            self._redone.clear()
+            self._say(
+                f"Warning: step {entry['step']} is not as it was before the restart: {cause}. If "
+                "the run is exact, and its code and settings are the same, its `state` lacks "
+                "something that a step depends on, or a device is faulty."
+            )
+
+
+def _lines_after(path: Path, step: int) -> dict[int, Any]:
+    found = {}
+    with suppress(FileNotFoundError, ValueError), path.open("rb") as log:
+        for entry in map(json.loads, itertools.islice(log, step, None)):
+            if "digest" in entry:
+                found[entry["step"]] = entry
+    return found
 
 
 def on_host(tensor: Tensor) -> Tensor:

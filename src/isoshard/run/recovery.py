@@ -67,12 +67,13 @@ def newest(
 
 def _gather_content(ranks: Group, records: Sequence[Json]) -> Json:
     """A manifest's content, but for its boxes. Ranks' equal sections are sent and merged once."""
-    sections, outlines = {}, {}
+    sections: dict[int, Json] = {}
+    outlines: dict[int, dict[str, int]] = {}  # for each rank, the key of each section
     for record in records:
         outline = {name: slots.key_of(each) for name, each in record["report"].items()}
         sections |= {key: record["report"][name] for name, key in outline.items()}
         outlines[record["rank"]] = outline
-    senders = {}
+    senders: dict[int, int] = {}
     for sender, theirs in enumerate(ranks.gather(outlines)):
         outlines |= theirs
         senders |= {key: sender for outline in theirs.values() for key in outline.values()}
@@ -81,7 +82,7 @@ def _gather_content(ranks: Group, records: Sequence[Json]) -> Json:
     reports = [
         {name: sections[key] for name, key in outlines[rank].items()} for rank in sorted(outlines)
     ]
-    tensors = {}
+    tensors: Json = {}
     for key in {outline["tensors"] for outline in outlines.values()}:
         tensors |= sections[key]
     return saving.merge(reports, tensors) | {"files": {}}

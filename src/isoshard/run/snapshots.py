@@ -7,6 +7,7 @@ have finished the one before. So whenever a kill comes, that one is whole on bot
 import concurrent.futures
 import itertools
 import math
+import shutil
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -63,17 +64,17 @@ class Snapshots:
         self._mine: set[Piece] = set()
         self._costs: list[float] = []  # to training, of the last few
         self._latency = 0.0
-        self.since = time.monotonic()  # when the state was last captured, here or by a save
+        self.since = time.monotonic()  # when the last one was captured
 
-    def is_due(self, step_seconds: float) -> bool:
-        """This rank's opinion."""
+    def is_due(self, step_seconds: float, saved: float) -> bool:
+        """This rank's opinion, given when the state that is on disk was captured."""
         interval = self._seconds
         if interval is None:
             cost = min(self._costs, default=0)
             interval = max(_SECONDS - 2 * step_seconds - self._latency, cost / _MOST_COST)
             if self._taken < 2:  # Allocating each slot takes its time first.
                 interval *= 0.75
-        return time.monotonic() - self.since >= interval
+        return time.monotonic() - max(self.since, saved) >= interval
 
     def is_busy(self) -> bool:
         if self._seconds == 0:  # None is to be left out.
@@ -150,22 +151,20 @@ class Snapshots:
             if holder == ranks.index:
                 paths[rank] = place / f"{self._attempt}-{rank}-{self._taken % 2}.slot"
         room = memory.room()
+        with suppress(OSError):  # Data loaders and ranks' transfers need /dev/shm too.
+            room = min(room, shutil.disk_usage(place.parent).free // 2)
         ranks.any(False)  # All have seen how much is free, before any takes some.
 
         def allocate() -> None:
             held.clear()
             if needed > room:
                 raise MemoryError(
-                    f"it needs {needed / 1e9:.3g} GB more, over half of the host's free memory"
+                    f"it needs {needed / 1e9:.3g} GB more, over half of the free memory there"
                 )
             self._stack.enter_context(memory.in_use(place, self._folder.lineage))
             for rank, path in paths.items():
                 device = self._device if rank == ranks.index else torch.device("cpu")
-                try:
-                    held[rank] = SnapshotSlot(path, sizes[rank], device)
-                except BaseException:
-                    slots.remove(path)
-                    raise
+                held[rank] = SnapshotSlot(path, sizes[rank], device)
 
         self._start(allocate)
 

@@ -7,7 +7,6 @@ import secrets
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self
 
@@ -16,19 +15,21 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from isoshard.checkpoint import calls, loading, saving
+from isoshard import sharding
+from isoshard.checkpoint import CheckpointError, calls, loading
 from isoshard.checkpoint.calls import Models, Optimizers, StrPath
 from isoshard.checkpoint.digests import batch_digest, model_digest
 from isoshard.checkpoint.errors import agreed
 from isoshard.launch import restarts
 from isoshard.run import memory, recovery, slots
 from isoshard.run import settings as settings_file
-from isoshard.run.folder import RunFolder, write_receipt
+from isoshard.run.folder import RunFolder
 from isoshard.run.leader import on_first_rank
 from isoshard.run.log import DIGESTS, StepLog, on_host
+from isoshard.run.saves import Saves
 from isoshard.run.snapshots import Snapshots
 from isoshard.run.state import RunState
-from isoshard.runtime import trees
+from isoshard.runtime import environment, trees
 from isoshard.runtime.device import current_device
 from isoshard.runtime.errors import PeerError, name_ranks
 from isoshard.runtime.terminal import printable
@@ -54,6 +55,7 @@ class Run:
         model: A model, or a dict of them.
         optimizer: An optimizer, or a dict of them.
         state: Anything else to restore, by name: objects with a `state_dict`, generators, dicts.
+            The global random generators are restored anyway.
         settings: Written to `settings.toml`.
         identity: The settings that a resumed run must repeat. By default, all.
         save_every: Steps between saves, which are written in the background. The last step is
@@ -103,71 +105,82 @@ class Run:
         self._save_every, self._keep, self._show = save_every, keep, say
         self._snapshot_seconds, self._snapshot_multiple = snapshot_seconds, snapshot_multiple
         self._device = current_device() if dist.is_initialized() else torch.device("cpu")
-        calls.wait_for_background()
-        self._ranks = ranks = calls.meet_ranks("Run", self._state.models.values())
+        self._ranks = ranks = self._state.ranks
         ranks.require_equal(
             (counts, snapshot_seconds, resume, sorted(identity.items())),
             "Ranks passed different options or settings to Run. Pass the same on all.",
         )
         self._hosts = ranks.gather(memory.snapshots_of(folder))
         self._stack: ExitStack | None = None
-        self._saving: Future[None] | None = None
         self._entry: dict[str, Any] | None = None  # the line of the step in progress
-        self._signal = 0
+        self._digests: list[Tensor] = []  # of the models, before that step
+        self._signal, self._owes_save, self._has_stepped = 0, False, False
+        self._stop: SystemExit | None = None
         self.step = 0
         is_restart = ranks.any(restarts.is_claimed(self._hosts[ranks.index]))
+        self._takes_over = is_restart or environment.torchrun_restarts()
         self._restore(resume or is_restart, upgrade)
 
     def __enter__(self) -> Self:
         if self._stack is not None:
             raise RuntimeError("A Run is entered once. Make another, which resumes.")
-        folder, ranks = self._folder, self._ranks
+        folder, ranks, place = self._folder, self._ranks, self._hosts[self._ranks.index]
 
         def begin() -> tuple[str, str | None]:
-            folder.folder.mkdir(parents=True, exist_ok=True)
+            folder.own.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(folder.locked(force=self._takes_over))
             path, attempt = folder.log("log.jsonl", resumed=self.step > 0), secrets.token_hex(8)
             settings_file.write(folder.folder, self._settings, self.step)
-            folder.add_to_lineage(attempt=attempt, parent=self._parent, saved=self._saved)
-            self._log = StepLog(path, self.step, self._device)
+            folder.add_to_lineage(attempt=attempt, parent=self._parent, checkpoint=self._stamp)
+            self._log = StepLog(path, self.step, self._device, self._say)
             if path.name != "log.jsonl":
                 self._say(f"log.jsonl is not a run's own, so that log goes to {path}")
             if self._lacks_receipts:
                 folder.adopt_kept()
-            return attempt, folder.saving.read_text() if folder.saving.exists() else None
+            return attempt, folder.unfinished_save()
 
-        attempt, was_saving = on_first_rank(ranks, begin)
-        restarts.claim(self._hosts[ranks.index])
-        if self._hosts.index(self._hosts[ranks.index]) == ranks.index:
-            memory.remove_orphans(self._hosts[ranks.index].parent)
-        self._snapshots = Snapshots(
-            folder, ranks, self._hosts, attempt, self._device, self._snapshot_seconds
-        )
-        if self._parent and len(set(self._hosts)) > 1:  # A lost host has left single copies.
-            self._snapshots.since = -float("inf")
-        # A kill may have left stray files, or half a kept folder.
-        if was_saving is not None and self.step:
-            is_regular = self._save_every is not None and self.step % self._save_every == 0
-            self._save(is_regular=is_regular or was_saving == f"{self.step} True", blocking=True)
-        self._stack = ExitStack()
-        self._stack.enter_context(self._noting_signals())
+        with ExitStack() as stack:
+            self._attempt, unfinished = on_first_rank(ranks, begin)
+            restarts.claim(place)
+            for path in self._stale:
+                slots.remove(path)
+            if self._hosts.index(place) == ranks.index:
+                memory.remove_orphans(place.parent)
+            self._saves = Saves(folder, ranks, self._state, self._hosts.count(place), self._say)
+            self._snapshots = Snapshots(
+                folder, ranks, self._hosts, self._attempt, self._device, self._snapshot_seconds
+            )
+            if self._parent and len(set(self._hosts)) > 1:  # A lost host has left single copies.
+                self._snapshots.since = -float("inf")
+            # A kill may have left stray files, or half a kept folder.
+            if unfinished is not None and self.step:
+                was_kept = unfinished == f"{self.step} True"
+                self._save(is_regular=was_kept or self._is_regular(), blocking=True)
+            stack.enter_context(self._noting_signals())
+            self._stack = stack.pop_all()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         assert self._stack is not None
         with self._stack:
-            if error is None:
+            if error is None or error is self._stop:
+                if self._ranks.size > 1:  # Some may not have left the loop.
+                    sharding.meet("the end of a Run", self._ranks.ranks)
                 self._end()
+                self._stack.close()
+                self._ranks.any(False)  # A launcher ends all ranks once one has left.
                 return
             self._snapshots.close(_PATIENCE_SECONDS)
-            if isinstance(error, KeyboardInterrupt):
-                memory.remove_snapshots(self._folder.folder)
-            elif not isinstance(error, PeerError):
-                try:
-                    if self._ranks.index == 0:
-                        self._log.flush(wait=False)
-                    self._finish_save()
-                except Exception as other:
-                    error.add_note(f"Meanwhile, a write to the run's folder failed too: {other}")
+            if isinstance(error, PeerError):
+                return
+            try:
+                if self._ranks.index == 0:
+                    self._log.flush(wait=False)
+                self._saves.finish()
+            except Exception as other:
+                error.add_note(f"Meanwhile, a write to the run's folder failed too: {other}")
+            if any((place := self._hosts[self._ranks.index]).glob("*.record")):
+                self._say(f"Snapshots stay in {place} for a resume. Removing it frees the memory.")
 
     def steps(self, total: int) -> Iterator[int]:
         """The steps that are left of `total`, counted from 0. One is done when its body ends.
@@ -176,6 +189,10 @@ class Run:
         """
         if self._stack is None:
             raise RuntimeError("Enter the run first: `with isoshard.Run(...) as run:`.")
+        if self.step <= total:  # An earlier loop had ended before the save.
+            self._state.restore_generators()
+        if self.step < total:
+            self._digests = self._digest_models()
         while self.step < total:
             start, self._entry = time.monotonic(), {}
             try:
@@ -205,30 +222,36 @@ class Run:
 
     def _restore(self, resume: bool, upgrade: Callable[[dict[str, Any]], None] | None) -> None:
         folder, ranks, state = self._folder, self._ranks, self._state
-        saved, lineage, logged = on_first_rank(
-            ranks, lambda: (folder.saved_step(), folder.read_lineage(), folder.logged_step())
-        )
+
+        def inspect() -> tuple[int | None, str | None, dict[str, Any], int]:
+            with folder.locked(force=self._takes_over):
+                saved, stamp, lineage = folder.saved_step(), folder.stamp(), folder.read_lineage()
+                is_ours = (folder.unfinished_save() or "").startswith(f"{saved} ")
+                # Whoever removes the checkpoint, or puts in another, wants to start from there.
+                is_current = resume and (is_ours or stamp == lineage.get("checkpoint"))
+                return saved, stamp, lineage if is_current else {}, folder.logged_step()
+
+        def counts(name: recovery.Name) -> bool:
+            """See Note [Lineage]."""
+            is_known = name[0] == lineage.get("attempt") or [*name] == lineage.get("parent")
+            return is_known and (saved or 0) < name[1] <= logged
+
+        saved, self._stamp, lineage, logged = on_first_rank(ranks, inspect)
         if saved is not None and not resume:
             raise FileExistsError(
                 f"{folder.checkpoint} holds an earlier run. Resume it, or choose another folder."
             )
         self._saved = saved or 0
-        # Whoever removes the checkpoint, or puts an earlier one back, wants to start from there.
-        is_current = resume and self._saved >= lineage.get("saved", 0)
-
-        def counts(name: recovery.Name) -> bool:
-            """See Note [Lineage]."""
-            is_known = name[0] == lineage.get("attempt") or [*name] == lineage.get("parent")
-            return is_current and is_known and self._saved < name[1] <= logged
-
-        snapshot, stale = recovery.newest(ranks, self._hosts, counts)
-        for path in stale:
-            slots.remove(path)
+        snapshot, self._stale = recovery.newest(ranks, self._hosts, counts)
         self._parent, self._lacks_receipts = snapshot and snapshot.name, False
         if snapshot is not None:
             origin = f"the snapshot of {folder.folder} in host memory"
-            with snapshot.serving():
-                extra = loading.restore(snapshot, state.models, state.optimizers)
+            try:
+                with snapshot.serving():
+                    extra = loading.restore(snapshot, state.models, state.optimizers)
+            except CheckpointError as error:
+                error.add_note(f"That is {origin}. To do without it, remove {folder.lineage}.")
+                raise
         elif saved is not None:
             origin = str(folder.checkpoint)
             extra = loading.load(folder.checkpoint, state.models, state.optimizers)
@@ -258,105 +281,109 @@ class Run:
             yield
         finally:
             for number, handler in previous.items():
-                signal.signal(number, handler)
+                signal.signal(number, handler or signal.SIG_DFL)  # None if C code had set it
 
     # After each step
 
     def _after_step(self, entry: dict[str, Any], seconds: float, *, last: bool) -> None:
-        ranks, snapshots = self._ranks, self._snapshots
-        digests = {"digest": [on_host(model_digest(each)) for each in self._state.models.values()]}
+        ranks, saves, snapshots = self._ranks, self._saves, self._snapshots
+        before, self._digests = self._digests, self._digest_models()
+        digests = {"digest": list(map(on_host, self._digests))}
         if "batch" in entry:
             digests["batch"] = entry.pop("batch")
-        with agreed(ranks):
-            if ranks.index == 0:
-                self._log.add({"step": self.step, **entry, **digests})
+        self._write_log(lambda: self._log.add({"step": self.step, **entry, **digests}))
+        if not self._has_stepped:  # State that can't be saved must fail now, not after hours.
+            self._has_stepped = True
+            self._state.capture(self.step)
         # Ranks see signals, clocks and threads end at different moments, and must act together.
-        is_saving = self._saving is not None and not self._saving.done()
-        mine = self._signal, is_saving, snapshots.is_due(seconds), snapshots.is_busy()
-        stop, saving, due, busy, failed = ranks.highest([*mine, snapshots.problem() is not None])
+        mine = [self._signal, saves.is_busy(), snapshots.is_due(seconds, saves.since)]
+        mine += snapshots.is_busy(), snapshots.problem() is not None
+        stop, saving, due, busy, failed = ranks.highest(mine)
         if not saving:
-            self._finish_save()
+            saves.finish()
         if failed:
             self._give_up_snapshots()
-        is_regular = self._save_every is not None and (last or self.step % self._save_every == 0)
+        self._owes_save |= self._is_regular() or (last and self._save_every is not None)
         # A run that resumed beyond an unfinished save would never keep that one.
         must_wait = busy or (saving and self._keep) or self.step % self._snapshot_multiple
-        if stop or is_regular:
-            self._save(is_regular=is_regular, blocking=bool(stop) or last)
-        elif due and not must_wait and not failed:
+        wants_snapshot = due and not must_wait and not failed
+        if not (stop or self._owes_save or wants_snapshot):
+            return
+        if not last and self._is_accumulating(before):
+            return
+        if stop or self._owes_save:
+            self._save(is_regular=self._owes_save, blocking=bool(stop) or last)
+        else:
             snapshots.take(self.step, lambda: self._state.capture(self.step))
         if stop and not last:
-            self._end()
             self._say(f"Stopped by {signal.Signals(stop).name}, after step {self.step}")
-            raise SystemExit(128 + stop)
+            self._stop = SystemExit(128 + stop)
+            raise self._stop
+
+    def _digest_models(self) -> list[Tensor]:
+        return [model_digest(each) for each in self._state.models.values()]
+
+    def _is_regular(self) -> bool:
+        return self._save_every is not None and self.step % self._save_every == 0
+
+    def _is_accumulating(self, before: list[Tensor]) -> bool:
+        """Whether this step left gradients for a later one to apply. A capture would lose them."""
+        pairs = zip(self._state.models.values(), before, self._digests, strict=True)
+        changes = [
+            not torch.equal(old, new)
+            for model, old, new in pairs
+            if any(param.grad is not None for param in model.parameters())
+        ]
+        has_gradients, has_changed = self._ranks.highest([bool(changes), any(changes)])
+        return bool(has_gradients and not has_changed)
 
     def _give_up_snapshots(self) -> None:
         problem = self._snapshots.problem()
         problems = self._ranks.gather(None if problem is None else str(problem))
         first = next(each for each in problems if each is not None)
         who = name_ranks(r for r, p in zip(self._ranks.ranks, problems, strict=True) if p == first)
-        self._snapshots.close()
+        self._remove_snapshots(_PATIENCE_SECONDS)  # Its thread may wait for the one that failed.
         self._say(
             f"Warning: the run goes on without snapshots, and would resume from its last save. "
             f"On {who}, none can be kept in {self._hosts[problems.index(first)].parent}: {first}. "
             f"Make room there, or set {memory.VARIABLE} to another folder."
         )
 
+    def _remove_snapshots(self, patience: float | None = None) -> None:
+        self._snapshots.close(patience)
+        self._ranks.any(False)  # No rank adds a file now.
+        memory.remove_snapshots(self._folder.folder)
+
     def _save(self, *, is_regular: bool, blocking: bool) -> None:
-        folder, ranks, step = self._folder, self._ranks, self.step
         self._flush()
-        self._finish_save()
-        calls.wait_for_background()
-
-        def finish() -> None:
-            folder.add_to_lineage(saved=step)
-            # A signal's save between regular ones must not push one of those out.
-            if self._keep and (is_regular or not self._save_every):
-                folder.keep(step, self._keep)
-            folder.saving.unlink()
-            self._say(f"Saved step {step} in {folder.checkpoint}")
-
-        on_first_rank(ranks, lambda: write_receipt(folder.saving, f"{step} {is_regular}"))
-        self._snapshots.since, captured = time.monotonic(), self._state.capture(step)
-        # A host without room for a copy of its ranks' state writes straight from the devices.
-        nbytes = sum(view.nbytes for view in captured.local.views.values())
-        is_tight = nbytes * self._hosts.count(self._hosts[ranks.index]) > memory.room()
-        # With no lock: a rank that was given up for lost may still hold it.
-        written = saving.write(
-            folder.checkpoint, captured, blocking=ranks.any(blocking or is_tight), lock=False
-        )
-        if written is None:
-            on_first_rank(ranks, finish)
-            return
-        behind = ranks.background()
-
-        def finish_behind() -> None:
-            written.result()
-            on_first_rank(behind, finish)
-
-        self._saving = calls.in_background(finish_behind, f"The save of step {step}")
+        self._saved, self._owes_save = self.step, False
+        # A signal's save between regular ones must not push one of those out.
+        keep = self._keep if is_regular or not self._save_every else None
+        self._saves.start(self.step, keep=keep, blocking=blocking)
 
     def _flush(self) -> None:
+        self._write_log(lambda: self._log.flush())
+
+    def _write_log(self, write: Callable[[], None]) -> None:
         with agreed(self._ranks):
             if self._ranks.index == 0:
-                self._log.flush()
-
-    def _finish_save(self) -> None:
-        """Wait for the save in the background, and raise its error, which all ranks have."""
-        pending, self._saving = self._saving, None
-        if pending is not None:
-            pending.result()
+                self._folder.require_newest(self._attempt)
+                write()
 
     def _end(self) -> None:
         """The snapshots go only once everything is on disk."""
         try:
             self._flush()
-            self._finish_save()
+            self._saves.finish()
         finally:
             self._snapshots.close()
+        if self._save_every and self.step > self._saved:
+            self._say(
+                f"Warning: the loop was left inside a step, so nothing after step {self._saved} "
+                "is saved. To keep the weights as they are, call isoshard.save."
+            )
         on_first_rank(self._ranks, lambda: self._folder.lineage.unlink(missing_ok=True))
-        memory.remove_snapshots(self._folder.folder)
-        self._ranks.any(False)  # A launcher ends all ranks once one has left.
+        self._remove_snapshots()
 
     def _say(self, message: str) -> None:
         if self._ranks.index == 0:
