@@ -26,6 +26,7 @@ from typing import NamedTuple, NoReturn
 
 # pytest imports this module on Windows too, where no rank is ever started.
 STACK_SIGNAL = getattr(signal, "SIGUSR2", 0)
+STOP_SIGNALS = signal.SIGTERM, getattr(signal, "SIGUSR1", 0)
 _PR_SET_PDEATHSIG = 1
 _PROBE_SECONDS = 60
 _MAIN = """\
@@ -76,6 +77,8 @@ def main(
     # Registered first, so run last: unloading torch would take longer than most ranks live.
     atexit.register(_exit_now)
     _on_parent_death(signal.SIGKILL)
+    # Slurm and systemd signal every process of a job, and the ranks must live on until they save.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     gc.disable()  # Imports make little garbage, and looking for it is a third of their time.
     if (to_skip := _import_all(preload, skipped)) is not None:
         os.execv(sys.executable, command(control, parent, folder, preload, to_skip))
@@ -88,6 +91,7 @@ def main(
         shutil.rmtree(folder, ignore_errors=True)  # The parent may have been killed.
         return
     _on_parent_death(signal.SIGKILL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     os.close(descriptors.status)
     for source, target in ((descriptors.stdout, 1), (descriptors.stderr, 2)):
         os.dup2(source, target)
