@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from isoshard.cli import models
+from isoshard.train import models
 
 TOKENS = 128
 

@@ -1,15 +1,19 @@
 """Kill and stop ranks and hosts at random, and compare the result with an unbroken run's.
 
-    python benchmarks/survival.py ranks 150   # three ranks of `isoshard.spawn`
-    unshare -rn python benchmarks/survival.py hosts 50   # torchrun in three network namespaces
+    python benchmarks/survival.py ranks 100   # three ranks of `isoshard.spawn`
+    unshare -rn python benchmarks/survival.py hosts 100   # torchrun in three network namespaces
 
 The seed fixes the kinds, moments and victims of the faults. Where each lands depends on timing.
+To save imports, each torchrun is a fork of one server, and forks its workers without an exec.
+No host is lost while torchrun assigns ranks, which torchrun does not survive.
 """
 
 import argparse
 import contextlib
+import ctypes
 import ipaddress
 import itertools
+import multiprocessing
 import os
 import random
 import shutil
@@ -18,45 +22,96 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
 import torch
 import torch.distributed as dist
+import torch.distributed.run as torchrun
+from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 
-import isoshard
+from isoshard import Run, elastic, export, forward_backward, init, materialize, shard, spawn
+from isoshard.launch.launcher import Launcher, set_environment
+from isoshard.train import models
 from isoshard.transport import Group
 
 MOMENTS = "step", "snapshot", "save", "recovery"
-PATIENCE_SECONDS = 300
+PATIENCE_SECONDS = 180
 # From the range that RFC 2544 reserves for benchmarks. It exists only inside the namespaces.
 NETWORK = ipaddress.ip_network("198.18.0.0/24")
+Progress = namedtuple("Progress", "pid ranks step")  # The process is the first rank's.
 
 
-def train(folder, steps=10**9):
-    """It ends early if the file `finish` appears."""
-    isoshard.init(device="cpu")
+def build(name):
+    if name != "mlp":
+        with torch.device("meta"):
+            model = models.build(name)
+        materialize(shard(model, exact=True), seed=0)
+        return model
     torch.manual_seed(0)
-    layers = torch.nn.Linear(9, 301), torch.nn.Dropout(0.1), torch.nn.Linear(301, 301)
-    model = isoshard.shard(torch.nn.Sequential(*layers), exact=True)
-    optimizer = torch.optim.AdamW(model.parameters())
-    options = {"save_every": 5, "keep": 2, "snapshot_seconds": 0, "say": lambda _: None}
-    with isoshard.Run(folder / "out", model, optimizer, resume=False, **options) as run:
-        for step in run.steps(steps + 1):
+    layers = torch.nn.Embedding(256, 31), torch.nn.Dropout(0.1), torch.nn.Linear(31, 301)
+    return shard(torch.nn.Sequential(*layers), exact=True)
+
+
+def train(folder, name, steps=None):
+    """Without `steps`, it goes on slowly until the file `finish` appears."""
+    init(device="cpu")
+    optimizer = torch.optim.AdamW((model := build(name)).parameters())
+    options = {"save_every": 4, "keep": 2, "snapshot_seconds": 0, "say": lambda _: None}
+    with Run(folder / "out", model, optimizer, resume=False, **options) as run:
+        for step in run.steps(10**9):
             if Group.world().any(step == steps or (folder / "finish").exists()):
                 break
-            batch = list(torch.randn(5, 2, 9, generator=torch.Generator().manual_seed(step)))
-            isoshard.forward_backward(model, batch, lambda m, x: m(x).square().sum(), seed=step)
+            generator = torch.Generator().manual_seed(step)
+            batch = list(torch.randint(256, (5, 1, 8), generator=generator))
+            forward_backward(model, batch, lambda m, x: m(x)[0].square().mean(), seed=step)
             optimizer.step()
             optimizer.zero_grad()
             run.log(batch)
             if dist.get_rank() == 0:
-                with (folder / "steps").open("a") as file:
-                    file.write(f"{os.getpid()} {dist.get_world_size()} {step + 1}\n")
-        isoshard.export(folder / "out" / "model", model)
+                append(folder / "steps", os.getpid(), dist.get_world_size(), step + 1)
+            time.sleep(0 if steps else 0.15)
+        export(folder / "out" / "model", model)
+
+
+def be_rank(folder, name, host=0, silence=60):
+    append(folder / "ranks", os.getpid(), host)
+    elastic(train, folder, name, max_silence=silence)
+
+
+def be_torchrun(flags, variables, namespace, log, worker, _):
+    def start(_, args, env):
+        process = multiprocessing.get_context("fork").Process(target=be_worker, args=[env])
+        process.start()
+        return SimpleNamespace(pid=process.pid, poll=lambda: process.exitcode, wait=process.join)
+
+    def be_worker(env):
+        os.setsid()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        set_environment(env)
+        worker()
+
+    if namespace and ctypes.CDLL(None).setns(os.open(namespace, os.O_RDONLY), 0):
+        raise OSError(f"Can't enter {namespace}.")
+    for stream in 1, 2:
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), stream)
+    os.environ.update(variables)
+    SubprocessHandler._popen = start
+    torchrun.main([*(f"--{name}={value}" for name, value in flags.items()), "worker"])
+
+
+def append(path, *numbers):
+    with path.open("a") as file:
+        file.write(" ".join(map(str, numbers)) + "\n")
+
+
+def rows(path):
+    return [tuple(map(int, line.split())) for line in path.read_text().split("\n")[:-1]]
 
 
 def send(processes, signum):
@@ -77,188 +132,212 @@ def living(processes):
 class Job:
     """A run in `folder`, and what can be seen of it from outside."""
 
-    def __init__(self, folder, memory):
-        self.folder, self.memory = folder, memory
-        self.seen = set()  # every process that the job had
-        self._broken = set()  # the ranks that were there at a fault
-        (folder / "steps").touch()
+    def __init__(self, folder, memory, model="mlp"):
+        self.folder, self.memory, self.model = folder, memory, model
+        self._hosts = {}  # by rank, for all that the job has had
+        self._started = self._broken = 0  # how many that is, and was at the last fault
+        self._startup_seconds = 0
+        for name in "steps", "ranks":
+            (folder / name).touch()
 
     def latest(self):
-        """The first rank's process, the number of ranks and the step."""
-        *lines, _ = (self.folder / "steps").read_text()[-80:].split("\n")
-        return tuple(map(int, lines[-1].split())) if lines else (0, 0, 0)
+        return Progress(*(rows(self.folder / "steps") or [(0, 0, 0)])[-1])
 
-    def until(self, condition, seconds=PATIENCE_SECONDS):
+    def ranks(self, first=None):
+        """Those that are alive, and by default have started since the last fault."""
+        for pid, host in rows(self.folder / "ranks")[self._started :]:
+            self._started += 1
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._hosts[psutil.Process(pid)] = self._started, host
+        first = self._broken if first is None else first
+        return living(rank for rank, (number, _) in self._hosts.items() if number > first)
+
+    def until(self, condition, seconds=PATIENCE_SECONDS, tick=0.05):
         deadline = time.monotonic() + seconds
         while not (result := condition()):
             if self.has_ended():
                 raise RuntimeError(f"The job ended early. See {self.folder}.")
             if time.monotonic() > deadline:
                 raise TimeoutError(f"The job is stuck. See {self.folder}.")
-            time.sleep(0.001)
+            time.sleep(tick)
         return result
 
     def is_training(self):
-        pid, _, _ = self.latest()
-        return pid and pid not in {rank.pid for rank in self._broken}
+        return self.latest().pid in {rank.pid for rank in self.ranks()}
 
-    def new_ranks(self):
-        time.sleep(0.01)
-        self.seen.update(ranks := living(self.ranks()))
-        return [rank for rank in ranks if rank not in self._broken]
+    def await_training(self):
+        self.until(self.ranks)
+        start = time.monotonic()
+        self.until(self.is_training)
+        self._startup_seconds = max(time.monotonic() - start, self._startup_seconds / 2)
 
     def is_in(self, moment):
         if moment == "save":
             return (self.folder / "out" / ".isoshard" / "saving").exists()
         if moment == "snapshot":  # A slot has no record while it is written.
             names = [name for _, _, files in os.walk(self.memory) for name in files]
-            return 2 * sum(name.endswith(".slot") for name in names) > len(names)
-        return bool(self.is_training()) == (moment == "step")
+            slots, records = (sum(n.endswith(end) for n in names) for end in (".slot", ".record"))
+            return slots > records
+        return True
+
+    def freeze_in(self, moment):
+        """Stop all ranks and return them, if they are in that moment."""
+        if self.is_in(moment):
+            send(ranks := self.ranks(), signal.SIGSTOP)
+            if self.is_in(moment):
+                return ranks
+            send(ranks, signal.SIGCONT)
+        return []
 
     def strike(self, kind, moment, chance):
         """Wait for the moment, and inflict a fault. Returns the moment that it came in."""
         delay, choice = chance.random(), chance.random()
         if moment == "recovery":
-            self.until(self.new_ranks)
-            time.sleep(delay * self.STARTUP_SECONDS)
+            self.until(self.ranks)
+            time.sleep(delay * self._startup_seconds)
         else:
-            self.until(self.is_training)
-            time.sleep(delay / 5)
-        ranks = self.until(self.new_ranks)
-        with contextlib.suppress(TimeoutError):
-            self.until(lambda: self.is_in(moment), 0 if moment == "recovery" else 2)
-        if not self.is_in(moment):
+            self.await_training()
+            time.sleep(delay / 3)
+        ranks = self.until(partial(self.freeze_in, moment), tick=0.002)
+        if not self.is_training() or moment == "recovery":
             moment = "step" if self.is_training() else "recovery"
         victim = ranks[int(choice * len(ranks))]
-        if kind.endswith("host"):
-            self.strike_host(kind, victim)
-        else:
-            send([victim], signal.SIGKILL if kind == "kill a rank" else signal.SIGSTOP)
-        self._broken.update(ranks)
+        self._broken = self._started
+        send(set(ranks) - set(self.inflict(kind, victim)), signal.SIGCONT)
         return moment
+
+    def inflict(self, kind, victim):
+        """Returns the processes that are to stay stopped."""
+        if kind == "kill a rank":
+            send([victim], signal.SIGKILL)
+        return [victim]
 
     def suffer(self, faults):
         """Inflict each (kind, moment, generator), and then let the job finish."""
         counts = Counter()
+        self.await_training()
         for number, (kind, moment, chance) in enumerate(faults, 1):
             counts[kind, moment := self.strike(kind, moment, chance)] += 1
-            print(f"{number}: {kind} in a {moment}, after step {self.latest()[2]}", flush=True)
-        self.until(self.is_training)
+            print(f"{number}: {kind} in a {moment}, after step {self.latest().step}", flush=True)
+        self.await_training()
         (self.folder / "finish").touch()
         return counts
 
 
 class Spawned(Job):
-    KINDS, STARTUP_SECONDS = ("kill a rank", "stop a rank"), 0.5
+    KINDS = "kill a rank", "stop a rank"
 
     def run(self, faults):
-        self._others, self._ended = set(psutil.Process().children(recursive=True)), False
+        self._ended = False
+        options = {"max_restarts": 2 * len(faults), "max_silence": 0.5, "process_group": False}
         variables = {"ISOSHARD_SNAPSHOTS": str(self.memory), "TMPDIR": str(self.memory)}
-        options = {"device": "cpu", "max_restarts": len(faults), "max_silence": 0.3}
         with ThreadPoolExecutor(1) as pool, mock.patch.dict(os.environ, variables):
             counts = pool.submit(self.suffer, faults)
             # Or the job would go on for ever.
             counts.add_done_callback(lambda _: counts.exception() and self._abandon())
             try:
-                isoshard.spawn(train, 3, self.folder, **options)
+                spawn(be_rank, 3, self.folder, self.model, device="cpu", **options)
             finally:
                 self._ended = True
         return counts.result()
-
-    def ranks(self):
-        """The children of the fork server."""
-        me = psutil.Process()
-        return sorted({*me.children(recursive=True)} - {*me.children()} - self._others, key=hash)
 
     def has_ended(self):
         return self._ended
 
     def _abandon(self):
         while not self._ended:
-            send(self.ranks(), signal.SIGKILL)
+            send(self.ranks(0), signal.SIGKILL)
             time.sleep(0.1)
 
 
 class Elastic(Job):
     """A torchrun for each host, with the rendezvous store in this process.
 
-    A host that is killed loses its memory. A host that is lost returns once the rest are training.
+    A host that is killed loses its memory. A host that is lost returns once the rest are training,
+    and they may lose ranks before that.
     """
 
-    KINDS, STARTUP_SECONDS = (*Spawned.KINDS, "kill a host", "stop a host", "end a host"), 8
+    KINDS = (*Spawned.KINDS, "kill a host", "stop a host", "end a host")
 
-    def __init__(self, folder, memory, workers=(2, 1, 1), *, namespaces=True, silence=8):
-        super().__init__(folder, memory)
-        self._workers, self._namespaces, self._silence = workers, namespaces, silence
-        self._launchers, self._holders, self._absent = {}, [], None
+    def __init__(self, *job, workers=(2, 1, 1), namespaces=True, silence=6):
+        super().__init__(*job)
+        self._workers, self._has_namespaces, self._silence = workers, namespaces, silence
+        self._agents, self._namespaces, self._absent = {}, {}, None
 
     def run(self, faults):
         with contextlib.ExitStack() as stack:
-            stack.callback(lambda: send([*self.ranks(), *self._launchers.values()], signal.SIGKILL))
-            if self._namespaces:
+            self._launcher = stack.enter_context(Launcher.current())
+            if self._has_namespaces:
                 self._connect(stack)
             self._store = dist.TCPStore(self._address(-1), 0, None, True, wait_for_workers=False)
+            stack.callback(lambda: [agent.close() for agent in self._agents.values()])
             for host in range(len(self._workers)):
                 self._start(host)
-            self.until(self._is_whole)
-            counts = self.suffer(faults)
-            statuses = [each.wait(PATIENCE_SECONDS) for each in self._launchers.values()]
-            if any(statuses):
-                raise RuntimeError(f"The launchers exited with {statuses}. See {self.folder}.")
-        for host in self._launchers:  # torchrun never removes its own logs.
-            for logs in (self.memory / str(host)).glob("torchelastic_*"):
-                shutil.rmtree(logs)
+            try:
+                counts = self.suffer(faults)
+            except BaseException:
+                for agent in self._agents.values():
+                    agent.kill()
+                send(self.ranks(0), signal.SIGKILL)
+                raise
+            for agent in self._agents.values():
+                if not agent.wait(PATIENCE_SECONDS) or agent.exitcode:
+                    raise RuntimeError(f"A torchrun ended as {agent.exitcode}. See {self.folder}.")
+        for logs in list(self.memory.glob("*/torchelastic_*")):  # torchrun never removes its logs.
+            shutil.rmtree(logs)
         return counts
 
-    def strike(self, *fault):
-        moment = super().strike(*fault)
-        if self._absent is not None:
-            host, stopped = self._absent
-            self.until(self.is_training)
-            ranks, self._absent = self.new_ranks(), None
-            send(stopped, signal.SIGCONT) if stopped else self._start(host)
-            self._broken.update(ranks)
-            self.until(self._is_whole)
-        return moment
+    def strike(self, kind, moment, chance):
+        if kind.endswith("host"):
+            self._bring_back()
+        return super().strike(kind, moment, chance)
 
-    def strike_host(self, kind, victim):
-        host = next(host for host in self._launchers if victim in self._processes(host))
-        processes = self._processes(host)
-        self._absent = host, processes if kind == "stop a host" else None
-        if kind == "stop a host":
-            send(processes, signal.SIGSTOP)
-            return
+    def await_training(self):
+        self._bring_back()
+        super().await_training()
+        self.until(lambda: self.is_training() and self.latest().ranks == sum(self._workers))
+
+    def inflict(self, kind, victim):
+        if kind in Spawned.KINDS:
+            return super().inflict(kind, victim)
+        _, host = self._hosts[victim]
+        agent = self._agents[host]
+        self._absent = host, kind, (process := psutil.Process(agent.pid))
         if kind == "end a host":  # as a scheduler does
-            send(processes[:1], signal.SIGTERM)
-            self._launchers[host].wait(PATIENCE_SECONDS)
-        elif self._namespaces:  # With no power, it can't even close its connections.
-            ip("link", "set", f"host{host}", "down")
-        send(processes, signal.SIGKILL)
-        self._launchers[host].wait()
-        self.until(lambda: not living(processes))
-        shutil.rmtree(self.memory / str(host))
-
-    def ranks(self):
-        return [each for host in self._launchers for each in self._processes(host)[1:]]
+            agent.signal(signal.SIGTERM)
+            return []
+        agent.signal(signal.SIGSTOP)
+        send(workers := process.children(), signal.SIGSTOP)
+        if kind == "kill a host":
+            if self._has_namespaces:  # With no power, it can't even close its connections.
+                ip("link", "set", f"host{host}", "down")
+            send([process, *workers], signal.SIGKILL)
+        return workers
 
     def has_ended(self):
-        return all(each.poll() is not None for each in self._launchers.values())
+        return all(agent.wait(0) for agent in self._agents.values())
 
-    def _is_whole(self):
-        return self.is_training() and self.latest()[1] == sum(self._workers)
-
-    def _processes(self, host):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return [self._launchers[host], *self._launchers[host].children(recursive=True)]
-        return []
+    def _bring_back(self):
+        if self._absent is None:
+            return
+        (host, kind, process), self._absent = self._absent, None
+        self.until(self.is_training)
+        self._broken = self._started
+        if kind == "stop a host":
+            send([*process.children(), process], signal.SIGCONT)
+            return
+        self.until(lambda: self._agents[host].wait(0))
+        self._agents[host].close()
+        shutil.rmtree(self.memory / str(host))
+        self._start(host)
 
     def _address(self, host):
-        return str(NETWORK[host + 2]) if self._namespaces else "127.0.0.1"
+        return str(NETWORK[host + 2]) if self._has_namespaces else "127.0.0.1"
 
     def _connect(self, stack):
         if psutil.net_if_addrs().keys() - {"lo"}:
             sys.exit("Run this in a network namespace of its own: unshare -rn python ...")
-        ip("link", "add", "switch", "type", "bridge")
+        ip("link", "add", "name", "switch", "type", "bridge")
         ip("address", "add", f"{self._address(-1)}/24", "dev", "switch")
         for link in "lo", "switch":
             ip("link", "set", link, "up")
@@ -267,7 +346,8 @@ class Elastic(Job):
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             holder = stack.enter_context(subprocess.Popen(command, **pipes))
             holder.stdout.readline()
-            self._holders.append(inside := ["nsenter", "--net", f"--target={holder.pid}"])
+            self._namespaces[host] = f"/proc/{holder.pid}/ns/net"
+            inside = ["nsenter", f"--net={self._namespaces[host]}"]
             peer = "peer", "name", "link0", "netns", str(holder.pid)
             ip("link", "add", f"host{host}", "master", "switch", "type", "veth", *peer)
             ip("address", "add", f"{self._address(host)}/24", "dev", "link0", inside=inside)
@@ -275,13 +355,11 @@ class Elastic(Job):
                 ip("link", "set", link, "up", inside=inside)
 
     def _start(self, host):
-        command = [sys.executable, "-m", "torch.distributed.run"]
-        if self._namespaces:
+        if self._has_namespaces:
             ip("link", "set", f"host{host}", "up")
-            command = self._holders[host] + command
-        quick = f"keep_alive_interval=1,keep_alive_max_attempt={self._silence},last_call_timeout=1"
+        quick = f"keep_alive_interval=1,keep_alive_max_attempt={self._silence},last_call_timeout=2"
         flags = {
-            "nnodes": f"1:{len(self._workers)}",
+            "nnodes": f"{len(self._workers) - 1}:{len(self._workers)}",
             "nproc-per-node": self._workers[host],
             "max-restarts": 10**6,
             "local-addr": self._address(host),
@@ -289,22 +367,13 @@ class Elastic(Job):
             "rdzv-endpoint": f"{self._address(-1)}:{self._store.port}",
             "rdzv-conf": f"is_host=0,{quick}",
         }
-        command += [f"--{name}={value}" for name, value in flags.items()]
         (memory := self.memory / str(host)).mkdir()
-        variables = {
-            "ISOSHARD_SNAPSHOTS": str(memory),
-            "TMPDIR": str(memory),
-            "OMP_NUM_THREADS": "1",
-            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-            "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(self._silence),
-        }
-        with (self.folder / f"host{host}.log").open("a") as log:
-            self._launchers[host] = psutil.Popen(
-                [*command, __file__, "worker", self.folder, str(self._silence)],
-                env=os.environ | variables,
-                stdout=log,
-                stderr=log,
-            )
+        variables = {"ISOSHARD_SNAPSHOTS": str(memory), "TMPDIR": str(memory)}
+        variables |= {"OMP_NUM_THREADS": "1", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+        worker = partial(be_rank, self.folder, self.model, host, self._silence)
+        places = self._namespaces.get(host), self.folder / f"host{host}.log"
+        main = partial(be_torchrun, flags, variables, *places, worker)
+        self._agents[host] = self._launcher.start(host, main)
 
 
 def ip(*arguments, inside=()):
@@ -322,10 +391,10 @@ def soak(job, faults):
     """Returns the number of faults by kind and moment, and what is wrong with the result."""
     counts = job.run(faults)
     (whole := job.folder / "whole").mkdir()
-    isoshard.spawn(train, 1, whole, job.latest()[2], device="cpu")
+    spawn(train, 1, whole, job.model, job.latest().step, device="cpu")
     ours, theirs = (results(folder / "out") for folder in (job.folder, whole))
     wrong = [f"{name} differs" for name in ours | theirs if ours.get(name) != theirs.get(name)]
-    left = [*living(job.seen), *(path for path in job.memory.rglob("*") if not path.is_dir())]
+    left = [*job.ranks(0), *(path for path in job.memory.rglob("*") if not path.is_dir())]
     return counts, wrong + [f"{each} is left" for each in left]
 
 
@@ -343,23 +412,23 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("victims", choices=["ranks", "hosts"])
     parser.add_argument("faults", type=int)
+    parser.add_argument("--model", default="mlp", help="or a built-in one, such as wide")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     kind = Spawned if options.victims == "ranks" else Elastic
     folder = Path(tempfile.mkdtemp(prefix="survival-"))
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
-        job = kind(folder, Path(memory))
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as memory, Launcher(["survival"]):
+        job = kind(folder, Path(memory), options.model)
         counts, wrong = soak(job, random_faults(kind.KINDS, options.faults, options.seed))
     for each in kind.KINDS:
         print(f"{each}:", ", ".join(f"{counts[each, moment]} in a {moment}" for moment in MOMENTS))
     if wrong:
         sys.exit("\n".join([*wrong, f"See {folder}."]))
-    print(f"The unbroken run's bytes after {job.latest()[2]} steps, and nothing left behind.")
+    print(f"The unbroken run's bytes after {job.latest().step} steps, and nothing left behind.")
     shutil.rmtree(folder)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["worker"]:
-        isoshard.elastic(train, Path(sys.argv[2]), max_silence=int(sys.argv[3]))
-    else:
-        main()
+    import survival  # Other processes find its functions under this name.
+
+    survival.main()

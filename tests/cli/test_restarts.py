@@ -5,7 +5,9 @@ from pydoc_data.topics import topics
 import pytest
 import torch.distributed as dist
 
-from isoshard.cli import launch, train
+from isoshard.cli import launch
+from isoshard.cli.train import _fit
+from isoshard.launch import restarts
 from isoshard.runtime.errors import AuditError
 
 
@@ -20,18 +22,16 @@ def test_a_restart_resumes_on_another_layout_to_the_same_bytes(
     command, tmp_path, monkeypatch, capfd
 ):
     def faulty_fit(recipe):
-        from isoshard.cli.train import loop
-
-        def set_hyperparameters(recipe, optimizer, step):
+        def learning_rate(recipe, step):
             if step == 2 and not (tmp_path / "killed").exists() and dist.get_rank() == 1:
                 (tmp_path / "killed").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
             if step == 3 and dist.get_world_size() == 2:
                 raise AuditError("flipped", [0])
-            return original(recipe, optimizer, step)
+            return original(recipe, step)
 
-        original, loop.set_hyperparameters = loop.set_hyperparameters, set_hyperparameters
-        train._fit(recipe)
+        original, type(recipe).learning_rate = type(recipe).learning_rate, learning_rate
+        _fit(recipe)
 
     options = "--steps", 4, "--slices", 2, "--save-every", 2, "--snapshot-seconds", 0
     assert command("whole", *options) == 0
@@ -54,6 +54,7 @@ def test_only_the_torchrun_that_began_a_run_resumes_it_unasked(command, tmp_path
         )
         monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", str(restart_count))
         monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "0")
+        monkeypatch.setattr(restarts, "_claimed_here", set())  # as in a new process
         return command("out", "--save-every", 1, "--steps", steps)
 
     assert under("first", 0, steps=1) == 0

@@ -14,6 +14,8 @@ import torch.distributed as dist
 import isoshard
 from isoshard.launch import rendezvous
 from isoshard.launch.failure import Failure, RankError
+from isoshard.launch.lease import Lease
+from isoshard.launch.restarts import Standing
 from isoshard.runtime.errors import AuditError, PeerError
 
 
@@ -103,27 +105,40 @@ def test_ranks_that_are_left_on_one_device_still_share_it():
     assert not world(0, 1).sharing
 
 
+def test_a_slot_that_fails_again_much_later_is_not_doubted():
+    assert Standing.FAILED.after(5, failed=True) is Standing.DOUBTED
+    assert Standing.FAILED.after(86400, failed=True) is Standing.FAILED
+
+
+def test_a_lease_ends_a_process_that_is_stopped():
+    def stop():
+        Lease().renew(1)
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    with pytest.raises(RankError, match="killed by SIGKILL"):
+        isoshard.spawn(stop, 1, device="cpu", timeout=60)
+
+
 WORKER = """
-import os, isoshard, torch.distributed as dist
+import os, time, isoshard
+from isoshard.runtime.errors import PeerError
 
 def work():
-    isoshard.init(device="cpu")
-    attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
-    place = dist.get_rank(), dist.get_world_size(), os.environ["LOCAL_RANK"]
-    os.write(1, "ran {} {} {} {}\\n".format(attempt, *place).encode())
-    dist.barrier()
-    raise isoshard.AuditError("flipped", [0]) if attempt == "0" else ValueError("bad input")
+    os.write(1, b"ran\\n")
+    if os.environ["RANK"] == "0":
+        raise PeerError("Another rank raised an exception in this forward pass.")
+    time.sleep(0.2)
+    raise ValueError("bad input")
 
 isoshard.elastic(work)
 """
 
 
-def test_torchrun_leaves_a_suspect_out_and_does_not_retry_bad_input(tmp_path):
+def test_torchrun_does_not_retry_one_ranks_bad_input(tmp_path):
     (tmp_path / "worker.py").write_text(WORKER)
-    flags = "--standalone --local-addr 127.0.0.1 --nproc-per-node 2 --max-restarts 5"
+    flags = "--standalone --local-addr 127.0.0.1 --nproc-per-node 2 --max-restarts 2"
     command = [sys.executable, "-m", "torch.distributed.run", *flags.split(), "worker.py"]
     variables = os.environ | {"TMPDIR": str(tmp_path)}
     ended = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
-    assert sorted(ended.stdout.splitlines()) == ["ran 0 0 2 0", "ran 0 1 2 1", "ran 1 0 1 1"]
-    assert ended.returncode == 1
+    assert (ended.stdout, ended.returncode) == ("ran\n" * 2, 1)
     assert "ValueError: bad input" in ended.stderr

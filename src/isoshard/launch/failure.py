@@ -30,6 +30,7 @@ class Failure:
     stack: str = ""  # The traceback's frames alone.
     exitcode: int | None = None  # Set if the process died. Negative for a signal.
     repeats: bool = False  # New ranks would fail in the same way.
+    is_local: bool = True  # The cause may lie in this rank's device.
     suspects: tuple[int, ...] = ()  # The ranks that failed an audit.
     when: float = field(default_factory=time.monotonic)
 
@@ -41,8 +42,9 @@ class Failure:
         whole, stack = "".join(account.format()), "".join(account.stack.format())
         audits = [each for each in causes(error) if isinstance(each, AuditError)]
         lost_peer, suspects = is_lost_peer(error), tuple(audits[0].suspects) if audits else ()
-        repeats = not (lost_peer or audits or any(map(_may_pass, causes(error))))
-        return cls(rank, summary, whole, lost_peer, stack, repeats=repeats, suspects=suspects)
+        is_local = not lost_peer and any(map(_may_pass, causes(error)))
+        repeats = not (lost_peer or audits or is_local)
+        return cls(rank, summary, whole, lost_peer, stack, None, repeats, is_local, suspects)
 
     @classmethod
     def from_death(cls, rank: int, exitcode: int) -> "Failure":

@@ -17,7 +17,7 @@ import cloudpickle
 
 from isoshard.launch import pickling
 from isoshard.launch.failure import Failure
-from isoshard.launch.forkserver import Link
+from isoshard.launch.forkserver import STOP_SIGNALS, Link
 from isoshard.launch.launcher import Launcher, Rank, end, save_work
 from isoshard.launch.restarts import SILENCE_SECONDS, Restarts, remove_claimed
 from isoshard.launch.supervisor import Done, Started, Supervisor
@@ -97,12 +97,15 @@ def spawn(
             if supervisor is not None:
                 supervisor.stop(signum, grace)
 
+        def free_snapshots(kind: object, *_: object) -> None:
+            """Unless the caller will resume: without restarts, or after a signal with no save."""
+            if kind is KeyboardInterrupt or (max_restarts and not received):
+                remove_claimed(Path(folder))
+
         received = stack.enter_context(_stop_signals_deferred(forward))
-        folder, silence = "", None
-        if max_restarts:
-            folder, silence = tempfile.mkdtemp(dir=launcher.folder), max_silence
-            # A signal may have come before the ranks could save, and a resume then needs these.
-            stack.callback(lambda: None if received else remove_claimed(Path(folder)))
+        folder = tempfile.mkdtemp(dir=launcher.folder)
+        stack.push(free_snapshots)
+        silence = max_silence if max_restarts else None
         settings: Any = {"device": kind, "threads": threads, "timeout": seconds}
         while True:
             launcher.warm_up()  # The server may be what was lost.
@@ -174,7 +177,7 @@ def _stop_signals_deferred(forward: Callable[[int], None]) -> Iterator[list[int]
     with ExitStack() as stack:
         stack.callback(deliver)
         if threading.current_thread() is threading.main_thread():
-            for signum in signal.SIGTERM, signal.SIGUSR1:
+            for signum in STOP_SIGNALS:
                 if signal.getsignal(signum) not in (None, signal.SIG_IGN):
                     stack.callback(signal.signal, signum, signal.signal(signum, handle))
         yield received

@@ -96,7 +96,7 @@ def select_device(kind: str) -> torch.device:
     shown_only_its_own = count == 1 and any(name in os.environ for name in VISIBLE_DEVICES)
     index = 0 if shown_only_its_own else _local_rank(count)
     if index >= count:
-        raise RuntimeError(
+        raise torch.AcceleratorError(  # A restart goes on without a device that has gone missing.
             f"Local rank {index} needs a {kind} device of its own, and this host has {count}. "
             "Start fewer ranks, or pass device='cpu'."
         )
