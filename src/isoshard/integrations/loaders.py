@@ -1,10 +1,6 @@
-"""Data loaders that yield one process's batches on any number of ranks, each under its own seed.
+"""accelerate's data loaders, made to yield one process's batches on any number of ranks.
 
-Rank r of W takes batches r, r + W, ... A batch's seed comes from the epoch and from that index.
-
-Note [Fillers]: the batches may run out before every rank has one, and accelerate would then repeat
-examples. Here the other ranks get a copy of a real batch, so that they join in every collective.
-Its loss counts for nothing, and `Accelerator.gather` leaves it out.
+`Accelerator.gather` leaves fillers out: see Note [Fillers].
 """
 
 import itertools
@@ -23,6 +19,7 @@ from accelerate.data_loader import BatchSamplerShard, SkipBatchSampler, get_samp
 from accelerate.utils import send_to_device
 from torch.utils.data import BatchSampler, IterableDataset
 
+from isoshard.integrations import dealing
 from isoshard.integrations.exact import seed_at
 from isoshard.integrations.ranks import RankView
 from isoshard.integrations.seams import Call
@@ -86,42 +83,14 @@ class Dealer(BatchSamplerShard):  # type: ignore[misc]
                 each.set_epoch(self.epoch)
         if self._generator is not None:  # by the epoch, or a resumed run would repeat the first
             self._generator.manual_seed(self._first_seed + self.epoch)
-        if self.even_batches or self.split_batches:
-            seeding.seed_generators(self.seed("order"))
-            mine = super().__iter__()
-        else:
-            mine = (batches[rank % len(batches)] for batches in self.rounds(source))
-        for number, indices in enumerate(mine):
-            yield _SeededIndices(indices, self.seed("fetch", number * size + rank))
-            seeding.seed_generators(self.seed("order", number))
-
-    def rounds(self, source: Any) -> Iterator[list[Any]]:
-        """A batch for each rank, or fewer at the end. Samplers and streams may draw numbers."""
+        workers = self.loader.num_workers
+        if not (self.even_batches or self.split_batches):
+            yield from dealing.deal(source, size, rank, self.seed, workers)
+            return
         seeding.seed_generators(self.seed("order"))
-        batches = []
-        for index, batch in enumerate(source):
-            batches.append(batch)
-            if len(batches) == self.num_processes:
-                yield batches
-                batches = []
-            seeding.seed_generators(self.seed("order", index))
-        if batches:
-            yield batches
-
-
-class _SeededIndices(list[Any]):
-    """It seeds the process that fetches it, for random augmentations and collators.
-
-    That is the one that makes it, or else the worker that unpickles it.
-    """
-
-    def __init__(self, indices: Any, seed: int) -> None:
-        super().__init__(indices)
-        self._seed = seed
-        seeding.seed_generators(seed)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _SeededIndices, (list(self), self._seed)
+        for number, indices in enumerate(super().__iter__()):
+            yield dealing.fetched_under(self.seed("fetch", number * size + rank), indices, workers)
+            seeding.seed_generators(self.seed("order", number))
 
 
 def prepare(
@@ -178,7 +147,7 @@ def iterate(view: RankView, original: Call, loader: Any) -> Iterator[Any]:
     )
     try:
         for number, (batch, real) in enumerate(batches, skipped + loader.skip_batches):
-            seed = dealer.seed("compute", number * view.size + view.rank)
+            seed = dealer.seed("compute", dealing.place_of(number, view.size, view.rank, real))
             unused = reading is not None and not reading.used
             view.reading = reading = Reading(seed, view.size, real, unused)
             seeding.seed_generators(seed)
@@ -217,7 +186,8 @@ def _stream(view: RankView, dealer: Dealer, loader: Any) -> Iterator[tuple[Any, 
 
     loader.begin()
     loader.set_epoch(loader.iteration)
-    rounds = itertools.islice(dealer.rounds(loader.base_dataloader), loader.skip_batches, None)
+    rounds = dealing.rounds(loader.base_dataloader, view.size, dealer.seed)
+    rounds = itertools.islice(rounds, loader.skip_batches, None)
     batch, real = receive()
     while real:
         following = receive()
