@@ -17,9 +17,11 @@ from isoshard.sharding.access import (
 )
 from isoshard.sharding.api import shard
 from isoshard.sharding.core.settings import Precision, Settings
+from isoshard.sharding.fingerprint import fingerprint
 from isoshard.sharding.loop import collect, microbatches, no_sync, summing, uneven
 from isoshard.sharding.meeting import meet, together
 from isoshard.sharding.module.editing import gathered
+from isoshard.sharding.module.entry import end_method_pass
 from isoshard.sharding.module.initializing import default_initializer, fill, materialize
 from isoshard.sharding.module.methods import call_unsharded, unsharded_attributes
 from isoshard.sharding.module.packed import refuse_packed, stored_parts
@@ -58,7 +60,9 @@ __all__ += [
     "call_unsharded",
     "complete_gradients",
     "default_initializer",
+    "end_method_pass",
     "fill",
+    "fingerprint",
     "from_local_values",
     "gradient_of",
     "is_foreign",

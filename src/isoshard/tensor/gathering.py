@@ -114,7 +114,9 @@ class _Opened:
         if recorded and rows.is_slice(tensor):
             self._write_slice_inside_autograd()
         elif recorded or not rows.is_labelled(spec):
-            tensor.copy_(rows.replicated(self.whole, spec))  # inside autograd
+            # Inside autograd. DTensor's own choice of a cut fails with fewer rows than ranks.
+            source = rows.replicated(self.whole, spec)
+            tensor.copy_(source.redistribute(placements=spec.placements))
         elif self._gathered:
             local_of(tensor).detach().copy_(rows.own_rows(self.whole.detach(), spec))
         if equalize:

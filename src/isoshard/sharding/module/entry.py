@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from isoshard.runtime import trees
+from isoshard.runtime import internals, trees
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.errors import EndOfStage
+from isoshard.runtime.marks import CLAIM
 from isoshard.sharding.core.bucket import Hold
 from isoshard.sharding.core.session import Phase
 from isoshard.sharding.module import saved
@@ -174,7 +175,10 @@ class _Frame:
 def run_method(
     claim: Claim, name: str, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    """Call a method other than `forward`. Its first use of a weight opens a pass, to its end."""
+    """Call a method other than `forward`. Its first use of a weight opens a pass.
+
+    That lasts until the method returns or writes to a weight.
+    """
     engine, opened = claim.engine, False
     session, suppliers = engine.session, engine.suppliers
     if suppliers.method is not None or (session.depth and session.joins(claim.entry())):
@@ -187,7 +191,13 @@ def run_method(
         opened = True
         return managed.unshard()
 
-    suppliers.method, failed = supply, True
+    def end_pass() -> None:
+        nonlocal opened
+        if opened and session.depth == 1 and internals.graph_task() == -1:
+            opened = False
+            session.end(failed=False)
+
+    suppliers.method, suppliers.end_pass, failed = supply, end_pass, True
     try:
         output = call(*args, **kwargs)
         if opened:
@@ -198,9 +208,16 @@ def run_method(
         failed = False
         raise
     finally:
-        suppliers.method = None
+        suppliers.method = suppliers.end_pass = None
         if opened:
             session.end(failed=failed)
+
+
+def end_method_pass(model: nn.Module) -> None:
+    """End the pass that a running method has opened, so that it can call backward or step."""
+    claim: Claim | None = vars(model).get(CLAIM)
+    if claim is not None and claim.engine.suppliers.end_pass:
+        claim.engine.suppliers.end_pass()
 
 
 def _watch(output: object, engine: Engine) -> None:

@@ -32,6 +32,7 @@ class Suppliers(threading.local):
 
     editor: Editor | None = None  # set by `editing`
     method: Callable[["ManagedParam"], Tensor] | None = None  # set by `entry.run_method`
+    end_pass: Callable[[], None] | None = None  # ends the pass that `method` has opened
 
     @staticmethod
     def of(session: Session) -> "Suppliers":

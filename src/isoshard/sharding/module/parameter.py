@@ -214,7 +214,9 @@ def _means_whole(
     first = args[0] if args else kwargs.get("tensor")
     target = kwargs.get("out", first if operation_of(func).in_place else ())
     if written := [t for t in trees.tensors(target) if isinstance(t, ShardedParameter)]:
-        if computing:
+        if suppliers.end_pass:  # a method that has read weights, as a moving average does
+            suppliers.end_pass()
+        if managed.session.computing:
             raise WeightWriteError((managed_param(written[0]) or managed).name)
         return False
     # A model's own method may as well be stepping an optimizer, or saving.
