@@ -1,26 +1,35 @@
 """A Lightning strategy that shards the LightningModule.
 
-Lightning's DDP strategy starts the ranks and divides the data; its wrapper is never made.
+Lightning's DDP strategy starts the ranks; its wrapper is never made. Data is divided as under DDP,
+unless the run is exact or has tensor or context peers: see `lightning_batches`.
 Checkpoints hold whole tensors, so any strategy and any number of ranks can load them.
 """
 
 import contextlib
+import functools
+import inspect
+import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module, util
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torchmetrics import Metric
 
 from isoshard import optim, sharding
 from isoshard.checkpoint import full_state_dict, load_full_state_dict
+from isoshard.integrations import dealing, exact
+from isoshard.integrations import lightning_batches as batches
 from isoshard.integrations import settings as shared
-from isoshard.integrations.seams import Seam
+from isoshard.integrations.seams import Seam, replaced
 from isoshard.optim.state import Held, restore_state
 from isoshard.parallelize import parallelize
 from isoshard.runtime.marks import CLAIM
+from isoshard.runtime.seeding import seed_generators, seeded
+from isoshard.transport import Group
 
 __all__ = ["Strategy"]
 
@@ -38,16 +47,20 @@ _PASSED_ON = ("checkpoint_io", "cluster_environment", "process_group_backend", "
 _OVERRIDDEN = {
     "setup": "self trainer",
     "teardown": "self",
+    "backward": "self closure_loss optimizer",
+    "reduce": "self tensor group reduce_op",
     "block_backward_sync": "self",
     "lightning_module_state_dict": "self",
     "load_model_state_dict": "self checkpoint strict",
     "optimizer_state": "self optimizer",
     "load_optimizer_state_dict": "self checkpoint",
 }
+_STEPS = "training_step", "validation_step", "test_step", "predict_step"
+_RANKS = "isoshard_data_ranks"  # in a checkpoint: how many batches each of Lightning's stood for
 
 
 class Strategy(_DDPStrategy):  # type: ignore[misc]
-    """Takes the settings of `isoshard.shard`.
+    """Takes the settings of `isoshard.parallelize`, but no pipeline.
 
     `timeout`, `process_group_backend`, `cluster_environment` and `checkpoint_io` go to Lightning.
     """
@@ -59,6 +72,30 @@ class Strategy(_DDPStrategy):  # type: ignore[misc]
             Seam("pytorch-lightning", _DDPStrategy, name, parameters).find()
         super().__init__(**theirs)
         self._settings = settings
+        self._exact = settings.get("exact", False)
+        self._ranks = shared.DataParallel(size=1, rank=0, peers=1)
+        self._real = 1  # how many of those ranks have a batch of their own
+        self._deals = self._lists_all_batches = False
+        self._uneven: contextlib.ExitStack | None = None
+        self._undo = contextlib.ExitStack()
+
+    @property
+    def is_filler(self) -> bool:
+        """Whether the running batch is a copy of another rank's, whose results must not count."""
+        return self._ranks.rank >= self._real
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
+        if self._lists_all_batches:
+            return {"num_replicas": 1, "rank": 0}
+        peers = self._ranks.peers
+        return {"num_replicas": self.world_size // peers, "rank": self.global_rank // peers}
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        self._ranks = shared.data_parallel(self._settings)
+        self._real = self._ranks.size
+        self._deals = self._exact or self._ranks.peers > 1
 
     def setup(self, trainer: Any) -> None:
         model, plugin = self.lightning_module, self.precision_plugin
@@ -69,24 +106,195 @@ class Strategy(_DDPStrategy):  # type: ignore[misc]
             plugin.convert_module(model)
             parallelize(model, **self._settings)
         self.model_to_device()  # what is not sharded, such as the state of metrics
+        # Lightning expects `self` in a step's signature, unless it finds a wrapped function.
+        for name in filter(vars(model).__contains__, _STEPS):
+            vars(vars(model)[name]).setdefault("__wrapped__", getattr(type(model), name))
+        for metric in model.modules():
+            if isinstance(metric, Metric) and self._ranks.peers > 1 and not metric.dist_sync_fn:
+                gather = functools.partial(batches.gather_without_peers, self._ranks.peers)
+                metric.dist_sync_fn = gather
+        self._wrap_loops(trainer)
         if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)
-            shared.keep_exact(self.optimizers, self.world_size)
+            shared.keep_exact(self.optimizers)
         self.setup_precision_plugin()
         Seam("pytorch-lightning", type(plugin), "clip_grad_by_norm", "self optimizer").find()
         plugin.clip_grad_by_norm = _clip
 
     def teardown(self) -> None:
         """Unlike Lightning's, this leaves the model on its device, where alone it can run."""
+        self._undo.close()
+        self._uneven = None
         for part in self.cluster_environment, self.precision_plugin, self.accelerator:
             part.teardown()
         self.checkpoint_io.teardown()
+
+    def _wrap_loops(self, trainer: Any) -> None:
+        def wrap(owner: Any, name: str, parameters: str, handler: Callable[..., Any]) -> None:
+            Seam("pytorch-lightning", type(owner), name, f"self {parameters}").find()
+            setattr(owner, name, functools.partial(handler, owner, getattr(owner, name)))
+            self._undo.callback(delattr, owner, name)
+
+        if trainer.state.fn == "predict":
+            loop, step, end = trainer.predict_loop, "_predict_step", "on_run_end"
+        else:
+            loop, step = trainer._evaluation_loop, "_evaluation_step"
+            end = "_store_dataloader_outputs"
+        wrap(loop, step, "batch batch_idx dataloader_idx", self._evaluate)
+        wrap(loop, end, "", self._end_evaluation)
+        wrap(self.precision_plugin, "convert_input", "data", self._check_batch)
+        if self._deals:
+            # A resumed `fit` must find its seed again, while a second `predict` must draw anew.
+            is_fit = trainer.state.fn == "fit"
+            seed = torch.initial_seed() if is_fit else int(torch.randint(2**62, (), device="cpu"))
+            self._seed = Group.world().broadcast(seed)
+            wrap(trainer.fit_loop.epoch_loop, "advance", "data_fetcher", self._train)
+        # A step that fetches its own batches could not be told which of them is a filler.
+        steps = (inspect.signature(getattr(self.lightning_module, name)) for name in _STEPS)
+        if self._deals and not any("dataloader_iter" in step.parameters for step in steps):
+            wrap(trainer._data_connector, "_prepare_dataloader", "dataloader shuffle", self._deal)
+
+    def _deal(self, connector: Any, prepare: Any, loader: Any, shuffle: bool, mode: str) -> Any:
+        """Deal the batches of a loader that Lightning would divide. Its `predict` pads nothing."""
+        if mode == "predict":
+            return prepare(loader, shuffle, mode)
+        self._lists_all_batches = True
+        try:
+            whole = prepare(loader, shuffle, mode)
+        finally:
+            self._lists_all_batches = False
+        loop = connector.trainer.fit_loop if mode == "train" else connector.trainer._evaluation_loop
+        if whole is loader:
+            return loader
+        return batches.DealtLoader(whole, loop, self._ranks, self._seed)
+
+    def _check_batch(self, plugin: Any, convert: Any, batch: Any) -> Any:
+        """Lightning leaves it to the user to divide some loaders."""
+        trainer, peers = self.lightning_module.trainer, self._ranks.peers
+        if trainer.training and trainer.num_training_batches == math.inf:
+            Group.world().require_equal(
+                trainer.is_last_batch,
+                "The training data ended on some ranks before others. Give each rank as many "
+                "batches, or set limit_train_batches to the fewest.",
+            )
+        if peers > 1:
+            first = self._ranks.rank * peers
+            Group.of(range(first, first + peers)).require_equal(
+                sharding.fingerprint(batch, read_devices=False),
+                "Tensor- and context-parallel ranks got different batches. Divide the data by "
+                "`trainer.distributed_sampler_kwargs`, not by the global rank, and draw random "
+                "numbers from the global generators.",
+            )
+        return convert(batch)
+
+    def _train(self, loop: Any, advance: Any, fetcher: Any) -> None:
+        index, epoch = loop.batch_progress.current.ready, loop.trainer.current_epoch
+        with self._batch(loop.trainer.fit_loop, 0, index, epoch):
+            advance(fetcher)
+
+    def _evaluate(
+        self, loop: Any, step: Any, batch: Any, index: int, number: int, *rest: Any
+    ) -> None:
+        self._allow_uneven(loop)
+        with self._batch(loop, number, index, "evaluation", loop.trainer.global_step, number):
+            step(batch, index, number, *rest)
+
+    def _end_evaluation(self, loop: Any, end: Any) -> Any:
+        self._allow_uneven(loop).close()  # this rank may have had no batch
+        self._uneven = None
+        return end()
+
+    def _allow_uneven(self, loop: Any) -> contextlib.ExitStack:
+        """As under DDP, ranks may evaluate different numbers of batches."""
+        if self._uneven is None:
+            self._uneven = contextlib.ExitStack()
+            may_differ = math.inf in loop.max_batches or self._gives_none(loop)
+            if may_differ or not Group.world().all_equal(loop.max_batches):
+                self._uneven.enter_context(sharding.uneven(self.lightning_module))
+        return self._uneven
+
+    def _gives_none(self, loop: Any) -> bool:
+        """Whether a loader may end within a round, so that only some ranks run a pass on it."""
+        return self._deals and getattr(loop._combined_loader, "_mode", None) == "max_size"
+
+    @contextlib.contextmanager
+    def _batch(self, loop: Any, number: int, index: int, *when: object) -> Iterator[None]:
+        """Seed batch `index` of loader `number` by its place, and keep a filler out of metrics."""
+        loaders, (size, rank, _) = loop._combined_loader, self._ranks
+        left = (batches.count_batches(loaders, loaders.flattened[number]) or 0) - index * size
+        real = left if 0 < left < size else size
+        with replaced(self, _real=real), contextlib.ExitStack() as stack:
+            if self._deals:
+                place = dealing.place_of(index, size, rank, real)
+                stack.enter_context(seeded(exact.seed_at(self._seed, *when, place)))
+            if self.is_filler:
+                stack.enter_context(
+                    batches.discarding_metrics(self.lightning_module, loop._results)
+                )
+            yield
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        model = self.lightning_module
+        is_uneven = model.automatic_optimization and self._gives_none(model.trainer.fit_loop)
+        with sharding.uneven(model) if is_uneven else contextlib.nullcontext():
+            return super().training_step(*args, **kwargs)
+
+    def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
+        model = self.lightning_module
+        sharding.end_method_pass(model)  # a manual step may have used weights itself
+        loss = closure_loss * 0 if self.is_filler else closure_loss
+        with exact.averaging(loss, self._ranks.size) if self._exact else contextlib.nullcontext():
+            loss = super().backward(loss, optimizer, *args, **kwargs)
+        if self._deals and model.automatic_optimization:  # the update draws alike on all ranks
+            seed_generators(exact.seed_at(self._seed, "update", model.global_step))
+        return loss
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        sharding.end_method_pass(self.lightning_module)
+        return super().optimizer_step(*args, **kwargs)
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """Sums and means count each batch once. A mean of counts, too, keeps its fraction."""
+        adds = isinstance(reduce_op, str) and reduce_op in ("sum", "mean", "avg")
+        if not (self._deals and adds and group is None and isinstance(tensor, Tensor)):
+            return super().reduce(tensor, group, reduce_op)
+        mine = tensor.to(self.root_device, copy=True)
+        if self.is_filler or self.global_rank % self._ranks.peers:
+            mine.zero_()
+        total = super().reduce(mine, None, "sum")
+        return total if reduce_op == "sum" else total / self._real
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        """Peers count once. Each takes those in its own place, so gradients reach all of them."""
+        if not self._deals or group not in (None, torch.distributed.group.WORLD):
+            return super().all_gather(tensor, group, sync_grads)
+        Group.world().require_equal(
+            tuple(tensor.shape),
+            "`all_gather` got different shapes, as when one rank has a short last batch. Give "
+            "the DataLoader drop_last=True, or collect results in a torchmetrics CatMetric.",
+        )
+        gathered, peers = super().all_gather(tensor, group, sync_grads), self._ranks.peers
+        return gathered if peers == 1 else gathered[self.global_rank % peers :: peers]
 
     def block_backward_sync(self) -> contextlib.AbstractContextManager[None]:
         """Holding gradients back would keep them whole, which stages 2 and 3 are meant to avoid."""
         if self._settings.get("stage", 3) >= 2:
             return contextlib.nullcontext()
         return sharding.no_sync(self.lightning_module)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        super().save_checkpoint({**checkpoint, _RANKS: self._ranks.size}, *args, **kwargs)
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Lightning counts a rank's batches, so its place in an epoch changes with the ranks."""
+        checkpoint = super().load_checkpoint(*args, **kwargs)
+        if _RANKS in checkpoint and "loops" in checkpoint:
+            progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+            for counts in progress["current"], progress["total"]:
+                shift = math.ceil(counts["ready"] * checkpoint[_RANKS] / self._ranks.size)
+                shift -= counts["ready"]
+                counts.update({name: count + shift for name, count in counts.items()})
+        return checkpoint
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         return full_state_dict(self.lightning_module)
@@ -115,7 +323,7 @@ class Strategy(_DDPStrategy):  # type: ignore[misc]
                 optimizer.load_state_dict(saved)
                 continue
             optimizer.load_state_dict({**saved, "state": {}})
-            shared.keep_exact([optimizer], ranks=1)  # the groups have come from the checkpoint
+            shared.keep_exact([optimizer])  # the groups have come from the checkpoint
             state = {
                 param: {key: _stored(param, value) for key, value in saved["state"][number].items()}
                 for number, param in _numbered(optimizer, saved).items()

@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +12,6 @@ from isoshard import sharding
 from isoshard.layout.spec import Layout
 from isoshard.parallelize import parallelize
 from isoshard.runtime import internals
-from isoshard.runtime.errors import ExactnessWarning
 
 LAYOUT = tuple(inspect.signature(parallelize).parameters)[1:-1]
 SETTINGS = LAYOUT + tuple(inspect.signature(sharding.shard).parameters)[1:]
@@ -60,7 +58,7 @@ def _layout(settings: Mapping[str, Any]) -> Layout:
     return Layout(**{name: settings[name] for name in sizes if name in settings})
 
 
-def keep_exact(optimizers: Iterable[Optimizer], ranks: int = 1) -> None:
+def keep_exact(optimizers: Iterable[Optimizer]) -> None:
     """Under `exact`, turn off fused steps, which round a shard's last elements differently."""
     for optimizer in optimizers:
         origins = (sharding.origin_of(p) for g in optimizer.param_groups for p in g["params"])
@@ -68,10 +66,3 @@ def keep_exact(optimizers: Iterable[Optimizer], ranks: int = 1) -> None:
             continue
         if type(optimizer).__module__.startswith("torch."):
             internals.unfuse(optimizer)
-        if ranks.bit_count() != 1:
-            warnings.warn(
-                f"exact=True: a trainer averages over the ranks, and dividing by {ranks} rounds. "
-                "Results are right, but only powers of two give the same last bits.",
-                ExactnessWarning,
-                stacklevel=2,
-            )
