@@ -167,14 +167,16 @@ def test_it_follows_changes_to_the_model_and_keeps_nothing_alive():
 
 
 @pytest.mark.ranks(2)
-def test_quantized_weights_count_with_their_scales(rank):
+@pytest.mark.parametrize("layout", [{}, {"pipeline": 2}])
+def test_quantized_weights_count_with_their_scales(layout, rank):
     from torchao.quantization import to_nf4
 
-    model = build(lambda: nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 2)))
+    model = build(lambda: nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)))
     model[0].weight = nn.Parameter(to_nf4(model[0].weight.detach(), 64, 16), requires_grad=False)
     expected = isoshard.digest(model)
-    assert isoshard.digest(isoshard.shard(model)) == expected
-    next(model.buffers())[0] ^= rank
+    assert isoshard.digest(isoshard.parallelize(model, **layout)) == expected
+    if rank == 0:
+        next(model.buffers())[0] ^= 1
     assert isoshard.digest(model) != expected
 
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from isoshard.runtime import internals, subclasses
+from isoshard.runtime.absent import HOLDER, holder_of
 from isoshard.runtime.marks import CLAIM, PACKED
 from isoshard.sharding.module.managed import managed_param
 
@@ -119,6 +120,8 @@ def _pack(
         codes, *others = (internals.as_bytes(parts[name].detach()) for name in names)
         table[key] = parameter = made.setdefault(param, nn.Parameter(codes, requires_grad=False))
         vars(parameter)[PACKED] = True
+        if holder := holder_of(param):
+            vars(parameter)[HOLDER] = holder
         table.buffers.update(zip((f"{key}_{name}" for name in names[1:]), others, strict=True))
     object.__setattr__(module, "__dict__", internals.with_tables(module, table, table.buffers))
     if hasattr(module, "support_avx512bf16_for_cpu"):  # bitsandbytes would rewrite the weight
