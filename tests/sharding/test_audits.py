@@ -141,11 +141,12 @@ def test_an_audit_changes_nothing(options, rank):
     for audits in ([False] * 5, [True, False, False, True, True]):
         model, logged = build(Stateful), []
         isoshard.shard(model, **settings)
-        manual_seed(rank), random.seed(rank)
+        manual_seed(rank), random.seed(rank), model.generator.seed(rank)
+        noise = torch.Generator().manual_seed(rank)
 
-        def loss_fn(model, item, logged=logged):
+        def loss_fn(model, item, logged=logged, noise=noise):
             logged.append(item)
-            return loss_of(model, item)
+            return loss_of(model, item) * torch.rand((), generator=noise, device="cpu")
 
         record = history(model, loss_fn, audits, items=6, seed=seed)
         buffers = [buffer.tolist() for buffer in model.buffers()]
@@ -159,7 +160,7 @@ def test_an_audit_changes_nothing(options, rank):
     ("make", "loss_fn", "layout", "suspects"),
     [
         (LLAMA, language_loss, {"replicate": 2, "offload": True, "precision": MIXED}, (3,)),
-        (MIXTURE, language_loss, {}, (3,)),
+        (MIXTURE, language_loss, {"pipeline": 2, "experts": True}, (3,)),
         (LLAMA, language_loss, {"tensor": 2, "sequence_parallel": True}, (3,)),
         (hugging_face("llama"), language_loss, {"context": 2}, (3,)),
         (LLAMA, language_loss, {"pipeline": 2}, (3,)),
@@ -180,6 +181,33 @@ def test_every_layout(make, loss_fn, layout, suspects, rank):
         isoshard.forward_backward(model, range(4), loss_fn, audit=True)
     assert caught.value.suspects == suspects
     assert all(param.grad is None for param in model.parameters())
+
+
+@pytest.mark.ranks(3)
+def test_a_rank_that_always_miscomputes_its_experts_is_named(rank):
+    found = []
+    for audits in ([False] * 3, [True, False, True]):
+        model = isoshard.parallelize(build(MIXTURE), exact=True, experts=True)
+        found.append(history(model, language_loss, audits))
+    assert found[0] == found[1]
+    activation = model.model.layers[0].mlp.experts.act_fn
+    activation.forward = lambda x: nn.functional.silu(x) * (1.01 if rank == 1 else 1)
+    with pytest.raises(isoshard.AuditError, match="rank 1 computed"):
+        isoshard.forward_backward(model, range(3), language_loss, seed=0, audit=True)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [0, 3])
+def test_gradients_from_before_a_failed_audit_are_not_applied_either(stage, rank):
+    model = sharded(Tied, stage=stage)
+    optimizer, before = ADAMW(model.parameters()), isoshard.digest(model)
+    with isoshard.no_sync(model):
+        loss_of(model, rank).backward()
+        with flip(model.temperature, calls="all" if rank else []):
+            with pytest.raises(isoshard.AuditError):
+                isoshard.forward_backward(model, range(5), loss_of, seed=0, audit=True)
+    optimizer.step()
+    assert isoshard.digest(model) == before
 
 
 @pytest.mark.ranks(2)
@@ -249,7 +277,7 @@ def test_a_compiled_step_stays_compiled():
 
 
 @pytest.mark.ranks(2)
-def test_refusals(rank):
+def test_refusals(rank, device):
     model = sharded(Tied)
     with torch.no_grad(), pytest.raises(ValueError, match="compares gradients"):
         isoshard.forward_backward(model, range(2), loss_of, audit=True)
@@ -258,5 +286,8 @@ def test_refusals(rank):
     with pytest.raises(ValueError, match=r"post-accumulate hook of `gate\.bias`"):
         isoshard.forward_backward(model, range(2), loss_of, audit=True)
     model = isoshard.parallelize(build(MIXTURE), experts=True)
-    with pytest.raises(ValueError, match="can't check expert parallelism"):
+    with pytest.raises(ValueError, match="Under expert parallelism, pass exact=True"):
+        isoshard.forward_backward(model, range(2), language_loss, audit=True)
+    model = isoshard.parallelize(build(MIXTURE), experts=True, exact=True)
+    with torch.autocast(device.type), pytest.raises(ValueError, match="would change the bits"):
         isoshard.forward_backward(model, range(2), language_loss, audit=True)

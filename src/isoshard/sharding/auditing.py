@@ -4,6 +4,7 @@ Note [Audits]: before the step, each rank computes the first item of the next da
 keeps a digest of the gradients, drops them, and undoes whatever else that changed. The step then
 records a digest of each rank's own first item, so every item of that round has two. If two differ,
 more ranks repeat the round, and a digest that two ranks have reached is taken for the right one.
+In that round experts are gathered, or the same owners would compute them whoever has the item.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ from isoshard.parallel import isolation
 from isoshard.parallel.pipeline import pipeline_of
 from isoshard.parallel.pipeline.passes import accumulators
 from isoshard.parallel.pipeline.state import carried_by
-from isoshard.parallel.snapshot import Snapshot
+from isoshard.parallel.snapshot import GENERATORS, STATE, Snapshot
 from isoshard.runtime import internals, marks
 from isoshard.runtime.absent import Absent
 from isoshard.runtime.compiling import never_compiled
@@ -29,6 +30,7 @@ from isoshard.sharding import loop
 from isoshard.sharding.access import as_parameter
 from isoshard.sharding.core.audited import AuditedRound
 from isoshard.sharding.meeting import together
+from isoshard.sharding.module.engine import Engine
 from isoshard.sharding.module.managed import managed_param, state_of
 from isoshard.tensor import ShardedTensor
 from isoshard.transport import Group
@@ -50,8 +52,8 @@ class Auditor:
     """One step's. See Note [Audits]."""
 
     @never_compiled
-    def __init__(self, model: nn.Module, items: list[Any], loss_fn: Any, seed: int | None) -> None:
-        self._model, self._items, self._loss_fn, self._seed = model, items, loss_fn, seed
+    def __init__(self, model: nn.Module, items: list[Any], loss_fn: Any) -> None:
+        self._model, self._items, self._loss_fn = model, items, loss_fn
         self._rank, engines = marks.this_rank(), loop.recovered_engines(model)
         self._peers: tuple[int, ...] = (self._rank,)
         if engines:
@@ -59,23 +61,23 @@ class Auditor:
         self._params = [as_parameter(param) for param in model.parameters()]
         self._group = together(_CALL, self._params) or Group.alone()
         with self._group.agreed():
-            _check(model, any(bucket.dispatcher for each in engines for bucket in each.buckets))
+            _check(model, engines)
         self._opinions: list[_Opinion] = []
         self._unwatch = contextlib.ExitStack()
+        self._save_state()
 
     def step(self, run: Callable[[list[Any]], list[Any]]) -> list[Any]:
         """`run` computes a global batch's gradients, and returns its results."""
-        restore = self._save_state()
-        self._repeat(run, AuditedRound(shift=1), restore)
+        self._repeat(run, AuditedRound(shift=1))
         with self._auditing(own := AuditedRound(shift=0)):
             results = run(self._items)
         if not _disputes(self._group.gather(self._opinions)):
             return results
         for leaf in (*self._params, *own.reached):
             leaf.grad = None
-        restore()
+        self._restore()
         for shift in (2, 3):
-            self._repeat(run, AuditedRound(shift), restore)
+            self._repeat(run, AuditedRound(shift))
         raise _verdict(_disputes(self._group.gather(self._opinions)))
 
     @never_compiled
@@ -83,22 +85,25 @@ class Auditor:
         """Cover the leaves behind `loss` too, which may lie outside the model."""
         self._watch((node.variable, "") for node in accumulators([loss.grad_fn]))
 
-    def _repeat(
-        self, run: Callable[[list[Any]], Any], audited: AuditedRound, restore: Callable[[], None]
-    ) -> None:
+    def _repeat(self, run: Callable[[list[Any]], Any], audited: AuditedRound) -> None:
         try:
-            if self._seed is None and not pipeline_of(self._model):  # which draws a seed
-                self._borrow_generators(audited.shift)
+            self._borrow_generators(audited.shift)
             with self._auditing(audited):
                 run(self._items[: len(self._peers)])
         finally:
-            restore()
+            self._restore()
 
     @never_compiled
     def _borrow_generators(self, shift: int) -> None:
-        states = self._group.gather(generator_states())
+        """Draw the numbers that the item's own rank will, from the user's generators too."""
+        snapshot = self._snapshot
+        paths = [path for path, each in snapshot.objects.items() if isinstance(each, GENERATORS)]
+        mine = self._generators, {(path, STATE): snapshot.contents[path][STATE] for path in paths}
         lender = self._peers[(self._peers.index(self._rank) + shift) % len(self._peers)]
-        restore_generators(states[self._group.ranks.index(lender)])
+        default, users = self._group.gather(mine)[self._group.ranks.index(lender)]
+        snapshot.apply(users)
+        if not pipeline_of(self._model):  # which draws its seed from the first rank's
+            restore_generators(default)
 
     @contextlib.contextmanager
     def _auditing(self, audited: AuditedRound) -> Iterator[None]:
@@ -125,27 +130,25 @@ class Auditor:
                 self._unwatch.callback(setattr, leaf, "grad", leaf.grad)
                 leaf.grad = None
 
-    @never_compiled
-    def _save_state(self) -> Callable[[], None]:
+    def _save_state(self) -> None:
         """What passes may change: generators, the items, and what the model and `loss_fn` hold."""
-        modules, states = dict(self._model.named_modules()), generator_states()
+        modules, self._generators = dict(self._model.named_modules()), generator_states()
         # transformers adds hooks in a model's first call, and notes that in an attribute.
         hooks = {("hooks", name): internals.forward_hooks(each) for name, each in modules.items()}
         items = {("item", index): item for index, item in enumerate(self._items)}
-        snapshot = Snapshot(modules | hooks | items | (carried := carried_by(self._loss_fn)))
+        self._snapshot = Snapshot(modules | hooks | items | (carried := carried_by(self._loss_fn)))
         tensors = set(self._model.buffers())
-        for path, tensor in snapshot.tensors().items():
+        for path, tensor in self._snapshot.tensors().items():
             if path[0] not in carried or tensor.numel() <= _LARGEST:
                 tensors.add(tensor)
-        copies = [(t, t.clone()) for t in tensors if type(t) is Tensor and not t.requires_grad]
+        self._copies = {t: t.clone() for t in tensors if type(t) is Tensor and not t.requires_grad}
 
-        def restore() -> None:
-            restore_generators(states)
-            snapshot.restore()
-            for tensor, copy in copies:
-                isolation.rewrite(tensor, copy)
-
-        return never_compiled(restore)
+    @never_compiled
+    def _restore(self) -> None:
+        restore_generators(self._generators)
+        self._snapshot.restore()
+        for tensor, copy in self._copies.items():
+            isolation.rewrite(tensor, copy)
 
 
 def _leaf_of(param: Tensor) -> Tensor:
@@ -153,14 +156,14 @@ def _leaf_of(param: Tensor) -> Tensor:
     return marks.local(param) if type(param) is ShardedTensor else param
 
 
-def _check(model: nn.Module, dispatches: bool) -> None:
+def _check(model: nn.Module, engines: list[Engine]) -> None:
     if not torch.is_grad_enabled():
         raise ValueError(f"{_CALL} compares gradients. Leave `audit` out under torch.no_grad().")
-    if dispatches:
+    buckets = (bucket for engine in engines for bucket in engine.buckets)
+    if any(bucket.dispatcher and not bucket.config.settings.exact for bucket in buckets):
         raise ValueError(
-            f"{_CALL} can't check expert parallelism: whichever rank redoes a micro-batch, the "
-            "same ranks compute its experts. Shard the experts like other weights, or leave "
-            "`audit` out."
+            f"{_CALL} gathers the experts for one round, which would change the step's bits. Under "
+            "expert parallelism, pass exact=True."
         )
     for name, param in model.named_parameters():
         state = state_of(param)

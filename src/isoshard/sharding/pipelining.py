@@ -73,7 +73,7 @@ def forward_backward(
         return loop.collect_on(None, model, graphs.run(model, items, loss_fn, seed))
     if graph:
         items = trees.map_tensors(lambda tensor: tensor.to(current_device(), copy=True), items)
-    auditor = Auditor(model, items, loss_fn, seed) if audit else None
+    auditor = Auditor(model, items, loss_fn) if audit else None
 
     def run(items: list[Item]) -> list[Any]:
         if (found := pipelines.pipeline_of(model)) is not None:

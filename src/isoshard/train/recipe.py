@@ -250,8 +250,8 @@ class Recipe:
         divided = self.pipeline * self.tensor * self.context > 1 or self.expert_parallel
         if self.graph and (self.offload or divided or self.slices or self.context_slices):
             raise InputError("--graph can't capture --offload, or any but data parallelism.")
-        if self.audit_every and (self.expert_parallel or not self.exact):
-            raise InputError("--audit-every needs --exact, and can't check --expert-parallel.")
+        if self.audit_every and not self.exact:
+            raise InputError("--audit-every needs --exact.")
         if self.lora and not self.pretrained:
             raise InputError("--lora adapts a pretrained model. Name one with --model.")
         if self.tokenizer and self.built_in:

@@ -18,6 +18,7 @@ from isoshard.parallel.expert import Experts
 from isoshard.runtime import internals, trees
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.wrapping import Call
+from isoshard.sharding.core.audited import AuditedRound
 from isoshard.sharding.core.bucket import Bucket
 from isoshard.sharding.core.expert_strips import WHOLE
 from isoshard.sharding.core.experts import DTYPES, Kind, Request, Served
@@ -56,6 +57,11 @@ def forward(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         _warn_of_gathering(module, "several adapters, or one under tensor or context parallelism")
         return call(*args, **kwargs)
     inputs = [each for each in trees.tensors((args, kwargs)) if each.ndim]
+    if AuditedRound.open and AuditedRound.open.in_first_round:  # See Note [Audits].
+        rows = torch.empty((), dtype=inputs[0].dtype, device=inputs[0].device)
+        if doubt := _doubt(bucket, layer, rows.expand(inputs[-1].numel())):
+            raise ValueError(f"An audit gathers the experts, which would change the bits: {doubt}")
+        return call(*args, **kwargs)
     length = max(map(len, inputs), default=0)
     chunks = next((each.chunks for each in inputs if isinstance(each, SplitTensor)), None)
     strips = itertools.count() if chunks and chunks.exact and all(chunks.lengths) else iter(())
@@ -80,6 +86,13 @@ def _warn_of_gathering(module: nn.Module, cause: str) -> None:
     )
 
 
+def _doubt(bucket: Bucket, layer: Experts, rows: Tensor) -> str | None:
+    """Why divided experts may round otherwise than whole ones, with the remedy."""
+    if torch.is_autocast_enabled(rows.device.type) or bucket.states[0].precision.gather_format:
+        return "experts round differently under autocast or gather_format. Use Precision(compute=)."
+    return layer.doubt(rows)
+
+
 def _send(
     session: Session,
     bucket: Bucket,
@@ -97,11 +110,8 @@ def _send(
     autocast = -1
     if torch.is_autocast_enabled(device):
         autocast = DTYPES.index(torch.get_autocast_dtype(device))
-    if bucket.config.settings.exact and (autocast >= 0 or bucket.states[0].precision.gather_format):
-        why = "experts round differently under autocast or gather_format. Use Precision(compute=)."
-        session.executor.warn_inexact("experts", why)
-    if bucket.config.settings.exact and (doubt := layer.doubt(rows)):
-        session.executor.warn_inexact("experts' kernels", doubt)
+    if bucket.config.settings.exact and (doubt := _doubt(bucket, layer, rows)):
+        session.executor.warn_inexact("experts", doubt)
     weights = [audit.owned(state.unsharded) for state in bucket.states]
     if hooked := next((s for s in bucket.states if internals.tensor_hooks(s.unsharded)), None):
         raise RuntimeError(
