@@ -34,6 +34,14 @@ def test_a_run_goes_on_with_another_mixture_only_if_asked(train, monkeypatch):
         assert [first for first in order if (first < 100) == (name == "a.npy")] == expected
 
 
+def test_examples_stay_apart_in_a_mixture_with_text(train):
+    Path("c.jsonl").write_text('{"prompt": "a", "completion": "b"}\n' * 9)
+    both = "--data a.npy --data c.jsonl --data-weight 1 --data-weight 1 --length 8 --steps 1"
+    assert train(both) == train(f"{both} --packing apart --out apart") == 0
+    assert Path("run/log.jsonl").read_text() == Path("apart/log.jsonl").read_text()
+    assert 'packing = "mixed"' in Path("run/settings.toml").read_text()
+
+
 def test_the_output_stays_out_of_the_data(train):
     assert train("--data . --steps 1") == train("--data . --steps 2") == 0
     assert "the logs would join it" in train("--data . --out .")

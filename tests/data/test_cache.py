@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import tokenizers
 import torch
 import torch.distributed as dist
 from support.language_models import TEMPLATE, byte_tokenizer
@@ -32,7 +33,7 @@ def everything(corpus):
 def encoded(monkeypatch):
     """The records that this process tokenizes. Each is a chunk of its own."""
     seen, examples = [], Encoder.examples
-    monkeypatch.setattr(Encoder, "examples", lambda e, rs: seen.extend(rs) or examples(e, rs))
+    monkeypatch.setattr(Encoder, "examples", lambda *a, **k: seen.extend(a[1]) or examples(*a, **k))
     monkeypatch.setattr(tokens, "CHUNK", 1)
     return seen
 
@@ -53,6 +54,12 @@ def test_only_what_changed_is_tokenized_again(tmp_path, encoded, monkeypatch):
     assert cost(byte_tokenizer(TEMPLATE + " ")) == 8
     tokenizer.eos_token = "x"
     assert cost(tokenizer) == 8
+    tokenizer.add_tokens(["1 1"])
+    assert cost(tokenizer) == 8
+    tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.Lowercase()
+    assert cost(tokenizer) == 8
+    monkeypatch.setattr("isoshard.data.cache._code", lambda: "another release")
+    assert cost(tokenizer) == 8
 
 
 def test_an_edit_that_keeps_the_size_and_the_date_is_seen(tmp_path):
@@ -65,7 +72,7 @@ def test_an_edit_that_keeps_the_size_and_the_date_is_seen(tmp_path):
 
 def test_an_edit_during_tokenizing_is_not_kept(tmp_path, monkeypatch):
     path, examples = write(tmp_path / "a.jsonl", range(5)), Encoder.examples
-    monkeypatch.setattr(Encoder, "examples", lambda *a: write(path, range(6)) and examples(*a))
+    monkeypatch.setattr(Encoder, "examples", lambda *a, **_: write(path, range(6)) and examples(*a))
     with pytest.raises(InputError, match="changed while it was in use"):
         Corpus([path], length=32, cache=tmp_path / "cache")
     assert not list((tmp_path / "cache").iterdir())
@@ -80,8 +87,9 @@ def test_what_a_kill_or_a_cleaner_leaves_is_not_used(tmp_path, monkeypatch):
         with pytest.raises(ZeroDivisionError):
             Corpus([path], length=32, cache=cache)
     (left,) = cache.iterdir()
-    os.utime(left, (0, 0))
     assert everything(Corpus([path], length=32, cache=cache)) == expected
+    os.utime(left, (0, 0))  # Until then it may be a running job's.
+    Corpus([path], length=32, cache=cache)
     assert not left.exists()
     for file in list(cache.glob("*/*")):
         file.write_bytes(file.read_bytes()[:-1])
@@ -93,7 +101,7 @@ def test_two_jobs_at_once(tmp_path, monkeypatch):
     path, cache = write(tmp_path / "a.jsonl", range(20)), tmp_path / "cache"
     expected = everything(Corpus([path], length=32))
     both, examples = threading.Barrier(2, timeout=60), Encoder.examples
-    monkeypatch.setattr(Encoder, "examples", lambda *a: [both.wait(), examples(*a)][1])
+    monkeypatch.setattr(Encoder, "examples", lambda *a, **_: [both.wait(), examples(*a)][1])
     with ThreadPoolExecutor() as pool:
         jobs = [pool.submit(Corpus, [path], length=32, cache=cache) for _ in range(2)]
     assert [everything(job.result()) for job in jobs] == [expected] * 2
@@ -145,7 +153,7 @@ def test_progress_is_shown(tmp_path, monkeypatch, capsys, terminal):
     monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(Group, "table", lambda *a: met.release() or table(*a))
-    monkeypatch.setattr(Encoder, "examples", lambda *a: met.acquire() and examples(*a))
+    monkeypatch.setattr(Encoder, "examples", lambda *a, **_: met.acquire() and examples(*a))
     Corpus([write(tmp_path / "a.jsonl", range(5))], length=32)
     out, err = capsys.readouterr()
     assert ("Tokenizing: 0%" in out, "Tokenizing" in err) == (not terminal, terminal)

@@ -91,6 +91,7 @@ def test_text_in_any_form():
     np.save("halves/1.npy", np.concatenate(tokens[9:]).astype(">i2"))
     header = np.array([20240520, 1, len(flat)] + [0] * 253, "<i4").tobytes()
     names = ["plain", "halves", written("llm.c.bin", header + flat.astype("<u2").tobytes())]
+    names += [written("labels.jsonl", [{"input_ids": each, "labels": each} for each in tokens])]
     names += [written(f"{kind}.bin", flat.astype(kind).tobytes()) for kind in ("u2", "u4", "i8")]
     for name in names:
         same(read(name), expected)
@@ -141,6 +142,24 @@ def test_a_folder_that_datasets_saved():
     same(read("both/train"), read(written("a.jsonl", rows)))
     with pytest.raises(InputError, match="Name one of: both/test, both/train"):
         read("both")
+
+
+def test_a_folder_with_splits_needs_a_pattern(monkeypatch, tmp_path):
+    for name in "train-00000-of-00001", "validation-00000-of-00001":
+        written(f"hub/data/{name}.txt", name.encode() * 9)
+    with pytest.raises(InputError, match=r"seems to have splits.* 'hub/\*\*/\*train\*'"):
+        read("hub")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    same(read("~/hub/**/*train*"), read("hub/data/train-00000-of-00001.txt"))
+
+
+@pytest.mark.parametrize("vocabulary", [65_536, 128_256])
+def test_another_tokenizers_tokens_are_not_read_as_narrower_ones(vocabulary):
+    np.array([*range(1, 99), 151_643], "<u4").tofile("a.bin")
+    with pytest.raises(InputError, match=r"read as uint32, .* token 98 is 151643"):
+        read("a.bin", vocabulary=vocabulary)
+    with pytest.raises(InputError, match="in a type that can hold them all"):
+        read(written("b.bin", b"any bytes at all"), vocabulary=vocabulary + 1)
 
 
 def test_parquet_is_read_in_bounded_memory():
@@ -236,6 +255,21 @@ def test_in_another_mixture_each_source_goes_on_where_it_was():
     for number, name in enumerate("abc"):
         own = [first for first in order if first // 100 == number]
         assert own == drawn(numbered(None, name), [0], len(own))
+
+
+def test_text_goes_on_where_it_was_when_chats_join_its_mixture():
+    written("a.jsonl", [{"text": text} for text in TEXTS])
+    written("b.jsonl", [{"prompt": asked, "completion": said} for asked, said in PAIRS])
+    text, both = (
+        read("a.jsonl"),
+        Corpus(["a.jsonl", "b.jsonl"], TOKENIZER, length=32, weights=[1, 1]),
+    )
+    both.load_state_dict(text.state_dict())
+    pair, row = both.batch(2, 2)
+    assert both.packing == "mixed" and torch.equal(row[0], text.batch(4, 1)[0, :-1])
+    assert torch.equal(pair, read("b.jsonl").batch(0, 1)[0])
+    with pytest.raises(ValueError, match="before the first one of this mixture"):
+        both.batch(1, 2)
 
 
 @pytest.mark.parametrize("packing", ["joined", "apart"])

@@ -4,7 +4,6 @@ An entry is written in a private folder, synced, and renamed into place, so it i
 Jobs take no locks: two may compute the same entry, and the first rename wins.
 """
 
-import hashlib
 import json
 import math
 import os
@@ -16,11 +15,12 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
+import xxhash
 from rich.console import Console
 from rich.progress import Progress
 
@@ -28,7 +28,6 @@ from isoshard.runtime.inputs import InputError, blaming_input
 from isoshard.transport import Group
 
 Report = Callable[[float], None]  # takes the fraction that is done, and raises if a rank has failed
-_VERSION = 1  # Raise it when the same files would give other entries.
 _HEARTBEAT_SECONDS = 0.25
 _LINE_SECONDS = 10  # between lines of progress, off a terminal
 _ABANDONED_SECONDS = 3600  # Each heartbeat touches a running job's folder.
@@ -48,9 +47,14 @@ class CacheEntry(NamedTuple):
 
 def key_of(*facts: object) -> str:
     """Entries are private, so each user has other keys."""
-    return hashlib.blake2b(
-        repr((_VERSION, os.getuid(), facts)).encode(), digest_size=16
-    ).hexdigest()
+    return xxhash.xxh3_128_hexdigest(repr((_code(), os.getuid(), facts)).encode())
+
+
+@cache
+def _code() -> str:
+    """A digest of this package, since another version may make other tokens of the same files."""
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    return xxhash.xxh3_128_hexdigest(b"".join(map(Path.read_bytes, sources)))
 
 
 def default_folder() -> Path:
@@ -60,7 +64,7 @@ def default_folder() -> Path:
 
 class DataCache:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder.absolute()
+        self.folder = folder.expanduser().absolute()
         self.ranks = Group.world() if dist.is_initialized() else Group.alone()
 
     def agreed(self) -> AbstractContextManager[None]:
@@ -68,6 +72,7 @@ class DataCache:
 
     def load(self, entries: Sequence[CacheEntry], label: str) -> None:
         """Open the entries, after making those that are missing. All ranks call this."""
+        self._remove_abandoned()
         notes = {entry.key: self._notes(entry.key) for entry in entries}
         missing = {key for key, found in notes.items() if found is None}
         with blaming_input(f"keep tokens in {self.folder} (see --data-cache)", OSError):
@@ -92,7 +97,6 @@ class DataCache:
         with ExitStack() as stack:
             with self.agreed():
                 self.folder.mkdir(0o700, parents=True, exist_ok=True)
-                self._remove_abandoned()
                 own = Path(tempfile.mkdtemp(prefix="partial-", dir=self.folder))
                 stack.callback(shutil.rmtree, own, ignore_errors=True)
             # Ranks work together if they see one folder and the same files. Hosts may not.
@@ -189,7 +193,7 @@ class DataCache:
             future.result()
 
     def _remove_abandoned(self) -> None:
-        for path in self.folder.glob("partial-*"):
-            with suppress(OSError):
+        with suppress(OSError):
+            for path in self.folder.glob("partial-*"):
                 if path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
-                    shutil.rmtree(path)
+                    shutil.rmtree(path, ignore_errors=True)

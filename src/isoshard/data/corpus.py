@@ -20,6 +20,8 @@ from isoshard.data.sequences import JoinedSequences, sequences_of
 from isoshard.data.tokens import TokenFile, Tokenizing
 from isoshard.runtime.inputs import InputError, blaming_input
 
+_PACKINGS = "joined", "apart", "mixed", "none"
+
 
 class Corpus:
     """Training data, tokenized once and kept. If there are ranks, all of them make it together.
@@ -28,7 +30,8 @@ class Corpus:
         data: Files, folders or patterns.
         tokenizer: One of transformers. Without it, the tokens are the text's UTF-8 bytes.
         length: Inputs in a sequence.
-        packing: "joined", "apart" or "none". By default text is joined, and other data is apart.
+        packing: "joined", "apart", "none", or "mixed", which joins only the sources that are text.
+            By default text is joined, and other data is apart, or with weights mixed.
         weights: For each of `data`, its share of the sequences. By default all are one pool.
         vocabulary: The model's, if it is not the tokenizer's. Higher tokens are refused.
         encoding: For files that are not Unicode.
@@ -56,25 +59,32 @@ class Corpus:
         cache: str | Path | None = None,
     ) -> None:
         names = [Path(name) for name in ([data] if isinstance(data, str | Path) else data)]
-        if not names or length < 1 or packing not in (None, "joined", "apart", "none"):
-            raise ValueError('Give some data, a positive length, and "joined", "apart" or "none".')
+        if not names or length < 1 or packing not in (None, *_PACKINGS):
+            raise ValueError(f"Give some data, a positive length, and a packing in {_PACKINGS}.")
         self._shares = [Fraction(1)]
         if weights:
             self._shares = list(filter(None, shares := shares_of(weights, len(names))))
             names = [name for name, share in zip(names, shares, strict=True) if share]
         store = DataCache(Path(cache or default_folder()))
         with store.agreed(), blaming_input("read the data", OSError):
-            self.packing = packing or paths.usual_packing(names, encoding, plain=plain_text)
-            tokenizing = Tokenizing(
-                tokenizer, vocabulary, encoding, joined=self.packing == "joined", plain=plain_text
+            self.packing = packing or paths.usual_packing(
+                names, encoding, plain=plain_text, weighted=bool(weights)
             )
             found = [paths.find(name) for name in names]
-            groups = [list(tokenizing.groups(files)) for files, _ in found]
+            packings = [self.packing] * len(names)
+            if self.packing == "mixed":
+                texts = [paths.starts_with_text(f, encoding, plain=plain_text) for f, _ in found]
+                packings = ["joined" if t and (weights or all(texts)) else "apart" for t in texts]
+            tokenizing = Tokenizing(tokenizer, vocabulary, encoding, plain=plain_text)
+            groups = [
+                list(tokenizing.groups(files, joined=packing == "joined"))
+                for (files, _), packing in zip(found, packings, strict=True)
+            ]
         pool = [file for group in groups for file in group]
         store.load([tokenizing.entry(file) for file in pool], "Tokenizing")
         self._sources = [
-            sequences_of(files, length, self.packing, are_bytes=tokenizer is None)
-            for files in (groups if weights else [pool])
+            sequences_of(files, length, packing, are_bytes=tokenizer is None)
+            for files, packing in zip(groups if weights else [pool], packings, strict=False)
         ]
         store.load([source.entry for source in self._sources], "Indexing")
 
@@ -146,7 +156,8 @@ class Corpus:
     def _draw(self, position: int, seed: int) -> tuple[JoinedSequences, int]:
         if self._state["mixture"] != self._mixture:
             self._start_mixture(position)
-        position -= self._state["start"]
+        if (position := position - self._state["start"]) < 0:
+            raise ValueError("That step comes before the first one of this mixture.")
         before, after = (apportioned(count, self._shares) for count in (position, position + 1))
         number = next(i for i, count in enumerate(before) if count < after[i])
         source, drawn = self._sources[number], self._state["drawn"].get(self._ids[number], 0)

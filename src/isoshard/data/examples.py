@@ -35,8 +35,7 @@ class Example(NamedTuple):
 class Encoder:
     """Without a Hugging Face `tokenizer`, tokens are UTF-8 bytes, and a blank line ends a text."""
 
-    def __init__(self, tokenizer: Any, *, joined: bool = False) -> None:
-        """Texts that will be `joined` get no start token."""
+    def __init__(self, tokenizer: Any) -> None:
         self._tokenizer, self._end = tokenizer, [*b"\n\n"]
         self._start: list[int] = []
         self._backend = None
@@ -47,7 +46,7 @@ class Encoder:
 
             # This call also turns off the backend's truncation and padding.
             first = tokenizer.encode("a")[:1]
-            self._start = first if first == [tokenizer.bos_token_id] and not joined else []
+            self._start = first if first == [tokenizer.bos_token_id] else []
             self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
             self._added_tokens = tokenizer.added_tokens_decoder  # which is slow to make
             if type(tokenizer)._encode_plus is PreTrainedTokenizerFast._encode_plus:
@@ -58,12 +57,14 @@ class Encoder:
         self.account = Account(form="")
         self._endings: dict[str, str] = {}
 
-    def examples(self, records: Sequence[DataRecord]) -> Iterator[list[Example]]:
-        """Each record's examples. Texts are tokenized in one batch, which may use threads."""
+    def examples(
+        self, records: Sequence[DataRecord], *, joined: bool = False
+    ) -> Iterator[list[Example]]:
+        """Each record's examples. Texts that will be `joined` get no start token."""
         texts = iter(self._encode_all([r.fields["text"] for r in records if "text" in r.fields]))
         for record in records:
             if "text" in record.fields:
-                start = [] if record.is_rest else self._start
+                start = [] if record.is_rest or joined else self._start
                 parts = start, next(texts), [] if record.continued else self._end
                 tokens = np.concatenate(parts, dtype=np.int32, casting="unsafe")
                 yield [Example(tokens, np.ones(len(tokens), bool), is_text=True)]
@@ -80,7 +81,7 @@ class Encoder:
         record = record._replace(fields=record.fields | fields)
         if "input_ids" in fields:
             counted = fields.get("counted", np.ones(len(fields["input_ids"]), bool))
-            yield Example(fields["input_ids"], counted, is_text=bool(counted[1:].all()))
+            yield Example(fields["input_ids"], counted, is_text="counted" not in fields)
         elif "messages" in fields:
             yield from self._conversation(record, _messages(record, "messages"), 1)
         elif isinstance(fields["prompt"], str) and isinstance(fields["completion"], str):

@@ -15,12 +15,14 @@ FLAT_SUFFIXES = (".npy", ".bin")
 _SUFFIXES = {".txt", ".parquet", ".arrow", ".feather", *FLAT_SUFFIXES, *formats.JSON_SUFFIXES}
 _SUFFIXES |= {*formats.TABLE_SUFFIXES, *formats.COMPRESSED_SUFFIXES}
 _NOT_DATA = re.compile(r"[._].*|(readme|licen[cs]e|dataset_infos?)\..*|.*\.tar\.\w+", re.IGNORECASE)
+_HELD_OUT = {"test", "val", "valid", "validation", "dev", "eval"}
 
 
 def find(name: Path) -> tuple[list[Path], list[Path]]:
     """The files to read, in an order that no file system changes, and those that are skipped."""
     files: dict[str, Path] = {}
     skipped: list[Path] = []
+    name = Path(os.path.expanduser(name))  # The shell leaves that in a quoted pattern.
     with blaming_input(f"read {name}", OSError):
         matches = [] if name.exists() else glob.glob(str(name), recursive=True)
         for match in sorted(map(Path, matches), key=_naturally) or [name]:
@@ -31,21 +33,43 @@ def find(name: Path) -> tuple[list[Path], list[Path]]:
                 files.setdefault(os.path.realpath(path), path)
     if not files:
         raise InputError(f"{name} has no file that is named as data. Try '{name / '**/*.SUFFIX'}'.")
+    if name.is_dir():
+        _require_one_split(name, list(files.values()))
     return list(files.values()), skipped
+
+
+def _require_one_split(folder: Path, files: list[Path]) -> None:
+    """A downloaded data set often has its test split beside the one to train on."""
+    train = held_out = None
+    for path in files:
+        words = set(re.findall("[a-z]+", str(path.relative_to(folder)).lower()))
+        if "train" in words:
+            train = train or path
+        elif words & _HELD_OUT:
+            held_out = held_out or path
+    if train and held_out:
+        raise InputError(
+            f"{folder} seems to have splits: {train} and {held_out}. Name the files that you want "
+            f"with a pattern, such as '{folder / '**/*train*'}'."
+        )
 
 
 def is_flat(path: Path, *, plain: bool) -> bool:
     return formats.suffix_of(path) in FLAT_SUFFIXES and not plain
 
 
-def usual_packing(names: Iterable[Path], encoding: str | None, *, plain: bool) -> str:
-    are_text = [_starts_with_text(name, encoding, plain) for name in names]
-    return "joined" if all(are_text) else "apart"
+def usual_packing(
+    names: Iterable[Path], encoding: str | None, *, plain: bool, weighted: bool
+) -> str:
+    are_text = [starts_with_text(find(name)[0], encoding, plain=plain) for name in names]
+    if all(are_text):
+        return "joined"
+    return "mixed" if weighted else "apart"
 
 
-def _starts_with_text(name: Path, encoding: str | None, plain: bool) -> bool:
+def starts_with_text(files: list[Path], encoding: str | None, *, plain: bool) -> bool:
     """Whether the first record has only tokens that the loss counts, and so can be joined."""
-    for path in find(name)[0]:
+    for path in files:
         if not is_flat(path, plain=plain):
             with closing(formats.records(path, encoding, plain=plain)) as records:
                 if first := next(records, None):

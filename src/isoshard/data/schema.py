@@ -124,7 +124,7 @@ def understood(value: Any, where: str, account: Account) -> DataRecord | None:
 
 
 def _tokenized(given: DataRecord, account: Account) -> DataRecord:
-    """The "input_ids" without their padding and, if the record says so, which are "counted"."""
+    """The "input_ids" without their padding and, unless all are, which are "counted"."""
     arrays: dict[str, Any] = {}
     for key in "input_ids", "labels", "attention_mask", *_TOKEN_MASKS:
         if (value := given.fields.get(key)) is None:
@@ -149,8 +149,8 @@ def _tokenized(given: DataRecord, account: Account) -> DataRecord:
                 f'has "labels" that are neither its "input_ids" nor {IGNORED}. Do not shift them.'
             )
     used = {"input_ids": tokens[kept]}
-    if masks:
-        used["counted"] = np.all(masks, 0)[kept]
+    if masks and not (counted := np.all(masks, 0)[kept])[1:].all():
+        used["counted"] = counted
     return DataRecord(given.where, used)
 
 

@@ -28,7 +28,7 @@ _CHAT_SIZE = 2048  # what a chat or pair counts for in a chunk
 # For each example: the end of its tokens, its file, and a place there such as "line 7".
 _INDEX = np.dtype([("end", "<i8"), ("file", "<i4"), ("place", "S19"), ("is_text", "?")])
 _ARRAYS = "tokens", "counted", "index"
-_LLM_C_MAGIC = 20240520, 20240801  # llm.c's files have a header of 1024 bytes.
+_LLM_C_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the first number of a 1024-byte header
 _ACCOUNTS = TypeAdapter(Account)
 
 
@@ -48,8 +48,8 @@ def mapped(path: Path, dtype: Any, offset: int = 0) -> Any:
 class TokenFile:
     """Some consecutive files, or one flat file of tokens. `open` it once its entry is made."""
 
-    def __init__(self, files: list[Path], *, is_flat: bool) -> None:
-        self.files, self.is_flat = files, is_flat
+    def __init__(self, files: list[Path], *, is_flat: bool, joined: bool) -> None:
+        self.files, self.is_flat, self.joined = files, is_flat, joined and not is_flat
         self.signatures = [signature(path) for path in files]
         self.size = sum(size for size, _, _ in self.signatures)
 
@@ -96,41 +96,34 @@ class Tokenizing:
     """Makes the cache's entries. They depend on neither the length nor the ranks."""
 
     def __init__(
-        self,
-        tokenizer: Any,
-        vocabulary: int | None,
-        encoding: str | None,
-        *,
-        joined: bool,
-        plain: bool,
+        self, tokenizer: Any, vocabulary: int | None, encoding: str | None, *, plain: bool
     ) -> None:
         vocabulary = vocabulary or (256 if tokenizer is None else len(tokenizer))
         self._tokenizer, self._vocabulary, self._encoding = tokenizer, vocabulary, encoding
-        self._joined, self._plain = joined, plain
-        self._encoder = Encoder(tokenizer, joined=joined)
+        self._plain, self._encoder = plain, Encoder(tokenizer)
         self._dtype = np.min_scalar_type(vocabulary - 1)
-        self._key = key_of(_identity(tokenizer), vocabulary, encoding, joined, plain)
+        self._key = key_of(_identity(tokenizer), vocabulary, encoding, plain)
 
-    def groups(self, files: Sequence[Path]) -> Iterator[TokenFile]:
+    def groups(self, files: Sequence[Path], *, joined: bool) -> Iterator[TokenFile]:
         group: list[Path] = []
         size = 0
         for path in files:
             is_flat = paths.is_flat(path, plain=self._plain)
             if group and (is_flat or size >= ENTRY_BYTES):
-                yield TokenFile(group, is_flat=False)
+                yield TokenFile(group, is_flat=False, joined=joined)
                 group, size = [], 0
             if is_flat:
-                yield TokenFile([path], is_flat=True)
+                yield TokenFile([path], is_flat=True, joined=joined)
             else:
                 group.append(path)
                 size += path.stat().st_size
         if group:
-            yield TokenFile(group, is_flat=False)
+            yield TokenFile(group, is_flat=False, joined=joined)
 
     def entry(self, group: TokenFile) -> CacheEntry:
         # A link's own name may choose the format.
         names = [(os.path.realpath(path), path.name) for path in group.files]
-        key = key_of(self._key, names, group.signatures)
+        key = key_of(self._key, names, group.signatures, group.joined)
         if group.is_flat:
             return CacheEntry(key, group.size, group.open, partial(self._scan, group))
         write, write_part = partial(self._write, group), partial(self._write_part, group)
@@ -209,14 +202,14 @@ class Tokenizing:
     ) -> list[Any]:
         self._encoder.forget()  # or a chunk would depend on which others this rank has seen
         tokens, counted, index, end = [np.empty(0, self._dtype)], [np.empty(0, bool)], [], 0
-        encoded = self._encoder.examples([record for _, record in records])
+        encoded = self._encoder.examples([record for _, record in records], joined=group.joined)
         for (number, record), examples in zip(records, encoded, strict=True):
             place = record.where[len(f"{group.files[number]}, ") :]
             for example in examples:
-                if self._joined and not example.is_text:
+                if group.joined and not example.is_text:
                     raise record.error("is not text to join to the others. Pass --packing apart.")
                 tokens.append(self._checked(np.asarray(example.tokens), record))
-                if not self._joined:
+                if not group.joined:
                     counted.append(np.asarray(example.counted, bool))
                 end += len(example.tokens)
                 index.append((end, number, place, example.is_text))
@@ -236,41 +229,49 @@ class Tokenizing:
         return tokens.astype(self._dtype)
 
     def _scan(self, group: TokenFile, _: Path, report: Report) -> Any:
-        """Check a flat file. Without a header, its type is the widest that gives known tokens."""
+        """Check a flat file's tokens."""
         _wait_for_a_new_ctime(group)
-        path, offset, dtypes = group.files[0], 0, [np.dtype(each) for each in ("<i8", "<u4", "<u2")]
-        if path.suffix.lower() not in paths.FLAT_SUFFIXES:
-            raise InputError(f"{path} is compressed, and so can't be mapped. Unpack it.")
+        path = group.files[0]
         with blaming_input(f"read {path}", OSError, ValueError):
-            start = mapped(path, "u1")[:8].tobytes()
-            if start.startswith(b"\x93NUMPY"):
-                array = np.load(path, mmap_mode="r")
-                if array.ndim != 1 or array.dtype.kind not in "iu":
-                    found = f"{array.dtype} of shape {array.shape}"
-                    raise InputError(f"{path} has {found}. Save a flat array of integers.")
-                offset, dtypes = array.offset, [array.dtype]
-            elif int.from_bytes(start[:4], "little") in _LLM_C_MAGIC:
-                offset = 1024
-            for dtype in dtypes:
-                count, rest = divmod(max(group.size - offset, 0), dtype.itemsize)
-                if not rest and self._are_tokens(
-                    partial(mapped, path, dtype, offset), count, report
-                ):
-                    group.check_unchanged()
-                    account = Account(f"{dtype.name} tokens", has_text=count > 0)
-                    return _notes(dtype, count, account) | {"offset": offset}
-        raise InputError(
-            f"{path}, read as {' or '.join(dtype.name for dtype in dtypes)}, is not a list of "
-            f"tokens below {self._vocabulary:,}. Use the model's own tokenizer, or --plain-text."
-        )
+            dtype, offset = _flat_type(path, self._vocabulary)
+            count = len(mapped(path, dtype, offset))
+            for start in range(0, count, 16 * CHUNK):
+                tokens = mapped(path, dtype, offset)[start : start + 16 * CHUNK]
+                if (unknown := np.flatnonzero((tokens < 0) | (tokens >= self._vocabulary))).size:
+                    raise InputError(
+                        f"{path}, read as {dtype.name}, is not a list of tokens below "
+                        f"{self._vocabulary:,}: token {start + unknown[0]} is "
+                        f"{tokens[unknown[0]]}. Use the model's own tokenizer, or --plain-text."
+                    )
+                report(start / count)
+        group.check_unchanged()
+        account = Account(f"{dtype.name} tokens", has_text=count > 0)
+        return _notes(dtype, count, account) | {"offset": offset}
 
-    def _are_tokens(self, map_file: Any, count: int, report: Report) -> bool:
-        for start in range(0, count, 16 * CHUNK):
-            tokens = map_file()[start : start + 16 * CHUNK]
-            if tokens.min() < 0 or int(tokens.max()) >= self._vocabulary:
-                return False
-            report(start / count)
-        return True
+
+def _flat_type(path: Path, vocabulary: int) -> tuple[Any, int]:
+    """A flat file's dtype and offset. With no header, it is the widest in which most are tokens."""
+    if path.suffix.lower() not in paths.FLAT_SUFFIXES:
+        raise InputError(f"{path} is compressed, and so can't be mapped. Unpack it.")
+    content = mapped(path, "u1")
+    if content[:6].tobytes() == b"\x93NUMPY":
+        array = np.load(path, mmap_mode="r")
+        if array.ndim != 1 or array.dtype.kind not in "iu":
+            found = f"{array.dtype} of shape {array.shape}"
+            raise InputError(f"{path} has {found}. Save a flat array of integers.")
+        return array.dtype, array.offset
+    if known := _LLM_C_TYPES.get(int.from_bytes(content[:4].tobytes(), "little")):
+        return np.dtype(known), 1024
+    for dtype in map(np.dtype, ("<u8", "<u4", "<u2")):
+        # Any bytes would pass for tokens in a type that is too narrow for the vocabulary.
+        if len(content) % dtype.itemsize == 0 and vocabulary <= 256**dtype.itemsize:
+            sample = content[:CHUNK].view(dtype)
+            if (sample < vocabulary).sum() >= 0.75 * len(sample):
+                return dtype, 0
+    raise InputError(
+        f"{path} is not a list of tokens below {vocabulary:,}, in a type that can hold them all. "
+        "Use the model's own tokenizer, save them as .npy, or pass --plain-text."
+    )
 
 
 def _notes(dtype: Any, count: int, account: Account) -> dict[str, Any]:
@@ -296,5 +297,5 @@ def _identity(tokenizer: Any) -> object:
         tokenizer.save_pretrained(folder)
         files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
         saved = [(path.name, xxhash.xxh3_128_hexdigest(path.read_bytes())) for path in files]
-    versions = [metadata.version(name) for name in ("transformers", "tokenizers")]
+    versions = [metadata.version(name) for name in ("transformers", "tokenizers", "jinja2")]
     return type(tokenizer).__name__, tokenizer.split_special_tokens, saved, versions

@@ -13,7 +13,7 @@ from isoshard.train.recipe import Packing, Recipe
 def checked(recipe: Recipe) -> Recipe:
     """The recipe with its `packing` settled, if a run can write to `out` and harm nothing."""
     packing = recipe.packing or paths.usual_packing(
-        recipe.files, recipe.encoding, plain=recipe.plain_text
+        recipe.files, recipe.encoding, plain=recipe.plain_text, weighted=bool(recipe.data_weight)
     )
     if recipe.tensorboard:
         optional("tensorboard", "--tensorboard", "tensorboard")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import isoshard
-from isoshard.train.recipe import Packing, Recipe
+from isoshard.train.recipe import Recipe
 
 
 class Forward:
@@ -24,7 +24,7 @@ class Forward:
 
     def __init__(self, recipe: Recipe, model: Any) -> None:
         self.model, self._built_in = model, recipe.built_in
-        self._apart = recipe.packing is Packing.apart
+        self._apart = recipe.keeps_apart
         self._router_logits: bool | None = None  # None for a model that has no such option
         self.adds_losses = self.wants_balancing = self.packs = self._calls_loss_function = False
         if recipe.built_in:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 import isoshard
 from isoshard.runtime.inputs import InputError
 from isoshard.train.forward import Forward
-from isoshard.train.recipe import Packing, Recipe
+from isoshard.train.recipe import Recipe
 
 _TOKENS, _POSITIONS = [3, 4, 5, 6, 7, 8], [0, 1, 2, 0, 1, 2]
 _TRIED = 4  # the token whose loss is differentiated
@@ -48,7 +48,7 @@ def probe(recipe: Recipe, forward: Forward) -> Logits | None:
             f"{recipe.model} attends to later tokens, so it would see those that it must "
             "predict. Name a causal language model."
         )
-    if recipe.packing is Packing.apart and reach[:3].any():
+    if recipe.keeps_apart and reach[:3].any():
         raise _leak_error(recipe)
     forward.adds_losses = bool(auxiliary)
     fused = _fitted(known) if recipe.fused_loss and type(forward.head) is nn.Linear else None
@@ -82,7 +82,7 @@ def _try_packed(recipe: Recipe, forward: Forward) -> tuple[Tensor, Tensor, Tenso
         try:
             first, auxiliary = _run(forward, forward.logits)
         except TypeError:  # It takes no positions.
-            if recipe.packing is not Packing.apart:
+            if not recipe.keeps_apart:
                 raise
             raise _leak_error(recipe) from None
         except RuntimeError as error:

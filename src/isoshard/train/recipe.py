@@ -47,6 +47,7 @@ _precision = partial(typer.Option, rich_help_panel="Precision")
 class Packing(StrEnum):
     joined = "joined"
     apart = "apart"
+    mixed = "mixed"
     none = "none"
 
 
@@ -297,6 +298,11 @@ class Recipe:
     @property
     def pretrained(self) -> bool:
         return not self.built_in and not self.from_scratch
+
+    @property
+    def keeps_apart(self) -> bool:
+        """Whether a sequence may hold several examples, which must not see each other."""
+        return self.packing in (Packing.apart, Packing.mixed)
 
     @property
     def files(self) -> list[Path]:
