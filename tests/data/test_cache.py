@@ -46,7 +46,11 @@ def test_only_what_changed_is_tokenized_again(tmp_path, encoded, monkeypatch):
 
     monkeypatch.setattr(tokens, "ENTRY_BYTES", 1)
     write(tmp_path / "a.jsonl", range(5))
-    assert (cost(), cost(), cost(length=40)) == (5, 0, 0)
+    assert (cost(), cost(), cost(length=40)) == (5, 0, 5)
+    (tmp_path / "a.txt").write_text("Joined text needs no other tokens at another length.")
+    for length in 8, 9:
+        Corpus([tmp_path / "a.txt"], length=length)
+    assert len(encoded) == 5 + 1
     write(tmp_path / "b.jsonl", range(3))
     assert cost() == 3
     tokenizer = byte_tokenizer()

@@ -162,6 +162,12 @@ def test_another_tokenizers_tokens_are_not_read_as_narrower_ones(vocabulary):
         read(written("b.bin", b"any bytes at all"), vocabulary=vocabulary + 1)
 
 
+def test_a_table_without_known_columns_is_named():
+    pyarrow.parquet.write_table(pyarrow.table({"content": TEXTS}), "a.parquet")
+    with pytest.raises(InputError, match=r"a.parquet has the columns \['content'\]"):
+        read("a.parquet")
+
+
 def test_parquet_is_read_in_bounded_memory():
     texts = [random.Random(number).randbytes(2000).hex() for number in range(2500)]
     pyarrow.parquet.write_table(pyarrow.table({"text": texts}), "a.parquet", row_group_size=100)

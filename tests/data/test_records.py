@@ -414,7 +414,27 @@ def test_a_long_chats_shortcuts_change_nothing(monkeypatch, template):
     assert quick == shown(long_chat(14), template)
 
 
-def test_a_chats_work_is_linear_in_its_turns(monkeypatch):
+FORGETFUL = TEMPLATE.replace(
+    "m.content", "m.content if loop.last else m.content.split('</think>')[-1]"
+)
+
+
+def reasoning(tmp_path, rounds, template):
+    turns = chat(*[each for n in range(rounds) for each in (f"q{n}", f"hm</think>{n}")])
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": turns}))
+    return Corpus([tmp_path / "a.jsonl"], byte_tokenizer(template), length=150)
+
+
+@pytest.mark.parametrize("template", [FORGETFUL, TEMPLATE.replace("<end>", "")], ids=range(2))
+def test_answers_past_the_length_need_not_be_found(tmp_path, monkeypatch, template):
+    quick = reasoning(tmp_path, 30, template)
+    monkeypatch.setattr("isoshard.data.tokens.Encoder", lambda tokenizer, _: Encoder(tokenizer))
+    slow = reasoning(tmp_path, 30, template)
+    assert (quick.checksum, quick.summary) == (slow.checksum, slow.summary)
+
+
+@pytest.mark.parametrize("template", [None, FORGETFUL, TEMPLATE.replace("<end>", "")], ids=range(3))
+def test_a_chats_work_is_linear_in_its_turns(tmp_path, monkeypatch, template):
     sizes, render, encode = [], Encoder._render, Encoder._encode
     monkeypatch.setattr(
         Encoder, "_encode", lambda e, text: sizes.append(len(text)) or encode(e, text)
@@ -427,6 +447,9 @@ def test_a_chats_work_is_linear_in_its_turns(monkeypatch):
     totals = []
     for rounds in 30, 300:
         sizes.clear()
-        shown(long_chat(rounds), CALLING)
+        if template:
+            reasoning(tmp_path, rounds, template)
+        else:
+            shown(long_chat(rounds), CALLING)
         totals.append(sum(sizes))
     assert totals[1] < 11 * totals[0]

@@ -75,7 +75,7 @@ class Corpus:
             if self.packing == "mixed":
                 texts = [paths.starts_with_text(f, encoding, plain=plain_text) for f, _ in found]
                 packings = ["joined" if t and (weights or all(texts)) else "apart" for t in texts]
-            tokenizing = Tokenizing(tokenizer, vocabulary, encoding, plain=plain_text)
+            tokenizing = Tokenizing(tokenizer, length, vocabulary, encoding, plain=plain_text)
             groups = [
                 list(tokenizing.groups(files, joined=packing == "joined"))
                 for (files, _), packing in zip(found, packings, strict=True)

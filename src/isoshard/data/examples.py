@@ -5,6 +5,7 @@ import datetime
 import inspect
 import itertools
 import json
+import math
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
@@ -35,8 +36,9 @@ class Example(NamedTuple):
 class Encoder:
     """Without a Hugging Face `tokenizer`, tokens are UTF-8 bytes, and a blank line ends a text."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self._end = tokenizer, [*b"\n\n"]
+    def __init__(self, tokenizer: Any, length: float = math.inf) -> None:
+        """A chat will be cut after `length` inputs, so its later answers need not be found."""
+        self._tokenizer, self._length, self._end = tokenizer, length, [*b"\n\n"]
         self._start: list[int] = []
         self._backend = None
         self._added_tokens: dict[int, Any] = {}
@@ -144,7 +146,8 @@ class Encoder:
         yield Example(tokens, counted)
 
     def _as_marked(self, record: DataRecord, messages: Messages, first: int) -> Example:
-        marked = self._render(record, messages, tokenize=True, return_assistant_tokens_mask=True)
+        options = {"return_assistant_tokens_mask": True, "tokenizer_kwargs": {"verbose": False}}
+        marked = self._render(record, messages, tokenize=True, **options)
         tokens, mask = marked["input_ids"], marked["assistant_masks"]
         asked = self._boundary(tokens, self._render(record, messages[:first]))
         return Example(tokens, [bool(each) and i >= asked for i, each in enumerate(mask)])
@@ -177,10 +180,20 @@ class Encoder:
             span = len(asked), self._end_of_turn(answered)
             if whole.startswith(answered[: span[1]]):
                 spans[turn] = span
-            else:  # The template rewrites a turn once it is past, as by dropping its reasoning.
-                yield self._marked(record, answered, [span])
+                continue
+            # The template rewrites a turn once it is past, as by dropping its reasoning.
+            yield self._marked(record, answered, [span])
+            if not spans and turn > calls.LONG_CHAT and self._starts_too_late(asked, whole):
+                yield from (Example([0], [False]) for later in endings if later > turn)
+                return
         if spans:
             yield self._marked(record, whole, list(spans.values()))
+
+    def _starts_too_late(self, asked: str, whole: str) -> bool:
+        """Whether what all later prompts share with this one already fills a sequence."""
+        same = itertools.takewhile(bool, map(str.__eq__, asked, whole))
+        shared = self._encode(asked[: sum(same)])
+        return len(shared) > self._length + 64  # Its last tokens may merge with what follows.
 
     def _continuation(
         self, record: DataRecord, opening: Messages, recent: Messages, first_end: str, last_end: str
@@ -269,7 +282,8 @@ class Encoder:
             # Some templates write a call without the remark that goes with it.
             if message.get("tool_calls"):
                 continue
-            if role in _ROLES and (at := whole.find(content, found)) >= 0:
+            said = content.rpartition("</think>")[2].strip()  # Many drop past reasoning.
+            if role in _ROLES and (at := whole.find(said, found)) >= 0:
                 found = at
                 continue
             other = message | {"content": f"{content}?"}
@@ -300,6 +314,8 @@ class Encoder:
         for span in spans:
             start, stop = (self._boundary(tokens, text[character:edge], token) for edge in span)
             counted[start:stop] = [True] * (stop - start)
+            if stop > start > self._length:
+                break
             # Nothing before an added token changes those after it, so the next span starts there.
             added = str(self._added_tokens.get(tokens[stop - 1], "")) if stop > start else ""
             if added and len(spans) > calls.LONG_CHAT // 2:

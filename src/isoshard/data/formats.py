@@ -148,7 +148,7 @@ def _values(file: TextIO, suffix: str, account: Account) -> Iterator[tuple[str, 
     if suffix in TABLE_SUFFIXES and first:
         raise InputError(
             f"{file.name} begins with {first[:60]!r}, and not with a header that has the column "
-            '"text", or "messages", or "prompt" and "completion". Add one, or pass --plain-text.'
+            f'"text", or those of another record. Add one, or pass --plain-text. {REMEDY}'
         )
     return None
 
@@ -302,6 +302,8 @@ def _rows(path: Path, file: Any, account: Account, form: str) -> Iterator[tuple[
         else:
             batches = arrow.ipc.open_stream(file)
             fields = batches.schema
+        if not any(header <= set(fields.names) for header in _HEADERS):
+            raise InputError(f"{path} has the columns {fields.names[:12]}. Rename some. {REMEDY}")
         kinds = {field.name: field.type for field in fields if field.name in schema.NAMES}
         account.ignore(set(fields.names) - kinds.keys())
         for batch in batches:

@@ -49,7 +49,7 @@ class TokenFile:
     """Some consecutive files, or one flat file of tokens. `open` it once its entry is made."""
 
     def __init__(self, files: list[Path], *, is_flat: bool, joined: bool) -> None:
-        self.files, self.is_flat, self.joined = files, is_flat, joined and not is_flat
+        self.files, self.is_flat, self.joined = files, is_flat, joined or is_flat
         self.signatures = [signature(path) for path in files]
         self.size = sum(size for size, _, _ in self.signatures)
 
@@ -93,14 +93,20 @@ class TokenFile:
 
 
 class Tokenizing:
-    """Makes the cache's entries. They depend on neither the length nor the ranks."""
+    """Makes the cache's entries. They never depend on the ranks, nor on the length if joined."""
 
     def __init__(
-        self, tokenizer: Any, vocabulary: int | None, encoding: str | None, *, plain: bool
+        self,
+        tokenizer: Any,
+        length: int,
+        vocabulary: int | None,
+        encoding: str | None,
+        *,
+        plain: bool,
     ) -> None:
         vocabulary = vocabulary or (256 if tokenizer is None else len(tokenizer))
         self._tokenizer, self._vocabulary, self._encoding = tokenizer, vocabulary, encoding
-        self._plain, self._encoder = plain, Encoder(tokenizer)
+        self._plain, self._length, self._encoder = plain, length, Encoder(tokenizer, length)
         self._dtype = np.min_scalar_type(vocabulary - 1)
         self._key = key_of(_identity(tokenizer), vocabulary, encoding, plain)
 
@@ -123,7 +129,7 @@ class Tokenizing:
     def entry(self, group: TokenFile) -> CacheEntry:
         # A link's own name may choose the format.
         names = [(os.path.realpath(path), path.name) for path in group.files]
-        key = key_of(self._key, names, group.signatures, group.joined)
+        key = key_of(self._key, names, group.signatures, None if group.joined else self._length)
         if group.is_flat:
             return CacheEntry(key, group.size, group.open, partial(self._scan, group))
         write, write_part = partial(self._write, group), partial(self._write_part, group)
