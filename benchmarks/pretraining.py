@@ -24,14 +24,14 @@ from isoshard.data.formats import zstd
 
 WORDS, LETTERS, WORDS_IN_A_RECORD, SHARDS = 8191, 24, 200, 8
 SOURCES = {
-    "web": ("zst", partial(zstd.compress, level=-1), 7),
+    "web": ("zst", partial(zstd.compress, options={zstd.CompressionParameter.window_log: 12}), 7),
     "books": ("gz", partial(gzip.compress, compresslevel=1), 3),
 }
 
 
 def write_inputs(folder, megabytes, steps):
     draw = np.random.default_rng(0)
-    words = draw.integers(ord("a"), ord("z") + 1, (WORDS, LETTERS + 1), np.uint8)
+    words = draw.integers(ord("#"), ord("[") + 1, (WORDS, LETTERS + 1), np.uint8)
     words[:, -1] = ord(" ")
     vocabulary = {word[:-1].tobytes().decode(): index for index, word in enumerate(words)}
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary | {"<end>": WORDS}, "<end>"))
@@ -73,26 +73,28 @@ def write_inputs(folder, megabytes, steps):
 
 
 def command(*arguments, stop=False):
-    """Run isoshard, and return its status. With `stop`, it gets a SIGTERM after its first step."""
+    """Run isoshard, and return its status. With `stop`, it gets a SIGTERM at its second report."""
     start, line = time.perf_counter(), [sys.executable, "-m", "isoshard", *map(str, arguments)]
+    reports = 0
     with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as process:
         for said in process.stdout:
             print(f"{time.perf_counter() - start:6.1f} s  {said}", end="", flush=True)
-            if stop and said.startswith("step"):
+            reports += said.startswith("step")
+            if stop and reports == 2:
                 process.send_signal(signal.SIGTERM)
                 stop = False
     return process.returncode
 
 
 def trial(folder, megabytes, steps, ranks, run=command):
-    """Whether the two runs wrote the same bytes. `ranks` are those before and after the stop."""
+    """Whether the stop came in time, and whether the two runs wrote the same bytes."""
     write_inputs(folder, megabytes, steps)
     train = "train", "--config", folder / "run.toml", "--out"
     command(*train, folder / "stopped", "--ranks", ranks[0], stop=True)
-    assert (folder / "stopped" / "checkpoint").exists()
+    stopped = not (folder / "stopped" / "model.safetensors").exists()
     assert run(*train, folder / "stopped", "--ranks", ranks[1], "--resume") == 0
     assert run(*train, folder / "unbroken") == 0
-    return all(
+    return stopped, all(
         (folder / "stopped" / name).read_bytes() == (folder / "unbroken" / name).read_bytes()
         for name in ("model.safetensors", "log.jsonl")
     )
@@ -105,7 +107,8 @@ def main():
     parser.add_argument("--ranks", type=int, nargs=2, default=[2, 3], help="before and after")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        same = trial(Path(folder), options.megabytes, options.steps, options.ranks)
+        stopped, same = trial(Path(folder), options.megabytes, options.steps, options.ranks)
+    assert stopped, "The run ended before its SIGTERM. Raise --steps."
     print(f"The resumed run {'has' if same else 'LACKS'} the bytes of the unbroken one.")
     sys.exit(not same)
 

@@ -68,4 +68,5 @@ def test_checksums_are_those_in_earlier_releases_checkpoints(tmp_path, row, pack
 
 def test_a_mixture_of_shards_resumes_on_other_ranks_to_the_same_bytes(isoshard_command, tmp_path):
     """The short version of benchmarks/pretraining.py."""
-    assert runpy.run_path(str(TRIAL))["trial"](tmp_path, 0.1, 12, [1, 2], isoshard_command)
+    _, same = runpy.run_path(str(TRIAL))["trial"](tmp_path, 0.1, 12, [1, 2], isoshard_command)
+    assert same
