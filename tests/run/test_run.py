@@ -73,6 +73,23 @@ def test_a_signal_to_one_rank_saves_and_stops_all(tmp_path, host_memory, rank, n
     assert train(tmp_path / "out") == 3
 
 
+@pytest.mark.filterwarnings("ignore:This (DataLoader will create|process .* is multi-threaded)")
+def test_a_signal_that_also_ends_a_loaders_worker_saves(tmp_path):
+    batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1))
+
+    def send(run):
+        next(batches)
+        worker = batches._workers[0].pid
+        os.kill(os.getpid(), signal.SIGUSR1)
+        os.kill(worker, signal.SIGKILL)
+        os.waitid(os.P_PID, worker, os.WEXITED | os.WNOWAIT)
+
+    with pytest.raises(SystemExit):
+        train(tmp_path, during=send)
+    batches._shutdown_workers()
+    assert train(tmp_path) == 1
+
+
 def test_training_goes_on_during_a_save_whose_failure_is_raised(tmp_path, rank, monkeypatch):
     def write_file(*args):
         assert stepped.wait(30)

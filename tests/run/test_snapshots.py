@@ -217,6 +217,14 @@ def test_a_host_without_room_gets_a_notice(tmp_path, rank, monkeypatch, lack):
 
 
 @pytest.mark.ranks(2)
+def test_the_last_whole_one_outlives_a_lack_of_room(tmp_path, monkeypatch):
+    crash(tmp_path, 3)
+    monkeypatch.setattr(memory, "room", int)
+    crash(tmp_path, 5)
+    assert train(tmp_path) == 3
+
+
+@pytest.mark.ranks(2)
 def test_the_steps_thread_reads_no_tensor_for_a_snapshot(tmp_path, monkeypatch):
     """On an accelerator, that would wait for the device."""
 

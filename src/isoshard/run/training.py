@@ -2,12 +2,11 @@
 
 import functools
 import json
-import os
 import secrets
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from typing import Any, Self
 
 import torch
@@ -21,7 +20,7 @@ from isoshard.checkpoint.calls import Models, Optimizers, StrPath
 from isoshard.checkpoint.digests import batch_digest, model_digest
 from isoshard.checkpoint.errors import agreed
 from isoshard.launch import restarts
-from isoshard.run import memory, recovery, slots
+from isoshard.run import memory, recovery, signals, slots
 from isoshard.run import settings as settings_file
 from isoshard.run.folder import RunFolder
 from isoshard.run.leader import on_first_rank
@@ -35,7 +34,6 @@ from isoshard.runtime.errors import PeerError, name_ranks
 from isoshard.runtime.terminal import printable
 
 _PRINT = functools.partial(print, flush=True)
-_SIGNALS = signal.SIGTERM, signal.SIGUSR1
 # How long a rank that has failed waits for a snapshot that is nearly complete.
 _PATIENCE_SECONDS = 2.0
 
@@ -156,7 +154,7 @@ class Run:
             if unfinished is not None and self.step:
                 was_kept = unfinished == f"{self.step} True"
                 self._save(is_regular=was_kept or self._is_regular(), blocking=True)
-            stack.enter_context(self._noting_signals())
+            stack.enter_context(signals.noting(functools.partial(setattr, self, "_signal")))
             self._stack = stack.pop_all()
         return self
 
@@ -265,24 +263,6 @@ class Run:
         self.step = extra["step"]
         self._say(f"Resuming after step {self.step}, from {origin}")
 
-    @contextmanager
-    def _noting_signals(self) -> Iterator[None]:
-        pid, previous = os.getpid(), {}
-
-        def note(number: int, frame: object) -> None:
-            self._signal = number
-            if os.getpid() != pid:  # A forked worker must still end when it is told to.
-                signal.signal(number, signal.SIG_DFL)
-                signal.raise_signal(number)
-
-        with suppress(ValueError):  # Only the main thread can have signals.
-            previous = {number: signal.signal(number, note) for number in _SIGNALS}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler or signal.SIG_DFL)  # None if C code had set it
-
     # After each step
 
     def _after_step(self, entry: dict[str, Any], seconds: float, *, last: bool) -> None:
@@ -342,17 +322,17 @@ class Run:
         problems = self._ranks.gather(None if problem is None else str(problem))
         first = next(each for each in problems if each is not None)
         who = name_ranks(r for r, p in zip(self._ranks.ranks, problems, strict=True) if p == first)
-        self._remove_snapshots(_PATIENCE_SECONDS)  # Its thread may wait for the one that failed.
+        self._snapshots.close(_PATIENCE_SECONDS)  # Its thread may wait for the one that failed.
+        self._ranks.any(False)  # No rank adds a record now.
+        if memory.is_private(place := self._hosts[self._ranks.index]):
+            for path in place.glob("*.slot"):
+                if not slots.record_of(path).exists():
+                    slots.remove(path)
         self._say(
-            f"Warning: the run goes on without snapshots, and would resume from its last save. "
+            f"Warning: the run goes on without snapshots, so a crash would cost more steps. "
             f"On {who}, none can be kept in {self._hosts[problems.index(first)].parent}: {first}. "
             f"Make room there, or set {memory.VARIABLE} to another folder."
         )
-
-    def _remove_snapshots(self, patience: float | None = None) -> None:
-        self._snapshots.close(patience)
-        self._ranks.any(False)  # No rank adds a file now.
-        memory.remove_snapshots(self._folder.folder)
 
     def _save(self, *, is_regular: bool, blocking: bool) -> None:
         self._flush()
@@ -383,7 +363,7 @@ class Run:
                 "is saved. To keep the weights as they are, call isoshard.save."
             )
         on_first_rank(self._ranks, lambda: self._folder.lineage.unlink(missing_ok=True))
-        self._remove_snapshots()
+        memory.remove_snapshots(self._folder.folder)
 
     def _say(self, message: str) -> None:
         if self._ranks.index == 0:
