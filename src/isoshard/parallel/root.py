@@ -2,7 +2,7 @@
 
 import warnings
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -54,24 +54,28 @@ def compare(model: nn.Module, group: Group, options: object) -> None:
         )
 
 
-def broadcast(model: nn.Module, group: Group) -> None:
-    """Start from the first rank's weights and buffers. Slices that differ by design stay."""
-    device = init()
-    transport = collectives.transport(group, device)
+def real_on_first(model: nn.Module, group: Group) -> Iterator[tuple[str, Tensor, list[str]]]:
+    """The weights and buffers that the first rank has values for, with each rank's device type.
+
+    Slices that differ between these ranks by design are left out.
+    """
     tensors = _tensors(model)
     places = group.gather({name: tensor.device.type for name, tensor in tensors.items()})
     for name, tensor in tensors.items():
         kinds, split = [each[name] for each in places], marks.split_of(tensor)
-        # Only `shard` can fill a slice that is on `meta`.
-        if kinds[0] == "meta" or (split and (split.ranks == group.ranks or "meta" in kinds)):
-            continue
-        if tensor.is_meta:
-            leave_meta(tensor, kinds[0])
-        if not tensor.numel():
-            continue
-        local = marks.local(tensor).detach()
-        values = local.to(device).contiguous()
-        transport.broadcast(values.view(-1))
+        if kinds[0] != "meta" and not (split and split.ranks == group.ranks):
+            yield name, tensor, kinds
+
+
+def broadcast(tensor: Tensor, group: Group, kind: str) -> None:
+    """Give `tensor` the first rank's values. If it is on `meta`, it moves to the device `kind`."""
+    if tensor.is_meta:
+        leave_meta(tensor, kind)
+    local, device = marks.local(tensor).detach(), init()
+    if local.numel():
+        values = torch.empty_like(local, device=device) if local.is_meta else local.to(device)
+        values = values.contiguous()
+        collectives.transport(group, device).broadcast(values.view(-1))
         local.copy_(values)
 
 

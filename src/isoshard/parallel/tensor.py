@@ -101,8 +101,7 @@ def _convert(
     inside = {part: region for module, region in regions.items() for part in module.modules()}
     _check_borders(entries, [*blocks, *regions], names)
 
-    root.broadcast(model, group)
-    _replace_parameters(model, cuts, _owners(entries))
+    _replace_parameters(model, group, cuts, _owners(entries))
     for module in names:
         if saving.takes_state_dict(type(module)):
             wrap(module, saving.save_pretrained, method="save_pretrained")
@@ -269,13 +268,17 @@ def _owners(entries: dict[str, Entry]) -> dict[Tensor, Owner]:
 
 
 def _replace_parameters(
-    model: nn.Module, cuts: dict[Tensor, marks.Slicing], owners: dict[Tensor, Owner]
+    model: nn.Module, group: Group, cuts: dict[Tensor, marks.Slicing], owners: dict[Tensor, Owner]
 ) -> None:
-    new = {
-        param: weights.replace(param, cuts[param].cut(param.detach()), cuts[param], name, owner)
-        for name, param in list(model.named_parameters())
-        if param in cuts and (owner := owners[param])
-    }
+    """Each is cut as it arrives, so a rank that starts on `meta` never has the whole model."""
+    new = {}
+    real = {name: kinds[0] for name, _, kinds in root.real_on_first(model, group)}
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        if name in real:
+            root.broadcast(tensor, group, real[name])
+        if split := cuts.get(tensor):
+            mine = split.cut(tensor.detach())
+            new[tensor] = weights.replace(tensor, mine, split, name, owners[tensor])
     for module in model.modules():
         table = internals.parameter_table(module)
         if replaced := {key: new[param] for key, param in table.items() if param in new}:

@@ -86,7 +86,9 @@ def _stacks(module: nn.Module, name: str = "") -> dict[str, nn.Module]:
 
 def _convert(model: nn.Module, chunks: Chunks) -> None:
     group, stacks = chunks.strips.group, _stacks(model)
-    root.broadcast(model, group)
+    for _, tensor, kinds in root.real_on_first(model, group):
+        if "meta" not in kinds:  # or `shard` sends it, and no other rank has it whole
+            root.broadcast(tensor, group, kinds[0])
     if "transformers" in sys.modules:
         from isoshard.attention import huggingface
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from isoshard.parallel import sequence, steps
+from isoshard.parallel import root, sequence, steps
 from isoshard.parallel.borders import Border, border_around
 from isoshard.parallel.pipeline.call import Gate
 from isoshard.parallel.pipeline.stages import CHUNKS, Stages, divide
@@ -34,7 +34,8 @@ def pipeline_parallel(
     """Divide the model's repeated blocks between the ranks of the pipeline axis, in place.
 
     Call this after other conversions and before `shard`, and run the model with `forward_backward`.
-    Ranks keep their own weights, so build the model with one seed, or on `meta`.
+    Ranks keep their own weights, so build the model with one seed, or on `meta`. If only the first
+    rank has real weights, the others get theirs from it.
 
     Args:
         mesh: From `isoshard.mesh(pipeline=...)`. By default the model's, or else all ranks.
@@ -120,6 +121,11 @@ def _holders(mesh: DeviceMesh) -> list[Holder]:
 def _convert(model: nn.Module, pipeline: Pipeline) -> None:
     stages, device = pipeline.stages, init()
     pipeline.border = next(filter(None, map(border_around, model.modules())), None)
+    line = Group.of(pipeline.line)
+    for name, tensor, kinds in root.real_on_first(model, line):
+        if "meta" in kinds:
+            is_mine = stages.params.get(name, pipeline.place) == pipeline.place
+            root.broadcast(tensor, line, kinds[0] if is_mine else "meta")
     placeholders: dict[Tensor, Tensor] = {}
     for path, module in model.named_modules():
         for key, param in (table := internals.parameter_table(module)).items():
