@@ -29,6 +29,11 @@ def connect(folder, trainers, **options):
     )
 
 
+@pytest.fixture(autouse=True)
+def tiny_buckets(monkeypatch):
+    monkeypatch.setattr("isoshard.checkpoint.channel._LEAST_BYTES", 0)
+
+
 def mesh_of(**sizes):
     """The first ranks. All make it."""
     ranks = torch.arange(torch.Size(sizes.values()).numel(), device="cpu")
@@ -64,16 +69,18 @@ def test_each_gets_the_slices_that_it_asks_for(trainers, stage, nbytes, rank, tm
     channel.receive(received := blank(expected))
     assert_equal(received, expected)
     up, fused = expected["blocks.1.up.weight"], torch.zeros(9, 7, dtype=torch.bfloat16)
-    columns = torch.zeros(rank, 13).T
+    columns, row, column = torch.zeros(rank, 13).T, torch.zeros(7), torch.zeros(13)
     channel.receive(
         [
             ("blocks.1.up.weight", fused[:6], slice(rank, rank + 6)),
             ("blocks.1.up.weight", fused[6:], slice(-3, None)),
             ("blocks.1.up.weight", columns, (slice(None), slice(1, 1 + rank))),
+            ("blocks.1.up.weight", row, -rank),
+            ("blocks.1.up.weight", column, (..., rank)),
         ]
     )
     assert_equal(fused, torch.cat([up[rank : rank + 6], up[-3:]]).bfloat16())
-    assert_equal(columns, up[:, 1 : 1 + rank])
+    assert_equal([columns, row, column], [up[:, 1 : 1 + rank], up[-rank], up[:, rank]])
 
 
 @pytest.mark.ranks(4)
@@ -99,6 +106,10 @@ def test_any_layout_to_dtensors_in_the_format_of_files(layout, rank, tmp_path):
             isoshard.expert_parallel(model, mesh=mesh)
         (fully_shard if layout == "FSDP2" else isoshard.shard)(model, mesh=mesh)
         isoshard.stream_weights(model, to=channel, original_format=True, bucket_bytes=2000)
+        if layout == "lora":
+            with pytest.raises(ValueError, match="Pass merge_lora=True"):
+                isoshard.stream_weights(model, to=channel)
+        dist.barrier()
         return
     expected = dict(isoshard.stream_weights(build(make), original_format=True))
     received = {
@@ -106,6 +117,10 @@ def test_any_layout_to_dtensors_in_the_format_of_files(layout, rank, tmp_path):
         for name, value in blank(expected).items()
     }
     channel.receive(received)
+    if layout == "lora":
+        with pytest.raises(PeerError, match="closed it"):  # a trainer that refuses says so
+            channel.receive({})
+    dist.barrier()
     assert_equal({name: value.full_tensor() for name, value in received.items()}, expected)
 
 
@@ -141,6 +156,9 @@ def test_a_bad_request_is_refused_on_both_sides_and_harms_nobody(rank, tmp_path)
         (("stem.bias", torch.ones(4), slice(5, 9)), r"shape \[4\]. It has shape \[7\]"),
         (("stem.bias", torch.ones(7, 1), (slice(7), slice(1))), r"It has shape \[7\]"),
         (("stem.bias", torch.ones(7, dtype=torch.int8)), "no cast can make"),
+        (("stem.weight", torch.ones(7), 7), r"It has shape \[7, 7\], and the index is \(7,\)"),
+        (("stem.bias", torch.ones(4), slice(0, 7, 2)), "slices with no step"),
+        (("stem.bias", torch.ones(7, device="meta")), "not on the meta device"),
     ):
         received = blank(expected)
         if rank == 3:
@@ -156,8 +174,6 @@ def test_a_bad_request_is_refused_on_both_sides_and_harms_nobody(rank, tmp_path)
     if rank < 2:
         with pytest.raises(RuntimeError, match="not for that side"):
             channel.receive({})
-    with pytest.raises(TypeError, match="slices with no step"):
-        channel.receive([("stem.bias", torch.ones(4), slice(0, 7, 2))])
     with pytest.raises(TypeError, match="no dtype or dst"):
         isoshard.stream_weights(build(Stack), to=channel, dtype=torch.bfloat16)
 

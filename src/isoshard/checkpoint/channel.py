@@ -12,6 +12,7 @@ import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
+from numbers import Integral
 from typing import Any, TypeVar
 
 import torch
@@ -32,6 +33,7 @@ from isoshard.runtime.job import meet
 from isoshard.transport import Group
 from isoshard.transport.pair import Pair, Piece
 
+_LEAST_BYTES = 1 << 20  # of a bucket. With 0, each element would be a message
 T = TypeVar("T")
 Weights = Mapping[str, Tensor]
 # By the name of a weight: a request's number, its box of that weight, and the dtype that it wants.
@@ -92,13 +94,17 @@ class WeightChannel:
         """Fill tensors in place, while the trainer calls `stream_weights(model, to=channel)`.
 
         Args:
-            wanted: A state dict, or tuples `(name, tensor)` and `(name, tensor, slices)`. With
-                `slices`, the tensor gets `weight[slices]`. A DTensor gets this rank's part.
+            wanted: A state dict, or tuples `(name, tensor)` and `(name, tensor, index)`. The tensor
+                then gets `weight[index]`, for integers and slices. A DTensor gets this rank's part.
         """
-        entries = wanted.items() if isinstance(wanted, Mapping) else wanted
-        asked = [pair for entry in entries for pair in _requests_for(*entry)]
         with self._in_use(receiving=True):
-            self._tell({peer: [request for request, _ in asked] for peer in self._pairs})
+            entries = wanted.items() if isinstance(wanted, Mapping) else wanted
+            try:
+                asked = [pair for entry in entries for pair in _requests_for(*entry)]
+                message: Any = [request for request, _ in asked]
+            except TypeError as error:  # the trainer is waiting, and must hear of it
+                message = f"something that can't be sent: {error}"
+            self._tell(dict.fromkeys(self._pairs, message))
             while (answers := self._hear(self._pairs)) and not self._lost:
                 if not isinstance(last := answers[0], list):
                     break
@@ -120,12 +126,13 @@ class WeightChannel:
     ) -> None:
         """A trainer rank's side. `blanks` has the shapes and dtypes of all that `stream` yields."""
         if ranks.ranks != self.trainer_ranks:
+            self.close()
             raise ValueError(
                 f"The model is on {name_ranks(ranks.ranks)}, and the channel's trainers are "
                 f"{name_ranks(self.trainer_ranks)}. Make the channel on all of the model's ranks."
             )
         requests, refusals = {}, {}
-        limit = bucket_bytes // self._most_peers
+        limit = max(bucket_bytes, _LEAST_BYTES) // self._most_peers
         with self._in_use(receiving=False):
             for peer, listed in self._hear(self._pairs).items():
                 try:
@@ -154,17 +161,21 @@ class WeightChannel:
                 raise PeerError(lost[0]) if lost else ValueError(refused[0])
 
     @contextlib.contextmanager
-    def _in_use(self, *, receiving: bool) -> Iterator[None]:
+    def closed_on_error(self) -> Iterator[None]:
+        """Around whatever the peers wait for."""
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    def _in_use(self, *, receiving: bool) -> contextlib.AbstractContextManager[None]:
         if receiving != self._receives or not self._finalizer.alive:
             raise RuntimeError(
                 f"This channel {'is not for that side' if self._finalizer.alive else 'is closed'}. "
                 "On an open one, trainers call stream_weights, and rollouts call receive."
             )
-        try:
-            yield
-        except BaseException:
-            self.close()  # or the peers would wait for the rest
-            raise
+        return self.closed_on_error()
 
     def _with_each(self, peers: Iterable[int], call: Callable[[int], T]) -> dict[int, T]:
         """The results for the peers that are still there. All go by rank, so none deadlock."""
@@ -200,35 +211,60 @@ def _abort(pairs: dict[int, Pair]) -> None:
 
 def _requests_for(name: str, tensor: Tensor, index: Any = ()) -> list[tuple[Any, Tensor]]:
     """Requests as `_checked` reads them, each with the view that it fills."""
-    index = index if isinstance(index, tuple) else (index,)
-    if any(not isinstance(each, slice) or each.step not in (None, 1) for each in index):
-        raise TypeError(f"Ask for a part of `{name}` by slices with no step; got {index!r}.")
-    if not isinstance(tensor, Tensor) or tensor.is_meta:
-        raise TypeError(f"`{name}` needs a tensor to fill, and not one on the meta device.")
+    if not isinstance(name, str) or not isinstance(tensor, Tensor) or tensor.is_meta:
+        raise TypeError(f"`{name}` must be a name, with a tensor that is not on the meta device.")
     sharding.before_write([tensor])
     increment_version(tensor)
-    ends = [[end and operator.index(end) for end in (each.start, each.stop)] for each in index]
-    whole = name, dtype_name(tensor.dtype), ends, tensor.shape
-    views = marks.views_of(sharding.local_values(tensor), marks.part_of(tensor))
-    return [((*whole, box), view) for box, view in views]
+    items = [_encoded(name, each) for each in (index if isinstance(index, tuple) else [index])]
+    if None in items:
+        place, sliced = items.index(None), sum(isinstance(each, list) for each in items)
+        items[place : place + 1] = [[None, None]] * (tensor.ndim - sliced)
+    requests = []
+    for box, view in marks.views_of(sharding.local_values(tensor), marks.part_of(tensor)):
+        start = list(box.start)
+        for dim, each in enumerate(items):
+            if isinstance(each, int):  # boxes have all of the weight's dimensions
+                view = view.unsqueeze(min(dim, view.ndim))
+                start.insert(dim, 0)
+        request = name, dtype_name(tensor.dtype), items, tensor.shape, start, view.shape
+        requests.append((request, view))
+    return requests
 
 
-def _checked(listed: list[Any], blanks: Weights) -> Requests:
+def _encoded(name: str, item: Any) -> int | list[int | None] | None:
+    """One item of an index, for JSON: an integer, a slice's ends, or null for an ellipsis."""
+    if item is ...:
+        return None
+    if isinstance(item, slice) and item.step in (None, 1):
+        return [None if end is None else operator.index(end) for end in (item.start, item.stop)]
+    if isinstance(item, Integral) and not isinstance(item, bool):
+        return int(item)
+    raise TypeError(f"index `{name}` by integers and slices with no step, and not by {item!r}.")
+
+
+def _checked(listed: list[Any] | str, blanks: Weights) -> Requests:
+    if isinstance(listed, str):
+        raise ValueError(listed)
     requests: Requests = {}
-    for number, (name, dtype, ends, shape, (start, lengths)) in enumerate(listed):
+    for number, (name, dtype, items, shape, start, lengths) in enumerate(listed):
         if (blank := blanks.get(name)) is None:
             nearest = listing(difflib.get_close_matches(name, blanks, cutoff=0))
             raise ValueError(f"`{name}`, which the trainer lacks. The nearest names are {nearest}.")
         if (dtype := dtype_named(dtype)) != blank.dtype and not converts(blank.dtype, dtype):
             raise ValueError(f"`{name}` in {dtype}, which no cast can make of {blank.dtype}.")
-        index = tuple(slice(*each) for each in ends)
-        if len(index) > blank.ndim or list(blank[index].shape) != shape:
+        index = tuple(slice(*each) if isinstance(each, list) else each for each in items)
+        try:
+            fits = None not in index and list(blank[index].shape) == shape
+        except IndexError:
+            fits = False
+        if not fits:
             raise ValueError(
                 f"`{name}` in a tensor of shape {shape}. It has shape {list(blank.shape)}, and "
-                f"the slices that are asked for are {index}."
+                f"the index is {index}."
             )
         for dim, each in enumerate(index):
-            start[dim] += each.indices(blank.shape[dim])[0]
+            chosen = range(blank.shape[dim])[each]
+            start[dim] += chosen.start if isinstance(chosen, range) else chosen
         requests.setdefault(name, []).append((number, Box(tuple(start), tuple(lengths)), dtype))
     return requests
 

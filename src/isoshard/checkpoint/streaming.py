@@ -38,7 +38,7 @@ def stream_weights(
     dtype: torch.dtype | None = None,
     dst: int | None = None,
     to: WeightChannel | None = None,
-    merge_lora: bool = False,
+    merge_lora: bool | None = None,
     original_format: bool = False,
     bucket_bytes: int = BUCKET_BYTES,
 ) -> Stream:
@@ -52,7 +52,8 @@ def stream_weights(
         dst: Yield only on this rank. The others still iterate, and get nothing.
         to: Send rollout processes what they ask for, in their dtypes, straight from the shards.
             The call then returns when they have it all, and yields nothing.
-        merge_lora: Yield the base model's weights with the active adapters folded in.
+        merge_lora: Yield the base model's weights with the active adapters folded in. With `to`,
+            a model that has adapters must say which it means.
         original_format: Yield the tensors that `export` writes, and so merge adapters too.
         bucket_bytes: Gather this much at a time, or one tensor if that is larger.
     """
@@ -70,13 +71,20 @@ def stream_weights(
             if to is not None and ranks.size == 1 < len(to.trainer_ranks):  # under DDP or FSDP2
                 ranks = Group.of(to.trainer_ranks)
             ranks.require_equal(
-                (dtype, dst, to is None, merge_lora, original_format, bucket_bytes),
+                (dtype, dst, to is None, bool(merge_lora), original_format, bucket_bytes),
                 "Ranks passed different arguments to stream_weights. Pass the same on all.",
             )
             with agreed(ranks):
                 if dst is not None and ranks.size > 1 and dst not in ranks.ranks:
                     raise ValueError(f"dst={dst} is not one of the ranks that hold this model.")
-                weights = WholeWeights(model, dtype, merge=merge_lora or original_format)
+                merge = True if original_format else merge_lora
+                # A rollout that asks only for the base weights would never see any training.
+                if to is not None and merge is None and adapters.adapter_names(model):
+                    raise ValueError(
+                        "This model has adapters. Pass merge_lora=True to fold them into the "
+                        "weights, or False if the rollouts ask for them by name."
+                    )
+                weights = WholeWeights(model, dtype, merge=bool(merge))
                 if original_format:
                     weights.as_in_files(convert=True)
         return ranks, weights
@@ -87,8 +95,10 @@ def stream_weights(
 
     if to is None:
         return generate()
-    ranks, weights = begin()
-    to.serve(ranks, weights.blanks(), weights.in_place(ranks, bucket_bytes), bucket_bytes)
+    with to.closed_on_error():
+        ranks, weights = begin()
+        blanks = weights.blanks()
+    to.serve(ranks, blanks, weights.in_place(ranks, bucket_bytes), bucket_bytes)
     return iter(())
 
 
