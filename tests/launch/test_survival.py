@@ -103,7 +103,7 @@ def test_a_job_that_gives_up_leaves_no_snapshot(tmp_path, memory):
     assert list(memory.iterdir()) == []
 
 
-def test_an_interrupted_job_leaves_no_snapshot(tmp_path, memory):
+def test_an_interrupted_job_can_be_resumed(tmp_path, memory):
     def interrupt(step):
         if step == 3:
             os.kill(launcher, signal.SIGINT)
@@ -112,10 +112,10 @@ def test_an_interrupted_job_leaves_no_snapshot(tmp_path, memory):
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            isoshard.spawn(loop, 1, tmp_path / "out", interrupt, device="cpu")
+            isoshard.spawn(loop, 1, tmp_path / "out", interrupt, device="cpu", max_restarts=1)
     finally:
         signal.signal(signal.SIGINT, previous)
-    assert list(memory.iterdir()) == []
+    assert list(memory.rglob("*.record"))
 
 
 def test_a_second_run_of_the_same_ranks_is_no_restart(tmp_path):

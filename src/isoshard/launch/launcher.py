@@ -1,6 +1,7 @@
 """The parent's handles on the fork server and on the ranks that it forks."""
 
 import os
+import pickle
 import shutil
 import signal
 import socket
@@ -30,6 +31,8 @@ _PRELOAD = (
     "torch._dynamo",  # Every optimizer imports it.
     "isoshard.launch.rendezvous",
     "isoshard.launch.spawn",
+    "isoshard.run.training",  # With the engine and checkpoints, so that a restart imports little.
+    "isoshard.optim",
 )
 
 
@@ -254,7 +257,7 @@ class Launcher:
                 f"The server that starts ranks failed:\n{log or repr(error)}"
             ) from None
         context = (dict(os.environ), os.getcwd(), sys.path, sys.argv)
-        rank.send(partial(_enter, main, *context, rank.coverage))
+        rank.send(partial(_enter, pickle.dumps(main), *context, rank.coverage))
         return rank
 
     def close(self) -> None:
@@ -297,7 +300,7 @@ def save_work() -> None:
 
 
 def _enter(
-    main: Callable[[Link], None],
+    main: bytes,  # Pickled, since its module may need `path`.
     environment: dict[str, str],
     folder: str,
     path: list[str],
@@ -312,6 +315,6 @@ def _enter(
     if coverage:
         coverage.start()
     try:
-        main(link)
+        pickle.loads(main)(link)
     finally:
         measuring.save()

@@ -98,14 +98,15 @@ def spawn(
                 supervisor.stop(signum, grace)
 
         def free_snapshots(kind: object, *_: object) -> None:
-            """Unless the caller will resume: without restarts, or after a signal with no save."""
-            if kind is KeyboardInterrupt or (max_restarts and not received):
+            """Unless a signal came, perhaps before the ranks could save: a resume needs them."""
+            if not received and kind is not KeyboardInterrupt:
                 remove_claimed(Path(folder))
 
         received = stack.enter_context(_stop_signals_deferred(forward))
-        folder = tempfile.mkdtemp(dir=launcher.folder)
-        stack.push(free_snapshots)
-        silence = max_silence if max_restarts else None
+        folder, silence = "", None
+        if max_restarts:
+            folder, silence = tempfile.mkdtemp(dir=launcher.folder), max_silence
+            stack.push(free_snapshots)
         settings: Any = {"device": kind, "threads": threads, "timeout": seconds}
         while True:
             launcher.warm_up()  # The server may be what was lost.

@@ -4,7 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any, TypeVar, cast
 
 import torch
@@ -105,7 +105,8 @@ def on_first_call(
 
 def _compile(function: F, *, as_eager: bool, **settings: Any) -> F:
     """`torch.compile`, which never gives up in silence. `as_eager`: it has eager code's bits."""
-    compiled = torch.compile(function, **settings)
+    # On first use, because this imports Inductor, which takes most of a second.
+    compiled = cache(partial(torch.compile, function, **settings))
 
     @wraps(function, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -120,6 +121,6 @@ def _compile(function: F, *, as_eager: bool, **settings: Any) -> F:
                 )
             return function(*args, **kwargs)
         with without_recompile_limits():
-            return compiled(*args, **kwargs)
+            return compiled()(*args, **kwargs)
 
     return cast(F, run)
