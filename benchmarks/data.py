@@ -1,7 +1,8 @@
 """Seconds to tokenize one JSON lines file on 2 ranks, beside `datasets.map` with 2 processes.
 
 Each process has one thread, and neither side's start-up counts. `datasets` first converts the file
-to Arrow, which is timed apart. The text is the standard library's source.
+to Arrow, which is timed apart. The text is the standard library's source. For chats, `map` only
+applies the template and tokenizes, and isoshard also finds the answers and packs the sequences.
 """
 
 import argparse
@@ -23,13 +24,21 @@ import isoshard
 RANKS = 2
 
 
-def write_records(path, megabytes):
+def record(text, turns):
+    if not turns:
+        return {"text": text}
+    size, roles = 4000 // (2 * turns), ["user", "assistant"] * turns
+    said = (f"{text[start : start + size]}." for start in itertools.count(0, size))
+    return {"messages": [{"role": role, "content": next(said)} for role in roles]}
+
+
+def write_records(path, megabytes, turns):
     sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     with path.open("w") as file:
         for source in itertools.cycle(sources):
             text = source.read_text("utf-8")
             for start in range(0, len(text), 4000):
-                print(json.dumps({"text": text[start : start + 4000]}), file=file)
+                print(json.dumps(record(text[start : start + 4000], turns)), file=file)
             if file.tell() > megabytes * 1e6:
                 return
 
@@ -53,12 +62,13 @@ def theirs(path, name):
     tokenizer, start = transformers.AutoTokenizer.from_pretrained(name), time.perf_counter()
     records = datasets.Dataset.from_json(str(path), cache_dir=str(path.parent / "arrow"))
     converted = time.perf_counter()
-    mapped = records.map(
-        lambda rows: tokenizer(rows["text"], add_special_tokens=False, return_attention_mask=False),
-        batched=True,
-        num_proc=RANKS,
-        remove_columns="text",
-    )
+
+    def encode(rows):
+        if "messages" in rows:
+            return {"input_ids": tokenizer.apply_chat_template(rows["messages"], return_dict=False)}
+        return tokenizer(rows["text"], add_special_tokens=False, return_attention_mask=False)
+
+    mapped = records.map(encode, batched=True, num_proc=RANKS, remove_columns=records.column_names)
     end = time.perf_counter()
     tokens = sum(len(chunk.flatten()) + len(chunk) for chunk in mapped.data["input_ids"].chunks)
     return converted - start, end - converted, tokens
@@ -68,13 +78,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=float, default=100)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--turns", type=int, default=0, help="answers in a chat, or 0 for text")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        write_records(path := Path(folder, "text.jsonl"), options.megabytes)
+        write_records(path := Path(folder, "text.jsonl"), options.megabytes, options.turns)
         results = isoshard.spawn(ours, RANKS, path, options.tokenizer, device="cpu")
         first, second, tokens = map(max, zip(*results, strict=True))
         converting, mapping, their_tokens = theirs(path, options.tokenizer)
-    assert tokens == their_tokens
+    assert options.turns or tokens == their_tokens
     print(f"{options.megabytes:g} MB, {tokens:,} tokens, {os.cpu_count()} cores")
     print(f"isoshard: {first:.1f} s, and {second:.2f} s at the second start")
     print(f"datasets: {mapping:.1f} s to map, after {converting:.1f} s to convert")

@@ -7,10 +7,10 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from isoshard.data.messages import Messages
 from isoshard.data.schema import DataRecord
 from isoshard.runtime.inputs import InputError
 
-Messages = list[dict[str, Any]]
 # In a chat of more messages, the template is shown only the opening and the latest ones.
 LONG_CHAT = 16
 Render = Callable[[Messages], str]

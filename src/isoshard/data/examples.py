@@ -1,5 +1,6 @@
 """Turning records into tokens, and marking those that the loss counts."""
 
+import bisect
 import contextlib
 import datetime
 import inspect
@@ -7,7 +8,6 @@ import itertools
 import json
 import math
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,11 +16,10 @@ import jinja2
 import numpy as np
 
 from isoshard.data import calls
-from isoshard.data.calls import Messages
+from isoshard.data.messages import ROLES, Messages, messages_in, system_of
 from isoshard.data.schema import Account, DataRecord, check_characters
 from isoshard.runtime.inputs import InputError
 
-_ROLES = "system", "developer", "user", "assistant", "tool"
 _MARKS_TURNS = re.compile(r"\{%-?\s*generation\s*-?%\}")
 # Some templates print today's date, which would change the data between a run and its resumption.
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -31,6 +30,14 @@ class Example(NamedTuple):
     tokens: Any  # a list or an array, as `counted` is
     counted: Any
     is_text: bool = False  # and so may be cut anywhere
+
+
+class _Anchor(NamedTuple):
+    """An added token. Nothing before it changes those after it, so tokenizing can start there."""
+
+    end: int  # in characters, as `start` is
+    start: int
+    token: int
 
 
 class Encoder:
@@ -85,18 +92,18 @@ class Encoder:
             counted = fields.get("counted", np.ones(len(fields["input_ids"]), bool))
             yield Example(fields["input_ids"], counted, is_text="counted" not in fields)
         elif "messages" in fields:
-            yield from self._conversation(record, _messages(record, "messages"), 1)
+            yield from self._conversation(record, messages_in(record, "messages"), 1)
         elif isinstance(fields["prompt"], str) and isinstance(fields["completion"], str):
-            parts = [*(message["content"] for message in _system(record, [])), fields["prompt"]]
+            parts = [*(message["content"] for message in system_of(record, [])), fields["prompt"]]
             yield self._pair(record, "\n\n".join(parts), fields["completion"])
         else:
-            prompt, completion = _messages(record, "prompt"), _messages(record, "completion")
+            prompt, completion = messages_in(record, "prompt"), messages_in(record, "completion")
             yield from self._conversation(record, prompt + completion, len(prompt))
 
     def _conversation(
         self, record: DataRecord, messages: Messages, first: int
     ) -> Iterator[Example]:
-        system = _system(record, messages)
+        system = system_of(record, messages)
         messages, first = system + messages, len(system) + first
         self.account.has_chats = True
         yield from self._chat(record, messages, first)
@@ -283,7 +290,7 @@ class Encoder:
             if message.get("tool_calls"):
                 continue
             said = content.rpartition("</think>")[2].strip()  # Many drop past reasoning.
-            if role in _ROLES and (at := whole.find(said, found)) >= 0:
+            if role in ROLES and (at := whole.find(said, found)) >= 0:
                 found = at
                 continue
             other = message | {"content": f"{content}?"}
@@ -308,25 +315,33 @@ class Encoder:
     def _marked(self, record: DataRecord, text: str, spans: Sequence[tuple[int, int]]) -> Example:
         """`spans` are ranges of characters. A token that begins one may begin before it."""
         check_characters(text, record)
-        tokens = self._encode(text)
+        tokens, anchors = self._anchored(text)
         counted = [False] * len(tokens)
-        character = token = 0
         for span in spans:
-            start, stop = (self._boundary(tokens, text[character:edge], token) for edge in span)
+            start, stop = (self._boundary(tokens, text[:edge], anchors) for edge in span)
             counted[start:stop] = [True] * (stop - start)
             if stop > start > self._length:
                 break
-            # Nothing before an added token changes those after it, so the next span starts there.
-            added = str(self._added_tokens.get(tokens[stop - 1], "")) if stop > start else ""
-            if added and len(spans) > calls.LONG_CHAT // 2:
-                is_whole = self._encode(text[character : span[1]]) == tokens[token:stop]
-                if is_whole and text.endswith(added, 0, span[1]):
-                    character, token = span[1] - len(added), stop - 1
         return Example(tokens, counted)
 
-    def _boundary(self, tokens: list[int], text: str, start: int = 0) -> int:
-        """The end of those `tokens`, from `start` on, that lie wholly in `text`."""
-        own = self._encode(text)[: len(tokens) - start]
+    def _anchored(self, text: str) -> tuple[list[int], list[_Anchor]]:
+        if self._backend is None:
+            return self._encode(text), []
+        encoding, anchors = self._backend.encode(text, add_special_tokens=False), []
+        for index, token in enumerate(tokens := encoding.ids):
+            if token in self._added_tokens:
+                start, end = encoding.token_to_chars(index)
+                if text[start:end].strip() == self._added_tokens[token].content:
+                    anchors.append(_Anchor(end, start, index))
+        return tokens, anchors
+
+    def _boundary(self, tokens: list[int], text: str, anchors: Sequence[_Anchor] = ()) -> int:
+        """The end of those `tokens` that lie wholly in `text`."""
+        last = bisect.bisect(anchors, len(text), key=lambda anchor: anchor.end)
+        _, character, start = anchors[last - 1] if last else (0, 0, 0)
+        own = self._encode(text[character:])[: len(tokens) - start]
+        if last and own[:1] != [tokens[start]]:
+            return self._boundary(tokens, text)
         return next(
             (i for i, token in enumerate(own, start) if token != tokens[i]), start + len(own)
         )
@@ -354,55 +369,6 @@ class Encoder:
             return self._tokenizer.apply_chat_template(messages, chat_template=template, **options)
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, RecursionError) as error:
             raise record.error(f"does not fit the chat template: {error}") from error
-
-
-def _messages(record: DataRecord, field: str) -> Messages:
-    remedy = 'A message is an object such as {"role": "user", "content": "..."}.'
-    if not isinstance(given := record.fields[field], list) or not given:
-        if field != "messages":
-            remedy += " A prompt and its completion are both strings, or both such lists."
-        raise record.error(f'has a "{field}" that is not a list of messages. {remedy}')
-    messages = []
-    for number, message in enumerate(given, 1):
-        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-            raise record.error(f'has no "role" in message {number}. {remedy}')
-        role = re.sub(r"\W", "", unicodedata.normalize("NFKC", message["role"])).casefold()
-        if role in _ROLES and role != message["role"]:
-            raise record.error(f'has {message["role"]!r} in message {number}. Write "{role}".')
-        if (content := _text_of(message)) is None:
-            raise record.error(f'has no text for "content" in message {number}. {remedy}')
-        if message.get("weight") not in (None, 0, 1):
-            raise record.error(f'has a "weight" other than 0 and 1 in message {number}.')
-        # Templates test for a field's presence.
-        messages.append({k: v for k, v in message.items() if v is not None} | {"content": content})
-    return messages
-
-
-def _system(record: DataRecord, messages: Messages) -> Messages:
-    """The message that a record's "system" field puts before these."""
-    if "system" not in record.fields:
-        return []
-    if (content := _text_of({"content": record.fields["system"]})) is None:
-        raise record.error('has a "system" that is not text.')
-    if not messages or messages[0]["role"] not in ("system", "developer"):
-        return [{"role": "system", "content": content}]
-    if messages[0]["content"].strip() != content.strip():
-        raise record.error('has a "system" field, and another system message. Remove one.')
-    return []
-
-
-def _text_of(message: dict[str, Any]) -> str | None:
-    """Content is a string, or a list of parts. A call of a tool needs none."""
-    match content := message.get("content"):
-        case str():
-            return content
-        case None | [] if message.get("tool_calls"):
-            return ""
-        case [_, *_] if all(
-            isinstance(p, dict) and isinstance(p.get("text"), str) for p in content
-        ):
-            return "".join(part["text"] for part in content)
-    return None
 
 
 def _keep_runs(record: DataRecord, counted: list[bool], kept: list[bool]) -> list[bool]:
