@@ -100,6 +100,7 @@ def test_a_long_mixture_fits_with_context_ranks_on_several_hosts(tmp_path):
     """Qwen3-30B-A3B at 128k tokens, which has four heads of keys."""
     sizes = {"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32}
     sizes |= {"num_key_value_heads": 4, "head_dim": 128, "moe_intermediate_size": 768}
+    sizes["vocab_size"] = 1 << 15  # It is quicker to trace, and whole logits would still show.
     model = saved(tmp_path, "qwen3_moe", **sizes, max_position_embeddings=1 << 17)
     search = planner(model, 64, length=1 << 17, dtype=Dtype.bfloat16, checkpoint_activations=True)
     assert max(mesh.context for mesh in search._meshes({})) == 32
