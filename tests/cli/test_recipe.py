@@ -262,14 +262,15 @@ def test_an_update_is_that_of_torchs_optimizers(name):
         ({"schedule": "linear", "final_lr": 4}, [5, 10, 10, 8, 6, 4]),
         ({"schedule": "constant"}, [5, 10, 10, 10, 10, 10]),
         ({"schedule": "wsd"}, [5, 10, 10, 10, 10, 1]),
+        ({"schedule": "wsd", "steps": 4}, [5, 10, 10, 1]),
         ({"schedule": "wsd", "cooldown": 2, "final_lr": 0}, [5, 10, 10, 10, 5, 0]),
         ({"schedule": "wsd", "cooldown": 0}, [5, 10, 10, 10, 10, 10]),
         ({"schedule": "wsd", "cooldown": 99}, [5, 10, 10, 7, 4, 1]),
     ],
 )
 def test_schedules(options, rates):
-    recipe = Recipe(data=[], out=Path(), steps=6, warmup=2, lr=10, **options)
-    assert list(map(recipe.learning_rate, range(6))) == pytest.approx(rates)
+    recipe = Recipe(data=[], out=Path(), warmup=2, lr=10, **{"steps": 6} | options)
+    assert list(map(recipe.learning_rate, range(recipe.steps))) == pytest.approx(rates)
 
 
 @pytest.mark.parametrize("commit", ["87bc1b5", "0d5247c"])

@@ -368,7 +368,8 @@ class Recipe:
             return peak * (step + 1) / self.warmup_steps
         top, last = self.warmup_steps, self.steps - 1  # `top` is the last step at the peak.
         if self.schedule == "wsd":
-            top = max(top, last - (self.steps // 5 if self.cooldown is None else self.cooldown))
+            cooldown = max(self.steps // 5, 1) if self.cooldown is None else self.cooldown
+            top = max(top, last - cooldown)
         if step <= top or self.schedule == "constant":
             return peak
         done = (step - top) / (last - top)
