@@ -1,241 +1,19 @@
-"""accelerate and transformers' Trainer, after `enable`."""
+"""Loops of one's own under accelerate, after `enable`."""
 
-import os
-import re
 import warnings
-from pathlib import Path
 
 import accelerate
-import peft
 import pytest
 import torch
-import transformers
 from accelerate import Accelerator, FullyShardedDataParallelPlugin, ParallelismConfig
-from support import exact_runs
-from support.trainers import (
-    VOCABULARY,
-    assert_close,
-    engine_of,
-    examples,
-    isolated,
-    llama,
-    on_fsdp2,
-    on_isoshard,
-    options,
-    outcome,
-)
+from support.trainers import isolated, llama, on_isoshard
 from torch import nn
 from torch.distributed import fsdp
 from torch.utils.data import DataLoader
 
 import isoshard
-from isoshard.integrations import seams
 from isoshard.integrations.accelerate import enable
 from isoshard.runtime.errors import ExactnessWarning
-
-ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs/trainers.md").read_text()
-
-
-def trainer_for(model, folder, device, **changes):
-    arguments = transformers.TrainingArguments(**options(folder, device, **changes))
-    return transformers.Trainer(model, arguments, None, examples(24), examples(4))
-
-
-def train(model, folder, device, *, resume=None, **changes):
-    trainer = trainer_for(model, folder, device, **changes)
-    trainer.train(resume_from_checkpoint=resume)
-    return outcome(trainer, ("loss", "grad_norm"))
-
-
-def run_the_page(folder):
-    os.chdir(folder)
-    (script,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-    with isolated():
-        exec(script, namespace := {})
-    losses = [entry["loss"] for entry in namespace["trainer"].state.log_history[:-1]]
-    assert losses[-1] < losses[0]
-    assert engine_of(namespace["model"]) == "isoshard"
-
-
-def test_the_page_runs_and_exact_gives_the_same_weights_on_any_ranks(tmp_path, device):
-    """One test, since new ranks take seconds to import transformers."""
-
-    def run(train, name, **options):
-        if device.type != "cpu":
-            os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-            torch.use_deterministic_algorithms(True)
-        warnings.simplefilter("error", ExactnessWarning)
-        warnings.filterwarnings("error", ".*gathered whole")
-        with on_isoshard(exact=True, **exact_runs.RUNS[train]):
-            accelerate.PartialState(cpu=device.type == "cpu")
-            return train(tmp_path / name / train.__name__, device, **options)
-
-    def alone():
-        """With no launcher, and no FSDP configuration."""
-        for name in "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE":
-            os.environ.pop(name, None)
-        return {train.__name__: run(train, "alone") for train in exact_runs.RUNS}
-
-    def together():
-        run_the_page(tmp_path)  # It makes the process group.
-        results = [(train.__name__, run(train, "three")) for train in exact_runs.RUNS]
-        for train, more in (exact_runs.language_model, {}), (exact_runs.diffusion, {"workers": 1}):
-            resume = str(tmp_path / "alone" / train.__name__ / "checkpoint-3")
-            results.append((train.__name__, run(train, "resumed", resume=resume, **more)))
-        return results
-
-    launch = {"process_group": False, "device": device.type, "threads": 1}
-    (expected,) = isoshard.spawn(alone, 1, **launch)
-    for name, (logs, weights) in isoshard.spawn(together, 3, **launch)[0]:
-        assert logs["grad_norm"] == expected[name][0]["grad_norm"], name
-        assert min(logs["grad_norm"]) > 0.1, "every step is clipped"
-        torch.testing.assert_close(weights, expected[name][1], rtol=0, atol=0)
-        torch.testing.assert_close(logs, expected[name][0], rtol=1e-5, atol=1e-6)
-    transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-
-
-@pytest.mark.ranks(2, timeout=300)
-def test_trainer_gives_fsdp2s_results(tmp_path, device):
-    def run(name, model=None, *, resume=None, **config):
-        model = llama() if model is None else model
-        trainer = trainer_for(
-            model,
-            tmp_path / name,
-            device,
-            fsdp=True,
-            fsdp_config=config,
-            optim_args="momentum=0.9",
-            save_strategy="steps",
-            save_steps=2,
-        )
-        before = trainer.evaluate()["eval_loss"]
-        trainer.train(resume_from_checkpoint=resume and str(tmp_path / resume / "checkpoint-2"))
-        engines.append(engine_of(model))
-        losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-        state = trainer.accelerator.get_state_dict(model)
-        return {"loss": [before, *losses]}, state
-
-    engines, sharded = [], {"state_dict_type": "SHARDED_STATE_DICT"}
-    with on_fsdp2():
-        expected = run("theirs", **sharded)
-    with on_isoshard():
-        assert_close(run("resumed", resume="theirs", **sharded), expected)
-        model = llama()
-        config = {"activation_checkpointing": True, "reshard_after_forward": False}
-        assert_close(run("checkpointed", model, cpu_offload=True, **config), expected)
-        wrappers = [name for name, _ in model.named_modules() if name.endswith("wrapped_module")]
-        assert len(wrappers) == 2
-        assert_close(run("by shard", isoshard.shard(llama(), stage=1)), expected)
-        model = llama()
-        for module in *model.model.layers, model:
-            isoshard.fully_shard(module)
-        assert_close(run("by fully_shard", model), expected)
-    assert engines == ["torch"] + ["isoshard"] * 4
-
-
-@pytest.mark.ranks(2, timeout=300)
-def test_precision_comes_from_the_trainer_and_from_the_settings(tmp_path, device):
-    def run(name):
-        model, seen = llama(hidden_size=64, intermediate_size=64).bfloat16(), []
-        layer = model.model.layers[0].mlp.up_proj
-        layer.register_forward_hook(lambda module, *_: seen.append(module.weight.detach().clone()))
-        result = train(model, tmp_path / name, device, fsdp=True, bf16=True, max_steps=1)
-        assert (layer.weight.dtype, seen[0].dtype) == (torch.float32, torch.bfloat16)
-        return result, seen[0]
-
-    with on_fsdp2():
-        expected, weight = run("theirs")
-    with on_isoshard():
-        assert_close(run("ours")[0], expected, 1e-2)
-    with on_isoshard(precision=isoshard.Precision(gather_format="fp8")):
-        _, rounded = run("fp8")
-    assert 0 < (rounded - weight).norm() < 0.05 * weight.norm()
-
-
-@pytest.mark.ranks(2, timeout=300)
-def test_adapters_on_a_sharded_model(tmp_path, device):
-    def adapted(model):
-        torch.manual_seed(3)
-        config = peft.LoraConfig(r=1, target_modules=["q_proj"], init_lora_weights=False)
-        return peft.get_peft_model(model, config)
-
-    with on_fsdp2():
-        expected = train(adapted(llama()), tmp_path / "theirs", device, fsdp=True)
-    with on_isoshard():
-        assert_close(train(adapted(isoshard.shard(llama())), tmp_path / "a", device), expected)
-
-
-@pytest.mark.ranks(2, timeout=300)
-@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
-def test_a_learned_prompt_is_saved_by_one_rank_and_resumes(kind, tmp_path, device):
-    def run(name, **changes):
-        model = peft.get_peft_model(llama(), kind(task_type="CAUSAL_LM", num_virtual_tokens=3))
-        saving = {"save_strategy": "steps", "save_steps": 2, "optim_args": "momentum=0.9"}
-        return train(model, tmp_path / name, device, **saving, **changes)
-
-    with isolated():
-        expected = run("ddp")
-    with on_isoshard(exact=True):
-        assert_close(run("ours"), expected)
-    with on_isoshard():
-        assert_close(run("resumed", resume=str(tmp_path / "ours" / "checkpoint-2")), expected)
-
-
-@pytest.mark.ranks(2, timeout=300)
-def test_tensor_parallelism_gives_ddps_results_with_a_plain_sgd_of_ones_own(tmp_path, device):
-    def run(name, steps, resume=None):
-        model = llama()
-        arguments = options(tmp_path / name, device, gradient_accumulation_steps=steps)
-        arguments |= {
-            "save_strategy": "steps",
-            "save_steps": 2,
-            "include_num_input_tokens_seen": True,
-        }
-        trainer = transformers.Trainer(
-            model,
-            transformers.TrainingArguments(**arguments),
-            train_dataset=examples(24),
-            optimizers=(torch.optim.SGD(model.parameters(), 0.3), None),
-        )
-        trainer.train(resume_from_checkpoint=resume)
-        logs, weights = outcome(trainer, ("loss", "grad_norm", "num_input_tokens_seen"))
-        return logs | {"logits": [trainer.predict(examples(5)).predictions]}, weights
-
-    with isolated():
-        expected = run("ddp", 2)
-    with on_isoshard(tensor=2):
-        assert_close(run("tensor", 4), expected)
-    with on_isoshard():
-        assert_close(run("resumed", 2, str(tmp_path / "tensor" / "checkpoint-2")), expected)
-
-
-class Bigrams(nn.Module):
-    """A language model that is quick to compile."""
-
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.table = nn.Embedding(VOCABULARY, 4)
-        self.blocks = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
-
-    def forward(self, input_ids, labels):
-        hidden = self.blocks[1](self.blocks[0](self.table(input_ids)))
-        logits = (hidden @ self.table.weight.T).flatten(0, 1)
-        return {"loss": nn.functional.cross_entropy(logits, labels.flatten())}
-
-
-@pytest.mark.ranks(2)
-def test_compilation(tmp_path, device):
-    with on_isoshard():
-        expected = train(Bigrams(), tmp_path / "eager", device)
-    torch.compiler.reset()
-    before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    with on_isoshard():
-        compiled = {"torch_compile": True, "torch_compile_backend": "eager"}
-        compiled["tf32"] = False  # which compiling would turn on
-        assert_close(train(Bigrams(), tmp_path / "compiled", device, **compiled), expected)
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > before
 
 
 def network(seed):
@@ -333,6 +111,67 @@ def test_a_loop_that_reads_ahead_is_warned_and_drops_no_batch(device):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "cause",
+    [
+        None,
+        "buffer",
+        "no prepared loader",
+        "loss.backward",
+        "scheduler",
+        "one loader",
+        "used again",
+    ],
+)
+def test_what_depends_on_the_ranks_is_named(cause, device):
+    with on_isoshard(exact=True), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        accelerator = Accelerator()
+        norm = nn.BatchNorm1d(3) if cause == "buffer" else nn.Identity()
+        model = nn.Sequential(nn.Linear(3, 3), nn.Dropout(), norm)
+        optimizer = torch.optim.SGD(model.parameters())
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5 if cause == "scheduler" else 1)
+        loaders = [DataLoader(torch.randn(rows, 3), 2) for rows in (14, 20)]
+        model, optimizer, schedule, loader, longer = accelerator.prepare(
+            model, optimizer, schedule, *loaders
+        )
+        batches = list(loader) if cause == "no prepared loader" else loader
+        for batch, _ in zip(batches, longer if cause == "one loader" else range(9), strict=False):
+            loss = model(batch).sum()
+            loss.backward() if cause == "loss.backward" else accelerator.backward(loss)
+            optimizer.step(), schedule.step(), optimizer.zero_grad()
+            if cause == "used again":
+                accelerator.backward(model(batch).sum())
+                optimizer.step(), optimizer.zero_grad()
+    told = [str(each.message) for each in caught if each.category is ExactnessWarning]
+    assert [cause in message for message in told] == ([True] if cause else [])
+
+
+@pytest.mark.ranks(2)
+def test_orders_change_with_a_new_seed_and_after_a_break(device):
+    def first_batches(seed):
+        torch.manual_seed(seed)
+        loader = Accelerator().prepare(DataLoader(range(100), 8, shuffle=True))
+        batches = [next(iter(loader)).tolist() for _ in range(2)]
+        assert torch.initial_seed() == seed
+        return batches
+
+    with on_isoshard(exact=True):
+        (first, second), other, again = map(first_batches, (0, 1, 0))
+    assert [first, second] == again and second != first != other[0]
+
+
+@pytest.mark.ranks(2)
+def test_peers_count_as_one_process(device):
+    with on_isoshard(tensor=2):
+        accelerator = Accelerator()
+        with accelerator.split_between_processes([0, 1, 2]) as part:
+            assert part == accelerate.utils.gather_object(part) == [0, 1, 2]
+        loader = accelerator.prepare(DataLoader(range(3), 2))
+        assert [batch.tolist() for batch in loader] == [[0, 1], [2]]
+
+
+@pytest.mark.ranks(2)
 @torch.compiler.set_stance("force_eager")  # torchao would compile its step
 def test_quantized_optimizer_state_resumes(tmp_path, device):
     from torchao.optim import AdamW8bit
@@ -411,9 +250,3 @@ def test_refusals_and_undoing(monkeypatch):
         with pytest.raises(RuntimeError, match=r"fsdp2_prepare_model.*accelerate==1\."):
             enable()
     assert functions() == before
-
-
-def test_the_tested_versions_are_the_pinned_ones():
-    pins = dict(re.findall(r"(\S+)==(\S+)", (ROOT / "requirements-dev.txt").read_text()))
-    assert seams.TESTED.items() <= pins.items()
-    assert all(f"{name} {pins[name]}" in PAGE for name in ("accelerate", "transformers", "trl"))

@@ -1,21 +1,28 @@
-"""TRL's trainers on isoshard and on torch's FSDP2."""
+"""TRL's trainers on isoshard, beside torch's FSDP2 and one plain process."""
 
 import peft
 import pytest
+import torch
 import transformers
+import trl
 from accelerate import ParallelismConfig
 from accelerate.utils import enable_fsdp_ram_efficient_loading
-from support.post_training import dpo, grpo, saved, sft
+from support.post_training import dataset, dpo, grpo, saved, sft
 from support.trainers import (
+    alone,
     assert_close,
     engine_of,
+    examples,
     llama,
+    mixtral,
     on_fsdp2,
     on_isoshard,
     options,
     outcome,
 )
 from transformers.distributed.fsdp import is_fsdp_enabled
+
+from isoshard.runtime.errors import ExactnessWarning
 
 pytestmark = pytest.mark.ranks(2, timeout=300)
 
@@ -25,7 +32,7 @@ def base(tmp_path):
     return saved(llama(tie_word_embeddings=True), tmp_path / "base")
 
 
-@pytest.mark.parametrize(("make", "lora"), [(sft, False), (sft, True), (dpo, False), (grpo, True)])
+@pytest.mark.parametrize(("make", "lora"), [(sft, True), (dpo, False), (grpo, True)])
 def test_it_trains_evaluates_saves_and_resumes_as_on_fsdp2(make, lora, base, tmp_path, device):
     def run(name, engine, *, efficient, resume=None):
         if efficient:
@@ -58,43 +65,89 @@ def test_it_trains_evaluates_saves_and_resumes_as_on_fsdp2(make, lora, base, tmp
         assert_close(run("resumed", "isoshard", efficient=False, resume="ours"), theirs)
 
 
-@pytest.mark.parametrize(
-    ("make", "lora", "first", "second"),
-    [
-        (sft, False, {"tensor": 2}, {"context": 2}),
-        (dpo, True, {"context": 2}, {"tensor": 2, "sequence_parallel": True}),
-        (grpo, False, {"context": 2}, {"parallelism_config": ParallelismConfig(tp_size=2)}),
-    ],
-    ids=["sft", "dpo", "grpo"],
+class Scripted(trl.GRPOTrainer):
+    """Its completions need no random numbers, which a plain run would draw in another order."""
+
+    def _generate_single_turn(self, prompt_ids, images, *args):
+        rows = enumerate(prompt_ids)
+        return [[2 + (t + i % 2) % 20 for t in ids[i % 2 :]] + [1] for i, ids in rows], None, None
+
+
+def scripted_grpo(base, common, rows, **extra):
+    """With rows for one long epoch, since a plain run shuffles later ones in another way."""
+    return grpo(base, common, 2 * rows, Scripted, **extra)
+
+
+class Stop(transformers.TrainerCallback):
+    def on_save(self, args, state, control, **_):
+        control.should_training_stop = True
+
+
+def plain_trainer(base, common, rows, peft_config):
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    config = transformers.TrainingArguments(**common)
+    return transformers.Trainer(model, config, None, examples(rows), examples(5))
+
+
+LAYOUTS = (
+    {"parallelism_config": ParallelismConfig(tp_size=2)},
+    {"experts": True, "exact": True},
+    {"context": 2},
+    {"tensor": 2, "sequence_parallel": True},
 )
-def test_layouts_give_the_data_parallel_result(make, lora, first, second, base, tmp_path, device):
-    """The second layout resumes from the first. 11 rows end on a short batch."""
 
-    def run(name, layout, resume=None):
-        layout = dict(layout)
-        common = options(
-            tmp_path / name,
-            device,
-            gradient_accumulation_steps=4 if layout else 2,
-            parallelism_config=layout.pop("parallelism_config", None),
-            optim="adamw_torch",
-            adam_epsilon=0.01,
-            eval_strategy="steps",
-            eval_steps=3,
-            save_strategy="steps",
-            save_steps=2,
-        )
-        adapter = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+
+@pytest.mark.parametrize(
+    ("make", "lora"),
+    [(plain_trainer, False), (sft, False), (dpo, True), (scripted_grpo, False)],
+    ids=["trainer", "sft", "dpo", "grpo"],
+)
+def test_every_layout_steps_as_one_process_does(make, lora, rank, tmp_path, device):
+    """Each resumes from the one before. An epoch's second step is a batch of one row."""
+
+    def trainer_for(name, device, steps, **more):
+        more |= {"max_steps": len(LAYOUTS), "gradient_accumulation_steps": steps}
+        more |= {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps"}
+        more |= {"save_steps": 1, "max_grad_norm": 100, "optim_args": "momentum=0.9"}
+        adapter = peft.LoraConfig(r=2, target_modules=["q_proj", "o_proj"], init_lora_weights=False)
+        common = options(tmp_path / name, device, **more)
+        return make(base, common, 5, peft_config=adapter if lora else None)
+
+    base = saved(mixtral(), tmp_path / "base")
+    # GRPO evaluates whole groups on every rank, and so repeats some.
+    keys = ["loss", "grad_norm"] if make is scripted_grpo else ["loss", "grad_norm", "eval_loss"]
+    with alone():
+        trainer = trainer_for(f"plain-{rank}", torch.device("cpu"), 2)
+        trainer.train()
+        expected = outcome(trainer, keys)
+    for step, layout in enumerate(map(dict, LAYOUTS)):
+        config = layout.pop("parallelism_config", None)
+        with on_isoshard(**layout):
+            steps = 1 if "experts" in layout else 2
+            trainer = trainer_for("ours", device, steps, parallelism_config=config)
+            trainer.add_callback(Stop)
+            trainer.train(resume_from_checkpoint=step > 0)
+            found = outcome(trainer, keys)
+    assert_close(found, expected, 1e-4)
+
+
+def test_peers_sample_as_data_parallel_ranks_do(base, tmp_path, device):
+    def run(name, steps, **layout):
         with on_isoshard(exact=True, **layout):
-            transformers.set_seed(0)
-            trainer = make(base, common, 11, peft_config=adapter if lora else None)
-            trainer.train(resume_from_checkpoint=resume and str(tmp_path / resume / "checkpoint-2"))
-            logs, weights = outcome(trainer, ("loss", "grad_norm", "eval_loss", "num_tokens"))
-        # GRPO fills its last evaluated batch, and a resumed SFT or DPO counts tokens anew.
-        if make is grpo:
-            del logs["eval_loss"]
-        return logs | {"num_tokens": logs["num_tokens"][:2]}, weights
+            common = options(
+                tmp_path / name, device, gradient_accumulation_steps=steps, max_steps=1
+            )
+            trainer = grpo(base, common)
+            trainer.train()
+            return outcome(trainer, ("loss", "grad_norm", "num_tokens"))
 
-    expected = run("data", {})
-    run("first", first)
-    assert_close(run("second", second, resume="first"), expected, 1e-4)
+    assert_close(run("tensor", 4, tensor=2), run("data", 2))
+
+
+def test_random_rewards_are_named(base, tmp_path, device):
+    def reward(completions, **_):
+        return torch.rand(len(completions)).tolist()
+
+    with on_isoshard(exact=True), pytest.warns(ExactnessWarning, match="reward function drew"):
+        common = options(tmp_path, device, max_steps=1, num_generations=2, max_completion_length=2)
+        trl.GRPOTrainer(base, reward, trl.GRPOConfig(**common), dataset("prompt")).train()

@@ -7,8 +7,9 @@ import peft
 import torch
 import torch.distributed as dist
 import transformers
+import trl
 from support import post_training
-from support.trainers import VOCABULARY, examples, llama, options
+from support.trainers import VOCABULARY, examples, llama, mixtral, options
 from torch.utils.data import DataLoader, IterableDataset
 
 import isoshard
@@ -28,6 +29,8 @@ def trained(model, rows, folder, device, resume=None, **changes):
 
 def finished(trainer, resume=None):
     trainer.train(resume_from_checkpoint=resume)
+    gathered = trainer.accelerator.gather(torch.ones(1, device=trainer.args.device))
+    assert len(gathered) == dist.get_world_size(), "the last step's fillers are forgotten"
     steps = [entry for entry in trainer.state.log_history if "grad_norm" in entry]
     logs = {key: [entry[key] for entry in steps] for key in ("loss", "grad_norm")}
     return logs, isoshard.full_state_dict(trainer.model)
@@ -37,6 +40,16 @@ def language_model(folder, device, resume=None):
     model = llama(tie_word_embeddings=True, attention_dropout=0.2)
     saving = {"save_strategy": "steps", "save_steps": 3, "max_steps": 4}
     return trained(model, examples(ROWS), folder, device, resume, **saving)
+
+
+def grouped_by_length(folder, device):
+    rows = [{k: v[: 4 + i % 4] for k, v in row.items()} for i, row in enumerate(examples(100))]
+    more = {"train_sampling_strategy": "group_by_length", "gradient_checkpointing": True}
+    more |= {"neftune_noise_alpha": 5.0, "label_smoothing_factor": 0.1, "max_steps": 2}
+    config = transformers.TrainingArguments(**arguments(folder, device, **more))
+    collator = transformers.DataCollatorForSeq2Seq(post_training.tokenizer())
+    rows = [{name: value.tolist() for name, value in row.items()} for row in rows]
+    return finished(transformers.Trainer(llama(attention_dropout=0.2), config, collator, rows))
 
 
 class Stream(IterableDataset):
@@ -115,16 +128,6 @@ def diffusion(folder, device, resume=None, workers=0):
     return {"grad_norm": norms[-3:]}, isoshard.full_state_dict(unet)
 
 
-def mixtral():
-    config = llama(intermediate_size=32).config.to_dict() | {
-        "num_local_experts": 3,
-        "num_key_value_heads": 2,
-    }
-    del config["model_type"]
-    config = transformers.MixtralConfig(**config, experts_implementation="eager")
-    return transformers.MixtralForCausalLM(config)
-
-
 def sft(folder, device):
     """With the routers' auxiliary loss."""
     common = arguments(folder, device, router_aux_loss_coef=0.1)
@@ -153,10 +156,30 @@ def dpo(folder, device):
 
 
 def grpo(folder, device):
-    common = arguments(folder, device, num_iterations=2)
+    common = arguments(folder, device, num_iterations=2, top_entropy_quantile=0.5)
     return finished(post_training.grpo(_on_disk(folder), common, ROWS))
 
 
+def rloo(folder, device):
+    common = arguments(folder, device, max_steps=2, num_generations=2, max_completion_length=4)
+    data, config = post_training.dataset("prompt", rows=ROWS), trl.RLOOConfig(**common)
+    return finished(trl.RLOOTrainer(_on_disk(folder), post_training.reward, config, data))
+
+
+def distillation(folder, device):
+    common = arguments(folder, device, max_steps=2, max_completion_length=4)
+    data, config = post_training.dataset("prompt", rows=ROWS), trl.DistillationConfig(**common)
+    return finished(trl.DistillationTrainer(_on_disk(folder), llama(1), config, data))
+
+
+def kto(folder, device):
+    data = post_training.dataset("prompt", "completion", rows=16)
+    data = data.add_column("label", [index % 2 == 0 for index in range(16)])
+    config = trl.KTOConfig(**arguments(folder, device, max_steps=2))
+    return finished(trl.KTOTrainer(_on_disk(folder), args=config, train_dataset=data))
+
+
 # Each run, and the settings of `enable` beside `exact`.
-RUNS = {run: {} for run in (language_model, stream, vision_language_model, diffusion, dpo, grpo)}
+RUNS = {run: {} for run in (language_model, grouped_by_length, stream, vision_language_model)}
+RUNS |= {run: {} for run in (diffusion, dpo, kto, grpo, rloo, distillation)}
 RUNS |= {whisper: {"stage": 0}, sft: {"experts": True}, adapted_experts: {"experts": True}}

@@ -57,7 +57,7 @@ def dpo(base, common, rows=16, **extra):
     return trl.DPOTrainer(base, args=config, train_dataset=data, eval_dataset=data.take(5), **extra)
 
 
-def grpo(base, common, rows=16, **extra):
+def grpo(base, common, rows=16, kind=trl.GRPOTrainer, **extra):
     config = trl.GRPOConfig(**common, num_generations=2, max_completion_length=6, beta=0.1)
     data = dataset("prompt", rows=rows)
-    return trl.GRPOTrainer(base, reward, config, data, data.take(3), **extra)
+    return kind(base, reward, config, data, data.take(3), **extra)

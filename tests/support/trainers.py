@@ -1,6 +1,7 @@
 """Tiny runs of transformers' Trainer, on isoshard, on torch's FSDP2 and on plain PyTorch."""
 
 import contextlib
+import gc
 import os
 from unittest import mock
 
@@ -24,6 +25,14 @@ def llama(seed=0, **changes):
         num_hidden_layers=2, initializer_range=0.2, **sizes | tokens | changes
     )
     return transformers.LlamaForCausalLM(config)
+
+
+def mixtral():
+    config = llama(intermediate_size=32).config.to_dict()
+    config |= {"num_local_experts": 3, "num_key_value_heads": 2}
+    del config["model_type"]
+    config = transformers.MixtralConfig(**config, experts_implementation="eager")
+    return transformers.MixtralForCausalLM(config)
 
 
 def examples(count):
@@ -62,11 +71,26 @@ def isolated():
     # TRL's trainers would report their use to the Hub.
     offline = mock.patch.multiple(constants, HF_HUB_OFFLINE=True, HF_HUB_DISABLE_TELEMETRY=True)
     with mock.patch.dict(os.environ), offline:
+        gc.freeze()  # Trainer collects garbage, which would take most of a run's time.
         try:
             yield
         finally:
+            gc.unfreeze()
             AcceleratorState._reset_state(reset_partial_state=True)
             GradientState._reset_state()
+
+
+def forget_launcher():
+    for name in "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE":
+        os.environ.pop(name, None)
+
+
+@contextlib.contextmanager
+def alone():
+    """Each rank is a plain, lone process."""
+    with isolated(), mock.patch("torch.distributed.is_initialized", lambda: False):
+        forget_launcher()
+        yield
 
 
 @contextlib.contextmanager

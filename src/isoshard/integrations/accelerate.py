@@ -16,6 +16,7 @@ import accelerate.accelerator as accelerator_module
 import torch.distributed as dist
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
+from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
 from accelerate.state import AcceleratorState, PartialState, is_initialized
 from accelerate.utils import fsdp_utils, operations
@@ -27,6 +28,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from isoshard import integrations, optim, sharding
 from isoshard.integrations import exact, loaders, plugin, quantized, saving, trainer
 from isoshard.integrations import settings as shared
+from isoshard.integrations.conditions import Conditions
 from isoshard.integrations.ranks import RankView
 from isoshard.integrations.seams import Call, Seam, replaced
 from isoshard.runtime import device, environment, versions
@@ -57,7 +59,7 @@ def enable(**settings: Any) -> contextlib.ExitStack:
         )
     for seam in _RESET, plugin.WRAP_POLICY, plugin.IGNORED:
         seam.find()
-    view = RankView(settings)
+    view = RankView(settings, Conditions(bool(settings.get("exact"))))
     with contextlib.ExitStack() as undo:
         handlers: dict[Seam, Call] = {
             _seam(PartialState, "__init__", "self cpu"): partial(_join, view),
@@ -74,6 +76,8 @@ def enable(**settings: Any) -> contextlib.ExitStack:
             ),
             _seam(DataLoaderShard, "__iter__", "self"): partial(loaders.iterate, view),
             _seam(DataLoaderDispatcher, "__iter__", "self"): partial(loaders.iterate, view),
+            _seam(DataLoaderDispatcher, "__len__", "self"): loaders.length,
+            _seam(PartialState, "split_between_processes", "self inputs"): view.split,
             _seam(Accelerator, "num_processes", "self"): view.count,
             _seam(Accelerator, "process_index", "self"): view.index,
             _seam(Accelerator, "is_last_process", "self"): view.with_peers,
@@ -85,7 +89,9 @@ def enable(**settings: Any) -> contextlib.ExitStack:
             _seam(Accelerator, "no_sync", "self model"): _no_sync,
             _seam(Accelerator, "backward", "self loss"): partial(_backward, view),
             _seam(Accelerator, "clip_grad_norm_", "self parameters max_norm norm_type"): _clip,
+            _seam(AcceleratedOptimizer, "step", "self"): partial(_step_optimizer, view),
             _seam(AcceleratedScheduler, "step", "self"): partial(_step_scheduler, view),
+            _seam(Accelerator, "save_state", "self"): saving.save_state,
             _seam(Accelerator, "get_state_dict", "self model"): partial(saving.whole_state, view),
             _seam(fsdp_utils, "_get_model_state_dict", "model adapter_only"): saving.model_state,
             _seam(fsdp_utils, "_set_model_state_dict", "model state_dict"): saving.load_model,
@@ -153,7 +159,6 @@ def _choose_fsdp(
             'pass precision=isoshard.Precision(matmul_format="fp8") to enable.'
         )
     if is_new:
-        view.seed = None
         view.adopt(config)
         # With any other, accelerate would convert the model and cut the batches by itself.
         if config is not None and config.dp_shard_enabled and view.peers == 1:
@@ -263,23 +268,41 @@ def _backward(
     view: RankView, original: Call, accelerator: Any, loss: Tensor, **kwargs: Any
 ) -> None:
     weight = 1 / accelerator.gradient_accumulation_steps
-    if view.reading is not None:
-        if view.rank >= view.reading.real_batches():
+    if (reading := view.reading) is not None:
+        if reading.earlier_unused or reading.other_real not in (None, reading.real):
+            reading.earlier_unused = True
+            view.conditions.warn(
+                "this loop took several batches for one backward pass, so it may repeat examples "
+                "to fill an epoch's last step. Take one batch at a time, from one loader."
+            )
+        if view.rank >= reading.real_batches():
             weight = 0  # see Note [Fillers]
-        if view.exact:
-            view.reading.warn_if_ahead()
     if not view.exact:
         return original(accelerator, loss if weight else loss * 0, **kwargs)
+    view.conditions.before_backward(accelerator._models, reading)
     loss = loss * weight
     with replaced(accelerator, gradient_accumulation_steps=1), exact.averaging(loss, view.size):
         return original(accelerator, loss, **kwargs)
 
 
-def _step_scheduler(view: RankView, original: Call, *args: Any, **kwargs: Any) -> None:
+def _step_optimizer(view: RankView, original: Call, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)  # its closure may call backward
+    view.conditions.after_step(view.reading)
+    return result
+
+
+def _step_scheduler(view: RankView, original: Call, owner: Any, *args: Any, **kwargs: Any) -> None:
     """accelerate steps it once for each process. See Note [Peers count once]."""
-    size = {"num_processes": view.size}
-    with replaced(AcceleratorState(), **size), replaced(PartialState(), **size):
-        original(*args, **kwargs)
+    groups = [group for optimizer in owner.optimizers for group in optimizer.param_groups]
+    rates = [group["lr"] for group in groups]
+    with view.as_processes(AcceleratorState()), view.as_processes(PartialState()):
+        original(owner, *args, **kwargs)
+    is_repeated = owner.step_with_optimizer and not owner.split_batches and view.size > 1
+    if view.exact and is_repeated and rates != [group["lr"] for group in groups]:
+        view.conditions.warn(
+            "accelerate steps a prepared scheduler once for each process. Count its steps in "
+            "updates, don't prepare it, and step it if accelerator.sync_gradients."
+        )
 
 
 def _clip(

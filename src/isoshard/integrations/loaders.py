@@ -6,7 +6,6 @@
 import itertools
 import json
 import math
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +15,7 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.data_loader import BatchSamplerShard, SkipBatchSampler, get_sampler
-from accelerate.utils import send_to_device
+from accelerate.utils import find_batch_size, send_to_device
 from torch.utils.data import BatchSampler, IterableDataset
 
 from isoshard.integrations import dealing
@@ -24,7 +23,6 @@ from isoshard.integrations.exact import seed_at
 from isoshard.integrations.ranks import RankView
 from isoshard.integrations.seams import Call
 from isoshard.runtime import seeding
-from isoshard.runtime.errors import ExactnessWarning
 from isoshard.transport import Group
 
 _EPOCHS = "isoshard_epochs.json"
@@ -37,23 +35,14 @@ class Reading:
     seed: int
     ranks: int
     real: int  # of the batches that the ranks got with it
-    earlier_unused: bool  # the loader has yielded again before a backward pass or a gather
+    earlier_unused: bool = False  # the loader yielded again before a backward pass or a gather
+    other_real: int | None = None  # `real` of an unused batch from another loader, as under `zip`
     used: bool = False
 
     def real_batches(self) -> int:
         """If a loop reads ahead we can't tell which batch it computes, and so all count."""
         self.used = True
         return self.ranks if self.earlier_unused else self.real
-
-    def warn_if_ahead(self) -> None:
-        if self.earlier_unused and self.ranks > 1:
-            warnings.warn(
-                "exact=True: this loop took several batches before a backward pass. If it trains "
-                "on all of them, random numbers and an epoch's last step depend on the number of "
-                "ranks. Take each batch when you need it.",
-                ExactnessWarning,
-                stacklevel=1,
-            )
 
 
 class Dealer(BatchSamplerShard):  # type: ignore[misc]
@@ -62,6 +51,7 @@ class Dealer(BatchSamplerShard):  # type: ignore[misc]
     def __init__(self, view: RankView, loader: Any, source: Any, number: int, **how: bool) -> None:
         super().__init__(source, view.size, view.rank, **how)
         self.loader, self.epoch = loader, 0
+        self.unfinished = False  # the epoch, which a checkpoint would then resume
         self._key = view.seed, number
         self._generator = getattr(getattr(source, "sampler", None), "generator", None)
         if self._generator is not None:
@@ -71,7 +61,7 @@ class Dealer(BatchSamplerShard):  # type: ignore[misc]
         return seed_at(*self._key, self.epoch, *place)
 
     def __len__(self) -> int:
-        if self.even_batches or self.split_batches:
+        if self.even_batches:
             return int(super().__len__())
         return math.ceil(len(self.batch_sampler) / self.num_processes)
 
@@ -84,7 +74,7 @@ class Dealer(BatchSamplerShard):  # type: ignore[misc]
         if self._generator is not None:  # by the epoch, or a resumed run would repeat the first
             self._generator.manual_seed(self._first_seed + self.epoch)
         workers = self.loader.num_workers
-        if not (self.even_batches or self.split_batches):
+        if not self.even_batches:
             yield from dealing.deal(source, size, rank, self.seed, workers)
             return
         seeding.seed_generators(self.seed("order"))
@@ -104,7 +94,11 @@ def prepare(
             "Under exact=True and tensor or context parallelism, an IterableDataset can't have "
             "split_batches or use_stateful_dataloader. Turn that off."
         )
-    if view.seed is None:
+    if how["split_batches"]:
+        view.conditions.warn("split_batches sizes micro-batches by that number. Turn it off.")
+    if source.num_workers > 1 and not source.in_order:
+        view.conditions.warn("with in_order=False, batches come as workers finish. Turn it on.")
+    if number == 0:
         view.seed = Group.world().broadcast(torch.initial_seed())
     alone = {"num_processes": 1, "process_index": 0, "torch_device_mesh": None}
     alone |= {"dispatch_batches": is_stream, "put_on_device": how["put_on_device"] or is_stream}
@@ -114,8 +108,9 @@ def prepare(
         loader.slice_fn = Dealer(view, loader, None, number, even_batches=False)
         return loader
     # GRPO finds its rows among all ranks' by their number, so it needs batches of one size.
-    even = not view.exact or type(get_sampler(source)).__name__ == "RepeatSampler"
-    division = {"split_batches": how["split_batches"], "even_batches": even}
+    is_grouped = type(get_sampler(source)).__name__ == "RepeatSampler"
+    split = view.size > 1 and how["split_batches"]
+    division = {"split_batches": split, "even_batches": split or (view.size > 1 and is_grouped)}
     dealer = Dealer(view, loader, getattr(loader, name), number, **division)
     vars(loader.base_dataloader)[name] = dealer  # a DataLoader refuses the assignment
     return loader
@@ -130,6 +125,13 @@ def _dealer_of(loader: Any) -> tuple[Dealer | None, int]:
         if isinstance(each, Dealer):
             return each, skipped
     return None, 0
+
+
+def length(original: Call, loader: Any) -> int:
+    """Of a stream. accelerate would count peers, and drop a round that doesn't fill."""
+    if (dealer := _dealer_of(loader)[0]) is None:
+        return int(original(loader))
+    return math.ceil(len(loader.base_dataloader) / dealer.num_processes)
 
 
 def iterate(view: RankView, original: Call, loader: Any) -> Iterator[Any]:
@@ -149,24 +151,25 @@ def iterate(view: RankView, original: Call, loader: Any) -> Iterator[Any]:
         for number, (batch, real) in enumerate(batches, skipped + loader.skip_batches):
             seed = dealer.seed("compute", dealing.place_of(number, view.size, view.rank, real))
             unused = reading is not None and not reading.used
-            view.reading = reading = Reading(seed, view.size, real, unused)
+            other_real = view.reading.real if view.reading and not view.reading.used else None
+            view.reading = reading = Reading(seed, view.size, real, unused, other_real)
             seeding.seed_generators(seed)
-            dealer.loader.iteration = epoch + loader.end_of_dataloader  # where a checkpoint resumes
+            # A loop that breaks off gets a new order the next time, as from a plain loader.
+            dealer.loader.iteration, dealer.unfinished = epoch + 1, not loader.end_of_dataloader
             yield batch
     finally:
         if reading is not None:
             reading.real = reading.ranks  # it may be another loader's `outer`
-        if view.reading is reading:
+        if view.reading is reading or view.reading is None:
             view.reading = outer
+            seeding.restore_generators(states)
     dealer.loader.iteration = loader.iteration = epoch + 1
-    seeding.restore_generators(states)
 
 
 def _sampled(dealer: Dealer, loader: Any, original: Call, size: int) -> Iterator[tuple[Any, int]]:
     """Each batch, and how many ranks have a real one."""
-    is_even = dealer.even_batches or dealer.split_batches
     for batch in original(loader):
-        is_short = loader.end_of_dataloader and not is_even and dealer.num_processes > 1
+        is_short = loader.end_of_dataloader and not dealer.even_batches
         left = len(dealer.batch_sampler) % dealer.num_processes if is_short else 0
         yield batch, left or size
 
@@ -180,7 +183,8 @@ def _stream(view: RankView, dealer: Dealer, loader: Any) -> Iterator[tuple[Any, 
             batches = next(rounds, [])
             ranks = range(dist.get_world_size())
             shares = [batches and batches[r // view.peers % len(batches)] for r in ranks]
-            parts = [(share, len(batches)) for share in shares]
+            rows = sum(map(_rows, batches))
+            parts = [(share, len(batches), rows) for share in shares]
         dist.scatter_object_list(mine, parts)
         return mine[0]
 
@@ -188,30 +192,40 @@ def _stream(view: RankView, dealer: Dealer, loader: Any) -> Iterator[tuple[Any, 
     loader.set_epoch(loader.iteration)
     rounds = dealing.rounds(loader.base_dataloader, view.size, dealer.seed)
     rounds = itertools.islice(rounds, loader.skip_batches, None)
-    batch, real = receive()
+    batch, real, rows = receive()
     while real:
         following = receive()
-        loader.end_of_dataloader = not following[1]
+        loader.end_of_dataloader, loader.remainder = not following[1], rows
         yield send_to_device(batch, loader.state.device), real
-        batch, real = following
+        batch, real, rows = following
     loader.end()
+
+
+def _rows(batch: Any) -> int:
+    try:
+        return int(find_batch_size(batch))
+    except (TypeError, ValueError, IndexError):  # it does not start with a tensor of rows
+        return 0
 
 
 def keep_epochs(accelerator: Accelerator) -> None:
     """Have `save_state` keep each loader's epoch. It stands for the state of the generators."""
 
-    def dealt() -> list[Any]:
-        return [each for each in accelerator._dataloaders if _dealer_of(each)[0] is not None]
+    def dealers() -> list[Dealer]:
+        return [
+            dealer for dealer, _ in map(_dealer_of, accelerator._dataloaders) if dealer is not None
+        ]
 
     def save(models: Any, weights: Any, folder: str) -> None:
+        epochs = [each.epoch if each.unfinished else each.loader.iteration for each in dealers()]
         if accelerator.is_main_process:
-            Path(folder, _EPOCHS).write_text(json.dumps([each.iteration for each in dealt()]))
+            Path(folder, _EPOCHS).write_text(json.dumps(epochs))
 
     def load(models: Any, folder: str) -> None:
         path = Path(folder, _EPOCHS)
         epochs = json.loads(path.read_text()) if path.exists() else []
-        for loader, epoch in zip(dealt(), Group.world().broadcast(epochs), strict=False):
-            loader.iteration = epoch
+        for dealer, epoch in zip(dealers(), Group.world().broadcast(epochs), strict=False):
+            dealer.loader.iteration, dealer.unfinished = epoch, False
 
     accelerator.register_save_state_pre_hook(save)
     accelerator.register_load_state_pre_hook(load)

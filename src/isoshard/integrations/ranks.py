@@ -17,6 +17,7 @@ from accelerate.utils import operations
 from torch import Tensor
 
 from isoshard.integrations import settings as shared
+from isoshard.integrations.conditions import Conditions
 from isoshard.integrations.seams import Call, replaced
 from isoshard.transport import Group
 
@@ -26,12 +27,14 @@ class RankView:
     """The state of one call of `enable`."""
 
     settings: dict[str, Any]
+    conditions: Conditions
     sizes: dict[str, int] = field(default_factory=dict)  # from accelerate's `parallelism_config`
     seed: int | None = None  # of the run
     reading: Any = None  # the `Reading` whose batch is being computed
     fillers: list[Any] | None = None  # among a step's batches, while a Trainer takes them
     size_shown: int | None = None  # in place of the true number
     shows_peers: bool = False
+    own_gathers: int = 0  # so many of the next gathers return this rank's value alone
     _limit: int | None = None  # how many ranks' values a gather returns
 
     @property
@@ -92,6 +95,17 @@ class RankView:
             self.with_peers(stack.enter_context, original(*args, **kwargs))
             yield
 
+    def as_processes(self, state: Any) -> Any:
+        """For accelerate's code that reads its state, and not the accelerator."""
+        return replaced(state, num_processes=self.size, process_index=self.rank)
+
+    @contextlib.contextmanager
+    def split(self, original: Call, state: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        with contextlib.ExitStack() as stack:
+            with self.as_processes(state):
+                part = stack.enter_context(original(state, *args, **kwargs))
+            yield part
+
     def without_fillers(self, original: Call, *args: Any, **kwargs: Any) -> Any:
         """See Note [Fillers]."""
         with replaced(self, _limit=self.reading and self.reading.real_batches()):
@@ -109,6 +123,9 @@ class RankView:
 
         if not self.orders_data:
             return original(data)
+        if self.own_gathers:
+            self.own_gathers -= 1
+            return operations.recursively_apply(torch.atleast_1d, data)
         return operations.recursively_apply(one, data, error_on_other_type=True)
 
     def gather_objects(self, original: Call, values: Any) -> list[Any]:

@@ -71,14 +71,17 @@ class Seam(NamedTuple):
 @contextlib.contextmanager
 def replaced(owner: Any, **values: Any) -> Iterator[None]:
     """Give attributes other values for a while."""
-    before = {name: getattr(owner, name) for name in values}
+    before, own = {name: getattr(owner, name) for name in values}, set(vars(owner))
     try:
         for name, value in values.items():
             setattr(owner, name, value)
         yield
     finally:
         for name, value in before.items():
-            setattr(owner, name, value)
+            if name in vars(owner).keys() - own:  # it came from a class
+                delattr(owner, name)
+            else:
+                setattr(owner, name, value)
 
 
 def _installed(library: str) -> str:

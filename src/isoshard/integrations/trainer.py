@@ -1,7 +1,6 @@
 """transformers' `Trainer`, which takes all of a step's batches before it computes the first."""
 
 import contextlib
-import dataclasses
 import sys
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -13,7 +12,7 @@ from accelerate.state import is_initialized
 from accelerate.utils import parse_flag_from_env
 from torch import Tensor
 
-from isoshard.integrations import grpo
+from isoshard.integrations import trl
 from isoshard.integrations.loaders import Reading
 from isoshard.integrations.ranks import RankView
 from isoshard.integrations.seams import Call, Seam, replaced
@@ -41,7 +40,10 @@ def wrap(view: RankView, undo: contextlib.ExitStack) -> None:
         seam("get_batch_samples", "self epoch_iterator").wrap(partial(_take_step, view), undo)
         seam("_get_num_items_in_batch", "self batch_samples").wrap(partial(_count, view), undo)
         seam("training_step", "self").wrap(partial(_step, view), undo)
-        grpo.wrap(view, undo)
+        seam("evaluation_loop", "self").wrap(_evaluate, undo)
+        trl.wrap(view, undo)
+    if view.exact:
+        seam("_get_train_sampler", "self").wrap(partial(_sampler, view), undo)
 
 
 def _world_size(view: RankView, original: Call, args: Any) -> int:
@@ -59,8 +61,22 @@ def _validate(view: RankView, original: Call, trainer: Any) -> None:
             "batch_rebalance would give tensor- or context-parallel ranks different rows. Choose "
             "another train_sampling_strategy."
         )
+    if getattr(trainer.data_collator, "seed", None):
+        view.conditions.warn("a collator with a seed has its own generator. Leave the seed out.")
     with replaced(trainer, is_fsdp_enabled=False):  # which would refuse `optimizers=`
         original(trainer)
+
+
+def _sampler(view: RankView, original: Call, trainer: Any, *args: Any) -> Any:
+    """`group_by_length` sizes its groups by a rank's share of a step."""
+    strategy = trainer.args.train_sampling_strategy
+    steps = trainer.args.gradient_accumulation_steps
+    if strategy == "group_by_length":
+        steps *= view.size
+    elif strategy == "batch_rebalance":
+        view.conditions.warn("batch_rebalance makes batches for that number. Use group_by_length.")
+    with replaced(trainer.args, gradient_accumulation_steps=steps):
+        return original(trainer, *args)
 
 
 class _StepBatches(list[Any]):
@@ -75,10 +91,9 @@ class _StepBatches(list[Any]):
         if real % view.size:  # the ranks' mean, which weighs the batches as one process does
             self._trainer.current_gradient_accumulation_steps = real / view.size
         for batch, reading in zip(super().__iter__(), self._readings, strict=True):
-            view.reading = reading
             seeding.seed_generators(reading.seed)
-            yield batch
-        view.reading = None
+            with replaced(view, reading=reading):
+                yield batch
 
 
 def _take_step(view: RankView, original: Call, trainer: Any, iterator: Any, *args: Any) -> Any:
@@ -88,23 +103,24 @@ def _take_step(view: RankView, original: Call, trainer: Any, iterator: Any, *arg
     def noting() -> Iterator[Any]:
         for batch in iterator:
             if view.reading is not None:
-                readings.append(dataclasses.replace(view.reading, earlier_unused=False))
+                readings.append(Reading(view.reading.seed, view.size, view.reading.real))
                 if view.rank >= view.reading.real:
                     fillers.append(batch)
             view.reading = None  # the counts that are gathered next are those of the whole step
             yield batch
 
+    trl.warn_if_unknown(view, trainer)
     with replaced(view, fillers=fillers):
         batches, count = original(trainer, noting(), *args)
+    if count is not None and not trainer.args.average_tokens_across_devices:
+        view.conditions.warn("each counts its own tokens. Set average_tokens_across_devices=True.")
     return _StepBatches(view, trainer, batches, readings) if readings else batches, count
 
 
 def _count(view: RankView, original: Call, trainer: Any, batches: list[Any], *args: Any) -> Any:
-    """A filler has no tokens: see Note [Fillers]. An evaluated batch has its own, as if alone."""
-    if view.fillers is None and trainer.args.average_tokens_across_devices:
-        with replaced(trainer.args, average_tokens_across_devices=False):
-            count = original(trainer, batches, *args)
-        return None if count is None else count * view.size  # as the trainer multiplies the loss
+    """A filler has no tokens: see Note [Fillers]."""
+    if not trainer.args.average_tokens_across_devices:  # it would divide by its own count
+        return original(trainer, batches, *args)
 
     def counted(batch: Any) -> Any:
         if not isinstance(batch, Mapping) or not any(batch is each for each in view.fillers or ()):
@@ -115,8 +131,14 @@ def _count(view: RankView, original: Call, trainer: Any, batches: list[Any], *ar
     return original(trainer, list(map(counted, batches)), *args)
 
 
+def _evaluate(original: Call, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Each batch's loss is its own mean, as in one process."""
+    with replaced(trainer.args, average_tokens_across_devices=False):
+        return original(trainer, *args, **kwargs)
+
+
 def _step(view: RankView, original: Call, *args: Any, **kwargs: Any) -> Any:
-    """Nor has it a loss in the log."""
+    """A filler has no loss in the log."""
     is_filler = view.reading is not None and view.rank >= view.reading.real
     loss = original(*args, **kwargs)
     return torch.zeros_like(loss) if is_filler else loss
