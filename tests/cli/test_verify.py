@@ -57,6 +57,12 @@ def test_diff(digests, batches, status, finding, isoshard_command, tmp_path, cap
     ]
 
 
+def test_diff_says_which_steps_it_could_not_compare(isoshard_command, tmp_path, capsys):
+    a, b = write_run(tmp_path / "a", "abc", "xyz"), write_run(tmp_path / "b", [None, "B"], "xy")
+    assert isoshard_command("diff", a, b) == 1
+    assert "Steps before 2 can't be compared" in capsys.readouterr().out
+
+
 def test_nothing_to_compare(isoshard_command, tmp_path, capsys):
     run, old = write_run(tmp_path / "run", "abc", "xyz"), tmp_path / "old"
     old.mkdir()
@@ -88,8 +94,21 @@ def test_a_run_verifies_on_other_layouts(train, isoshard_command, tmp_path, capf
     assert isoshard_command("verify", moved) == 2
     assert re.search(r"Can't tell.* torch: 1.0 vs", capfd.readouterr().err)
     (tmp_path / "data.txt").write_text(topics["calls"], encoding="utf-8")
-    assert "Step 1 does not repeat: the data" in isoshard_command("verify", run, "--from", 0)
-    assert "was trained with --data of checksum" in isoshard_command("verify", run)
+    assert "Step 3 does not repeat: the data" in isoshard_command("verify", run)
+    (tmp_path / "data.txt").unlink()
+    assert isoshard_command("verify", run) == 2
+
+
+def test_a_resumed_run_is_redone_from_its_last_change(train, isoshard_command, tmp_path, capfd):
+    options = "--save-every", 1, "--keep", 9, "--resume", "--warmup", 0
+    (tmp_path / "more.txt").write_text(topics["calls"], encoding="utf-8")
+    assert train("run", *options, "--steps", 2) == 0
+    options += "--data", tmp_path / "more.txt"
+    assert train("run", *options, "--change-data") == 0
+    assert train("run", *options, "--log-every", 3) == 0
+    assert isoshard_command("verify", tmp_path / "run") == 0
+    assert "Steps 3 to 4 repeat bit for bit" in capfd.readouterr().out
+    assert isoshard_command("verify", tmp_path / "run", "--from", 1) == 2
 
 
 def test_a_fault_is_found_by_an_audit_or_afterwards(train, isoshard_command, tmp_path, monkeypatch):

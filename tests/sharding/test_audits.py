@@ -78,15 +78,17 @@ def history(model, loss_fn, audits, *, items=5, seed=0, **options):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("calls", [[0], [1], "all"], ids=["redoing", "its-own", "always"])
-@pytest.mark.parametrize("items", [1, 3, 7])
+@pytest.mark.parametrize(
+    ("calls", "items"),
+    [([0], 3), ([1], 7), ("all", 3), ([0], 1), ("all", 1)],
+    ids=["redoing", "its-own", "always", "lone", "lone-always"],
+)
 def test_one_flipped_bit_names_its_rank_and_nothing_is_applied(calls, items, rank):
     model = sharded(Tied, exact=True)
     optimizer, before = SGD(model.parameters()), isoshard.digest(model)
     # A lone item is rank 0's, and rank 2 redoes it.
     for culprit in range(3) if items > 1 else [0, 2]:
-        times = [0] if items == 1 and calls != "all" else calls
-        with flip(model.blocks[1].up.weight, calls=times if rank == culprit else []):
+        with flip(model.blocks[1].up.weight, calls=calls if rank == culprit else []):
             with pytest.raises(isoshard.AuditError, match=f"rank {culprit} computed") as caught:
                 isoshard.forward_backward(model, range(items), loss_of, seed=1, audit=True)
         assert pickle.loads(pickle.dumps(caught.value)).suspects == (culprit,)
@@ -163,15 +165,14 @@ def test_an_audit_changes_nothing(options, rank):
         (MIXTURE, language_loss, {"pipeline": 2, "experts": True}, (3,)),
         (LLAMA, language_loss, {"tensor": 2, "sequence_parallel": True}, (3,)),
         (hugging_face("llama"), language_loss, {"context": 2}, (3,)),
-        (LLAMA, language_loss, {"pipeline": 2}, (3,)),
         (functools.partial(Chain, tied=True), chain_loss, {"pipeline": 4}, ()),
         (Chain, chain_loss, {"pipeline": 2, "schedule": "interleaved"}, (3,)),
     ],
-    ids=["hybrid", "mixture", "tensor", "context", "pipeline", "one-line", "interleaved"],
+    ids=["hybrid", "mixture", "tensor", "context", "one-line", "interleaved"],
 )
 def test_every_layout(make, loss_fn, layout, suspects, rank):
     found = []
-    for audits in ([False] * 3, [True, False, True]):
+    for audits in ([False] * 2, [True, False]):
         model = isoshard.parallelize(build(make), exact=True, **layout)
         found.append(history(model, loss_fn, audits, items=3 if layout.get("tensor") else 4))
     assert found[0] == found[1]

@@ -61,7 +61,8 @@ def main() -> None:
         app(prog_name="isoshard")
     except Exception as error:
         cause = error.__cause__ if isinstance(error, RankError) else error
-        if isinstance(cause, UnverifiableError):  # Status 1 would say that something differs.
+        is_comparing = sys.argv[1:2] in (["diff"], ["verify"])  # Their status 1 means "differs".
+        if is_comparing and isinstance(cause, UnverifiableError | InputError):
             print(message(cause), file=sys.stderr)
             sys.exit(2)
         if cause and (isinstance(cause, InputError | RerunError) or no_room(cause)):

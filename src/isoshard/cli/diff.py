@@ -32,6 +32,8 @@ def diff(a: _Folder, b: _Folder) -> None:
             f"The runs part at step {step}: {comparing.what_differs(first[step], second[step])}."
         ]
         lines += [f"  {line}" for line in comparing.differences(first[step], second[step])]
+    if steps[0] > 1:
+        lines.append(f"Steps before {steps[0]} can't be compared: a log lacks their digests.")
     if changes := comparing.differences(*settings):
         lines += ["Settings and versions that differ:", *(f"  {line}" for line in changes)]
     else:

@@ -28,7 +28,7 @@ def verify(
     ] = None,
     ranks: Annotated[
         int | None,
-        typer.Option(min=1, max=256, help="Local ranks.", show_default="1, or torchrun's"),
+        typer.Option(min=1, max=256, help="Local ranks.", show_default="the fewest"),
     ] = None,
     device: launch.Device = None,
 ) -> None:
@@ -43,11 +43,11 @@ def verify(
             f"{run} has no settings of isoshard train. To verify a loop of your own, run it with "
             "isoshard.Rerun in place of isoshard.Run."
         )
-    recipe, ranks = Recipe.read(run), launch.count_ranks(ranks, default=1)
+    recipe = Recipe.read(run)
     if not recipe.exact or recipe.reduce_format:
         raise UnverifiableError("Can't tell: bits don't repeat with --no-exact or --reduce-format.")
     with blaming_input("lay the model out", ValueError):
-        recipe.layout.usable(ranks)
+        ranks = recipe.layout.usable(launch.count_ranks(ranks, recipe.layout.fewest_ranks))
     if device is None and recorded.get("hardware", {}).get("device") == "cpu":
         device = "cpu"
     launch.run(_redo, recipe, run, start, steps, ranks=ranks, threads=recipe.threads, device=device)
@@ -61,4 +61,6 @@ def _redo(recipe: Recipe, run: Path, start: int | None, count: int | None) -> No
     with tempfile.TemporaryDirectory(prefix="isoshard-") as scratch:
         recipe = replace(recipe, out=Path(scratch), resume=False, tensorboard=False)
         recipe = replace(recipe, eval_data=None, eval_every=None, profile=False)
+        # Other data than a checkpoint's show in the batches' digests.
+        recipe = replace(recipe, audit_every=None, change_data=True)
         fit(recipe, functools.partial(isoshard.Rerun, run, start=start, count=count))

@@ -66,6 +66,11 @@ class Layout:
             )
         return next(count for count in counts if count >= max(counts) * 7 / 8)
 
+    @property
+    def fewest_ranks(self) -> int:
+        """Of any layout with this one's bits."""
+        return self._equivalents()[-1].ranks
+
     def _equivalents(self) -> list["Layout"]:
         """The layouts with the same bits, no larger axis and one shard, nearest first."""
         tensors, contexts = [self.tensor], [self.context]

@@ -23,7 +23,7 @@ class Rerun(Run):
 
     Args:
         start: The step of a checkpoint, or 0 for the model as it is given. By default the oldest
-            checkpoint that has steps after it, or else 0.
+            checkpoint since the settings last changed that has steps after it, or else 0.
         count: The most steps to redo. By default, all that the log has.
         options: Those of `Run`.
 
@@ -68,7 +68,8 @@ class Rerun(Run):
             self._recorded = comparing.read_settings(folder.folder)
             require_same_kernels(self._recorded)
             self._logged = comparing.read_digests(folder.folder)
-            self.step, origin = _starting_point(folder.checkpoints(), self._logged, self._start)
+            self._since = self._recorded.get("history", {}).get("since", 0)
+            self.step, origin = self._starting_point()
         if origin is not None:
             extra = loading.load(origin, state.models, state.optimizers)
             if upgrade is not None:
@@ -90,10 +91,10 @@ class Rerun(Run):
         if not (cause := self._ranks.broadcast(logged and comparing.what_differs(logged, entry))):
             return
         finding = f"Step {self.step} does not repeat: {cause}."
-        if self.step <= (since := self._recorded.get("history", {}).get("since", 0)):
+        if self.step <= self._since:
             raise UnverifiableError(
-                f"{finding} Can't tell why: the settings changed after step {since}, and the "
-                "earlier ones are not kept. Start from that step, or a later one."
+                f"{finding} Can't tell why: the settings changed after step {self._since}, and "
+                "the earlier ones are not kept. Start from that step, or a later one."
             )
         origins = [origin_of(p) for each in self._state.models.values() for p in each.parameters()]
         is_exact = all(origin.exact for origin in origins if origin)
@@ -112,19 +113,16 @@ class Rerun(Run):
     def _digest(self) -> str:
         return as_hex(sum(int(model_digest(each)) for each in self._state.models.values()))
 
-
-def _starting_point(
-    checkpoints: dict[int, Path], logged: dict[int, Any], start: int | None
-) -> tuple[int, Path | None]:
-    usable = {step: path for step, path in checkpoints.items() if step + 1 in logged}
-    if start is None:
-        start = min(usable, default=0)
-    if start + 1 not in logged or (start and start not in usable):
-        steps = ", ".join(str(step) for step in (0, *sorted(usable)) if step + 1 in logged)
-        raise UnverifiableError(
-            f"Can't start after step {start}. The choices are: {steps or 'none'}."
-        )
-    return start, usable.get(start)
+    def _starting_point(self) -> tuple[int, Path | None]:
+        checkpoints, start = self._folder.checkpoints(), self._start
+        choices = [step for step in (0, *sorted(checkpoints)) if step + 1 in self._logged]
+        if start is None:
+            current = (step for step in choices if step and step >= self._since)
+            start = next(current, max(choices, default=0))
+        if start not in choices:
+            listed = ", ".join(map(str, choices)) or "none"
+            raise UnverifiableError(f"Can't start after step {start}. The choices are: {listed}.")
+        return start, checkpoints.get(start)
 
 
 def require_same_kernels(recorded: dict[str, Any]) -> None:

@@ -16,6 +16,8 @@ NAME = "settings.toml"
 TABLES = ("versions", "hardware", "history")
 # A resumed run that changes only these repeats its earlier steps.
 _HARMLESS = {"out", "resume", "ranks", "replicate", "pipeline", "stage", "save-every", "keep"}
+_HARMLESS |= {"max-restarts", "max-silence", "audit-every", "snapshot-seconds", "change-data"}
+_HARMLESS |= {"log-every", "eval-data", "eval-every", "tensorboard", "profile", "data-cache"}
 _HEADER = "# Written by isoshard. Each start of the run replaces this file.\n"
 _LIBRARIES = ("isoshard", "torch", "triton", "transformers", "tokenizers", "peft")
 
@@ -84,8 +86,10 @@ def hardware() -> dict[str, Any]:
     from isoshard.runtime.device import current_device
 
     device = current_device() if dist.is_initialized() else torch.get_default_device()
-    if device.type == "cpu":  # Its vector instructions choose the kernels.
-        name = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    if device.type == "cpu":  # Its maker, generation and vector instructions choose the kernels.
+        facts = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+        model = facts.get("cpu_name", platform.machine())
+        name = f"{model} {torch.backends.cpu.get_cpu_capability()}"
     else:
         name = torch.get_device_module(device).get_device_name(device)
     return {
@@ -97,7 +101,9 @@ def hardware() -> dict[str, Any]:
 
 
 def _deciding(content: Mapping[str, Any]) -> object:
-    options = {key: content[key] for key in content.keys() - _HARMLESS - {"hardware", "history"}}
+    sliced = {"tensor": "slices", "context": "context-slices"}
+    harmless = _HARMLESS | {axis for axis, slices in sliced.items() if slices in content}
+    options = {key: content[key] for key in content.keys() - harmless - {"hardware", "history"}}
     return options, content["hardware"]["name"]
 
 

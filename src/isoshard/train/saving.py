@@ -70,7 +70,7 @@ def running(
         )
     if run.step > recipe.steps:
         raise InputError(f"The run in {recipe.out} is already at step {run.step}. Raise --steps.")
-    if changes:
+    if changes and rerun is None:
         progress.say(
             f"Warning: {recipe.checkpoint} is from an earlier release. " + " ".join(changes)
         )
