@@ -5,6 +5,7 @@ import random
 import re
 import runpy
 import signal
+import socket
 from contextlib import closing
 from functools import partial
 from importlib import import_module
@@ -17,6 +18,8 @@ import torch.distributed as dist
 import isoshard
 from isoshard.launch.failure import RankError
 from isoshard.launch.launcher import Launcher
+from isoshard.runtime.device import current_job
+from isoshard.transport import links
 
 
 @pytest.fixture
@@ -116,6 +119,18 @@ def test_an_interrupted_job_can_be_resumed(tmp_path, memory):
     finally:
         signal.signal(signal.SIGINT, previous)
     assert list(memory.rglob("*.record"))
+
+
+def test_a_rank_that_is_killed_while_it_connects_leaves_no_socket(tmp_path, memory, monkeypatch):
+    def connect():
+        if not (tmp_path / "killed").exists():
+            (tmp_path / "killed").touch()
+            socket.socket.listen = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        links.can_listen(current_job())
+
+    monkeypatch.setenv("TMPDIR", str(memory))
+    isoshard.spawn(connect, 1, device="cpu", max_restarts=1)
+    assert list(memory.iterdir()) == []
 
 
 def test_a_second_run_of_the_same_ranks_is_no_restart(tmp_path):

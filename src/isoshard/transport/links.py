@@ -15,12 +15,13 @@ import tempfile
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from isoshard.runtime import internals, network, stores
+from isoshard.runtime import environment, internals, network, stores
 from isoshard.runtime.environment import host_identity as host_identity
 from isoshard.runtime.job import Job
 from isoshard.transport.keys import SIGNATURE_BYTES, LinkKeys, SigningKey
@@ -287,7 +288,7 @@ def _listener(job: Job) -> Iterator[tuple[socket.socket | None, str]]:
     """A socket in a folder that only this user can enter, and that is gone once ranks connect."""
     with contextlib.ExitStack() as stack:
         try:
-            folder = tempfile.mkdtemp(prefix="isoshard-")
+            folder = tempfile.mkdtemp(prefix="isoshard-", dir=_launchers_folder())
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             listener = stack.enter_context(socket.socket(socket.AF_UNIX))
             listener.bind(path := os.path.join(folder, "s"))
@@ -297,6 +298,15 @@ def _listener(job: Job) -> Iterator[tuple[socket.socket | None, str]]:
         except (OSError, AttributeError):  # no Unix sockets, or a path too long for one
             found = None, ""
         yield found
+
+
+def _launchers_folder() -> Path | None:
+    """Where a killed rank's socket is no litter, if that is local and leaves room for its name."""
+    folder = environment.job_folder()
+    if folder is None or len(os.fsencode(folder)) > 80:
+        return None
+    is_spawns = environment.MAX_RESTARTS not in os.environ  # torchrun's --log-dir may be remote.
+    return folder if is_spawns or folder.is_relative_to(tempfile.gettempdir()) else None
 
 
 @functools.cache
