@@ -19,6 +19,7 @@ from safetensors.numpy import load_file
 STEPS = sys.argv[1] if len(sys.argv) > 1 else "60"
 # Both runs need the same kind of device. If there is one GPU, the two ranks share it.
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+killed = threading.Event()
 
 
 def kill_a_rank(log):
@@ -30,6 +31,7 @@ def kill_a_rank(log):
     rank = max(forks, key=psutil.Process.create_time)
     print(f"\n$ kill -9 {rank.pid}  # one of the two ranks", flush=True)
     rank.kill()
+    killed.set()
 
 
 with tempfile.TemporaryDirectory() as folder:
@@ -48,6 +50,8 @@ with tempfile.TemporaryDirectory() as folder:
         weights.append(load_file(out / "model.safetensors"))
     losses = [json.loads(line)["loss"] for line in (out / "log.jsonl").read_text().splitlines()]
 
+if not killed.is_set():
+    sys.exit("The run ended before a rank could be killed. Ask for more steps.")
 alone, sharded = weights
 different = sum((alone[name].view("i4") != sharded[name].view("i4")).sum() for name in alone)
 total = sum(tensor.size for tensor in alone.values())

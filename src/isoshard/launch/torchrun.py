@@ -69,6 +69,7 @@ def elastic(
     Args:
         layout: What `fn` passes through `Layout.refit`. `fn` gets a rank count that suits it.
         max_silence: The seconds after which a worker that sends no heartbeat counts as lost.
+            After a fault, a process that has not exited in that time is killed.
     """
     max_silence = check_seconds("max_silence", max_silence)
     if not environment.torchrun_restarts():
@@ -222,7 +223,8 @@ class _ElasticWorker:
             if is_over:
                 break
         if time.monotonic() > self._deadline:
-            _say(f"Worker {self._rank} hears no heartbeat from the next, and leaves.")
+            following = (self._rank + 1) % self._size
+            _say(f"Worker {self._rank} hears no heartbeat from worker {following}, and leaves.")
             grace = 0  # The job may have gone on without this host, which must write no more.
         lease.renew(grace + self._silence)  # Exiting can block on a lost peer too.
         has_left = self._left.wait(grace)
