@@ -18,8 +18,8 @@ from isoshard.sharding.access import (
 from isoshard.sharding.api import shard
 from isoshard.sharding.core.settings import Precision, Settings
 from isoshard.sharding.fingerprint import fingerprint
-from isoshard.sharding.loop import collect, microbatches, no_sync, summing, uneven
-from isoshard.sharding.meeting import meet, together
+from isoshard.sharding.loop import collect, loose, microbatches, no_sync, summing, uneven
+from isoshard.sharding.meeting import caught_up, meet, together
 from isoshard.sharding.module.editing import gathered
 from isoshard.sharding.module.entry import end_method_pass
 from isoshard.sharding.module.initializing import default_initializer, fill, materialize
@@ -58,6 +58,7 @@ __all__ += [
     "before_write",
     "by_placement",
     "call_unsharded",
+    "caught_up",
     "complete_gradients",
     "default_initializer",
     "end_method_pass",
@@ -69,6 +70,7 @@ __all__ += [
     "is_sharded",
     "is_spread",
     "local_values",
+    "loose",
     "meet",
     "open_block",
     "origin_of",

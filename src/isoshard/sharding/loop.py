@@ -127,6 +127,17 @@ def uneven(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def loose(model: nn.Module) -> Iterator[None]:
+    """Let some ranks run more forward passes than others. See Note [Loose runs]."""
+    sessions = sessions_of(recovered_engines(model))
+    with contextlib.ExitStack() as stack:
+        if len(sessions) == 1:  # or else a rank could not tell which group to wait in
+            sessions[0].loosen(True)
+            stack.callback(sessions[0].loosen, False)
+        yield
+
+
+@contextlib.contextmanager
 def no_sync(model: nn.Module) -> Iterator[None]:
     """Keep the whole gradients of these backward passes on this rank, to be sent together later.
 

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from isoshard.runtime import marks
 from isoshard.runtime.absent import holder_of
+from isoshard.runtime.collectives import CollectiveHooks
+from isoshard.runtime.device import current_job
 from isoshard.sharding.core.session import Session
 from isoshard.sharding.module.managed import managed_param
 from isoshard.transport import Group
@@ -52,3 +54,11 @@ def meet(call: str, ranks: tuple[int, ...]) -> Group:
     session = Session.of(ranks)
     session.meet(call)
     return session.group
+
+
+def caught_up() -> Group:
+    """All ranks, once none waits for this one in a pass. Call it as you would a collective."""
+    group = Group.world()
+    for hook in current_job().once("collectives", CollectiveHooks).hooks:
+        hook(frozenset(group.ranks))
+    return group

@@ -23,7 +23,7 @@ the end of a pass, before it is launched. Ranks of a smaller group catch up with
 import itertools
 import zlib
 from collections import defaultdict, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
@@ -162,6 +162,8 @@ class Scheduler:
         self._work = work
         self._census = census
         self.in_pass = False
+        self.loose = False  # as `uneven`, but only for forward passes
+        self.before_forward: Callable[[], None] = lambda: None  # even if it is another rank's
         self._pass: _Pass  # the open one, or else the last
         self._schedules: dict[tuple[int, int], list[_Leg]] = {}
         self._signatures: dict[tuple[int, int], object] = {}  # see Note [Steady passes]
@@ -233,7 +235,8 @@ class Scheduler:
             chosen, least_steady, highest, lowest, changed, any_failed, holding = self._agree(
                 record
             )
-            if highest != -lowest and not (uneven and chosen):
+            is_forward = chosen >> _KEY_BITS == Direction.FORWARD
+            if highest != -lowest and not ((uneven and chosen) or (self.loose and is_forward)):
                 raise MismatchError(_describe(self._group.ranks, self._group.gather(call)))
             if changed:
                 flags = self._group.maximum(self._census.flags())
@@ -250,6 +253,8 @@ class Scheduler:
         key = chosen, self._census_digest
         self._pass = _Pass(Direction(chosen >> _KEY_BITS), key, deque(self._schedules.get(key, ())))
         self.in_pass = True
+        if self._pass.direction is Direction.FORWARD:
+            self.before_forward()
         self._begin_leg()
 
     def _begin_leg(self) -> None:

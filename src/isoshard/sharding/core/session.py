@@ -7,6 +7,10 @@ would never be seen. It finishes the pass at its next isoshard call or use of a 
 Note [Threads]: one pass runs at a time, and another thread's waits for it. A thread that calls a
 part of a model joins the open forward pass instead, which may be waiting for that thread. `lock`
 is held while state changes, and never while the model's own code runs.
+
+Note [Loose runs]: under DDP a rank may run forward passes that others don't, and a trainer's users
+rely on that. Unlike a block, a loose run also steps its optimizers. So a rank takes the turns of
+the others' passes in any call, and waits for them before a write or a collective of the user's.
 """
 
 import contextlib
@@ -87,6 +91,9 @@ class Session:
         self._task: int | None = None  # autograd's number for the running backward pass
         self._stage = 0  # of a pipeline, if this rank has several
         self._scheduler = Scheduler(group, self.executor, self.registry)
+        self._scheduler.before_forward = self._before_forward
+        self._loose: int | None = None  # the thread of a loose run
+        self._may_write = False  # ranks have met for a write since the last forward pass
         self._holding = False  # some rank has gradients that it has not sent
         self._unfinished: Callable[[], None] | None = None  # ends a block that failed
         self._last_forward: object = None
@@ -130,6 +137,20 @@ class Session:
                 outcome = self._scheduler.meet(call, uneven=uneven, failed=failed, idle=idle)
             self._after_agreement(outcome)
         return outcome
+
+    def loosen(self, loose: bool) -> None:
+        """Begin or end a loose run on this thread. See Note [Loose runs]."""
+        self._loose, self._may_write = threading.get_ident() if loose else None, False
+        self._scheduler.loose = loose
+
+    def before_write(self) -> None:
+        if not self._may_write:
+            self._catch_up("a write to a weight")
+            self._may_write = True
+
+    def _catch_up(self, call: str) -> None:
+        if self._loose == threading.get_ident() and not (self.block or self.computing):
+            self.meet(call)
 
     @never_compiled
     def flush(self, *, everything: bool = True) -> None:
@@ -374,6 +395,8 @@ class Session:
         in_forward = self.phase is Phase.FORWARD and self._thread == threading.get_ident()
         in_backward = self.phase is Phase.BACKWARD and internals.graph_task() != -1
         if not (self._scheduler.in_pass and (in_forward or in_backward)):
+            if self._loose is not None and ranks.issuperset(self.group.ranks):
+                self._catch_up("a collective")
             return
         if (common := self._overlaps.get(ranks)) is None:
             common = self._overlaps[ranks] = [rank for rank in self.group.ranks if rank in ranks]
@@ -392,11 +415,14 @@ class Session:
     def _open(self, call: str, direction: Direction, key: object, signature: object = None) -> None:
         if self.block != "microbatches":
             self.scaling.require_equal_passes()
-        if direction is Direction.FORWARD and self.block is None:
-            self._expire_scales()
         with internals.unobserved():
             uneven = self.block is not None
             self._scheduler.open(call, direction, key, uneven=uneven, signature=signature)
+
+    def _before_forward(self) -> None:
+        self._may_write = False
+        if self.block is None:
+            self._expire_scales()
 
     @never_compiled
     def _need(self, turn: Turn) -> None:

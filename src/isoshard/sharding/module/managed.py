@@ -111,6 +111,7 @@ class ManagedParam:
                 f"`{self.name}` was written to inside `{block}`, where other ranks may be "
                 "reading it. Step the optimizer, or edit weights, after the block."
             )
+        self.session.before_write()
         if self._bucket is not None:
             self._bucket.release_kept()
 
