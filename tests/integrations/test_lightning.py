@@ -1,8 +1,12 @@
 """The Lightning strategy, against a plain PyTorch loop, one plain process and DDP."""
 
 import copy
+import functools
+import itertools
 import os
 import random
+import warnings
+from unittest import mock
 
 import pytest
 import pytorch_lightning as lightning
@@ -17,13 +21,14 @@ from pytorch_lightning.callbacks import (
 )
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities import CombinedLoader
+from support import exact_runs
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 import isoshard
 from isoshard.integrations.exact import seed_at
 from isoshard.integrations.lightning import Strategy
-from isoshard.runtime.errors import MismatchError
+from isoshard.runtime.errors import ExactnessWarning, MismatchError
 from isoshard.runtime.seeding import seeded
 
 pytestmark = pytest.mark.filterwarnings("error::isoshard.runtime.errors.ExactnessWarning")
@@ -32,28 +37,28 @@ SEED = 5
 PEERS = {"tensor": 2, "plan": {"maker": "colwise_gather_output"}}
 
 
-@pytest.fixture
-def trainer_for(device, world_size, tmp_path):
+def make_trainer(device, folder, strategy, **options):
+    """With "auto", each rank trains alone."""
     local = int(os.environ["LOCAL_WORLD_SIZE"])
+    torch.manual_seed(SEED)
+    return lightning.Trainer(
+        accelerator=device.type,
+        devices=1 if strategy == "auto" else local,
+        num_nodes=1 if strategy == "auto" else dist.get_world_size() // local,
+        strategy=strategy,
+        deterministic=device.type != "cpu",
+        logger=False,
+        default_root_dir=folder,
+        enable_checkpointing="callbacks" in options,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **{"max_epochs": 2, **options},
+    )
 
-    def make(strategy, **options):
-        """With "auto", each rank trains alone."""
-        torch.manual_seed(SEED)
-        return lightning.Trainer(
-            accelerator=device.type,
-            devices=1 if strategy == "auto" else local,
-            num_nodes=1 if strategy == "auto" else world_size // local,
-            strategy=strategy,
-            deterministic=device.type != "cpu",
-            logger=False,
-            default_root_dir=tmp_path,
-            enable_checkpointing="callbacks" in options,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-            **{"max_epochs": 2, **options},
-        )
 
-    return make
+@pytest.fixture
+def trainer_for(device, tmp_path):
+    return functools.partial(make_trainer, device, tmp_path)
 
 
 def rows(count):
@@ -295,6 +300,7 @@ def test_training_as_under_ddp(kind, callback, trainer_for):
         trainer_for(strategy, callbacks=callback()).fit(task, DataLoader(rows(8), 2))
         return isoshard.full_state_dict(task)
 
+    warnings.filterwarnings("ignore", ".*(takes `dataloader_iter`|is used again)")
     expected = fit(DDPStrategy(find_unused_parameters=True))
     for strategy in Strategy(transport="p2p"), Strategy(exact=True):
         torch.testing.assert_close(fit(strategy), expected)
@@ -322,6 +328,179 @@ def test_ranks_evaluate_and_predict_different_numbers_of_batches(trainer_for):
             self(real)
 
     trainer_for(Strategy()).validate(Quiet(), DataLoader(Stream(0, 4), 2), verbose=False)
+
+
+class Irregular(Regression):
+    """Its ranks run different numbers of passes before a collective, a write, a step or the end."""
+
+    def repeat(self, real):
+        for _ in range(1 + self.global_rank):
+            real = self.maker(real)
+        return real
+
+    def training_step(self, real):
+        self.log("size", self.repeat(real).mean(), sync_dist=True)
+        with torch.no_grad():
+            target = self.average(self.average(real)) if self.global_rank else real
+        self.average.load_state_dict(self.maker.state_dict())
+        shift = self.all_gather(self.repeat(real).mean()).mean()
+        return self.critic(self.repeat(target) + shift).square().mean()
+
+    def validation_step(self, real):
+        self.log("loss", self.repeat(real).mean(), sync_dist=True)
+
+    def sample(self, *_):
+        if self.trainer.is_global_zero:
+            self.samples.append(self(rows(1).to(self.device)).detach())
+
+    on_before_optimizer_step = on_train_batch_end = on_train_epoch_start = sample
+    on_validation_start = on_validation_epoch_end = on_train_end = sample
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("settings", [{"exact": True}, {"transport": "p2p"}, {"stage": 1}], ids=str)
+def test_ranks_call_modules_different_numbers_of_times(settings, trainer_for):
+    def fit(strategy):
+        task, loader = Irregular(), DataLoader(rows(4))
+        task.samples = []
+        trainer = trainer_for(strategy, accumulate_grad_batches=2)
+        trainer.fit(task, loader, loader)
+        return isoshard.full_state_dict(task), task.samples, trainer.callback_metrics
+
+    expected = fit(DDPStrategy(find_unused_parameters=True))
+    torch.testing.assert_close(fit(Strategy(**settings)), expected)
+
+
+class Noise(IterableDataset):
+    def __iter__(self):
+        return (torch.rand(4) + random.random() for _ in range(13))
+
+
+class SizedNoise(Noise):
+    def __len__(self):
+        return 13
+
+
+class Noisy(Denoiser):
+    def training_step(self, clean):
+        self.log("rows", float(len(clean)), reduce_fx="sum", on_epoch=True, sync_dist=True)
+        return self.loss(clean)
+
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches  # this begins to read the data
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+class Pretrained(lightning.LightningModule):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def training_step(self, batch):
+        if isinstance(batch, dict):
+            return self.model(**batch).loss
+        noise, times = torch.randn_like(batch), torch.randint(1000, [len(batch)])
+        return (self.model(batch + noise, times.to(self.device)).sample - noise).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def exact_tasks():
+    """Each has a step of six batches, and then a round that doesn't fill three ranks."""
+    data = rows(13)
+    yield "stream", Noisy(), DataLoader(Noise(), 2)
+    yield "sized", Noisy(), DataLoader(SizedNoise(), 2)
+    yield "workers", Noisy(), DataLoader(Noise(), 2, num_workers=1)
+    yield "sampler", Noisy(), DataLoader(data, 2, sampler=DistributedSampler(data, seed=3))
+    for run in exact_runs.whisper, exact_runs.vision_language_model:
+        with mock.patch.object(exact_runs, "trained", lambda *arguments: arguments):
+            model, examples, *_ = run(None, None)
+        yield run.__name__, Pretrained(model), DataLoader(examples, 2)
+    torch.manual_seed(0)
+    yield "unet", Pretrained(exact_runs.small_unet()), DataLoader(torch.randn(13, 1, 4, 4), 2)
+
+
+def test_streams_samplers_and_real_models_on_one_and_three_ranks(device, tmp_path):
+    def fit(name, task, loader, resume=None):
+        size = dist.get_world_size()
+        saving = ModelCheckpoint(
+            tmp_path / name / str(size), "{step}", save_top_k=-1, every_n_train_steps=1
+        )
+        options = {
+            "accumulate_grad_batches": 6 // size,
+            "use_distributed_sampler": name != "sampler",
+        }
+        trainer = make_trainer(device, tmp_path, Strategy(exact=True), callbacks=saving, **options)
+        trainer.fit(task, loader, ckpt_path=resume and tmp_path / name / resume)
+        assert resume or trainer.callback_metrics.get("rows_epoch", 13) == 13
+        return isoshard.full_state_dict(task)
+
+    def run(*resumes):
+        warnings.simplefilter("error", ExactnessWarning)
+        os.environ["PL_SEED_WORKERS"] = "1"
+        results = [(each[0], fit(*each)) for each in exact_tasks()]
+        for resume in resumes:
+            results += [
+                (each[0], fit(*each, resume)) for each in itertools.islice(exact_tasks(), 2)
+            ]
+        return results
+
+    launch = {"device": device.type, "threads": 1}
+    expected = dict(isoshard.spawn(run, 1, **launch)[0])
+    resumed = functools.partial(run, "1/step=2.ckpt", "1/step=3.ckpt")
+    for name, weights in isoshard.spawn(resumed, 3, **launch)[0]:
+        torch.testing.assert_close(weights, expected[name], rtol=0, atol=0, msg=name)
+
+
+class Diverging(IterableDataset):
+    def __iter__(self):
+        return iter(rows(8) + (torch.arange(8)[:, None] > 5) * dist.get_rank())
+
+
+class Counting(IterableDataset):
+    """It can be read only once, and divides itself."""
+
+    def __init__(self):
+        self.rows = iter(rows(8)[dist.get_rank() :: 2])
+
+    def __iter__(self):
+        return self.rows
+
+
+@pytest.mark.ranks(2)
+def test_what_depends_on_the_ranks_is_named(trainer_for):
+    def fit(task, loader, strategy=None, **options):
+        trainer_for(strategy or Strategy(exact=True), max_epochs=1, **options).fit(task, loader)
+        return isoshard.full_state_dict(task)
+
+    with pytest.warns(ExactnessWarning, match="stream differs"):
+        weights = fit(Stateful(), DataLoader(Counting()))
+    expected = fit(Stateful(), DataLoader(Counting()), DDPStrategy(find_unused_parameters=True))
+    torch.testing.assert_close(weights, expected)
+
+    class Paired(Stateful):
+        def training_step(self, pair):
+            return super().training_step(sum(pair))
+
+    normed, loader = Stateful(), DataLoader(rows(16), 2)
+    normed.maker = nn.BatchNorm1d(4)
+    for cause, task, data, options in (
+        ("dataloader_iter", Fetching(), loader, {}),
+        ("used again", Adversaries(), loader, {}),
+        ("reads all", Stateful(), loader, {"use_distributed_sampler": False}),
+        ("undivided", Stateful(), DataLoader(Noise()), {"use_distributed_sampler": False}),
+        ("several", Paired(), [DataLoader(Noise()), DataLoader(rows(4))], {}),
+        ("fraction", Stateful(), loader, {"limit_train_batches": 0.5}),
+        ("buffer `maker", normed, loader, {}),
+    ):
+        with pytest.warns(ExactnessWarning, match=cause):
+            fit(task, data, **options)
+
+    combined = CombinedLoader([loader, loader])
+    torch.testing.assert_close(fit(Paired(), combined), fit(Paired(), combined), rtol=0, atol=0)
+    with pytest.raises(MismatchError, match="now it differs"):
+        fit(Stateful(), DataLoader(Diverging()))
 
 
 class Augmented(Dataset):
@@ -378,7 +557,7 @@ def test_data_that_would_hang_or_mix_is_refused(trainer_for):
         trainer_for(Strategy(exact=True)).validate(Gathering(), DataLoader(rows(3), 2))
     with pytest.raises(MismatchError, match="ended on some ranks"):
         trainer_for(Strategy()).fit(Regression(), DataLoader(Stream(2, 4), 2))
-    by_rank = DataLoader(rows(8), 2, sampler=DistributedSampler(rows(8)))
+    by_rank = DataLoader(Stream(4, 6), 2)
     with pytest.raises(MismatchError, match="distributed_sampler_kwargs"):
         trainer_for(Strategy(**PEERS)).fit(Regression(), by_rank)
 

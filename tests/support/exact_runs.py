@@ -93,15 +93,21 @@ def flipped(images):
     return torch.stack([image.flip(-1) if torch.rand(()) < 0.5 else image for image in images])
 
 
+def small_unet():
+    import diffusers
+
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    sizes = {"block_out_channels": [4], "layers_per_block": 1, "norm_num_groups": 2}
+    return diffusers.UNet2DModel(4, 1, 1, dropout=0.1, add_attention=False, **blocks, **sizes)
+
+
 def diffusion(folder, device, resume=None, workers=0):
     """As in diffusers' examples. It saves in the second epoch."""
     import diffusers
 
     accelerator = accelerate.Accelerator(gradient_accumulation_steps=6 // dist.get_world_size())
     accelerate.utils.set_seed(0)
-    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
-    sizes = {"block_out_channels": [4], "layers_per_block": 1, "norm_num_groups": 2}
-    unet = diffusers.UNet2DModel(4, 1, 1, dropout=0.1, add_attention=False, **blocks, **sizes)
+    unet = small_unet()
     images, scheduler = list(torch.randn(ROWS, 1, 4, 4)), diffusers.DDPMScheduler()
     loader = DataLoader(images, 2, shuffle=True, collate_fn=flipped, num_workers=workers)
     optimizer = torch.optim.SGD(unet.parameters(), 0.1)

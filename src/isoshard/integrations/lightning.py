@@ -1,7 +1,8 @@
 """A Lightning strategy that shards the LightningModule.
 
 Lightning's DDP strategy starts the ranks; its wrapper is never made. Data is divided as under DDP,
-unless the run is exact or has tensor or context peers: see `lightning_batches`.
+unless the run is exact or has tensor or context peers: see `lightning_batches` and
+`lightning_streams`.
 Checkpoints hold whole tensors, so any strategy and any number of ranks can load them.
 """
 
@@ -24,6 +25,8 @@ from isoshard.checkpoint import full_state_dict, load_full_state_dict
 from isoshard.integrations import dealing, exact
 from isoshard.integrations import lightning_batches as batches
 from isoshard.integrations import settings as shared
+from isoshard.integrations.conditions import Conditions
+from isoshard.integrations.lightning_streams import DealtStream, is_stream
 from isoshard.integrations.seams import Seam, replaced
 from isoshard.optim.state import Held, restore_state
 from isoshard.parallelize import parallelize
@@ -43,6 +46,7 @@ def _package() -> str:
 
 _strategies = import_module(f"{_package()}.strategies")
 _DDPStrategy: Any = _strategies.DDPStrategy
+_CombinedLoader: Any = import_module(f"{_package()}.utilities").CombinedLoader
 _PASSED_ON = ("checkpoint_io", "cluster_environment", "process_group_backend", "timeout")
 _OVERRIDDEN = {
     "setup": "self trainer",
@@ -73,9 +77,11 @@ class Strategy(_DDPStrategy):  # type: ignore[misc]
         super().__init__(**theirs)
         self._settings = settings
         self._exact = settings.get("exact", False)
+        self._conditions = Conditions(self._exact)
         self._ranks = shared.DataParallel(size=1, rank=0, peers=1)
         self._real = 1  # how many of those ranks have a batch of their own
         self._deals = self._lists_all_batches = False
+        self._step_at_batch = self._train_loaders = 0
         self._uneven: contextlib.ExitStack | None = None
         self._undo = contextlib.ExitStack()
 
@@ -114,6 +120,7 @@ class Strategy(_DDPStrategy):  # type: ignore[misc]
                 gather = functools.partial(batches.gather_without_peers, self._ranks.peers)
                 metric.dist_sync_fn = gather
         self._wrap_loops(trainer)
+        self._undo.enter_context(sharding.loose(model))
         if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)
             shared.keep_exact(self.optimizers)
@@ -123,6 +130,8 @@ class Strategy(_DDPStrategy):  # type: ignore[misc]
 
     def teardown(self) -> None:
         """Unlike Lightning's, this leaves the model on its device, where alone it can run."""
+        if sys.exc_info()[0] is None:
+            sharding.caught_up()
         self._undo.close()
         self._uneven = None
         for part in self.cluster_environment, self.precision_plugin, self.accelerator:
@@ -149,24 +158,63 @@ class Strategy(_DDPStrategy):  # type: ignore[misc]
             seed = torch.initial_seed() if is_fit else int(torch.randint(2**62, (), device="cpu"))
             self._seed = Group.world().broadcast(seed)
             wrap(trainer.fit_loop.epoch_loop, "advance", "data_fetcher", self._train)
-        # A step that fetches its own batches could not be told which of them is a filler.
-        steps = (inspect.signature(getattr(self.lightning_module, name)) for name in _STEPS)
-        if self._deals and not any("dataloader_iter" in step.parameters for step in steps):
+            wrap(trainer.fit_loop._data_source, "dataloader", "", self._count_loaders)
             wrap(trainer._data_connector, "_prepare_dataloader", "dataloader shuffle", self._deal)
 
     def _deal(self, connector: Any, prepare: Any, loader: Any, shuffle: bool, mode: str) -> Any:
-        """Deal the batches of a loader that Lightning would divide. Its `predict` pads nothing."""
+        """Deal a loader's batches, or name what prevents it. Lightning's `predict` pads nothing."""
+        trainer, ranks = connector.trainer, self._ranks
+        loop = trainer.fit_loop if mode == "train" else trainer._evaluation_loop
+        was_dealt = type(loader) is batches.DealtLoader  # kept in the user's CombinedLoader
+        if was_dealt or type(loader) is DealtStream:
+            loader = loader.__wrapped__
         if mode == "predict":
             return prepare(loader, shuffle, mode)
-        self._lists_all_batches = True
-        try:
+        step = {"train": "training_step", "test": "test_step"}.get(mode, "validation_step")
+        if "dataloader_iter" in inspect.signature(getattr(self.lightning_module, step)).parameters:
+            self._warn(mode, "the step takes `dataloader_iter`. Have it take a batch.")
+            return prepare(loader, shuffle, mode)
+        if is_stream(loader):
+            return self._deal_stream(trainer, loader) if mode == "train" else loader
+        with replaced(self, _lists_all_batches=True):
             whole = prepare(loader, shuffle, mode)
-        finally:
-            self._lists_all_batches = False
-        loop = connector.trainer.fit_loop if mode == "train" else connector.trainer._evaluation_loop
-        if whole is loader:
-            return loader
-        return batches.DealtLoader(whole, loop, self._ranks, self._seed)
+        parts = getattr(batches.distributed_sampler(whole), "num_replicas", 1)
+        if was_dealt or whole is not loader or parts in (ranks.size, self.world_size):
+            return batches.DealtLoader(whole, loop, ranks, self._seed)
+        self._warn(
+            mode,
+            "each rank reads all of its training loader. Give the loader torch's own "
+            "DistributedSampler, or let Lightning add it.",
+        )
+        return loader
+
+    def _deal_stream(self, trainer: Any, stream: Any) -> Any:
+        if not trainer._accelerator_connector.use_distributed_sampler:
+            cause = "use_distributed_sampler=False leaves the training stream undivided. Remove it."
+        elif hasattr(stream, "state_dict"):
+            cause = "the training stream keeps a state of its own for each rank. Use a DataLoader."
+        elif self._train_loaders > 1:
+            cause = "a stream is one of several training loaders. Combine them in one dataset."
+        else:
+            stream = DealtStream(stream, trainer, self._ranks, self._seed)
+            if stream.is_shared:
+                return stream
+            cause = "the training stream differs between ranks. Have it yield everything on each."
+        self._warn("train", cause)
+        return stream
+
+    def _warn(self, mode: str, cause: str) -> None:
+        if mode == "train" and self._ranks.size > 1:
+            self._conditions.warn(cause)
+
+    def _count_loaders(self, source: Any, request: Any) -> Any:
+        """Lightning prepares the training loaders one by one, and doesn't say how many it has."""
+        loaders = request()
+        if self.lightning_module.trainer.limit_train_batches < 1:
+            self._warn("train", "limit_train_batches rounds a fraction on each rank. Give a count.")
+        combined = loaders if isinstance(loaders, _CombinedLoader) else _CombinedLoader(loaders)
+        self._train_loaders = len(combined.flattened)
+        return loaders
 
     def _check_batch(self, plugin: Any, convert: Any, batch: Any) -> Any:
         """Lightning leaves it to the user to divide some loaders."""
@@ -189,14 +237,21 @@ class Strategy(_DDPStrategy):  # type: ignore[misc]
 
     def _train(self, loop: Any, advance: Any, fetcher: Any) -> None:
         index, epoch = loop.batch_progress.current.ready, loop.trainer.current_epoch
-        with self._batch(loop.trainer.fit_loop, 0, index, epoch):
+        self._step_at_batch = loop.trainer.global_step
+        stream = fetcher.combined_loader.flattened[0]
+        if type(stream) is DealtStream and stream.is_shared:
+            left = stream.count_round(fetcher, index)
+        else:
+            left = self._count_left(loop.trainer.fit_loop, 0, index)
+        with self._batch(loop, index, left, epoch):
             advance(fetcher)
 
     def _evaluate(
         self, loop: Any, step: Any, batch: Any, index: int, number: int, *rest: Any
     ) -> None:
         self._allow_uneven(loop)
-        with self._batch(loop, number, index, "evaluation", loop.trainer.global_step, number):
+        left = self._count_left(loop, number, index)
+        with self._batch(loop, index, left, "evaluation", loop.trainer.global_step, number):
             step(batch, index, number, *rest)
 
     def _end_evaluation(self, loop: Any, end: Any) -> Any:
@@ -208,20 +263,20 @@ class Strategy(_DDPStrategy):  # type: ignore[misc]
         """As under DDP, ranks may evaluate different numbers of batches."""
         if self._uneven is None:
             self._uneven = contextlib.ExitStack()
-            may_differ = math.inf in loop.max_batches or self._gives_none(loop)
-            if may_differ or not Group.world().all_equal(loop.max_batches):
+            if math.inf in loop.max_batches or not sharding.caught_up().all_equal(loop.max_batches):
                 self._uneven.enter_context(sharding.uneven(self.lightning_module))
         return self._uneven
 
-    def _gives_none(self, loop: Any) -> bool:
-        """Whether a loader may end within a round, so that only some ranks run a pass on it."""
-        return self._deals and getattr(loop._combined_loader, "_mode", None) == "max_size"
+    def _count_left(self, loop: Any, number: int, index: int) -> int:
+        """One process's batches of loader `number` from round `index` on, or 0 at most."""
+        loaders = loop._combined_loader
+        count = batches.count_batches(loaders, loaders.flattened[number]) or 0
+        return count - index * self._ranks.size
 
     @contextlib.contextmanager
-    def _batch(self, loop: Any, number: int, index: int, *when: object) -> Iterator[None]:
-        """Seed batch `index` of loader `number` by its place, and keep a filler out of metrics."""
-        loaders, (size, rank, _) = loop._combined_loader, self._ranks
-        left = (batches.count_batches(loaders, loaders.flattened[number]) or 0) - index * size
+    def _batch(self, loop: Any, index: int, left: int, *when: object) -> Iterator[None]:
+        """Seed batch `index` by its place, and keep a filler out of the metrics."""
+        size, rank, _ = self._ranks
         real = left if 0 < left < size else size
         with replaced(self, _real=real), contextlib.ExitStack() as stack:
             if self._deals:
@@ -233,15 +288,16 @@ class Strategy(_DDPStrategy):  # type: ignore[misc]
                 )
             yield
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        model = self.lightning_module
-        is_uneven = model.automatic_optimization and self._gives_none(model.trainer.fit_loop)
-        with sharding.uneven(model) if is_uneven else contextlib.nullcontext():
-            return super().training_step(*args, **kwargs)
-
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
         model = self.lightning_module
         sharding.end_method_pass(model)  # a manual step may have used weights itself
+        if self._exact and self._ranks.size > 1:
+            self._conditions.before_backward([model], object())  # any batch here is seeded
+            if model.global_step != self._step_at_batch:
+                self._conditions.warn(
+                    "a batch is used again after an optimizer's step. Call every manual_backward "
+                    "before the steps."
+                )
         loss = closure_loss * 0 if self.is_filler else closure_loss
         with exact.averaging(loss, self._ranks.size) if self._exact else contextlib.nullcontext():
             loss = super().backward(loss, optimizer, *args, **kwargs)
@@ -268,7 +324,7 @@ class Strategy(_DDPStrategy):  # type: ignore[misc]
         """Peers count once. Each takes those in its own place, so gradients reach all of them."""
         if not self._deals or group not in (None, torch.distributed.group.WORLD):
             return super().all_gather(tensor, group, sync_grads)
-        Group.world().require_equal(
+        sharding.caught_up().require_equal(
             tuple(tensor.shape),
             "`all_gather` got different shapes, as when one rank has a short last batch. Give "
             "the DataLoader drop_last=True, or collect results in a torchmetrics CatMetric.",

@@ -15,11 +15,13 @@ from typing import Any
 import torch
 import wrapt
 from torch import Tensor
+from torch.utils.data import DistributedSampler
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from isoshard.integrations import dealing
 from isoshard.integrations.exact import seed_at
+from isoshard.integrations.seams import replaced
 from isoshard.integrations.settings import DataParallel
 from isoshard.runtime.seeding import seeded
 
@@ -34,7 +36,7 @@ class _Share:
 
 
 class DealtLoader(wrapt.ObjectProxy):  # type: ignore[misc, type-arg, unused-ignore]
-    """This rank's batches of a DataLoader that lists all of them. `loop` is the one that reads it.
+    """This rank's batches of a DataLoader that can list all of them, for `loop` to read.
 
     The proxy keeps attributes of its own under `_self_`.
     """
@@ -49,7 +51,7 @@ class DealtLoader(wrapt.ObjectProxy):  # type: ignore[misc, type-arg, unused-ign
         vars(self._self_reader).update({self._self_sampler: self._self_share, "generator": None})
 
     def __len__(self) -> int:
-        return math.ceil(len(self.__wrapped__) / self._self_ranks.size)
+        return math.ceil(_count_whole(self.__wrapped__) / self._self_ranks.size)
 
     def __iter__(self) -> Iterator[Any]:
         """A generator, since Lightning calls `iter` before it has restored or set the epoch."""
@@ -59,7 +61,7 @@ class DealtLoader(wrapt.ObjectProxy):  # type: ignore[misc, type-arg, unused-ign
         seed = functools.partial(seed_at, self._self_seed, number, loop.trainer.current_epoch)
         start = loop.epoch_loop.batch_progress.current.ready if self._self_resumes else 0
         self._self_resumes = False
-        with seeded(seed("sampler")):
+        with seeded(seed("sampler")), _undivided(self.__wrapped__):
             batches = list(getattr(self.__wrapped__, self._self_sampler))
         total = count_batches(loaders, self) or len(batches)
         cycled = itertools.islice(itertools.cycle(batches), total)
@@ -86,12 +88,31 @@ class DealtLoader(wrapt.ObjectProxy):  # type: ignore[misc, type-arg, unused-ign
         """A stateful loader must not skip again what `__iter__` has skipped."""
 
 
+def distributed_sampler(loader: Any) -> Any:
+    """The loader's `DistributedSampler`, unless a subclass divides in a way of its own."""
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    return sampler if type(sampler).__iter__ is DistributedSampler.__iter__ else None
+
+
+def _undivided(loader: Any) -> contextlib.AbstractContextManager[None]:
+    """Have the user's own sampler list what it would on one rank."""
+    if (sampler := distributed_sampler(loader)) is None:
+        return contextlib.nullcontext()
+    count = len(sampler.dataset)
+    return replaced(sampler, num_replicas=1, rank=0, num_samples=count, total_size=count)
+
+
+def _count_whole(loader: Any) -> int:
+    with _undivided(loader):
+        return len(loader)
+
+
 def count_batches(loaders: Any, loader: Any) -> int | None:
     """How many batches one process reads of `loader`, a part of a `CombinedLoader`, if we deal."""
     together = [loader] if loaders._mode == "sequential" else loaders.flattened
     if any(type(each) is not DealtLoader for each in together):
         return None
-    counts = [len(each.__wrapped__) for each in together]
+    counts = [_count_whole(each.__wrapped__) for each in together]
     return min(counts) if loaders._mode == "min_size" else max(counts)
 
 
