@@ -321,7 +321,9 @@ def test_ranks_evaluate_and_predict_different_numbers_of_batches(trainer_for):
         logged = trainer.validate(task, DataLoader(Stream(2, 6), 2), verbose=False)
         return logged, trainer.predict(task, DataLoader(rows(5), 2))
 
-    torch.testing.assert_close(run(Strategy()), run(DDPStrategy()))
+    expected = run(DDPStrategy())
+    for strategy in Strategy(), Strategy(exact=True):
+        torch.testing.assert_close(run(strategy), expected)
 
     class Quiet(Regression):
         def validation_step(self, real):
@@ -449,8 +451,8 @@ def test_streams_samplers_and_real_models_on_one_and_three_ranks(device, tmp_pat
     launch = {"device": device.type, "threads": 1}
     expected = dict(isoshard.spawn(run, 1, **launch)[0])
     resumed = functools.partial(run, "1/step=2.ckpt", "1/step=3.ckpt")
-    for name, weights in isoshard.spawn(resumed, 3, **launch)[0]:
-        torch.testing.assert_close(weights, expected[name], rtol=0, atol=0, msg=name)
+    for number, (name, weights) in enumerate(isoshard.spawn(resumed, 3, **launch)[0]):
+        torch.testing.assert_close(weights, expected[name], rtol=0, atol=0, msg=f"{number}: {name}")
 
 
 class Diverging(IterableDataset):
@@ -470,37 +472,44 @@ class Counting(IterableDataset):
 
 @pytest.mark.ranks(2)
 def test_what_depends_on_the_ranks_is_named(trainer_for):
+    plain = functools.partial(Stateful, torch.optim.SGD)
+
     def fit(task, loader, strategy=None, **options):
         trainer_for(strategy or Strategy(exact=True), max_epochs=1, **options).fit(task, loader)
         return isoshard.full_state_dict(task)
 
     with pytest.warns(ExactnessWarning, match="stream differs"):
-        weights = fit(Stateful(), DataLoader(Counting()))
-    expected = fit(Stateful(), DataLoader(Counting()), DDPStrategy(find_unused_parameters=True))
+        weights = fit(plain(), DataLoader(Counting()))
+    expected = fit(plain(), DataLoader(Counting()), DDPStrategy(find_unused_parameters=True))
     torch.testing.assert_close(weights, expected)
 
     class Paired(Stateful):
         def training_step(self, pair):
             return super().training_step(sum(pair))
 
-    normed, loader = Stateful(), DataLoader(rows(16), 2)
+    normed, loader = plain(), DataLoader(rows(16), 2)
     normed.maker = nn.BatchNorm1d(4)
     for cause, task, data, options in (
         ("dataloader_iter", Fetching(), loader, {}),
         ("used again", Adversaries(), loader, {}),
-        ("reads all", Stateful(), loader, {"use_distributed_sampler": False}),
-        ("undivided", Stateful(), DataLoader(Noise()), {"use_distributed_sampler": False}),
-        ("several", Paired(), [DataLoader(Noise()), DataLoader(rows(4))], {}),
-        ("fraction", Stateful(), loader, {"limit_train_batches": 0.5}),
+        ("reads all", plain(), loader, {"use_distributed_sampler": False}),
+        ("undivided", plain(), DataLoader(Noise()), {"use_distributed_sampler": False}),
+        ("several", Paired(torch.optim.SGD), [DataLoader(Noise()), DataLoader(rows(4))], {}),
+        ("fraction", plain(), loader, {"limit_train_batches": 0.5}),
         ("buffer `maker", normed, loader, {}),
     ):
         with pytest.warns(ExactnessWarning, match=cause):
             fit(task, data, **options)
 
     combined = CombinedLoader([loader, loader])
-    torch.testing.assert_close(fit(Paired(), combined), fit(Paired(), combined), rtol=0, atol=0)
+    torch.testing.assert_close(
+        fit(Paired(torch.optim.SGD), combined),
+        fit(Paired(torch.optim.SGD), combined),
+        rtol=0,
+        atol=0,
+    )
     with pytest.raises(MismatchError, match="now it differs"):
-        fit(Stateful(), DataLoader(Diverging()))
+        fit(plain(), DataLoader(Diverging()))
 
 
 class Augmented(Dataset):

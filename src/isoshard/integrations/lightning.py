@@ -164,7 +164,6 @@ class Strategy(_DDPStrategy):  # type: ignore[misc]
     def _deal(self, connector: Any, prepare: Any, loader: Any, shuffle: bool, mode: str) -> Any:
         """Deal a loader's batches, or name what prevents it. Lightning's `predict` pads nothing."""
         trainer, ranks = connector.trainer, self._ranks
-        loop = trainer.fit_loop if mode == "train" else trainer._evaluation_loop
         was_dealt = type(loader) is batches.DealtLoader  # kept in the user's CombinedLoader
         if was_dealt or type(loader) is DealtStream:
             loader = loader.__wrapped__
@@ -180,6 +179,7 @@ class Strategy(_DDPStrategy):  # type: ignore[misc]
             whole = prepare(loader, shuffle, mode)
         parts = getattr(batches.distributed_sampler(whole), "num_replicas", 1)
         if was_dealt or whole is not loader or parts in (ranks.size, self.world_size):
+            loop = trainer.fit_loop if mode == "train" else trainer._evaluation_loop
             return batches.DealtLoader(whole, loop, ranks, self._seed)
         self._warn(
             mode,
@@ -236,7 +236,10 @@ class Strategy(_DDPStrategy):  # type: ignore[misc]
         return convert(batch)
 
     def _train(self, loop: Any, advance: Any, fetcher: Any) -> None:
-        index, epoch = loop.batch_progress.current.ready, loop.trainer.current_epoch
+        progress = loop.batch_progress
+        if loop.restarted_on_train_batch_end and progress.is_last_batch:
+            progress.reset_on_run()  # Lightning begins the next epoch, but keeps a stream's count
+        index, epoch = progress.current.ready, loop.trainer.current_epoch
         self._step_at_batch = loop.trainer.global_step
         stream = fetcher.combined_loader.flattened[0]
         if type(stream) is DealtStream and stream.is_shared:
