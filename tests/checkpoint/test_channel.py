@@ -237,8 +237,12 @@ def test_a_rollout_that_is_killed_or_stuck(fate, tmp_path):
 
 
 @pytest.mark.ranks(2)
-def test_an_accelerators_transfer_ends_when_the_peer_is_gone(rank, tmp_path, monkeypatch):
+@pytest.mark.parametrize("accelerated", [False, True])
+def test_a_transfer_under_way_ends_when_the_peer_is_gone(accelerated, rank, tmp_path, monkeypatch):
     class Stuck:
+        def wait(self, timeout):
+            time.sleep(timeout.total_seconds())
+
         def is_completed(self):
             time.sleep(0.01)
             return False
@@ -248,7 +252,7 @@ def test_an_accelerators_transfer_ends_when_the_peer_is_gone(rank, tmp_path, mon
     if rank:
         channel.close()
         return
-    monkeypatch.setattr(pair, "runs_ahead", lambda device: True)
-    monkeypatch.setattr(pair, "TICK_SECONDS", 0)
+    monkeypatch.setattr(pair, "runs_ahead", lambda device: accelerated)
+    monkeypatch.setattr(pair, "TICK_SECONDS", 0.01)
     with pytest.raises(PeerError):
         channel._pairs[1]._wait(Stuck())

@@ -110,17 +110,17 @@ class GlooLink:
     def send(self, message: bytes) -> None:
         data = len(message).to_bytes(8) + message
         frame, rest = data[: self._FRAME].ljust(self._FRAME), data[self._FRAME :]
-        self._start(self._pair.send, bytearray(frame), self._FIRST).wait(self._job.timeout)
+        self._finish(self._start(self._pair.send, bytearray(frame), self._FIRST))
         if rest:
-            self._start(self._pair.send, bytearray(rest), self._REST).wait(self._job.timeout)
+            self._finish(self._start(self._pair.send, bytearray(rest), self._REST))
 
     def receive(self, limit: int = sys.maxsize) -> bytes:
         arrival, self._arrival = self._arrival, None
-        (arrival or self._start(self._pair.recv, self._frame, self._FIRST)).wait(self._job.timeout)
+        self._finish(arrival or self._start(self._pair.recv, self._frame, self._FIRST))
         length = min(int.from_bytes(self._frame[:8]), limit)
         message = bytes(self._frame[8 : 8 + length])
         if rest := bytearray(length - len(message)):
-            self._start(self._pair.recv, rest, self._REST).wait(self._job.timeout)
+            self._finish(self._start(self._pair.recv, rest, self._REST))
         # Gloo sends only to a receiver that is ready, so being ready early saves a round trip.
         with contextlib.suppress(RuntimeError):  # that was the peer's last message
             self._arrival = self._start(self._pair.recv, self._frame, self._FIRST)
@@ -138,6 +138,9 @@ class GlooLink:
 
     def close(self) -> None:
         """Gloo closes its socket when the link is collected."""
+
+    def _finish(self, work: dist.Work) -> None:
+        work.wait(self._job.timeout)
 
     def _start(self, way: Callable[..., dist.Work], data: bytearray, tag: int) -> dist.Work:
         return way([torch.frombuffer(data, dtype=torch.uint8)], self._peer, tag)

@@ -1,5 +1,6 @@
 """A connection between two processes of different jobs, which fails without harming either job."""
 
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -71,10 +72,36 @@ class Pair(GlooLink):
         if self._backend is not self._pair:
             self._backend.abort()
 
+    def _finish(self, work: dist.Work) -> None:
+        """If the peer goes while a message is under way, Gloo's wait lasts until its timeout.
+
+        Nothing can interrupt that wait, so it is left to a thread.
+        """
+        errors: list[RuntimeError] = []
+
+        def wait() -> None:
+            try:
+                work.wait(self._job.timeout)
+            except RuntimeError as error:
+                errors.append(error)
+
+        (waiter := threading.Thread(target=wait, daemon=True)).start()
+        waiter.join(TICK_SECONDS)
+        while waiter.is_alive():
+            is_gone = self.is_broken()
+            waiter.join(TICK_SECONDS)  # its last message may have arrived
+            if is_gone and waiter.is_alive():
+                raise PeerError("its transfer did not finish")
+        if errors:
+            raise errors.pop()
+
     def _wait(self, work: dist.Work) -> None:
         """An accelerator's transfer waits forever for a dead peer, so Gloo is asked about it."""
+        if not runs_ahead(self._device):
+            self._finish(work)
+            return
         began = asked = time.monotonic()
-        while runs_ahead(self._device) and not work.is_completed():
+        while not work.is_completed():
             if (now := time.monotonic()) - asked > TICK_SECONDS:
                 if self.is_broken() or now - began > self._timeout.total_seconds():
                     raise PeerError("its transfer did not finish")
