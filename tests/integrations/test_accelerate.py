@@ -162,6 +162,23 @@ def test_orders_change_with_a_new_seed_and_after_a_break(device):
 
 
 @pytest.mark.ranks(2)
+def test_updates_stay_in_step_after_resuming_with_another_accumulation(tmp_path):
+    def updates(accelerator):
+        for _ in range(accelerator.gradient_accumulation_steps):
+            with accelerator.accumulate():
+                yield accelerator.sync_gradients
+
+    with on_isoshard():
+        accelerator = Accelerator(gradient_accumulation_steps=2)
+        assert list(updates(accelerator)) == [False, True]
+        accelerator.save_state(tmp_path)
+        accelerator.wait_for_everyone()
+        accelerator.gradient_accumulation_steps = 3
+        accelerator.load_state(tmp_path)
+        assert list(updates(accelerator)) == [False, False, True]
+
+
+@pytest.mark.ranks(2)
 def test_peers_count_as_one_process(device):
     with on_isoshard(tensor=2):
         accelerator = Accelerator()
@@ -196,7 +213,7 @@ def test_quantized_optimizer_state_resumes(tmp_path, device):
     torch.testing.assert_close(resumed, weight, rtol=0, atol=2e-3)
 
 
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(4)
 def test_ignored_weights_are_loaded(rank):
     with on_isoshard(exact=True):
         with torch.device("meta" if rank else "cpu"):

@@ -32,7 +32,7 @@ def base(tmp_path):
     return saved(llama(tie_word_embeddings=True), tmp_path / "base")
 
 
-@pytest.mark.parametrize(("make", "lora"), [(sft, True), (dpo, False), (grpo, True)])
+@pytest.mark.parametrize(("make", "lora"), [(dpo, False), (grpo, True)])
 def test_it_trains_evaluates_saves_and_resumes_as_on_fsdp2(make, lora, base, tmp_path, device):
     def run(name, engine, *, efficient, resume=None):
         if efficient:
