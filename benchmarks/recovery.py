@@ -1,7 +1,7 @@
 """The time from a rank's kill to the next finished step on one host, and the work done again.
 
 python benchmarks/recovery.py time     # beside FSDP2, which torchrun restarts from disk
-python benchmarks/recovery.py redone   # at the default interval of snapshots, in two minutes
+python benchmarks/recovery.py redone   # at the default interval of snapshots, in three minutes
 """
 
 import argparse
@@ -140,20 +140,20 @@ def main():
         variables |= {"OMP_NUM_THREADS": "1"}
         subprocess.run(command, env=os.environ | variables, check=True)
 
-    def count(folder, pattern):
-        return len(list(snapshots_of(folder / "out").glob(pattern)))
+    def count_records(folder):
+        counts.append(len(list(snapshots_of(folder / "out").glob("*.record"))))
+        return counts[-1]
 
-    if options.what == "redone":  # The worst moment: the second snapshot is all but complete.
-        _, lost, step = measure(
-            ours(None),
-            lambda out: (
-                count(out, "*.record") > options.ranks - 1
-                and count(out, "*.slot") == 2 * options.ranks
-            ),
-        )
+    def is_overwriting(folder):
+        """The worst moment: the third snapshot has begun, in place of the first."""
+        return count_records(folder) < 2 * options.ranks == max(counts)
+
+    counts = []
+    if options.what == "redone":
+        _, lost, step = measure(ours(None), is_overwriting)
         print(f"Resumed at step {step}, and did {lost:.0f} s of work again.")
         return
-    seconds, _, step = measure(ours(2), lambda out: count(out, "*.record") >= options.ranks)
+    seconds, _, step = measure(ours(2), lambda out: count_records(out) >= options.ranks)
     peer, _, _ = measure(theirs, lambda out: len(steps_in(out)) > 1)
     print(f"isoshard, from a snapshot after step {step - 1}: {seconds:.1f} s")
     print(f"FSDP2 under torchrun, from disk: {peer:.1f} s. The ratio is {seconds / peer:.2f}.")
