@@ -4,6 +4,8 @@ Note [Recorded slots]: saved-tensor hooks find every weight that a unit saves, b
 activation too. So once two calls have saved their weights in the same slots of the graph, later
 calls run without hooks, and hook only those slots when they return. A call that saves weights
 elsewhere keeps them alive, by Note [Nobody sees a freed weight], and all units go back to hooks.
+Emptying a weight's memory under the graph, as FSDP2 does, would be safe only if backward entered
+through the unit's outputs.
 
 Such a call needs no gather in backward, and a rank's own tokens can bring it about, as by reaching
 fewer experts. Ranks that share a batch must need the same turns between their own collectives, or
