@@ -86,6 +86,7 @@ class StepHooks:
         return current_job().once("step hooks", StepHooks)
 
     def close(self) -> None:
+        reductions.clipping.clear()
         for handle in self._handles:
             handle.remove()
 
