@@ -8,6 +8,7 @@ import itertools
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -176,7 +177,9 @@ class Encoder:
                     spans[turn] = done + start, done + len(text)
                     continue
             asked = self._render(record, messages[:turn], add_generation_prompt=True)
-            answered = self._render(record, messages[: turn + 1]) + ending
+            answered = whole
+            if turn + 1 < len(messages):
+                answered = self._render(record, messages[: turn + 1]) + ending
             if not answered.startswith(asked):
                 raise record.error(
                     f"has a message, number {turn + 1}, that the chat template does not write "
@@ -325,15 +328,20 @@ class Encoder:
         return Example(tokens, counted)
 
     def _anchored(self, text: str) -> tuple[list[int], list[_Anchor]]:
+        """Anchors are searched for, since tracking every token's offset costs a quarter more."""
+        tokens, anchors = self._encode(text), []
         if self._backend is None:
-            return self._encode(text), []
-        encoding, anchors = self._backend.encode(text, add_special_tokens=False), []
-        for index, token in enumerate(tokens := encoding.ids):
+            return tokens, []
+        places = defaultdict(list)
+        for index, token in enumerate(tokens):
             if token in self._added_tokens:
-                start, end = encoding.token_to_chars(index)
-                if text[start:end].strip() == self._added_tokens[token].content:
-                    anchors.append(_Anchor(end, start, index))
-        return tokens, anchors
+                places[self._added_tokens[token].content].append(index)
+        for content, indices in places.items():
+            found = list(re.finditer(re.escape(content), text))
+            if len(found) == len(indices) and content == content.strip():
+                for match, index in zip(found, indices, strict=True):
+                    anchors.append(_Anchor(match.end(), match.start(), index))
+        return tokens, sorted(anchors)
 
     def _boundary(self, tokens: list[int], text: str, anchors: Sequence[_Anchor] = ()) -> int:
         """The end of those `tokens` that lie wholly in `text`."""
