@@ -147,7 +147,7 @@ def in_memory():
     with (
         mock.patch.object(dist, "PrefixStore", Store.prefixed),
         mock.patch.object(rollcall, "ANSWER_SECONDS", PATIENCE.total_seconds()),
-        mock.patch.multiple(links.internals, gloo_device=str, root_store=id),
+        mock.patch.multiple(links.c10d, gloo_device=str, root_store=id),
         mock.patch.object(links.network, "own_address", str),
         mock.patch.multiple(
             links,

@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import isoshard
 from isoshard.layout import cuts
-from isoshard.runtime import internals, streams
+from isoshard.runtime import c10d, streams
 from isoshard.sharding.core.settings import DEFAULT_BUCKET_BYTES
 from isoshard.train.llama import Llama
 from isoshard.transport import Group, pool
@@ -71,7 +71,7 @@ def like_an_accelerator(ranks, shrink):
             yield init_device_mesh("cpu", (ranks,))
     finally:
         dist.destroy_process_group()
-        internals.forget_meshes()
+        c10d.forget_meshes()
 
 
 def make_step(engine, shape, mesh, shrink):
@@ -125,7 +125,7 @@ def count(step):
         step()
     calls, start = python_calls(step), Group.start_maximum
     spy = mock.patch.object(Group, "start_maximum", autospec=True, side_effect=start)
-    exchanges = mock.patch.object(internals, "all_to_all", wraps=internals.all_to_all)
+    exchanges = mock.patch.object(c10d, "all_to_all", wraps=c10d.all_to_all)
     with spy as agree, exchanges as exchange, Operators() as operators:
         step()
     coalesced = sum(len(call.args[0]) - 1 for call in exchange.call_args_list)  # as NCCL does

@@ -26,7 +26,7 @@ from torch.utils.checkpoint import checkpoint
 
 import isoshard
 from isoshard.launch.launcher import Launcher
-from isoshard.runtime import internals
+from isoshard.runtime import c10d
 from isoshard.runtime.device import preferred_type, select_device
 from isoshard.testing import RankError
 from isoshard.train.llama import Llama
@@ -73,9 +73,9 @@ class Link:
             setattr(dist, name, partial(single, True))
         for name in ("reduce_scatter_tensor", "reduce_scatter_single", "all_to_all_single"):
             setattr(dist, name, partial(single, False))
-        internals.all_gather = partial(self.start, True)
-        internals.reduce_scatter = partial(self.start, False)
-        internals.all_to_all = lambda *tensors, group: [self.start(False, *tensors)]
+        c10d.all_gather = partial(self.start, True)
+        c10d.reduce_scatter = partial(self.start, False)
+        c10d.all_to_all = lambda *tensors, group: [self.start(False, *tensors)]
 
     def start(self, gather, outputs, inputs, group=None):
         sent = sum(each.nbytes for each in (outputs if gather else inputs)) * (1 - 1 / self.ranks)

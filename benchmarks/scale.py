@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import isoshard
 from isoshard.layout import cuts
-from isoshard.runtime import internals
+from isoshard.runtime import c10d
 from isoshard.train.llama import Llama
 from isoshard.train.shapes import SHAPES
 from isoshard.transport import Group
@@ -64,7 +64,7 @@ def one_rank_of(world, tiny):
     with alone if tiny else FakeTensorMode(allow_non_fake_inputs=True):
         yield mesh
     dist.destroy_process_group()
-    internals.forget_meshes()
+    c10d.forget_meshes()
 
 
 def seconds(call, *args):

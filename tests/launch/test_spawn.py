@@ -24,7 +24,7 @@ import isoshard
 from isoshard.launch import rendezvous
 from isoshard.launch.failure import Failure
 from isoshard.launch.launcher import Launcher
-from isoshard.runtime import internals
+from isoshard.runtime import c10d
 from isoshard.runtime.errors import PeerError
 from isoshard.testing import RankError
 
@@ -145,7 +145,7 @@ def test_output_reaches_the_callers_streams_in_whole_lines(capfd):
 
 def test_the_store_is_private_and_ranks_listen_only_on_loopback():
     def exposure(caller):
-        store = internals.root_store(dist.group.WORLD.get_group_store())
+        store = c10d.root_store(dist.group.WORLD.get_group_store())
         modes = [
             os.stat(each).st_mode & 0o777 for each in (os.path.dirname(store.path), store.path)
         ]
@@ -166,7 +166,7 @@ def test_a_group_made_from_the_variables_uses_the_private_store(method):
     def join():
         rank, url = int(os.environ["RANK"]), method and method.format(**os.environ)
         dist.init_process_group("gloo", url, rank=rank, world_size=2)
-        return total(1), type(internals.root_store(dist.group.WORLD.get_group_store())).__name__
+        return total(1), type(c10d.root_store(dist.group.WORLD.get_group_store())).__name__
 
     assert spawn(join, 2, process_group=False) == [(2, "FileStore")] * 2
 

@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 
 import isoshard
 from isoshard.layout import cuts
-from isoshard.runtime import internals, streams
+from isoshard.runtime import c10d, internals, streams
 from isoshard.runtime.errors import ExactnessWarning
 from isoshard.sharding.core import weights
 from isoshard.sharding.module.managed import state_of
@@ -53,7 +53,7 @@ def one_rank_of(world):
             yield
     finally:
         dist.destroy_process_group()
-        internals.forget_meshes()
+        c10d.forget_meshes()
 
 
 def step(model, optimizer):

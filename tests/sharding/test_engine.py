@@ -186,7 +186,7 @@ def test_one_rank_does_not_communicate():
     names = "all_reduce", "broadcast", "all_gather_object", "batch_isend_irecv", "all_to_all_single"
     with contextlib.ExitStack() as stack:
         calls = [stack.enter_context(mock.patch.object(dist, name)) for name in names]
-        calls.append(stack.enter_context(mock.patch("isoshard.runtime.internals.new_group")))
+        calls.append(stack.enter_context(mock.patch("isoshard.runtime.c10d.new_group")))
         model, _ = assert_trains_alike(Tied)
         isoshard.full_state_dict(model)
     assert not any(call.called for call in calls)

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import isoshard
 from isoshard.layout import cuts
-from isoshard.runtime import internals
+from isoshard.runtime import c10d
 from isoshard.sharding.core.param import ParamState
 from isoshard.sharding.module import saved
 from isoshard.transport import Group
@@ -43,7 +43,7 @@ def test_compressed_gradients_take_one_launch_a_bucket(like_nccl):
     precision = isoshard.Precision(reduce_format="fp8")
     make = lambda: nn.Sequential(*(Block(32, 128) for _ in range(3)))  # noqa: E731
     models = [sharded(make, precision=precision, transport=each) for each in ("collective", "p2p")]
-    with mock.patch.object(internals, "all_to_all", wraps=internals.all_to_all) as launch:
+    with mock.patch.object(c10d, "all_to_all", wraps=c10d.all_to_all) as launch:
         for model in models:
             model(data(torch.distributed.get_rank(), (2, 32))).sum().backward()
     assert launch.call_count == 3

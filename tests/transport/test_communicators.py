@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 import isoshard
-from isoshard.runtime import internals
+from isoshard.runtime import c10d
 from isoshard.runtime.device import current_job
 
 
@@ -20,7 +20,7 @@ def test_offload_leaves_the_users_group_alone(device):
     group = dist.new_group(backend="cuda:gloo" if device.type == "cpu" else None)
     mesh = DeviceMesh.from_group(group, device.type, mesh_dim_names=("shard",))
     model, plain = sharded(Stack, mesh=mesh, offload=True), build(Stack)
-    assert not internals.takes_host_tensors(group)
+    assert not c10d.takes_host_tensors(group)
     for each in model, plain:
         backward(each, 0)
     for param, expected in zip(model.parameters(), plain.parameters(), strict=True):

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import isoshard
-from isoshard.runtime import internals, network
+from isoshard.runtime import c10d, network
 from isoshard.runtime.device import current_job
 from isoshard.runtime.job import close_job, meet
 from isoshard.transport import Group, links, open_transport
@@ -76,7 +76,7 @@ def test_groups_made_again_in_one_store_read_no_old_address(rank, device):
 def test_a_longer_timeout_reaches_the_groups_that_exist(device):
     groups = dist.group.WORLD, current_job().process_group([0, 1], "test")
     isoshard.init(timeout=(day := timedelta(days=1)))
-    assert all(internals.group_timeout(group, device) >= day for group in groups)
+    assert all(c10d.group_timeout(group, device) >= day for group in groups)
 
 
 @pytest.mark.ranks(3)

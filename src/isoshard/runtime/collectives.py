@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from isoshard.runtime import internals
+from isoshard.runtime import c10d
 from isoshard.runtime.compiling import never_compiled
 
 # It gets the global ranks of the collective.
@@ -24,10 +24,10 @@ class CollectiveHooks:
         self.on_launch: Callable[[dist.ProcessGroup, frozenset[int]], None] | None = None
         self._ranks: dict[str, frozenset[int]] = {}
         methods = vars(dist.ProcessGroup)
-        names = *internals.COLLECTIVE_METHODS, "send", "recv"
+        names = *c10d.COLLECTIVE_METHODS, "send", "recv"
         self._originals = {name: methods[name] for name in names if name in methods}
         self._wrappers = {name: self._wrap(name) for name in self._originals}
-        self._library = internals.before_functional_collectives(self._notify)
+        self._library = c10d.before_functional_collectives(self._notify)
 
     def close(self) -> None:
         self.hooks.clear()
@@ -49,7 +49,7 @@ class CollectiveHooks:
         return wrapper
 
     def _notify(self, group: dist.ProcessGroup, call: str) -> None:
-        name = internals.registered_name(group)
+        name = c10d.registered_name(group)
         # Of our own groups, only those of parameters' meshes carry the user's calls.
         if name is None or (name.startswith("isoshard-") and "dtensor" not in name):
             return

@@ -9,7 +9,7 @@ from types import ModuleType
 import torch
 import torch.distributed as dist
 
-from isoshard.runtime import environment, internals, network, stores
+from isoshard.runtime import c10d, environment, network, stores
 from isoshard.runtime.job import Job, job_of, meet
 
 DEFAULT_TIMEOUT = timedelta(minutes=10)
@@ -53,9 +53,7 @@ def current_job() -> Job:
         init()
     world = dist.group.WORLD
     assert world is not None
-    return job_of(
-        world, lambda: internals.group_timeout(world, current_device()) or DEFAULT_TIMEOUT
-    )
+    return job_of(world, lambda: c10d.group_timeout(world, current_device()) or DEFAULT_TIMEOUT)
 
 
 def current_device() -> torch.device:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from isoshard.runtime import environment, internals, network, stores
+from isoshard.runtime import c10d, environment, network, stores
 from isoshard.runtime.errors import name_ranks
 
 T = TypeVar("T")
@@ -57,9 +57,9 @@ class Job:
     def set_timeout(self, timeout: timedelta) -> None:
         """A backend keeps the timeout that it was made with, and must not give up sooner."""
         self._timeout = timeout
-        internals.extend_timeout(self.world, timeout)
+        c10d.extend_timeout(self.world, timeout)
         for group in self.process_groups():
-            internals.extend_timeout(group, self._timeout_of(group.name()))
+            c10d.extend_timeout(group, self._timeout_of(group.name()))
 
     def process_groups(self) -> list[dist.ProcessGroup]:
         return [each for each in self.made() if isinstance(each, dist.ProcessGroup)]
@@ -68,7 +68,7 @@ class Job:
         self, ranks: Sequence[int], purpose: str, entry: str = ""
     ) -> tuple[dist.Store, list[str]]:
         """`meet`, in the job's store. All of `ranks` call this together; other ranks need not."""
-        store = dist.PrefixStore(_name(ranks, purpose), internals.default_store())
+        store = dist.PrefixStore(_name(ranks, purpose), c10d.default_store())
         return meet(store, ranks, dist.get_rank(), self.timeout, entry)
 
     def process_group(
@@ -83,13 +83,13 @@ class Job:
             backend = dist.get_backend()
 
         def make() -> dist.ProcessGroup:
-            store, variables = internals.default_store(), {}
+            store, variables = c10d.default_store(), {}
             if not simulated:
                 mine = network.own_address()
                 store, addresses = self.meet(ranks, purpose, mine)
                 variables = network.gloo_variables(network.reachable(mine, addresses))
             with environment.overridden(variables | LEAVE_ERRORS_TO_US):
-                return internals.new_group(name, ranks, backend, store, self._timeout_of(backend))
+                return c10d.new_group(name, ranks, backend, store, self._timeout_of(backend))
 
         return self.once(name, make)
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from isoshard.runtime import environment, internals
+from isoshard.runtime import c10d, environment
 
 INTERFACE = "GLOO_SOCKET_IFNAME"
 LOOPBACK = "127.0.0.1"
@@ -21,7 +21,7 @@ LOOPBACK = "127.0.0.1"
 
 def own_address(store_host: str = "") -> str:
     """This host's address on the way to the job's store, or "" if that is not known."""
-    return _source_address(store_host or internals.store_host() or os.getenv("MASTER_ADDR", ""))
+    return _source_address(store_host or c10d.store_host() or os.getenv("MASTER_ADDR", ""))
 
 
 def reachable(mine: str, others: Sequence[str]) -> str:
@@ -52,7 +52,7 @@ def prefer_loopback() -> None:
 
 def address_for(store: Any) -> str:
     """This host's address on the way to any store, or loopback if that is a file."""
-    return _source_address(getattr(internals.root_store(store), "host", "")) or LOOPBACK
+    return _source_address(getattr(c10d.root_store(store), "host", "")) or LOOPBACK
 
 
 def listener(address: str) -> Any:
@@ -60,7 +60,7 @@ def listener(address: str) -> Any:
     chosen = os.getenv(INTERFACE, "")
     is_local = any(each.address == LOOPBACK for each in psutil.net_if_addrs().get(chosen, ()))
     with environment.overridden({INTERFACE: ""} if is_local else {}):
-        return internals.gloo_device(address)
+        return c10d.gloo_device(address)
 
 
 def _is_loopback(address: str) -> bool:

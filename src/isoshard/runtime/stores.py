@@ -10,7 +10,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from isoshard.runtime import internals
+from isoshard.runtime import c10d
 
 # It holds the file's path, which ends in the port.
 VARIABLE = "ISOSHARD_STORE"
@@ -23,7 +23,7 @@ def suffix(port: int) -> str:
 def use_private() -> None:
     """Make "env://" and "tcp://" open the launcher's private store, when they name its port."""
     if VARIABLE in os.environ:
-        internals.substitute_store(_private)
+        c10d.substitute_store(_private)
 
 
 def _private(port: int) -> dist.Store | None:
@@ -33,7 +33,7 @@ def _private(port: int) -> dist.Store | None:
 
 
 def is_file(store: dist.Store) -> bool:
-    return isinstance(internals.root_store(store), dist.FileStore)
+    return isinstance(c10d.root_store(store), dist.FileStore)
 
 
 def wait(store: dist.Store, key: str, timeout: timedelta) -> None:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from isoshard.launch.launcher import set_environment
-from isoshard.runtime import internals
+from isoshard.runtime import c10d
 from isoshard.runtime.job import close_job
 
 
@@ -48,5 +48,5 @@ def leave_group() -> None:
     sys.excepthook = sys.__excepthook__  # Each new group wraps it once more.
     for name in ("last_type", "last_value", "last_traceback", "last_exc"):
         vars(sys).pop(name, None)  # pytest keeps a failed test's frames there.
-    internals.forget_meshes()
+    c10d.forget_meshes()
     gc.collect()  # A group's sockets and threads last as long as any cycle that holds it.

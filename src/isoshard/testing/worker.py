@@ -20,7 +20,7 @@ from isoshard.launch.forkserver import Link
 from isoshard.launch.launcher import save_work, set_environment
 from isoshard.launch.rendezvous import World, seed_all
 from isoshard.launch.supervisor import Done, Started
-from isoshard.runtime import internals
+from isoshard.runtime import c10d
 from isoshard.testing import DistributedTest, isolation
 from isoshard.testing.verdict import RankReport, Warned
 
@@ -193,7 +193,7 @@ class Worker:
     def pytest_fixture_setup(self, request: pytest.FixtureRequest) -> Iterator[None]:
         if request.scope == "function":
             return (yield)
-        with internals.on_default_group_use(lambda: setattr(self, "_fixture_holds_group", True)):
+        with c10d.on_default_group_use(lambda: setattr(self, "_fixture_holds_group", True)):
             return (yield)
 
     @pytest.hookimpl(wrapper=True, trylast=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from isoshard.runtime import internals, streams
+from isoshard.runtime import c10d, internals, streams
 from isoshard.transport.base import SUMMABLE, Consumer, Handle, Landing, Transport
 
 # Backends know only the common dtypes, and one dtype in a launch. The rest travels as bytes.
@@ -33,7 +33,7 @@ class CollectiveTransport(Transport):
     def gather(self, wholes: Sequence[Tensor], parts: Sequence[Tensor]) -> Handle:
         if parts[0].dtype not in _KNOWN or len({part.dtype for part in parts}) > 1:
             wholes, parts = _as_bytes(wholes), _as_bytes(parts)
-        work = self.group.watch(internals.all_gather, wholes, parts, group=self._process_group)
+        work = self.group.watch(c10d.all_gather, wholes, parts, group=self._process_group)
         return self._handle([work], parts)
 
     def scatter(self, wholes: Sequence[Tensor], consume: Consumer, landing: Landing) -> Handle:
@@ -43,13 +43,13 @@ class CollectiveTransport(Transport):
         if not ordered and dtype.to_real() in SUMMABLE and all(w.dtype == dtype for w in wholes):
             sums = blanks or [pool.like(whole, whole.numel() // self.size) for whole in wholes]
             outputs, inputs = _as_real(sums), _as_real(wholes)
-            work = start(internals.reduce_scatter, outputs, inputs, group=self._process_group)
+            work = start(c10d.reduce_scatter, outputs, inputs, group=self._process_group)
             return self._handle([work], wholes, lambda: consume([[each] for each in sums]))
         received = [pool.like(whole, whole.numel()) for whole in wholes]
         outputs, inputs = received, wholes
         if any(whole.dtype not in _KNOWN for whole in wholes):
             outputs, inputs = _as_bytes(outputs), _as_bytes(inputs)
-        works = start(internals.all_to_all, outputs, inputs, group=self._process_group)
+        works = start(c10d.all_to_all, outputs, inputs, group=self._process_group)
         addends = [each.view(self.size, -1) for each in received]
         return self._handle(works, wholes, lambda: consume(addends))
 

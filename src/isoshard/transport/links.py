@@ -21,7 +21,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from isoshard.runtime import environment, internals, network, stores
+from isoshard.runtime import c10d, environment, network, stores
 from isoshard.runtime.environment import host_identity as host_identity
 from isoshard.runtime.job import Job
 from isoshard.transport.keys import SIGNATURE_BYTES, LinkKeys, SigningKey
@@ -103,7 +103,7 @@ class GlooLink:
     def __init__(self, job: Job, store: dist.Store, side: int, device: Any) -> None:
         self._job = job
         self._peer = 1 - side
-        self._pair = internals.gloo_pair(store, side, device, job.timeout)
+        self._pair = c10d.gloo_pair(store, side, device, job.timeout)
         self._frame = bytearray(self._FRAME)
         self._arrival: dist.Work | None = None
 
@@ -134,7 +134,7 @@ class GlooLink:
         return False
 
     def abort(self) -> None:
-        internals.abort_gloo(self._pair)
+        c10d.abort_gloo(self._pair)
 
     def close(self) -> None:
         """Gloo closes its socket when the link is collected."""
@@ -159,7 +159,7 @@ def connect(
     """
     made: dict[int, Link] = {}
     keys, signing = LinkKeys(store), SigningKey()
-    devices = functools.cache(internals.gloo_device)
+    devices = functools.cache(c10d.gloo_device)
     with _listener(job) as (listener, path):
         for peer in sorted(peers):
             pair = dist.PrefixStore(f"{min(index, peer)}-{max(index, peer)}", store)

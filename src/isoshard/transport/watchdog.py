@@ -25,7 +25,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
-from isoshard.runtime import internals
+from isoshard.runtime import c10d, internals
 from isoshard.runtime.collectives import CollectiveHooks
 from isoshard.runtime.device import current_device
 from isoshard.runtime.errors import PeerError, is_lost_peer, name_ranks
@@ -137,7 +137,7 @@ class Watchdog:
         """The user launches on `group`. The default group's timeout is the job's."""
         if group is self._job.world or len(ranks) == 1:
             return
-        if own := internals.group_timeout(group, self._device):
+        if own := c10d.group_timeout(group, self._device):
             timeouts = self._job.group_timeouts
             timeouts[ranks] = max(own, timeouts.get(ranks, own))
 
@@ -157,7 +157,7 @@ class Watchdog:
             return False
         ranks = waits[0] if waits else self._widest()
         dead = self._dead_neighbour(ranks)
-        broken = any(map(internals.has_lost_connection, self._job.process_groups()))
+        broken = any(map(c10d.has_lost_connection, self._job.process_groups()))
         if broken and dead is None and still >= PATIENCE_SECONDS:
             self._blame(self._widest(), "the backend lost a connection")
         if self._failure is not None or (dead is None and still < timeout / 2):
@@ -258,13 +258,13 @@ class Watchdog:
         groups = self._job.process_groups()
         aborts = [each.abort for each in made if hasattr(each, "abort") and each not in groups]
         if ahead and dist.group.WORLD is self._job.world:
-            groups = internals.all_groups()  # the user's kernels would hold up the device too
-            internals.abandon(groups)
+            groups = c10d.all_groups()  # the user's kernels would hold up the device too
+            c10d.abandon(groups)
             if not self._exiting:  # now, in case a backend ends the process before Python can
                 self._report()
         time.sleep(TICK_SECONDS)  # for all ranks to hear the verdict
         # All at once, since one communicator's abort can wait for the kernels of another.
-        threads = list(map(_spawn, aborts + [partial(internals.abort, each) for each in groups]))
+        threads = list(map(_spawn, aborts + [partial(c10d.abort, each) for each in groups]))
         self._exit_unless(lambda: not any(thread.is_alive() for thread in threads))
         self._aborted.set()
         self._exit_unless(lambda: not (ahead or self._waits) or self._position() != self._failed_at)

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Replicate, Shard
 
 from isoshard.layout.axes import AXES, NAMES, Grid, Role
-from isoshard.runtime import internals
+from isoshard.runtime import c10d, internals
 from isoshard.runtime.device import current_job, init
 from isoshard.transport import Transport, open_transport, watchdog
 
@@ -89,7 +89,7 @@ class Topology:
     def parameter_mesh(self) -> DeviceMesh:
         """The mesh of the parameters' DTensors: (shard), or (replicate, shard)."""
         mesh = self._data_parallel_mesh()
-        if not self._offload or all(map(internals.takes_host_tensors, mesh.get_all_groups())):
+        if not self._offload or all(map(c10d.takes_host_tensors, mesh.get_all_groups())):
             return mesh
         # DTensor's collectives, as in `full_tensor`, need groups that take offloaded shards.
         groups = []
