@@ -1,5 +1,7 @@
 import ast
 import graphlib
+import subprocess
+import sys
 from collections import defaultdict
 from pathlib import Path
 
@@ -27,3 +29,18 @@ def test_no_class_name_is_used_for_two_things():
                 places[node.name.lstrip("_")].append(f"{path.relative_to(source)}:{node.lineno}")
     assert "RankError" in places
     assert {name: found for name, found in places.items() if len(found) > 1} == {}
+
+
+def test_an_integration_says_how_to_install_its_library(tmp_path):
+    for library in "accelerate", "transformers", "torchmetrics":
+        (tmp_path / f"{library}.py").write_text("raise ModuleNotFoundError(name=__name__)")
+    program = """
+import isoshard
+for name in isoshard.integrations.__all__:
+    try:
+        getattr(isoshard.integrations, name)
+    except ModuleNotFoundError as error:
+        print(error.__notes__[0].partition("pip install ")[2])
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    assert printed.split() == ["'isoshard[hf]'", "lightning", "'isoshard[hf]'"]

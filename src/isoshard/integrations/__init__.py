@@ -9,4 +9,9 @@ __all__ = ["accelerate", "lightning", "transformers"]
 def __getattr__(name: str) -> ModuleType:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module(f"{__name__}.{name}")
+    try:
+        return import_module(f"{__name__}.{name}")
+    except ModuleNotFoundError as error:
+        if error.name in ("accelerate", "transformers"):
+            error.add_note("Run: pip install 'isoshard[hf]'")
+        raise

@@ -18,7 +18,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torchmetrics import Metric
+
+try:
+    from torchmetrics import Metric
+except ModuleNotFoundError as error:
+    error.add_note("It comes with Lightning. Run: pip install lightning")
+    raise
 
 from isoshard import optim, sharding
 from isoshard.checkpoint import full_state_dict, load_full_state_dict

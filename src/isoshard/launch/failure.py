@@ -48,7 +48,7 @@ class Failure:
 
     @classmethod
     def from_death(cls, rank: int, exitcode: int) -> "Failure":
-        summary = f"exited with status {exitcode} before it had finished"
+        summary = f"exited with status {exitcode} before finishing"
         if exitcode < 0:
             names = {each.value: each.name for each in signal.Signals}
             summary = f"was killed by {names.get(-exitcode, f'signal {-exitcode}')}"
