@@ -25,7 +25,7 @@ optimizer = torch.optim.AdamW(model.parameters())
 for step, batch in enumerate(loader):  # the same global batch on every rank
     with isoshard.microbatches(model, batch.tensor_split(12), seed=step) as share:
         for micro in share:
-            (model(micro) / 12).backward()
+            (model(micro) / 12).backward()  # this model returns its loss
     optimizer.step()
     optimizer.zero_grad()
 

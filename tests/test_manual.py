@@ -19,8 +19,8 @@ from isoshard.integrations import accelerate, lightning
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Other pages' programs need a launcher or pytest, and are run beside their packages' tests.
-RUN_ON_TWO_RANKS = """attention checkpoints context experts fp8 graphs layouts lightning migration
-    optimizers parallel pipelines rl tour verify"""
+RUN_ON_TWO_RANKS = """attention checkpoints context experts fp8 graphs hosts layouts lightning
+    migration optimizers parallel pipelines rl tour verify"""
 
 
 def text(page):
