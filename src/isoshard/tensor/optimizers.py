@@ -13,7 +13,6 @@ from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor, nn, optim
 from torch.autograd.graph import increment_version
 from torch.distributed.tensor import DTensor
@@ -23,7 +22,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from isoshard.runtime import internals, marks
+from isoshard.runtime import backports, internals, marks
 from isoshard.runtime.absent import Absent, holder_of
 from isoshard.runtime.compiling import never_compiled
 from isoshard.runtime.device import current_job
@@ -183,7 +182,7 @@ class _LocalStep:
 
     def collect(self, group: dict[str, Any], *lists: list[Any]) -> Any:
         # The compiler would take local tensors for ones that it has prepared for its own step.
-        is_compiled = torch.compiler.is_compiling() or internals.compiler_callback() is not None
+        is_compiled = backports.is_compiling() or internals.compiler_callback() is not None
         return self._fill(group, lists, is_usual=not is_compiled)
 
     @never_compiled
