@@ -424,7 +424,7 @@ def test_warnings_of_other_bits_and_of_gathered_experts():
     own.blocks[0].experts = Backwards(5)
     narrow = transformer("gpt_oss", intermediate_size=20, experts_implementation="grouped_mm")
     batched = transformer("mixtral", experts_implementation="batched_mm")
-    cases = [(own, backward, "`blocks.0.experts` rounds otherwise")]
+    cases = [(own, backward, "`blocks.0.experts` rounds differently")]
     cases += [(build(batched), language_loss, "'batched_mm' rounds by its batch")]
     cases += [(build(narrow), language_loss, "by a token's place")] * own.blocks[
         0

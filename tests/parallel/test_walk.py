@@ -2,12 +2,15 @@
 
 import pytest
 from support import walk
+from transformers import Lfm2Config
 
 GEMMA_4 = {
     "num_hidden_layers": 4,
     "layer_types": ["sliding_attention", "full_attention"] * 2,
     "num_kv_shared_layers": 2,
 }
+# The oldest transformers has no plan for this model's blocks.
+LFM2_UNPLANNED = set() if len(Lfm2Config.base_model_tp_plan) > 1 else {"sequence"}
 # Each model's settings, and the axes that refuse it.
 SAMPLE = {
     "gemma4_text": (GEMMA_4, {"experts"}),  # shared keys and values
@@ -15,7 +18,7 @@ SAMPLE = {
     "llama4_text": ({}, {"experts"}),  # its mixture returns flattened tokens
     "granite_swa": ({}, {"experts"}),  # attention sinks
     "doge": ({}, {"tensor", "sequence", "experts"}),  # its mask needs all heads
-    "lfm2": ({}, {"experts"}),  # convolutions
+    "lfm2": ({}, {"experts", *LFM2_UNPLANNED}),  # convolutions
 }
 
 

@@ -26,7 +26,7 @@ def is_stream(loader: Any) -> bool:
     return not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset)
 
 
-class _Epoch:
+class _StreamEpoch:
     """One reading of a stream, in rounds. It leaves the generators as they were."""
 
     def __init__(self, stream: Any, size: int, seed: int, number: int) -> None:
@@ -78,7 +78,7 @@ class DealtStream(wrapt.ObjectProxy):  # type: ignore[misc, type-arg, unused-ign
     def __init__(self, stream: Any, trainer: Any, ranks: DataParallel, seed: int) -> None:
         super().__init__(stream)
         self._self_trainer, self._self_ranks, self._self_seed = trainer, ranks, seed
-        self._self_epoch: Any = _Epoch(stream, ranks.size, seed, trainer.current_epoch)
+        self._self_epoch: Any = _StreamEpoch(stream, ranks.size, seed, trainer.current_epoch)
         self.is_shared = self._self_epoch.is_shared()
         # A stream may not give that first round again. Workers need this rank's seeds, though.
         self._self_goes_on = self.is_shared or not getattr(stream, "num_workers", 0)
@@ -93,7 +93,7 @@ class DealtStream(wrapt.ObjectProxy):  # type: ignore[misc, type-arg, unused-ign
         size, rank, _ = self._self_ranks
         if self.is_shared:
             if not goes_on:
-                self._self_epoch = _Epoch(self.__wrapped__, size, self._self_seed, number)
+                self._self_epoch = _StreamEpoch(self.__wrapped__, size, self._self_seed, number)
             return self._self_epoch.deal(rank)
         if goes_on:
             return itertools.chain(epoch.peek(), epoch.source)

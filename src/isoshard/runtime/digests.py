@@ -32,7 +32,7 @@ _LARGE = 1 << 16
 _SMALL_AT_ONCE, _LARGE_AT_ONCE = 64, 8
 
 
-class _Kind(NamedTuple):
+class _BoxKind(NamedTuple):
     """Boxes of one kind have the same keys."""
 
     start: Shape
@@ -46,7 +46,7 @@ class Digest:
 
     def __init__(self) -> None:
         self._host = 0
-        self._unread: dict[_Kind, list[tuple[Tensor, int]]] = {}  # words, and their factor
+        self._unread: dict[_BoxKind, list[tuple[Tensor, int]]] = {}  # words, and their factor
         self._sums: list[Tensor] = []  # vectors on an accelerator
         self._factors: list[int] = []  # one for each of their elements
 
@@ -59,7 +59,7 @@ class Digest:
             return
         words = _words(values)
         for piece, first in _pieces(words, start + (0,) * (words.ndim - len(start))):
-            kind = _Kind(first, piece.shape, piece.dtype, piece.device)
+            kind = _BoxKind(first, piece.shape, piece.dtype, piece.device)
             self._unread.setdefault(kind, []).append((piece, factor))
 
     def read(self) -> None:
