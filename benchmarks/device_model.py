@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 
 import isoshard
 from isoshard.optim import rows
-from isoshard.runtime import c10d, internals
+from isoshard.runtime import c10d
 from isoshard.train.llama import Llama
 from isoshard.train.shapes import SHAPES
 
@@ -135,7 +135,7 @@ def clipping(shape, ranks):
 
 def compare(shape, ranks, tokens, items=1):
     """For each engine: peak bytes, kernels and bytes beyond the plain model's, and bytes sent."""
-    launches = {name: one_by_one(getattr(internals, name)) for name in LAUNCHES}
+    launches = {name: one_by_one(getattr(c10d, name)) for name in LAUNCHES}
     with one_rank_of(ranks, tiny=False) as mesh, mock.patch.multiple(c10d, **launches):
         engines = "plain", "FSDP2", "default", "exact"
         counts = {engine: measure(engine, shape, mesh, tokens, items) for engine in engines}
