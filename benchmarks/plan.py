@@ -101,6 +101,7 @@ def write_files(folder, kinds, sizes=SIZES):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>")
     for kind in MODELS.keys() & kinds:
         config = transformers.AutoConfig.for_model(kind, **sizes, **MODELS[kind])
+        torch.manual_seed(0)  # a router's weights decide each rank's load
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / kind)
         tokenizer.save_pretrained(folder / kind)
     lines = (json.dumps({"text": text}) for text in topics["assignment"].split("\n\n"))
