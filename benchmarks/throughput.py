@@ -36,6 +36,7 @@ from torch.nn import functional as F
 
 import isoshard
 from isoshard.cli import app
+from isoshard.launch.launcher import Launcher
 from isoshard.runtime.device import preferred_type
 from isoshard.train import models
 
@@ -287,5 +288,5 @@ if __name__ == "__main__":
     if unknown := set(arguments.jobs) - set(JOBS):
         parser.error(f"{unknown.pop()} is not one of the jobs: {', '.join(JOBS)}")
     arguments.size = arguments.size or ("cpu" if arguments.device == "cpu" else "1b")
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, Launcher(["throughput"]):  # to import it once
         main(arguments, Path(scratch))
