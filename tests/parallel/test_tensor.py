@@ -281,6 +281,7 @@ def test_it_starts_from_the_first_ranks_weights(rank):
 def test_a_copy_is_a_model_of_its_own_and_deleting_one_frees_it():
     model, plain = converted(sequence=True)
     twin, weight = copy.deepcopy(model), weakref.ref(model.blocks[0].mlp.down.weight)
+    gc.collect()  # Only the cycles of a pass are under test, and not those of setting up.
     gc.disable()
     try:
         backward(model, 0)
