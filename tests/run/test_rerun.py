@@ -4,12 +4,11 @@ import functools
 import re
 
 import pytest
+from support.checkpoints import on_first
 from support.runs import log_of, train
 
 import isoshard
-from isoshard.run.leader import on_first_rank
 from isoshard.runtime.errors import RerunError, UnverifiableError
-from isoshard.transport import Group
 
 pytestmark = pytest.mark.ranks(2)
 rerun = functools.partial(train, kind=isoshard.Rerun)
@@ -21,7 +20,7 @@ def edit(path, pattern, new):
         assert count == 1
         path.write_text(text)
 
-    on_first_rank(Group.world(), change)
+    on_first(change)
 
 
 def test_it_redoes_steps_on_another_layout_and_writes_nothing(tmp_path):

@@ -8,19 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.distributed as dist
+from support.checkpoints import on_first
 from support.runs import crash, log_of, on_hosts, train
 
 import isoshard
 from isoshard.checkpoint import CheckpointError, saving, tensorfile
 from isoshard.run import log, memory, saves, slots, snapshots
-
-
-def on_first(work):
-    dist.barrier()
-    if dist.get_rank() == 0:
-        work()
-    dist.barrier()
 
 
 def slots_at(root, step):
